@@ -1,0 +1,191 @@
+"""The bundle: a graph with its provenance and notes, and its two files on disk."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Final, Literal
+
+import msgspec
+import numpy as np
+import safetensors.numpy
+from msgspec import Meta, Struct
+
+from rebuild import limits
+from rebuild.containers.archive import read_file
+from rebuild.errors import BundleError, CheckpointError, GraphError
+from rebuild.graph import ops
+from rebuild.graph.graph import Graph
+from rebuild.graph.ports import Array, Input, Output
+from rebuild.output import STAMP, staged_folder
+
+FORMAT: Final = "rebuild-bundle"
+VERSION: Final = 1
+DESCRIPTOR_FILE = "architecture.json"
+WEIGHTS_FILE = "weights.safetensors"
+
+_EXTRACT_AGAIN = "Run `rebuild extract` on the checkpoint again."
+
+
+class Provenance(Struct, frozen=True, forbid_unknown_fields=True):
+    """Where a policy came from. `versions` holds those that the checkpoint records, by package."""
+
+    library: str
+    algorithm: str
+    versions: dict[str, str] = {}
+
+
+class _Header(Struct):
+    format: str
+    version: int
+
+
+class Descriptor(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """A policy as a list of nodes over one sample. Its tensors are in weights.safetensors."""
+
+    format: Literal["rebuild-bundle"]
+    version: Literal[1]
+    comment: str = ""
+    provenance: Provenance
+    built_in: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    inputs: tuple[Input, ...]
+    outputs: tuple[Output, ...]
+    nodes: tuple[ops.AnyOp, ...]
+    weights_sha256: Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]
+    metadata: dict[str, Any] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Bundle:
+    """All that a reader gives and a writer needs."""
+
+    graph: Graph
+    provenance: Provenance
+    built_in: tuple[str, ...] = ()
+    """The steps around the network that the graph performs, in words."""
+    notes: tuple[str, ...] = ()
+    """What the checkpoint cannot record, and quirks of its library."""
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+
+    def interface(self) -> dict[str, Any]:
+        """How to call the policy, as JSON data that exports carry inside them."""
+        graph = self.graph
+        ports = {
+            side: [
+                {key: item for key, item in msgspec.to_builtins(port).items() if key != "value"}
+                for port in of
+            ]
+            for side, of in (("inputs", graph.inputs), ("outputs", graph.outputs))
+        }
+        described = {"provenance": self.provenance, "built_in": self.built_in, "notes": self.notes}
+        data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(ports | described))
+        return data | {"fingerprint": self.fingerprint()}
+
+    def fingerprint(self) -> str:
+        """A hash of the computation and its weights, which tells whether an export came from this bundle."""
+        graph = self.graph
+        digest = hashlib.sha256(msgspec.json.encode((graph.inputs, graph.outputs, graph.nodes)))
+        for name in sorted(graph.tensors):
+            digest.update(np.ascontiguousarray(graph.tensors[name]).data)
+        return digest.hexdigest()
+
+
+def is_bundle(path: Path) -> bool:
+    """Whether `path` is a bundle's folder, perhaps a damaged one, or its descriptor."""
+    if path.name == DESCRIPTOR_FILE:
+        return path.is_file()
+    return (path / DESCRIPTOR_FILE).is_file() or (path / WEIGHTS_FILE).is_file()
+
+
+def save(bundle: Bundle, folder: Path, force: bool = False) -> None:
+    graph = bundle.graph
+    weights = encode_tensors(graph.tensors)
+    descriptor = {
+        "format": FORMAT,
+        "version": VERSION,
+        "comment": STAMP,
+        "provenance": bundle.provenance,
+        "built_in": bundle.built_in,
+        "notes": bundle.notes,
+        "inputs": graph.inputs,
+        "outputs": graph.outputs,
+        "nodes": graph.nodes,
+        "weights_sha256": hashlib.sha256(weights).hexdigest(),
+        "metadata": bundle.metadata,
+    }
+    with staged_folder(folder, (DESCRIPTOR_FILE, WEIGHTS_FILE), force) as scratch:
+        (scratch / DESCRIPTOR_FILE).write_bytes(_one_item_a_line(msgspec.to_builtins(descriptor)).encode())
+        (scratch / WEIGHTS_FILE).write_bytes(weights)
+
+
+def load(folder: Path) -> Bundle:
+    if not is_bundle(folder):
+        problem = f"is not a bundle: it has no {DESCRIPTOR_FILE}" if folder.exists() else "does not exist"
+        raise BundleError(f"{folder} {problem}.", "Make a bundle with `rebuild extract CHECKPOINT`.")
+    folder = folder if folder.is_dir() else folder.parent
+    descriptor = _read_descriptor(folder / DESCRIPTOR_FILE)
+    weights = _read(folder / WEIGHTS_FILE, limits.MEMBER_BYTES)
+    if hashlib.sha256(weights).hexdigest() != descriptor.weights_sha256:
+        problem = "is damaged, or belongs to another bundle: its SHA-256 is not the recorded one"
+        raise BundleError(f"{folder / WEIGHTS_FILE} {problem}.", _EXTRACT_AGAIN)
+    try:
+        tensors = safetensors.numpy.load(weights)
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+        raise BundleError(f"{folder / WEIGHTS_FILE} is damaged ({error}).", _EXTRACT_AGAIN) from None
+    try:
+        graph = Graph(descriptor.inputs, descriptor.outputs, descriptor.nodes, dict(sorted(tensors.items())))
+    except GraphError as error:
+        raise BundleError(
+            f"{folder / DESCRIPTOR_FILE} is invalid: {error.problem}.", _EXTRACT_AGAIN
+        ) from None
+    return Bundle(graph, descriptor.provenance, descriptor.built_in, descriptor.notes, descriptor.metadata)
+
+
+def encode_tensors(tensors: Mapping[str, Array]) -> bytes:
+    """A safetensors file that is the same, byte for byte, for the same tensors."""
+    # safetensors scrambles an array that is not C-contiguous, and orders several metadata keys at random.
+    contiguous = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    return safetensors.numpy.save(contiguous, metadata={"comment": STAMP})
+
+
+def json_schema() -> str:
+    """The descriptor's JSON Schema."""
+    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **msgspec.json.schema(Descriptor)}
+    return json.dumps(schema, indent=1) + "\n"
+
+
+def _read(path: Path, most: int) -> bytes:
+    try:
+        return read_file(path, most)
+    except CheckpointError as error:
+        raise BundleError(error.problem, _EXTRACT_AGAIN) from None
+    except OSError as error:
+        raise BundleError(f"Could not read {path}: {error.strerror}.") from None
+
+
+def _read_descriptor(path: Path) -> Descriptor:
+    try:
+        text = _read(path, limits.DESCRIPTOR_BYTES).decode("utf-8-sig")
+        header = msgspec.json.decode(text, type=_Header)
+        if header.format != FORMAT:
+            raise BundleError(f"{path} has the format {header.format!r}, not {FORMAT!r}.", _EXTRACT_AGAIN)
+        if header.version > VERSION:
+            problem = f"{path} is in bundle format version {header.version}, which is newer than {VERSION}."
+            raise BundleError(problem, "Upgrade rebuild, or extract the checkpoint again with this version.")
+        return msgspec.json.decode(text, type=Descriptor)
+    except msgspec.ValidationError as error:
+        advice = "If a newer rebuild wrote it, upgrade. Otherwise run `rebuild extract` again."
+        raise BundleError(f"{path} is invalid: {error}.", advice) from None
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise BundleError(f"{path} is damaged: {error}.", _EXTRACT_AGAIN) from None
+
+
+def _one_item_a_line(document: dict[str, Any]) -> str:
+    def written(value: Any) -> str:
+        if isinstance(value, tuple) and value:
+            return "[\n" + ",\n".join(f"    {json.dumps(item, allow_nan=False)}" for item in value) + "\n  ]"
+        return json.dumps(value, allow_nan=False)
+
+    return "{\n" + ",\n".join(f'  "{key}": {written(value)}' for key, value in document.items()) + "\n}\n"

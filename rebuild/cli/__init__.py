@@ -1,0 +1,24 @@
+"""The `rebuild` command: arguments and printing only."""
+
+from collections.abc import Sequence
+
+import click
+
+from rebuild.cli.commands import cli
+from rebuild.errors import RebuildError, printable
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command. The status is 0, 1 for an error, 2 for wrong usage, or 130 for an interrupt."""
+    try:
+        return int(cli.main(arguments, prog_name="rebuild", standalone_mode=False) or 0)
+    except RebuildError as error:
+        click.echo(f"error: {error}", err=True)
+        return 1
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "rebuild"
+        click.echo(f"error: {printable(error.format_message())}\nSee `{command} --help`.", err=True)
+        return 2
+    except click.Abort:
+        click.echo("Interrupted.", err=True)
+        return 130

@@ -1,0 +1,186 @@
+"""One view of a zip or a folder, however it was packed."""
+
+import contextlib
+import io
+import itertools
+import os
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, Protocol
+
+from rebuild import limits
+from rebuild.errors import CheckpointError
+
+ZIP_MAGIC = b"PK\x03\x04"
+_AGAIN = "Copy or download the file again."
+_ZIP_ERRORS = (
+    zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, ValueError, OverflowError, RuntimeError,
+)  # fmt: skip
+
+
+class Archive(Protocol):
+    """Files by their relative names, with `/` between folders."""
+
+    label: str
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def names(self) -> list[str]: ...
+
+    def read(self, name: str) -> bytes:
+        """The whole of one member, within the limits."""
+
+    def open(self, name: str) -> IO[bytes]:
+        """One member for random access, read no further than needed where that can be done."""
+
+
+def read_file(path: Path, most: int = limits.MEMBER_BYTES) -> bytes:
+    """The bytes of a regular file that is within the limit."""
+    if not path.is_file():
+        raise CheckpointError(f"{path} is {'not a regular file' if path.exists() else 'missing'}.")
+    _check_size(str(path), path.stat().st_size, most)
+    return path.read_bytes()
+
+
+class Folder:
+    def __init__(self, path: Path, closer: contextlib.ExitStack) -> None:
+        self.path, self.label, self._closer = path, str(path), closer
+
+    def __contains__(self, name: str) -> bool:
+        return ".." not in Path(name).parts and not Path(name).is_absolute() and (self.path / name).is_file()
+
+    def names(self) -> list[str]:
+        found: list[str] = []
+        for count, (folder, _, files) in enumerate(os.walk(self.path)):
+            found += (Path(folder, file).relative_to(self.path).as_posix() for file in files)
+            if count + len(found) > limits.ZIP_MEMBERS:
+                raise CheckpointError(f"{self.label} is past the limit of {limits.ZIP_MEMBERS:,} files.")
+        return sorted(name for name in found if not _is_litter(name))
+
+    def read(self, name: str) -> bytes:
+        return read_file(self._file(name))
+
+    def open(self, name: str) -> IO[bytes]:
+        return self._closer.enter_context(self._file(name).open("rb"))
+
+    def _file(self, name: str) -> Path:
+        if name not in self:
+            raise CheckpointError(
+                f"{self.label} has no {name}.", "Give the whole checkpoint, as it was saved."
+            )
+        return self.path / name
+
+
+class Zip:
+    """A zip, without the folders that enclose all of it and without what archivers add."""
+
+    def __init__(self, file: IO[bytes], label: str) -> None:
+        self.label, self._file = label, file
+        with self._reading():
+            self._zip = zipfile.ZipFile(file)
+        if len(self._zip.filelist) > limits.ZIP_MEMBERS:
+            raise CheckpointError(f"{label} is past the limit of {limits.ZIP_MEMBERS:,} members.")
+        members: dict[str, zipfile.ZipInfo] = {}
+        for info in self._zip.filelist:
+            name = info.filename.replace("\\", "/")
+            if name.endswith("/") or _is_litter(name):
+                continue
+            if name in members:
+                raise CheckpointError(f"{label} holds {name} twice, so it is unclear which is meant.")
+            members[name] = info
+        paths = zip(*(name.split("/")[:-1] for name in members), strict=False)
+        root = sum(len(same[0]) + 1 for same in itertools.takewhile(lambda it: len(set(it)) == 1, paths))
+        self._members = {name[root:]: info for name, info in members.items()}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._members
+
+    def names(self) -> list[str]:
+        return sorted(self._members)
+
+    def read(self, name: str) -> bytes:
+        info = self._member(name)
+        _check_size(f"{name} in {self.label}", info.file_size, limits.MEMBER_BYTES)
+        if info.file_size > max(limits.ZIP_RATIO_FROM_BYTES, limits.ZIP_RATIO * info.compress_size):
+            problem = f"{name} in {self.label} is past the limit of {limits.ZIP_RATIO}-fold compression."
+            raise CheckpointError(problem, "If it is a real checkpoint, unpack it and give the folder.")
+        with self._reading(), self._zip.open(info) as member:
+            # With a size, or zipfile inflates all that is there before it looks at the declared one.
+            return member.read(info.file_size + 1)
+
+    def open(self, name: str) -> IO[bytes]:
+        info = self._member(name)
+        if info.compress_type == zipfile.ZIP_STORED:
+            with self._reading():
+                self._file.seek(info.header_offset + 26)
+                start = info.header_offset + 30 + sum(struct.unpack("<HH", self._file.read(4)))
+                window = _Window(self._file, start, info.file_size)
+                # A zip has checksums of its own. Anything else is read whole, to be checked against ours.
+                if window.read(4) == ZIP_MAGIC:
+                    window.seek(0)
+                    return io.BufferedReader(window)
+        return io.BytesIO(self.read(name))
+
+    def _member(self, name: str) -> zipfile.ZipInfo:
+        if name not in self._members:
+            raise CheckpointError(
+                f"{self.label} has no {name}.", "Give the whole checkpoint, as it was saved."
+            )
+        info = self._members[name]
+        if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            problem = f"{self.label} is encrypted, or compressed with another method than deflate."
+            raise CheckpointError(problem, "Unpack it and give the folder.")
+        if (
+            min(info.header_offset, self._file.seek(0, os.SEEK_END) - info.header_offset - info.compress_size)
+            < 0
+        ):
+            raise CheckpointError(f"{self.label} is a truncated or damaged zip.", _AGAIN)
+        return info
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except _ZIP_ERRORS as error:
+            raise CheckpointError(f"{self.label} is a truncated or damaged zip ({error}).", _AGAIN) from None
+
+
+class _Window(io.RawIOBase):
+    """A stretch of another file. zipfile's own members read through everything that they seek over."""
+
+    def __init__(self, file: IO[bytes], start: int, size: int) -> None:
+        self._file, self._start, self._position = file, start, 0
+        self._size = max(0, min(size, file.seek(0, os.SEEK_END) - start))
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError("seek before the start")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        self._file.seek(self._start + self._position)
+        data = self._file.read(max(0, min(len(buffer), self._size - self._position, 1 << 20)))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+def _is_litter(name: str) -> bool:
+    parts = name.split("/")
+    return "__MACOSX" in parts or parts[-1] in (".DS_Store", "Thumbs.db") or parts[-1].startswith("._")
+
+
+def _check_size(what: str, size: int, most: int) -> None:
+    if size > most:
+        raise CheckpointError(f"{what} has {size:,} bytes, which is past the limit of {most:,}.")

@@ -1,0 +1,149 @@
+"""What `torch.save` writes, in its zip form and in the stream form of torch before 1.6."""
+
+import functools
+import io
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+
+from rebuild import limits
+from rebuild.containers import pickles
+from rebuild.containers.archive import ZIP_MAGIC, Archive, Zip
+from rebuild.containers.arrays import Array, checked_shape
+from rebuild.containers.records import UNEXPECTED, Global, describe, expect, is_call
+from rebuild.errors import CheckpointError
+
+STREAM_MAGIC = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19."
+"""Within the first bytes of the stream form."""
+
+_STORAGES = {
+    "FloatStorage": "<f4", "DoubleStorage": "<f8", "HalfStorage": "<f2", "BFloat16Storage": "<u2",
+    "LongStorage": "<i8", "IntStorage": "<i4", "ShortStorage": "<i2", "CharStorage": "i1",
+    "ByteStorage": "u1", "BoolStorage": "?",
+}  # fmt: skip
+
+
+@dataclass(frozen=True, eq=False)
+class _Storage:
+    kind: str
+    key: str
+    read: Callable[[str], bytes]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tensor:
+    """A saved tensor. Its data stays in the file until `read` is called."""
+
+    shape: tuple[int, ...]
+    _storage: _Storage
+    _offset: int
+    _strides: tuple[int, ...]
+
+    def __repr__(self) -> str:
+        return f"<tensor {list(self.shape)}>"
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type that `read` gives."""
+        kind = self._storage.kind
+        if kind not in _STORAGES:
+            raise CheckpointError(f"Tensors in a torch {kind} cannot be read.", "Save the policy as float32.")
+        return np.dtype("<f4" if kind == "BFloat16Storage" else _STORAGES[kind])
+
+    def read(self) -> Array:
+        size = math.prod(checked_shape(self.shape))
+        if size == 0:
+            return np.zeros(self.shape, self.dtype)
+        dtype, data = self.dtype, self._storage.read(self._storage.key)
+        stored = np.dtype(_STORAGES[self._storage.kind])
+        flat = np.frombuffer(data, stored, len(data) // stored.itemsize)
+        strides = [0 if length == 1 else step for length, step in zip(self.shape, self._strides, strict=True)]
+        last = self._offset + sum((n - 1) * step for n, step in zip(self.shape, strides, strict=True))
+        if last >= len(flat):
+            raise CheckpointError("A tensor reaches past the end of its storage.", UNEXPECTED)
+        if size > len(flat):
+            checked_shape(self.shape, limits.VALUE_ELEMENTS)
+        steps = [step * stored.itemsize for step in strides]
+        view = np.lib.stride_tricks.as_strided(flat[self._offset :], self.shape, steps, writeable=False)
+        return view if stored == dtype else (view.astype("<u4") << 16).view(dtype)
+
+
+def as_tensor(value: Any) -> Tensor | None:
+    """The tensor or parameter that a record stands for. None for all else, such as a meta tensor."""
+    for _ in range(limits.NESTING):
+        if (
+            is_call(value, "torch._utils", "_rebuild_parameter", "_rebuild_parameter_with_state")
+            and value.args
+        ):
+            value = value.args[0]
+        elif is_call(value, "torch._tensor", "_rebuild_from_type_v2") and len(value.args) > 2:
+            value = type(value)(value.args[0], expect(value.args[2], tuple, "a tensor"))
+        else:
+            break
+    if not is_call(value, "torch._utils", "_rebuild_tensor", "_rebuild_tensor_v2") or len(value.args) < 4:
+        return None
+    storage, offset, shape, strides = value.args[:4]
+    shape = checked_shape(shape, 2**63)
+    steps = (offset, *expect(strides, tuple, "a tensor's strides"))
+    if len(strides) != len(shape) or not all(type(step) is int and 0 <= step < 2**63 for step in steps):
+        raise CheckpointError("A tensor has a bad offset or bad strides.", UNEXPECTED)
+    return Tensor(shape, expect(storage, _Storage, "a tensor's data"), offset, strides)
+
+
+def load(file: IO[bytes], label: str) -> Any:
+    """The object in a torch file, inert. The file must stay open while tensors are read."""
+    file.seek(0)
+    head = file.read(32)
+    if head.startswith(ZIP_MAGIC):
+        return load_archive(Zip(file, label))
+    if STREAM_MAGIC not in head:
+        raise CheckpointError(f"{label} is not a torch file, or is damaged.", "Copy or download it again.")
+    if (size := file.seek(0, io.SEEK_END)) > limits.MEMBER_BYTES:
+        raise CheckpointError(
+            f"{label} has {size:,} bytes, which is past the limit of {limits.MEMBER_BYTES:,}."
+        )
+    file.seek(0)
+    return _load_stream(io.BytesIO(file.read()), label)
+
+
+def load_archive(archive: Archive) -> Any:
+    """The object in a torch zip that is already open, or that was unpacked."""
+    if "byteorder" in archive and archive.read("byteorder") != b"little":
+        raise CheckpointError(f"{archive.label} was saved on a big-endian machine, which is not supported.")
+    # Cached, because many tensors can be views into one storage.
+    read = functools.cache(lambda key: archive.read(f"data/{key}"))
+    return pickles.loads(archive.read("data.pkl"), archive.label, lambda saved: _storage(saved, read))
+
+
+def _load_stream(stream: io.BytesIO, label: str) -> Any:
+    storages: dict[str, _Storage] = {}
+    contents: dict[str, bytes] = {}
+
+    def persistent(saved: Any) -> Any:
+        if saved[0] == "module":
+            return saved[1]
+        storage = _storage(saved, lambda key: contents.get(key, b""))
+        return storages.setdefault(storage.key, storage)
+
+    _magic, _version, _machine, saved, keys = (pickles.load(stream, label, persistent) for _ in range(5))
+    for key in expect(keys, list, "the list of storages"):
+        if expect(key, str, "a storage's name") not in storages or storages[key].kind not in _STORAGES:
+            raise CheckpointError(f"{label} lists a storage of an unknown type.", UNEXPECTED)
+        size = int.from_bytes(stream.read(8), "little") * np.dtype(_STORAGES[storages[key].kind]).itemsize
+        contents[key] = stream.read(min(size, limits.MEMBER_BYTES))
+        if len(contents[key]) < size:
+            raise CheckpointError(f"{label} is truncated.", "Copy or download the file again.")
+    return saved
+
+
+def _storage(saved: Any, read: Callable[[str], bytes]) -> _Storage:
+    # The device, which comes next, plays no part.
+    match saved:
+        case ("storage", Global("torch" | "torch.cuda" | "torch.storage", kind), str(key), _, _) | (
+            "storage", Global("torch" | "torch.cuda", kind), str(key), _, _, None,
+        ):  # fmt: skip
+            return _Storage(kind, key, read)
+    raise CheckpointError(f"{describe(saved)} is not a torch storage.", UNEXPECTED)

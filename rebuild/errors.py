@@ -1,0 +1,54 @@
+"""Every way in which `rebuild` says no."""
+
+_LONGEST_LINE = 1200
+
+
+def printable(text: object) -> str:
+    """`text` on one line, with nothing that a terminal would act on."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+class RebuildError(Exception):
+    """The base of all errors. Its text is the cause and, on a second line, the way forward."""
+
+    def __init__(self, problem: str, advice: str = "") -> None:
+        self.problem, self.advice = _line(problem), _line(advice)
+        super().__init__(self.problem, self.advice)
+
+    def __str__(self) -> str:
+        return f"{self.problem}\n{self.advice}".rstrip()
+
+
+class CheckpointError(RebuildError):
+    """The checkpoint is missing, damaged, past a limit, or not a checkpoint."""
+
+
+class UnsupportedError(RebuildError):
+    """The policy holds something that cannot be rebuilt with certainty."""
+
+
+class OptionError(RebuildError):
+    """An option is needed, does not apply, or does not fit the policy."""
+
+
+class BundleError(RebuildError):
+    """The bundle or descriptor is missing, damaged or too new."""
+
+
+class GraphError(BundleError):
+    """Nodes, tensors and ports do not fit together."""
+
+
+class InputError(RebuildError, ValueError):
+    """An observation, mask or state does not fit the policy."""
+
+
+class ExportError(RebuildError):
+    """An output could not be made, checked or put in place."""
+
+
+def _line(text: str) -> str:
+    # Both ends are kept: a long name from a file must not push out the words that follow it.
+    if len(text) > _LONGEST_LINE:
+        text = f"{text[: _LONGEST_LINE // 2]} ... {text[-_LONGEST_LINE // 2 :]}"
+    return printable(text)

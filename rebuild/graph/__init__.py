@@ -1,0 +1,1 @@
+"""The neutral computation between readers and writers: ordered nodes over one sample."""

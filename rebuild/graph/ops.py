@@ -1,0 +1,505 @@
+"""The op set: each op's meaning (its docstring), attributes and type rule.
+
+An op never changes its meaning. Rules that hold for all of them:
+
+- Shapes and axes are those of one sample, row-major, and axes are never negative.
+- Arithmetic is float32. Other types pass only through `cast`, the layout ops, and the operands named below.
+- Operands broadcast as in NumPy, but only a stored tensor may have fewer axes than the result. A writer can
+  then put the batch axis in front of every computed value and change nothing else.
+- A node needs at least one computed operand, except `broadcast`. So every node's result has a batch axis.
+- NaN propagates through all arithmetic, including `relu`, `clip`, `maximum`, `minimum` and the pools.
+"""
+
+import math
+import re
+from typing import Annotated, ClassVar, Literal
+
+import numpy as np
+from msgspec import Meta, Struct
+
+from rebuild.errors import GraphError
+from rebuild.graph.ports import Shape, Size, Type
+
+Index = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+Float = Annotated[float, Meta(ge=-3.4e38, le=3.4e38)]
+Pair = tuple[Size, Size]
+Padding = tuple[Index, Index, Index, Index]
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
+
+
+def _require(holds: object, problem: str) -> None:
+    if not holds:
+        raise GraphError(problem)
+
+
+def _require_float(*operands: Type) -> None:
+    for operand in operands:
+        _require(operand.dtype == "float32", f"takes float32, not {operand}")
+
+
+def _require_stored(operand: Type, what: str, shape: tuple[int, ...]) -> None:
+    _require(operand.constant, f"its {what} must be a stored tensor")
+    _require(operand.shape == shape, f"its {what} must have shape {list(shape)}, not {list(operand.shape)}")
+
+
+def _require_axis(operand: Type, axis: int) -> None:
+    _require(0 <= axis < operand.rank, f"{operand} has no axis {axis}")
+
+
+def _broadcast(*operands: Type) -> tuple[int, ...]:
+    try:
+        shape = np.broadcast_shapes(*(operand.shape for operand in operands))
+    except ValueError:
+        raise GraphError(f"cannot broadcast {' with '.join(map(str, operands))}") from None
+    for operand in operands:
+        _require(operand.constant or operand.rank == len(shape), f"{operand} must have {len(shape)} axes")
+    return shape
+
+
+def _replaced(shape: tuple[int, ...], axis: int, *sizes: int) -> tuple[int, ...]:
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def _windows(x: Type, span: tuple[int, ...], stride: Pair, padding: Padding) -> tuple[int, int]:
+    top, left, bottom, right = padding
+    height, width = x.shape[-2] + top + bottom, x.shape[-1] + left + right
+    _require(min(*stride, *span) >= 1 and min(padding) >= 0, "has a bad kernel, stride or padding")
+    _require(span[0] <= height and span[1] <= width, f"its window {list(span)} is larger than {x}")
+    return (height - span[0]) // stride[0] + 1, (width - span[1]) // stride[1] + 1
+
+
+class Op(
+    Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True, tag_field="op",
+    tag=_snake_case,
+):  # fmt: skip
+    """A node: `name` is its result, and `inputs` name graph inputs, earlier nodes or stored tensors."""
+
+    name: str
+    inputs: tuple[str, ...]
+
+    arity: ClassVar[tuple[int, float]] = (1, 1)
+
+    @classmethod
+    def kind(cls) -> str:
+        """The op's name in a descriptor."""
+        return str(cls.__struct_config__.tag)
+
+    def result_type(self, *operands: Type) -> Type:
+        """The type of the result, or a GraphError if the operands do not fit."""
+        least, most = self.arity
+        _require(least <= len(operands) <= most, f"cannot take {len(operands)} inputs")
+        return self._infer(*operands)
+
+    def _infer(self, *operands: Type) -> Type:
+        _require_float(*operands)
+        return Type("float32", _broadcast(*operands))
+
+
+# Layers
+
+
+class Linear(Op, frozen=True):
+    """`x, weight[, bias]`: `x @ weight.T + bias` on the last axis. The weight is [out, in]."""
+
+    arity = (2, 3)
+
+    def _infer(self, *operands: Type) -> Type:
+        x, weight, *bias = operands
+        _require_float(*operands)
+        _require(x.rank >= 1 and weight.rank == 2, f"cannot apply a weight of {weight} to {x}")
+        _require_stored(weight, f"weight, for an input of {x},", (weight.shape[0], x.shape[-1]))
+        for operand in bias:
+            _require_stored(operand, "bias", weight.shape[:1])
+        return Type("float32", (*x.shape[:-1], weight.shape[0]))
+
+
+class Conv2d(Op, frozen=True, kw_only=True):
+    """`x, weight[, bias]`: cross-correlation of x [..., channels, height, width] with a weight of
+    [out, channels / groups, height, width]. `padding` adds zeros at the top, left, bottom and right."""
+
+    stride: Pair = (1, 1)
+    padding: Padding = (0, 0, 0, 0)
+    dilation: Pair = (1, 1)
+    groups: Size = 1
+
+    arity = (2, 3)
+
+    def _infer(self, *operands: Type) -> Type:
+        x, weight, *bias = operands
+        _require_float(*operands)
+        _require(x.rank >= 3 and weight.rank == 4, f"cannot apply a weight of {weight} to {x}")
+        channels, (out, _, *kernel) = x.shape[-3], weight.shape
+        _require(min(self.groups, *self.dilation) >= 1, "has bad groups or dilation")
+        _require(channels % self.groups == out % self.groups == 0, "its groups do not divide its channels")
+        _require_stored(weight, f"weight, for an input of {x},", (out, channels // self.groups, *kernel))
+        for operand in bias:
+            _require_stored(operand, "bias", (out,))
+        span = tuple((size - 1) * step + 1 for size, step in zip(kernel, self.dilation, strict=True))
+        return Type("float32", (*x.shape[:-3], out, *_windows(x, span, self.stride, self.padding)))
+
+
+class Pool(Op, frozen=True, kw_only=True):
+    kernel: Pair
+    stride: Pair
+    padding: Padding = (0, 0, 0, 0)
+
+    def _infer(self, *operands: Type) -> Type:
+        (x,) = operands
+        _require_float(x)
+        _require(x.rank >= 3, f"takes [..., channels, height, width], not {x}")
+        inside = all(pad < self.kernel[side % 2] for side, pad in enumerate(self.padding))
+        _require(inside, "its padding must be smaller than its kernel")
+        return Type("float32", (*x.shape[:-2], *_windows(x, self.kernel, self.stride, self.padding)))
+
+
+class MaxPool2d(Pool, frozen=True):
+    """`x`: the largest element of each whole window of x [..., channels, height, width].
+    `padding` adds minus infinity at the top, left, bottom and right."""
+
+
+class AvgPool2d(Pool, frozen=True):
+    """`x`: the mean of each whole window of x [..., channels, height, width].
+    `padding` adds zeros, which count, at the top, left, bottom and right."""
+
+
+class LayerNorm(Op, frozen=True, kw_only=True):
+    """`x, weight, bias`: `(x - mean) / sqrt(variance + epsilon) * weight + bias` on the last axis.
+    The variance divides by the count."""
+
+    epsilon: Float
+
+    arity = (3, 3)
+
+    def _infer(self, *operands: Type) -> Type:
+        x, weight, bias = operands
+        _require_float(*operands)
+        _require(x.rank >= 1 and self.epsilon >= 0, "needs an axis, and an epsilon that is not negative")
+        _require_stored(weight, "weight", x.shape[-1:])
+        _require_stored(bias, "bias", x.shape[-1:])
+        return Type("float32", x.shape)
+
+
+class Matmul(Op, frozen=True):
+    """`a, b`: the matrix product of [..., m, k] and [..., k, n]. The leading axes broadcast."""
+
+    arity = (2, 2)
+
+    def _infer(self, *operands: Type) -> Type:
+        a, b = operands
+        _require_float(a, b)
+        _require(min(a.rank, b.rank) >= 2 and a.shape[-1] == b.shape[-2], f"cannot multiply {a} by {b}")
+        leading = _broadcast(*(operand._replace(shape=operand.shape[:-2]) for operand in operands))
+        return Type("float32", (*leading, a.shape[-2], b.shape[-1]))
+
+
+# Functions of one element
+
+
+class Relu(Op, frozen=True):
+    """`x`: `max(x, 0)`."""
+
+
+class LeakyRelu(Op, frozen=True, kw_only=True):
+    """`x`: x where it is positive, else `slope * x`."""
+
+    slope: Float
+
+
+class Elu(Op, frozen=True, kw_only=True):
+    """`x`: x where it is positive, else `alpha * (exp(x) - 1)`."""
+
+    alpha: Float = 1.0
+
+
+class Gelu(Op, frozen=True, kw_only=True):
+    """`x`: `x / 2 * (1 + erf(x / sqrt(2)))` if `form` is `erf`, and
+    `x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3)))` if it is `tanh`."""
+
+    form: Literal["erf", "tanh"]
+
+
+class Silu(Op, frozen=True):
+    """`x`: `x * sigmoid(x)`."""
+
+
+class Mish(Op, frozen=True):
+    """`x`: `x * tanh(softplus(x))`."""
+
+
+class Softplus(Op, frozen=True):
+    """`x`: `log(1 + exp(x))`, without overflow."""
+
+
+class Tanh(Op, frozen=True):
+    """`x`: the hyperbolic tangent."""
+
+
+class Sigmoid(Op, frozen=True):
+    """`x`: `1 / (1 + exp(-x))`."""
+
+
+class Exp(Op, frozen=True):
+    """`x`: e to the power of x."""
+
+
+class Log(Op, frozen=True):
+    """`x`: the natural logarithm."""
+
+
+class Sqrt(Op, frozen=True):
+    """`x`: the square root."""
+
+
+class Erf(Op, frozen=True):
+    """`x`: the error function."""
+
+
+class Abs(Op, frozen=True):
+    """`x`: the absolute value."""
+
+
+class Floor(Op, frozen=True):
+    """`x`: the largest whole number that is not above x."""
+
+
+class Sin(Op, frozen=True):
+    """`x`: the sine, of radians."""
+
+
+class Cos(Op, frozen=True):
+    """`x`: the cosine, of radians."""
+
+
+class Cast(Op, frozen=True, kw_only=True):
+    """`x`, of any type: x as type `to`. To int64 it rounds toward zero, and x must be finite and below 2**31
+    in size. To bool it is `x != 0`."""
+
+    to: Literal["float32", "int64", "bool"]
+
+    def _infer(self, *operands: Type) -> Type:
+        return Type(self.to, operands[0].shape)
+
+
+# Functions of several elements, broadcast against each other
+
+
+class Binary(Op, frozen=True):
+    arity = (2, 2)
+
+
+class Add(Binary, frozen=True):
+    """`a, b`: `a + b`."""
+
+
+class Sub(Binary, frozen=True):
+    """`a, b`: `a - b`."""
+
+
+class Mul(Binary, frozen=True):
+    """`a, b`: `a * b`."""
+
+
+class Div(Binary, frozen=True):
+    """`a, b`: `a / b`."""
+
+
+class Pow(Binary, frozen=True):
+    """`a, b`: a to the power of b."""
+
+
+class Maximum(Binary, frozen=True):
+    """`a, b`: the larger."""
+
+
+class Minimum(Binary, frozen=True):
+    """`a, b`: the smaller."""
+
+
+class Comparison(Binary, frozen=True):
+    def _infer(self, *operands: Type) -> Type:
+        return Type("bool", super()._infer(*operands).shape)
+
+
+class Less(Comparison, frozen=True):
+    """`a, b`: the bool `a < b`, which is false for NaN."""
+
+
+class Equal(Comparison, frozen=True):
+    """`a, b`: the bool `a == b`, which is false for NaN."""
+
+
+class Clip(Op, frozen=True):
+    """`x, low, high`: `minimum(maximum(x, low), high)`. The bounds are stored, and may be infinite."""
+
+    arity = (3, 3)
+
+    def _infer(self, *operands: Type) -> Type:
+        x, low, high = operands
+        _require(low.constant and high.constant, "its bounds must be stored tensors")
+        result = super()._infer(*operands)
+        _require(result.shape == x.shape, f"its bounds do not fit {x}")
+        return result
+
+
+class Where(Op, frozen=True):
+    """`condition, a, b`: a where the bool condition holds, else b. NaN in the other one has no effect."""
+
+    arity = (3, 3)
+
+    def _infer(self, *operands: Type) -> Type:
+        _require(operands[0].dtype == "bool", f"its condition must be bool, not {operands[0]}")
+        _require_float(*operands[1:])
+        return Type("float32", _broadcast(*operands))
+
+
+# Along one axis
+
+
+class Reduction(Op, frozen=True, kw_only=True):
+    axis: Index
+
+    def _infer(self, *operands: Type) -> Type:
+        (x,) = operands
+        _require_float(x)
+        _require_axis(x, self.axis)
+        return Type("float32", _replaced(x.shape, self.axis))
+
+
+class ReduceSum(Reduction, frozen=True):
+    """`x`: the sum along `axis`, which is removed."""
+
+
+class ReduceMax(Reduction, frozen=True):
+    """`x`: the largest element along `axis`, which is removed."""
+
+
+class Argmax(Reduction, frozen=True):
+    """`x`: the int64 index of the largest element along `axis`, which is removed. The first of equals wins.
+    With a NaN there is no right index: a target that can report an error does so."""
+
+    def _infer(self, *operands: Type) -> Type:
+        return Type("int64", super()._infer(*operands).shape)
+
+
+class Softmax(Reduction, frozen=True):
+    """`x`: `exp(x) / sum(exp(x))` along `axis`, without overflow."""
+
+    def _infer(self, *operands: Type) -> Type:
+        super()._infer(*operands)
+        return Type("float32", operands[0].shape)
+
+
+# Layout
+
+
+class Reshape(Op, frozen=True, kw_only=True):
+    """`x`, of any type: the same elements in row-major order, as `shape`."""
+
+    shape: Shape
+
+    def _infer(self, *operands: Type) -> Type:
+        (x,) = operands
+        _require(math.prod(self.shape) == x.size, f"cannot reshape {x} to {list(self.shape)}")
+        return Type(x.dtype, self.shape)
+
+
+class Transpose(Op, frozen=True, kw_only=True):
+    """`x`, of any type: axis i of the result is axis `axes[i]` of x."""
+
+    axes: tuple[Index, ...]
+
+    def _infer(self, *operands: Type) -> Type:
+        (x,) = operands
+        _require(sorted(self.axes) == list(range(x.rank)), f"{list(self.axes)} does not permute {x}")
+        return Type(x.dtype, tuple(x.shape[axis] for axis in self.axes))
+
+
+class Slice(Op, frozen=True, kw_only=True):
+    """`x`, of any type: the elements from `start` up to but not including `stop`, along `axis`."""
+
+    axis: Index
+    start: Index
+    stop: Index
+
+    def _infer(self, *operands: Type) -> Type:
+        (x,) = operands
+        _require_axis(x, self.axis)
+        inside = 0 <= self.start < self.stop <= x.shape[self.axis]
+        _require(inside, f"{self.start}:{self.stop} is not inside axis {self.axis} of {x}")
+        return Type(x.dtype, _replaced(x.shape, self.axis, self.stop - self.start))
+
+
+class Concat(Op, frozen=True, kw_only=True):
+    """`x, ...`, computed values of any one type: joined along `axis`."""
+
+    axis: Index
+
+    arity = (1, math.inf)
+
+    def _infer(self, *operands: Type) -> Type:
+        first = operands[0]
+        for x in operands:
+            _require_axis(x, self.axis)
+            _require(not x.constant, "a stored tensor must pass through broadcast first")
+            alike = _replaced(x.shape, self.axis) == _replaced(first.shape, self.axis)
+            _require(alike and x.dtype == first.dtype, f"cannot join {first} and {x} on axis {self.axis}")
+        length = sum(x.shape[self.axis] for x in operands)
+        return Type(first.dtype, _replaced(first.shape, self.axis, length))
+
+
+class Broadcast(Op, frozen=True, kw_only=True):
+    """`x`, of any type: repeated to fill `shape`. It also makes a stored tensor into a computed value."""
+
+    shape: Shape
+
+    def _infer(self, *operands: Type) -> Type:
+        (x,) = operands
+        result = Type(x.dtype, self.shape)
+        _require(_broadcast(x, result) == self.shape, f"cannot broadcast {x} to {list(self.shape)}")
+        return result
+
+
+class Gather(Op, frozen=True, kw_only=True):
+    """`x, indices`: `numpy.take` of a float32 x along `axis`. Either the int64 indices are a stored vector,
+    or x is a stored table and `axis` is 0. An index outside [0, size) has no right result: a target that can
+    report an error does so."""
+
+    axis: Index
+
+    arity = (2, 2)
+
+    def _infer(self, *operands: Type) -> Type:
+        x, indices = operands
+        _require_float(x)
+        _require_axis(x, self.axis)
+        _require(indices.dtype == "int64", f"its indices must be int64, not {indices}")
+        plain = indices.rank == 1 if indices.constant else x.constant and self.axis == 0
+        _require(plain, "needs a stored vector of indices, or a stored table and axis 0")
+        return Type("float32", _replaced(x.shape, self.axis, *indices.shape))
+
+
+class OneHot(Op, frozen=True, kw_only=True):
+    """`indices`, int64: float32 with a new last axis of size `depth`, 1 at the index and 0 elsewhere.
+    An index outside [0, depth) has no right result: a target that can report an error does so."""
+
+    depth: Size
+
+    def _infer(self, *operands: Type) -> Type:
+        (indices,) = operands
+        _require(indices.dtype == "int64", f"takes int64, not {indices}")
+        return Type("float32", (*indices.shape, self.depth))
+
+
+AnyOp = (
+    Linear | Conv2d | MaxPool2d | AvgPool2d | LayerNorm | Matmul
+    | Relu | LeakyRelu | Elu | Gelu | Silu | Mish | Softplus | Tanh | Sigmoid
+    | Exp | Log | Sqrt | Erf | Abs | Floor | Sin | Cos | Cast
+    | Add | Sub | Mul | Div | Pow | Maximum | Minimum | Less | Equal | Clip | Where
+    | ReduceSum | ReduceMax | Argmax | Softmax
+    | Reshape | Transpose | Slice | Concat | Broadcast | Gather | OneHot
+)  # fmt: skip
+
+OPS: dict[str, type[Op]] = {op.kind(): op for op in AnyOp.__args__}

@@ -1,0 +1,128 @@
+"""The public API: `extract`, `load` and the `Policy` that they give."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rebuild import bundle as bundles
+from rebuild import readers, writers
+from rebuild.errors import OptionError
+from rebuild.graph import feeds, reference
+from rebuild.graph.ports import ACTION, NEXT_STATE, Array
+from rebuild.readers.options import Options
+
+if TYPE_CHECKING:
+    import torch
+
+StrPath = str | os.PathLike[str]
+
+
+class Policy:
+    """A deterministic policy, from the raw observation to the final action. Made by `extract` or `load`."""
+
+    def __init__(self, bundle: bundles.Bundle) -> None:
+        self._bundle = bundle
+
+    def __repr__(self) -> str:
+        graph, origin = self._bundle.graph, self._bundle.provenance
+        inputs, outputs = (
+            ", ".join(f"{p.name!r}: {p.type}" for p in of) for of in (graph.inputs, graph.outputs)
+        )
+        return f"<Policy {origin.library} {origin.algorithm}: ({inputs}) -> ({outputs})>"
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What the checkpoint could not record, and quirks of its library."""
+        return self._bundle.notes
+
+    def describe(self) -> dict[str, Any]:
+        """The inputs, outputs, provenance and notes, as the JSON data that exports carry."""
+        return self._bundle.interface()
+
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        action_masks: Any = None,
+        *,
+        deterministic: bool = True,
+    ) -> tuple[Array, Array | None]:
+        """The action and the next state for one observation or a batch, as in Stable-Baselines3.
+
+        The state is None for a feed-forward policy. With no mask, every action is allowed.
+        """
+        if not deterministic:
+            raise OptionError("A rebuilt policy cannot sample.", "Pass deterministic=True.")
+        outputs = self.run(observation, state, episode_start, action_masks)
+        return outputs[ACTION], outputs.get(NEXT_STATE)
+
+    def run(
+        self, observation: Any, state: Any = None, episode_start: Any = None, action_masks: Any = None
+    ) -> dict[str, Array]:
+        """Every output by name: `action`, those chosen with `outputs`, and `next_state`."""
+        graph = self._bundle.graph
+        batch, batched = feeds.prepare(graph, observation, state, episode_start, action_masks)
+        results = zip(graph.outputs, reference.run(graph, batch), strict=True)
+        return {port.name: result if batched else result.squeeze(0) for port, result in results}
+
+    def save(self, path: StrPath, *, force: bool = False) -> None:
+        """Write the bundle into the folder `path`."""
+        bundles.save(self._bundle, Path(path), force)
+
+    def to_torch(self) -> "torch.nn.Module":
+        """A plain module in evaluation mode, which takes batches in the declared layout."""
+        from rebuild.writers.pytorch.module import build_module
+
+        return build_module(self._bundle)
+
+    def export(
+        self, path: StrPath, format: str | None = None, *, force: bool = False, **settings: Any
+    ) -> None:
+        """Write an export. The suffix tells the format, unless `format` names one of the export commands."""
+        writers.export(self._bundle, Path(path), format, force, **settings)
+
+
+def extract(
+    source: Any,
+    *,
+    vecnormalize: StrPath | bool | None = None,
+    no_vecnormalize: bool = False,
+    channels_last: bool = False,
+    outputs: str | Sequence[str] = (),
+    group: str | None = None,
+    module: str | None = None,
+    agents: int | None = None,
+    obs_shape: Sequence[int] | None = None,
+    action_low: Any = None,
+    action_high: Any = None,
+    architecture: StrPath | None = None,
+    trust_code: bool = False,
+) -> Policy:
+    """Read the policy in a checkpoint. The keywords are the options of `rebuild extract`.
+
+    `vecnormalize=False` means the same as `no_vecnormalize=True`.
+    """
+    if vecnormalize is True:
+        raise OptionError("vecnormalize=True does not say where the statistics are.", "Pass the file's path.")
+    options = Options(
+        vecnormalize=None if vecnormalize is False else vecnormalize,
+        no_vecnormalize=no_vecnormalize or vecnormalize is False,
+        channels_last=channels_last,
+        outputs=tuple(name.strip() for name in (outputs.split(",") if isinstance(outputs, str) else outputs)),
+        group=group,
+        module=module,
+        agents=agents,
+        obs_shape=obs_shape,
+        action_low=action_low,
+        action_high=action_high,
+        architecture=architecture,
+        trust_code=trust_code,
+    )
+    return Policy(readers.read_checkpoint(Path(source), options))
+
+
+def load(path: StrPath) -> Policy:
+    """Open the bundle in the folder `path`."""
+    return Policy(bundles.load(Path(path)))

@@ -1,0 +1,2 @@
+def read(source: object, options: object) -> None:
+    return None

@@ -1,0 +1,40 @@
+"""Writers turn a bundle into a target's files. None knows of any library or algorithm."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rebuild.bundle import Bundle
+from rebuild.errors import OptionError
+
+
+class Target(NamedTuple):
+    module: str
+    """Has `write(bundle, path, force, **settings)`. Imported only when used, since torch is slow to load."""
+    suffixes: tuple[str, ...] = ()
+
+
+TARGETS = {
+    "torchscript": Target("pytorch.torchscript", (".pt", ".pth", ".ts", ".jit")),
+    "pytorch": Target("pytorch.folder"),
+    "pt2": Target("pytorch.pt2", (".pt2",)),
+    "onnx": Target("onnx", (".onnx",)),
+    "c": Target("c"),
+}
+
+
+def export(bundle: Bundle, path: Path, format: str | None, force: bool, **settings: Any) -> str | None:
+    """Write `bundle` in this format, or in the one that the path's suffix stands for.
+
+    A writer may return a few words on what it made.
+    """
+    by_suffix = {suffix: name for name, target in TARGETS.items() for suffix in target.suffixes}
+    name = format or by_suffix.get(path.suffix.lower())
+    if name not in TARGETS:
+        problem = (
+            f"There is no format {format!r}." if format else f"The name {path} does not tell the format."
+        )
+        raise OptionError(problem, f"Pass format= as one of: {', '.join(TARGETS)}.")
+    writer = import_module(f"{__name__}.{TARGETS[name].module}")
+    remark: str | None = writer.write(bundle, path, force, **settings)
+    return remark

@@ -1,0 +1,63 @@
+"""`rebuild pytorch`: a policy.py and its weights."""
+
+import runpy
+import textwrap
+from pathlib import Path
+
+from rebuild.bundle import Bundle, encode_tensors
+from rebuild.output import STAMP, staged_folder
+from rebuild.writers.checking import check_export
+from rebuild.writers.pytorch.module import runner
+from rebuild.writers.pytorch.source import argument, module_source
+
+_CODE_FILE, _WEIGHTS_FILE = "policy.py", "policy.safetensors"
+
+_IMPORTS = """
+from pathlib import Path
+
+import torch
+{functional}from safetensors.torch import load_file
+from torch import Tensor, nn
+
+"""
+
+_LOAD = f'''
+
+def load(device: str = "cpu") -> Policy:
+    """The trained policy. A bare `Policy()` has no trained weights."""
+    policy = Policy()
+    policy.load_state_dict(load_file(Path(__file__).with_name("{_WEIGHTS_FILE}")), assign=True)
+    return policy.to(device).eval().requires_grad_(False)
+'''
+
+
+def write(bundle: Bundle, path: Path, force: bool) -> str:
+    source = module_source(bundle.graph)
+    functional = "import torch.nn.functional as F\n" if "F." in source.code else ""
+    code = _heading(bundle) + _IMPORTS.format(functional=functional) + source.code + _LOAD
+    with staged_folder(path, (_CODE_FILE, _WEIGHTS_FILE), force) as scratch:
+        (scratch / _CODE_FILE).write_bytes(code.encode())
+        (scratch / _WEIGHTS_FILE).write_bytes(encode_tensors(source.state_dict))
+        written = runpy.run_path(str(scratch / _CODE_FILE))["load"]()
+        check_export(bundle.graph, runner(bundle.graph, written), "PyTorch module")
+    return f"It matches the NumPy reference. load() in {_CODE_FILE} gives the module."
+
+
+def _heading(bundle: Bundle) -> str:
+    graph, origin = bundle.graph, bundle.provenance
+    ports = [("Takes", argument(port), port) for port in graph.inputs]
+    paragraphs = [
+        f"{origin.library} {origin.algorithm}, from the raw observation to the final deterministic action.",
+        *(
+            f"{verb} {name}: {port.dtype}[{', '.join(['batch', *map(str, port.shape)])}]"
+            for verb, name, port in [*ports, *(("Gives", port.name, port) for port in graph.outputs)]
+        ),
+        *([f"Built in: {'; '.join(bundle.built_in)}."] if bundle.built_in else []),
+        *(f"Note: {note}" for note in bundle.notes),
+    ]
+    # A checkpoint's text goes only into comments, as ASCII, below the two lines that may name an encoding.
+    escaped = (paragraph.encode("unicode_escape").decode() for paragraph in paragraphs)
+    comments = [f"# {line}\n" for text in escaped for line in textwrap.wrap(text, 98, subsequent_indent="  ")]
+    return f'"""{STAMP}, which replaces this file when it runs again. Use `load()`."""\n\n' + "".join(
+        comments
+    )

@@ -1,0 +1,59 @@
+"""The live nn.Module for a bundle, made from the same source that `policy.py` holds."""
+
+import hashlib
+import linecache
+import sys
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from rebuild.bundle import Bundle
+from rebuild.graph.graph import Graph
+from rebuild.graph.ports import Array
+from rebuild.writers.checking import Runner
+from rebuild.writers.pytorch.source import IMPORTS, module_source
+
+
+def build_module(bundle: Bundle, check_shapes: bool = True) -> nn.Module:
+    source = module_source(bundle.graph, check_shapes)
+    # On the meta device, so that the caller's random generator is not spent on weights that we replace.
+    with torch.device("meta"):
+        module: nn.Module = execute(IMPORTS + source.code).Policy()
+    weights = {name: torch.from_numpy(tensor.copy()) for name, tensor in source.state_dict.items()}
+    module.load_state_dict(weights, assign=True)
+    return module.eval().requires_grad_(False)
+
+
+def execute(code: str) -> Any:
+    """Run generated source as a Python module, in which TorchScript and tracebacks can find their lines."""
+    name = f"rebuilt_{hashlib.sha256(code.encode()).hexdigest()[:12]}"
+    if name not in sys.modules:
+        module = types.ModuleType(name)
+        module.__file__ = f"{name}.py"
+        linecache.cache[module.__file__] = (len(code), None, code.splitlines(True), module.__file__)
+        exec(compile(code, module.__file__, "exec"), module.__dict__)
+        sys.modules[name] = module
+    return sys.modules[name]
+
+
+def arguments(graph: Graph, feeds: Sequence[Array]) -> tuple[Any, ...]:
+    """The arguments of a module's `forward`, from one batch for each input."""
+    tensors = [torch.from_numpy(feed.copy()) for feed in feeds]
+    if not graph.takes_dict:
+        return tuple(tensors)
+    keys = [port.name for port in graph.observations]
+    return dict(zip(keys, tensors, strict=False)), *tensors[len(keys) :]
+
+
+def runner(graph: Graph, module: Callable[..., Any]) -> Runner:
+    """A module of any kind, as a function from arrays to arrays."""
+
+    def run(feeds: Sequence[Array]) -> list[Array]:
+        with torch.no_grad():
+            results = module(*arguments(graph, feeds))
+        return [result.numpy() for result in (results if isinstance(results, tuple) else [results])]
+
+    return run

@@ -1,0 +1,202 @@
+"""How each op is spelled in PyTorch: as an expression, as a layer, or as both."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rebuild.graph import ops
+from rebuild.graph.ports import Type
+
+COMPARISON, SUM, PRODUCT, ATOM = range(4)
+
+
+class Code(NamedTuple):
+    """An expression, with how tightly it binds."""
+
+    text: str
+    binding: int = ATOM
+
+    def at(self, binding: int) -> str:
+        return self.text if self.binding >= binding else f"({self.text})"
+
+
+class Operand(NamedTuple):
+    code: Code
+    type: Type
+    number: float | None = None
+    """Set if the operand is written as a plain number."""
+
+    def __str__(self) -> str:
+        return self.code.text
+
+    @property
+    def dot(self) -> str:
+        """Ready for a method call."""
+        return self.code.at(ATOM)
+
+
+def number(value: float) -> str:
+    """The shortest text for a float32."""
+    return repr(float(str(np.float32(value)))) if math.isfinite(value) else f'float("{value}")'
+
+
+def _listed(numbers: Sequence[object]) -> str:
+    return ", ".join(map(str, numbers))
+
+
+def _call(function: str) -> Callable[..., Code]:
+    return lambda node, *operands: Code(f"{function}({_listed(operands)})")
+
+
+def _infix(symbol: str, binding: int) -> Callable[..., Code]:
+    return lambda node, a, b: Code(f"{a.code.at(binding)} {symbol} {b.code.at(binding + 1)}", binding)
+
+
+def _extreme(function: str, bound: str) -> Callable[..., Code]:
+    def spell(node: ops.Op, a: Operand, b: Operand) -> Code:
+        a, b = (b, a) if a.number is not None else (a, b)
+        return Code(f"{function}({a}, {b})" if b.number is None else f"{a.dot}.clamp({bound}={b})")
+
+    return spell
+
+
+def _clip(node: ops.Clip, x: Operand, low: Operand, high: Operand) -> Code:
+    if (low.number is None) == (high.number is None) and math.inf not in (high.number, -(low.number or 0)):
+        return Code(f"{x.dot}.clamp({low}, {high})")
+    # One call cannot mix a number with a tensor.
+    above = "" if low.number == -math.inf else f".clamp(min={low})"
+    return Code(x.dot + above + ("" if high.number == math.inf else f".clamp(max={high})"))
+
+
+def _reshape(node: ops.Reshape, x: Operand) -> Code:
+    flattens = len(node.shape) == 1 and x.type.rank > 1
+    return Code(f"{x.dot}.flatten(1)" if flattens else f"{x.dot}.reshape({_listed([-1, *node.shape])})")
+
+
+def _gather(node: ops.Gather, x: Operand, indices: Operand) -> Code:
+    if indices.type.constant:
+        return Code(f"{x.dot}.index_select({node.axis + 1}, {indices})")
+    # Not table[indices], which would take a negative index from the end.
+    shape = _listed([-1, *indices.type.shape, *x.type.shape[1:]])
+    return Code(f"{x.dot}.index_select(0, {indices.dot}.flatten()).reshape({shape})")
+
+
+_CASTS = {"float32": "float()", "int64": "long()", "bool": "to(torch.bool)"}
+_GELU = {"erf": "", "tanh": 'approximate="tanh"'}
+
+EXPRESSIONS: dict[type[ops.Op], Callable[..., Code]] = {
+    ops.Matmul: _infix("@", PRODUCT),
+    ops.Relu: _call("torch.relu"),
+    ops.LeakyRelu: lambda n, x: Code(f"F.leaky_relu({x}, {number(n.slope)})"),
+    ops.Elu: lambda n, x: Code(f"F.elu({x}, {number(n.alpha)})"),
+    ops.Gelu: lambda n, x: Code(f"F.gelu({x})" if n.form == "erf" else f"F.gelu({x}, {_GELU[n.form]})"),
+    ops.Silu: _call("F.silu"),
+    ops.Mish: _call("F.mish"),
+    ops.Softplus: _call("F.softplus"),
+    ops.Tanh: _call("torch.tanh"),
+    ops.Sigmoid: _call("torch.sigmoid"),
+    ops.Exp: _call("torch.exp"),
+    ops.Log: _call("torch.log"),
+    ops.Sqrt: _call("torch.sqrt"),
+    ops.Erf: _call("torch.erf"),
+    ops.Abs: _call("torch.abs"),
+    ops.Floor: _call("torch.floor"),
+    ops.Sin: _call("torch.sin"),
+    ops.Cos: _call("torch.cos"),
+    ops.Cast: lambda n, x: Code(f"{x.dot}.{_CASTS[n.to]}"),
+    ops.Add: _infix("+", SUM),
+    ops.Sub: _infix("-", SUM),
+    ops.Mul: _infix("*", PRODUCT),
+    ops.Div: _infix("/", PRODUCT),
+    ops.Pow: _call("torch.pow"),
+    ops.Maximum: _extreme("torch.maximum", "min"),
+    ops.Minimum: _extreme("torch.minimum", "max"),
+    ops.Less: _infix("<", COMPARISON),
+    ops.Equal: _infix("==", COMPARISON),
+    ops.Clip: _clip,
+    ops.Where: _call("torch.where"),
+    ops.ReduceSum: lambda n, x: Code(f"{x.dot}.sum({n.axis + 1})"),
+    ops.ReduceMax: lambda n, x: Code(f"{x.dot}.amax({n.axis + 1})"),
+    ops.Argmax: lambda n, x: Code(f"{x.dot}.argmax({n.axis + 1})"),
+    ops.Softmax: lambda n, x: Code(f"{x.dot}.softmax({n.axis + 1})"),
+    ops.Reshape: _reshape,
+    ops.Transpose: lambda n, x: Code(f"{x.dot}.permute({_listed([0, *(axis + 1 for axis in n.axes)])})"),
+    ops.Slice: lambda n, x: Code(f"{x.dot}[{':, ' * (n.axis + 1)}{n.start}:{n.stop}]"),
+    ops.Concat: lambda n, *parts: Code(f"torch.cat([{_listed(parts)}], {n.axis + 1})"),
+    ops.Broadcast: lambda n, x: Code(
+        f"{x.dot}.expand({_listed(['batch' if x.type.constant else -1, *n.shape])})"
+    ),
+    ops.Gather: _gather,
+    ops.OneHot: lambda n, x: Code(f"F.one_hot({x}, {n.depth}).float()"),
+}
+"""The ops that are not here exist only as layers."""
+
+
+def _symmetric(node: ops.Conv2d | ops.Pool) -> bool:
+    """Whether the layer's own `padding` argument can express the node's."""
+    top, left, bottom, right = node.padding
+    small = isinstance(node, ops.Conv2d) or (2 * top <= node.kernel[0] and 2 * left <= node.kernel[1])
+    return (top, left) == (bottom, right) and small
+
+
+def _window_settings(node: ops.Conv2d | ops.Pool, kernel: Sequence[int], **more: Any) -> str:
+    pairs = {
+        "kernel_size": kernel,
+        "stride": node.stride,
+        "padding": node.padding[:2] if _symmetric(node) else (0, 0),
+    }
+    settings = {name: a if a == b else (a, b) for name, (a, b) in (pairs | more).items()}
+    defaults = {"padding": 0, "dilation": 1}
+    return _listed([f"{name}={value}" for name, value in settings.items() if defaults.get(name) != value])
+
+
+def _conv2d(node: ops.Conv2d, x: Type, weight: Type, *bias: Type) -> str:
+    settings = _window_settings(node, weight.shape[2:], dilation=node.dilation)
+    settings += f", groups={node.groups}" * (node.groups > 1) + ", bias=False" * (not bias)
+    return f"nn.Conv2d({x.shape[-3]}, {weight.shape[0]}, {settings})"
+
+
+LAYERS: dict[type[ops.Op], Callable[..., str]] = {
+    ops.Linear: lambda n, x, w, *bias: (
+        f"nn.Linear({w.shape[1]}, {w.shape[0]}{'' if bias else ', bias=False'})"
+    ),
+    ops.Conv2d: _conv2d,
+    ops.MaxPool2d: lambda n, x: f"nn.MaxPool2d({_window_settings(n, n.kernel)})",
+    ops.AvgPool2d: lambda n, x: f"nn.AvgPool2d({_window_settings(n, n.kernel)})",
+    ops.LayerNorm: lambda n, x, *_: f"nn.LayerNorm({x.shape[-1]}, eps={number(n.epsilon)})",
+    ops.Relu: lambda n, x: "nn.ReLU()",
+    ops.LeakyRelu: lambda n, x: f"nn.LeakyReLU({number(n.slope)})",
+    ops.Elu: lambda n, x: f"nn.ELU({number(n.alpha)})",
+    ops.Gelu: lambda n, x: f"nn.GELU({_GELU[n.form]})",
+    ops.Silu: lambda n, x: "nn.SiLU()",
+    ops.Mish: lambda n, x: "nn.Mish()",
+    ops.Softplus: lambda n, x: "nn.Softplus()",
+    ops.Tanh: lambda n, x: "nn.Tanh()",
+    ops.Sigmoid: lambda n, x: "nn.Sigmoid()",
+    ops.Reshape: lambda n, x: "nn.Flatten()",
+}
+"""From a node and the types of its operands to a constructor call."""
+
+
+def is_plain_layer(node: ops.Op, x: Type) -> bool:
+    """Whether calling the node's layer is all that it takes, so that it can stand in an nn.Sequential."""
+    if isinstance(node, ops.Conv2d | ops.Pool):
+        return x.rank == 3 and _symmetric(node)
+    if isinstance(node, ops.Reshape):
+        return len(node.shape) == 1 and x.rank > 1
+    return type(node) in LAYERS
+
+
+def layer_call(node: ops.Op, layer: str, x: Operand) -> Code:
+    """The call of a layer, with the padding and the leading axes that the layer cannot see to itself."""
+    if not isinstance(node, ops.Conv2d | ops.Pool):
+        return Code(f"{layer}({x})")
+    leading = x.type.shape[:-3]
+    argument = f"{x.dot}.flatten(0, -4)" if leading else str(x)
+    if not _symmetric(node):
+        top, left, bottom, right = node.padding
+        fill = ', value=float("-inf")' if isinstance(node, ops.MaxPool2d) else ""
+        argument = f"F.pad({argument}, {[left, right, top, bottom]}{fill})"
+    return Code(f"{layer}({argument})" + (f".unflatten(0, {[-1, *leading]})" if leading else ""))
