@@ -36,7 +36,7 @@ _EXTRACT_OPTIONS = (
     click.option("--no-vecnormalize", is_flag=True, help="SB3, SBX: observations were not normalised."),
     click.option("--channels-last", is_flag=True, help="Take images as height, width, channels."),
     click.option("--outputs", metavar="NAMES", help="Return more: action,scores,mean,log_std,value."),
-    click.option("--group", metavar="NAME", help="BenchMARL: the group of agents to read."),
+    click.option("--group", metavar="NAME", help="BenchMARL, TorchRL: the group of agents to read."),
     click.option("--module", metavar="NAME", help="RLlib: the module or policy to read."),
     click.option(
         "--agents", type=click.IntRange(min=1), metavar="N", help="The number of agents, if unrecorded."

@@ -15,6 +15,7 @@ from rebuild import limits
 from rebuild.errors import CheckpointError
 
 ZIP_MAGIC = b"PK\x03\x04"
+HEAD_BYTES = 4096
 _AGAIN = "Copy or download the file again."
 _ZIP_ERRORS = (
     zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, ValueError, OverflowError, RuntimeError,
@@ -28,10 +29,20 @@ class Archive(Protocol):
 
     def __contains__(self, name: str) -> bool: ...
 
-    def names(self) -> list[str]: ...
+    def names(self) -> list[str]:
+        """Every file, at any depth."""
+
+    def children(self, folder: str = "") -> list[str]:
+        """The names directly inside `folder`, with that prefix. A folder's name ends in `/`."""
+
+    def head(self, name: str) -> bytes:
+        """The first bytes of one member."""
 
     def read(self, name: str) -> bytes:
         """The whole of one member, within the limits."""
+
+    def read_part(self, name: str, start: int, size: int) -> bytes:
+        """Up to `size` bytes of one member, from `start` on, with no checksum where that would take more."""
 
     def open(self, name: str) -> IO[bytes]:
         """One member for random access, read no further than needed where that can be done."""
@@ -59,6 +70,18 @@ class Folder:
             if count + len(found) > limits.ZIP_MEMBERS:
                 raise CheckpointError(f"{self.label} is past the limit of {limits.ZIP_MEMBERS:,} files.")
         return sorted(name for name in found if not _is_litter(name))
+
+    def children(self, folder: str = "") -> list[str]:
+        with os.scandir(self.path / folder) as entries:
+            names = [f"{folder}{entry.name}{'/' * entry.is_dir()}" for entry in entries]
+        return sorted(name for name in names if not _is_litter(name))
+
+    def head(self, name: str) -> bytes:
+        return self.read_part(name, 0, HEAD_BYTES)
+
+    def read_part(self, name: str, start: int, size: int) -> bytes:
+        with self._file(name).open("rb") as file:
+            return _read_stretch(file, start, size)
 
     def read(self, name: str) -> bytes:
         return read_file(self._file(name))
@@ -101,6 +124,14 @@ class Zip:
     def names(self) -> list[str]:
         return sorted(self._members)
 
+    def children(self, folder: str = "") -> list[str]:
+        inside = (name[len(folder) :] for name in self._members if name.startswith(folder))
+        return sorted({folder + "".join(name.partition("/")[:2]) for name in inside})
+
+    def head(self, name: str) -> bytes:
+        with self._reading(), self._zip.open(self._member(name)) as member:
+            return member.read(HEAD_BYTES)
+
     def read(self, name: str) -> bytes:
         info = self._member(name)
         _check_size(f"{name} in {self.label}", info.file_size, limits.MEMBER_BYTES)
@@ -111,18 +142,28 @@ class Zip:
             # With a size, or zipfile inflates all that is there before it looks at the declared one.
             return member.read(info.file_size + 1)
 
+    def read_part(self, name: str, start: int, size: int) -> bytes:
+        window = self._window(name)
+        return _read_stretch(window or io.BytesIO(self.read(name)), start, size)
+
     def open(self, name: str) -> IO[bytes]:
+        # A zip has checksums of its own. Anything else is read whole, to be checked against ours.
+        window = self._window(name)
+        if window is None or _read_stretch(window, 0, len(ZIP_MAGIC)) != ZIP_MAGIC:
+            return io.BytesIO(self.read(name))
+        window.seek(0)
+        return window
+
+    def _window(self, name: str) -> IO[bytes] | None:
+        """A member where it lies in the file, unless it is compressed."""
         info = self._member(name)
-        if info.compress_type == zipfile.ZIP_STORED:
-            with self._reading():
-                self._file.seek(info.header_offset + 26)
-                start = info.header_offset + 30 + sum(struct.unpack("<HH", self._file.read(4)))
-                window = _Window(self._file, start, info.file_size)
-                # A zip has checksums of its own. Anything else is read whole, to be checked against ours.
-                if window.read(4) == ZIP_MAGIC:
-                    window.seek(0)
-                    return io.BufferedReader(window)
-        return io.BytesIO(self.read(name))
+        if info.compress_type != zipfile.ZIP_STORED:
+            return None
+        with self._reading():
+            name_and_extra = struct.unpack("<HH", _read_stretch(self._file, info.header_offset + 26, 4))
+        return io.BufferedReader(
+            _Window(self._file, info.header_offset + 30 + sum(name_and_extra), info.file_size)
+        )
 
     def _member(self, name: str) -> zipfile.ZipInfo:
         if name not in self._members:
@@ -174,6 +215,11 @@ class _Window(io.RawIOBase):
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
+
+
+def _read_stretch(file: IO[bytes], start: int, size: int) -> bytes:
+    end = file.seek(0, os.SEEK_END)
+    return file.read(min(size, end - file.seek(min(start, end))))
 
 
 def _is_litter(name: str) -> bool:

@@ -5,10 +5,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO
 
-from rebuild.containers.archive import ZIP_MAGIC, Archive, Folder, Zip
+from rebuild.containers.archive import HEAD_BYTES, ZIP_MAGIC, Archive, Folder, Zip
 from rebuild.errors import CheckpointError
-
-_HEAD_BYTES = 4096
 
 
 class Source(contextlib.ExitStack):
@@ -31,7 +29,7 @@ class Source(contextlib.ExitStack):
         if self.path.is_dir():
             return b""
         self.file.seek(0)
-        return self.file.read(_HEAD_BYTES)
+        return self.file.read(HEAD_BYTES)
 
     @cached_property
     def archive(self) -> Archive | None:

@@ -4,7 +4,7 @@ import functools
 import io
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any
 
 import numpy as np
@@ -31,6 +31,7 @@ class _Storage:
     kind: str
     key: str
     read: Callable[[str], bytes]
+    read_part: Callable[[str, int, int], bytes]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,6 +53,19 @@ class Tensor:
         if kind not in _STORAGES:
             raise CheckpointError(f"Tensors in a torch {kind} cannot be read.", "Save the policy as float32.")
         return np.dtype("<f4" if kind == "BFloat16Storage" else _STORAGES[kind])
+
+    def rows(self, start: int, stop: int) -> Array:
+        """`read()[start:stop]`, for which only that stretch of the file is read."""
+        count = max(0, min(stop, self.shape[0]) - start)
+        shape = checked_shape((count, *self.shape[1:]), limits.VALUE_ELEMENTS)
+        width = 2 if self._storage.kind == "BFloat16Storage" else self.dtype.itemsize
+        first = self._offset + start * self._strides[0]
+        span = 1 + sum(max(0, n - 1) * step for n, step in zip(shape, self._strides, strict=True))
+        checked_shape((span,), limits.VALUE_ELEMENTS)
+        part = replace(
+            self._storage, read=lambda key: self._storage.read_part(key, first * width, span * width)
+        )
+        return Tensor(shape, part, 0, self._strides).read()
 
     def read(self) -> Array:
         size = math.prod(checked_shape(self.shape))
@@ -115,17 +129,26 @@ def load_archive(archive: Archive) -> Any:
         raise CheckpointError(f"{archive.label} was saved on a big-endian machine, which is not supported.")
     # Cached, because many tensors can be views into one storage.
     read = functools.cache(lambda key: archive.read(f"data/{key}"))
-    return pickles.loads(archive.read("data.pkl"), archive.label, lambda saved: _storage(saved, read))
+
+    def read_part(key: str, start: int, size: int) -> bytes:
+        return archive.read_part(f"data/{key}", start, size)
+
+    return pickles.loads(
+        archive.read("data.pkl"), archive.label, lambda saved: _storage(saved, read, read_part)
+    )
 
 
 def _load_stream(stream: io.BytesIO, label: str) -> Any:
     storages: dict[str, _Storage] = {}
     contents: dict[str, bytes] = {}
 
+    def read(key: str) -> bytes:
+        return contents.get(key, b"")
+
     def persistent(saved: Any) -> Any:
         if saved[0] == "module":
             return saved[1]
-        storage = _storage(saved, lambda key: contents.get(key, b""))
+        storage = _storage(saved, read, lambda key, start, size: read(key)[start : start + size])
         return storages.setdefault(storage.key, storage)
 
     _magic, _version, _machine, saved, keys = (pickles.load(stream, label, persistent) for _ in range(5))
@@ -139,11 +162,13 @@ def _load_stream(stream: io.BytesIO, label: str) -> Any:
     return saved
 
 
-def _storage(saved: Any, read: Callable[[str], bytes]) -> _Storage:
+def _storage(
+    saved: Any, read: Callable[[str], bytes], read_part: Callable[[str, int, int], bytes]
+) -> _Storage:
     # The device, which comes next, plays no part.
     match saved:
         case ("storage", Global("torch" | "torch.cuda" | "torch.storage", kind), str(key), _, _) | (
             "storage", Global("torch" | "torch.cuda", kind), str(key), _, _, None,
         ):  # fmt: skip
-            return _Storage(kind, key, read)
+            return _Storage(kind, key, read, read_part)
     raise CheckpointError(f"{describe(saved)} is not a torch storage.", UNEXPECTED)

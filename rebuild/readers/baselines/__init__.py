@@ -1,2 +1,38 @@
-def read(source: object, options: object) -> None:
-    return None
+"""Stable-Baselines3, sb3-contrib and SBX, which share a zip layout, spaces, action heads and VecNormalize."""
+
+from rebuild.bundle import Bundle
+from rebuild.containers.source import Source
+from rebuild.readers.baselines import run_folder
+from rebuild.readers.baselines.assembly import assemble
+from rebuild.readers.baselines.locating import locate
+from rebuild.readers.baselines.network import Network
+from rebuild.readers.baselines.saved import Saved
+from rebuild.readers.baselines.vecnormalize import VecNormalize
+from rebuild.readers.options import Options
+from rebuild.readers.report import Report
+
+OPTIONS = ("vecnormalize", "no_vecnormalize", "channels_last", "outputs")
+
+
+def read(source: Source, options: Options) -> Bundle | None:
+    place = locate(source)
+    if place is None:
+        return None
+    saved, report = Saved(place.members, place.prefix), Report()
+    options.allow_only(f"a checkpoint of {saved.library}", *OPTIONS)
+    network = read_network(saved)
+    vecnormalize = run_folder.survey(place, saved, options, report)
+    return assemble(saved, network, options, vecnormalize, report)
+
+
+def read_saved(saved: Saved, options: Options, vecnormalize: VecNormalize | None) -> Bundle:
+    """A saved model whose VecNormalize, or lack of one, the caller knows for certain."""
+    return assemble(saved, read_network(saved), options, vecnormalize, Report())
+
+
+def read_network(saved: Saved) -> Network:
+    if saved.is_sbx:
+        from rebuild.readers.baselines.sbx import read_network
+    else:
+        from rebuild.readers.baselines.sb3 import read_network
+    return read_network(saved)

@@ -1,0 +1,123 @@
+"""From the raw observation, through VecNormalize, into a network, and out as a bundle."""
+
+import numpy as np
+
+from rebuild.bundle import Bundle, Provenance
+from rebuild.errors import OptionError, printable
+from rebuild.graph import layers, ports
+from rebuild.graph.builder import Builder
+from rebuild.graph.values import Value, concat
+from rebuild.readers import spaces
+from rebuild.readers.baselines import actions
+from rebuild.readers.baselines.network import Entry, Network
+from rebuild.readers.baselines.saved import GOAL_KEYS, Saved
+from rebuild.readers.baselines.vecnormalize import Key, Statistics, VecNormalize, by_key, is_image
+from rebuild.readers.options import Options
+from rebuild.readers.report import Report
+
+_WRAPPERS = (
+    "A checkpoint does not record environment wrappers, such as frame stacking or action rescaling. "
+    "If training used any, apply them around the export too."
+)
+
+
+def assemble(
+    saved: Saved, network: Network, options: Options, vecnormalize: VecNormalize | None, report: Report
+) -> Bundle:
+    builder = Builder()
+    entries = _observe(builder, saved, network, options, vecnormalize, report)
+    if saved.observation_space is not saved.policy_space:
+        joined = concat([entries[key].value for key in GOAL_KEYS])
+        entries = {None: Entry(joined, by_key(saved.policy_space)[None])}
+        report.built_in.append("observation and desired_goal joined, as HER did before 1.1")
+    decision = network.forward(builder, entries, report)
+    chosen = options.further_outputs(decision.further, f"This {network.algorithm} policy")
+    further = {name: build() for name, build in chosen.items()}
+    graph = builder.finish(decision.action, actions.port_space(saved.action_space, report), further)
+    report.notes.append(_WRAPPERS)
+    versions = {"stable-baselines3": printable(saved.version)} if saved.version else {}
+    return report.bundle(graph, Provenance(network.library or saved.library, network.algorithm, versions))
+
+
+def _observe(
+    builder: Builder,
+    saved: Saved,
+    network: Network,
+    options: Options,
+    vecnormalize: VecNormalize | None,
+    report: Report,
+) -> dict[Key, Entry]:
+    if vecnormalize:
+        vecnormalize.require_fit(saved.observation_space)
+        if not vecnormalize.statistics:
+            report.notes.append("This VecNormalize has norm_obs off, so observations are not normalised.")
+    entries, has_image = {}, False
+    for key, space in by_key(saved.observation_space).items():
+        hidden = vecnormalize is not None and key in vecnormalize.hidden_images
+        layout = _layout(space, key in network.convolved, hidden)
+        has_image |= layout is not None
+        dtype, accepted = ("uint8", ports.Box(0, 255)) if hidden else _port(space, network.one_hot, report)
+        if layout == "chw" and options.channels_last:
+            shape = (*space.shape[1:], space.shape[0])
+            if isinstance(space, spaces.Box) and not hidden:
+                accepted = ports.Box.between(space.low.transpose(1, 2, 0), space.high.transpose(1, 2, 0))
+            x = builder.observation(dtype, shape, accepted, key=key, layout="hwc").transpose(2, 0, 1)
+            report.built_in.append("images turned from channel-last to channel-first")
+        else:
+            x = builder.observation(dtype, space.shape, accepted, key=key, layout=layout)
+        if vecnormalize and key in vecnormalize.statistics:
+            x = _normalise(x, vecnormalize.statistics[key], key, report)
+            _note_doubts(space, key, vecnormalize, report)
+        entries[key] = Entry(x, space)
+    if options.channels_last and not has_image:
+        raise OptionError("--channels-last does not apply: the observation holds no image.", "Leave it out.")
+    return entries
+
+
+def _layout(space: spaces.Leaf, convolved: bool, hidden: bool) -> ports.Layout | None:
+    if is_image(space) or (convolved and len(space.shape) == 3):
+        return "chw"
+    # Nothing turned an image that VecNormalize hid. The library takes the smallest axis for the channels.
+    return None if not hidden else "chw" if np.argmin(space.shape) == 0 else "hwc"
+
+
+def _port(space: spaces.Leaf, one_hot: bool, report: Report) -> tuple[ports.DType, ports.Space]:
+    if isinstance(space, spaces.Box):
+        return "uint8" if space.dtype == np.uint8 else "float32", space.port_space()
+    if isinstance(space, spaces.MultiBinary):
+        return "float32", ports.MultiBinary()
+    if space.start and one_hot:
+        report.notes.append(
+            "A discrete observation space does not start at 0, but the library one-hot encodes each value as "
+            "it is. So does the export: a value must be from 0 to n - 1."
+        )
+    if isinstance(space, spaces.Discrete):
+        return "int64", ports.Discrete(space.n, 0 if one_hot else space.start)
+    return "int64", ports.MultiDiscrete(space.nvec, () if one_hot else space.start)
+
+
+def _normalise(x: Value, statistics: Statistics, key: Key, report: Report) -> Value:
+    mean, std, clip = statistics.mean, statistics.std, statistics.clip
+    if mean.shape != x.shape:
+        mean, std = mean.transpose(2, 0, 1), std.transpose(2, 0, 1)
+    report.built_in.append(f"VecNormalize{'' if key is None else f' on {key!r}'}, clipped to +-{clip:g}")
+    return layers.standardize(x.cast("float32"), mean, std).clip(-clip, clip)
+
+
+def _note_doubts(space: spaces.Leaf, key: Key, vecnormalize: VecNormalize, report: Report) -> None:
+    statistics, theirs = vecnormalize.statistics[key], vecnormalize.space.get(key)
+    if not (isinstance(space, spaces.Box) and isinstance(theirs, spaces.Box)):
+        return
+    what = "The observation" if key is None else f"The entry {key!r}"
+    rounding = float(np.max(np.abs(statistics.mean) / statistics.std)) * 2.0**-24
+    if np.float64 in (space.dtype, theirs.dtype) and rounding > 1e-5:
+        report.notes.append(
+            f"{what} is float64, and exports take float32. One element varies so little around its mean that "
+            f"this rounding can move it by {rounding:.0e} standard deviations, and the action with it."
+        )
+    bounded = np.isfinite(space.low).any() and space.shape == theirs.shape
+    if bounded and not (np.allclose(space.low, theirs.low) and np.allclose(space.high, theirs.high)):
+        report.notes.append(
+            f"{what} has other bounds in the VecNormalize file than in the model. Check that both are from "
+            "the same run."
+        )

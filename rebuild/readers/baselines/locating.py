@@ -1,0 +1,83 @@
+"""Finds the one saved model in whatever the user gave: a zip, a folder, or something around them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from rebuild import limits
+from rebuild.containers.archive import ZIP_MAGIC, Archive, Folder, Zip
+from rebuild.containers.source import Source
+from rebuild.errors import CheckpointError
+from rebuild.readers.baselines.saved import VERSION_MEMBER
+
+_DEEPEST_FOLDER = 4
+_MOST_LISTED = 8
+
+
+@dataclass(frozen=True)
+class Place:
+    """A saved model, and the folder that it lies in, which may itself be inside a zip."""
+
+    members: Archive
+    prefix: str
+    """Where in `members` the model's own files are."""
+    around: Archive
+    folder: str
+    """Where in `around` the model lies."""
+    name: str
+
+    @property
+    def stem(self) -> str:
+        return self.name.removesuffix("/").removesuffix(".zip")
+
+    def shown(self, name: str) -> str:
+        """A name in `around`, as the user would type it."""
+        return str(Path(self.around.label, name))
+
+
+def locate(source: Source) -> Place | None:
+    path, archive = source.path, source.archive
+    if archive is None:
+        return None
+    if _holds_model(archive, ""):
+        named = path.resolve() if path.name in ("", "..") else path
+        return Place(archive, "", Folder(named.parent, source), "", named.name + "/" * path.is_dir())
+    # RL Zoo keeps `<env>.zip` beside a folder `<env>`, and Stable-Baselines3 lets users leave out `.zip`.
+    if path.is_dir() and (zipped := Path(f"{path}.zip")).is_file() and "args.yml" in archive:
+        return locate(source.open(zipped))
+    return _search(archive, "", _DEEPEST_FOLDER, limits.ZIP_NESTING)
+
+
+def _holds_model(archive: Archive, prefix: str) -> bool:
+    marks = ("policy.pth", VERSION_MEMBER, "pytorch_variables.pth")
+    return prefix + "data" in archive and any(prefix + mark in archive for mark in marks)
+
+
+def _search(around: Archive, folder: str, depth: int, nesting: int) -> Place | None:
+    children = around.children(folder)
+    folders = [name for name in children if name.endswith("/")]
+    zips = [name for name in children if name.endswith(".zip") and name in around]
+    unpacked = [name for name in folders if name[:-1] + ".zip" not in zips and _holds_model(around, name)]
+    # An RL Zoo run: its final model has a folder of the same name, and outranks the checkpoints beside it.
+    models = [name for name in zips if name[:-4] + "/" in folders] or zips + unpacked
+    if len(models) > 1:
+        listed = ", ".join(name.removeprefix(folder) for name in models[:_MOST_LISTED])
+        problem = f"{Path(around.label, folder)} holds {len(models)} models or zips, so it is unclear which"
+        raise CheckpointError(f"{problem} is meant.", f"Give one of them: {listed}.")
+    if not models:
+        return _search(around, folders[0], depth - 1, nesting) if depth and len(folders) == 1 else None
+
+    (model,) = models
+    if model in unpacked:
+        return Place(around, model, around, folder, model.removeprefix(folder))
+    if not around.head(model).startswith(ZIP_MAGIC):
+        raise CheckpointError(
+            f"{Path(around.label, model)} is not a zip.", "Give that file, to learn what it is."
+        )
+    if not nesting:
+        raise CheckpointError(
+            f"{around.label} is past the limit of {limits.ZIP_NESTING} zips around a model."
+        )
+    inner = Zip(around.open(model), str(Path(around.label, model)))
+    if _holds_model(inner, ""):
+        return Place(inner, "", around, folder, model.removeprefix(folder))
+    return _search(inner, "", _DEEPEST_FOLDER, nesting - 1)

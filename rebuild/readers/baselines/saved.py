@@ -1,0 +1,109 @@
+"""The contents of what `model.save()` wrote. Only the entries that are asked for are decoded."""
+
+import base64
+import json
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from rebuild.containers import pickles
+from rebuild.containers.archive import Archive
+from rebuild.containers.arrays import as_array
+from rebuild.containers.records import UNEXPECTED, Global, expect
+from rebuild.errors import CheckpointError, UnsupportedError
+from rebuild.readers import spaces
+
+VERSION_MEMBER = "_stable_baselines3_version"
+GOAL_KEYS = ("observation", "desired_goal")
+"""What the HER wrapper before 1.1 joined, in this order."""
+
+
+class Saved:
+    def __init__(self, members: Archive, prefix: str = "") -> None:
+        self.members, self.prefix, self.label = members, prefix, members.label
+        try:
+            self.data = expect(json.loads(members.read(prefix + "data")), dict, "the `data` member")
+        except (ValueError, RecursionError) as error:
+            problem = f"The `data` member of {self.label} is not valid JSON ({error})."
+            raise CheckpointError(problem, "Copy or download the file again.") from None
+
+    def __getitem__(self, key: str) -> Any:
+        """An attribute of the algorithm, read inertly from its pickle if JSON could not hold it."""
+        if key not in self.data:
+            problem = f"{self.label} does not record the model's {key}."
+            raise CheckpointError(problem, "Save the model again, and exclude nothing from it.")
+        value = self.data[key]
+        if isinstance(value, dict) and ":serialized:" in value:
+            return pickles.loads(base64.b64decode(value[":serialized:"]), f"{key} in {self.label}")
+        return value
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self.data else default
+
+    @cached_property
+    def is_sbx(self) -> bool:
+        if self.prefix + "policy.pth" in self.members:
+            return False
+        if "key" not in self.data and "policy" not in self.data:
+            raise CheckpointError(f"{self.label} has no policy.pth, which holds the weights.", UNEXPECTED)
+        return True
+
+    @property
+    def library(self) -> str:
+        return "SBX" if self.is_sbx else "Stable-Baselines3"
+
+    @cached_property
+    def version(self) -> str:
+        """The release of Stable-Baselines3 that wrote the file. Empty before 0.9."""
+        name = self.prefix + VERSION_MEMBER
+        return self.members.head(name).decode("ascii", "replace").strip()[:40] if name in self.members else ""
+
+    def algorithm(self, family: str) -> str:
+        """No file names its algorithm, and some share a policy class. Hyperparameters tell those apart."""
+        data = self.data
+        if family == "A2C":
+            return "PPO" if "clip_range" in data else "TRPO" if "cg_max_steps" in data else family
+        if family == "TD3" and (data.get("policy_delay"), data.get("target_noise_clip")) == (1, 0):
+            family = "DDPG"
+        buffer = self.get("replay_buffer_class")
+        her = "model_class" in data or (isinstance(buffer, Global) and buffer.name == "HerReplayBuffer")
+        return f"{family} with HER" if her else family
+
+    @property
+    def is_off_policy(self) -> bool:
+        return "buffer_size" in self.data
+
+    @property
+    def used_vecnormalize(self) -> bool | None:
+        """Whether training ran under VecNormalize. None if the file cannot show it."""
+        if self.is_off_policy:
+            return None
+        if self.data.get("_last_original_obs") is not None:
+            return True
+        return False if self.data.get("num_timesteps") and "_last_original_obs" in self.data else None
+
+    @cached_property
+    def policy_space(self) -> spaces.Space:
+        """The observation space that the network was built for."""
+        return spaces.read_space(self["observation_space"], "the observation space")
+
+    @cached_property
+    def observation_space(self) -> spaces.Space:
+        """The environment's observation space. HER before 1.1 saved a flat one in place of the Dict."""
+        flat = self.policy_space
+        last = self.get("_last_original_obs") or self.get("_last_obs") if "model_class" in self.data else None
+        if not (isinstance(last, dict) and isinstance(flat, spaces.Box | spaces.MultiBinary)):
+            return flat
+        shapes = {key: as_array(value, "the last observation").shape[1:] for key, value in last.items()}
+        dtype = np.dtype(np.float32)
+        return {
+            key: spaces.Box(np.full(it, -np.inf), np.full(it, np.inf), dtype) for key, it in shapes.items()
+        }
+
+    @cached_property
+    def action_space(self) -> spaces.Leaf:
+        space = spaces.read_leaf(self["action_space"], "the action space")
+        if len(space.shape) > 1 and not isinstance(space, spaces.Box):
+            raise UnsupportedError(f"{self.library} cannot act in a discrete space of shape {space.shape}.")
+        return space

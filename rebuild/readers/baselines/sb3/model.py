@@ -1,0 +1,163 @@
+"""A saved policy's settings and state dict, and the stock building blocks that its families share."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rebuild.containers import torch_files
+from rebuild.containers.arrays import as_float
+from rebuild.containers.records import Global, as_partial, describe, expect
+from rebuild.errors import GraphError, UnsupportedError
+from rebuild.graph import activations, layers
+from rebuild.graph.activations import Activation
+from rebuild.graph.ports import Array
+from rebuild.graph.values import Value, concat, one_hot
+from rebuild.readers import spaces, torch_activations
+from rebuild.readers.baselines.actions import equal_runs
+from rebuild.readers.baselines.network import Entry
+from rebuild.readers.baselines.saved import Saved
+from rebuild.readers.baselines.vecnormalize import Key, by_key, is_image
+from rebuild.readers.report import TRUST_CODE, Report, refuse_custom
+
+# Every argument that a stock policy has had. Another one would be from a release that may act otherwise.
+_SETTINGS = {
+    "activation_fn", "batch_norm", "batch_norm_eps", "batch_norm_momentum", "clip_mean", "device",
+    "enable_critic_lstm", "features_extractor_class", "features_extractor_kwargs", "full_std", "log_std_init",
+    "lstm_hidden_size", "lstm_kwargs", "n_critics", "n_lstm_layers", "n_quantiles", "net_arch",
+    "normalize_images", "optimizer_class", "optimizer_kwargs", "ortho_init", "renorm_warmup_steps",
+    "sde_net_arch", "share_features_extractor", "shared_lstm", "squash_output", "use_expln", "use_sde",
+    "with_bias",
+}  # fmt: skip
+_EXTRACTORS = [
+    Global(f"stable_baselines3.common.{module}", name)
+    for module in ("torch_layers", "policies")  # The second one in 0.6.
+    for name in ("FlattenExtractor", "NatureCNN", "CombinedExtractor")
+]
+
+
+class Model:
+    def __init__(self, saved: Saved, policy_class: Global, default_activation: Activation) -> None:
+        self.saved, self.policy_class = saved, policy_class
+        self.settings: dict[str, Any] = expect(saved["policy_kwargs"] or {}, dict, "policy_kwargs")
+        if unknown := [name for name in self.settings if name not in _SETTINGS]:
+            problem = f"The policy has the setting {describe(unknown[0])}, which rebuild does not know."
+            raise UnsupportedError(problem, TRUST_CODE)
+        extractor = self.settings.get("features_extractor_class")
+        if extractor is not None and extractor not in _EXTRACTORS:
+            refuse_custom(f"The features extractor {describe(extractor)}")
+        chosen = self.settings.get("activation_fn")
+        self._activation = default_activation if chosen is None else _read_activation(chosen)
+        file = saved.members.open(saved.prefix + "policy.pth")
+        self._tensors = expect(torch_files.load(file, f"policy.pth in {saved.label}"), dict, "policy.pth")
+        self._unused = dict.fromkeys(self._tensors)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def has(self, prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in self._tensors)
+
+    def tensor(self, name: str) -> Array:
+        if (tensor := torch_files.as_tensor(self._tensors.get(name))) is None:
+            raise GraphError(f"policy.pth has no tensor {name}")
+        self._unused.pop(name, None)
+        return tensor.read()
+
+    def optional(self, name: str) -> Array | None:
+        return self.tensor(name) if name in self else None
+
+    def require_all_used(self, *irrelevant: str) -> None:
+        """Refuse a tensor that was not read, unless its name starts in one of these ways."""
+        if left := [name for name in self._unused if not name.startswith(irrelevant)]:
+            problem = (
+                f"policy.pth holds the tensor {left[0]}, which a stock {self.policy_class.name} has not."
+            )
+            raise UnsupportedError(problem, TRUST_CODE)
+
+    def linear(self, x: Value, name: str) -> Value:
+        weight = self.tensor(f"{name}.weight")
+        if weight.ndim != 2:
+            raise GraphError(f"{name}.weight is not a matrix")
+        return layers.linear(x, weight, self.optional(f"{name}.bias"))
+
+    def sequential(self, x: Value, name: str, activate_last: bool) -> Value:
+        """Linear layers with activations between them and, in CrossQ, a batch renorm before each."""
+        index, pending = 0, False
+        while True:
+            more = any(f"{name}.{index + pending}.{part}" in self for part in ("weight", "ra_mean"))
+            if pending and (more or activate_last):
+                x, index = self._activate(x, f"{name}.{index}"), index + 1
+            if not more:
+                return x
+            pending = f"{name}.{index}.ra_mean" not in self
+            x = self.linear(x, f"{name}.{index}") if pending else self._batch_renorm(x, f"{name}.{index}")
+            index += 1
+
+    def convolved(self, extractor: str) -> list[Key]:
+        """The entries of the observation that this features extractor has a CNN for."""
+        keys = by_key(self.saved.policy_space)
+        return [key for key in keys if f"{_branch(extractor, key)}.cnn.0.weight" in self]
+
+    def features(self, entries: dict[Key, Entry], extractor: str, report: Report) -> Value:
+        convolved, parts = self.convolved(extractor), []
+        for key, entry in entries.items():
+            x = preprocess(entry, bool(self.settings.get("normalize_images", True)), report)
+            parts.append(self._nature_cnn(x, _branch(extractor, key)) if key in convolved else x.flatten())
+        return concat(parts)
+
+    def lstm_layers(self, name: str) -> Iterator[tuple[Array, Array, Array | None, Array | None]]:
+        index = 0
+        while f"{name}.weight_ih_l{index}" in self:
+            weight_ih, weight_hh = (self.tensor(f"{name}.weight_{of}_l{index}") for of in ("ih", "hh"))
+            bias_ih, bias_hh = (self.optional(f"{name}.bias_{of}_l{index}") for of in ("ih", "hh"))
+            yield weight_ih, weight_hh, bias_ih, bias_hh
+            index += 1
+
+    def _activate(self, x: Value, name: str) -> Value:
+        if self._activation is None:
+            return activations.prelu(x, self.tensor(f"{name}.weight"))
+        return self._activation(x)
+
+    def _nature_cnn(self, x: Value, name: str) -> Value:
+        # Always ReLU, whatever activation_fn is.
+        for index, stride in ((0, 4), (2, 2), (4, 1)):
+            weight, bias = (self.tensor(f"{name}.cnn.{index}.{part}") for part in ("weight", "bias"))
+            x = activations.relu(layers.conv2d(x, weight, bias, stride=(stride, stride)))
+        return activations.relu(self.linear(x.flatten(), f"{name}.linear.0"))
+
+    def _batch_renorm(self, x: Value, name: str) -> Value:
+        self._unused.pop(f"{name}.steps", None)
+        mean, variance, scale, bias = (
+            self.tensor(f"{name}.{it}") for it in ("ra_mean", "ra_var", "scale", "bias")
+        )
+        epsilon = as_float(self.settings.get("batch_norm_eps", 0.001), "batch_norm_eps")
+        return layers.batch_norm(x, mean, variance, scale, bias, epsilon)
+
+
+def preprocess(entry: Entry, normalize_images: bool, report: Report) -> Value:
+    """The library's `preprocess_obs`: what every features extractor is given."""
+    x, space = entry
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        report.built_in.append("one-hot encoding")
+        if isinstance(space, spaces.Discrete):
+            return one_hot(x, space.n)
+        runs = equal_runs(space.nvec)
+        parts = x.flatten().split([count for count, _ in runs])
+        return concat([one_hot(part, size).flatten() for part, (_, size) in zip(parts, runs, strict=True)])
+    if normalize_images and is_image(space):
+        report.built_in.append("pixels divided by 255")
+        return x.cast("float32") / 255.0
+    return x.cast("float32")
+
+
+def _branch(extractor: str, key: Key) -> str:
+    return extractor if key is None else f"{extractor}.extractors.{key}"
+
+
+def _read_activation(chosen: Any) -> Activation | None:
+    """None for PReLU, which has weights."""
+    cls, args, keywords = as_partial(chosen) or (chosen, (), {})
+    if cls == torch_activations.PRELU:
+        return None
+    if not torch_activations.is_activation(cls):
+        refuse_custom(f"The activation_fn {describe(chosen)}")
+    return torch_activations.from_call(cls, args, keywords)

@@ -1,0 +1,246 @@
+"""The forward pass of each family of policies, chosen by the module and name of the policy's class."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from rebuild.containers.arrays import as_float
+from rebuild.containers.records import Global, describe, expect
+from rebuild.errors import GraphError, UnsupportedError
+from rebuild.graph import activations, layers, ops
+from rebuild.graph.activations import Activation
+from rebuild.graph.builder import Builder
+from rebuild.graph.values import Value, apply, constant, elementwise, where
+from rebuild.readers import spaces
+from rebuild.readers.baselines import actions
+from rebuild.readers.baselines.network import Decision, Entry, Network
+from rebuild.readers.baselines.saved import Saved
+from rebuild.readers.baselines.sb3.model import Model
+from rebuild.readers.baselines.vecnormalize import Key
+from rebuild.readers.report import TRUST_CODE, Report, refuse_custom
+
+_MASKED_LOGIT = -1e8
+_LOG_STD_BOUNDS = (-20.0, 2.0)
+_SDE_EPSILON = 1e-6
+_CRITIC_PARTS = (
+    "value_net.", "mlp_extractor.value_net.", "vf_features_extractor.", "lstm_critic.", "critic.",
+    "log_std", "sde_features_extractor.",
+)  # fmt: skip
+
+Entries = dict[Key, Entry]
+
+
+def _actor_critic(model: Model, builder: Builder, entries: Entries, report: Report) -> Decision:
+    extractor = _extractor(model)
+    features = model.features(entries, extractor, report)
+    memory = _lstm(model, builder, features, "lstm_actor", report)
+    shared = model.sequential(memory, "mlp_extractor.shared_net", activate_last=True)
+    latent = model.sequential(shared, "mlp_extractor.policy_net", activate_last=True)
+    out = model.linear(latent, "action_net")
+    # From 1.7 `features_extractor` repeats the actor's.
+    model.require_all_used(*_CRITIC_PARTS, *["features_extractor."] * (extractor != "features_extractor"))
+
+    def value() -> Value:
+        x = features
+        if not model.settings.get("share_features_extractor", True) and model.has("vf_features_extractor."):
+            x = model.features(entries, "vf_features_extractor", report)
+        if model.has("lstm_critic.") or model.has("critic."):
+            x = (
+                model.linear(x, "critic")
+                if model.has("critic.")
+                else _lstm(model, builder, x, "lstm_critic", report)
+            )
+            x = model.sequential(x, "mlp_extractor.shared_net", activate_last=True)
+        elif x is features:
+            x = shared
+        return model.linear(model.sequential(x, "mlp_extractor.value_net", activate_last=True), "value_net")
+
+    space = model.saved.action_space
+    if not isinstance(space, spaces.Box):
+        maskable = ".maskable." in model.policy_class.module
+        action = discrete_action(out, space, builder if maskable else None, report)
+        return Decision(action, {"scores": lambda: out, "value": value})
+
+    def log_std() -> Value:
+        result = _sde_log_std(model, latent, "log_std", out) if use_sde else constant(model.tensor("log_std"))
+        return result.reshape(*space.shape)
+
+    use_sde = bool(model.saved.data.get("use_sde"))
+    if not model.settings.get("squash_output"):
+        action = actions.clipped(out, space, report)
+    elif use_sde:
+        action = actions.squashed(out, space, report)
+    else:
+        report.notes.append(
+            "With squash_output but no gSDE, as releases before 2.2 allow, `predict` rescales with no "
+            "tanh and no clipping. So does the export: actions can leave their bounds."
+        )
+        action = actions.unscaled(out, space, report)
+    return Decision(action, {"mean": lambda: out.reshape(*space.shape), "log_std": log_std, "value": value})
+
+
+def discrete_action(logits: Value, space: spaces.Leaf, masked: Builder | None, report: Report) -> Value:
+    """The mode of a discrete distribution. With `masked`, the policy gains an action mask."""
+    if masked:
+        report.built_in.append("the action mask")
+        return actions.best(where(masked.action_mask(logits.shape), logits, _MASKED_LOGIT), space, report)
+    if isinstance(space, spaces.MultiBinary):
+        report.built_in.append("each bit set where its logit is positive")
+        return elementwise(ops.Less, 0.0, logits.reshape(*space.shape)).cast("int64")
+    return actions.best(logits, space, report)
+
+
+def _extractor(model: Model) -> str:
+    return "pi_features_extractor" if model.has("pi_features_extractor.") else "features_extractor"
+
+
+def _lstm(model: Model, builder: Builder, x: Value, name: str, report: Report) -> Value:
+    if ".recurrent." not in model.policy_class.module:
+        return x
+    settings = expect(model.settings.get("lstm_kwargs") or {}, dict, "lstm_kwargs")
+    if odd := [
+        key for key, setting in settings.items() if setting and key not in ("bias", "dropout", "device")
+    ]:
+        raise UnsupportedError(f"The LSTM has the setting {describe(odd[0])}, which rebuild does not know.")
+    if not model.has(f"{name}."):
+        raise GraphError(f"policy.pth has no {name}")
+    report.built_in.append("the LSTM, whose state the caller keeps, and zeroes when an episode starts")
+    for weights in model.lstm_layers(name):
+        h, c = builder.state(weights[1].shape[-1]), builder.state(weights[1].shape[-1])
+        x, next_c = layers.lstm_cell(x, h, c, *weights)
+        builder.update(h, x)
+        builder.update(c, next_c)
+    return x
+
+
+def _sde_log_std(model: Model, latent: Value, name: str, mean: Value) -> Value:
+    """Under gSDE the deviation of an action depends on the observation, through the last hidden layer."""
+    if model.has(name.replace("log_std", "sde_features_extractor.")):
+        raise UnsupportedError("log_std cannot be given for a policy with sde_net_arch.", "Leave it out.")
+    stored = model.tensor(name).astype(np.float64)
+    std = np.exp(stored)
+    if model.settings.get("use_expln"):
+        std = np.where(stored > 0, np.log1p(np.maximum(stored, 0) + _SDE_EPSILON) + 1, std)
+    variance = layers.linear(latent * latent, np.broadcast_to(std**2, (latent.size, mean.size)).T)
+    return apply(ops.Log, variance + _SDE_EPSILON) * 0.5
+
+
+def _sac(model: Model, builder: Builder, entries: Entries, report: Report) -> Decision:
+    space = actions.box(model.saved.action_space)
+    features = model.features(entries, "actor.features_extractor", report)
+    latent = model.sequential(features, "actor.latent_pi", activate_last=True)
+    if "actor.mu.0.weight" in model:
+        bound = as_float(model.settings.get("clip_mean", 2.0), "clip_mean")
+        report.built_in.append(f"gSDE's clipping of the mean to +-{bound:g}")
+        mean = model.linear(latent, "actor.mu.0").clip(-bound, bound)
+    else:
+        mean = model.linear(latent, "actor.mu")
+    model.require_all_used("critic", "features_extractor.", "actor.log_std", "actor.sde_features_extractor.")
+
+    def log_std() -> Value:
+        if "actor.log_std" in model:
+            return _sde_log_std(model, latent, "actor.log_std", mean).reshape(*space.shape)
+        return model.linear(latent, "actor.log_std").clip(*_LOG_STD_BOUNDS).reshape(*space.shape)
+
+    further = {"mean": lambda: mean.reshape(*space.shape), "log_std": log_std}
+    return Decision(actions.squashed(mean, space, report), further)
+
+
+def _td3(model: Model, builder: Builder, entries: Entries, report: Report) -> Decision:
+    out = model.sequential(model.features(entries, "actor.features_extractor", report), "actor.mu", False)
+    model.require_all_used("critic", "features_extractor.", "actor_target.")
+    return Decision(actions.squashed(out, actions.box(model.saved.action_space), report))
+
+
+def _dqn(model: Model, builder: Builder, entries: Entries, report: Report) -> Decision:
+    space, net = (
+        model.saved.action_space,
+        "quantile_net" if ".qrdqn." in model.policy_class.module else "q_net",
+    )
+    q_values = model.sequential(
+        model.features(entries, f"{net}.features_extractor", report), f"{net}.{net}", False
+    )
+    model.require_all_used(f"{net}_target.", "features_extractor.")
+    if net == "quantile_net" and isinstance(space, spaces.Discrete):
+        report.built_in.append("the mean over quantiles")
+        q_values = q_values.reshape(-1, space.n).mean(0)
+    return Decision(actions.best(q_values, space, report), {"scores": lambda: q_values})
+
+
+def _ars(model: Model, builder: Builder, entries: Entries, report: Report) -> Decision:
+    x, space = model.features(entries, "features_extractor", report), model.saved.action_space
+    bare = "action_net.weight" in model
+    out = model.linear(x, "action_net") if bare else model.sequential(x, "action_net", activate_last=False)
+    model.require_all_used()
+    if not isinstance(space, spaces.Box):
+        return Decision(actions.best(out, space, report), {"scores": lambda: out})
+    is_mlp = model.policy_class.name == "ARSPolicy"
+    if model.settings.get("squash_output", is_mlp):
+        return Decision(actions.squashed(out, space, report))
+    if is_mlp and _is_before_1_7(model.saved.version):
+        report.notes.append("Before 1.7 ARS applied tanh even with squash_output off. The export does too.")
+        report.built_in.append("tanh")
+        out = activations.tanh(out)
+    return Decision(actions.clipped(out, space, report))
+
+
+def _is_before_1_7(version: str) -> bool:
+    release = re.match(r"(\d{1,4})\.(\d{1,4})", version)
+    if release is None or re.match(r"1\.7\.0\D", version):
+        raise UnsupportedError(
+            "ARS applied tanh even with squash_output off until some time before 1.7.0, and the version "
+            f"{version!r} does not tell whether this policy did.",
+            "Load and save the model with a release that acts as you expect.",
+        )
+    return (int(release[1]), int(release[2])) < (1, 7)
+
+
+class _Family(NamedTuple):
+    algorithm: str
+    classes: tuple[str, ...]
+    forward: Callable[[Model, Builder, Entries, Report], Decision]
+    extractor: str = ""
+    activation: Activation = activations.relu
+
+
+def _on_policy(algorithm: str, prefix: str = "") -> _Family:
+    names = ("ActorCriticPolicy", "ActorCriticCnnPolicy", "MultiInputActorCriticPolicy")
+    return _Family(algorithm, tuple(prefix + name for name in names), _actor_critic, "", activations.tanh)
+
+
+def _off_policy(algorithm: str, forward: Callable[..., Decision], net: str = "actor") -> _Family:
+    classes = (f"{algorithm.replace('-', '')}Policy", "CnnPolicy", "MultiInputPolicy")
+    return _Family(algorithm, classes, forward, f"{net}.features_extractor")
+
+
+_FAMILIES = {
+    "stable_baselines3.common.policies": _on_policy("A2C"),
+    "stable_baselines3.ppo.policies": _on_policy("A2C")._replace(classes=("PPOPolicy", "CnnPolicy")),
+    "stable_baselines3.sac.policies": _off_policy("SAC", _sac),
+    "stable_baselines3.td3.policies": _off_policy("TD3", _td3),
+    "stable_baselines3.dqn.policies": _off_policy("DQN", _dqn, "q_net"),
+    "sb3_contrib.common.maskable.policies": _on_policy("MaskablePPO", "Maskable"),
+    "sb3_contrib.common.recurrent.policies": _on_policy("RecurrentPPO", "Recurrent"),
+    "sb3_contrib.tqc.policies": _off_policy("TQC", _sac),
+    "sb3_contrib.crossq.policies": _off_policy("CrossQ", _sac),
+    "sb3_contrib.qrdqn.policies": _off_policy("QR-DQN", _dqn, "quantile_net"),
+    "sb3_contrib.ars.policies": _Family("ARS", ("ARSPolicy", "ARSLinearPolicy"), _ars),
+}
+
+
+def read_network(saved: Saved) -> Network:
+    cls = saved["policy_class"]
+    family = _FAMILIES.get(cls.module) if isinstance(cls, Global) else None
+    if family is None or cls.name not in family.classes:
+        refuse_custom(f"The policy class {describe(cls)}")
+    if patched := {"predict", "policy"} & set(saved.data):
+        raise UnsupportedError(f"The model was saved with a `{min(patched)}` of its own.", TRUST_CODE)
+    model = Model(saved, cls, family.activation)
+    return Network(
+        saved.algorithm(family.algorithm),
+        lambda builder, entries, report: family.forward(model, builder, entries, report),
+        model.convolved(family.extractor or _extractor(model)),
+        library="sb3-contrib" if cls.module.startswith("sb3_contrib") or "cg_max_steps" in saved.data else "",
+    )

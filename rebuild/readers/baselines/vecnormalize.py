@@ -1,0 +1,133 @@
+"""What `VecNormalize.save()` wrote, and whether it fits a policy's observation."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rebuild.containers import pickles
+from rebuild.containers.arrays import as_array, as_float
+from rebuild.containers.records import Record, class_name, describe, expect, is_call
+from rebuild.errors import CheckpointError, OptionError, UnsupportedError
+from rebuild.graph.ports import Array
+from rebuild.readers import spaces
+
+Key = str | None
+"""A key of a Dict observation, or None for a plain observation."""
+
+
+@dataclass(frozen=True, eq=False)
+class Statistics:
+    mean: Array
+    std: Array
+    clip: float
+
+
+@dataclass(frozen=True, eq=False)
+class VecNormalize:
+    label: str
+    statistics: dict[Key, Statistics]
+    """Empty if only rewards are normalised."""
+    space: dict[Key, spaces.Leaf]
+    hidden_images: frozenset[Key]
+    """The entries that are uint8 images, although VecNormalize gave them a float32 space."""
+
+    def misfit(self, space: spaces.Space) -> str:
+        """Why these statistics cannot belong to this observation space. Empty if they can."""
+        leaves = by_key(space)
+        for key, statistics in self.statistics.items():
+            if key not in leaves:
+                return f"they are for {_keys(self.statistics)}, and the policy takes {_keys(leaves)}"
+            leaf, shape = leaves[key], statistics.mean.shape
+            # Before 1.7 an image stayed one, and could be made channel-first after it was normalised.
+            turned = is_image(leaf) and shape == (*leaf.shape[1:], leaf.shape[0])
+            if shape != leaf.shape and not turned:
+                what = "the observation" if key is None else repr(key)
+                return f"their shape is {list(shape)}, and that of {what} is {list(leaf.shape)}"
+        return ""
+
+    def require_fit(self, space: spaces.Space) -> None:
+        if misfit := self.misfit(space):
+            raise OptionError(
+                f"The statistics in {self.label} do not fit this policy: {misfit}.",
+                "Give this run's own VecNormalize file. If frames were stacked after normalising, pass "
+                "--no-vecnormalize and normalise each frame yourself.",
+            )
+
+
+def by_key(space: spaces.Space) -> dict[Key, spaces.Leaf]:
+    return {**space} if isinstance(space, dict) else {None: space}  # type: ignore[dict-item]
+
+
+def is_image(space: spaces.Leaf) -> bool:
+    """Stable-Baselines3's own test."""
+    if not (isinstance(space, spaces.Box) and len(space.shape) == 3 and space.dtype == np.uint8):
+        return False
+    return bool((space.low == 0).all() and (space.high == 255).all())
+
+
+def looks_like_vecnormalize(head: bytes) -> bool:
+    """Whether a file with these first bytes is a pickled VecNormalize, or a subclass of it."""
+    names = pickles.leading_names(head)
+    return "VecNormalize" in names[:2] or {"norm_obs", "obs_rms"} <= set(names)
+
+
+def parse(data: bytes, label: str) -> VecNormalize:
+    if not data.startswith(b"\x80"):
+        raise OptionError(
+            f"{label} is not a pickle.", "--vecnormalize takes what `VecNormalize.save()` wrote."
+        )
+    saved = pickles.loads(data, label)
+    if not is_call(saved, "stable_baselines3.common.vec_env.vec_normalize", "VecNormalize"):
+        if isinstance(saved, Record) and "obs_rms" in saved.attributes:
+            raise UnsupportedError(
+                f"{label} holds a {class_name(saved)}, whose code may normalise in a way of its own.",
+                "If it does not, copy its statistics into a plain VecNormalize and save that.",
+            )
+        problem = f"{label} holds {describe(saved)}, not a VecNormalize."
+        raise OptionError(problem, "--vecnormalize takes what `VecNormalize.save()` wrote.")
+
+    space = by_key(spaces.read_space(saved["observation_space"], f"the observation space in {label}"))
+    clip, epsilon = as_float(saved["clip_obs"], "clip_obs"), as_float(saved["epsilon"], "epsilon")
+    running = _by_key(saved.get("obs_rms"))
+    keys: list[Key] = []
+    if saved["norm_obs"]:
+        # Before 1.4 every key was normalised, and no list was kept.
+        keys = list(running) if None in running else saved.get("norm_obs_keys", list(running))
+        if not running:
+            raise CheckpointError(f"{label} normalises observations, but holds no statistics.")
+    last = _by_key(saved.get("old_obs"))
+    return VecNormalize(
+        label,
+        {key: _statistics(running[key], epsilon, clip, label) for key in expect(keys, list, "norm_obs_keys")},
+        space,
+        frozenset(key for key in running if key in space and _hides_image(space[key], clip, last.get(key))),
+    )
+
+
+def _by_key(saved: Any) -> dict[Key, Any]:
+    return saved if isinstance(saved, dict) else {} if saved is None else {None: saved}
+
+
+def _statistics(running: Any, epsilon: float, clip: float, label: str) -> Statistics:
+    expect(running, Record, "running statistics")
+    mean, variance = (
+        as_array(running[name], f"obs_rms.{name}").astype(np.float64) for name in ("mean", "var")
+    )
+    sound = np.isfinite(mean).all() and np.isfinite(variance).all() and (variance + epsilon > 0).all()
+    if not sound or mean.shape != variance.shape:
+        problem = f"The statistics in {label} hold NaN, infinity or a variance that is not positive."
+        raise CheckpointError(problem, "An observation was probably NaN in training: use an earlier file.")
+    return Statistics(mean, np.sqrt(variance + epsilon), clip)
+
+
+def _hides_image(space: spaces.Leaf, clip: float, last_raw: Any) -> bool:
+    if not (isinstance(space, spaces.Box) and len(space.shape) == 3 and space.dtype == np.float32):
+        return False
+    if last_raw is not None and (raw := as_array(last_raw, "old_obs")).size:
+        return bool(raw.dtype == np.uint8)
+    return bool((space.low == np.float32(-clip)).all() and (space.high == np.float32(clip)).all())
+
+
+def _keys(entries: dict[Key, Any]) -> str:
+    return "a plain observation" if None in entries else f"the keys {list(entries)}"
