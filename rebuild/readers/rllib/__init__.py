@@ -1,2 +1,40 @@
-def read(source: object, options: object) -> None:
-    return None
+"""Ray RLlib checkpoints of both API stacks. The action is the one that `step` gets with explore=False."""
+
+from rebuild.bundle import Bundle, Provenance
+from rebuild.containers.source import Source
+from rebuild.graph.builder import Builder
+from rebuild.readers.options import Options
+from rebuild.readers.report import Report
+from rebuild.readers.rllib import layout
+
+_LAST_KNOWN_RELEASE = (2, 61)
+
+
+def read(source: Source, options: Options) -> Bundle | None:
+    checkpoint = layout.find(source)
+    if checkpoint is None:
+        return None
+    from rebuild.readers.rllib import new_stack, old_stack
+
+    # RLlib's images are channels-last already.
+    options.allow_only("an RLlib checkpoint", "module", "outputs", "channels_last")
+    name = checkpoint.choose(options.module)
+    builder, report = Builder(), Report(notes=list(checkpoint.notes))
+    if checkpoint.is_old_stack(name):
+        algorithm, action = old_stack.build(checkpoint, name, builder, report)
+    else:
+        algorithm, action = new_stack.build(checkpoint, checkpoint.policies[name], builder, report)
+
+    report.notes.append(
+        "Environment wrappers, such as frame stacking or scaling, are not in the checkpoint: give "
+        "observations as the wrapped environment gave them to RLlib."
+    )
+    if checkpoint.release is not None and checkpoint.release > _LAST_KNOWN_RELEASE:
+        report.notes.append(
+            f"Ray {checkpoint.ray_version} is read by the rules of Ray 2.61, the latest that rebuild knows. "
+            "Compare some actions with RLlib's own."
+        )
+    further = options.further_outputs(action.further, f"This RLlib {algorithm} policy")
+    versions = {"ray": checkpoint.ray_version} if checkpoint.ray_version else {}
+    graph = builder.finish(action.value, action.space, further)
+    return report.bundle(graph, Provenance("RLlib", algorithm, versions))

@@ -1,0 +1,59 @@
+"""Msgpack files, with the arrays that msgpack-numpy and Flax put in them."""
+
+import re
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from rebuild import limits
+from rebuild.containers.arrays import Array, checked_shape
+from rebuild.errors import CheckpointError
+
+_NUMERIC = re.compile(r"[<>|](b1|[iu][1248]|f[248])|bool|u?int(8|16|32|64)|float(16|32|64)")
+_FLAX_ARRAY, _FLAX_SCALAR = 1, 3
+
+
+def starts_a_map(head: bytes) -> bool:
+    """Whether these first bytes can be those of a map that is not empty."""
+    return bool(head) and (0x81 <= head[0] <= 0x8F or head[0] in (0xDE, 0xDF))
+
+
+def loads(data: bytes, what: str) -> Any:
+    """Plain data and NumPy arrays. An array of objects or records stays as it was written."""
+    try:
+        return _with_arrays(msgspec.msgpack.decode(data), limits.NESTING)
+    except (msgspec.DecodeError, ValueError, TypeError, KeyError, RecursionError, OverflowError) as error:
+        raise CheckpointError(
+            f"{what} is a truncated or damaged msgpack file ({error}).", "Copy or download the file again."
+        ) from None
+
+
+def _with_arrays(value: Any, depth: int) -> Any:
+    if not isinstance(value, dict | list | msgspec.msgpack.Ext):
+        return value
+    if depth == 0:
+        raise ValueError(f"it is nested more than {limits.NESTING} deep")
+    if isinstance(value, list):
+        return [_with_arrays(part, depth - 1) for part in value]
+    if isinstance(value, msgspec.msgpack.Ext):
+        return _flax_array(value) if value.code in (_FLAX_ARRAY, _FLAX_SCALAR) else value
+    if b"nd" in value and _is_numeric(value.get(b"type")):
+        array = _array(value[b"data"], value[b"type"], value.get(b"shape", ()))
+        return array if value[b"nd"] else array.item()
+    return {key: _with_arrays(part, depth - 1) for key, part in value.items()}
+
+
+def _flax_array(extension: msgspec.msgpack.Ext) -> Any:
+    shape, dtype, data = msgspec.msgpack.decode(extension.data)
+    if dtype == "bfloat16":
+        return (_array(data, "<u2", shape).astype("<u4") << 16).view("<f4")
+    return _array(data, dtype, shape) if _is_numeric(dtype) else extension
+
+
+def _is_numeric(dtype: Any) -> bool:
+    return isinstance(dtype, str) and bool(_NUMERIC.fullmatch(dtype))
+
+
+def _array(data: bytes, dtype: str, shape: Any) -> Array:
+    return np.frombuffer(data, dtype).reshape(checked_shape(shape))

@@ -1,0 +1,164 @@
+"""What both stacks do to an observation before the network sees it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rebuild.containers.arrays import Array, as_float, as_int
+from rebuild.containers.records import UNEXPECTED, Record, expect
+from rebuild.errors import CheckpointError, UnsupportedError
+from rebuild.graph import layers, ports
+from rebuild.graph.builder import Builder
+from rebuild.graph.values import Value, concat, one_hot
+from rebuild.readers.report import Report
+from rebuild.readers.rllib.saved import array_of, refuse
+from rebuild.readers.rllib.spaces import Path, Tree
+from rebuild.readers.spaces import Box, Discrete, Leaf, MultiBinary, MultiDiscrete
+
+_ADDED_TO_STD = 1e-6
+
+
+class Part(NamedTuple):
+    """One leaf of the observation, with the space that RLlib takes it to have."""
+
+    value: Value
+    space: Leaf
+
+    @classmethod
+    def of_floats(cls, value: Value) -> "Part":
+        bound = np.broadcast_to(np.float32(np.inf), value.shape)
+        return cls(value, Box(-bound, bound, np.dtype("float32")))
+
+
+Parts = dict[Path, Part]
+
+
+def declare(builder: Builder, tree: Tree, report: Report, has_images: bool) -> Parts:
+    """The graph's inputs. Those that are not indices come back as float32."""
+    keys = [".".join(path) for path in tree.leaves]
+    if not keys or len(set(keys)) < len(keys):
+        raise UnsupportedError("The observation space is empty, or two of its nested keys read the same.")
+    if any(len(path) > 1 or path[0].isdecimal() for path in tree.leaves if path):
+        report.notes.append(
+            "The observation is one flat dict: a Tuple's entries are named by position, and nested names are "
+            "joined with a dot."
+        )
+    return {
+        path: Part(_input(builder, leaf, key if path else None, has_images), leaf)
+        for key, (path, leaf) in zip(keys, tree.leaves.items(), strict=True)
+    }
+
+
+def _input(builder: Builder, leaf: Leaf, key: str | None, has_images: bool) -> Value:
+    match leaf:
+        case Discrete(n, start):
+            return builder.observation("int64", (), ports.Discrete(n, start), key=key)
+        case MultiDiscrete(nvec, shape, starts):
+            return builder.observation("int64", shape, ports.MultiDiscrete(nvec, starts), key=key)
+        case MultiBinary(shape):
+            return builder.observation("float32", shape, ports.MultiBinary(), key=key)
+    return builder.observation(
+        "uint8" if leaf.dtype == np.uint8 else "float32",
+        leaf.shape,
+        leaf.port_space(),
+        key=key,
+        layout="hwc" if has_images and len(leaf.shape) == 3 else None,
+    ).cast("float32")
+
+
+def encoded(part: Part, counts_from_start: bool) -> Value:
+    """Indices as one-hot vectors, and anything else as it is."""
+    value, space = part
+    if not isinstance(space, Discrete | MultiDiscrete):
+        return value
+    if space.start and not counts_from_start:
+        refuse(
+            "A discrete observation that does not start at 0", "RLlib's one-hot encoding ignores the start"
+        )
+    if space.start:
+        value = (value.cast("float32") - np.reshape(space.start, space.shape)).cast("int64")
+    if isinstance(space, Discrete):
+        return one_hot(value, space.n)
+    return concat([one_hot(value.flatten().select(index), n) for index, n in enumerate(space.nvec)])
+
+
+class Moments(NamedTuple):
+    pushes: int
+    mean: Array
+    std: Array
+    """With what RLlib adds before it divides."""
+
+
+@dataclass(frozen=True)
+class Filter:
+    """A MeanStdFilter, with its statistics frozen."""
+
+    moments: Sequence[Moments]
+    """One for each leaf."""
+    centres: bool
+    scales: bool
+    clip: float
+
+    @classmethod
+    def read(cls, saved: Mapping[str, Any]) -> "Filter":
+        """From the state of either stack's connector, or from the attributes of the filter itself."""
+        is_new = "de_mean_to_zero" in saved
+        names = (
+            ("de_mean_to_zero", "de_std_to_one", "clip_by_value") if is_new else ("demean", "destd", "clip")
+        )
+        centres, scales, clip = (saved[name] for name in names)
+        statistics = saved["running_stats"]
+        statistics = [statistics.attributes] if isinstance(statistics, Record) else statistics
+        moments = [_moments(one) for one in expect(statistics, list, "the statistics of MeanStdFilter")]
+        return cls(moments, bool(centres), bool(scales), as_float(clip or 0, "the clip of MeanStdFilter"))
+
+    def signature(self) -> object:
+        """Equal for equal filters."""
+        arrays = tuple((one.mean.tobytes(), one.std.tobytes()) for one in self.moments)
+        return arrays, self.centres, self.scales, self.clip
+
+    def __call__(self, parts: Parts, report: Report) -> Parts:
+        if len(self.moments) != len(parts):
+            raise CheckpointError("The statistics of MeanStdFilter do not fit the observation.", UNEXPECTED)
+        report.built_in.append("MeanStdFilter" + (f", clipped to ±{self.clip:g}" if self.clip else ""))
+        report.notes.append(
+            "MeanStdFilter is frozen at the saved statistics. RLlib goes on updating them when it samples, "
+            "even with explore=False."
+        )
+        return {
+            path: self._filtered(part, moments, report)
+            for (path, part), moments in zip(parts.items(), self.moments, strict=True)
+        }
+
+    def _filtered(self, part: Part, moments: Moments, report: Report) -> Part:
+        x, space = part
+        if isinstance(space, Discrete | MultiDiscrete):
+            return part
+        if not isinstance(space, Box) or space.dtype.name not in ("float32", "float64"):
+            refuse("MeanStdFilter on integers or float16", "RLlib rounds its result back to that type")
+        if moments.pushes < 2:
+            raise CheckpointError(
+                "The saved MeanStdFilter has seen fewer than two observations, so it has no statistics.",
+                "Use a checkpoint from after training, with the env runners' filters synchronised.",
+            )
+        if not moments.mean.shape == moments.std.shape == x.shape:
+            raise CheckpointError("The statistics of MeanStdFilter do not fit the observation.", UNEXPECTED)
+        if space.dtype == np.float64 and np.any(np.abs(moments.mean) > 500 * moments.std):
+            report.notes.append(
+                "The observation is float64, and a mean is large beside its deviation: rounding the "
+                "observation to float32 can move the action."
+            )
+        x = layers.standardize(x, moments.mean if self.centres else 0.0, moments.std if self.scales else 1.0)
+        return Part(x.clip(-self.clip, self.clip) if self.clip else x, space)
+
+
+def _moments(saved: Any) -> Moments:
+    what = "the statistics of MeanStdFilter"
+    saved = expect(saved, dict, what)
+    count = as_int(saved["num_pushes"], what)
+    # Both names stand for the sum of squared differences.
+    squares = array_of(saved["sum_sq_diff_array" if "sum_sq_diff_array" in saved else "std_array"], what)
+    std = np.sqrt(np.maximum(squares, 0) / max(count - 1, 1)) + _ADDED_TO_STD
+    return Moments(count, array_of(saved["mean_array"], what), np.asarray(std))

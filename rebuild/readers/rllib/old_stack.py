@@ -1,0 +1,195 @@
+"""The old API stack: a Policy, with its preprocessor, filter, model and action connectors."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rebuild.containers.records import describe, expect, is_call
+from rebuild.errors import CheckpointError
+from rebuild.graph.builder import Builder
+from rebuild.graph.ports import DType
+from rebuild.graph.values import Value, concat, constant
+from rebuild.readers.report import Report
+from rebuild.readers.rllib import actions, observations, old_models, spaces
+from rebuild.readers.rllib.actions import Action, Delivery
+from rebuild.readers.rllib.layout import WHOLE, Checkpoint
+from rebuild.readers.rllib.networks import Weights
+from rebuild.readers.rllib.observations import Filter, Part
+from rebuild.readers.rllib.old_observations import Observation
+from rebuild.readers.rllib.saved import ray_name, refuse, refuse_custom
+from rebuild.readers.spaces import Box, Discrete, Leaf
+
+Config = Mapping[str, Any]
+
+_ALGORITHMS = {
+    f"{name}TorchPolicy": name.upper()
+    for name in ("PPO", "APPO", "Impala", "A3C", "PG", "MARWIL", "DQN", "SAC", "CQL")
+}
+_FILTER = "MeanStdObservationFilterAgentConnector"
+_CONNECTORS = frozenset((
+    "ObsPreprocessorConnector", _FILTER, "ClipRewardAgentConnector", "StateBufferConnector",
+    "ViewRequirementAgentConnector", "ConvertToNumpyConnector", "NormalizeActionsConnector",
+    "ClipActionsConnector", "ImmutableActionsConnector",
+))  # fmt: skip
+
+# With explore=False, these all leave the action to the distribution.
+_EXPLORATIONS = frozenset((
+    "StochasticSampling", "EpsilonGreedy", "PerWorkerEpsilonGreedy", "SoftQ", "GaussianNoise",
+    "PerWorkerGaussianNoise", "OrnsteinUhlenbeckNoise", "PerWorkerOrnsteinUhlenbeckNoise", "Curiosity", "RE3",
+))  # fmt: skip
+
+# Critics, what only exploration needs, and the second name that each part of a complex input has.
+_IRRELEVANT = re.compile(
+    r"(.*\.)?(_value_branch|_value_branch_separate|value_layer|_append_free_log_std)\."
+    r"|(q_net|twin_q_net|_curiosity_\w+|(action_model\.)?(cnn|one_hot|flatten)_\d+)\.|(log_alpha|target_entropy)$"
+)
+
+
+def build(checkpoint: Checkpoint, name: str, builder: Builder, report: Report) -> tuple[str, Action]:
+    """The name of the algorithm, and the action of the policy with this id."""
+    state = checkpoint.state(f"{checkpoint.policies[name]}policy_state")
+    if "policy_spec" not in state:
+        refuse("A policy that was saved without its policy_spec, as before Ray 2.2,")
+    spec = state["policy_spec"]
+    config = expect(spec["config"], dict, "the policy's settings")
+    algorithm = _algorithm(spec["policy_class"], config)
+    is_sac = algorithm in ("SAC", "CQL")
+    model = _model_settings(config, algorithm, is_sac)
+    space = spaces.action_leaf(spaces.from_dict(spec["action_space"]["space"], "the action space"))
+    connectors = _connectors(state)
+
+    weights = Weights(expect(state["weights"], dict, "the policy's weights"))
+    seen = Observation(builder, spec["observation_space"], connectors, report)
+    seen.filter(read_filter(checkpoint, name, state))
+    if model.get("use_lstm"):
+        action = _recurrent(
+            builder, weights, model, seen.through_model(weights, "", model, False), space, report
+        )
+    else:
+        prefix = "action_model." if is_sac else ""
+        logits = seen.through_model(weights, prefix, model, True)
+        if algorithm == "DQN" and isinstance(space, Discrete):
+            logits = old_models.q_values(weights, config, logits, space.n)
+        means_only = f"{prefix}_append_free_log_std.log_std" in weights
+        squash = is_sac and bool(config["normalize_actions"])
+        action = actions.choose(logits, space, report, means_only=means_only, squash=squash)
+    weights.check_used(_IRRELEVANT)
+    if config.get("_is_atari") and config.get("preprocessor_pref") == "deepmind":
+        report.notes.append(
+            "RLlib wrapped this Atari game itself: give frames as `wrap_deepmind` returns them."
+        )
+    return algorithm, actions.deliver(action, _delivery(space, config, connectors), report)
+
+
+def read_filter(checkpoint: Checkpoint, name: str, state: Config) -> Filter | None:
+    """The policy's MeanStdFilter. With connectors off, only the algorithm's state has it."""
+    pipeline = (state.get("connector_configs") or {}).get("agent")
+    for connector, saved in pipeline[1] if pipeline else ():
+        if connector == _FILTER:
+            return Filter.read(saved)
+    setting = state.get("policy_spec", {}).get("config", {}).get("observation_filter", "NoFilter")
+    if setting == "NoFilter":
+        return None
+    if setting not in ("MeanStdFilter", "ConcurrentMeanStdFilter"):
+        refuse_custom(f"The observation_filter {describe(setting)}")
+    if not pipeline and checkpoint.has_state("algorithm_state"):
+        saved = checkpoint.state("algorithm_state")["worker"]["filters"].get(name)
+        if is_call(saved, "ray.rllib.utils.filter", "MeanStdFilter", "ConcurrentMeanStdFilter"):
+            return Filter.read(saved.attributes)
+    raise CheckpointError(f"The policy uses {setting}, but its statistics are not in these files.", WHOLE)
+
+
+def _algorithm(cls: Any, config: Config) -> str:
+    name = cls if isinstance(cls, str) else ray_name(cls, "algorithms")
+    if config.get("framework") != "torch":
+        refuse(f"The framework {describe(config.get('framework'))}", "rebuild reads RLlib's torch policies")
+    if not name:
+        refuse_custom(f"The policy class {describe(cls)}")
+    if name not in _ALGORITHMS:
+        refuse(f"The policy class {name}")
+    for setting in ("_enable_rl_module_api", "_enable_new_api_stack", "enable_rl_module_and_learner"):
+        if config.get(setting) is True:  # A setting that is no longer in use is -1.
+            refuse(f"An RLModule inside a policy of the old API stack ({setting})")
+    if config.get("observation_fn"):
+        refuse_custom(f"The observation_fn {describe(config['observation_fn'])}")
+    runner = config.get("env_runner_cls")
+    if runner is not None and not ray_name(runner, "evaluation"):
+        refuse_custom(f"The env_runner_cls {describe(runner)}")
+    exploration = config.get("exploration_config") or {}
+    for settings in (exploration, exploration.get("sub_exploration") or {}):
+        kind = settings.get("type", "StochasticSampling")
+        text = kind if isinstance(kind, str) else ray_name(kind, "utils.exploration")
+        if re.sub(r"^ray\.rllib\..*\.", "", text) not in _EXPLORATIONS:
+            refuse(f"The exploration {describe(kind)}")
+    return _ALGORITHMS[name]
+
+
+def _model_settings(config: Config, algorithm: str, is_sac: bool) -> Config:
+    """Those of the model that acts."""
+    model = expect(config["model"], dict, "the model's settings")
+    actor = model | config["policy_model_config"] if is_sac else model
+    for settings in (model, actor):
+        for setting in ("custom_model", "custom_action_dist", "custom_preprocessor"):
+            if settings.get(setting):
+                refuse_custom(f"The {setting} {describe(settings[setting])}")
+        if settings.get("use_attention"):
+            refuse("use_attention")
+        if settings.get("use_lstm") and (is_sac or algorithm == "DQN"):
+            refuse(f"use_lstm in {algorithm}", "that policy does not pass its state on")
+    if actor.get("use_lstm") and actor.get("lstm_use_prev_reward"):
+        refuse("lstm_use_prev_reward", "an export takes no reward")
+    if is_sac and config.get("_use_beta_distribution"):
+        refuse("_use_beta_distribution")
+    if algorithm == "DQN" and config["noisy"]:
+        refuse("A noisy DQN on the old API stack", "it draws noise even with explore=False")
+    return actor | {"no_final_linear": True} if algorithm == "DQN" and config["hiddens"] else actor
+
+
+def _connectors(state: Config) -> list[str] | None:
+    """The names of the connectors on both sides, or None if connectors were off."""
+    pipelines = state.get("connector_configs")
+    if not pipelines:
+        return None
+    names = [name for side in ("agent", "action") for name, _ in pipelines[side][1]]
+    for name in names:
+        if name not in _CONNECTORS:
+            refuse(f"The connector {describe(name)}")
+    steps = [name for name in names if re.match("ObsPreprocessor|MeanStd|NormalizeActions|ClipActions", name)]
+    usual = ["ObsPreprocessorConnector", _FILTER, "NormalizeActionsConnector", "ClipActionsConnector"]
+    if steps != [name for name in usual if name in steps]:
+        refuse(f"The order of the connectors {', '.join(steps)}")
+    return names
+
+
+def _delivery(space: Leaf, config: Config, connectors: list[str] | None) -> Delivery:
+    if connectors is not None:
+        return Delivery(
+            space, "NormalizeActionsConnector" in connectors, "ClipActionsConnector" in connectors
+        )
+    normalize = bool(config["normalize_actions"])
+    return Delivery(space, normalize, bool(config["clip_actions"]) and not normalize)
+
+
+def _recurrent(
+    builder: Builder, weights: Weights, model: Config, x: Value, space: Leaf, report: Report
+) -> Action:
+    def act(x: Value) -> Action:
+        logits = weights.linear(weights.lstm(builder, x, "lstm"), "_logits_branch._model.0")
+        return actions.choose(logits, space, report, means_only=False)
+
+    if not model.get("lstm_use_prev_action"):
+        return act(x)
+    # The action before it is rescaled, which is 0 at an episode's start. One-hot encoded, that is not all
+    # zeros, as a state must be, so the state holds the difference.
+    dtype: DType = "float32" if isinstance(space, Box) else "int64"
+    first = observations.encoded(
+        Part(constant(np.zeros(space.shape), "no_action", dtype), space), False
+    ).flatten()
+    difference = builder.state(first.size)
+    action = act(concat([x, difference if isinstance(space, Box) else difference + first]))
+    previous = observations.encoded(Part(action.value, space), False).cast("float32").flatten()
+    builder.update(difference, previous if isinstance(space, Box) else previous - first)
+    report.built_in.append("the previous action, kept in the state")
+    return action
