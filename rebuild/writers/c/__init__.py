@@ -1,0 +1,35 @@
+"""`rebuild c`: a policy as C99 that needs only libm, with a C++ header and a CMake file."""
+
+from pathlib import Path
+
+from rebuild.bundle import Bundle
+from rebuild.output import staged_folder
+from rebuild.writers.c import headers, lowering
+from rebuild.writers.c.interface import Interface
+from rebuild.writers.c.self_test import self_test
+from rebuild.writers.c.source import c_source
+
+
+def write(bundle: Bundle, path: Path, force: bool, name: str = "policy") -> str:
+    graph = bundle.graph
+    interface = Interface(graph, name)
+    plan = lowering.plan(graph, interface)
+    test = self_test(graph, interface, plan)
+    texts = {
+        f"{name}.c": c_source(graph, interface, plan, test.code),
+        f"{name}.h": headers.c_header(bundle, interface, plan),
+        f"{name}.hpp": headers.cpp_header(interface),
+        "CMakeLists.txt": headers.cmake_file(interface),
+    }
+    with staged_folder(path, list(texts), force) as scratch:
+        for file, text in texts.items():
+            (scratch / file).write_bytes(text.encode("ascii"))
+    weights = sum(array.nbytes for array in plan.constants.values())
+    memory = 4 * sum(size for _, size, _ in headers.members(bundle, plan))
+    lines = [
+        f"Flash: {weights:,} bytes of weights and {test.data_bytes:,} of self-test examples, plus the code.",
+        f"RAM: {memory:,} bytes for each {name}_t, and no heap.",
+    ]
+    if not test.examples:
+        lines.append(f"Every example tried gave NaN or an index out of range, so {name}_self_test will fail.")
+    return "\n".join(lines)

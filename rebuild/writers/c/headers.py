@@ -1,0 +1,117 @@
+"""Writes the C header, the C++ header and the CMake file."""
+
+from string import Template
+
+from rebuild.bundle import Bundle
+from rebuild.graph.ports import Array, Input
+from rebuild.output import STAMP
+from rebuild.writers.c.interface import Argument, Interface
+from rebuild.writers.c.library import file_text
+from rebuild.writers.c.literals import comment, number
+from rebuild.writers.c.program import Plan
+from rebuild.writers.c.views import WIDEST_VECTOR
+from rebuild.writers.names import Namer
+
+_MOST_BOUNDS = 400
+_LAYOUTS = {"chw": "channels, height, width", "hwc": "height, width, channels"}
+
+
+def filled(template: str, interface: Interface, **parts: object) -> str:
+    """A file of templates/, with its $names replaced."""
+    names = {"stamp": STAMP, "name": interface.name, "NAME": interface.name.upper()}
+    return Template(file_text(f"templates/{template}")).substitute(names, **parts)
+
+
+def members(bundle: Bundle, plan: Plan) -> list[tuple[str, int, str]]:
+    """The arrays in NAME_t: type and name, length, and purpose. Every element has four bytes."""
+    state = bundle.graph.state
+    arrays = [
+        ("float state", state.type.size if state else 0, "What the policy remembers of the episode."),
+        # The slack lets the code align its vectors, wherever the caller has put the struct.
+        ("float scratch", plan.scratch(is_int=False) + WIDEST_VECTOR - 1, "Private."),
+        ("int32_t indices", plan.scratch(is_int=True), "Private."),
+    ]
+    return [array for array in arrays if array[1]]
+
+
+def c_header(bundle: Bundle, interface: Interface, plan: Plan) -> str:
+    origin = bundle.provenance
+    about = [
+        f"{origin.library} {origin.algorithm}, from the raw observation to the final deterministic action.",
+        *([f"Built in: {'; '.join(bundle.built_in)}."] if bundle.built_in else []),
+        *(f"Note: {note}" for note in bundle.notes),
+    ]
+    act = [
+        "Computes the action for one observation. Arrays are row-major.",
+        "",
+        *(line for argument in interface.arguments for line in _described(argument, interface)),
+        "",
+        "Returns 0 when it acted. After an error, the outputs and the state are untouched.",
+    ]
+    return filled(
+        "policy.h",
+        interface,
+        about=comment(about),
+        fingerprint=bundle.fingerprint(),
+        sizes="".join(f"#define {interface.size_macro(a)} {a.port.type.size}\n" for a in interface.arguments),
+        members="".join(f"    {array}[{size}]; /* {why} */\n" for array, size, why in members(bundle, plan)),
+        act_comment=comment(act),
+        parameters=interface.parameters(private=False),
+    )
+
+
+def _described(argument: Argument, interface: Interface) -> list[str]:
+    port = argument.port
+    facts = [f"{argument.c_type}{''.join(f'[{size}]' for size in port.shape) or '[1]'}"]
+    if isinstance(port, Input):
+        facts += [f"the key {port.name!r}"] * (port.role == "entry")
+        facts += ["true where an action is allowed"] * (port.role == "action_mask")
+        facts += [f"as {_LAYOUTS[port.layout]}"] if port.layout else []
+    elif argument is not interface.outputs[0]:
+        facts.append("or NULL if it is not wanted")
+    low, high = port.bounds()
+    if port.dtype == "bool":
+        bounds = []
+    elif (low < -1e38).all() and (high > 1e38).all():
+        bounds = ["    unbounded"]
+    else:
+        kind = "whole numbers " * port.is_discrete
+        bounds = [f"    {kind}from {_bounds(low, port.is_discrete)} to {_bounds(high, port.is_discrete)}"]
+    return [f"{argument.name} ({'in' if isinstance(port, Input) else 'out'}): {', '.join(facts)}", *bounds]
+
+
+def _bounds(bound: Array, whole: bool) -> str:
+    flat = bound.ravel()
+    shown = flat[:1] if (flat == flat[0]).all() else flat[:_MOST_BOUNDS]
+    texts = [f"{x:.0f}" if whole else number(x).removesuffix("f").removesuffix(".0") for x in shown]
+    return texts[0] if len(texts) == 1 else f"{{{', '.join(texts + ['...'] * (flat.size > _MOST_BOUNDS))}}}"
+
+
+def cpp_header(interface: Interface) -> str:
+    names = Namer(["Policy"])
+    # A type of one letter, or in capitals throughout, could be somebody's macro.
+    wanted = (a.name.title().replace("_", "") for a in interface.arguments)
+    types = [names.fresh(f"{word}Array" if word.isupper() else word) for word in wanted]
+    typed = list(zip(interface.arguments, types, strict=True))
+    required = len(interface.inputs) + 1
+    parameters = [
+        *(f"{'const ' * isinstance(a.port, Input)}{type} &{a.private_name}" for a, type in typed[:required]),
+        *(f"{type} *{a.private_name} = nullptr" for a, type in typed[required:]),
+    ]
+    pointers = [
+        *(f"{a.private_name}.data()" for a, _ in typed[:required]),
+        *(f"{a.private_name} ? {a.private_name}->data() : nullptr" for a, _ in typed[required:]),
+    ]
+    return filled(
+        "policy.hpp",
+        interface,
+        types="".join(
+            f"using {type} = std::array<{a.c_type}, {interface.size_macro(a)}>;\n" for a, type in typed
+        ),
+        parameters=", ".join(parameters),
+        pointers=", ".join(pointers),
+    )
+
+
+def cmake_file(interface: Interface) -> str:
+    return filled("CMakeLists.txt", interface)

@@ -1,0 +1,121 @@
+"""The names and arguments by which a program calls the policy."""
+
+import re
+from dataclasses import dataclass
+
+from rebuild.errors import OptionError
+from rebuild.graph.graph import Graph
+from rebuild.graph.ports import ACTION, NEXT_STATE, Input, Port
+from rebuild.writers.c.literals import C_TYPES
+from rebuild.writers.names import Namer
+
+_NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*(_[A-Za-z0-9]+)*")
+_LONGEST_NAME = 48
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# The keywords of C and C++, and words that compilers and common headers define as macros.
+_RESERVED = _words("""
+    alignas alignof and and_eq asm auto bitand bitor bool break case catch char class co_await co_return
+    co_yield compl concept const const_cast consteval constexpr constinit continue contract_assert decltype
+    default delete do double dynamic_cast else enum explicit export extern false float for friend goto if
+    inline int long mutable namespace new noexcept not not_eq nullptr operator or or_eq private protected
+    public register reinterpret_cast requires restrict return short signed sizeof static static_assert
+    static_cast struct switch template this thread_local throw true try typedef typeid typename typeof
+    typeof_unqual union unsigned using virtual void volatile wchar_t while xor xor_eq
+    assert complex emit errno far i386 imaginary interface linux math_errhandling mips near noreturn pascal
+    signals slots small sparc std stderr stdin stdout sun unix vector
+""")
+
+# NAME.h would hide one of the system's headers, or NAME_t is one of its types.
+_SYSTEM_NAMES = _words("""
+    alloca arm_neon ctype dirent dlfcn emmintrin endian fcntl features fenv immintrin inttypes iso646
+    libintl limits locale malloc math memory mm_malloc mmintrin newlib poll pthread sched semaphore setjmp
+    signal stdalign stdarg stdatomic stdbool stddef stdint stdio stdlib string strings syscall tgmath threads
+    time uchar unistd wchar wctype windows xmmintrin
+    blkcnt blksize caddr clock clockid daddr dev div error fpos fsblkcnt fsfilcnt fsid gid id ino intmax
+    intptr key ldiv lldiv loff max_align mbstate mode nlink off pid ptrdiff quad sig sig_atomic sigset size
+    socklen ssize stack suseconds timer uid uintmax uintptr useconds wctrans wint
+""")
+_SYSTEM_PATTERN = re.compile(r"(u_?)?(int|float|bfloat|poly|char)(_fast|_least)?\d+(x\d+)*|pthread_.*")
+_CMAKE_TARGETS = _words("all clean edit_cache help install package preinstall rebuild_cache test")
+
+
+@dataclass(frozen=True)
+class Argument:
+    port: Port
+    name: str
+    """In the header."""
+    private_name: str
+    """In the source, where its prefix keeps it apart from kernels and constants."""
+
+    @property
+    def c_type(self) -> str:
+        return C_TYPES[self.port.dtype]
+
+    def declaration(self, name: str) -> str:
+        return f"{'const ' * isinstance(self.port, Input)}{self.c_type} *{name}"
+
+
+class Interface:
+    """`inputs` and `outputs` are the pointers that NAME_act takes. The state is not among them."""
+
+    def __init__(self, graph: Graph, name: str) -> None:
+        _check_name(name)
+        self.name = name
+        self._functions = [f"{name}_{suffix}" for suffix in ("t", "act", "reset", "self_test")]
+        self._public = Namer(["p", "state", NEXT_STATE, *self._functions])
+        self._private = Namer(self._functions)
+        taken = {"action_mask", "state", NEXT_STATE, *(port.name for port in graph.outputs)}
+        # Outputs choose first, so that it is the key that gives way.
+        self.outputs = [self._argument(p, "out", set()) for p in graph.outputs if p.name != NEXT_STATE]
+        masks = [self._argument(graph.mask, "obs", set())] if graph.mask else []
+        self.inputs = [*(self._argument(port, "obs", taken) for port in graph.observations), *masks]
+
+    @property
+    def arguments(self) -> list[Argument]:
+        return [*self.inputs, *self.outputs]
+
+    def macro(self, suffix: str) -> str:
+        return f"{self.name}_{suffix}".upper()
+
+    def size_macro(self, argument: Argument) -> str:
+        return self.macro(f"{argument.name}_size")
+
+    def private_names(self) -> Namer:
+        """For further names in the source."""
+        return Namer([*self._functions, *(argument.private_name for argument in self.arguments)])
+
+    def parameters(self, private: bool) -> str:
+        declarations = (a.declaration(a.private_name if private else a.name) for a in self.arguments)
+        return ", ".join([f"{self.name}_t *p", *declarations])
+
+    def _argument(self, port: Port, prefix: str, taken: set[str]) -> Argument:
+        word = "_".join(re.findall(r"[a-z0-9]+", port.name.lower()))[:_LONGEST_NAME].rstrip("_")
+        prefixed = f"{prefix}_{word}".rstrip("_")
+        unusable = (
+            not word[:1].isalpha() or word in _RESERVED or word in taken or word == "p" or word.endswith("_t")
+        )
+        is_fixed = port.role != "entry" if isinstance(port, Input) else port.name == ACTION
+        return Argument(
+            port,
+            self._public.fresh(prefixed if unusable else word),
+            self._private.fresh(word if is_fixed else prefixed),
+        )
+
+
+def _check_name(name: str) -> None:
+    advice = "Choose a --name such as walker or arm_left."
+    if not isinstance(name, str) or not _NAME.fullmatch(name) or len(name) > _LONGEST_NAME:
+        problem = (
+            f"The name {name!r} cannot start C identifiers: it must be up to {_LONGEST_NAME} ASCII "
+            "letters and digits, a letter first, with single underscores between them."
+        )
+        raise OptionError(problem, advice)
+    # In any case of letters, since some file systems ignore it.
+    word = name.lower()
+    if word in _RESERVED | _SYSTEM_NAMES | _CMAKE_TARGETS or _SYSTEM_PATTERN.fullmatch(word):
+        raise OptionError(f"The name {name!r} clashes with one that C, C++ or CMake reserves.", advice)

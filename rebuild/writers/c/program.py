@@ -1,0 +1,173 @@
+"""The forward pass while it is being written: its steps, its constants, and the scratch that they share."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rebuild.errors import UnsupportedError
+from rebuild.graph.ports import Array
+from rebuild.writers.c.views import View, loops, merged, padded, row_major
+from rebuild.writers.names import Namer
+
+MOST_NUMBERS = 1 << 26
+"""In all constants, and in scratch. Compilers give up well before, and every offset must fit an int."""
+
+_BUFFER = re.compile(r"@\d+@")
+"""What stands for a buffer until it has a slot."""
+
+
+@dataclass(frozen=True)
+class Buffer:
+    is_int: bool
+    capacity: int
+    may_overwrite: tuple[str, ...]
+    """Buffers whose slot it can take in the very step that last reads them."""
+
+
+@dataclass(eq=False)
+class Slot:
+    """A stretch of scratch, used by one buffer after another."""
+
+    name: str
+    is_int: bool
+    capacity: int = 0
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Step:
+    lines: list[str]
+    comment: str = ""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A finished forward pass."""
+
+    steps: list[Step]
+    constants: dict[str, Array]
+    slots: list[Slot]
+    kept: Slot | None
+
+    def scratch(self, is_int: bool) -> int:
+        return sum(slot.capacity for slot in self.slots if slot.is_int == is_int)
+
+
+@dataclass
+class Program:
+    names: Namer
+    comment: str = ""
+    """Goes beside the next step."""
+    _steps: list[Step] = field(default_factory=list)
+    _buffers: dict[str, Buffer] = field(default_factory=dict)
+    _constants: dict[str, Array] = field(default_factory=dict)
+
+    def add(self, *lines: str) -> None:
+        self._steps.append(Step(list(lines), self.comment))
+        self.comment = ""
+
+    def buffer(self, shape: Sequence[int], is_int: bool = False, may_overwrite: Iterable[View] = ()) -> View:
+        """Fresh scratch, in which a whole vector may be stored from any element of the last row."""
+        size, row = math.prod(shape), shape[-1] if shape else 1
+        capacity = size if is_int else padded(size - row + padded(row))
+        check_count(capacity, "scratch space")
+        base = f"@{len(self._buffers)}@"
+        self._buffers[base] = Buffer(is_int, capacity, tuple(view.base for view in may_overwrite))
+        return View(base, tuple(shape), row_major(shape), is_int=is_int)
+
+    def is_scratch(self, view: View) -> bool:
+        return view.base in self._buffers
+
+    def constant(self, name: str, array: Array) -> View:
+        """It reaches the source only if a step mentions it."""
+        is_int = array.dtype.kind == "i"
+        stored = array.astype(np.int32 if is_int else np.float32)
+        if is_int and not np.array_equal(stored, array):
+            problem = f"The tensor {name} holds an integer beyond 32 bits, which the C code cannot."
+            raise UnsupportedError(problem, "Use another export, such as `rebuild onnx`.")
+        base = self.names.fresh(f"w_{name}")
+        self._constants[base] = stored
+        return View(base, array.shape, row_major(array.shape), is_int=is_int, stored=stored)
+
+    def copy(self, target: View, source: View) -> None:
+        target, source = merged([target, source])
+        if target.step == source.step == 1 and target.size > 1:
+            size = f"{target.shape[-1]} * sizeof({'int32_t' if source.is_int else 'float'})"
+            rows = [target.outer(), source.outer()]
+            self.add(*loops(rows, lambda y, x: f"memcpy({y.pointer}, {x.pointer}, {size});"))
+        else:
+            self.add(*loops([target, source], lambda y, x: f"{y.element} = {x.element};"))
+
+    def copied(self, view: View) -> View:
+        """A contiguous copy in scratch."""
+        result = self.buffer((view.size,), view.is_int).reshaped(view.shape)
+        assert result is not None
+        self.copy(result, view)
+        return result
+
+    def contiguous(self, view: View) -> View:
+        return view if view.is_contiguous else self.copied(view)
+
+    def in_rows(self, view: View) -> View:
+        """The same values, with those along the last axis next to each other."""
+        return view if view.shape[-1] == 1 or view.strides[-1] == 1 else self.copied(view)
+
+    def finish(self, keep: View | None) -> Plan:
+        """Give every buffer a slot. That of `keep` still holds it when the pass ends."""
+        slots = self._assign_slots(keep.base if keep else "")
+        distinct = list(dict.fromkeys(slots.values()))
+        for is_int in (False, True):
+            alike = [slot for slot in distinct if slot.is_int == is_int]
+            for before, slot in itertools.pairwise(alike):
+                slot.offset = before.offset + before.capacity
+        steps = [
+            Step([_BUFFER.sub(lambda found: slots[found[0]].name, line) for line in step.lines], step.comment)
+            for step in self._steps
+        ]
+        words = {word for step in steps for line in step.lines for word in re.findall(r"\w+", line)}
+        constants = {name: array for name, array in self._constants.items() if name in words}
+        check_count(sum(slot.capacity for slot in distinct), "scratch space")
+        check_count(sum(array.size for array in constants.values()), "weights")
+        return Plan(steps, constants, distinct, slots[keep.base] if keep else None)
+
+    def _assign_slots(self, keep: str) -> dict[str, Slot]:
+        mentions = [list(dict.fromkeys(_BUFFER.findall(" ".join(step.lines)))) for step in self._steps]
+        last_use = {base: time for time, bases in enumerate(mentions) for base in bases} | {keep: -1}
+        slots: dict[str, Slot] = {}
+        free: list[Slot] = []
+        numbers = {False: itertools.count(), True: itertools.count()}
+        for time, bases in enumerate(mentions):
+            ending = [base for base in bases if last_use[base] == time]
+            for base in bases:
+                if base in slots:
+                    continue
+                buffer = self._buffers[base]
+                if heir := next((other for other in buffer.may_overwrite if other in ending), None):
+                    ending.remove(heir)
+                    slot = slots[heir]
+                elif best := _best_fit(free, buffer):
+                    slot = free.pop(free.index(best))
+                else:
+                    slot = Slot(
+                        f"{'n' if buffer.is_int else 'x'}{next(numbers[buffer.is_int])}", buffer.is_int
+                    )
+                slot.capacity = max(slot.capacity, buffer.capacity)
+                slots[base] = slot
+            free += [slots[base] for base in ending]
+        return slots
+
+
+def _best_fit(free: list[Slot], buffer: Buffer) -> Slot | None:
+    """The smallest slot that is large enough, or else the one that has least to grow."""
+    alike = (slot for slot in free if slot.is_int == buffer.is_int)
+    return min(alike, key=lambda s: (max(buffer.capacity - s.capacity, 0), s.capacity), default=None)
+
+
+def check_count(count: int, what: str) -> None:
+    if count > MOST_NUMBERS:
+        problem = f"As C, this policy needs {count:,} numbers of {what}, and the limit is {MOST_NUMBERS:,}."
+        raise UnsupportedError(problem, "Use another export, such as `rebuild onnx`.")

@@ -1,0 +1,126 @@
+"""Compiles a folder that `rebuild c` wrote, and calls it through ctypes."""
+
+import ctypes
+import os
+import re
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from rebuild.errors import ExportError, InputError
+from rebuild.graph.graph import Graph
+from rebuild.graph.ports import NEXT_STATE, Array
+
+_FINGERPRINT = re.compile(rb'^#define \w+_FINGERPRINT "([0-9a-f]{64})"', re.MULTILINE)
+_PROBLEMS = {1: "An input or a result holds NaN.", 2: "An index is out of range."}
+
+
+class Export(NamedTuple):
+    """One policy in a folder."""
+
+    header: Path
+    fingerprint: str
+    """That of the bundle that it came from."""
+
+
+def exports_in(folder: Path) -> list[Export]:
+    """The policies in a folder. There are several if they were written with different names."""
+    found = (
+        (path, _FINGERPRINT.search(path.read_bytes()))
+        for path in sorted(folder.glob("*.h"))
+        if path.is_file()
+    )
+    return [Export(header, match[1].decode()) for header, match in found if match]
+
+
+class CompiledPolicy:
+    """A `writers.checking.Runner`, built with $CC and $CFLAGS.
+
+    `graph` gives the sizes of the arguments, so compare fingerprints first. A row on which the policy does
+    not act raises InputError.
+    """
+
+    def __init__(self, graph: Graph, header: Path) -> None:
+        self.graph = graph
+        library = _compile(header)
+        self._act, self._self_test = (library[f"{header.stem}_{suffix}"] for suffix in ("act", "self_test"))
+        self.memory = np.zeros(library.rebuild_words(), np.float32)
+        """The NAME_t. It starts with the state."""
+
+    def __call__(self, feeds: Sequence[Array]) -> list[Array]:
+        graph = self.graph
+        inputs = [_as_c(feed) for feed in feeds]
+        states = inputs.pop() if graph.state else None
+        results = [_as_c(np.zeros((len(feeds[0]), *port.shape), port.dtype)) for port in graph.outputs]
+        outputs = [
+            result for port, result in zip(graph.outputs, results, strict=True) if port.name != NEXT_STATE
+        ]
+        for row in range(len(feeds[0])):
+            if states is not None:
+                self.memory[: states.shape[1]] = states[row]
+            if status := self.act(*(array[row : row + 1] for array in inputs + outputs)):
+                raise InputError(f"The C policy did not act on row {row}. {_PROBLEMS.get(status, '')}")
+            if states is not None:
+                results[-1][row] = self.memory[: states.shape[1]]
+        return [result.astype(port.dtype) for port, result in zip(graph.outputs, results, strict=True)]
+
+    def act(self, *arrays: Array) -> int:
+        """One call of NAME_act, with contiguous arrays of its C types."""
+        return int(self._act(*(ctypes.c_void_p(array.ctypes.data) for array in (self.memory, *arrays))))
+
+    def self_test(self) -> int:
+        """0 if it passes."""
+        return int(self._self_test(ctypes.c_void_p(self.memory.ctypes.data)))
+
+
+def _as_c(array: Array) -> Array:
+    if array.dtype != np.int64:
+        return np.ascontiguousarray(array)
+    narrow = array.astype(np.int32, order="C")
+    if not np.array_equal(narrow, array):
+        raise InputError("An integer does not fit the 32 bits that the C policy takes.")
+    return narrow
+
+
+def _compile(header: Path) -> ctypes.CDLL:
+    source, name = header.absolute().with_suffix(".c"), header.stem
+    try:
+        compiler, flags = (
+            shlex.split(os.environ.get("CC") or "cc"),
+            shlex.split(os.environ.get("CFLAGS", "-O2")),
+        )
+    except ValueError as error:
+        raise ExportError(f"Could not read CC and CFLAGS: {error}.", "Mend their quotes.") from None
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        probe, library = Path(scratch, "probe.c"), Path(scratch, "policy.so")
+        probe.write_text(
+            f'#include "{header.name}"\nint rebuild_words(void);\n'
+            f"int rebuild_words(void) {{ return (int)(sizeof({name}_t) / sizeof(float)); }}\n"
+        )
+        options = ["-std=c99", *flags, "-shared", "-fPIC", "-iquote", str(source.parent), "-o", str(library)]
+        try:
+            built = subprocess.run(
+                [*compiler, *options, str(source), str(probe), "-lm"],
+                capture_output=True,
+                text=True,
+                errors="replace",
+            )
+        except OSError as error:
+            problem = f"Could not run the C compiler {shlex.join(compiler)}: {error.strerror}."
+            raise ExportError(problem, "Install gcc or clang, or name a compiler in CC.") from None
+        if built.returncode:
+            lines = built.stderr.splitlines() or [f"status {built.returncode}"]
+            cause = next((line for line in lines if "error" in line), lines[-1])
+            raise ExportError(
+                f"{source} does not compile: {cause}", "Check CC and CFLAGS, or run `rebuild c` again."
+            )
+        try:
+            return ctypes.CDLL(str(library))
+        except OSError as error:
+            advice = "CC and CFLAGS must build for this machine."
+            raise ExportError(f"Could not load the compiled {source.name}: {error}.", advice) from None

@@ -1,0 +1,118 @@
+"""Writes NAME_self_test and the data that it checks."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rebuild.graph.graph import Graph
+from rebuild.graph.ports import NEXT_STATE, Array
+from rebuild.writers.c import literals
+from rebuild.writers.c.examples import Example, choose_examples
+from rebuild.writers.c.interface import Interface
+from rebuild.writers.c.library import file_text
+from rebuild.writers.c.lowering import last_layer
+from rebuild.writers.c.program import Plan
+
+_MOST_LAYER_OUTPUTS = 64
+_LARGEST_NAN_EXAMPLE = 1024
+
+
+class SelfTest(NamedTuple):
+    code: str
+    data_bytes: int
+    examples: int
+
+
+class _Result(NamedTuple):
+    label: str
+    value: str
+    pointer: str
+    size: int
+
+
+def self_test(graph: Graph, interface: Interface, plan: Plan) -> SelfTest:
+    results = [_Result(a.name, a.port.value, a.private_name, a.port.type.size) for a in interface.outputs]
+    if graph.state:
+        results.append(_Result(NEXT_STATE, graph.outputs[-1].value, "p->state", graph.state.type.size))
+    if (layer := last_layer(graph)) and plan.kept:
+        # Clipping and arg-max can hide a fault from the action, but not from the layer before them.
+        count = min(graph.types[layer].size, _MOST_LAYER_OUTPUTS)
+        results.append(_Result("last_layer", layer, f"scratch_of(p) + {plan.kept.offset}", count))
+    examples = choose_examples(graph, [result.value for result in results])
+    writer = _Writer(graph, interface)
+    for number, example in enumerate(examples, 1):
+        writer.check_example(number, example, results)
+    if examples:
+        writer.check_refusal(len(examples) + 1)
+    return SelfTest(writer.code(), sum(array.nbytes for array in writer.data.values()), len(examples))
+
+
+class _Writer:
+    def __init__(self, graph: Graph, interface: Interface) -> None:
+        self.graph, self.interface = graph, interface
+        self.data: dict[str, Array] = {}
+        self._names = interface.private_names()
+        self._lines: list[str] = []
+        self._inputs: list[str] = []
+
+    def check_example(self, number: int, example: Example, results: list[_Result]) -> None:
+        feeds = zip(self.interface.inputs, example.inputs, strict=False)
+        self._inputs = [self._store(f"example_{number}_{argument.name}", feed) for argument, feed in feeds]
+        if self.graph.state:
+            state = self._store(f"example_{number}_state", example.inputs[-1])
+            self._lines.append(f"memcpy(p->state, {state}, sizeof p->state);")
+        failures = [f"{self._call(self._inputs)} != 0"]
+        for label, value, pointer, count in results:
+            if value not in example.tolerances:
+                continue
+            expected = self._store(f"example_{number}_{label}", example.expected[value].ravel()[:count])
+            if self.graph.types[value].dtype == "float32":
+                tolerance = literals.number(float(f"{example.tolerances[value]:.2g}"))
+                failures.append(f"floats_differ({pointer}, {expected}, {count}, {tolerance})")
+            else:
+                failures.append(f"memcmp({pointer}, {expected}, sizeof {expected}) != 0")
+        self._lines += [f"if ({failures[0]}", *(f"    || {failure}" for failure in failures[1:])]
+        self._lines[-1] += f") return {number};"
+
+    def check_refusal(self, number: int) -> None:
+        """A build that acts on NaN must not pass."""
+        for index, argument in enumerate(self.interface.inputs):
+            if argument.port.dtype == "float32" and argument.port.type.size <= _LARGEST_NAN_EXAMPLE:
+                broken = self.data[self._inputs[index]].flatten()
+                broken[-1] = np.nan
+                inputs = self._inputs.copy()
+                inputs[index] = self._store(f"example_{number}_{argument.name}", broken)
+                self._lines.append(
+                    f"if ({self._call(inputs)} != {self.interface.macro('ERROR_NAN')}) return {number};"
+                )
+                return
+
+    def code(self) -> str:
+        name = self.interface.name
+        outputs = [
+            f"{a.c_type} {a.private_name}[{self.interface.size_macro(a)}];" for a in self.interface.outputs
+        ]
+        no_examples = [
+            "/* The policy refused every example that was tried, so nothing can be proved. */",
+            "(void)p;",
+        ]
+        lines = [*outputs, *self._lines, "return 0;"] if self._lines else [*no_examples, "return 1;"]
+        body = "".join(f"    {line}\n" for line in lines)
+        return "\n".join(
+            [
+                "".join(literals.definition(*item) for item in self.data.items()),
+                *([file_text("kernels/floats_differ.c")] if "floats_differ(" in body else []),
+                f"static int first_failure({name}_t *p) {{\n{body}}}\n",
+                f"int {name}_self_test({name}_t *p) {{\n"
+                f"    const int failure = first_failure(p);\n    {name}_reset(p);\n    return failure;\n}}\n",
+            ]
+        )
+
+    def _call(self, inputs: list[str]) -> str:
+        outputs = (argument.private_name for argument in self.interface.outputs)
+        return f"{self.interface.name}_act({', '.join(['p', *inputs, *outputs])})"
+
+    def _store(self, name: str, array: Array) -> str:
+        name = self._names.fresh(name)
+        self.data[name] = array.astype(np.int32) if array.dtype == np.int64 else array
+        return name

@@ -1,0 +1,45 @@
+"""Writes NAME.c."""
+
+from rebuild.graph.graph import Graph
+from rebuild.writers.c import library, literals
+from rebuild.writers.c.headers import filled
+from rebuild.writers.c.interface import Interface
+from rebuild.writers.c.program import Plan, Slot
+
+_MOST_INLINED_STEPS = 120
+"""In a longer pass, a copy of the kernel for each step would cost too much flash and compile time."""
+
+_COMMENT_COLUMN = 64
+
+
+def c_source(graph: Graph, interface: Interface, plan: Plan, self_test: str) -> str:
+    forward = _forward(plan)
+    kernels = library.needed_by(forward)
+    versioned = [*(kernel.name for kernel in kernels if not kernel.is_macro), "forward"]
+    return filled(
+        "policy.c",
+        interface,
+        kernels="\n\n".join(kernel.code for kernel in kernels),
+        parameters=interface.parameters(private=True),
+        arguments=", ".join(["p", *(argument.private_name for argument in interface.arguments)]),
+        forward=forward,
+        prelude=library.file_text("kernels/prelude.h"),
+        kernel_style=f"#define KERNEL {'INLINE' if len(plan.steps) <= _MOST_INLINED_STEPS else 'FUNCTION'}",
+        renames="".join(f"#define {name} WITH_LANES({name}, LANES)\n" for name in versioned),
+        constants="".join(literals.definition(name, array) for name, array in plan.constants.items()),
+        reset="memset(p->state, 0, sizeof p->state);" if graph.state else "(void)p;",
+        self_test=self_test,
+    )
+
+
+def _forward(plan: Plan) -> str:
+    lines = [*map(_declaration, plan.slots), ""]
+    for step in plan.steps:
+        first, *rest = step.lines
+        lines += [f"{first:{_COMMENT_COLUMN}} /* {step.comment} */" if step.comment else first, *rest]
+    return "\n".join(f"    {line}".rstrip() for line in lines)
+
+
+def _declaration(slot: Slot) -> str:
+    type, start = ("int32_t", "p->indices") if slot.is_int else ("float", "scratch_of(p)")
+    return f"{type} *const {slot.name} = {start}{f' + {slot.offset}' * bool(slot.offset)};"

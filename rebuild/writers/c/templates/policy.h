@@ -1,0 +1,41 @@
+/* $stamp, which replaces this file when it runs again. */
+
+$about
+#ifndef REBUILD_${NAME}_H
+#define REBUILD_${NAME}_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Identifies the bundle that this code came from. */
+#define ${NAME}_FINGERPRINT "$fingerprint"
+
+/* The number of elements in each argument. */
+$sizes
+/* What ${name}_act returns when it does not act. */
+#define ${NAME}_ERROR_NAN 1   /* An input or a result holds NaN. */
+#define ${NAME}_ERROR_INDEX 2 /* An index, such as a discrete observation, is out of range. */
+
+/* All the memory that the policy writes to. Use one for each thread. It may be copied, and needs no
+ * special alignment. */
+typedef struct {
+$members} ${name}_t;
+
+/* Call this at the start of each episode, the first one included. */
+void ${name}_reset(${name}_t *p);
+
+${act_comment}int ${name}_act($parameters);
+
+/* Runs built-in examples, to prove the compiler, its flags and the chip. Returns 0 if all is well, or else
+ * the number of the first example that failed. It leaves p reset. */
+int ${name}_self_test(${name}_t *p);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
