@@ -1,0 +1,140 @@
+"""Latency of our ONNX and TorchScript files, against a torch export written by hand.
+
+    python benchmarks/export_latency.py
+
+Both sides compute the same action from the same raw observation, one observation a call, on one thread.
+The status is 1 if one of ours takes more than 1.25 times as long.
+"""
+
+import os
+
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import copy
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import onnxruntime
+import torch
+from stable_baselines3 import DQN, SAC
+from torch import nn
+
+import rebuild
+
+GOAL = 1.25
+ROUNDS = 301
+ROUND_SECONDS = 0.002
+
+
+class Spaces(gym.Env):
+    def __init__(self, observation_space, action_space):
+        self.observation_space, self.action_space = observation_space, action_space
+
+
+class SquashedActor(nn.Module):
+    """With bounds of -1 and 1, as HalfCheetah has, there is nothing to rescale."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.net = copy.deepcopy(nn.Sequential(*model.actor.latent_pi, model.actor.mu, nn.Tanh()))
+
+    def forward(self, obs):
+        return self.net(obs)
+
+
+class GreedyCnn(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        features = model.q_net.features_extractor
+        self.net = copy.deepcopy(nn.Sequential(*features.cnn, *features.linear, *model.q_net.q_net))
+
+    def forward(self, obs):
+        return self.net(obs.float() / 255.0).argmax(1)
+
+
+def networks():
+    cheetah = Spaces(gym.spaces.Box(-np.inf, np.inf, (17,)), gym.spaces.Box(-1, 1, (6,)))
+    atari = Spaces(gym.spaces.Box(0, 255, (4, 84, 84), np.uint8), gym.spaces.Discrete(6))
+    yield "B 17-256-256-6, ReLU", SAC("MlpPolicy", cheetah, buffer_size=1, seed=0), SquashedActor
+    yield "E Nature CNN, 4x84x84", DQN("CnnPolicy", atari, buffer_size=1, seed=0), GreedyCnn
+
+
+def onnx_calls(policy, by_hand, observations, folder):
+    policy.export(folder / "ours.onnx")
+    torch.onnx.export(
+        by_hand,
+        (torch.from_numpy(observations[0]),),
+        folder / "hand.onnx",
+        input_names=["obs"],
+        output_names=["action"],
+        dynamic_axes={"obs": {0: "batch"}, "action": {0: "batch"}},
+        opset_version=15,
+        dynamo=False,
+    )
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    feeds = [{"obs": obs} for obs in observations]
+    for name in ("ours.onnx", "hand.onnx"):
+        session = onnxruntime.InferenceSession(folder / name, options, ["CPUExecutionProvider"])
+        yield (lambda feed, session=session: session.run(["action"], feed)[0]), feeds
+
+
+def torchscript_calls(policy, by_hand, observations, folder):
+    tensors = [torch.from_numpy(obs) for obs in observations]
+    policy.export(folder / "ours.pt")
+    torch.jit.trace(by_hand, tensors[0]).save(folder / "hand.pt")
+    for name in ("ours.pt", "hand.pt"):
+        yield torch.jit.load(folder / name).forward, tensors
+
+
+def seconds_a_call(call, inputs, count):
+    start = time.perf_counter()
+    for index in range(count):
+        call(inputs[index % len(inputs)])
+    return (time.perf_counter() - start) / count
+
+
+def race(ours, theirs):
+    """The median of each, and of their ratio, over short rounds in which they take turns to go first."""
+    for mine, other in zip(ours[1], theirs[1], strict=True):
+        np.testing.assert_allclose(np.asarray(ours[0](mine)), np.asarray(theirs[0](other)), atol=5e-5)
+    count = max(8, int(ROUND_SECONDS / seconds_a_call(*theirs, 50)))
+    rounds = []
+    for index in range(ROUNDS):
+        turn = 1 if index % 2 else -1
+        rounds.append([seconds_a_call(*side, count) for side in (ours, theirs)[::turn]][::turn])
+    return *map(statistics.median, zip(*rounds, strict=True)), statistics.median(a / b for a, b in rounds)
+
+
+def main():
+    warnings.simplefilter("ignore")
+    torch.set_grad_enabled(False)
+    print(f"torch {torch.__version__}, ONNX Runtime {onnxruntime.__version__}; median microseconds a call")
+    print(f"{'network':24}{'format':13}{'rebuild':>9}{'by hand':>9}{'ratio':>7}")
+    ratios = []
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        for name, model, module in networks():
+            model.save(folder / "model.zip")
+            policy, by_hand = (
+                rebuild.extract(folder / "model.zip"),
+                module(model).eval().requires_grad_(False),
+            )
+            model.observation_space.seed(0)
+            observations = [model.observation_space.sample()[None] for _ in range(16)]
+            for kind, calls in (("ONNX", onnx_calls), ("TorchScript", torchscript_calls)):
+                ours, theirs, ratio = race(*calls(policy, by_hand, observations, folder))
+                print(f"{name:24}{kind:13}{ours * 1e6:9.1f}{theirs * 1e6:9.1f}{ratio:7.2f}", flush=True)
+                ratios.append(ratio)
+    return int(max(ratios) > GOAL)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

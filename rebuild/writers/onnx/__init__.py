@@ -1,0 +1,51 @@
+"""`rebuild onnx`: one file of plain float32 operators, written straight from the graph."""
+
+from pathlib import Path
+
+from rebuild.bundle import Bundle
+from rebuild.errors import ExportError, OptionError
+from rebuild.output import staged_file
+from rebuild.writers.checking import check_export
+
+try:
+    import onnx
+    import onnxruntime
+except ImportError as error:
+    raise ExportError(
+        f"ONNX files need the package {error.name}, which could not be imported.",
+        "Run `pip install onnx onnxruntime`.",
+    ) from None
+
+from rebuild.writers.onnx import runtime
+from rebuild.writers.onnx.model import build_model
+from rebuild.writers.onnx.tape import BARRACUDA_OPSET
+
+_PLEASE_REPORT = "Nothing was written. This is a fault in rebuild: please report it with the bundle."
+
+
+def write(bundle: Bundle, path: Path, force: bool, opset: int = 15) -> str:
+    _check_opset(opset)
+    if sum(tensor.nbytes for tensor in bundle.graph.tensors.values()) >= onnx.checker.MAXIMUM_PROTOBUF:
+        raise ExportError("The weights are past the 2 GB that one ONNX file can hold.", "Use `rebuild pt2`.")
+    with staged_file(path, force) as scratch:
+        content = build_model(bundle, opset).SerializeToString(deterministic=True)
+        try:
+            onnx.checker.check_model(content, full_check=True)
+        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+            raise ExportError(f"The ONNX checker rejects the model: {error}", _PLEASE_REPORT) from None
+        try:
+            check_export(bundle.graph, runtime.runner(bundle.graph, runtime.session(content)), "ONNX file")
+        except runtime.ERRORS as error:
+            raise ExportError(f"ONNX Runtime cannot run the model: {error}", _PLEASE_REPORT) from None
+        scratch.write_bytes(content)
+    return f"Opset {opset}. In ONNX Runtime {onnxruntime.__version__} it matches the NumPy reference."
+
+
+def _check_opset(opset: object) -> None:
+    newest = runtime.newest_opset()
+    if not isinstance(opset, int) or not BARRACUDA_OPSET <= opset <= newest:
+        versions = f"onnx {onnx.__version__} and ONNX Runtime {onnxruntime.__version__}"
+        raise OptionError(
+            f"Opset {opset!r} cannot be written and checked with {versions}.",
+            f"Choose an --opset from {BARRACUDA_OPSET} to {newest}.",
+        )

@@ -1,0 +1,65 @@
+"""A bundle as an ONNX model: its ports, its nodes and the description that it carries."""
+
+import json
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from rebuild._version import VERSION
+from rebuild.bundle import Bundle
+from rebuild.graph.graph import Graph
+from rebuild.graph.ports import ACTION, NEXT_STATE, Port
+from rebuild.output import STAMP, ZIP_STAMP
+from rebuild.writers.onnx.operators import OPERATORS
+from rebuild.writers.onnx.tape import Tape
+
+DESCRIPTION_KEY = ZIP_STAMP
+"""In the model's metadata. It has the same name in every export."""
+
+
+def build_model(bundle: Bundle, opset: int) -> onnx.ModelProto:
+    graph = bundle.graph
+    inputs = input_names(graph)
+    tape = Tape(graph, opset, inputs)
+    for node in graph.nodes:
+        tape.record(node, OPERATORS[type(node)])
+    tape.name_outputs()
+    body = helper.make_graph(
+        tape.nodes,
+        "policy",
+        [_declared(name, port) for name, port in zip(inputs, graph.inputs, strict=True)],
+        [_declared(port.name, port) for port in graph.outputs],
+        tape.initializers(),
+    )
+    model = with_opset(body, opset)
+    # The doc string is encoded ahead of the graph, so the stamp is in the file's first bytes.
+    model.producer_name, model.producer_version, model.doc_string = "rebuild", VERSION, STAMP
+    helper.set_model_props(model, {DESCRIPTION_KEY: json.dumps(bundle.interface())})
+    return model
+
+
+def with_opset(body: onnx.GraphProto, opset: int) -> onnx.ModelProto:
+    """A model with the oldest IR version that the opset allows, so that old runtimes read it."""
+    imports = [helper.make_opsetid("", opset)]
+    return helper.make_model(body, opset_imports=imports, ir_version=helper.find_min_ir_version_for(imports))
+
+
+def input_names(graph: Graph) -> list[str]:
+    """What the file calls each input. ONNX has one namespace, in which the empty name means no input."""
+    reserved = {"", ACTION, "action_mask", "state", NEXT_STATE, *(port.name for port in graph.outputs)}
+    taken = reserved | {port.name for port in graph.inputs}
+    names = []
+    for port in graph.inputs:
+        name = port.name
+        if port.role == "entry" and name in reserved:
+            while name in taken:
+                name = f"obs_{name}"
+            taken.add(name)
+        names.append(name)
+    return names
+
+
+def _declared(name: str, port: Port) -> onnx.ValueInfoProto:
+    dtype = helper.np_dtype_to_tensor_dtype(np.dtype(port.dtype))
+    return helper.make_tensor_value_info(name, dtype, ["batch", *port.shape])

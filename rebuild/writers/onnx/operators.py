@@ -1,0 +1,248 @@
+"""How each op is spelled in ONNX. Axis i of a sample is axis i + 1 here.
+
+The spelling keeps to operators and attributes that Unity's importers take. Where Barracuda would import an
+operator and then compute something else, opset 9 has a longer spelling.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from rebuild.errors import UnsupportedError
+from rebuild.graph import ops
+from rebuild.graph.ports import MultiBinary
+from rebuild.writers.onnx.guards import NO_ACTION, is_index, is_number, keeping_nan, unless_faulty
+from rebuild.writers.onnx.tape import Input, Operand, Tape, integers
+
+_BARRACUDA_TRANSPOSE_AXES = 6
+
+
+def _same(operator: str) -> Callable[..., str]:
+    return lambda tape, node, *operands: tape(operator, *operands)
+
+
+def _on_last_axes(tape: Tape, node: ops.Op, x: Operand, count: int, layer: Callable[[str], str]) -> str:
+    """A layer that takes `count` axes after the batch. Any others join the batch for the while."""
+    if x.type.rank == count:
+        return layer(x.name)
+    return tape.reshape(layer(tape.reshape(x, x.type.shape[-count:])), tape.graph.types[node.name].shape)
+
+
+def _linear(tape: Tape, node: ops.Linear, x: Operand, weight: Operand, bias: Operand | None = None) -> str:
+    # Before opset 11, Gemm cannot go without a bias.
+    shift = np.zeros(weight.type.shape[0], np.float32) if bias is None else bias
+    return _on_last_axes(tape, node, x, 1, lambda rows: tape("Gemm", rows, weight, shift, transB=1))
+
+
+def _conv2d(tape: Tape, node: ops.Conv2d, x: Operand, *weights: Operand) -> str:
+    _, channels, *kernel = weights[0].type.shape
+    window = {
+        "kernel_shape": kernel,
+        "strides": node.stride,
+        "pads": node.padding,
+        "dilations": node.dilation,
+    }
+
+    def whole(images: str) -> str:
+        return tape("Conv", images, *weights, group=node.groups, **window)
+
+    def group_by_group(images: str) -> str:
+        shares = zip(*(np.split(np.asarray(weight.array), node.groups) for weight in weights), strict=True)
+        parts = [
+            tape("Conv", tape.slice(images, 1, group * channels, (group + 1) * channels), *share, **window)
+            for group, share in enumerate(shares)
+        ]
+        return tape("Concat", *parts, axis=1)
+
+    # Barracuda takes any grouped convolution for a depthwise one.
+    depthwise = weights[0].type.shape[:2] == (node.groups, 1)
+    misread = tape.for_barracuda and node.groups > 1 and not depthwise
+    return _on_last_axes(tape, node, x, 3, group_by_group if misread else whole)
+
+
+def _average(tape: Tape, node: ops.Pool, images: str) -> str:
+    # Unity has no count_include_pad.
+    if any(node.padding):
+        top, left, bottom, right = node.padding
+        images = tape("Pad", images, pads=integers(0, 0, top, left, 0, 0, bottom, right))
+    return tape("AveragePool", images, kernel_shape=node.kernel, strides=node.stride)
+
+
+def _max_pool2d(tape: Tape, node: ops.MaxPool2d, x: Operand) -> str:
+    def pool(images: str) -> str:
+        largest = tape("MaxPool", images, kernel_shape=node.kernel, strides=node.stride, pads=node.padding)
+        return keeping_nan(
+            tape, x._replace(name=images), largest, "float32", lambda y: _average(tape, node, y)
+        )
+
+    return _on_last_axes(tape, node, x, 3, pool)
+
+
+def _layer_norm(tape: Tape, node: ops.LayerNorm, x: Operand, weight: Operand, bias: Operand) -> str:
+    axis = x.type.rank
+    if tape.opset >= 17:
+        return tape("LayerNormalization", x, weight, bias, axis=axis, epsilon=float(node.epsilon))
+    centred = tape("Sub", x, tape.reduce("ReduceMean", x, axis, keepdims=True))
+    variance = tape.reduce("ReduceMean", tape("Mul", centred, centred), axis, keepdims=True)
+    standard = tape("Div", centred, tape("Sqrt", tape("Add", variance, node.epsilon)))
+    return tape("Add", tape("Mul", standard, weight), bias)
+
+
+def _gelu(tape: Tape, node: ops.Gelu, x: Operand) -> str:
+    if node.form == "erf":
+        gate = tape("Erf", tape("Div", x, math.sqrt(2)))
+    else:
+        cubic = tape("Add", x, tape("Mul", tape("Mul", tape("Mul", x, x), x), 0.044715))
+        gate = tape("Tanh", tape("Mul", cubic, math.sqrt(2 / math.pi)))
+    return tape("Mul", tape("Mul", x, tape("Add", gate, 1.0)), 0.5)
+
+
+def _softplus(tape: Tape, node: ops.Op, x: Operand) -> str:
+    if not tape.for_barracuda:
+        return tape("Softplus", x)
+    # This never takes exp of a large number, and from 20 on float32 cannot tell softplus(x) from x.
+    return tape("Max", tape("Softplus", tape("Min", x, 20.0)), x)
+
+
+def _cast(tape: Tape, node: ops.Cast, x: Operand) -> str:
+    """Barracuda's Cast does nothing, so any change of value is made before it."""
+    if node.to == "bool" and x.type.dtype != "bool":
+        number = x if x.type.dtype == "float32" else tape.cast(x, "float32")
+        nonzero = tape("Greater", tape("Abs", number), 0.0)
+        return nonzero if x.sound else tape("Or", nonzero, tape("Not", is_number(tape, number)))
+    if (x.type.dtype, node.to) == ("float32", "int64"):
+        whole = tape("Mul", tape("Sign", x), tape("Floor", tape("Abs", x))) if tape.for_barracuda else x
+        return keeping_nan(tape, x, tape.cast(whole, "int64"), "int64")
+    result = tape.cast(x, node.to)
+    if (x.type.dtype, node.to) == ("int64", "float32") and not x.sound:
+        return unless_faulty(tape, tape("Greater", result, float(NO_ACTION)), result, "float32")
+    if x.type.dtype == "bool" and isinstance(tape.graph.action.space, MultiBinary):
+        return _bits(tape, node, result)
+    return result
+
+
+def _bits(tape: Tape, node: ops.Cast, bits: str) -> str:
+    """A MultiBinary action compares each logit with zero, and a comparison is plain false for NaN."""
+    for operand in tape.operands_of(node.inputs[0], ops.Less):
+        if not operand.type.constant:
+            bits = keeping_nan(tape, operand, bits, node.to)
+    return bits
+
+
+def _equal(tape: Tape, node: ops.Equal, a: Operand, b: Operand) -> str:
+    if tape.opset >= 11:
+        return tape("Equal", a, b)
+    # Until then, Equal takes no floats.
+    apart = tape("Or", tape("Less", a, b), tape("Greater", a, b))
+    return tape("And", tape("Not", apart), tape("And", is_number(tape, a), is_number(tape, b)))
+
+
+def _clip(tape: Tape, node: ops.Clip, x: Operand, low: Operand, high: Operand) -> str:
+    lows, highs = np.unique(np.asarray(low.array)), np.unique(np.asarray(high.array))
+    # Clip takes one number for each bound.
+    if lows.size == highs.size == 1 and -math.inf < lows[0] <= highs[0] < math.inf:
+        return tape("Clip", x, min=float(lows[0]), max=float(highs[0]))
+    above = x.name if (lows == -math.inf).all() else tape("Max", x, low)
+    return above if (highs == math.inf).all() else tape("Min", above, high)
+
+
+def _along_axis(tape: Tape, node: ops.Argmax | ops.ReduceMax, x: Operand) -> str:
+    axis = node.axis + 1
+    if isinstance(node, ops.Argmax):
+        result, dtype = tape("ArgMax", x, axis=axis, keepdims=0), "int64"
+    else:
+        result, dtype = tape.reduce("ReduceMax", x, axis), "float32"
+    return keeping_nan(tape, x, result, dtype, lambda sizes: tape.reduce("ReduceSum", sizes, axis))
+
+
+def _softmax(tape: Tape, node: ops.Softmax, x: Operand) -> str:
+    axis = node.axis + 1
+    if tape.opset >= 13 or axis == x.type.rank:
+        return tape("Softmax", x, axis=axis)
+    # Until then, Softmax spans all axes from the given one on.
+    powers = tape("Exp", tape("Sub", x, tape.reduce("ReduceMax", x, axis, keepdims=True)))
+    return tape("Div", powers, tape.reduce("ReduceSum", powers, axis, keepdims=True))
+
+
+def _transpose(tape: Tape, node: ops.Transpose, x: Operand) -> str:
+    if tape.for_barracuda and x.type.rank + 1 > _BARRACUDA_TRANSPOSE_AXES:
+        raise UnsupportedError(
+            f"Opset 9 is kept to what Unity's Barracuda imports, and the transpose {node.name!r} has "
+            f"{x.type.rank + 1} axes, where it takes {_BARRACUDA_TRANSPOSE_AXES}.",
+            "Pass --opset 10 or later for any other runtime.",
+        )
+    return tape("Transpose", x, perm=[0, *(axis + 1 for axis in node.axes)])
+
+
+def _broadcast(tape: Tape, node: ops.Broadcast, x: Operand) -> str:
+    shape: Input = integers(1, *node.shape)
+    if x.type.constant:
+        shape = tape.slice(tape("Shape", tape.first_input), 0, 0, 1)
+        shape = tape("Concat", shape, integers(*node.shape), axis=0) if node.shape else shape
+    return tape("Expand", x, shape)
+
+
+def _gather(tape: Tape, node: ops.Gather, x: Operand, indices: Operand) -> str:
+    if indices.type.constant:
+        return tape("Gather", x, indices, axis=node.axis + 1)
+    inside = is_index(tape, indices, x.type.shape[0])
+    rows = tape("Gather", x, tape("Where", inside, indices, np.array(0, np.int64)), axis=0)
+    per_row = tape.reshape(inside, (*indices.type.shape, *[1] * (x.type.rank - 1)))
+    return unless_faulty(tape, per_row, rows, "float32")
+
+
+def _one_hot(tape: Tape, node: ops.OneHot, indices: Operand) -> str:
+    rows = tape("OneHot", indices, integers(node.depth), np.array([0, 1], np.float32))
+    per_row = tape.reshape(is_index(tape, indices, node.depth), (*indices.type.shape, 1))
+    return unless_faulty(tape, per_row, rows, "float32")
+
+
+OPERATORS: dict[type[ops.Op], Callable[..., str]] = {
+    ops.Linear: _linear,
+    ops.Conv2d: _conv2d,
+    ops.MaxPool2d: _max_pool2d,
+    ops.AvgPool2d: lambda t, n, x: _on_last_axes(t, n, x, 3, lambda images: _average(t, n, images)),
+    ops.LayerNorm: _layer_norm,
+    ops.Matmul: _same("MatMul"),
+    ops.Relu: _same("Relu"),
+    ops.LeakyRelu: lambda t, n, x: t("LeakyRelu", x, alpha=float(n.slope)),
+    ops.Elu: lambda t, n, x: t("Elu", x, alpha=float(n.alpha)),
+    ops.Gelu: _gelu,
+    ops.Silu: lambda t, n, x: t("Mul", x, t("Sigmoid", x)),
+    ops.Mish: lambda t, n, x: t("Mul", x, t("Tanh", _softplus(t, n, x))),
+    ops.Softplus: _softplus,
+    ops.Tanh: _same("Tanh"),
+    ops.Sigmoid: _same("Sigmoid"),
+    ops.Exp: _same("Exp"),
+    ops.Log: _same("Log"),
+    ops.Sqrt: _same("Sqrt"),
+    ops.Erf: _same("Erf"),
+    ops.Abs: _same("Abs"),
+    ops.Floor: _same("Floor"),
+    ops.Sin: _same("Sin"),
+    ops.Cos: _same("Cos"),
+    ops.Cast: _cast,
+    ops.Add: _same("Add"),
+    ops.Sub: _same("Sub"),
+    ops.Mul: _same("Mul"),
+    ops.Div: _same("Div"),
+    ops.Pow: _same("Pow"),
+    ops.Maximum: _same("Max"),
+    ops.Minimum: _same("Min"),
+    ops.Less: _same("Less"),
+    ops.Equal: _equal,
+    ops.Clip: _clip,
+    ops.Where: _same("Where"),
+    ops.ReduceSum: lambda t, n, x: t.reduce("ReduceSum", x, n.axis + 1),
+    ops.ReduceMax: _along_axis,
+    ops.Argmax: _along_axis,
+    ops.Softmax: _softmax,
+    ops.Reshape: lambda t, n, x: t.reshape(x, n.shape),
+    ops.Transpose: _transpose,
+    ops.Slice: lambda t, n, x: t.slice(x, n.axis + 1, n.start, n.stop),
+    ops.Concat: lambda t, n, *parts: t("Concat", *parts, axis=n.axis + 1),
+    ops.Broadcast: _broadcast,
+    ops.Gather: _gather,
+    ops.OneHot: _one_hot,
+}

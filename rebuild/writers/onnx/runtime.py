@@ -1,0 +1,52 @@
+"""Runs an ONNX file in ONNX Runtime, with the optimisations that its users get by default."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+import onnxruntime
+from onnxruntime.capi import onnxruntime_pybind11_state as native
+
+from rebuild.graph.graph import Graph
+from rebuild.graph.ports import Array
+from rebuild.writers.checking import Runner
+from rebuild.writers.onnx.model import input_names, with_opset
+
+ERRORS: tuple[type[Exception], ...] = tuple(
+    kind for kind in vars(native).values() if isinstance(kind, type) and issubclass(kind, Exception)
+)
+"""ONNX Runtime's errors have no base class of their own."""
+
+_FATAL_ONLY = 4
+
+
+def session(model: bytes | str) -> Any:
+    """A session for a file's content or its path."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = 1
+    # With its fallback on, it prints a failure to stdout before it raises it.
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+
+
+def runner(graph: Graph, session: Any) -> Runner:
+    inputs, outputs = input_names(graph), [port.name for port in graph.outputs]
+
+    def run(feeds: Sequence[Array]) -> list[Array]:
+        return list(session.run(outputs, dict(zip(inputs, feeds, strict=True))))
+
+    return run
+
+
+@functools.cache
+def newest_opset() -> int:
+    """The newest that both packages know. ONNX Runtime trails `onnx`, and tells only by refusing a model."""
+    x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy")
+    probe = onnx.helper.make_graph([onnx.helper.make_node("Identity", ["x"], ["y"])], "probe", [x], [y])
+    for opset in range(onnx.defs.onnx_opset_version(), 15, -1):
+        with contextlib.suppress(*ERRORS):
+            session(with_opset(probe, opset).SerializeToString())
+            return opset
+    return 15

@@ -1,0 +1,140 @@
+"""Records ONNX nodes, and hides how their spelling changes from one opset to the next."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from rebuild.graph import ops
+from rebuild.graph.graph import Graph
+from rebuild.graph.ports import Array, Type
+from rebuild.writers.names import Namer
+
+BARRACUDA_OPSET = 9
+
+# For each operator, the opset from which these attributes are inputs, in this order.
+_MOVED_TO_INPUTS = {
+    "Slice": (10, ("starts", "ends", "axes")),
+    "Clip": (11, ("min", "max")),
+    "Pad": (11, ("pads",)),
+    "ReduceSum": (13, ("axes",)),
+    "ReduceMax": (18, ("axes",)),
+    "ReduceMean": (18, ("axes",)),
+}
+
+# With finite weights, these cannot turn pixels into NaN.
+_HARMLESS = (
+    ops.Linear | ops.Conv2d | ops.Pool | ops.Relu | ops.LeakyRelu | ops.Elu | ops.Gelu | ops.Silu | ops.Tanh
+    | ops.Add | ops.Sub | ops.Mul | ops.Cast | ops.Reshape | ops.Transpose | ops.Slice | ops.Concat
+)  # fmt: skip
+
+
+class Operand(NamedTuple):
+    name: str
+    type: Type
+    array: Array | None = None
+    """The content of a stored tensor."""
+    sound: bool = False
+    """Whether it is known to hold no NaN, nor an integer that stands for one."""
+
+
+Input = Operand | str | Array | float
+"""A string names a tensor that is on the tape. An array or a number is stored."""
+
+
+class Tape:
+    def __init__(self, graph: Graph, opset: int, input_names: Sequence[str]) -> None:
+        self.graph, self.opset = graph, opset
+        self.nodes: list[onnx.NodeProto] = []
+        self._names = Namer([*input_names, *(port.name for port in graph.outputs)])
+        self._stem = ""
+        self._stored: dict[str, Array] = {}
+        self._operands = {
+            port.value: Operand(name, port.type, sound=port.dtype != "float32")
+            for port, name in zip(graph.inputs, input_names, strict=True)
+        }
+        for name, tensor in graph.tensors.items():
+            finite = bool(np.isfinite(tensor).all())
+            self._operands[name] = Operand(self._store(tensor, name), graph.types[name], tensor, finite)
+
+    @property
+    def for_barracuda(self) -> bool:
+        return self.opset == BARRACUDA_OPSET
+
+    @property
+    def first_input(self) -> Operand:
+        return self._operands[self.graph.inputs[0].value]
+
+    def operands_of(self, name: str, kind: type[ops.Op]) -> list[Operand]:
+        """The operands of the node `name`, if it is of this kind."""
+        found = (node for node in self.graph.nodes if node.name == name and isinstance(node, kind))
+        return [self._operands[operand] for node in found for operand in node.inputs]
+
+    def record(self, node: ops.Op, spell: Callable[..., str]) -> None:
+        """Add one node of the graph. `spell` adds its operators, and names the last one's result."""
+        self._stem = node.name
+        operands = [self._operands[name] for name in node.inputs]
+        divisor = operands[1].array if isinstance(node, ops.Div) else None
+        harmless = isinstance(node, _HARMLESS) or (divisor is not None and bool(divisor.all()))
+        sound = harmless and all(operand.sound for operand in operands)
+        result = spell(self, node, *operands)
+        self._operands[node.name] = Operand(result, self.graph.types[node.name], sound=sound)
+
+    def __call__(self, operator: str, *inputs: Input, **attributes: Any) -> str:
+        """Add one operator, written as in opset 9, and give the name of its result."""
+        since, moved = _MOVED_TO_INPUTS.get(operator, (0, ()))
+        if self.opset >= since:
+            inputs += tuple(attributes.pop(name) for name in moved)
+        names = [self._name_of(input) for input in inputs]
+        result = self._names.fresh(self._stem)
+        self.nodes.append(helper.make_node(operator, names, [result], result, **attributes))
+        return result
+
+    def reshape(self, x: Input, shape: Sequence[int]) -> str:
+        """Rows of this shape, as many as there are."""
+        return self("Reshape", x, integers(-1, *shape))
+
+    def slice(self, x: Input, axis: int, start: int, stop: int) -> str:
+        return self("Slice", x, starts=integers(start), ends=integers(stop), axes=integers(axis))
+
+    def reduce(self, operator: str, x: Input, axis: int, keepdims: bool = False) -> str:
+        return self(operator, x, axes=integers(axis), keepdims=int(keepdims))
+
+    def cast(self, x: Input, to: str) -> str:
+        return self("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(to)))
+
+    def name_outputs(self) -> None:
+        """Give each result its public name: by renaming it, unless it has a public name already."""
+        private = {node.output[0] for node in self.nodes}
+        renamed: dict[str, str] = {}
+        for port in self.graph.outputs:
+            name = self._operands[port.value].name
+            if name in private and name not in renamed:
+                renamed[name] = port.name
+            else:
+                self.nodes.append(helper.make_node("Identity", [name], [port.name], port.name))
+        for node in self.nodes:
+            for names in (node.input, node.output):
+                names[:] = [renamed.get(name, name) for name in names]
+
+    def initializers(self) -> list[onnx.TensorProto]:
+        """Only those in use, since runtimes warn of any other."""
+        used = {name for node in self.nodes for name in node.input}
+        return [numpy_helper.from_array(array, name) for name, array in self._stored.items() if name in used]
+
+    def _name_of(self, input: Input) -> str:
+        if isinstance(input, Operand | str):
+            return input if isinstance(input, str) else input.name
+        array = input if isinstance(input, np.ndarray) else np.array(input, np.float32)
+        return self._store(array, f"{self._stem}_constant")
+
+    def _store(self, array: Array, wanted: str) -> str:
+        name = self._names.fresh(wanted)
+        self._stored[name] = array
+        return name
+
+
+def integers(*numbers: int) -> Array:
+    return np.array(numbers, np.int64)
