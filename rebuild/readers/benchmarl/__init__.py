@@ -1,2 +1,14 @@
-def read(source: object, options: object) -> None:
-    return None
+"""BenchMARL experiments, from a checkpoint and the config.pkl that belongs to it."""
+
+from rebuild.bundle import Bundle
+from rebuild.containers.source import Source
+from rebuild.readers.benchmarl import files
+from rebuild.readers.options import Options
+
+
+def read(source: Source, options: Options) -> Bundle | None:
+    if (saved := files.find(source)) is None:
+        return None
+    from rebuild.readers.benchmarl.experiment import read_experiment
+
+    return read_experiment(saved, options)

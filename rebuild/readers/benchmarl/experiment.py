@@ -1,0 +1,95 @@
+"""Works out a group's specs from a saved experiment, which records none."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rebuild.bundle import Bundle
+from rebuild.containers.records import expect
+from rebuild.errors import CheckpointError, GraphError, OptionError, UnsupportedError
+from rebuild.readers.benchmarl import bounds
+from rebuild.readers.benchmarl.buffer import Buffer
+from rebuild.readers.benchmarl.configs import SAME_RUN, read_configs
+from rebuild.readers.benchmarl.files import Saved
+from rebuild.readers.benchmarl.policy import Group, Specs
+from rebuild.readers.benchmarl.tasks import Task
+from rebuild.readers.options import Options
+from rebuild.readers.torchrl.flow import Observation
+from rebuild.readers.torchrl.modules import Key, shown
+
+_LIVE = "Restore the experiment and call `rebuild.extract(experiment)`, or pass --trust-code."
+
+
+def read_experiment(saved: Saved, options: Options) -> Bundle:
+    options.allow_only("a BenchMARL checkpoint", "outputs", "group", "agents", "action_low", "action_high")
+    configs = read_configs(saved.config)
+    name = choose_group(
+        [key[5:] for key in map(str, saved.checkpoint) if key.startswith("loss_")], options.group
+    )
+    group = Group(configs, name, expect(saved.checkpoint[f"loss_{name}"], dict, "a loss"))
+    task, stored = Task(configs.task), saved.checkpoint.get(f"buffer_{name}")
+    buffer = None if stored is None else Buffer(stored, name)
+    notes: tuple[str, ...] = saved.notes
+    if not task.suite:
+        notes += (
+            f"The environment transforms of the task {task.name!r} are code, and are not saved. If it has "
+            "any, the export takes the observation as it is after them.",
+        )
+
+    def attempt(observations: dict[Key, Observation]) -> Bundle:
+        specs = Specs(
+            observations,
+            "action_mask" in buffer if buffer else task.is_masked,
+            lambda shape, report: bounds.settle(shape, task, buffer, options, report),
+        )
+        return group.bundle(specs, options, notes)
+
+    candidates = _observations(group, task, buffer, options)
+    for observations in candidates:
+        try:
+            return attempt(observations)
+        except GraphError as error:
+            failure = error
+    entries = ", ".join(f"{shown(key)} of shape {list(entry.shape)}" for key, entry in candidates[0].items())
+    problem = f"The policy does not fit the observation {entries or 'of the buffer'}: {failure.problem}."
+    raise CheckpointError(
+        problem, SAME_RUN if task.suite else f"The task's observation_spec may differ. {_LIVE}"
+    )
+
+
+def choose_group(names: Sequence[str], wanted: str | None) -> str:
+    if wanted in names or (wanted is None and len(names) == 1):
+        return names[0] if wanted is None else wanted
+    if not names:
+        raise CheckpointError("The checkpoint has no group of agents.", "Copy or download the file again.")
+    problem = "has several groups of agents" if wanted is None else f"has no group {wanted!r}"
+    raise OptionError(f"The experiment {problem}.", f"Choose one with --group: {', '.join(names)}.")
+
+
+def _observations(
+    group: Group, task: Task, buffer: Buffer | None, options: Options
+) -> list[dict[Key, Observation]]:
+    """What the model may take. These differ in width, so at most one fits."""
+    if buffer is None and not task.is_flat:
+        raise UnsupportedError(
+            f"The checkpoint has no replay buffer, so the observation's keys and the action masks of the "
+            f"task {task.name!r} are unknown.",
+            f"{_LIVE} Or save with exclude_buffer_from_checkpoint=False.",
+        )
+    agents = _agents(buffer.agents if buffer else group.models[0].agents(), options.agents)
+    if buffer is None:
+        return [{(group.name, "observation"): Observation((agents, group.models[0].input_width()))}]
+    # A task may hide some of its environment's entries from the policy, as all of BenchMARL's own do.
+    everything = buffer.observations()
+    usual = {key: entry for key, entry in everything.items() if key[1] == "observation"}
+    return [everything] if len(usual) in (0, len(everything)) else [everything, usual]
+
+
+def _agents(recorded: int | None, given: Any) -> int:
+    if recorded is None and given is None:
+        raise OptionError(
+            "With shared weights and no replay buffer, the checkpoint does not record the number of agents.",
+            "Give it with --agents N.",
+        )
+    if recorded is not None and given not in (None, recorded):
+        raise OptionError(f"--agents is {given}, but the group has {recorded} agents.", "Leave it out.")
+    return int(given) if recorded is None else recorded

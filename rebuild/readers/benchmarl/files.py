@@ -1,0 +1,82 @@
+"""Finds an experiment's two files, from a checkpoint, a folder or a zip."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rebuild.containers import torch_files
+from rebuild.containers.archive import Archive, read_file
+from rebuild.containers.source import Source
+from rebuild.errors import CheckpointError, OptionError
+
+CONFIG = "config.pkl"
+_CHECKPOINT = re.compile(r"(?P<experiment>(?:.*/)??)(?:checkpoints/)?checkpoint_(?P<frames>\d{1,18})\.pt")
+
+
+@dataclass(frozen=True)
+class Saved:
+    checkpoint: dict[Any, Any]
+    config: bytes
+    notes: tuple[str, ...] = ()
+
+
+def find(source: Source) -> Saved | None:
+    path = source.path
+    if path.name == CONFIG and (path.parent / "checkpoints").is_dir():
+        return find(source.open(path.parent))
+    if (archive := source.archive) is None:
+        return None
+    if "data.pkl" not in archive:
+        return _in_folder(archive, path)
+    if not _is_checkpoint(archive):
+        return None
+    return Saved(
+        torch_files.load_archive(archive), _config_near(path.absolute().parent, path.resolve().parent)
+    )
+
+
+def _is_checkpoint(archive: Archive) -> bool:
+    # The first key's value. Looking for it spares every other torch file from being parsed twice.
+    head = archive.read_part("data.pkl", 0, 512)
+    return all(word in head for word in (b"state", b"total_frames", b"n_iters_performed"))
+
+
+def _config_near(*folders: Path) -> bytes:
+    for folder in folders:
+        for candidate in (folder / CONFIG, folder.parent / CONFIG):
+            if candidate.is_file():
+                return read_file(candidate)
+    raise CheckpointError(
+        f"This BenchMARL checkpoint has no {CONFIG}, beside it or one folder up, so its algorithm, model and "
+        "activations are unknown.",
+        f"Keep the experiment's folder whole. BenchMARL before 1.5 wrote no {CONFIG}: restore the experiment "
+        "there, and call `rebuild.extract(experiment)`.",
+    )
+
+
+def _in_folder(archive: Archive, path: Path) -> Saved | None:
+    experiments: dict[str, list[tuple[int, str]]] = {}
+    for match in filter(None, map(_CHECKPOINT.fullmatch, archive.names())):
+        experiments.setdefault(match["experiment"], []).append((int(match["frames"]), match[0]))
+    if not experiments:
+        if CONFIG in archive and b"benchmarl" in archive.read(CONFIG):
+            raise CheckpointError(
+                f"{archive.label} is a BenchMARL experiment with no checkpoints/checkpoint_<frames>.pt.",
+                "Checkpoints are off by default: set checkpoint_at_end=True. Give a renamed one by its path.",
+            )
+        return None
+    folder, checkpoints = next(iter(experiments.items()))
+    frames, name = max(checkpoints)
+    checkpoint = torch_files.load(archive.open(name), f"{name} in {archive.label}")
+    if not (isinstance(checkpoint, dict) and any(str(key).startswith("loss_") for key in checkpoint)):
+        return None
+    if len(experiments) > 1:
+        names = ", ".join(name.rstrip("/") or "." for name in experiments)
+        raise OptionError(f"{archive.label} holds several experiments: {names}.", "Give the folder of one.")
+    if folder + CONFIG in archive:
+        config = archive.read(folder + CONFIG)
+    else:
+        config = _config_near(*([path.resolve() / folder] if path.is_dir() else []))
+    latest = f"Of {len(checkpoints)} checkpoints, the latest was read: the one at {frames:,} frames."
+    return Saved(checkpoint, config, (latest,) if len(checkpoints) > 1 else ())

@@ -1,0 +1,162 @@
+"""BenchMARL's models as a policy uses them, which is never centralised."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from rebuild.containers.arrays import as_int
+from rebuild.containers.records import Record, describe, expect
+from rebuild.errors import CheckpointError, GraphError, UnsupportedError
+from rebuild.graph.values import Value, concat, stack
+from rebuild.readers.benchmarl import gnn
+from rebuild.readers.benchmarl.configs import SAME_RUN
+from rebuild.readers.benchmarl.weights import Network, Weights
+from rebuild.readers.report import TRUST_CODE
+from rebuild.readers.torchrl import recurrent
+from rebuild.readers.torchrl.flow import Flow
+from rebuild.readers.torchrl.modules import Key, kind_of, refuse, shown
+
+Inputs = Mapping[Key, Value]
+"""Each has the agents as its first axis."""
+
+_LISTED = ("gnns.", "local_deepsets.")
+# What the first layer's weight is called, for the models that can take one plain vector.
+_FIRST_WEIGHTS = (
+    "gru.params.grus.0.weight_ih", "lstm.params.lstms.0.weight_ih", "mlp.params.0.weight",
+    "mlp.params.0.weight_mu", "gnns.0.lin_root.weight", "gnns.0.lin_l.weight",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Model:
+    """One stage of a policy's model."""
+
+    config: Record
+    weights: Weights
+    is_shared: bool
+
+    def agents(self) -> int | None:
+        """How many agents have weights of their own."""
+        names = self.weights.names()
+        if self.is_shared or not names:
+            return None
+        if names[0].startswith(_LISTED):
+            return len({name.split(".")[1] for name in names})
+        return self.weights.tensors[self.weights.prefix + names[0]].shape[0]
+
+    def input_width(self) -> int:
+        for name in _FIRST_WEIGHTS:
+            if name in self.weights:
+                return self.weights.tensor(name).shape[-1]
+        raise CheckpointError(
+            "The policy's first layer is not one that takes this task's observation.", SAME_RUN
+        )
+
+    def network(self, prefix: str) -> Network:
+        return Network.mlp(self.config, prefix, self.weights.under("mlp.params"), not self.is_shared)
+
+
+def stages(config: Record, weights: Weights, is_shared: bool) -> list[Model]:
+    if kind_of(config.callee) == "benchmarl.SequenceModelConfig":
+        configs = [expect(part, Record, "a model's config") for part in config["model_configs"]]
+        found = [
+            Model(part, weights.under(f"models.module.{i}"), is_shared) for i, part in enumerate(configs)
+        ]
+    else:
+        found = [Model(config, weights, is_shared)]
+    for model in found:
+        if kind_of(model.config.callee) not in (*_MODELS, _GNN):
+            refuse(model.config.callee, "The model")
+        if kind_of(model.config.callee) == _GNN:
+            gnn.check_supported(model.config)
+    return found
+
+
+def forward(models: list[Model], observations: Inputs, flow: Flow) -> Value:
+    inputs = observations
+    for model in models:
+        if (kind := kind_of(model.config.callee)) == _GNN:
+            _require_ranks(inputs, 2)
+            y = gnn.forward(model.config, model.weights, model.is_shared, inputs, observations)
+        else:
+            y = _MODELS[kind](model, inputs, flow)
+        inputs = {("",): y}
+    return y
+
+
+def _require_ranks(inputs: Inputs, *ranks: int) -> None:
+    for key, x in inputs.items():
+        if x.rank not in ranks:
+            raise GraphError(f"the model cannot take {shown(key)} of shape {list(x.shape)}")
+
+
+def _of_rank(inputs: Inputs, rank: int) -> list[Value]:
+    return [x for x in inputs.values() if x.rank == rank]
+
+
+def _mlp(model: Model, inputs: Inputs, flow: Flow) -> Value:
+    _require_ranks(inputs, 1 + as_int(model.config.get("num_feature_dims", 1), "num_feature_dims"))
+    return model.network("")(concat([x.flatten(1) for x in inputs.values()]))
+
+
+def _cnn(model: Model, inputs: Inputs, flow: Flow) -> Value:
+    _require_ranks(inputs, 2, 4)
+    images = concat(_of_rank(inputs, 4)).transpose(0, 3, 1, 2)
+    features = Network.cnn(model.config, model.weights.under("cnn.params"), not model.is_shared)(images)
+    flow.report.built_in.append("images transposed to channels first, not scaled")
+    return model.network("mlp_")(concat([features.flatten(1), *_of_rank(inputs, 2)]))
+
+
+def _recurrent(name: str, model: Model, inputs: Inputs, flow: Flow) -> Value:
+    _require_ranks(inputs, 2)
+    x, config = concat(list(inputs.values())), model.config
+    depth = as_int(config["n_layers"], "n_layers")
+    for layer in range(depth):
+        weights = model.weights.under(f"{name}.params.{name}s.{layer}")
+        x = recurrent.cell(flow.builder, name == "lstm", x, weights.array, config["bias"])
+    if config["dropout"] and depth > 1:
+        flow.report.notes.append("BenchMARL leaves dropout on even when it evaluates. The export has none.")
+    return model.network("mlp_")(x)
+
+
+def _deep_sets(model: Model, inputs: Inputs, flow: Flow) -> Value:
+    _require_ranks(inputs, 2, 3)
+    sets, vectors = concat(_of_rank(inputs, 3)), _of_rank(inputs, 2)
+
+    def apply(index: int, sets: Value, vectors: list[Value]) -> Value:
+        local, joint = (
+            Network.mlp(
+                model.config, f"{name}_", model.weights.under(f"local_deepsets.{index}.{name}"), False
+            )
+            for name in ("local_nn", "global_nn")
+        )
+        return joint(concat([_pooled(local(sets, 0), model.config["aggr"]), *vectors]), 0)
+
+    if model.is_shared:
+        return apply(0, sets, vectors)
+    return stack([apply(i, sets.select(i), [x.select(i) for x in vectors]) for i in range(sets.shape[0])])
+
+
+def _pooled(members: Value, how: object) -> Value:
+    match how:
+        case "sum" | "add":
+            return members.sum(-2)
+        case "mean":
+            return members.mean(-2)
+        case "max":
+            return members.max(-2)
+        case "min":
+            return -(-members).max(-2)
+        case "mul":
+            return functools.reduce(Value.__mul__, (members.select(i, -2) for i in range(members.shape[-2])))
+    raise UnsupportedError(f"DeepSets with aggr={describe(how)} is not supported.", TRUST_CODE)
+
+
+_GNN = "benchmarl.GnnConfig"
+_MODELS: dict[str, Callable[[Model, Inputs, Flow], Value]] = {
+    "benchmarl.MlpConfig": _mlp,
+    "benchmarl.CnnConfig": _cnn,
+    "benchmarl.GruConfig": functools.partial(_recurrent, "gru"),
+    "benchmarl.LstmConfig": functools.partial(_recurrent, "lstm"),
+    "benchmarl.DeepsetsConfig": _deep_sets,
+}

@@ -1,0 +1,133 @@
+"""One group's policy: its model, and the action head that its algorithm puts on top."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rebuild.bundle import Bundle, Provenance
+from rebuild.containers.torch_files import as_tensor
+from rebuild.errors import CheckpointError, OptionError
+from rebuild.graph.ports import Array
+from rebuild.graph.values import Value
+from rebuild.readers.benchmarl import models
+from rebuild.readers.benchmarl.configs import SAME_RUN, Configs
+from rebuild.readers.benchmarl.weights import Weights
+from rebuild.readers.options import Options
+from rebuild.readers.report import Report
+from rebuild.readers.torchrl import heads, networks
+from rebuild.readers.torchrl.flow import Flow, Need, Observation
+from rebuild.readers.torchrl.heads import Bounds, Head
+from rebuild.readers.torchrl.modules import Key, kind_of, refuse
+
+
+class _Algorithm(NamedTuple):
+    name: str
+    policy: str
+    """Where its loss keeps the policy's weights."""
+    masked_score: float = -float("inf")
+
+
+_ACTOR = "actor_network_params."
+_ALGORITHMS = {
+    "benchmarl.MappoConfig": _Algorithm("MAPPO", _ACTOR),
+    "benchmarl.IppoConfig": _Algorithm("IPPO", _ACTOR),
+    "benchmarl.MasacConfig": _Algorithm("MASAC", _ACTOR, -18.0),
+    "benchmarl.IsacConfig": _Algorithm("ISAC", _ACTOR, -18.0),
+    "benchmarl.MaddpgConfig": _Algorithm("MADDPG", _ACTOR),
+    "benchmarl.IddpgConfig": _Algorithm("IDDPG", _ACTOR),
+    "benchmarl.QmixConfig": _Algorithm("QMIX", "local_value_network_params.", heads.LOWEST),
+    "benchmarl.VdnConfig": _Algorithm("VDN", "local_value_network_params.", heads.LOWEST),
+    "benchmarl.IqlConfig": _Algorithm("IQL", "value_network_params.", heads.LOWEST),
+}
+
+
+@dataclass(frozen=True)
+class Specs:
+    """What the environment tells of a group."""
+
+    observations: Mapping[Key, Observation]
+    """The raw entries, by whole keys such as `("agents", "observation")`, with the agents first."""
+    is_masked: bool
+    bounds: tuple[Array, Array] | Callable[[tuple[int, ...], Report], Bounds] | None = None
+    """The low and high of a continuous action, or what finds them for an action of some shape."""
+    transform: Callable[[Flow], None] | None = None
+    """Writes the environment's transforms into the flow."""
+    keys: tuple[Key, ...] | None = None
+    """What the model takes, in its order, where the transforms make that differ from `observations`."""
+
+
+class Group:
+    """A group's policy, from the inert configs and the inert state dict of the group's loss."""
+
+    def __init__(self, configs: Configs, name: str, loss: Mapping[str, Any]) -> None:
+        self.name, self._config = name, configs.algorithm_of(name)
+        self._algorithm = _ALGORITHMS.get(kind_of(self._config.callee)) or refuse(
+            self._config.callee, "The algorithm"
+        )
+        prefix = self._algorithm.policy
+        # `compile=True` wraps a model in one more module.
+        saved = {key.replace("._orig_mod.", "."): as_tensor(value) for key, value in loss.items()}
+        tensors = {key: tensor for key, tensor in saved.items() if tensor and key.startswith(prefix)}
+        if not tensors:
+            raise CheckpointError(
+                f"The checkpoint has no {self._algorithm.name} policy for {name!r}.", SAME_RUN
+            )
+        # A Gaussian head sits in one more sequence, which is all that tells it from a categorical one.
+        self._is_gaussian = next(iter(tensors)).startswith(f"{prefix}module.0.module.0.")
+        self._weights = Weights(tensors, prefix + "module.0." * (1 + self._is_gaussian))
+        is_shared = bool(configs.experiment["share_policy_params"])
+        self.models = models.stages(configs.model_of(name), self._weights, is_shared)
+
+    def bundle(self, specs: Specs, options: Options, notes: tuple[str, ...] = ()) -> Bundle:
+        flow = Flow(options, specs.observations, report=Report(notes=list(notes)))
+        if specs.transform:
+            specs.transform(flow)
+        entries = {key: flow.entry(key) for key in specs.keys or specs.observations}
+        flow.name_inputs(entries.values(), (self.name,))
+        inputs = {key: entry.get(Need()).cast("float32") for key, entry in entries.items()}
+        output = models.forward(self.models, inputs, flow)
+        self._weights.check_all_used()
+        if any(name.endswith(("running_mean", "weight_sigma")) for name in self._weights.tensors):
+            flow.report.notes.append(
+                "BenchMARL evaluates in training mode. Here, batch norm and noisy layers act as after eval()."
+            )
+        head = self._head(output, specs, flow)
+        further = options.further_outputs(head.further, f"This {self._algorithm.name} policy")
+        graph = flow.builder.finish(head.action, head.space, {name: get() for name, get in further.items()})
+        return flow.report.bundle(graph, Provenance("benchmarl", self._algorithm.name))
+
+    def _head(self, output: Value, specs: Specs, flow: Flow) -> Head:
+        report = flow.report
+        if self._algorithm.name.endswith("DDPG"):
+            bounds = _bounds(specs, output, report)
+            if self._config["use_tanh_mapping"]:
+                return heads.tanh_delta(output, bounds, report)
+            return Head(heads.clipped(output, bounds, report), bounds.box)
+        if not self._is_gaussian:
+            _refuse_bounds(flow.options, "a discrete action")
+            mask = flow.mask((self.name, "action_mask"), output.shape) if specs.is_masked else None
+            return heads.greedy(output, report, mask, self._algorithm.masked_score)
+        loc, raw_scale = output.chunk(2)
+        further = heads.gaussian_outputs(
+            loc, lambda: networks.scale_of(raw_scale, self._config["scale_mapping"])
+        )
+        if self._config["use_tanh_normal"]:
+            bounds = _bounds(specs, loc, report)
+            return Head(heads.squashed(loc, bounds, report), bounds.box, further)
+        _refuse_bounds(flow.options, "a policy with use_tanh_normal off, which never looks at them")
+        report.notes.append(
+            "With use_tanh_normal off, BenchMARL's action is not bounded, and neither is the export's. "
+            "VMAS clips it inside the environment."
+        )
+        return Head(loc, None, further)
+
+
+def _bounds(specs: Specs, action: Value, report: Report) -> Bounds:
+    if specs.bounds is None:
+        raise CheckpointError("The policy is continuous, and the group's action is not.", SAME_RUN)
+    return specs.bounds(action.shape, report) if callable(specs.bounds) else Bounds.of(*specs.bounds, action)
+
+
+def _refuse_bounds(options: Options, subject: str) -> None:
+    if options.action_low is not None or options.action_high is not None:
+        raise OptionError(f"--action-low and --action-high do not apply to {subject}.", "Leave them out.")

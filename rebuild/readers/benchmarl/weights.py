@@ -1,0 +1,143 @@
+"""A policy's tensors in a loss's state dict, and the torch modules that a config makes of them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from rebuild.containers.records import Global, Record, as_partial, describe, expect
+from rebuild.containers.torch_files import Tensor
+from rebuild.errors import CheckpointError, UnsupportedError
+from rebuild.graph.ports import Array
+from rebuild.graph.values import Value
+from rebuild.readers import torch_activations
+from rebuild.readers.benchmarl.configs import SAME_RUN
+from rebuild.readers.report import TRUST_CODE
+from rebuild.readers.torchrl import layers, networks
+from rebuild.readers.torchrl.modules import Module, integers, kind_of, refuse
+
+_LINEAR = Global("torch.nn.modules.linear", "Linear")
+_SEQUENTIAL = Global("torch.nn.modules.container", "Sequential")
+_CONV = Global("torch.nn.modules.conv", "Conv2d")
+_NORMS = (
+    "nn.LayerNorm", "nn.RMSNorm", "nn.GroupNorm", "nn.BatchNorm1d", "nn.BatchNorm2d", "nn.InstanceNorm2d",
+    "torchrl.BatchRenorm1d",
+)  # fmt: skip
+_AFFINE = ("weight", "bias")
+_TENSORS = {
+    **dict.fromkeys(("nn.Linear", "nn.Conv2d", "nn.PReLU"), _AFFINE),
+    **dict.fromkeys(_NORMS, (*_AFFINE, "running_mean", "running_var", "num_batches_tracked")),
+    "torchrl.NoisyLinear": tuple(f"{name}_{part}" for name in _AFFINE for part in ("mu", "sigma", "epsilon")),
+}
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The tensors under a prefix. It remembers which were asked for."""
+
+    tensors: Mapping[str, Tensor]
+    prefix: str = ""
+    used: set[str] = field(default_factory=set)
+
+    def under(self, name: object) -> "Weights":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def names(self) -> list[str]:
+        return [name.removeprefix(self.prefix) for name in self.tensors if name.startswith(self.prefix)]
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.tensors
+
+    def tensor(self, name: str) -> Tensor:
+        if name not in self:
+            raise CheckpointError(
+                f"The policy has no tensor {self.prefix + name}, which its config needs.", SAME_RUN
+            )
+        self.used.add(self.prefix + name)
+        return self.tensors[self.prefix + name]
+
+    def array(self, name: str) -> Array:
+        return self.tensor(name).read()
+
+    def check_all_used(self) -> None:
+        if unused := [name for name in self.tensors if name not in self.used]:
+            raise CheckpointError(
+                f"The policy has a tensor {unused[0]}, which its config does not explain.", SAME_RUN
+            )
+
+
+class Network:
+    """A `torch.nn.Sequential`, as TorchRL's MLP and ConvNet put one together."""
+
+    def __init__(self, weights: Weights, is_stacked: bool) -> None:
+        self._weights, self._is_stacked = weights, is_stacked
+        self._layers: dict[str, Module] = {}
+        self._tensors: dict[str, Tensor] = {}
+
+    @classmethod
+    def mlp(cls, config: Record, prefix: str, weights: Weights, is_stacked: bool) -> "Network":
+        """From the fields of `config` that start with `prefix`."""
+        net, layer = cls(weights, is_stacked), config.get(f"{prefix}layer_class", _LINEAR)
+        if kind_of(layer) not in layers.LINEAR:
+            refuse(layer, "The layer")
+        for depth, width in enumerate(_sizes(config[f"{prefix}num_cells"])):
+            net._add_weighted(Module(layer), width)
+            net._add_configured(config, f"{prefix}norm", depth)
+            net._add_configured(config, f"{prefix}activation", depth)
+        net._add_weighted(Module(layer), None)
+        return net
+
+    @classmethod
+    def cnn(cls, config: Record, weights: Weights, is_stacked: bool) -> "Network":
+        net = cls(weights, is_stacked)
+        for depth, width in enumerate(_sizes(config["cnn_num_cells"])):
+            stride, padding = (_at_depth(config[f"cnn_{name}"], depth) for name in ("strides", "paddings"))
+            net._add_weighted(
+                Module(_CONV, {"stride": stride, "padding": padding, "dilation": 1, "groups": 1}), width
+            )
+            net._add_configured(config, "cnn_activation", depth)
+            net._add_configured(config, "cnn_norm", depth)
+        return net
+
+    def __call__(self, x: Value, lead: int = 1) -> Value:
+        net = Module(_SEQUENTIAL, children=self._layers)
+        if self._is_stacked:
+            return networks.per_agent(net, self._tensors, x)
+        return networks.call(net.with_tensors(self._tensors), x, lead)
+
+    def _add(self, layer: Module) -> None:
+        index = str(len(self._layers))
+        self._layers[index] = layer
+        for name in (f"{index}.{name}" for name in _TENSORS.get(layer.kind, ())):
+            if name in self._weights:
+                self._tensors[name] = self._weights.tensor(name)
+
+    def _add_weighted(self, layer: Module, width: int | None) -> None:
+        name = f"{len(self._layers)}.{layers.weight_name(layer)}"
+        shape, rank = self._weights.tensor(name).shape, 4 if layer.cls == _CONV else 2
+        if len(shape) != rank + self._is_stacked or width not in (None, shape[-rank]):
+            problem = f"The tensor {self._weights.prefix}{name} has shape {list(shape)}, unlike its config."
+            raise CheckpointError(problem, SAME_RUN)
+        self._add(layer)
+
+    def _add_configured(self, config: Record, name: str, depth: int) -> None:
+        if (cls := config.get(f"{name}_class")) is None:
+            return
+        settings = expect(_at_depth(config.get(f"{name}_kwargs") or {}, depth), dict, f"{name}_kwargs")
+        if (partial := as_partial(cls)) and not partial.args:
+            cls, settings = partial.function, partial.keywords | settings
+        if torch_activations.is_activation(cls):
+            torch_activations.from_call(cls, (), settings)  # It refuses arguments that it does not know.
+        elif kind_of(cls) not in (*_NORMS, *layers.INERT, "nn.PReLU"):
+            refuse(cls, f"The {name}_class")
+        self._add(Module(cls, settings))
+
+
+def _sizes(saved: Any) -> Sequence[int]:
+    if not isinstance(saved, list | tuple | None):
+        raise UnsupportedError(f"A model's num_cells is {describe(saved)}, and not a list.", TRUST_CODE)
+    return integers(saved or [], "num_cells")
+
+
+def _at_depth(setting: Any, depth: int) -> Any:
+    """A setting that is one for all layers, or a list with one for each."""
+    return setting[depth] if isinstance(setting, list | tuple) else setting

@@ -1,0 +1,261 @@
+"""The layers of `torch.nn`, in evaluation mode.
+
+Each takes the module, its input and `lead`: how many of the input's first axes torch saw as part of the
+batch, as it does the agents inside a multi-agent network.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from rebuild.containers.records import describe
+from rebuild.errors import GraphError, UnsupportedError
+from rebuild.graph import activations, layers, ops
+from rebuild.graph.ports import Array
+from rebuild.graph.values import Value, apply, gather, matmul
+from rebuild.readers import torch_activations
+from rebuild.readers.report import TRUST_CODE
+from rebuild.readers.torchrl.modules import Module
+
+Layer = Callable[[Module, Value, int], Value]
+
+LINEAR = ("nn.Linear", "torchrl.NoisyLinear")
+INERT = (
+    "nn.Identity", "nn.Dropout", "nn.Dropout1d", "nn.Dropout2d", "nn.Dropout3d", "nn.AlphaDropout",
+    "nn.FeatureAlphaDropout", "torchrl.ConsistentDropout",
+)  # fmt: skip
+_PADDING_MODES: dict[str, Any] = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+
+
+def find(module: Module) -> Layer | None:
+    return _activation if torch_activations.is_activation(module.cls) else _LAYERS.get(module.kind)
+
+
+def sample_axis(module: Module, dim: int, rank: int, lead: int = 0) -> int:
+    """The axis of one sample that torch's `dim` is. A positive one counts from a single batch axis."""
+    axis = dim + rank if dim < 0 else dim - 1 + lead
+    if axis < lead:
+        problem = f"A {module.name} works along dim {dim}, which is the batch."
+        raise UnsupportedError(problem, "Count its dims from the end, or check --obs-shape.")
+    if axis >= rank:
+        raise GraphError(f"a {module.name} works along dim {dim}, but its input has only {rank} axes")
+    return axis
+
+
+def merged(x: Value, first: int, last: int) -> Value:
+    return x.reshape(*x.shape[:first], -1, *x.shape[last + 1 :])
+
+
+def weight_name(module: Module) -> str:
+    return "weight_mu" if module.kind == "torchrl.NoisyLinear" else "weight"
+
+
+def _refuse_setting(module: Module, setting: str) -> NoReturn:
+    problem = f"A {module.name} with {setting}={describe(module[setting])} is not supported."
+    raise UnsupportedError(problem, TRUST_CODE)
+
+
+def _activation(module: Module, x: Value, lead: int) -> Value:
+    settings = dict(module.settings)
+    if settings.get("dim") is not None:
+        settings["dim"] = sample_axis(module, module.integer("dim"), x.rank, lead) - x.rank
+    elif "dim" in settings and x.rank == lead + 1:
+        settings["dim"] = -1
+    return torch_activations.from_attributes(module.cls, settings)(x)
+
+
+def _linear(module: Module, x: Value, lead: int) -> Value:
+    weight = weight_name(module)
+    return layers.linear(x, module.array(weight), module.optional(weight.replace("weight", "bias")))
+
+
+def _embedding(module: Module, x: Value, lead: int) -> Value:
+    if module.get("max_norm") is not None:
+        _refuse_setting(module, "max_norm")
+    return gather(module.array("weight"), x)
+
+
+def _per_channel(array: Array, x: Value, axis: int) -> Array:
+    if array.size not in (1, x.shape[axis]):
+        raise GraphError(f"{array.size} channels do not fit axis {axis} of {x.type}")
+    return array.reshape(-1, *(1,) * (x.rank - axis - 1))
+
+
+def _prelu(module: Module, x: Value, lead: int) -> Value:
+    return activations.prelu(x, _per_channel(module.array("weight"), x, lead))
+
+
+def _glu(module: Module, x: Value, lead: int) -> Value:
+    value, gate = x.chunk(2, sample_axis(module, module.integer("dim"), x.rank, lead))
+    return value * activations.sigmoid(gate)
+
+
+def _flatten(module: Module, x: Value, lead: int) -> Value:
+    first, last = (sample_axis(module, module.integer(end), x.rank, lead) for end in ("start_dim", "end_dim"))
+    return merged(x, first, last)
+
+
+def _unflatten(module: Module, x: Value, lead: int) -> Value:
+    axis = sample_axis(module, module.integer("dim"), x.rank, lead)
+    return x.reshape(*x.shape[:axis], *module.integers("unflattened_size"), *x.shape[axis + 1 :])
+
+
+# Normalisation
+
+
+def _normalized_axes(module: Module, x: Value) -> Value:
+    """x, with the axes that are normalised together merged into the last."""
+    shape = module.integers("normalized_shape")
+    if x.shape[-len(shape) :] != shape:
+        raise GraphError(f"a {module.name} over {list(shape)} does not fit {x.type}")
+    return x.flatten(-len(shape))
+
+
+def _layer_norm(module: Module, x: Value, lead: int) -> Value:
+    weight, bias = (
+        None if (a := module.optional(name)) is None else a.ravel() for name in ("weight", "bias")
+    )
+    normal = layers.layer_norm(_normalized_axes(module, x), weight, bias, module.number("eps", 1e-5))
+    return normal.reshape(*x.shape)
+
+
+def _rms_norm(module: Module, x: Value, lead: int) -> Value:
+    flat, weight = _normalized_axes(module, x), module.optional("weight")
+    epsilon = 2.0**-23 if module.get("eps") is None else module.number("eps", 0)
+    normal = (flat / apply(ops.Sqrt, (flat * flat).mean(keepdims=True) + epsilon)).reshape(*x.shape)
+    return normal if weight is None else normal * weight
+
+
+def _in_groups(module: Module, x: Value, axis: int, groups: int) -> Value:
+    grouped = x.reshape(*x.shape[:axis], groups, -1)
+    y = layers.layer_norm(grouped, None, None, module.number("eps", 1e-5)).reshape(*x.shape)
+    if "weight" in module.tensors:
+        y = y * _per_channel(module.array("weight"), x, axis)
+    return y + _per_channel(module.array("bias"), x, axis) if "bias" in module.tensors else y
+
+
+def _group_norm(module: Module, x: Value, lead: int) -> Value:
+    return _in_groups(module, x, lead, module.integer("num_groups"))
+
+
+def _instance_norm(module: Module, x: Value, lead: int) -> Value:
+    if "running_mean" in module.tensors:
+        return _batch_norm(module, x, x.rank - 3)
+    return _in_groups(module, x, x.rank - 3, x.shape[-3])
+
+
+def _batch_norm(module: Module, x: Value, lead: int) -> Value:
+    if "running_mean" not in module.tensors:
+        problem = (
+            f"A {module.name} keeps no running statistics, so an action depends on the rest of its batch."
+        )
+        raise UnsupportedError(problem, "Train with track_running_stats=True, or with LayerNorm.")
+    mean, variance, weight, bias = (
+        _per_channel(module.array(name) if name in module.tensors else np.array(default), x, lead)
+        for name, default in (("running_mean", 0), ("running_var", 1), ("weight", 1), ("bias", 0))
+    )
+    return layers.batch_norm(x, mean, variance, weight, bias, module.number("eps", 1e-5))
+
+
+# Convolution and pooling
+
+
+def _conv(module: Module, x: Value, lead: int) -> Value:
+    """Conv2d, and Conv1d as a Conv2d over a single row."""
+    weight = module.array("weight")
+    axes = weight.ndim - 2
+    stride, dilation = ((1, *module.integers(name, axes))[-2:] for name in ("stride", "dilation"))
+    if axes == 1:
+        x, weight = x.reshape(*x.shape[:-1], 1, x.shape[-1]), weight[:, :, None]
+    if module["padding"] == "same":
+        total = [step * (size - 1) for step, size in zip(dilation, weight.shape[2:], strict=True)]
+        padding = (*(both // 2 for both in total), *(both - both // 2 for both in total))
+    else:
+        padding = (
+            (0, 0) if module["padding"] == "valid" else (0, *module.integers("padding", axes))[-2:]
+        ) * 2
+    if (mode := module.get("padding_mode", "zeros")) != "zeros":
+        for axis, sides in ((-2, padding[::2]), (-1, padding[1::2])):
+            if (max(sides) > x.shape[axis] and mode != "replicate") or max(sides) > 1 << 12:
+                raise GraphError(f"a padding of {max(sides)} is too large for {x.type}")
+            x = gather(x, np.pad(np.arange(x.shape[axis]), sides, _PADDING_MODES[mode]), axis)
+        padding = (0, 0, 0, 0)
+    bias, groups = module.optional("bias"), module.integer("groups")
+    y = layers.conv2d(x, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups)
+    return y.flatten(-2) if axes == 1 else y
+
+
+def _max_pool(module: Module, x: Value, lead: int) -> Value:
+    if module.integers("dilation", 2) != (1, 1):
+        _refuse_setting(module, "dilation")
+    if module["return_indices"]:
+        _refuse_setting(module, "return_indices")
+    kernel, stride, before = (module.integers(name, 2) for name in ("kernel_size", "stride", "padding"))
+    after = list(before)
+    if module["ceil_mode"]:
+        for side, (size, span, step, pad) in enumerate(
+            zip(x.shape[-2:], kernel, stride, before, strict=True)
+        ):
+            # One more window, unless it would start in the padding.
+            last = min(math.ceil((size + 2 * pad - span) / step), (size + pad - 1) // step)
+            after[side] = max(pad, last * step + span - size - pad)
+    return apply(ops.MaxPool2d, x, kernel=kernel, stride=stride, padding=(*before, *after))
+
+
+def _avg_pool(module: Module, x: Value, lead: int) -> Value:
+    kernel, stride, padding = (module.integers(name, 2) for name in ("kernel_size", "stride", "padding"))
+    for setting in ("ceil_mode", "divisor_override"):
+        if module.get(setting):
+            _refuse_setting(module, setting)
+    if any(padding) and not module["count_include_pad"]:
+        _refuse_setting(module, "count_include_pad")
+    return apply(ops.AvgPool2d, x, kernel=kernel, stride=stride, padding=padding * 2)
+
+
+def _adaptive_pool(module: Module, x: Value, lead: int) -> Value:
+    if module.get("return_indices"):
+        _refuse_setting(module, "return_indices")
+    wanted = (
+        module["output_size"]
+        if isinstance(module["output_size"], tuple | list)
+        else [module["output_size"]] * 2
+    )
+    sizes = [(size, size if out is None else out) for size, out in zip(x.shape[-2:], wanted, strict=True)]
+    is_max = module.kind == "nn.AdaptiveMaxPool2d"
+    if all(size % out == 0 for size, out in sizes):
+        kernel = tuple(size // out for size, out in sizes)
+        return apply(ops.MaxPool2d if is_max else ops.AvgPool2d, x, kernel=kernel, stride=kernel)
+    if is_max or any(size * out > 1 << 22 for size, out in sizes):
+        _refuse_setting(module, "output_size")
+    rows, columns = (_window_means(size, out) for size, out in sizes)
+    return layers.linear(matmul(rows, x), columns)
+
+
+def _window_means(size: int, out: int) -> Array:
+    """The [out, size] matrix that averages over each of torch's adaptive windows."""
+    window, position = np.arange(out)[:, None], np.arange(size)
+    inside = (position >= window * size // out) & (position < -(-(window + 1) * size // out))
+    means: Array = inside / inside.sum(1, keepdims=True)
+    return means
+
+
+_LAYERS: dict[str, Layer] = {
+    **dict.fromkeys(INERT, lambda module, x, lead: x),
+    **dict.fromkeys(LINEAR, _linear),
+    **dict.fromkeys(("nn.BatchNorm1d", "nn.BatchNorm2d", "torchrl.BatchRenorm1d"), _batch_norm),
+    **dict.fromkeys(("nn.Conv1d", "nn.Conv2d"), _conv),
+    **dict.fromkeys(("nn.AdaptiveAvgPool2d", "nn.AdaptiveMaxPool2d"), _adaptive_pool),
+    "nn.Embedding": _embedding,
+    "nn.PReLU": _prelu,
+    "nn.GLU": _glu,
+    "nn.Flatten": _flatten,
+    "nn.Unflatten": _unflatten,
+    "nn.LayerNorm": _layer_norm,
+    "nn.RMSNorm": _rms_norm,
+    "nn.GroupNorm": _group_norm,
+    "nn.InstanceNorm2d": _instance_norm,
+    "nn.MaxPool2d": _max_pool,
+    "nn.AvgPool2d": _avg_pool,
+}

@@ -1,0 +1,193 @@
+"""A saved `torch.nn.Module` as a tree of classes, settings and tensors."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn
+
+from rebuild import limits
+from rebuild.containers.arrays import as_array, as_float, as_int
+from rebuild.containers.records import UNEXPECTED, Global, Record, class_name, describe, expect, is_call
+from rebuild.containers.torch_files import Tensor, as_tensor
+from rebuild.errors import CheckpointError, UnsupportedError
+from rebuild.graph.ports import Array
+from rebuild.readers.report import TRUST_CODE, refuse_custom
+
+Key = tuple[str, ...]
+"""The key of a tensordict's entry. A plain one has one part."""
+
+# Classes move between a package's modules from one release to the next, so only the package counts.
+_FAMILIES = {
+    "torch.nn.modules.": "nn",
+    "torch.distributions.": "distributions",
+    "torch._dynamo.eval_frame.": "dynamo",
+    "torchrl.": "torchrl",
+    "tensordict.": "tensordict",
+    "benchmarl.": "benchmarl",
+    "torch_geometric.nn.conv.": "geometric",
+}
+
+
+def kind_of(cls: Any) -> str:
+    """A library's class or function as `nn.Linear`, `torchrl.MLP` and so on. Empty for anything else."""
+    if isinstance(cls, Global):
+        for prefix, family in _FAMILIES.items():
+            if f"{cls.module}.".startswith(prefix):
+                return f"{family}.{cls.name}"
+    return ""
+
+
+def refuse(cls: Any, role: str) -> NoReturn:
+    """Stop at a class that has no rule here. `role` is "The module" or the like."""
+    name = (class_name(cls) if isinstance(cls, Record) else "") or describe(cls)
+    if not kind_of(cls):
+        refuse_custom(f"{role} {name}")
+    raise UnsupportedError(f"{role} {name} is not supported.", TRUST_CODE)
+
+
+@dataclass(frozen=True, eq=False)
+class Module:
+    cls: Any
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)
+    """Its own parameters and buffers."""
+    children: Mapping[str, Module] = field(default_factory=dict)
+    agent: int | None = None
+    """Set where each tensor stacks the weights of several agents, of which one is meant."""
+
+    @property
+    def kind(self) -> str:
+        return kind_of(self.cls)
+
+    @property
+    def name(self) -> str:
+        return self.cls.name if isinstance(self.cls, Global) else describe(self.cls)
+
+    def __getitem__(self, setting: str) -> Any:
+        if setting not in self.settings:
+            raise CheckpointError(f"The saved {self.name} has no {setting!r}.", UNEXPECTED)
+        return self.settings[setting]
+
+    def get(self, setting: str, default: Any = None) -> Any:
+        return self.settings.get(setting, default)
+
+    def integer(self, setting: str) -> int:
+        return as_int(self[setting], f"{setting} of {self.name}")
+
+    def integers(self, setting: str, repeat: int = 1) -> tuple[int, ...]:
+        """A setting that is a sequence of integers, or one integer that stands for `repeat` of them."""
+        return integers(self[setting], f"{setting} of {self.name}", repeat)
+
+    def number(self, setting: str, default: float) -> float:
+        return as_float(self.get(setting, default), f"{setting} of {self.name}")
+
+    def child(self, name: str) -> Module:
+        if name not in self.children:
+            raise CheckpointError(f"The saved {self.name} has no {name!r}.", UNEXPECTED)
+        return self.children[name]
+
+    def array(self, name: str) -> Array:
+        if name not in self.tensors:
+            advice = "If it is lazy or was never initialised, run the policy once before you save it."
+            raise CheckpointError(f"The saved {self.name} has no data for {name!r}.", advice)
+        array = self.tensors[name].read()
+        return array if self.agent is None else array[self.agent, ...]
+
+    def optional(self, name: str) -> Array | None:
+        return self.array(name) if name in self.tensors else None
+
+    def keys(self, *settings: str) -> list[Key]:
+        """The keys in the first of these settings that is there, as their names differ between releases."""
+        setting = next((name for name in settings if name in self.settings), settings[0])
+        return [as_key(key) for key in self[setting]]
+
+    @property
+    def in_keys(self) -> list[Key]:
+        return self.keys("_in_keys", "in_keys")
+
+    @property
+    def out_keys(self) -> list[Key]:
+        return self.keys("_out_keys_apparent", "_out_keys", "out_keys")
+
+    @property
+    def all_out_keys(self) -> list[Key]:
+        """With those that `select_out_keys` hides."""
+        return self.keys("_out_keys", "out_keys")
+
+    def hooks(self) -> list[Any]:
+        """The forward hooks. Whatever else can change a call to a module is refused here."""
+        if "forward" in self.settings:
+            refuse_custom(f"The replaced forward method of a {self.name}")
+        if self.name.startswith("Lazy") and self.kind:
+            problem = f"The policy holds a {self.name} that never ran, and so has no weights."
+            raise CheckpointError(problem, "Run the policy once before you save it.")
+        for hook in self.get("_forward_pre_hooks", {}).values():
+            refuse_custom(f"The hook {describe(hook)} on a {self.name}")
+        return list(self.get("_forward_hooks", {}).values())
+
+    def walk(self) -> Iterator[Module]:
+        yield self
+        for child in self.children.values():
+            yield from child.walk()
+
+    def with_tensors(self, tensors: Mapping[str, Tensor], agent: int | None = None) -> Module:
+        """The same tree with other tensors, named as in a state dict."""
+        nested: dict[str, dict[str, Tensor]] = {}
+        for name, tensor in tensors.items():
+            owner, _, rest = name.partition(".")
+            nested.setdefault(owner if rest else "", {})[rest or name] = tensor
+        children = {
+            name: child.with_tensors(nested.get(name, {}), agent) for name, child in self.children.items()
+        }
+        return replace(self, tensors=nested.get("", {}), children=children, agent=agent)
+
+
+def is_module(saved: Any) -> bool:
+    return isinstance(saved, Record) and "_modules" in saved.attributes and "_parameters" in saved.attributes
+
+
+def read_module(saved: Any) -> Module:
+    """The tree of a pickled module."""
+    count = itertools.count()
+
+    def read(record: Any, depth: int) -> Module:
+        if depth > limits.NESTING or next(count) > limits.NODES:
+            limit = f"{limits.NODES:,} modules or {limits.NESTING} levels"
+            raise CheckpointError(f"The saved module is past the limit of {limit}.")
+        settings = expect(record, Record, "a module").attributes
+        held = {**settings.get("_parameters", {}), **settings.get("_buffers", {})}
+        tensors = {name: tensor for name, value in held.items() if (tensor := as_tensor(value))}
+        # These two are kept out of `_modules`, always or in some releases.
+        hidden = {name: settings.get(name) for name in ("_det_part", "_empty_net")}
+        inner = {**hidden, **settings.get("_modules", {})}
+        children = {name: read(child, depth + 1) for name, child in inner.items() if child is not None}
+        if kind_of(record.callee) == "dynamo.OptimizedModule":  # What torch.compile wraps a module in.
+            return children["_orig_mod"]
+        return Module(record.callee, settings, tensors, children)
+
+    return read(saved, 0)
+
+
+def as_key(saved: Any) -> Key:
+    parts = saved if isinstance(saved, tuple) else (saved,)
+    if not (0 < len(parts) <= limits.NESTING and all(isinstance(part, str) for part in parts)):
+        raise CheckpointError(f"{describe(saved)} is not the key of a tensordict.", UNEXPECTED)
+    return parts
+
+
+def shown(key: Key) -> str:
+    """A key as its user wrote it."""
+    return repr(key[0] if len(key) == 1 else key)
+
+
+def numbers(saved: Any, what: str) -> Array:
+    """A tensor, an array or a number."""
+    tensor = as_tensor(saved)
+    return as_array(saved, what) if tensor is None else tensor.read()
+
+
+def integers(saved: Any, what: str, repeat: int = 1) -> tuple[int, ...]:
+    array = numbers(saved.args[0] if is_call(saved, "torch", "Size") else saved, what)
+    return tuple(as_int(x, what) for x in array.ravel().tolist()) * (repeat if array.size == 1 else 1)

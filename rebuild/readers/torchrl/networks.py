@@ -1,0 +1,277 @@
+"""Modules that take tensors: containers, TorchRL's models, and what splits an output into loc and scale."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rebuild import limits
+from rebuild.containers.records import UNEXPECTED, Global, Record, describe, expect, is_call
+from rebuild.containers.torch_files import Tensor, as_tensor
+from rebuild.errors import CheckpointError, GraphError
+from rebuild.graph import activations, ops
+from rebuild.graph.values import Value, apply, concat, constant, elementwise, stack, where
+from rebuild.readers import torch_activations
+from rebuild.readers.report import refuse_custom
+from rebuild.readers.torchrl import layers
+from rebuild.readers.torchrl.flow import Need
+from rebuild.readers.torchrl.modules import Module, refuse
+
+Values = Sequence[Value]
+
+MULTI_AGENT = ("torchrl.MultiAgentMLP", "torchrl.MultiAgentConvNet")
+_SEQUENTIAL = ("nn.Sequential", "torchrl.MLP", "torchrl.ConvNet")
+# The child that a model gives its input to.
+_FIRST_CHILD = {
+    "torchrl.DuelingMlpDQNet": "features",
+    "torchrl.DuelingCnnDQNet": "features",
+    "torchrl.DdpgMlpActor": "mlp",
+    "torchrl.DdpgCnnActor": "convnet",
+    "torchrl.NormalParamWrapper": "operator",
+    "tensordict.NormalParamWrapper": "operator",
+}
+_KEEP_SHAPE = (
+    *layers.INERT, "nn.PReLU", "nn.LayerNorm", "nn.RMSNorm", "nn.GroupNorm", "nn.BatchNorm1d",
+    "nn.BatchNorm2d", "nn.InstanceNorm2d", "torchrl.BatchRenorm1d",
+)  # fmt: skip
+
+
+def forward(module: Module, inputs: Values, lead: int = 0) -> Values:
+    """The results of `module(*inputs)`. See `layers` for `lead`."""
+    layer = layers.find(module)
+    if layer is None and module.kind not in _NETWORKS:
+        refuse(module.cls, "The module")
+    for hook in module.hooks():
+        refuse_custom(f"The hook {describe(hook)} on a {module.name}")
+    if layer is None:
+        return _NETWORKS[module.kind](module, inputs, lead)
+    return [layer(module, _one(inputs), lead)]
+
+
+def call(module: Module, x: Value, lead: int = 0) -> Value:
+    return _one(forward(module, [x], lead))
+
+
+def per_agent(net: Module, tensors: Mapping[str, Tensor], x: Value) -> Value:
+    """`net` on each agent's part of x, with its part of `tensors`. Agents are the first axis of both."""
+    agents = x.shape[0]
+    if any(tensor.shape[:1] != (agents,) for tensor in tensors.values()):
+        raise GraphError(f"the weights are not those of {agents} agents")
+    stacked = net.with_tensors(tensors)
+    if x.rank == 2 and all(part.kind in layers.LINEAR for part in stacked.walk() if part.tensors):
+        return call(stacked, x, 1)
+    if agents * sum(1 for _ in net.walk()) > limits.NODES:
+        raise GraphError(f"{agents} networks make more than {limits.NODES:,} nodes, which is the limit")
+    return stack([call(net.with_tensors(tensors, agent), x.select(agent)) for agent in range(agents)])
+
+
+def need_of(module: Module, after: Need) -> Need:
+    """What the first layers tell of a module's input. `after` is what is known of its output."""
+    for layer in _in_order(module):
+        if layer.kind in MULTI_AGENT:
+            inner, agents = need_of(_template(layer), Need()), layer.integer("n_agents")
+            width = inner.width // agents if inner.width and _is_centralized(layer) else inner.width
+            return replace(inner, width=width, agents=agents)
+        if layer.kind in layers.LINEAR:
+            weight = layer.tensors.get(layers.weight_name(layer))
+            return Need(width=weight.shape[-1] if weight else None)
+        if layer.kind in ("nn.Conv2d", "nn.MaxPool2d", "nn.AvgPool2d", "nn.AdaptiveAvgPool2d"):
+            return Need(layout="chw")
+        if layer.kind == "nn.Embedding":
+            return Need(dtype="int64")
+        if not (layer.kind in _KEEP_SHAPE or torch_activations.is_activation(layer.cls)):
+            return Need()
+    return after
+
+
+def check_known(module: Module) -> None:
+    """Refuse an unknown first layer now, rather than ask for a shape that would not help."""
+    for layer in _in_order(module):
+        if layers.find(layer) is None and layer.kind not in _NETWORKS:
+            layer.hooks()
+            refuse(layer.cls, "The module")
+
+
+def overwrites_input(module: Module) -> bool:
+    """Whether it starts with an in-place activation, which other readers of its input then see too."""
+    passing = (*layers.INERT, "nn.Flatten", "nn.Unflatten", "torchrl.SquashDims")
+    first = next((layer for layer in _in_order(module) if layer.kind not in passing), None)
+    return first is not None and first.get("inplace") is True
+
+
+def scale_of(raw: Value, mapping: Any, least: float = 1e-4) -> Value:
+    """A Gaussian's deviation. `mapping` is a name, as TorchRL takes it, or what it made of one."""
+    if isinstance(mapping, Module) and mapping.kind == "tensordict.biased_softplus":
+        scale = activations.softplus(raw + mapping.number("bias", 0)) + mapping.number("min_val", 0)
+    elif (name := _mapping_name(mapping)).startswith("biased_softplus"):
+        given = [float(part) for part in name.split("_")[2:]]
+        at_zero, floor = (*given, *(1.0, 0.01)[len(given) :])
+        scale = activations.softplus(raw + float(np.log(np.expm1(at_zero - floor)))) + floor
+    elif name in _SCALE_MAPPINGS:
+        scale = _SCALE_MAPPINGS[name](raw)
+    else:
+        refuse_custom(
+            f"The scale mapping {mapping.name if isinstance(mapping, Module) else describe(mapping)}"
+        )
+    return scale.clip(least, np.inf)
+
+
+def _mapping_name(mapping: Any) -> str:
+    if isinstance(mapping, Record) and str(mapping.callee).endswith(".getattr"):  # How torch.exp is pickled.
+        mapping = Global("torch", mapping.args[1]) if str(mapping.args[0]).startswith("torch.") else None
+    if isinstance(mapping, Global) and mapping.module.split(".")[0] in ("torch", "tensordict", "torchrl"):
+        return mapping.name
+    return mapping if isinstance(mapping, str) else ""
+
+
+def _expln(x: Value) -> Value:
+    above = apply(ops.Log, activations.relu(x) + 1.0) + 1.0
+    return where(elementwise(ops.Less, 0.0, x), above, apply(ops.Exp, x))
+
+
+_SCALE_MAPPINGS: dict[str, activations.Activation] = {
+    "softplus": activations.softplus,
+    "exp": lambda x: apply(ops.Exp, x),
+    "relu": activations.relu,
+    "expln": _expln,
+    "none": activations.identity,
+    "_identity": activations.identity,
+}
+
+
+def _one(values: Values) -> Value:
+    if len(values) != 1:
+        raise GraphError(f"a layer that takes one tensor is given {len(values)}")
+    return values[0]
+
+
+def _in_order(module: Module) -> Iterator[Module]:
+    """The layers that an input goes through, as far as they form a chain."""
+    if module.kind in _SEQUENTIAL:
+        for child in module.children.values():
+            yield from _in_order(child)
+    elif module.kind in _FIRST_CHILD:
+        yield from _in_order(module.child(_FIRST_CHILD[module.kind]))
+    else:
+        yield module
+
+
+def _sequential(module: Module, inputs: Values, lead: int) -> Values:
+    for child in module.children.values():
+        inputs = forward(child, [_one(inputs)], lead)
+    return inputs
+
+
+def _mlp(module: Module, inputs: Values, lead: int) -> Values:
+    y = _one(_sequential(module, [concat(inputs)], lead))
+    if module.get("out_features") is None:
+        return [y]
+    return [y.reshape(*y.shape[:-1], *module.integers("out_features"))]
+
+
+def _conv_net(module: Module, inputs: Values, lead: int) -> Values:
+    return _sequential(module, inputs, max(_one(inputs).rank - 3, 0))
+
+
+def _dueling(module: Module, inputs: Values, lead: int) -> Values:
+    features = call(module.child("features"), _one(inputs), lead)
+    advantage, value = (call(module.child(name), features, lead) for name in ("advantage", "value"))
+    return [value + advantage - advantage.mean(keepdims=True)]
+
+
+def _ddpg_cnn(module: Module, inputs: Values, lead: int) -> Values:
+    hidden = call(module.child("convnet"), _one(inputs), lead)
+    return [call(module.child("mlp"), hidden, lead), hidden]
+
+
+def _squash(module: Module, inputs: Values, lead: int) -> Values:
+    x = _one(inputs)
+    return [x.flatten(layers.sample_axis(module, -module.integer("ndims_in"), x.rank, lead))]
+
+
+def _squeeze(module: Module, inputs: Values, lead: int) -> Values:
+    x = _one(inputs)
+    for dim in module.integers("dims"):
+        axis = layers.sample_axis(module, dim, x.rank, lead)
+        x = x.reshape(*x.shape[:axis], *x.shape[axis + 1 :])
+    return [x]
+
+
+def _scale(module: Module, raw: Value) -> Value:
+    mapping = module.children.get("scale_mapping") or module["scale_mapping"]
+    return scale_of(raw, mapping, module.number("scale_lb", 1e-4))
+
+
+def _split_normal(module: Module, inputs: Values, lead: int) -> Values:
+    joined, *others = (
+        forward(module.child("operator"), inputs, lead) if "operator" in module.children else inputs
+    )
+    loc, raw = joined.chunk(2)
+    return [loc, _scale(module, raw), *others]
+
+
+def _add_scale(module: Module, inputs: Values, lead: int) -> Values:
+    loc, *others = inputs
+    raw = constant(module.array("state_independent_scale")).broadcast(*loc.shape)
+    return [loc, _scale(module, raw), *others]
+
+
+def _multi_agent(module: Module, inputs: Values, lead: int) -> Values:
+    x, agents = concat(inputs), module.integer("n_agents")
+    rank = 4 if module.kind == "torchrl.MultiAgentConvNet" else 2
+    if x.rank != rank or x.shape[0] != agents:
+        raise GraphError(f"a {module.name} takes {rank} axes, the first for {agents} agents, not {x.type}")
+    if centralized := _is_centralized(module):
+        x = layers.merged(x, 0, 1)
+    net, tensors = module.child("_empty_net"), _shared_tensors(module)
+    if not module["share_params"]:
+        return [per_agent(net, tensors, x.broadcast(agents, *x.shape) if centralized else x)]
+    y = call(net.with_tensors(tensors), x, 0 if centralized else 1)
+    return [y.broadcast(agents, *y.shape) if centralized else y]
+
+
+def _is_centralized(module: Module) -> bool:
+    return bool(module["centralised" if "centralised" in module.settings else "centralized"])
+
+
+def _template(module: Module) -> Module:
+    return module.child("_empty_net").with_tensors(_shared_tensors(module))
+
+
+def _shared_tensors(module: Module) -> dict[str, Tensor]:
+    """The weights of a multi-agent network, which it keeps in a tensordict beside a net that has none."""
+    saved = module.children["params"]["_param_td"] if "params" in module.children else module["params"]
+    found: dict[str, Tensor] = {}
+    pending = [("", saved)]
+    for _ in range(limits.NODES):
+        if not pending:
+            return found
+        prefix, tensordict = pending.pop()
+        is_reduced = is_call(tensordict, "tensordict._reductions", "_make_td")
+        state = tensordict.args[1] if is_reduced else expect(tensordict, Record, "a tensordict").attributes
+        for name, entry in state["_tensordict"].items():
+            if tensor := as_tensor(entry):
+                found[prefix + name] = tensor
+            elif str(entry.callee).startswith("tensordict.") and len(prefix) < 1000:
+                pending.append((f"{prefix}{name}.", entry))
+    raise CheckpointError(f"A {module.name} is past the limit of {limits.NODES:,} layers.", UNEXPECTED)
+
+
+_NETWORKS: dict[str, Callable[[Module, Values, int], Values]] = {
+    "nn.Sequential": _sequential,
+    "torchrl.MLP": _mlp,
+    "torchrl.ConvNet": _conv_net,
+    "torchrl.DuelingMlpDQNet": _dueling,
+    "torchrl.DuelingCnnDQNet": _dueling,
+    "torchrl.DdpgMlpActor": lambda module, inputs, lead: forward(module.child("mlp"), inputs, lead),
+    "torchrl.DdpgCnnActor": _ddpg_cnn,
+    "torchrl.SquashDims": _squash,
+    "torchrl.SqueezeLayer": _squeeze,
+    "torchrl.Squeeze2dLayer": _squeeze,
+    "torchrl.NormalParamWrapper": _split_normal,
+    "tensordict.NormalParamWrapper": _split_normal,
+    "tensordict.NormalParamExtractor": _split_normal,
+    "tensordict.AddStateIndependentNormalScale": _add_scale,
+    **dict.fromkeys(MULTI_AGENT, _multi_agent),
+}

@@ -1,0 +1,128 @@
+"""A whole TorchRL policy: finds its action, and builds the graph that computes it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from rebuild.bundle import Bundle, Provenance
+from rebuild.containers.records import Global
+from rebuild.errors import GraphError, OptionError, UnsupportedError
+from rebuild.graph.graph import Graph
+from rebuild.graph.values import Value
+from rebuild.readers.options import Options
+from rebuild.readers.torchrl import layers
+from rebuild.readers.torchrl.flow import Flow, Need, Observation
+from rebuild.readers.torchrl.modules import Key, Module, read_module, shown
+from rebuild.readers.torchrl.steps import Steps, takes_tensordict
+
+_NOT_ACTIONS = ("loc", "scale", "logits", "probs", "action_value", "state_value", "state_action_value")
+_WRAPPER = Global("tensordict.nn.common", "TensorDictModule")
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What a live environment knows, and a file does not."""
+
+    observations: Mapping[Key, Observation] = field(default_factory=dict)
+    """The raw observation, as it is before `transform`."""
+    transform: Callable[[Flow], None] | None = None
+    """Writes the environment's transforms into the flow, with `flow.map` or `flow.write`. Without it, a
+    note says that they are left out."""
+
+
+def read_policy(saved: Any, options: Options, environment: Environment | None = None) -> Bundle:
+    """The policy in the inert tree of a module that `torch.save` wrote."""
+    options.allow_only("a TorchRL policy", "outputs", "obs_shape", "agents", "group", "channels_last")
+    module, environment = read_module(saved), environment or Environment()
+    flow = Flow(options, environment.observations)
+    if environment.transform is None:
+        flow.report.notes.append(
+            "A TorchRL policy does not record its environment's transforms, such as ObservationNorm, "
+            "VecNorm, ToTensorImage and CatFrames. The export takes the observation as it is after them, and "
+            "gives the action as it is before their inverses."
+        )
+    else:
+        environment.transform(flow)
+    steps = Steps(flow)
+    steps.run(module if takes_tensordict(module) else _wrapped(module, flow))
+    try:
+        graph = _build(steps, _action_key(steps))
+    except GraphError as error:
+        if not flow.inputs or environment.observations:
+            raise
+        shapes = ", ".join(f"{shown(key)} of shape {list(x.shape)}" for key, x in flow.inputs.items())
+        problem = f"The policy does not fit the observation {shapes}: {error.problem}."
+        raise OptionError(
+            problem, "Give the shape that the policy was trained on with --obs-shape."
+        ) from None
+    flow.report.notes += _module_notes(module)
+    return flow.report.bundle(graph, Provenance("torchrl", module.name))
+
+
+def _wrapped(net: Module, flow: Flow) -> Module:
+    """What TorchRL's collectors make of a plain module."""
+    flow.report.notes.append(
+        "The file holds a plain torch module with no action head, so its output is given as the action."
+    )
+    return Module(_WRAPPER, {"in_keys": ["observation"], "out_keys": ["action"]}, children={"module": net})
+
+
+def _action_key(steps: Steps) -> Key:
+    flow, group = steps.flow, steps.flow.options.group
+    written = [key for key in flow.entries if key[0] != "next"]
+    keys = [key for key in written if "action" in key] or [key for key in written if key in steps.chosen]
+    if not keys:
+        if not written or written[-1][-1] in _NOT_ACTIONS:
+            raise UnsupportedError(
+                f"The saved module writes no action, only {', '.join(map(shown, written)) or 'nothing'}.",
+                "Save the whole policy, with its ProbabilisticActor or QValueModule.",
+            )
+        keys = written[-1:]
+    groups = [key[0] for key in keys if len(key) > 1]
+    if group is not None and group not in groups:
+        advice = f"Choose one with --group: {', '.join(groups)}." if groups else "Leave out --group."
+        raise OptionError(f"The policy has no group {group!r}.", advice)
+    keys = [key for key in keys if group in (None, key[0])]
+    if len(keys) > 1:
+        problem = f"The policy writes several actions: {', '.join(map(shown, keys))}."
+        if group is None and len(set(groups)) == len(keys):
+            raise OptionError(problem, f"Choose one with --group: {', '.join(groups)}.")
+        raise UnsupportedError(problem, "An export has one action: save a policy for each.")
+    if keys[0][-1] != "action":
+        flow.report.notes.append(
+            f"The policy writes no 'action', so {shown(keys[0])} is given as the action."
+        )
+    return keys[0]
+
+
+def _build(steps: Steps, key: Key) -> Graph:
+    flow, options = steps.flow, steps.flow.options
+    action, value = flow.entry(key), flow.entries.get((*key[:-1], "state_value"))
+    flow.name_inputs([action, *([value] if value and "value" in options.outputs else [])], key[:-1])
+    head = steps.head_of(action.get(Need()))
+    available: dict[str, Callable[[], Value]] = dict(head.further)
+    if value:
+        available["value"] = lambda: value.get(Need())
+    further = {name: get() for name, get in options.further_outputs(available, "This policy").items()}
+    flow.check_options_were_used()
+    return flow.builder.finish(head.action, head.space, further)
+
+
+def _module_notes(module: Module) -> list[str]:
+    notes = []
+    parts = list(module.walk())
+    modal = (
+        *layers.INERT[1:],
+        "torchrl.NoisyLinear",
+        "nn.BatchNorm1d",
+        "nn.BatchNorm2d",
+        "torchrl.BatchRenorm1d",
+    )
+    if names := sorted({part.name for part in parts if part.kind in modal and part.get("training")}):
+        notes.append(
+            f"The policy was saved in training mode. {', '.join(names)} act as after `policy.eval()`."
+        )
+    weights = [part.tensors["weight"] for part in parts if "weight" in part.tensors]
+    if any(weight.dtype != "float32" for weight in weights):
+        notes.append("The policy's weights are not float32. The export computes in float32.")
+    return notes

@@ -1,0 +1,64 @@
+"""The specs that TorchRL's modules keep of their outputs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rebuild import limits
+from rebuild.containers.records import Record, class_name, expect
+from rebuild.errors import CheckpointError, UnsupportedError
+from rebuild.graph.ports import Array, Discrete, MultiDiscrete
+from rebuild.readers.report import TRUST_CODE, Report
+from rebuild.readers.torchrl import heads
+from rebuild.readers.torchrl.heads import Bounds, Head
+from rebuild.readers.torchrl.modules import Key, Module, integers, kind_of, numbers
+
+_BOUNDED = ("torchrl.Bounded", "torchrl.BoundedContinuous", "torchrl.BoundedTensorSpec")
+_UNBOUNDED = ("torchrl.Unbounded", "torchrl.UnboundedContinuous", "torchrl.UnboundedContinuousTensorSpec")
+_CHOICES = (
+    "torchrl.Categorical", "torchrl.OneHot", "torchrl.DiscreteTensorSpec", "torchrl.OneHotDiscreteTensorSpec",
+)  # fmt: skip
+
+
+def leaves(module: Module) -> Mapping[Key, Record]:
+    """The spec of each output that has one."""
+    found: dict[Key, Record] = {}
+    pending: list[tuple[Key, Any]] = [((), module.get("_spec"))]
+    for _ in range(limits.NODES):
+        if not pending:
+            return found
+        key, spec = pending.pop()
+        if spec is not None and "_specs" not in expect(spec, Record, "a spec").attributes:
+            found[key] = spec
+        elif spec is not None and len(key) < limits.NESTING:
+            pending += [((*key, name), inner) for name, inner in spec["_specs"].items()]
+    raise CheckpointError(f"The spec of a {module.name} is past the limit of {limits.NODES:,} entries.")
+
+
+def shape_of(spec: Record) -> tuple[int, ...]:
+    return integers(spec.get("shape", spec.get("_shape")), "the shape of a spec")
+
+
+def bounds_of(spec: Record) -> tuple[Array, Array] | None:
+    if kind_of(spec.callee) not in _BOUNDED:
+        return None
+    return numbers(spec["space"]["_low"], "a bound"), numbers(spec["space"]["_high"], "a bound")
+
+
+def project(head: Head, spec: Record, report: Report) -> Head:
+    """What a module with `safe=True` makes of its output."""
+    kind = kind_of(spec.callee)
+    if (saved := bounds_of(spec)) and head.action.dtype == "float32":
+        bounds = Bounds.of(*saved, head.action)
+        return Head(heads.clipped(head.action, bounds, report), bounds.box, head.further)
+    if spec.get("mask") is None:
+        fits = isinstance(head.space, Discrete) and kind in _CHOICES and head.space.n <= spec["space"]["n"]
+        if (
+            fits
+            or kind in _UNBOUNDED
+            or (isinstance(head.space, MultiDiscrete) and kind == "torchrl.MultiOneHot")
+        ):
+            return head
+    problem = (
+        f"A module with safe=True projects its output onto a {class_name(spec)}, which is not supported."
+    )
+    raise UnsupportedError(problem, TRUST_CODE)

@@ -1,0 +1,261 @@
+"""Modules that take a tensordict, each as what it writes into the flow."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from rebuild.containers.records import Record, describe
+from rebuild.containers.torch_files import Tensor, as_tensor
+from rebuild.errors import UnsupportedError
+from rebuild.graph import ops
+from rebuild.graph.activations import log_softmax
+from rebuild.graph.ports import Array
+from rebuild.graph.values import Value, apply
+from rebuild.readers.report import TRUST_CODE, refuse_custom
+from rebuild.readers.torchrl import distributions, heads, networks, recurrent, specs
+from rebuild.readers.torchrl.flow import Entry, Flow, Need
+from rebuild.readers.torchrl.heads import Bounds, Head
+from rebuild.readers.torchrl.modules import Key, Module, as_key, kind_of, numbers, refuse, shown
+from rebuild.readers.torchrl.transforms import TRANSFORMS
+
+
+@dataclass
+class Steps:
+    flow: Flow
+    heads: dict[Value, Head] = field(default_factory=dict)
+    """What is known of the values that are actions."""
+    chosen: list[Key] = field(default_factory=list)
+    """The keys that a module treated as an action."""
+
+    def run(self, module: Module) -> None:
+        if module.kind in TRANSFORMS:
+            TRANSFORMS[module.kind](self.flow, module)
+        elif module.kind in _STEPS:
+            _STEPS[module.kind](self, module)
+        else:
+            refuse(module.cls, "The module")
+        self._run_hooks(module)
+
+    def head_of(self, action: Value) -> Head:
+        return self.heads.get(action) or Head(action)
+
+    def _run_hooks(self, module: Module) -> None:
+        for hook in module.hooks():
+            if kind_of(hook) == "torchrl._forward_hook_safe_action":
+                for key, spec in specs.leaves(module).items():
+                    self._project(key, spec)
+            elif not (isinstance(hook, Record) and kind_of(hook.callee) == "tensordict._OutKeysSelect"):
+                refuse_custom(f"The hook {describe(hook)} on a {module.name}")
+
+    def _project(self, key: Key, spec: Record) -> None:
+        if bounds := specs.bounds_of(spec):
+            self._note_agents(key, bounds[0])
+        self.flow.map(key, key, lambda x: self._kept(specs.project(self.head_of(x), spec, self.flow.report)))
+
+    def _kept(self, head: Head) -> Value:
+        self.heads[head.action] = head
+        return head.action
+
+    def _choose(self, key: Key, reads: Sequence[Entry], head: Callable[[Need], Head]) -> None:
+        self.chosen.append(key)
+        self.flow.write([key], reads, lambda need: [self._kept(head(need))])
+
+    def _note_agents(self, action: Key, low: Tensor | Array | None) -> None:
+        """A group's bounds tell its size, where its network is a plain one that takes any number."""
+        if len(action) > 1 and low is not None and len(low.shape) > 1:
+            self.flow.agents.setdefault(action[:-1], low.shape[-2])
+
+    def _mask_key(self, key: Key) -> Key:
+        if key in self.flow.entries:
+            raise UnsupportedError(f"The policy computes its own action mask, {shown(key)}.", TRUST_CODE)
+        return key
+
+    def _sequence(self, module: Module) -> None:
+        parts = list(module.child("module").children.values())
+        if module.child("module").kind == "nn.ModuleDict":  # It is run by `children()`, which skips repeats.
+            parts = list({id(part.settings): part for part in parts}.values())
+        if "_det_part" in module.children and not module.get("return_composite"):
+            parts = [module.child("_det_part"), parts[-1]]
+        before = dict(self.flow.entries)
+        for part in parts:
+            # When an earlier module has written the sample, the distribution only scores it.
+            if part.kind in _PROBABILISTIC and module.get("_requires_sample") is False:
+                self._run_hooks(part)
+            else:
+                self.run(part)
+        if module.get("_select_before_return") and module.get("inplace") is True:
+            for key in set(self.flow.entries) - set(module.out_keys):
+                self.flow.entries.pop(key)
+                if key in before:
+                    self.flow.set(key, before[key])
+
+    def _wrapper(self, module: Module) -> None:
+        self.run(module.child("td_module"))
+
+    def _compose(self, module: Module) -> None:
+        for part in module.child("transforms").children.values():
+            self.run(part)
+
+    def _exploration(self, module: Module) -> None:
+        """Noise and epsilon-greedy choice are left out of a deterministic action."""
+        self.chosen += module.out_keys[:1]
+
+    def _network(self, module: Module) -> None:
+        flow, reads, writes = self.flow, module.in_keys, module.all_out_keys
+        entries, net = [flow.entry(key) for key in reads], module.children.get("module")
+
+        def compute(need: Need) -> Sequence[Value]:
+            if net is None:
+                refuse_custom(f"The function that a {module.name} wraps to write {shown(writes[0])}")
+            if (
+                module.get("method") not in (None, "forward")
+                or module.get("method_kwargs")
+                or module.get("_kwargs")
+            ):
+                problem = f"A {module.name} that names a method or keyword arguments is not supported."
+                raise UnsupportedError(problem, TRUST_CODE)
+            networks.check_known(net)
+            values = flow.side_by_side(entries, networks.need_of(net, need))
+            if any(value.dtype == "float32" for value in values):
+                values = [value.cast("float32") for value in values]
+            return networks.forward(net, values)
+
+        for part in net.walk() if net else ():
+            if part.kind in networks.MULTI_AGENT:
+                flow.agents.update({key[:-1]: part.integer("n_agents") for key in (*reads, *writes)})
+        if net and len(reads) == 1 and networks.overwrites_input(net):
+            flow.forbid(
+                reads[0], f"An in-place activation overwrites {shown(reads[0])}, which is read again."
+            )
+        flow.write(writes, entries, compute)
+
+    def _dropout(self, module: Module) -> None:
+        self.flow.set(module.out_keys[0], self.flow.entry(module.in_keys[0]))
+
+    def _probabilistic(self, module: Module) -> None:
+        cls, writes = module["distribution_class"], module.all_out_keys
+        if len(writes) != 1 or kind_of(cls) == "tensordict.CompositeDistribution":
+            refuse(cls, "The distribution")
+        if module.get("num_samples") is not None:
+            raise UnsupportedError("A distribution with num_samples is not supported.", TRUST_CODE)
+        keys = {name[-1]: key for name, key in zip(module.keys("dist_keys"), module.in_keys, strict=True)}
+        mask = self._mask_key(keys.pop("mask")) if "mask" in keys else None
+        entries = {name: self.flow.entry(key) for name, key in keys.items()}
+        settings = module["distribution_kwargs"]
+        if not isinstance(settings, dict):
+            raise UnsupportedError(
+                f"distribution_kwargs is {describe(settings)}, and not a dict.", TRUST_CODE
+            )
+        self._note_agents(writes[0], as_tensor(settings.get("low")))
+        call = distributions.Call(cls, entries, settings, mask, self.flow)
+        reads = [
+            entry
+            for name, entry in entries.items()
+            if name != "scale" or "log_std" in self.flow.options.outputs
+        ]
+        self._choose(writes[0], reads, lambda need: distributions.deterministic(call))
+
+    def _q_value(self, module: Module) -> None:
+        flow, (action, *others), space = self.flow, module.out_keys, module["action_space"]
+        entry, mask_key = flow.entry(module.in_keys[0]), module.get("action_mask_key")
+        mask_key = None if mask_key is None else self._mask_key(as_key(mask_key))
+        is_distributional = module.kind == "torchrl.DistributionalQValueModule"
+
+        def head(need: Need) -> Head:
+            supported = ("categorical", "one_hot", *(() if is_distributional else ("mult_one_hot",)))
+            if space not in supported or (is_distributional and mask_key):
+                masked = " and a mask" if mask_key else ""
+                problem = f"A {module.name} with the action space {describe(space)}{masked} is not supported."
+                raise UnsupportedError(problem, TRUST_CODE)
+            scores = entry.get(Need())
+            if is_distributional:
+                support = module.optional("support")
+                support = numbers(module["support"], "the support") if support is None else support
+                scores = (apply(ops.Exp, scores) * support.reshape(-1, 1)).sum(-2)
+            sizes = module.integers("var_nums") if space == "mult_one_hot" else ()
+            if sizes and isinstance(module["var_nums"], int):
+                sizes *= scores.shape[-1] // sizes[0]
+            if space != "categorical":
+                flow.report.notes.append(distributions.ONE_HOT)
+            mask = flow.mask(mask_key, scores.shape) if mask_key else None
+            best = heads.greedy(scores, flow.report, mask, heads.LOWEST, sizes)
+            spec = specs.leaves(module).get(action)
+            if (
+                module.get("strict_shape") == "auto"
+                and space == "categorical"
+                and spec
+                and specs.shape_of(spec)[-1:] == (1,)
+            ):
+                return replace(best, action=best.action.reshape(*best.action.shape, 1))
+            return best
+
+        for key in others:
+            flow.forbid(
+                key, f"A module reads {shown(key)} after the action was chosen, which is not supported."
+            )
+        self._choose(action, [entry], head)
+
+    def _log_softmax(self, module: Module) -> None:
+        for source, target in zip(module.in_keys, module.out_keys, strict=True):
+            self.flow.map(source, target, lambda x: log_softmax(x, -2))
+
+    def _tanh(self, module: Module) -> None:
+        def squash(entry: Entry, key: Key) -> None:
+            def head(need: Need) -> Head:
+                x = entry.get(need)
+                low, high = (module.array(f"{'_'.join(key)}_{end}") for end in ("low", "high"))
+                bounds = Bounds.of(low, high, x)
+                action = heads.squashed(x, bounds, self.flow.report, bool(module["clamp"]))
+                return Head(action, bounds.box, self.head_of(x).further)
+
+            self._note_agents(key, module.tensors.get(f"{'_'.join(key)}_low"))
+            self._choose(key, [entry], head)
+
+        for entry, key in zip([*map(self.flow.entry, module.in_keys)], module.out_keys, strict=True):
+            squash(entry, key)
+
+    def _recurrent(self, module: Module) -> None:
+        recurrent.run(self.flow, module)
+
+
+_PROBABILISTIC = ("tensordict.ProbabilisticTensorDictModule", "torchrl.SafeProbabilisticModule")
+_STEPS: dict[str, Callable[[Steps, Module], None]] = {
+    **dict.fromkeys(
+        ("tensordict.TensorDictModule", "torchrl.SafeModule", "torchrl.Actor", "torchrl.ValueOperator"),
+        Steps._network,
+    ),
+    **dict.fromkeys(
+        (
+            "tensordict.TensorDictSequential", "tensordict.ProbabilisticTensorDictSequential",
+            "torchrl.SafeSequential", "torchrl.SafeProbabilisticTensorDictSequential",
+            "torchrl.ProbabilisticActor", "torchrl.QValueActor", "torchrl.DistributionalQValueActor",
+            "torchrl.ActorValueOperator", "torchrl.ActorCriticOperator", "torchrl.ActorCriticWrapper",
+        ),
+        Steps._sequence,
+    ),
+    **dict.fromkeys(
+        (
+            "tensordict.TensorDictModuleWrapper", "torchrl.EGreedyWrapper", "torchrl.AdditiveGaussianWrapper",
+            "torchrl.OrnsteinUhlenbeckProcessWrapper",
+        ),
+        Steps._wrapper,
+    ),
+    **dict.fromkeys(
+        ("torchrl.EGreedyModule", "torchrl.AdditiveGaussianModule", "torchrl.OrnsteinUhlenbeckProcessModule"),
+        Steps._exploration,
+    ),
+    **dict.fromkeys(_PROBABILISTIC, Steps._probabilistic),
+    **dict.fromkeys(("torchrl.QValueModule", "torchrl.DistributionalQValueModule"), Steps._q_value),
+    **dict.fromkeys(("torchrl.LSTMModule", "torchrl.GRUModule"), Steps._recurrent),
+    "torchrl.DistributionalDQNnet": Steps._log_softmax,
+    "torchrl.TanhModule": Steps._tanh,
+    "torchrl.ConsistentDropoutModule": Steps._dropout,
+    "torchrl.Compose": Steps._compose,
+}  # fmt: skip
+
+
+def takes_tensordict(module: Module) -> bool:
+    return (
+        module.kind in _STEPS
+        or module.kind in TRANSFORMS
+        or any(name in module.settings for name in ("_in_keys", "in_keys"))
+    )
