@@ -1,0 +1,102 @@
+"""`rebuild verify`: its arguments, and its report in words."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from rebuild.cli.arguments import PATH, extract_options, open_policy
+from rebuild.cli.progress import progress
+from rebuild.errors import OptionError, printable
+
+if TYPE_CHECKING:
+    from rebuild.verify.report import Comparison, Report
+
+
+@click.command()
+@click.argument("source", type=PATH, metavar="BUNDLE")
+@click.argument("exports", type=PATH, nargs=-1, metavar="[EXPORT]...")
+@click.option(
+    "--against", type=PATH, metavar="CHECKPOINT", help="Take the library's own action as the reference."
+)
+@click.option("--env", metavar="ID", help="Also compare in seeded episodes of this Gymnasium environment.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
+@extract_options
+def verify(
+    source: Path,
+    exports: tuple[Path, ...],
+    against: Path | None,
+    env: str | None,
+    as_json: bool,
+    **options: Any,
+) -> int:
+    """Check that exports act like the bundle, and the bundle like its library.
+
+    An EXPORT is a TorchScript, .pt2 or ONNX file, or a C or PyTorch folder, and is run. The status is 1 if
+    anything differs, or if the comparison proves nothing.
+    """
+    import msgspec
+
+    from rebuild.bundle import is_bundle
+    from rebuild.readers.options import Options
+    from rebuild.verify import run
+
+    if against is not None and not options["trust_code"]:
+        raise OptionError(
+            f"--against loads {against} with its library, which runs the file's code.",
+            "If you trust the file, add --trust-code.",
+        )
+    loading = Options(**{name: options[name] for name in ("vecnormalize", "no_vecnormalize", "group")})
+    with progress(f"Reading {source}") as say:
+        # With --against, the options describe that checkpoint.
+        policy, _ = open_policy(source, {} if against is not None and is_bundle(source) else options)
+        report = run.verify(policy._bundle, exports, against, loading, env, say)
+    if as_json:
+        click.echo(msgspec.json.format(msgspec.json.encode(report)))
+    else:
+        _print(report)
+    for problem in report.problems:
+        click.echo(f"error: {problem.problem}\n{problem.advice}".rstrip(), err=True)
+    passed = report.verdict in ("match", "not compared")
+    if not passed and not report.problems:
+        click.echo(f"error: {printable(report.conclusion)}", err=True)
+    return 0 if passed else 1
+
+
+def _print(report: "Report") -> None:
+    from statistics import fmean
+
+    from rebuild.cli.summary import labelled, print_table
+
+    samples = [
+        f"{sample.name}: {sample.rows} rows" + f", {sample.saturated} saturated" * bool(sample.saturated)
+        for sample in report.samples
+    ]
+    click.echo(labelled(("Reference", [report.reference_description]), ("Samples", samples)))
+    if report.comparisons:
+        columns = ["subject", "output", "against", "largest error", "agreement", "near-ties", "result"]
+        print_table(columns, map(_row, report.comparisons))
+    if report.returns:
+        print_table(
+            ["played by", "mean return", "returns, from seed 0 on"],
+            (
+                [subject, f"{fmean(returns):.2f}", "  ".join(f"{total:.2f}" for total in returns)]
+                for subject, returns in report.returns.items()
+            ),
+        )
+    notes = [f"- {note}" for note in report.notes]
+    click.echo(labelled(("Notes", notes), ("Result", [f"{report.verdict}: {report.conclusion}"])))
+
+
+def _row(it: "Comparison") -> list[str]:
+    result = f"MISMATCH: {', '.join(it.wrong_in)}" if it.wrong else it.verdict
+    agreement = f"{it.rows - it.wrong - it.near_ties} of {it.rows}"
+    return [
+        it.subject,
+        it.output,
+        it.reference,
+        f"{it.largest_error:.1e}",
+        agreement,
+        str(it.near_ties),
+        result,
+    ]

@@ -1,0 +1,115 @@
+"""Plays the same episodes through every subject, and keeps the score."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from rebuild.errors import ExportError, InputError, RebuildError
+from rebuild.graph import reference
+from rebuild.graph.agreement import TOLERANCE, compare
+from rebuild.graph.graph import Graph
+from rebuild.graph.ports import ACTION, Array, Output
+from rebuild.verify.actors import Actor, Episode, Outputs, Stateless, blaming, joined, play
+from rebuild.verify.report import BUNDLE, LIBRARY, Comparison, Problem, Report, Sample
+
+
+class Comparer:
+    def __init__(self, graph: Graph, library: Actor | None, report: Report) -> None:
+        self.graph, self.library, self.report = graph, library, report
+        self.bundle = Stateless(graph, partial(reference.run, graph))
+        self.exports: dict[str, Actor] = {}
+        self._actions: list[tuple[str, Array]] = []
+        self._comparisons: dict[tuple[str, str], Comparison] = {}
+
+    def judge(self, sample: str, episodes: Sequence[Episode], actions: Array | None = None) -> None:
+        """Add episodes to a sample. `actions` are the reference's, if it has played them already."""
+        feeds, ours = self._play_bundle(episodes)
+        if actions is None:
+            actions = play(self.library, episodes)[ACTION] if self.library else ours[ACTION]
+        self._actions.append((sample, actions))
+
+        def score(subject: str, port: Output, got: Array) -> None:
+            # A library gives only the action.
+            to_library = self.library is not None and port.name == ACTION
+            fresh = Comparison(subject, port.name, LIBRARY if to_library else BUNDLE)
+            result = compare(self.graph, feeds, port, got, actions if to_library else ours[port.name])
+            self._comparisons.setdefault((subject, port.name), fresh).add(sample, result)
+
+        def score_export(name: str, actor: Actor) -> None:
+            outputs = play(actor, episodes)
+            for port in self.graph.outputs:
+                if port.name in outputs:
+                    score(name, port, outputs[port.name])
+
+        if self.library:
+            score(BUNDLE, self.graph.action, ours[ACTION])
+        self.with_each_export(score_export)
+
+    def with_each_export(self, use: Callable[[str, Actor], None]) -> None:
+        """An export that fails is reported and dropped. The others carry on."""
+        for name, actor in list(self.exports.items()):
+            try:
+                with blaming(
+                    ExportError, f"{name} cannot be run with this bundle's inputs", "Export it again."
+                ):
+                    use(name, actor)
+            except InputError as error:
+                self.fail(name, ExportError(f"{name} refuses what the bundle takes: {error.problem}"))
+                del self.exports[name]
+            except ExportError as error:
+                self.fail(name, error)
+                del self.exports[name]
+
+    def fail(self, name: str, error: RebuildError) -> None:
+        self.report.problems.append(Problem(name, error.problem, error.advice))
+
+    def finish(self) -> None:
+        report, port = self.report, self.graph.action
+        report.comparisons = list(self._comparisons.values())
+        everything = np.concatenate([actions for _, actions in self._actions])
+        samples = {name: Sample(name) for name, _ in self._actions}
+        for name, actions in self._actions:
+            samples[name].rows += len(actions)
+            samples[name].saturated += int(_saturated(port, actions, everything).sum())
+        report.samples = list(samples.values())
+        if report.comparisons:
+            report.notes += [
+                f'Every action in the sample "{sample.name}" is saturated, so that sample proves nothing.'
+                for sample in report.samples
+                if sample.saturated == sample.rows
+            ]
+            if port.is_discrete and (everything == everything[0]).all():
+                report.notes.append(
+                    "The reference chose the same action in every row, so a match proves little."
+                )
+        report.notes += [
+            f"{it.subject} differs in {it.near_ties} near-ties of {it.output}: rows that float32 rounding "
+            "alone can decide, which do not count as wrong."
+            for it in report.comparisons
+            if it.near_ties
+        ]
+        report.conclude()
+
+    def _play_bundle(self, episodes: Sequence[Episode]) -> tuple[list[Array], Outputs]:
+        """Also gives the feeds, state included, by which a near-tie can be told from a fault."""
+        feeds, outputs = [], []
+        for episode in episodes:
+            self.bundle.reset(len(episode[0][0]))
+            for step in episode:
+                feeds.append([*step, *self.bundle.state])
+                outputs.append(self.bundle.step(step))
+        return [np.concatenate(parts) for parts in zip(*feeds, strict=True)], joined(outputs)
+
+
+def _saturated(port: Output, actions: Array, everything: Array) -> Array:
+    """The rows that another network could match. Where no bound is known, the extremes seen stand in."""
+    if port.is_discrete or actions.shape[1:] != port.shape:
+        return np.zeros(len(actions), bool)
+    low, high = port.bounds()
+    low = np.where(np.abs(low) < 1e30, low, np.fmin.reduce(everything))
+    high = np.where(np.abs(high) < 1e30, high, np.fmax.reduce(everything))
+    with np.errstate(invalid="ignore"):
+        margin = TOLERANCE * np.maximum(np.abs(low), np.abs(high))
+        inside = (actions > low + margin) & (actions < high - margin)
+    return np.asarray(~inside.reshape(len(actions), -1).any(1))

@@ -1,0 +1,151 @@
+"""`verify --env`: seeded Gymnasium episodes."""
+
+import contextlib
+import io
+import warnings
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rebuild.errors import OptionError
+from rebuild.graph import feeds
+from rebuild.graph.graph import Graph
+from rebuild.graph.ports import ACTION, Array, Input, Port
+from rebuild.tracing.loading import importing_from_here
+from rebuild.verify.actors import Actor, Episode, blaming
+from rebuild.verify.comparing import Comparer
+from rebuild.verify.report import BUNDLE
+
+_EPISODES = 5
+_MOST_STEPS = 2000
+_HUGE = 1e30
+"""Environments write float32's largest number for no bound."""
+
+
+class _Played(NamedTuple):
+    episode: Episode
+    actions: Array
+    total_reward: float
+    ended: bool
+
+
+class Environment:
+    def __init__(self, name: str, env: Any, graph: Graph) -> None:
+        self.name, self._env, self._graph = name, env, graph
+
+    def play(self, actor: Actor, seed: int) -> _Played:
+        env, space = self._env, self._env.action_space
+        episode: Episode = []
+        actions, total, ended = [], 0.0, False
+        actor.reset(1)
+        with self._blaming():
+            obs, _ = env.reset(seed=seed)
+        while not ended and len(episode) < _MOST_STEPS:
+            with self._blaming():
+                step, _ = feeds.prepare(self._graph, obs, None, None, self._mask())
+            # Copies, since an environment may write its next observation into the same array.
+            episode.append([feed.copy() for feed in (step[:-1] if self._graph.state else step)])
+            actions.append(actor.step(episode[-1])[ACTION])
+            action = actions[-1].reshape(space.shape).astype(space.dtype)
+            with self._blaming():
+                obs, reward, terminated, truncated, _ = env.step(action[()])
+                total, ended = total + float(reward), bool(terminated or truncated)
+        return _Played(episode, np.concatenate(actions), total, ended)
+
+    def _mask(self) -> Array | None:
+        if self._graph.mask is None:
+            return None
+        return np.reshape(self._env.get_wrapper_attr("action_masks")(), self._graph.mask.shape)
+
+    def _blaming(self) -> contextlib.AbstractContextManager[None]:
+        return blaming(OptionError, f"The environment {self.name} failed")
+
+
+@contextlib.contextmanager
+def open_environment(name: str, graph: Graph) -> Iterator[Environment]:
+    """The environment, if its spaces are the policy's."""
+    try:
+        gymnasium = import_module("gymnasium")
+    except ImportError:
+        raise OptionError(
+            "--env needs gymnasium, which is not installed.", "Run `pip install gymnasium`."
+        ) from None
+    advice = "Give a registered Gymnasium ID, or MODULE:ID if importing your module registers it."
+    # What it prints would spoil the JSON.
+    with importing_from_here(), warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+        warnings.simplefilter("ignore")
+        with blaming(OptionError, f"The environment {name} could not be made", advice):
+            env = gymnasium.make(name)
+        with contextlib.closing(env):
+            if misfit := _misfit(graph, env, gymnasium.spaces):
+                raise OptionError(
+                    f"The spaces of {name} differ from the policy's: {misfit}.",
+                    "Give the environment that it was trained in. No wrapper is added to it.",
+                )
+            yield Environment(name, env, graph)
+
+
+def run_episodes(environment: Environment, comparer: Comparer, say: Callable[[str], None]) -> None:
+    """The reference acts, and each subject is asked what it would have done. Then each plays for itself."""
+    report, name = comparer.report, environment.name
+    returns, cut_short = report.returns, False
+    for seed in range(_EPISODES):
+        say(f"{name}: episode {seed + 1} of {_EPISODES}")
+
+        def play_alone(subject: str, actor: Actor, seed: int = seed) -> None:
+            total = environment.play(actor, seed).total_reward
+            returns.setdefault(subject, []).append(total)
+
+        played = environment.play(comparer.library or comparer.bundle, seed)
+        returns.setdefault(report.reference, []).append(played.total_reward)
+        cut_short |= not played.ended
+        comparer.judge(name, [played.episode], played.actions)
+        if comparer.library:
+            play_alone(BUNDLE, comparer.bundle)
+        comparer.with_each_export(play_alone)
+    if cut_short:
+        report.notes.append(f"Episodes of {name} were stopped after {_MOST_STEPS} steps.")
+
+
+def _misfit(graph: Graph, env: Any, spaces: Any) -> str:
+    """How the environment's spaces differ from the graph's. Empty if they do not."""
+    space, keys = env.observation_space, [port.name for port in graph.observations]
+    if graph.takes_dict and not (isinstance(space, spaces.Dict) and set(keys) <= set(space.spaces)):
+        return f"its observation is {space}, and the policy takes a Dict with the keys {keys}"
+    if graph.mask and not env.has_wrapper_attr("action_masks"):
+        return "it has no method action_masks, and the policy takes a mask"
+    pairs: list[tuple[str, Port, Any]] = [
+        (f"observation {port.name!r}", port, space[port.name])
+        if graph.takes_dict
+        else ("observation", port, space)
+        for port in graph.observations
+    ]
+    for what, port, leaf in [*pairs, ("action", graph.action, env.action_space)]:
+        if not _fits(port, leaf, spaces):
+            low, high = (np.array2string(bound.ravel(), threshold=6) for bound in port.bounds())
+            return " ".join(
+                f"its {what} is {leaf}, and the policy's is {port.type} from {low} to {high}".split()
+            )
+    return ""
+
+
+def _fits(port: Port, leaf: Any, spaces: Any) -> bool:
+    if isinstance(leaf, spaces.Box):
+        theirs = [leaf.low, leaf.high]
+    elif isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+        theirs = [leaf.start, leaf.start + (leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec) - 1]
+    elif isinstance(leaf, spaces.MultiBinary):
+        theirs = [np.zeros(leaf.shape), np.ones(leaf.shape)]
+    else:
+        return False
+    if isinstance(port, Input) and port.other_layout and leaf.shape == port.other_layout[0]:
+        theirs = [bound.transpose(port.other_layout[1]) for bound in theirs]
+    if np.shape(theirs[0]) != port.shape:
+        return False
+    if port.is_discrete if leaf.dtype.kind == "f" else not (port.is_discrete or isinstance(port, Input)):
+        return False
+    # A bound that the checkpoint does not record cannot differ.
+    pairs = zip(port.bounds(), theirs, strict=True)
+    return all((np.isclose(ours, bound) | (np.abs(ours) > _HUGE)).all() for ours, bound in pairs)

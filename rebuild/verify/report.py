@@ -1,0 +1,99 @@
+"""What `verify` found, and the verdict that follows from it. This is also the layout of its JSON."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from rebuild.graph.agreement import Agreement
+
+Verdict = Literal["match", "mismatch", "inconclusive", "not compared"]
+
+BUNDLE, LIBRARY = "bundle", "library"
+
+
+class Sample(Struct):
+    name: str
+    rows: int = 0
+    saturated: int = 0
+    """Rows in which every element of the reference's action is at a bound, or is not a number."""
+
+
+class Comparison(Struct):
+    """One output of one subject, over all samples."""
+
+    subject: str
+    output: str
+    reference: str
+    rows: int = 0
+    largest_error: float = 0.0
+    wrong: int = 0
+    near_ties: int = 0
+    wrong_in: list[str] = []
+    """The names of the samples with a wrong row."""
+
+    def add(self, sample: str, result: Agreement) -> None:
+        self.rows += result.rows
+        self.largest_error = max(self.largest_error, result.largest_error)
+        self.wrong += result.wrong
+        self.near_ties += result.near_ties
+        if result.wrong and sample not in self.wrong_in:
+            self.wrong_in.append(sample)
+
+    @property
+    def verdict(self) -> Verdict:
+        whole = Agreement(self.output, self.rows, self.largest_error, self.wrong, self.near_ties)
+        return "mismatch" if self.wrong else "match" if whole.holds else "inconclusive"
+
+
+class Problem(Struct):
+    """Why an export fails, whatever its actions are."""
+
+    subject: str
+    problem: str
+    advice: str
+
+
+class Report(Struct, kw_only=True):
+    verdict: Verdict = "not compared"
+    conclusion: str = ""
+    reference: str
+    reference_description: str
+    tolerance: float
+    samples: list[Sample] = []
+    comparisons: list[Comparison] = []
+    returns: dict[str, list[float]] = {}
+    problems: list[Problem] = []
+    notes: list[str] = []
+
+    def conclude(self) -> None:
+        self.verdict, self.conclusion = self._judge()
+
+    def _judge(self) -> tuple[Verdict, str]:
+        failed = [problem.subject for problem in self.problems]
+        wrong = [it for it in self.comparisons if it.verdict == "mismatch"]
+        if wrong or failed:
+            differing = [
+                f"{it.subject} differs from the {it.reference} ({it.output}, {it.wrong} of {it.rows} rows)"
+                for it in wrong
+            ]
+            return "mismatch", "; ".join([*differing, *(f"{name} fails" for name in failed)]) + "."
+        if not self.comparisons:
+            return (
+                "not compared",
+                "The bundle loads and acts. Name an export, or pass --against, to compare it.",
+            )
+        if all(sample.saturated == sample.rows for sample in self.samples):
+            return "inconclusive", (
+                "Every action is saturated, which proves nothing: a wrong policy could be at these bounds. "
+                "Try real observations, with --env."
+            )
+        if unsure := [it.subject for it in self.comparisons if it.verdict == "inconclusive"]:
+            return "inconclusive", f"Most rows of {_listed(unsure)} are near-ties, which prove nothing."
+        subjects = list(dict.fromkeys(it.subject for it in self.comparisons))
+        return "match", f"{_listed(subjects)} agree{'s' * (len(subjects) == 1)} with the {self.reference}."
+
+
+def _listed(names: Sequence[str]) -> str:
+    *others, last = dict.fromkeys(names)
+    return f"{', '.join(others)} and {last}" if others else last

@@ -1,0 +1,83 @@
+"""One run of `verify`, from its arguments to its report."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from rebuild.bundle import Bundle
+from rebuild.errors import ExportError
+from rebuild.graph.agreement import TOLERANCE
+from rebuild.readers.options import Options
+from rebuild.verify.comparing import Comparer
+from rebuild.verify.episodes import open_environment, run_episodes
+from rebuild.verify.exports import open_export
+from rebuild.verify.libraries import open_library
+from rebuild.verify.report import BUNDLE, LIBRARY, Report
+from rebuild.verify.samples import draw_samples
+
+_BUNDLE_ONLY = (
+    "The bundle itself, run in NumPy. This shows only that exports agree with the bundle, and not that the "
+    "bundle agrees with the trained agent: for that, pass --against CHECKPOINT --trust-code."
+)
+
+
+def verify(
+    bundle: Bundle,
+    exports: Sequence[Path],
+    against: Path | None,
+    options: Options,
+    env: str | None,
+    say: Callable[[str], None],
+) -> Report:
+    """`options` tell how to load `against`, and `say` is told what is going on."""
+    graph = bundle.graph
+    with contextlib.ExitStack() as stack:
+        environment = None if env is None else stack.enter_context(open_environment(env, graph))
+        library = None
+        if against is not None:
+            say(f"Loading {against} with its library")
+            library = stack.enter_context(open_library(against, graph, options))
+        report = Report(
+            reference=LIBRARY if library else BUNDLE,
+            reference_description=library.description if library else _BUNDLE_ONLY,
+            tolerance=TOLERANCE,
+        )
+        comparer = Comparer(graph, library, report)
+        for path in dict.fromkeys(exports):
+            say(f"Loading {path}")
+            _add_export(path, bundle, comparer)
+        for name, episodes in draw_samples(graph):
+            say(f"Comparing: {name}")
+            comparer.judge(name, episodes)
+        if environment:
+            run_episodes(environment, comparer, say)
+        comparer.finish()
+        if library and any(it.subject == BUNDLE and it.wrong for it in report.comparisons):
+            report.notes += library.doubts
+    return report
+
+
+def _add_export(path: Path, bundle: Bundle, comparer: Comparer) -> None:
+    # A folder may be called `bundle`, and must not be taken for the subject of that name.
+    name = f"{path}{'/' * path.is_dir()}" if str(path) not in (BUNDLE, LIBRARY) else f"./{path}"
+    try:
+        export = open_export(path, bundle)
+        ours = bundle.interface()
+        if export.description is None:
+            comparer.report.notes.append(f"{name} does not say which bundle it came from.")
+        elif export.description.get("fingerprint") != ours["fingerprint"]:
+            foreign = ExportError(f"{name} was made from another bundle.", "Export this bundle again.")
+            if any(_types(export.description, side) != _types(ours, side) for side in ("inputs", "outputs")):
+                raise foreign
+            # It takes the same inputs, so it is still run, to show how far apart they are.
+            comparer.fail(name, foreign)
+        comparer.exports[name] = export.start()
+    except ExportError as error:
+        comparer.fail(name, error)
+
+
+def _types(description: dict[str, object], side: str) -> object:
+    ports = description.get(side)
+    if not (isinstance(ports, list) and all(isinstance(port, dict) for port in ports)):
+        return None
+    return [[port.get(field) for field in ("name", "dtype", "shape")] for port in ports]

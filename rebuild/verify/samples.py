@@ -1,0 +1,58 @@
+"""The samples of observations on which `verify` compares, each arranged in episodes."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from rebuild.graph import samples
+from rebuild.graph.graph import Graph
+from rebuild.graph.ports import Array, Input
+from rebuild.verify.actors import Episode
+
+_MOST_ROWS, _FEWEST_ROWS = 256, 32
+_ELEMENTS = 1 << 20
+"""Large images get fewer rows, so that a sample holds about this many numbers."""
+
+_LANES = 4
+
+Draw = Callable[[Input, int, np.random.Generator], Array]
+
+
+def draw_samples(graph: Graph) -> Iterator[tuple[str, list[Episode]]]:
+    """Named samples, which are the same on every run."""
+    draws: dict[str, Draw] = {
+        "typical": lambda port, rows, rng: samples.typical(graph, port, rows, rng),
+        "across the space": samples.across,
+        "at the bounds": samples.at_bounds,
+        "near zero": _near_zero,
+    }
+    ports = [port for port in graph.inputs if port.role != "state"]
+    rows = min(max(_ELEMENTS // sum(port.type.size for port in ports), _FEWEST_ROWS), _MOST_ROWS)
+    rng = np.random.default_rng(0)
+    for name, draw in draws.items():
+        episodes = [
+            [[draw(port, lanes, rng) for port in ports] for _ in range(steps)]
+            for steps, lanes in _arrangement(rows, recurrent=graph.state is not None)
+        ]
+        yield name, episodes
+
+
+def _arrangement(rows: int, recurrent: bool) -> list[tuple[int, int]]:
+    """The steps and the batch size of each episode. A batch of one takes other code in most runtimes."""
+    if not recurrent:
+        return [(1, rows - 2), (2, 1)]
+    # One long episode lets errors build up. Many short ones give a state that outlives a reset its chance.
+    steps = (rows - 4) // _LANES
+    return [(steps - steps // 4 * 2, _LANES), *[(2, _LANES)] * (steps // 4), (4, 1)]
+
+
+def _near_zero(port: Input, rows: int, rng: np.random.Generator) -> Array:
+    """Rows of many sizes, down to very small. A policy that saturates on all others may not on these."""
+    drawn = samples.across(port, rows, rng)
+    if port.role == "action_mask":
+        return drawn
+    centre = np.clip(0, *port.bounds())
+    shrunk = centre + (drawn - centre) * 10 ** rng.uniform(-3, 0, (rows, *[1] * len(port.shape)))
+    # Rounded at random, so that a few pixels stay lit in the darkest image.
+    whole: Array = np.floor(shrunk + rng.random(shrunk.shape)) if port.is_discrete else shrunk
+    return whole.astype(port.dtype)
