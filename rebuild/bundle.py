@@ -140,6 +140,8 @@ def load(folder: Path) -> Bundle:
         raise BundleError(
             f"{folder / DESCRIPTOR_FILE} is invalid: {error.problem}.", _EXTRACT_AGAIN
         ) from None
+    if name := graph.unsound_tensor():
+        raise BundleError(f"In {folder / WEIGHTS_FILE}, {name} holds NaN or infinity.", _EXTRACT_AGAIN)
     return Bundle(graph, descriptor.provenance, descriptor.built_in, descriptor.notes, descriptor.metadata)
 
 

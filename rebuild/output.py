@@ -42,19 +42,29 @@ def staged_folder(target: Path, names: Sequence[str], force: bool) -> Iterator[P
         exists = os.path.lexists(target)
         if exists:
             _check_folder(target, names, force)
-        with _scratch(target if target.is_dir() else target.absolute().parent) as scratch:
+        in_place = target.is_dir() and not _can_be_swapped(target, names)
+        with _scratch(target if in_place else target.absolute().parent) as scratch:
             new, old = scratch / "new", scratch / "old"
             new.mkdir()
             old.mkdir()
             yield new
             for name in names:
                 _flush(new / name)
-            if target.is_dir():
+            if in_place:
                 # The first file leaves first and arrives last, so that a kill cannot leave a usable mixture.
                 leaving = [(target / name, old / name) for name in names if os.path.lexists(target / name)]
                 _move_all(leaving + [(new / name, target / name) for name in reversed(names)])
             else:
-                _move_all([(target, old / "file")] * exists + [(new, target)])
+                if target.is_dir():
+                    shutil.copymode(target, new)
+                _move_all([(target, old / "earlier")] * exists + [(new, target)])
+
+
+def _can_be_swapped(folder: Path, names: Sequence[str]) -> bool:
+    """Whether a new folder can take this one's place in one step, with nothing lost."""
+    pinned = folder.is_symlink() or os.path.ismount(folder) or folder.samefile(Path.cwd())
+    writable = os.access(folder, os.W_OK) and os.access(folder.absolute().parent, os.W_OK)
+    return writable and not pinned and all(path.name in names for path in folder.iterdir())
 
 
 def _check_folder(target: Path, names: Sequence[str], force: bool) -> None:
@@ -81,8 +91,10 @@ def _check_replaceable(path: Path, force: bool, ours_will_do: bool = True) -> No
     if path.exists() and not path.is_file():
         raise ExportError(f"{path} is not a regular file.", "Choose another path with -o.")
     ours = _is_ours(path)
-    if not ours and _is_checkpoint(path):
-        raise ExportError(f"{path} is a checkpoint, and is never replaced.", "Choose another path with -o.")
+    if not ours and any(map(_is_checkpoint, (path, *path.resolve().parents))):
+        raise ExportError(
+            f"{path} is a checkpoint or part of one, and is never replaced.", "Choose another path with -o."
+        )
     if not force and not (ours and ours_will_do):
         problem = f"{path} exists, and is not an earlier output of this kind from rebuild."
         raise ExportError(problem, "Choose another path with -o, or pass --force to replace it.")
@@ -126,12 +138,13 @@ def _flush(path: Path) -> None:
 def _scratch(folder: Path) -> Iterator[Path]:
     """A hidden folder on the target's file system. Folders made on the way go again if they stay empty."""
     made = [path for path in (folder, *folder.parents) if not path.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=".rebuild-", dir=folder))
     try:
-        yield scratch
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(
+            prefix=".rebuild-", dir=folder, ignore_cleanup_errors=True
+        ) as scratch:
+            yield Path(scratch)
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
         for path in made:
             with contextlib.suppress(OSError):
                 path.rmdir()

@@ -1,7 +1,8 @@
 """The arguments that several commands share, and the policy that they lead to."""
 
 import json
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -91,3 +92,19 @@ def open_policy(source: Path, options: dict[str, Any]) -> tuple["Policy", bool]:
         problem = f"{', '.join(flags)} applies to a checkpoint, and {source} is a bundle."
         raise rebuild.OptionError(problem, "Pass it to `rebuild extract`.")
     return rebuild.load(source), False
+
+
+def protect_inputs(written: Sequence[Path], source: Path, options: dict[str, Any]) -> None:
+    """Refuse to write over a file that this very command reads, even with --force."""
+    from rebuild.bundle import DESCRIPTOR_FILE, WEIGHTS_FILE
+
+    read = [
+        source,
+        source / DESCRIPTOR_FILE,
+        source / WEIGHTS_FILE,
+        options["architecture"],
+        options["vecnormalize"],
+    ]
+    for path in written:
+        if os.path.isfile(path) and any(it and os.path.isfile(it) and path.samefile(it) for it in read):  # noqa: PTH113
+            raise rebuild.ExportError(f"{path} is an input of this command.", "Choose another path with -o.")

@@ -9,8 +9,17 @@ from typing import Any
 import click
 
 import rebuild
-from rebuild.cli.arguments import PATH, extract_options, force_option, given, open_policy, output_option
+from rebuild.cli.arguments import (
+    PATH,
+    extract_options,
+    force_option,
+    given,
+    open_policy,
+    output_option,
+    protect_inputs,
+)
 from rebuild.cli.progress import progress
+from rebuild.cli.verify import verify
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]}, invoke_without_command=True)
@@ -37,12 +46,13 @@ def extract(checkpoint: Path, output: Path, force: bool, **options: Any) -> None
 
     Nothing in the file is run, and its library need not be installed, unless you pass --trust-code.
     """
-    from rebuild.bundle import is_bundle
+    from rebuild.bundle import DESCRIPTOR_FILE, WEIGHTS_FILE, is_bundle
     from rebuild.cli.summary import labelled, summary
 
     if is_bundle(checkpoint):
         problem = f"{checkpoint} is a bundle already."
         raise rebuild.CheckpointError(problem, "Export it, for example with `rebuild torchscript`.")
+    protect_inputs([output, output / DESCRIPTOR_FILE, output / WEIGHTS_FILE], checkpoint, options)
     with progress(f"Reading {checkpoint}"):
         policy = rebuild.extract(checkpoint, **given(options))
         policy.save(output, force=force)
@@ -57,11 +67,16 @@ def extract(checkpoint: Path, output: Path, force: bool, **options: Any) -> None
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
 @extract_options
 def inspect(source: Path, as_json: bool, **options: Any) -> None:
-    """Show a policy in full, and write nothing."""
+    """Show a policy in full, or list the tensors in a file of bare weights."""
     from rebuild.cli import summary
 
-    with progress(f"Reading {source}"):
-        policy, _ = open_policy(source, options)
+    try:
+        with progress(f"Reading {source}"):
+            policy, _ = open_policy(source, options)
+    except (rebuild.CheckpointError, rebuild.UnsupportedError) as refusal:
+        from rebuild.cli import tensors
+
+        return tensors.list_instead(source, given(options), as_json, refusal)
     if as_json:
         click.echo(json.dumps(summary.as_json(policy._bundle), indent=2))
     else:
@@ -85,6 +100,7 @@ def _export(
     from rebuild import writers
     from rebuild.cli.summary import labelled, summary
 
+    protect_inputs([output], source, options)
     with progress(f"Reading {source}") as say:
         policy, extracted = open_policy(source, options)
         say(f"Writing {output}")
@@ -126,3 +142,6 @@ def onnx(opset: int, **arguments: Any) -> None:
 def c(name: str, **arguments: Any) -> None:
     """Write dependency-free C99, with a C++ header."""
     _export("c", {"name": name}, **arguments)
+
+
+cli.add_command(verify)

@@ -116,6 +116,8 @@ class Zip:
             members[name] = info
         paths = zip(*(name.split("/")[:-1] for name in members), strict=False)
         root = sum(len(same[0]) + 1 for same in itertools.takewhile(lambda it: len(set(it)) == 1, paths))
+        self.enclosing = next(iter(members), "")[:root]
+        """The folders that were left out of every name."""
         self._members = {name[root:]: info for name, info in members.items()}
 
     def __contains__(self, name: str) -> bool:

@@ -116,7 +116,8 @@ def describe(value: Any) -> str:
 
 def as_partial(value: Any) -> Partial | None:
     """The parts of a `functools.partial`."""
-    if not (is_call(value, "functools", "partial") or is_call(value, "jax._src.tree_util", "Partial")):
+    in_jax = any(is_call(value, module, "Partial") for module in ("jax.tree_util", "jax._src.tree_util"))
+    if not (in_jax or is_call(value, "functools", "partial")):
         return None
     if not (isinstance(value.state, tuple) and len(value.state) == 4):
         raise CheckpointError("A saved functools.partial has no function.", UNEXPECTED)

@@ -40,42 +40,73 @@ def compare(graph: Graph, feeds: Sequence[Array], port: Output, got: Array, expe
     rows = len(expected)
     if got.shape != expected.shape or got.dtype != expected.dtype:
         return Agreement(port.name, rows, np.inf, rows, 0)
-    finite = np.abs(expected[np.isfinite(expected)])
-    scale = float(finite.max(initial=1.0)) if port.dtype == "float32" else 1.0
-    errors = _row_errors(got, expected) / scale
-    differs = errors > TOLERANCE
+    scale = _scale(port, expected)
+    errors = _distance(got, expected) / scale
+    differs = _per_row(errors) > TOLERANCE
     excused = np.zeros(rows, bool)
     if differs.any():
         values = reference.evaluate(graph, feeds)
-        excused = _has_near_tie(graph, values, rows)
+        exact, flipped = values[port.value], _with_close_calls_flipped(graph, feeds, values)[port.value]
+
+        def is_either(result: Array) -> Array:
+            nearest = np.minimum(_distance(result, exact), _distance(result, flipped))
+            return (_per_row(nearest / scale) <= TOLERANCE) & (_per_row(_distance(exact, flipped)) > 0)
+
+        excused = is_either(got) & is_either(expected)
         if port.dtype == "float32":
-            excused |= errors * scale <= _rounding_error(graph, feeds, port, values[port.value])
+            # Where rounding leads to NaN it sets no bound, and so is no excuse.
+            rounding = np.nan_to_num(_rounding_error(graph, feeds, port, exact), posinf=0)
+            excused |= _per_row(_distance(got, expected)) <= rounding
         excused &= differs
     largest = float(errors[~excused].max(initial=0.0))
     return Agreement(port.name, rows, largest, int((differs & ~excused).sum()), int(excused.sum()))
 
 
-def _row_errors(got: Array, expected: Array) -> Array:
+def _scale(port: Output, expected: Array) -> Array:
+    """For each element. One with narrow bounds must not hide behind the 1, or behind a wider neighbour."""
+    if port.is_discrete:
+        return np.ones(port.shape)
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=1.0)
+    scale: Array = np.clip(10 * np.abs(port.bounds()).max(0), _ROUNDING, largest)
+    return scale
+
+
+def _distance(a: Array, b: Array) -> Array:
     with np.errstate(invalid="ignore"):
-        errors = np.nan_to_num(np.abs(got.astype(np.float64) - expected), nan=np.inf, posinf=np.inf)
-    same = (got == expected) | (np.isnan(got) & np.isnan(expected))
-    worst: Array = np.where(same, 0.0, errors).reshape(len(got), -1).max(1)
+        distance = np.nan_to_num(np.abs(a.astype(np.float64) - b), nan=np.inf, posinf=np.inf)
+    return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0.0, distance)
+
+
+def _per_row(errors: Array) -> Array:
+    worst: Array = errors.reshape(len(errors), -1).max(1)
     return worst
 
 
-def _has_near_tie(graph: Graph, values: dict[str, Array], rows: int) -> Array:
-    """The rows in which some arg-max or comparison is close, though not an exact tie."""
-    close = np.zeros(rows, bool)
-    for node in graph.nodes:
+def _with_close_calls_flipped(
+    graph: Graph, feeds: Sequence[Array], values: dict[str, Array]
+) -> dict[str, Array]:
+    """The values if every close arg-max took its runner-up, and every close comparison went the other way."""
+    nodes = iter(graph.nodes)
+
+    def flip(result: Array) -> Array:
+        node = next(nodes)
+        if isinstance(node, ops.Less):
+            return np.asarray(result ^ _are_close(*(values[name] for name in node.inputs)))
         if isinstance(node, ops.Argmax) and graph.types[node.inputs[0]].shape[node.axis] > 1:
-            a, b = np.moveaxis(np.sort(values[node.inputs[0]], node.axis + 1), node.axis + 1, 0)[-2:]
-        elif isinstance(node, ops.Less):
-            a, b = (values[name] for name in node.inputs)
-        else:
-            continue
-        with np.errstate(invalid="ignore", over="ignore"):
-            gap, size = np.abs(a - b), np.minimum(np.abs(a), np.abs(b))
-            close |= ((gap > 0) & (gap <= _TIE * np.maximum(size, 1))).reshape(rows, -1).any(1)
+            scores = np.moveaxis(values[node.inputs[0]], node.axis + 1, 0)
+            order = np.argsort(-scores, 0, kind="stable")[:2]
+            return np.where(_are_close(*np.take_along_axis(scores, order, 0)), order[1], result)
+        return result
+
+    return reference.evaluate(graph, feeds, flip)
+
+
+def _are_close(a: Array, b: Array) -> Array:
+    """An exact tie at a whole number comes from a mask, a clip or a ReLU, and every target must see it.
+    Any other is as much a work of rounding as a gap of one unit in the last place."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        gap, size = np.abs(a - b), np.minimum(np.abs(a), np.abs(b))
+        close: Array = (gap <= _TIE * np.maximum(size, 1)) & ((gap > 0) | (a % 1 != 0))
     return close
 
 
@@ -92,5 +123,5 @@ def _rounding_error(graph: Graph, feeds: Sequence[Array], port: Output, exact: A
         return (value * (1 + 4 * _ROUNDING * rng.standard_normal(value.shape))).astype(np.float32)
 
     runs = (reference.evaluate(graph, feeds, disturb)[port.value] for _ in range(4))
-    worst: Array = np.max([_row_errors(run, exact) for run in runs], 0)
+    worst: Array = np.max([_per_row(_distance(run, exact)) for run in runs], 0)
     return worst

@@ -77,6 +77,16 @@ class Graph:
                 users[name].append(node)
         return users
 
+    def unsound_tensor(self) -> str | None:
+        """The name of a tensor that holds NaN, or infinity where that makes no sense."""
+        # Infinity is a fair bound, and a fair filler for a score that is masked out.
+        bounds = ops.Clip | ops.Where | ops.Maximum | ops.Minimum | ops.Comparison
+        for name, tensor in self.tensors.items():
+            may_be_infinite = all(isinstance(node, bounds) for node in self.users[name])
+            if np.isnan(tensor).any() if may_be_infinite else not np.isfinite(tensor).all():
+                return name
+        return None
+
     def _define(self, name: str, type: Type) -> None:
         if not _VALUE_NAME.fullmatch(name):
             raise GraphError(f"{name!r} is not a valid name: use lower-case letters, digits and _")

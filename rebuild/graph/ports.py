@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import numpy as np
 import numpy.typing as npt
 from msgspec import Meta, Struct
+from msgspec.structs import force_setattr
 
 Array = npt.NDArray[Any]
 DType = Literal["float32", "int64", "bool", "uint8"]
@@ -50,6 +51,12 @@ class Box(_Space, frozen=True, tag="box"):
 
     low: _Bound = "-inf"
     high: _Bound = "inf"
+
+    def __post_init__(self) -> None:
+        # A 0 and a 0.0 must give the same file and the same fingerprint.
+        for name in ("low", "high"):
+            if isinstance(bound := getattr(self, name), int):
+                force_setattr(self, name, float(bound))
 
     @classmethod
     def between(cls, low: npt.ArrayLike, high: npt.ArrayLike) -> "Box":

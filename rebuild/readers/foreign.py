@@ -1,6 +1,6 @@
 """Says what a file is when no reader knows it."""
 
-from rebuild.containers import pickles
+from rebuild.containers import msgpacks, pickles
 from rebuild.containers.source import Source
 from rebuild.containers.torch_files import STREAM_MAGIC
 from rebuild.errors import CheckpointError
@@ -43,7 +43,9 @@ def _file(head: bytes) -> tuple[str, str]:
     if head[8:10] == b'{"':
         return "a safetensors file, which holds only weights", _DESCRIBE
     if head[:1] == b"\x80":
-        return "a pickle, but not a checkpoint that rebuild knows", _KNOWN
+        return "a pickle, but not a checkpoint that rebuild knows", f"{_KNOWN} {_DESCRIBE}"
+    if msgpacks.starts_a_map(head) and not head.startswith(b"\x89PNG"):
+        return "not a checkpoint that rebuild knows, but perhaps Flax's msgpack", f"{_KNOWN} {_DESCRIBE}"
     return "not a checkpoint that rebuild knows", _KNOWN
 
 
@@ -63,4 +65,6 @@ def _archive(source: Source) -> tuple[str, str]:
         return "a torch file, but not a policy that rebuild knows", _DESCRIBE
     if "policy.pth" in archive:
         return "a Stable-Baselines3 checkpoint that lacks its `data` member", _MODEL
+    if source.path.is_file() and any(name.endswith(".npy") for name in archive.names()):
+        return "an .npz file, which holds only arrays", _DESCRIBE
     return f"a {'folder' if source.path.is_dir() else 'zip'} with no checkpoint that rebuild knows", _KNOWN

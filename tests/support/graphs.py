@@ -109,6 +109,7 @@ def _cases(kind, b, rng):
             matrix.clip(-1.0, 2.0),
             matrix.clip(-np.abs(w(7)), np.abs(w(5, 7))),
             row.clip(-np.inf, 0.5),
+            row.clip(np.finfo(np.float32).min, np.finfo(np.float32).max),
             row.clip(np.array([-np.inf, -1, 0, 1, -2, -np.inf, 0]), 1.5),
         ],
         "where": lambda: [

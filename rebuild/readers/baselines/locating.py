@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rebuild import limits
+from rebuild.containers import pickles, torch_files
 from rebuild.containers.archive import ZIP_MAGIC, Archive, Folder, Zip
 from rebuild.containers.source import Source
 from rebuild.errors import CheckpointError
@@ -41,6 +42,9 @@ def locate(source: Source) -> Place | None:
     if _holds_model(archive, ""):
         named = path.resolve() if path.name in ("", "..") else path
         return Place(archive, "", Folder(named.parent, source), "", named.name + "/" * path.is_dir())
+    if _is_policy_alone(archive):
+        problem = f"{path} is what `policy.save()` writes, which does not say what kind of policy it holds."
+        raise CheckpointError(problem, "Give the zip that `model.save()` wrote.")
     # RL Zoo keeps `<env>.zip` beside a folder `<env>`, and Stable-Baselines3 lets users leave out `.zip`.
     if path.is_dir() and (zipped := Path(f"{path}.zip")).is_file() and "args.yml" in archive:
         return locate(source.open(zipped))
@@ -50,6 +54,15 @@ def locate(source: Source) -> Place | None:
 def _holds_model(archive: Archive, prefix: str) -> bool:
     marks = ("policy.pth", VERSION_MEMBER, "pytorch_variables.pth")
     return prefix + "data" in archive and any(prefix + mark in archive for mark in marks)
+
+
+def _is_policy_alone(archive: Archive) -> bool:
+    if "data.pkl" not in archive or pickles.leading_names(archive.head("data.pkl"))[:1] != ["state_dict"]:
+        return False
+    match torch_files.load_archive(archive):
+        case {"data": {"observation_space": _, "action_space": _}}:
+            return True
+    return False
 
 
 def _search(around: Archive, folder: str, depth: int, nesting: int) -> Place | None:

@@ -10,7 +10,7 @@ from torch import nn
 
 from rebuild.graph import ops
 from rebuild.graph.graph import Graph
-from rebuild.graph.ports import Array, Input, Output
+from rebuild.graph.ports import Array, Input, MultiBinary, Output
 from rebuild.writers.names import Namer
 from rebuild.writers.pytorch import spelling
 from rebuild.writers.pytorch.spelling import Code, Operand
@@ -21,6 +21,12 @@ _CHECK = """
 def _check(name: str, x: Tensor, shape: list[int]) -> None:
     if not torch.jit.is_tracing() and list(x.shape[1:]) != shape:
         raise ValueError(f"{name} must be a batch of shape {shape}, not a tensor of shape {list(x.shape)}")
+
+"""
+_NO_NAN = """
+def _no_nan(x: Tensor) -> Tensor:
+    torch._assert_async(x.eq(x).all(), "The scores hold NaN, so no action is the best.")
+    return x
 
 """
 _LONGEST_INLINE = 64
@@ -36,8 +42,8 @@ class ModuleSource:
     state_dict: dict[str, Array]
 
 
-def module_source(graph: Graph, check_shapes: bool = True) -> ModuleSource:
-    writer = _Writer(graph)
+def module_source(graph: Graph, check_shapes: bool = True, refuse_nan: bool = False) -> ModuleSource:
+    writer = _Writer(graph, refuse_nan)
     forward = writer.forward()
     if check_shapes:
         checks = [f"_check({text(port.name)}, {argument(port)}, {list(port.shape)})" for port in graph.inputs]
@@ -51,7 +57,7 @@ def module_source(graph: Graph, check_shapes: bool = True) -> ModuleSource:
     if graph.state:
         body = ['"""The state at the start of an episode."""', "return self.zero_state.repeat(batch, 1)"]
         methods.append(method("initial_state(self, batch: int = 1) -> Tensor", body))
-    code = _CHECK * check_shapes + "\nclass Policy(nn.Module):\n" + "\n".join(methods)
+    code = _CHECK * check_shapes + _NO_NAN * refuse_nan + "\nclass Policy(nn.Module):\n" + "\n".join(methods)
     return ModuleSource(code, writer.state_dict)
 
 
@@ -78,8 +84,8 @@ def method(header: str, body: Sequence[str]) -> str:
 
 
 class _Writer:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, refuse_nan: bool) -> None:
+        self.graph, self._refuse_nan = graph, refuse_nan
         self.layers: list[str] = []
         self.buffers: list[str] = []
         self.state_dict: dict[str, Array] = {}
@@ -161,6 +167,10 @@ class _Writer:
         operands = (
             self._operand(name, may_be_number=not isinstance(node, ops.Broadcast)) for name in node.inputs
         )
+        # A NaN shows in a continuous action, but would become a plausible discrete one.
+        bits = isinstance(node, ops.Less) and isinstance(self.graph.action.space, MultiBinary)
+        if self._refuse_nan and (bits or isinstance(node, ops.Argmax)):
+            operands = (x if x.type.constant else x._replace(code=Code(f"_no_nan({x})")) for x in operands)
         return spelling.EXPRESSIONS[type(node)](node, *operands)
 
     def _operand(self, name: str, may_be_number: bool = False) -> Operand:

@@ -39,7 +39,10 @@ class Operand(NamedTuple):
 
 def number(value: float) -> str:
     """The shortest text for a float32."""
-    return repr(float(str(np.float32(value)))) if math.isfinite(value) else f'float("{value}")'
+    if not math.isfinite(value):
+        return f'float("{value}")'
+    # The shortest text for the largest float32 lies just beyond it, and torch refuses that.
+    return repr(value if abs(value) > 3e38 else float(str(np.float32(value))))
 
 
 def _listed(numbers: Sequence[object]) -> str:

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO := .venv-demo/bin
+
+.PHONY: demo test lint conformance generated
+
+# Its environment has no RL library, which is the point.
+demo: .venv-demo/installed
+	$(DEMO)/rebuild extract examples/sbx_td3.zip
+	$(DEMO)/rebuild torchscript bundle/
+	$(DEMO)/python examples/swing_up.py policy.torchscript.pt
+
+test: .venv/installed
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile -rs
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Recorded cases of the real libraries, which are kept outside this repository.
+CASES ?= ../shared/conformance
+CHECK = $(BIN)/python $(CASES)/check.py $(CASES)
+conformance: .venv/installed
+	$(CHECK) --targets numpy,torchscript,pytorch,pt2,onnx,c
+	CC=clang $(CHECK) --targets c
+	CFLAGS=-O2 $(CHECK) --targets c
+	$(CHECK) --trust-code --targets torchscript,onnx,c
+
+# The files that are made from the code. A test fails when one is out of date.
+generated: .venv/installed
+	$(BIN)/python -m tests.generated
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	touch $@
+
+.venv-demo/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-demo
+	$(DEMO)/pip install -q $$(grep '^torch==' constraints.txt) -e .
+	touch $@
