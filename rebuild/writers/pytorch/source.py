@@ -25,7 +25,11 @@ def _check(name: str, x: Tensor, shape: list[int]) -> None:
 """
 _NO_NAN = """
 def _no_nan(x: Tensor) -> Tensor:
-    torch._assert_async(x.eq(x).all(), "The scores hold NaN, so no action is the best.")
+    problem = "The scores hold NaN, so no action is the best. Check the observation."
+    if not torch.jit.is_scripting():
+        torch._assert_async(x.eq(x).all(), problem)
+    elif not torch.equal(x, x):
+        raise ValueError(problem)
     return x
 
 """
