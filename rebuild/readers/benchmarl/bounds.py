@@ -42,6 +42,8 @@ def settle(
     bounds = Bounds(*(bound.astype(np.float32).astype(np.float64) for bound in (low, high)))
     if not (bounds.low < bounds.high).all():
         raise OptionError(f"Of the action bounds {origin}, a lower one is not below its upper one.", _GIVE)
+    if not np.isfinite([bounds.low, bounds.high]).all():
+        raise OptionError(f"The action bounds {origin} must be finite.", _GIVE)
     try:
         evidence = (
             _check(bounds, buffer) if buffer else "The checkpoint has no replay buffer to check them against."
@@ -71,7 +73,7 @@ class _ContradictedError(Exception):
 @np.errstate(all="ignore")
 def _check(bounds: Bounds, buffer: Buffer) -> str:
     action = buffer.sample("action")
-    slack = 1e-5 * np.maximum(np.abs(action), np.where(np.isfinite(bounds.radius), bounds.radius, 1))
+    slack = 1e-5 * np.maximum(np.abs(action), bounds.radius)
     if (outside := np.argwhere((action < bounds.low - slack) | (action > bounds.high + slack))).size:
         step, agent, element = outside[0]
         raise _ContradictedError(

@@ -41,7 +41,14 @@ def read_experiment(saved: Saved, options: Options) -> Bundle:
             "action_mask" in buffer if buffer else task.is_masked,
             lambda shape, report: bounds.settle(shape, task, buffer, options, report),
         )
-        return group.bundle(specs, options, notes)
+        bundle = group.bundle(specs, options, notes + _order_notes(observations))
+        if _order_notes(observations) and configs.experiment.get("collect_with_grad"):
+            raise UnsupportedError(
+                "With collect_with_grad, the replay buffer does not keep the order in which the policy joins "
+                "the entries of its observation, and nothing else records it.",
+                _LIVE,
+            )
+        return bundle
 
     candidates = _observations(group, task, buffer, options)
     for observations in candidates:
@@ -53,6 +60,17 @@ def read_experiment(saved: Saved, options: Options) -> Bundle:
     problem = f"The policy does not fit the observation {entries or 'of the buffer'}: {failure.problem}."
     raise CheckpointError(
         problem, SAME_RUN if task.suite else f"The task's observation_spec may differ. {_LIVE}"
+    )
+
+
+def _order_notes(observations: dict[Key, Observation]) -> tuple[str, ...]:
+    """A note on the order of the entries, if it matters. Models join only entries of the same rank."""
+    if len({len(entry.shape) for entry in observations.values()}) == len(observations):
+        return ()
+    order = ", ".join(".".join(key[1:]) for key in observations)
+    return (
+        f"The observation's entries are joined in the order of the environment's spec: {order}. The "
+        "checkpoint would not show it if the task's observation_spec method reordered them.",
     )
 
 

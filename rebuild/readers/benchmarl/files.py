@@ -11,7 +11,7 @@ from rebuild.containers.source import Source
 from rebuild.errors import CheckpointError, OptionError
 
 CONFIG = "config.pkl"
-_CHECKPOINT = re.compile(r"(?P<experiment>(?:.*/)??)(?:checkpoints/)?checkpoint_(?P<frames>\d{1,18})\.pt")
+_CHECKPOINT = re.compile(r"(?P<experiment>(?:.*?/)??)(?:checkpoints/)?checkpoint_(?P<frames>\d{1,18})\.pt")
 
 
 @dataclass(frozen=True)

@@ -68,16 +68,9 @@ def check_supported(config: Record) -> None:
         )
 
 
-def forward(
-    config: Record,
-    weights: Weights,
-    is_shared: bool,
-    inputs: Mapping[Key, Value],
-    observations: Mapping[Key, Value],
-) -> Value:
-    """`inputs` are this stage's. Positions and velocities always come from the `observations`."""
+def forward(config: Record, weights: Weights, is_shared: bool, inputs: Mapping[Key, Value]) -> Value:
     names = config.get("position_key"), config.get("velocity_key")
-    position, velocity = (None if name is None else _named(observations, name) for name in names)
+    position, velocity = (None if name is None else _named(inputs, name) for name in names)
     features = [x for key, x in inputs.items() if key[-1] not in names]
     features += [
         x for x in (None if config.get("exclude_pos_from_node_features") else position, velocity) if x
@@ -109,8 +102,8 @@ def _settings(config: Record) -> dict[str, Any]:
     return _ARGUMENTS[kind_of(config["gnn_class"])] | dict(config.get("gnn_kwargs") or {})
 
 
-def _named(observations: Mapping[Key, Value], name: str) -> Value:
-    found = [x for key, x in observations.items() if key[-1] == name]
+def _named(inputs: Mapping[Key, Value], name: str) -> Value:
+    found = [x for key, x in inputs.items() if key[-1] == name]
     if len(found) != 1:
         raise GraphError(f"the GNN needs one observation that is called {name!r}, and there are {len(found)}")
     return found[0]

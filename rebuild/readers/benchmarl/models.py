@@ -72,12 +72,11 @@ def stages(config: Record, weights: Weights, is_shared: bool) -> list[Model]:
     return found
 
 
-def forward(models: list[Model], observations: Inputs, flow: Flow) -> Value:
-    inputs = observations
+def forward(models: list[Model], inputs: Inputs, flow: Flow) -> Value:
     for model in models:
         if (kind := kind_of(model.config.callee)) == _GNN:
             _require_ranks(inputs, 2)
-            y = gnn.forward(model.config, model.weights, model.is_shared, inputs, observations)
+            y = gnn.forward(model.config, model.weights, model.is_shared, inputs)
         else:
             y = _MODELS[kind](model, inputs, flow)
         inputs = {("",): y}

@@ -22,22 +22,27 @@ from rebuild.readers.torchrl.modules import Key, kind_of, refuse
 
 class _Algorithm(NamedTuple):
     name: str
-    policy: str
-    """Where its loss keeps the policy's weights."""
+    networks: tuple[str, ...]
+    """What its loss keeps weights under, which tells the families apart. The first is the policy."""
     masked_score: float = -float("inf")
 
 
-_ACTOR = "actor_network_params."
+_PPO = ("actor_network_params", "critic_network_params")
+_SAC = ("actor_network_params", "qvalue_network_params")
+_DDPG = ("actor_network_params", "value_network_params")
+_MIXED = ("local_value_network_params",)
+_IQL = ("value_network_params",)
+_NETWORKS = {*_PPO, *_SAC, *_DDPG, *_MIXED, *_IQL}
 _ALGORITHMS = {
-    "benchmarl.MappoConfig": _Algorithm("MAPPO", _ACTOR),
-    "benchmarl.IppoConfig": _Algorithm("IPPO", _ACTOR),
-    "benchmarl.MasacConfig": _Algorithm("MASAC", _ACTOR, -18.0),
-    "benchmarl.IsacConfig": _Algorithm("ISAC", _ACTOR, -18.0),
-    "benchmarl.MaddpgConfig": _Algorithm("MADDPG", _ACTOR),
-    "benchmarl.IddpgConfig": _Algorithm("IDDPG", _ACTOR),
-    "benchmarl.QmixConfig": _Algorithm("QMIX", "local_value_network_params.", heads.LOWEST),
-    "benchmarl.VdnConfig": _Algorithm("VDN", "local_value_network_params.", heads.LOWEST),
-    "benchmarl.IqlConfig": _Algorithm("IQL", "value_network_params.", heads.LOWEST),
+    "benchmarl.MappoConfig": _Algorithm("MAPPO", _PPO),
+    "benchmarl.IppoConfig": _Algorithm("IPPO", _PPO),
+    "benchmarl.MasacConfig": _Algorithm("MASAC", _SAC, -18.0),
+    "benchmarl.IsacConfig": _Algorithm("ISAC", _SAC, -18.0),
+    "benchmarl.MaddpgConfig": _Algorithm("MADDPG", _DDPG),
+    "benchmarl.IddpgConfig": _Algorithm("IDDPG", _DDPG),
+    "benchmarl.QmixConfig": _Algorithm("QMIX", _MIXED, heads.LOWEST),
+    "benchmarl.VdnConfig": _Algorithm("VDN", _MIXED, heads.LOWEST),
+    "benchmarl.IqlConfig": _Algorithm("IQL", _IQL, heads.LOWEST),
 }
 
 
@@ -64,16 +69,15 @@ class Group:
         self._algorithm = _ALGORITHMS.get(kind_of(self._config.callee)) or refuse(
             self._config.callee, "The algorithm"
         )
-        prefix = self._algorithm.policy
+        prefix = f"{self._algorithm.networks[0]}."
         # `compile=True` wraps a model in one more module.
         saved = {key.replace("._orig_mod.", "."): as_tensor(value) for key, value in loss.items()}
         tensors = {key: tensor for key, tensor in saved.items() if tensor and key.startswith(prefix)}
-        if not tensors:
-            raise CheckpointError(
-                f"The checkpoint has no {self._algorithm.name} policy for {name!r}.", SAME_RUN
-            )
         # A Gaussian head sits in one more sequence, which is all that tells it from a categorical one.
-        self._is_gaussian = next(iter(tensors)).startswith(f"{prefix}module.0.module.0.")
+        self._is_gaussian = any(key.startswith(f"{prefix}module.0.module.0.") for key in tensors)
+        if {key.split(".")[0] for key in saved} & _NETWORKS != set(self._algorithm.networks):
+            problem = f"The checkpoint has no {self._algorithm.name} policy for {name!r}."
+            raise CheckpointError(problem, SAME_RUN)
         self._weights = Weights(tensors, prefix + "module.0." * (1 + self._is_gaussian))
         is_shared = bool(configs.experiment["share_policy_params"])
         self.models = models.stages(configs.model_of(name), self._weights, is_shared)
@@ -98,7 +102,7 @@ class Group:
 
     def _head(self, output: Value, specs: Specs, flow: Flow) -> Head:
         report = flow.report
-        if self._algorithm.name.endswith("DDPG"):
+        if self._algorithm.networks == _DDPG:
             bounds = _bounds(specs, output, report)
             if self._config["use_tanh_mapping"]:
                 return heads.tanh_delta(output, bounds, report)

@@ -69,6 +69,7 @@ class Flow:
     _names: dict[Key, str | None] = field(default_factory=dict)
     _masks: dict[Key, Value] = field(default_factory=dict)
     _shape_is_used: bool = False
+    _has_image: bool = False
 
     def entry(self, key: Key) -> Entry:
         """The entry as it is now. One that nothing has written is an observation."""
@@ -150,6 +151,8 @@ class Flow:
         self._names = dict(zip(keys, names if len(keys) > 1 else [None] * len(keys), strict=True))
 
     def check_options_were_used(self) -> None:
+        if self.options.channels_last and not self._has_image:
+            raise OptionError("--channels-last does not apply: the policy takes no image.", "Leave it out.")
         if self.options.obs_shape is not None and not self._shape_is_used:
             problem = "--obs-shape does not apply: the shape of each of the policy's observations is known."
             raise OptionError(problem, "Leave it out.")
@@ -158,6 +161,7 @@ class Flow:
         if key not in self.inputs:
             known = self.observations.get(key) or self._deduced(key, need)
             shape, layout = known.shape, (known.layout or need.layout) if len(known.shape) >= 3 else None
+            self._has_image |= layout is not None
             flip = self.options.channels_last and layout == "chw"
             if flip:
                 shape, layout = (*shape[:-3], *shape[-2:], shape[-3]), "hwc"

@@ -157,14 +157,14 @@ def read_module(saved: Any) -> Module:
             limit = f"{limits.NODES:,} modules or {limits.NESTING} levels"
             raise CheckpointError(f"The saved module is past the limit of {limit}.")
         settings = expect(record, Record, "a module").attributes
+        if kind_of(record.callee) == "dynamo.OptimizedModule":  # What torch.compile wraps a module in.
+            return read(record.args[0] if record.args else settings["_modules"]["_orig_mod"], depth + 1)
         held = {**settings.get("_parameters", {}), **settings.get("_buffers", {})}
         tensors = {name: tensor for name, value in held.items() if (tensor := as_tensor(value))}
         # These two are kept out of `_modules`, always or in some releases.
         hidden = {name: settings.get(name) for name in ("_det_part", "_empty_net")}
         inner = {**hidden, **settings.get("_modules", {})}
         children = {name: read(child, depth + 1) for name, child in inner.items() if child is not None}
-        if kind_of(record.callee) == "dynamo.OptimizedModule":  # What torch.compile wraps a module in.
-            return children["_orig_mod"]
         return Module(record.callee, settings, tensors, children)
 
     return read(saved, 0)

@@ -86,10 +86,10 @@ def need_of(module: Module, after: Need) -> Need:
 
 
 def check_known(module: Module) -> None:
-    """Refuse an unknown first layer now, rather than ask for a shape that would not help."""
+    """Refuse an unknown layer now, rather than ask for a shape that would not help."""
     for layer in _in_order(module):
+        layer.hooks()
         if layers.find(layer) is None and layer.kind not in _NETWORKS:
-            layer.hooks()
             refuse(layer.cls, "The module")
 
 
