@@ -52,7 +52,7 @@ def verify(
         policy, _ = open_policy(source, {} if against is not None and is_bundle(source) else options)
         report = run.verify(policy._bundle, exports, against, loading, env, say)
     if as_json:
-        click.echo(msgspec.json.format(msgspec.json.encode(report)))
+        click.echo(msgspec.json.format(msgspec.json.encode(report)).decode())
     else:
         _print(report)
     for problem in report.problems:

@@ -1,16 +1,18 @@
 """Plays the same episodes through every subject, and keeps the score."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 
 from rebuild.errors import ExportError, InputError, RebuildError
 from rebuild.graph import reference
-from rebuild.graph.agreement import TOLERANCE, compare
+from rebuild.graph.agreement import TOLERANCE, Agreement, compare
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, Array, Output
 from rebuild.verify.actors import Actor, Episode, Outputs, Stateless, blaming, joined, play
+from rebuild.verify.drift import drifted_rows
 from rebuild.verify.report import BUNDLE, LIBRARY, Comparison, Problem, Report, Sample
 
 
@@ -28,12 +30,23 @@ class Comparer:
         if actions is None:
             actions = play(self.library, episodes)[ACTION] if self.library else ours[ACTION]
         self._actions.append((sample, actions))
+        drifted = cache(partial(drifted_rows, self.graph, episodes))
+
+        def agreement(port: Output, got: Array, expected: Array) -> Agreement:
+            whole = compare(self.graph, feeds, port, got, expected)
+            if not (whole.wrong and self.graph.state and got.shape == expected.shape):
+                return whole
+            steady = ~drifted()
+            part = compare(self.graph, [feed[steady] for feed in feeds], port, got[steady], expected[steady])
+            return replace(
+                part, rows=whole.rows, near_ties=max(whole.wrong + whole.near_ties - part.wrong, 0)
+            )
 
         def score(subject: str, port: Output, got: Array) -> None:
             # A library gives only the action.
             to_library = self.library is not None and port.name == ACTION
             fresh = Comparison(subject, port.name, LIBRARY if to_library else BUNDLE)
-            result = compare(self.graph, feeds, port, got, actions if to_library else ours[port.name])
+            result = agreement(port, got, actions if to_library else ours[port.name])
             self._comparisons.setdefault((subject, port.name), fresh).add(sample, result)
 
         def score_export(name: str, actor: Actor) -> None:

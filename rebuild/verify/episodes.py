@@ -124,7 +124,10 @@ def _misfit(graph: Graph, env: Any, spaces: Any) -> str:
     ]
     for what, port, leaf in [*pairs, ("action", graph.action, env.action_space)]:
         if not _fits(port, leaf, spaces):
-            low, high = (np.array2string(bound.ravel(), threshold=6) for bound in port.bounds())
+            low, high = (
+                np.array2string(bound.ravel(), threshold=6, formatter={"all": "{:g}".format})
+                for bound in port.bounds()
+            )
             return " ".join(
                 f"its {what} is {leaf}, and the policy's is {port.type} from {low} to {high}".split()
             )
@@ -142,9 +145,7 @@ def _fits(port: Port, leaf: Any, spaces: Any) -> bool:
         return False
     if isinstance(port, Input) and port.other_layout and leaf.shape == port.other_layout[0]:
         theirs = [bound.transpose(port.other_layout[1]) for bound in theirs]
-    if np.shape(theirs[0]) != port.shape:
-        return False
-    if port.is_discrete if leaf.dtype.kind == "f" else not (port.is_discrete or isinstance(port, Input)):
+    if np.shape(theirs[0]) != port.shape or (port.is_discrete and leaf.dtype.kind == "f"):
         return False
     # A bound that the checkpoint does not record cannot differ.
     pairs = zip(port.bounds(), theirs, strict=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from rebuild.bundle import Bundle
-from rebuild.errors import ExportError
+from rebuild.errors import ExportError, UnsupportedError
 from rebuild.graph.agreement import TOLERANCE
 from rebuild.readers.options import Options
 from rebuild.verify.comparing import Comparer
@@ -31,6 +31,10 @@ def verify(
 ) -> Report:
     """`options` tell how to load `against`, and `say` is told what is going on."""
     graph = bundle.graph
+    if against is not None and bundle.provenance.library == "RLlib":
+        raise UnsupportedError(
+            "--against cannot load RLlib's checkpoints.", "Leave it out, and judge the policy by --env ID."
+        )
     with contextlib.ExitStack() as stack:
         environment = None if env is None else stack.enter_context(open_environment(env, graph))
         library = None

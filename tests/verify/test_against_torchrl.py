@@ -1,0 +1,89 @@
+"""`verify --against` for TorchRL modules and BenchMARL experiments."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
+from torchrl.data import OneHot
+from torchrl.modules import MLP, GRUModule, ProbabilisticActor, QValueModule, TanhNormal
+
+import rebuild
+
+FIXTURES = Path(__file__).with_name("fixtures")
+AGAINST = ("--against", "policy.pt", "--trust-code")
+
+
+def mlp(inputs, outputs):
+    return MLP(inputs, outputs, num_cells=[8])
+
+
+def squashed():
+    """It samples, unless it is told not to."""
+    net = TensorDictModule(
+        torch.nn.Sequential(mlp(4, 4), NormalParamExtractor()), ["observation"], ["loc", "scale"]
+    )
+    bounds = {"low": torch.tensor([-1.0, 0.0]), "high": torch.tensor([2.0, 0.5])}
+    return ProbabilisticActor(
+        net,
+        ["loc", "scale"],
+        distribution_class=TanhNormal,
+        distribution_kwargs=bounds,
+        default_interaction_type="random",
+    )
+
+
+def recurrent():
+    cell = GRUModule(4, 6, in_key="observation", out_key="features")
+    return TensorDictSequential(cell, TensorDictModule(mlp(6, 2), ["features"], ["action"]))
+
+
+def masked_one_hot():
+    """Its two entries have the same shape, so only their names tell them apart."""
+    keys = [("observation", "speed"), ("observation", "goal")]
+    return TensorDictSequential(
+        TensorDictModule(torch.nn.Linear(3, 3), keys[:1], ["a"]),
+        TensorDictModule(torch.nn.Linear(3, 3), keys[1:], ["b"]),
+        TensorDictModule(mlp(6, 4), ["a", "b"], ["action_value"]),
+        QValueModule(spec=OneHot(4), action_mask_key="action_mask"),
+    )
+
+
+@pytest.mark.parametrize("make", [squashed, recurrent, masked_one_hot])
+def test_agrees_with_torchrl_until_a_weight_changes(verify, make):
+    torch.manual_seed(0)
+    module = make()
+    for parameter in module.parameters():
+        parameter.data.normal_(std=0.5)
+    torch.save(module, "policy.pt")
+    rebuild.extract("policy.pt").save("bundle")
+    status, report, err = verify("bundle", *AGAINST)
+    assert (status, err) == (0, "") and "torchrl" in report["reference_description"]
+
+    next(module.parameters()).data[0, 0] += 0.5
+    torch.save(module, "policy.pt")
+    assert verify("bundle", *AGAINST)[1]["verdict"] == "mismatch"
+
+
+def test_a_module_with_other_inputs_is_named(verify):
+    torch.save(squashed(), "policy.pt")
+    rebuild.extract("policy.pt").save("bundle")
+    torch.save(masked_one_hot(), "policy.pt")
+    status, _, err = verify("bundle", *AGAINST)
+    assert status == 1 and "observation.goal" in err
+
+
+def test_agrees_with_a_recurrent_benchmarl_policy(verify):
+    checkpoint = FIXTURES / "gru/checkpoints/checkpoint_24.pt"
+    rebuild.extract(checkpoint).save("bundle")
+    status, report, _ = verify("bundle", "--against", checkpoint, "--trust-code")
+    assert status == 0 and "benchmarl" in report["reference_description"]
+
+
+def test_finds_the_group_that_the_bundle_came_from(verify):
+    checkpoint = FIXTURES / "two_groups/checkpoints/checkpoint_24.pt"
+    rebuild.extract(checkpoint, group="listener").save("bundle")
+    status, report, _ = verify("bundle", "--against", checkpoint, "--trust-code")
+    assert status == 0 and "'listener'" in report["reference_description"]
+    status, _, err = verify("bundle", "--against", checkpoint, "--trust-code", "--group", "nobody")
+    assert status == 1 and "speaker, listener" in err
