@@ -98,8 +98,10 @@ def read_route(checkpoint: Checkpoint, observation: Tree, action: Leaf, report: 
     runner = _runner(checkpoint)
     if runner is None:
         return _default_route(checkpoint, observation, action)
-    if runner and not ray_name(cls := checkpoint.constructor(runner)[0], "env"):
-        refuse_custom(f"The env runner {describe(cls)}")
+    if runner:
+        cls = checkpoint.constructor(runner)[0]
+        if not (ray_name(cls, "env") or ray_name(cls, "offline")):
+            refuse_custom(f"The env runner {describe(cls)}")
     (raw, _), inbound = _pipeline(checkpoint, runner + _INBOUND)
     (_, final), outbound = _pipeline(checkpoint, runner + _OUTBOUND)
     delivery = _delivery(outbound, action)

@@ -20,9 +20,10 @@ WHOLE = "Give the whole checkpoint, as `Algorithm.save()` or `save_to_path()` wr
 
 # Early releases of the new stack name a plain pickle `.pt`.
 _SUFFIXES = (".pkl", ".pt", ".msgpack", ".msgpck")
-_ALGORITHM_FILES = tuple(f"algorithm_state{suffix}" for suffix in _SUFFIXES)
+_ALGORITHM_FILES = ("algorithm_state.pkl", "algorithm_state.msgpack", "algorithm_state.msgpck")
 _WEIGHT_FILES = tuple(f"{kind}_state{suffix}" for kind in ("policy", "module") for suffix in _SUFFIXES)
-_MARKS = ("rllib_checkpoint.json", CONSTRUCTOR, *_ALGORITHM_FILES, *_WEIGHT_FILES)
+# Not the weights' files, whose names anyone might give to a state dict.
+_MARKS = ("rllib_checkpoint.json", CONSTRUCTOR, *_ALGORITHM_FILES)
 _NUMBERED = re.compile(r"(.*)checkpoint_(\d{1,18})/")
 _MOST_LISTED = 12
 
@@ -80,6 +81,9 @@ class Checkpoint:
             return {"default_policy": ""}
         paths = (name.rpartition("/") for name in self.archive.names() if name.startswith(self.root))
         folders = [folder[len(self.root) :] for folder, _, file in paths if file in _WEIGHT_FILES]
+        if all(any(folder.startswith(parent) for folder in folders) for parent in ("policies/", MODULES)):
+            problem = "The folder holds checkpoints of both API stacks, so it is unclear which is meant."
+            raise CheckpointError(problem, "Remove the stale one, or save into an empty folder.")
         # A learner group, a learner or a multi-module that was saved alone holds its modules less deep.
         for parent in ("policies/", MODULES, "learner/rl_module/", "rl_module/", ""):
             names = (folder[len(parent) :] for folder in folders if folder.startswith(parent))
@@ -123,8 +127,12 @@ def listed(names: Iterable[object]) -> str:
 def find(source: Source) -> Checkpoint | None:
     """The checkpoint that `source` is, is a part of, or holds. None if it has nothing of RLlib."""
     path = source.path
-    if path.is_dir() or path.name in _MARKS:
-        return _in_folder((path if path.is_dir() else path.parent).resolve(), source)
+    if path.is_dir():
+        return _in_folder(path.resolve(), source)
+    if path.name in _MARKS + _WEIGHT_FILES and _is_marked(path.parent):
+        return _in_folder(path.parent.resolve(), source)
+    if path.name in ("policy_state.pkl", "policy_state.msgpck") and b"weights" in source.head[:32]:
+        return Checkpoint(Folder(path.parent, source))
     if source.archive is not None:
         marked = (name.rpartition("/") for name in source.archive.names())
         roots = {folder + slash for folder, slash, file in marked if file in _MARKS}

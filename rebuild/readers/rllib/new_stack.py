@@ -41,7 +41,7 @@ class _Family(NamedTuple):
     recurrent: bool = True
 
 
-_PPO = _Family(("encoder.actor_encoder", "encoder.encoder"), "pi", ("PPOCatalog",))
+_PPO = _Family(("encoder.actor_encoder", "encoder.encoder"), "pi", ("PPOCatalog", "MARWILCatalog"))
 _SAC = _Family(("pi_encoder",), "pi", ("SACCatalog", "TQCCatalog"), recurrent=False)
 _DQN = _Family(("encoder",), "af", ("DQNCatalog",))
 _RAINBOW = _Family(("encoder",), "af", ("DQNRainbowCatalog",), recurrent=False)
@@ -124,22 +124,26 @@ def _encode(builder: Builder, weights: Weights, family: _Family, config: Config,
     if x.rank == 3:
         x = _cnn(weights, f"{net}.0.cnn", config, x)
     elif x.rank == 1:
-        x = _mlp(weights, f"{net}.mlp", config, "fcnet", x)[0]
+        settings = ["fcnet_activation" for _ in config["fcnet_hiddens"]]
+        if family is _RAINBOW and config.get("noisy"):
+            settings[-1] = "head_fcnet_activation"  # A noisy encoder ends with the heads' activation.
+        x = _mlp(weights, f"{net}.mlp", config, settings, x)[0]
     else:
         raise UnsupportedError(f"RLlib has no encoder for an observation of {x.type}.", DESCRIBE)
     return weights.lstm(builder, x, f"{prefix}.lstm") if config.get("use_lstm") else x
 
 
 def _head(weights: Weights, head: str, config: Config, x: Value) -> Value:
-    x, index = _mlp(weights, f"{head}.net.mlp", config, "head_fcnet", x)
+    settings = ["head_fcnet_activation" for _ in config["head_fcnet_hiddens"] or ()]
+    x, index = _mlp(weights, f"{head}.net.mlp", config, settings, x)
     return weights.linear(x, f"{head}.net.mlp.{index}")
 
 
-def _mlp(weights: Weights, net: str, config: Config, settings: str, x: Value) -> tuple[Value, int]:
-    """The result of the hidden layers, and the position in the Sequential that follows them."""
+def _mlp(weights: Weights, net: str, config: Config, settings: list[str], x: Value) -> tuple[Value, int]:
+    """A layer for each activation's setting. Gives the result, and the next position in the Sequential."""
     index = 0
-    for _ in config[f"{settings}_hiddens"] or ():
-        activation = networks.activation(config, f"{settings}_activation")
+    for setting in settings:
+        activation = networks.activation(config, setting)
         x = weights.linear(x, f"{net}.{index}")
         index += 1
         # Not every catalog heeds the setting for layer norm.
@@ -166,10 +170,10 @@ def _q_values(weights: Weights, config: Config, x: Value, advantages: Value, is_
     """From advantages of [actions, atoms]."""
     if as_int(config["num_atoms"], "num_atoms") == 1:
         advantages = advantages.flatten()
-        if not config["dueling"]:
+        if not config.get("dueling"):
             return advantages
         return advantages - advantages.mean(keepdims=True) + _head(weights, "vf", config, x)
     # The value is one number, which cancels in the softmax. So does later releases' centring on atoms.
-    if config["dueling"] and is_rainbow:
+    if config.get("dueling") and is_rainbow:
         advantages = advantages - advantages.mean(0, keepdims=True)
     return networks.expected_values(advantages, config)

@@ -122,7 +122,7 @@ class Filter:
     def __call__(self, parts: Parts, report: Report) -> Parts:
         if len(self.moments) != len(parts):
             raise CheckpointError("The statistics of MeanStdFilter do not fit the observation.", UNEXPECTED)
-        report.built_in.append("MeanStdFilter" + (f", clipped to ±{self.clip:g}" if self.clip else ""))
+        report.built_in.append("MeanStdFilter" + (f", clipped at {self.clip:g}" if self.clip else ""))
         report.notes.append(
             "MeanStdFilter is frozen at the saved statistics. RLlib goes on updating them when it samples, "
             "even with explore=False."

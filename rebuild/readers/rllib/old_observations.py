@@ -80,8 +80,8 @@ def _preprocess(parts: Parts, raw: Tree, report: Report) -> Parts:
             refuse("An observation of shape [210, 160, 3]", "RLlib resizes it as an Atari screen")
         if part.space.shape == _ATARI_RAM:
             report.notes.append(
-                "RLlib takes any observation of shape [128] for Atari memory, and maps it to (x - 128) / 128. "
-                "This policy does the same."
+                "RLlib takes any observation of shape [128] for Atari memory, and maps it to "
+                "(x - 128) / 128. This policy does the same."
             )
             return Part.of_floats((part.value - 128.0) / 128.0)
         return part

@@ -1,0 +1,59 @@
+"""Any file of weights, with a descriptor of its network that the user wrote: `--architecture`."""
+
+import hashlib
+from dataclasses import replace
+from pathlib import Path
+
+from msgspec import UNSET
+
+from rebuild.bundle import Bundle, Provenance
+from rebuild.containers.archive import read_file
+from rebuild.containers.source import Source
+from rebuild.readers.described.form import Descriptor
+from rebuild.readers.described.parsing import Mistake, parse
+from rebuild.readers.described.replay import Replay
+from rebuild.readers.described.tensors import Tensors
+from rebuild.readers.described.weights import is_safetensors, read_weights
+from rebuild.readers.options import Options
+from rebuild.readers.report import Report
+
+_MOST_UNUSED = 40
+
+
+def read(source: Source, options: Options) -> Bundle:
+    assert options.architecture is not None
+    options.allow_only("a described network", "architecture", "module", "outputs")
+    path = Path(options.architecture)
+    try:
+        descriptor = parse(path)
+        weights = read_weights(source, options.module)
+        _check_hash(descriptor, source)
+        tensors = Tensors(weights.tensors)
+        graph = Replay(tensors).graph(descriptor, options)
+    except Mistake as mistake:
+        raise mistake.in_file(path) from None
+
+    report = Report(list(descriptor.built_in), [*descriptor.notes, *weights.notes])
+    provenance = descriptor.provenance
+    if provenance is UNSET:
+        provenance = Provenance("described", "network")
+        report.built_in = report.built_in or ["what the descriptor lists"]
+        report.notes.append(
+            "The weights cannot confirm the descriptor's activations, scaling or bounds: compare some "
+            "actions with those of the original."
+        )
+    if unused := tensors.unused():
+        more = f" and {len(unused) - _MOST_UNUSED} more" if len(unused) > _MOST_UNUSED else ""
+        report.notes.append(
+            f"The descriptor leaves these tensors unused: {', '.join(unused[:_MOST_UNUSED])}{more}."
+        )
+    return replace(report.bundle(graph, provenance), metadata=descriptor.metadata)
+
+
+def _check_hash(descriptor: Descriptor, source: Source) -> None:
+    """A bundle's hash is that of a safetensors file, and says nothing of the same weights in another form."""
+    if descriptor.weights_sha256 is UNSET or not is_safetensors(source):
+        return
+    if hashlib.sha256(read_file(source.path)).hexdigest() != descriptor.weights_sha256:
+        advice = "To use the descriptor with other weights, remove this field."
+        raise Mistake("weights_sha256", f"it is not the hash of {source.path}", advice)

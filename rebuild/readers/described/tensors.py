@@ -1,0 +1,129 @@
+"""The file's tensors as a descriptor asks for them: by name, or by the prefix of a layer."""
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from rebuild import limits
+from rebuild.graph.ports import Array
+from rebuild.readers.described.parsing import Mistake, nearest
+from rebuild.readers.described.weights import Stored
+
+_LIST_THEM = "`rebuild inspect` lists the file's tensors."
+
+_CELL = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+_MOST_LISTED = 10
+
+# What each kind of layer holds, in the order of its op's inputs. Of several names, the later are Flax's.
+_ROLES = {
+    "linear": ("weight kernel", "bias"),
+    "conv2d": ("weight kernel", "bias"),
+    "layer_norm": ("weight scale", "bias"),
+    "batch_norm": ("running_mean", "running_var", "weight", "bias"),
+    "lstm": _CELL,
+    "gru": _CELL,
+}
+_REQUIRED = {"batch_norm": 2, "lstm": 2, "gru": 2}
+
+
+class Tensors:
+    def __init__(self, stored: Mapping[str, Stored]) -> None:
+        self._stored = stored
+        self._used: set[str] = set()
+        self._elements_left = 2 * limits.TENSOR_ELEMENTS
+        self._layers: dict[str, dict[str, str]] = {}
+        for name in stored:
+            cut = max(name.rfind("."), name.rfind("/"))
+            self._layers.setdefault(name[: max(cut, 0)], {})[name[cut + 1 :]] = name
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored
+
+    def spend(self, elements: int, where: str) -> None:
+        """Count a tensor that was read or computed, since a short descriptor can ask for very many."""
+        self._elements_left -= elements
+        if self._elements_left < 0:
+            raise Mistake(
+                where, f"the tensors pass the limit of {2 * limits.TENSOR_ELEMENTS:,} elements in all"
+            )
+
+    def take(self, name: str, where: str, transposed: bool = False) -> Array:
+        if name not in self._stored:
+            raise Mistake(where, f"the file has no tensor {name!r}", self.suggest(name))
+        array = self._stored[name].read()
+        self.spend(array.size, where)
+        self._used.add(name)
+        if transposed and array.ndim < 2:
+            raise Mistake(where, f"{self.with_shape(name)} has too few axes to be transposed")
+        return np.moveaxis(array, (-1, -2), (0, 1)) if transposed else array
+
+    def layer(self, op: str, prefix: str, where: str) -> list[list[str | None]]:
+        """The names of a layer's tensors, with None for one that it lacks. A deep RNN has several lists."""
+        members = dict(self._layers.get(prefix, {}))
+        members.pop("num_batches_tracked", None)
+        depth = 0
+        while f"weight_ih_l{depth}" in members:
+            depth += 1
+        found = [
+            [_pop_first(members, [f"{name}{suffix}" for name in role.split()]) for role in _ROLES[op]]
+            for suffix in [f"_l{index}" for index in range(depth)] or [""]
+        ]
+        if any(None in names[: _REQUIRED.get(op, 1)] for names in found):
+            first = {f"{name}{suffix}" for name in _ROLES[op][0].split() for suffix in ("", "_l0")}
+            layers = [other for other, parts in self._layers.items() if first & parts.keys()]
+            advice = f"The nearest are: {', '.join(nearest(prefix, layers))}. " if layers else ""
+            raise Mistake(where, f"the file has no {op} layer {prefix!r}", advice + _LIST_THEM)
+        if members:
+            raise Mistake(
+                where,
+                f"{prefix!r} also holds {', '.join(list(members)[:_MOST_LISTED])}, which {op} has no use for",
+                "If the op is right, name its tensors in `inputs`.",
+            )
+        return found
+
+    def with_shape(self, name: str) -> str:
+        return f"{name} {list(self._stored[name].shape)}" if name in self._stored else name
+
+    def suggest(self, name: str, *others: str) -> str:
+        """Advice that lists the nearest among the tensors' names and `others`."""
+        found = nearest(name, [*others, *self._stored])
+        return f"The nearest are: {', '.join(map(self.with_shape, found)) or 'none'}. {_LIST_THEM}"
+
+    def suggest_weights(self, name: str, rank: int, width: int) -> str:
+        """Advice for a weight that does not fit an input of this width."""
+
+        def fits(other: str, transposed: bool) -> bool:
+            shape = self._stored[other].shape
+            return len(shape) == rank and shape[-2 if transposed else 1] == width
+
+        advice = []
+        if fitting := [
+            other for other in self._stored if other != name and fits(other, other.endswith("kernel"))
+        ]:
+            advice.append(
+                f"The nearest that fit are: {', '.join(map(self.with_shape, nearest(name, fitting)))}."
+            )
+        if fits(name, True) and not fits(name, False):
+            advice.append(f'If it ends in [in, out], write {{"tensor": "{name}", "transposed": true}}.')
+        return " ".join(advice) or self.suggest(name)
+
+    def unused(self) -> list[str]:
+        """Those that were not taken. Several under a prefix that is wholly unused are one item."""
+        touched = {prefix for name in self._used for prefix in _prefixes(name)}
+        groups: dict[str, list[str]] = {}
+        for name in self._stored:
+            if name not in self._used and not name.endswith(".num_batches_tracked"):
+                prefix = next((prefix for prefix in _prefixes(name) if prefix not in touched), name)
+                groups.setdefault(prefix, []).append(name)
+        return sorted(
+            names[0] if len(names) == 1 else f"{prefix}* ({len(names)})" for prefix, names in groups.items()
+        )
+
+
+def _pop_first(members: dict[str, str], names: list[str]) -> str | None:
+    return next((members.pop(name) for name in names if name in members), None)
+
+
+def _prefixes(name: str) -> list[str]:
+    return [name[: separator.end()] for separator in re.finditer(r"[./]", name)]

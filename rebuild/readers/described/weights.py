@@ -1,0 +1,229 @@
+"""Files of bare weights, as tensors by name."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import IO, Annotated, Any
+
+import msgspec
+import numpy as np
+
+from rebuild import limits
+from rebuild.containers import msgpacks, npy, pickles, torch_files
+from rebuild.containers.archive import Archive, Zip, read_file
+from rebuild.containers.arrays import Array, as_array, checked_shape
+from rebuild.containers.records import Record, class_name, describe, identity
+from rebuild.containers.source import Source
+from rebuild.errors import CheckpointError, OptionError
+from rebuild.readers import foreign
+from rebuild.readers.rllib import layout
+
+_KINDS = "--architecture takes .pt, .safetensors, .npz, msgpack and pickle files, SB3 zips and RLlib folders."
+_MOST_VALUES = 500_000
+_LONGEST_NAME = 1000
+_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+_SAFETENSORS_TYPES = {
+    "F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "I32": "<i4",
+    "I16": "<i2", "I8": "i1", "U64": "<u8", "U32": "<u4", "U16": "<u2", "U8": "u1", "BOOL": "?",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor whose data may still be in the file."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    read: Callable[[], Array]
+
+    @classmethod
+    def of(cls, array: Array) -> "Stored":
+        return cls(array.dtype.name, array.shape, lambda: array)
+
+
+@dataclass(frozen=True)
+class WeightsFile:
+    tensors: dict[str, Stored]
+    """In the file's order. The keys of nested containers are joined with dots."""
+    notes: tuple[str, ...] = ()
+
+
+def is_safetensors(source: Source) -> bool:
+    return source.head[8:9] == b"{" and source.head[5:8] == bytes(3)
+
+
+def read_weights(source: Source, module: str | None) -> WeightsFile:
+    """`module` chooses among the policies of an RLlib checkpoint."""
+    notes: list[str] = []
+    if (checkpoint := layout.find(source)) is not None:
+        from rebuild.readers.rllib.weights import saved_weights
+
+        tree, notes = saved_weights(checkpoint, module)
+    elif module is not None:
+        raise OptionError("--module applies only to an RLlib checkpoint.", "Leave it out.")
+    else:
+        tree = _load(source)
+    tensors: dict[str, Stored] = {}
+    for name, tensor in _Walk().tensors(tree, ()):
+        if name in tensors:
+            raise CheckpointError(f"Two tensors in {source.path} have the name {name!r}.", "Rename one.")
+        tensors[name] = tensor
+    if not tensors and not is_safetensors(source):
+        raise CheckpointError(f"{source.path} holds no named tensors.", _KINDS)
+    return WeightsFile(tensors, tuple(notes))
+
+
+def _load(source: Source) -> Any:
+    label = str(source.path)
+    if source.archive is not None:
+        if (tree := _load_archive(source.archive)) is not None:
+            return tree
+    elif torch_files.STREAM_MAGIC in source.head[:32]:
+        return torch_files.load(source.file, label)
+    elif is_safetensors(source):
+        return _safetensors(source.file, label)
+    elif source.head[:1] == b"\x80":
+        return pickles.loads(read_file(source.path), label)
+    elif msgpacks.starts_a_map(source.head):
+        return msgpacks.loads(read_file(source.path), label)
+    explained = foreign.explain(source)
+    raise CheckpointError(
+        explained.problem, _KINDS if "rebuild knows" in explained.problem else explained.advice
+    )
+
+
+def _load_archive(archive: Archive) -> Any:
+    if "data.pkl" in archive:
+        return torch_files.load_archive(archive)
+    if "policy.pth" in archive:
+        return torch_files.load(archive.open("policy.pth"), f"policy.pth in {archive.label}")
+    if "parameter_list" in archive and "parameters" in archive:  # Stable-Baselines 2
+        archive = Zip(archive.open("parameters"), f"parameters in {archive.label}")
+    if not isinstance(archive, Zip):
+        return None
+
+    def member(name: str) -> Any:
+        return npy.loads(archive.read(name), f"{name} in {archive.label}")
+
+    # Each array is let go once it is measured, since most may never be needed.
+    return {
+        archive.enclosing + name.removesuffix(".npy"): Stored(
+            array.dtype.name, array.shape, partial(member, name)
+        )
+        for name in archive.names()
+        if name.endswith(".npy") and (array := member(name)) is not None
+    } or None
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: list[int]
+    data_offsets: tuple[Annotated[int, msgspec.Meta(ge=0)], int]
+
+
+def _safetensors(file: IO[bytes], label: str) -> dict[str, Stored]:
+    """Read here, since the library's NumPy interface has no bfloat16."""
+    damaged = CheckpointError(
+        f"{label} is a truncated or damaged safetensors file.", "Copy or download it again."
+    )
+    end = file.seek(0, 2)
+    file.seek(0)
+    start = 8 + int.from_bytes(file.read(8), "little")
+    if start > min(end, limits.DESCRIPTOR_BYTES):
+        raise damaged
+    try:
+        header = msgspec.json.decode(file.read(start - 8), type=dict[str, Any])
+        header.pop("__metadata__", None)
+        entries = msgspec.convert(header, dict[str, _Entry])
+    except (msgspec.DecodeError, msgspec.ValidationError, UnicodeError):
+        raise damaged from None
+    if any(start + entry.data_offsets[1] > end for entry in entries.values()):
+        raise damaged
+
+    def read(entry: _Entry) -> Array:
+        if entry.dtype not in _SAFETENSORS_TYPES:
+            raise CheckpointError(f"Tensors of type {entry.dtype} cannot be read.", "Save them as float32.")
+        (first, last), dtype = entry.data_offsets, np.dtype(_SAFETENSORS_TYPES[entry.dtype])
+        if last - first != dtype.itemsize * np.prod(checked_shape(entry.shape)):
+            raise damaged
+        file.seek(start + first)
+        array = np.frombuffer(file.read(last - first), dtype).reshape(entry.shape)
+        return (array.astype("<u4") << 16).view("<f4") if entry.dtype == "BF16" else array
+
+    def type_name(code: str) -> str:
+        return (
+            "float32"
+            if code == "BF16"
+            else np.dtype(_SAFETENSORS_TYPES[code]).name
+            if code in _SAFETENSORS_TYPES
+            else code
+        )
+
+    in_order = sorted(entries.items(), key=lambda item: item[1].data_offsets)
+    return {
+        name: Stored(type_name(it.dtype), checked_shape(it.shape, 2**63), partial(read, it))
+        for name, it in in_order
+    }
+
+
+class _Walk:
+    """Finds the tensors in nested containers, modules and other objects, which may share parts or loop."""
+
+    def __init__(self) -> None:
+        self._budget = _MOST_VALUES
+        self._open: set[int] = set()
+
+    def tensors(self, value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Stored]]:
+        self._budget -= 1
+        if self._budget < 0 or len(path) > limits.NESTING or sum(map(len, path)) > _LONGEST_NAME:
+            raise CheckpointError(
+                f"The file is past the limit of {_MOST_VALUES:,} values, or nests them too deep.",
+                "Save the policy's state dict alone.",
+            )
+        if (tensor := _as_stored(value)) is not None:
+            if path:
+                yield ".".join(path), tensor
+        elif id(value) not in self._open:
+            self._open.add(id(value))
+            for key, part in _parts(value):
+                if isinstance(part, dict | list | tuple | Record | Stored | np.ndarray):
+                    yield from self.tensors(part, (*path, key if isinstance(key, str) else describe(key)))
+            # A module or a container can have several names. Any other object keeps its first.
+            if not isinstance(value, Record) or "_modules" in value.attributes:
+                self._open.remove(id(value))
+
+
+def _as_stored(value: Any) -> Stored | None:
+    if isinstance(value, Stored):
+        return value
+    if isinstance(value, np.ndarray):
+        return Stored.of(value)
+    if not isinstance(value, Record):
+        return None
+    try:
+        if tensor := torch_files.as_tensor(value):
+            return Stored(tensor.dtype.name, tensor.shape, tensor.read)
+        if class_name(value).startswith(("numpy.", "jax.")):
+            return Stored.of(as_array(value, "a tensor"))
+    except CheckpointError:
+        pass  # Not plain numbers: a training checkpoint holds all sorts beside its weights.
+    return None
+
+
+def _parts(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, dict):
+        return list(value.items())
+    if isinstance(value, list | tuple):
+        return list(enumerate(value))
+    if (
+        not isinstance(value, Record)
+        or identity(value)
+        or class_name(value).startswith(("numpy.", "torch._"))
+    ):
+        return []
+    attributes = value.attributes
+    if all(isinstance(attributes.get(part), dict) for part in _MODULE_PARTS):
+        return [item for part in _MODULE_PARTS for item in attributes[part].items()]
+    # A FrozenDict is made from its dict, and a named tuple from its fields.
+    arguments = value.args[0] if len(value.args) == 1 and isinstance(value.args[0], dict) else value.args
+    return [*attributes.items(), *value.items.items(), *_parts(arguments)]

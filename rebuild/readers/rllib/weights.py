@@ -1,0 +1,44 @@
+"""The tensors in a checkpoint, for a user who describes its network."""
+
+from typing import Any
+
+from rebuild.errors import CheckpointError, UnsupportedError
+from rebuild.readers.rllib import connectors, old_stack
+from rebuild.readers.rllib.layout import Checkpoint
+from rebuild.readers.rllib.observations import Filter
+
+_FILTER = "observation_filter"
+
+
+def saved_weights(checkpoint: Checkpoint, module: str | None) -> tuple[dict[Any, Any], list[str]]:
+    """One policy's weights with its filter's statistics, and notes on what the descriptor must see to."""
+    name = checkpoint.choose(module)
+    folder, is_old = checkpoint.policies[name], checkpoint.is_old_stack(name)
+    state = checkpoint.state(f"{folder}{'policy' if is_old else 'module'}_state")
+    weights = state["weights"] if is_old else state
+    tree = dict(weights if isinstance(weights, dict) else enumerate(weights))
+    notes = [
+        *checkpoint.notes,
+        "RLlib's preprocessors and connectors, and so its rescaling of actions, are built in only as far as "
+        "the descriptor spells them out.",
+    ]
+    try:
+        filters = (
+            {None: old_stack.read_filter(checkpoint, name, state)}
+            if is_old
+            else connectors.read_filters(checkpoint)
+        )
+    except (UnsupportedError, CheckpointError) as refusal:
+        return tree, [*notes, refusal.problem]
+    for agent, found in filters.items():
+        if found is not None:
+            tree[_FILTER if agent is None else f"{_FILTER}.{agent}"] = _statistics(found)
+            formula = f"{'x - mean' if found.centres else 'x'}{', divided by std' * found.scales}"
+            clip = f", clipped to [-{found.clip:g}, {found.clip:g}]" if found.clip else ""
+            notes.append(f"The policy was trained with a MeanStdFilter ({_FILTER}.*): {formula}{clip}.")
+    return tree, notes
+
+
+def _statistics(found: Filter) -> Any:
+    leaves = [{"mean": moments.mean, "std": moments.std} for moments in found.moments]
+    return leaves[0] if len(leaves) == 1 else leaves
