@@ -3,7 +3,7 @@
 import math
 import re
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -11,8 +11,15 @@ from rebuild.graph.ports import Array
 
 C_TYPES = {"float32": "float", "int64": "int32_t", "int32": "int32_t", "uint8": "uint8_t", "bool": "bool"}
 
-_MOST_DECIMALS = 1 << 16
-"""A larger array is written as bit patterns, on which compilers spend about half the time and memory."""
+_MOST_DECIMALS = 1 << 18
+"""Past this, large arrays are written as 64-bit words, on which compilers spend a third of the time."""
+
+_LARGE_ARRAY = 4096
+_LITTLE_ENDIAN_ONLY = """\
+#if defined(__BIG_ENDIAN__) || (defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__)
+#error "The weights of a policy of this size are laid out for a little-endian processor."
+#endif
+"""
 
 
 def number(value: float) -> str:
@@ -24,17 +31,24 @@ def number(value: float) -> str:
     return f"{np.float32(value)!s}f"
 
 
-def is_written_as_bits(array: Array) -> bool:
-    return array.dtype == np.float32 and array.size > _MOST_DECIMALS
+def definitions(arrays: Mapping[str, Array]) -> str:
+    """Flat constant arrays."""
+    is_huge = sum(array.size for array in arrays.values()) > _MOST_DECIMALS
+    large = {
+        name for name, x in arrays.items() if is_huge and x.dtype == np.float32 and x.size > _LARGE_ARRAY
+    }
+    written = ((_as_words if name in large else _as_numbers)(name, x.ravel()) for name, x in arrays.items())
+    return _LITTLE_ENDIAN_ONLY * bool(large) + "".join(written)
 
 
-def definition(name: str, array: Array) -> str:
-    """A flat constant array."""
-    flat = array.ravel()
-    if is_written_as_bits(flat):
-        union = f"union {{ uint32_t bits[{flat.size}]; float floats[{flat.size}]; }}"
-        body = _lines([hex(bits) for bits in flat.view(np.uint32).tolist()], 8)
-        return f"static const {union} {name} ALIGNED = {{{{\n{body}}}}};\n#define {name} {name}.floats\n"
+def _as_words(name: str, flat: Array) -> str:
+    words = np.pad(flat, (0, flat.size % 2)).astype("<f4").view("<u8")
+    union = f"union {{ uint64_t words[{words.size}]; float floats[{2 * words.size}]; }}"
+    body = _lines([f"{word:#x}u" for word in words.tolist()], 5)
+    return f"static const {union} {name} ALIGNED = {{{{\n{body}}}}};\n#define {name} {name}.floats\n"
+
+
+def _as_numbers(name: str, flat: Array) -> str:
     if flat.dtype == np.float32:
         items, per_line, aligned = (
             [number(value) for value in flat.tolist()],

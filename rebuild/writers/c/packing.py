@@ -9,7 +9,7 @@ from rebuild.graph.ports import Array
 from rebuild.writers.c.program import check_count
 from rebuild.writers.c.views import padded
 
-LINEAR_PANEL = 128
+LINEAR_PANEL = 64
 CONV_PANEL = 16
 MOST_NARROW = 8
 

@@ -48,7 +48,8 @@ class CompiledPolicy:
     def __init__(self, graph: Graph, header: Path) -> None:
         self.graph = graph
         library = _compile(header)
-        self._act, self._self_test = (library[f"{header.stem}_{suffix}"] for suffix in ("act", "self_test"))
+        functions = (library[f"{header.stem}_{suffix}"] for suffix in ("act", "reset", "self_test"))
+        self._act, self._reset, self._self_test = functions
         self.memory = np.zeros(library.rebuild_words(), np.float32)
         """The NAME_t. It starts with the state."""
 
@@ -72,6 +73,9 @@ class CompiledPolicy:
     def act(self, *arrays: Array) -> int:
         """One call of NAME_act, with contiguous arrays of its C types."""
         return int(self._act(*(ctypes.c_void_p(array.ctypes.data) for array in (self.memory, *arrays))))
+
+    def reset(self) -> None:
+        self._reset(ctypes.c_void_p(self.memory.ctypes.data))
 
     def self_test(self) -> int:
         """0 if it passes."""

@@ -100,7 +100,7 @@ class _Writer:
         body = "".join(f"    {line}\n" for line in lines)
         return "\n".join(
             [
-                "".join(literals.definition(*item) for item in self.data.items()),
+                literals.definitions(self.data),
                 *([file_text("kernels/floats_differ.c")] if "floats_differ(" in body else []),
                 f"static int first_failure({name}_t *p) {{\n{body}}}\n",
                 f"int {name}_self_test({name}_t *p) {{\n"

@@ -13,31 +13,30 @@ _COMMENT_COLUMN = 64
 
 
 def c_source(graph: Graph, interface: Interface, plan: Plan, self_test: str) -> str:
-    forward = _forward(plan)
+    forward = f"FUNCTION int forward({interface.parameters(private=True)}) {{\n{_body(plan)}}}"
     kernels = library.needed_by(forward)
     versioned = [*(kernel.name for kernel in kernels if not kernel.is_macro), "forward"]
     return filled(
         "policy.c",
         interface,
-        kernels="\n\n".join(kernel.code for kernel in kernels),
+        network="\n\n".join([*(kernel.code for kernel in kernels), forward]),
         parameters=interface.parameters(private=True),
         arguments=", ".join(["p", *(argument.private_name for argument in interface.arguments)]),
-        forward=forward,
         prelude=library.file_text("kernels/prelude.h"),
         kernel_style=f"#define KERNEL {'INLINE' if len(plan.steps) <= _MOST_INLINED_STEPS else 'FUNCTION'}",
         renames="".join(f"#define {name} WITH_LANES({name}, LANES)\n" for name in versioned),
-        constants="".join(literals.definition(name, array) for name, array in plan.constants.items()),
+        constants=literals.definitions(plan.constants),
         reset="memset(p->state, 0, sizeof p->state);" if graph.state else "(void)p;",
         self_test=self_test,
     )
 
 
-def _forward(plan: Plan) -> str:
+def _body(plan: Plan) -> str:
     lines = [*map(_declaration, plan.slots), ""]
     for step in plan.steps:
         first, *rest = step.lines
         lines += [f"{first:{_COMMENT_COLUMN}} /* {step.comment} */" if step.comment else first, *rest]
-    return "\n".join(f"    {line}".rstrip() for line in lines)
+    return "".join(f"    {line}".rstrip() + "\n" for line in [*lines, "return 0;"])
 
 
 def _declaration(slot: Slot) -> str:

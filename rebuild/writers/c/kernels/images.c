@@ -21,10 +21,9 @@ INLINE const float *window_at(const float *x, windows g, int pixel) {
 
 #define TILE_VECTORS 2
 
-/* Up to TILE_PIXELS pixels by `vectors` vectors of channels, summed in registers. */
-INLINE void conv2d_tile(float *y, const float *x, const float *w, windows g, int pixel, int channel,
-                        int channels, int pixel_size, int vectors) {
-    const int last = g.rows * g.columns - 1;
+/* `pixels` pixels by `vectors` vectors of channels, summed in registers. */
+INLINE void conv2d_tile(float *y, const float *x, const float *w, windows g, int channels, int pixel_size,
+                        int pixel, int pixels, int channel, int vectors) {
     const float *window[TILE_PIXELS], *weights[TILE_VECTORS];
     vec sum[TILE_PIXELS][TILE_VECTORS];
     UNROLLED for (int j = 0; j < TILE_VECTORS; j++) {
@@ -32,7 +31,7 @@ INLINE void conv2d_tile(float *y, const float *x, const float *w, windows g, int
         weights[j] = w + first / 16 * 16 * (g.taps + 1) + first % 16;
     }
     UNROLLED for (int i = 0; i < TILE_PIXELS; i++) {
-        window[i] = window_at(x, g, pixel + i < last ? pixel + i : last);
+        window[i] = window_at(x, g, i < pixels ? pixel + i : pixel);
         UNROLLED for (int j = 0; j < TILE_VECTORS; j++) sum[i][j] = load(weights[j]);
     }
     for (ptrdiff_t tap = 0; tap < g.taps; tap++) {
@@ -42,31 +41,35 @@ INLINE void conv2d_tile(float *y, const float *x, const float *w, windows g, int
         UNROLLED for (int i = 0; i < TILE_PIXELS; i++) {
             const vec input = splat(window[i][offset]);
             UNROLLED for (int j = 0; j < TILE_VECTORS; j++) {
-                if (j < vectors) sum[i][j] = mul_add(input, weight[j], sum[i][j]);
+                if (i < pixels && j < vectors) sum[i][j] = mul_add(input, weight[j], sum[i][j]);
             }
         }
     }
     UNROLLED for (int i = 0; i < TILE_PIXELS; i++) {
         UNROLLED for (int j = 0; j < TILE_VECTORS; j++) {
-            const int first = channel + j * LANES;
-            if (j < vectors && pixel + i <= last) {
-                store_first(y + (pixel + i) * pixel_size + first, sum[i][j], channels - first);
-            }
+            const int first = channel + j * LANES, room = channels % LANES ? channels - first : LANES;
+            if (i < pixels && j < vectors) store_first(y + (pixel + i) * pixel_size + first, sum[i][j], room);
         }
     }
 }
 
-/* The weights are in panels of 16 channels: the bias, then a row for each tap. */
+INLINE void conv2d_channels(float *y, const float *x, const float *w, windows g, int channels, int pixel_size,
+                            int channel, int vectors) {
+    const int rest = g.rows * g.columns % TILE_PIXELS, whole = g.rows * g.columns - rest;
+    for (int pixel = 0; pixel < whole; pixel += TILE_PIXELS) {
+        conv2d_tile(y, x, w, g, channels, pixel_size, pixel, TILE_PIXELS, channel, vectors);
+    }
+    if (rest) conv2d_tile(y, x, w, g, channels, pixel_size, whole, rest, channel, vectors);
+}
+
+/* The weights are in panels of 16 channels: the bias, then a row for each tap. A pixel of y has room for
+ * `pixel_size` channels, which is more than `channels` if there are other groups. */
 KERNEL void op_conv2d(float *y, const float *x, const float *w, windows g, int channels, int pixel_size) {
     const int vectors = (channels + LANES - 1) / LANES, whole = (vectors - vectors % TILE_VECTORS) * LANES;
     for (int channel = 0; channel < whole; channel += TILE_VECTORS * LANES) {
-        for (int pixel = 0; pixel < g.rows * g.columns; pixel += TILE_PIXELS) {
-            conv2d_tile(y, x, w, g, pixel, channel, channels, pixel_size, TILE_VECTORS);
-        }
+        conv2d_channels(y, x, w, g, channels, pixel_size, channel, TILE_VECTORS);
     }
-    for (int pixel = 0; whole < channels && pixel < g.rows * g.columns; pixel += TILE_PIXELS) {
-        conv2d_tile(y, x, w, g, pixel, whole, channels, pixel_size, vectors % TILE_VECTORS);
-    }
+    if (whole < channels) conv2d_channels(y, x, w, g, channels, pixel_size, whole, vectors % TILE_VECTORS);
 }
 
 FUNCTION void op_max_pool2d(float *y, const float *x, windows g, int channels) {

@@ -1,23 +1,25 @@
 /* Matrix products. packing.py lays out the weights. */
 
-#define PANEL 128
+#define PANEL 64
 
 #define PADDED(n) (((n) + 15) / 16 * 16)
 
 #define BLOCK 8
 
-/* `vectors` vectors of outputs, summed in registers. w holds the bias, then a row for each input.
- * With `chosen`, only the `count` inputs that it lists take part. */
-INLINE void linear_block(float *y, const float *x, const float *w, int row_size, const int32_t *chosen,
-                         int is_sparse, int count, int vectors) {
+/* `vectors` vectors of outputs, summed in registers. A panel holds the bias, then a row for each input.
+ * The widest vectors take two panels at once. */
+INLINE void linear_block(float *y, const float *x, const float *w, int inputs, int row_size, int vectors) {
     vec sum[BLOCK];
-    UNROLLED for (int j = 0; j < BLOCK; j++) sum[j] = j < vectors ? load(w + j * LANES) : splat(0.0f);
-    for (int k = 0; k < count; k++) {
-        const ptrdiff_t i = is_sparse ? chosen[k] : k;
-        const float *row = w + (i + 1) * row_size;
+    int place[BLOCK];
+    UNROLLED for (int j = 0; j < BLOCK; j++) {
+        place[j] = j * LANES / PANEL * PANEL * (inputs + 1) + j * LANES % PANEL;
+        sum[j] = j < vectors ? load(w + place[j]) : splat(0.0f);
+    }
+    for (int i = 0; i < inputs; i++) {
         const vec input = splat(x[i]);
+        w += row_size;
         UNROLLED for (int j = 0; j < BLOCK; j++) {
-            if (j < vectors) sum[j] = mul_add(input, load(row + j * LANES), sum[j]);
+            if (j < vectors) sum[j] = mul_add(input, load(w + place[j]), sum[j]);
         }
     }
     UNROLLED for (int j = 0; j < BLOCK; j++) {
@@ -25,22 +27,23 @@ INLINE void linear_block(float *y, const float *x, const float *w, int row_size,
     }
 }
 
-INLINE void linear_panel(float *y, const float *x, const float *w, const int32_t *chosen, int is_sparse,
-                         int count, int outputs) {
+/* `outputs` outputs, whose panels all have rows of `row_size`. */
+INLINE void linear_panels(float *y, const float *x, const float *w, int inputs, int row_size, int outputs) {
     const int vectors = (outputs + LANES - 1) / LANES, whole = (vectors - vectors % BLOCK) * LANES;
     for (int j = 0; j < whole; j += BLOCK * LANES) {
-        linear_block(y + j, x, w + j, PADDED(outputs), chosen, is_sparse, count, BLOCK);
+        linear_block(y + j, x, w + j / PANEL * PANEL * (inputs + 1) + j % PANEL, inputs, row_size, BLOCK);
     }
     if (vectors % BLOCK) {
-        linear_block(y + whole, x, w + whole, PADDED(outputs), chosen, is_sparse, count, vectors % BLOCK);
+        w += whole / PANEL * PANEL * (inputs + 1) + whole % PANEL;
+        linear_block(y + whole, x, w, inputs, row_size, vectors % BLOCK);
     }
 }
 
 /* The weights are in panels of PANEL outputs, so that they are read in the order in which they lie. */
 KERNEL void op_linear(float *y, const float *x, const float *w, int inputs, int outputs) {
-    const int whole = outputs - outputs % PANEL;
-    for (int j = 0; j < whole; j += PANEL) linear_panel(y + j, x, w + j * (inputs + 1), NULL, 0, inputs, PANEL);
-    if (whole < outputs) linear_panel(y + whole, x, w + whole * (inputs + 1), NULL, 0, inputs, outputs % PANEL);
+    const int rest = outputs % PANEL, whole = outputs - rest;
+    linear_panels(y, x, w, inputs, PANEL, whole);
+    linear_panels(y + whole, x, w + whole * (inputs + 1), inputs, PADDED(rest), rest);
 }
 
 /* Lists the elements that are not zero, NaN among them, and counts them. */
@@ -62,9 +65,29 @@ INLINE int list_nonzero(int32_t *chosen, const float *x, int n) {
     return count;
 }
 
-/* After a ReLU most inputs are zero, and their weights are never read. All outputs form one panel. */
+#define ROWS_AT_ONCE 8
+
+/* After a ReLU most inputs are zero, and their weights are never read. All outputs form one panel, so that
+ * an input's weights lie together. They must be finite. */
 KERNEL void op_linear_sparse(float *y, const float *x, const float *w, int inputs, int outputs, int32_t *chosen) {
-    linear_panel(y, x, w, chosen, 1, list_nonzero(chosen, x, inputs), outputs);
+    const int count = list_nonzero(chosen, x, inputs);
+    for (int j = 0; j < outputs; j += LANES) store(y + j, load(w + j));
+    for (int first = 0; first < count; first += ROWS_AT_ONCE) {
+        vec input[ROWS_AT_ONCE];
+        const float *row[ROWS_AT_ONCE];
+        UNROLLED for (int k = 0; k < ROWS_AT_ONCE; k++) {
+            /* Past the end of the list, a row is taken again, times zero. */
+            const int is_listed = first + k < count;
+            const ptrdiff_t i = chosen[is_listed ? first + k : first];
+            input[k] = from_bits(bits_of(splat(x[i])) & (0u - (uint32_t)is_listed));
+            row[k] = w + (i + 1) * PADDED(outputs);
+        }
+        for (ptrdiff_t j = 0; j < outputs; j += LANES) {
+            vec sum = load(y + j);
+            UNROLLED for (int k = 0; k < ROWS_AT_ONCE; k++) sum = mul_add(input[k], load(row[k] + j), sum);
+            store(y + j, sum);
+        }
+    }
 }
 
 /* For at most 8 outputs, each a dot product. w holds a padded row for each output, then the bias. */

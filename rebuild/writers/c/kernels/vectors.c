@@ -14,16 +14,20 @@ typedef uint32_t uvec;
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 #endif
 
+#if LANES == 1
+typedef float unaligned_vec;
+#else
+typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+#endif
+
 INLINE vec load(const float *x) {
-    vec v;
-    memcpy(&v, x, sizeof v);
-    return v;
+    return *(const unaligned_vec *)x;
 }
 
 /* Scratch has room for a whole vector at the end of its last row. So a kernel whose rows are written in
  * rising order may run past the end of each. */
 INLINE void store(float *y, vec v) {
-    memcpy(y, &v, sizeof v);
+    *(unaligned_vec *)y = v;
 }
 
 INLINE void store_first(float *y, vec v, int n) {
@@ -73,15 +77,23 @@ INLINE vec splat(float x) {
 }
 
 INLINE uvec bits_of(vec v) {
+#if LANES == 1
     uvec bits;
     memcpy(&bits, &v, sizeof bits);
     return bits;
+#else
+    return (uvec)v;
+#endif
 }
 
 INLINE vec from_bits(uvec bits) {
+#if LANES == 1
     vec v;
     memcpy(&v, &bits, sizeof v);
     return v;
+#else
+    return (vec)bits;
+#endif
 }
 
 /* Whole numbers below 2^31 as floats. */

@@ -1,48 +1,37 @@
 /* $stamp, which replaces this file when it runs again. $name.h says how to call it.
  *
- * The first half holds the kernels and then the network, in forward(). The second half holds the weights
- * and the public functions. It includes this file again, to compile the first half once for each vector
- * width that the processor may turn out to have, so the file must keep its name.
+ * First come the weights, then the kernels, and near the end the network itself, in forward().
  *
  * -DREBUILD_PORTABLE selects plain C without vectors. -DREBUILD_NO_DISPATCH uses only the instructions
  * that the compiler's flags allow. */
-
-#ifdef REBUILD_FIRST_HALF
-
-$kernels
-
-FUNCTION int forward($parameters) {
-$forward
-    return 0;
-}
-
-#else
 
 #include "$name.h"
 
 $prelude
 $kernel_style
 
-/* Each width has its own version of these. */
-$renames
+$constants
 static float *scratch_of(${name}_t *p) {
     return p->scratch + (64 - (uintptr_t)p->scratch % 64) % 64 / sizeof(float);
 }
 
-$constants
-#define REBUILD_FIRST_HALF
-
+/* Each vector width has its own version of these. */
+$renames
 #ifdef AVX2_AT_RUN_TIME
+/* The very text that follows this section, compiled for processors that turn out to have AVX2. */
 #define LANES 8
 #define TARGET __attribute__((target("avx2,fma")))
-#include "$name.c"
+
+$network
+
 #undef LANES
 #undef TARGET
 #endif
 
 #define LANES BASE_LANES
 #define TARGET
-#include "$name.c"
+
+$network
 
 void ${name}_reset(${name}_t *p) {
     $reset
@@ -56,4 +45,3 @@ int ${name}_act($parameters) {
 }
 
 $self_test
-#endif
