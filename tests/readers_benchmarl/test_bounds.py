@@ -1,14 +1,21 @@
+import io
 import pickle
 
 import numpy as np
 import pytest
+import torch
 from benchmarl.environments import PettingZooTask, VmasTask
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torchrl.modules import TanhNormal
 
 import rebuild
-from rebuild.containers import pickles
+from rebuild.containers import pickles, torch_files
+from rebuild.readers.benchmarl.bounds import settle
+from rebuild.readers.benchmarl.buffer import Buffer
 from rebuild.readers.benchmarl.tasks import Task
+from rebuild.readers.options import Options
+from rebuild.readers.report import Report
 from tests.readers_benchmarl.oracle import algorithm, check, train
 from tests.readers_benchmarl.toy import BOUNDS, HIGH, LOW, Toy
 
@@ -114,3 +121,31 @@ def test_one_wrong_bound_of_one_agent_is_refused(folders, name, where, change):
 def test_bounds_that_are_missing_or_malformed(folders, low, high, words):
     with pytest.raises(rebuild.OptionError, match=f"(?s){words}"):
         rebuild.extract(folders["ippo"], action_low=low, action_high=high)
+
+
+@settings(max_examples=60)
+@given(
+    middle=st.sampled_from([0.0, 0.5, -30.0, 1000.0]),
+    radius=st.sampled_from([0.01, 1.0, 250.0]),
+    spread=st.sampled_from([0.1, 2.0, 20.0]),
+    scale=st.sampled_from([1e-4, 0.01, 1.0, 30.0]),
+    steps=st.sampled_from([1, 3, 50]),
+)
+def test_true_bounds_are_never_refused_however_saturated_or_sharp_the_policy(
+    middle, radius, spread, scale, steps
+):
+    torch.manual_seed(steps)
+    low, high = middle - radius, middle + radius
+    normal = TanhNormal(
+        spread * torch.randn(steps, 2, 3), torch.full((steps, 2, 3), scale), low=low, high=high
+    )
+    action = normal.sample()
+    team = {"action": action, "loc": normal.loc, "scale": normal.scale, "log_prob": normal.log_prob(action)}
+    file = io.BytesIO()
+    torch.save(
+        {"_storage": {"_storage": {"team": team, "next": {"done": torch.zeros(steps, 1)}}, "_len": steps}},
+        file,
+    )
+    buffer = Buffer(torch_files.load(file, "buffer"), "team")
+    bounds = settle((2, 3), Task(None), buffer, Options(action_low=low, action_high=high), Report())
+    assert (bounds.low == np.float32(low)).all()

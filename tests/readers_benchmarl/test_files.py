@@ -15,7 +15,7 @@ from torch_geometric.nn import GCNConv, GraphConv
 
 import rebuild
 from tests.readers_benchmarl.oracle import algorithm, check, checkpoint_of, configured, mlp, train
-from tests.readers_benchmarl.toy import Toy
+from tests.readers_benchmarl.toy import BOUNDS, Toy
 
 PARTS = ("task", "task_config", "algorithm", "model", "seed", "experiment", "critic", "callbacks")
 
@@ -199,3 +199,14 @@ def test_reading_imports_no_library(experiment):
     command = [sys.executable, "-c", script]
     done = subprocess.run(command, cwd=experiment.folder_name, capture_output=True, text=True, check=True)
     assert not {"torch", "torchrl", "tensordict", "benchmarl"} & set(done.stdout.split())
+
+
+def test_a_replay_buffer_that_was_kept_on_disk(tmp_path):
+    rebuilt, _, _ = check(train(tmp_path, Toy(), algorithm("isac"), buffer_device="disk"), **BOUNDS)
+    assert any("reproduce" in note for note in rebuilt.notes)
+
+
+def test_a_compiled_recurrent_model(tmp_path):
+    model = configured(models.GruConfig, hidden_size=4, mlp_num_cells=[], compile=True)
+    with torch.compiler.set_stance("force_eager"):
+        check(train(tmp_path, Toy(), algorithm("iql"), model))

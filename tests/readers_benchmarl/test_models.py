@@ -51,6 +51,7 @@ BOTH_WAYS = {
         ),
         IMAGES,
     ),
+    "mlp-softmax": (mlp(activation_class=nn.Softmax, activation_kwargs={"dim": 1}), None),
     "gru": (rnn(models.GruConfig, n_layers=2, bias=False), VECTORS),
     "lstm": (rnn(models.LstmConfig, n_layers=2), None),
     "deepsets": (deep_sets("max"), SETS),

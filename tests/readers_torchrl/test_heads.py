@@ -50,11 +50,6 @@ CONTINUOUS = {
     "delta": lambda: actor(mlp(3), ["param"], rl.Delta),
     "default-distribution": lambda: rl.ProbabilisticActor(wrap(mlp(3), writes="param"), ["param"]),
     "bernoulli": lambda: actor(mlp(3), ["logits"], distributions.Bernoulli),
-    "beta": lambda: rl.ProbabilisticActor(
-        TensorDictSequential(*(wrap(nn.Sequential(mlp(3), nn.Softplus()), writes=key) for key in "ab")),
-        {"concentration0": "a", "concentration1": "b"},
-        distribution_class=distributions.Beta,
-    ),
     "safe-actor": lambda: rl.Actor(mlp(3), spec=Bounded(LOW, HIGH), safe=True),
     "tanh-module": lambda: TensorDictSequential(
         wrap(mlp(3)), rl.TanhModule(["action"], clamp=True, **BOUNDS)

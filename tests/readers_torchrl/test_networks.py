@@ -157,3 +157,22 @@ def test_any_max_pool(tmp_path_factory, kernel, stride, padding, ceil, height):
     assume(2 * padding <= min(kernel))
     pool, shape = nn.MaxPool2d(kernel, stride, padding, ceil_mode=ceil), (2, height, 7)
     check(wrap(pool), tmp_path_factory.mktemp("pool"), random(*shape), obs_shape=shape)
+
+
+@pytest.mark.parametrize("share_params", [False, True])
+def test_a_positive_dim_means_what_torch_takes_it_for_in_a_multi_agent_mlp(share_params, tmp_path):
+    # With shared weights dim 1 is the agents. Under vmap it is the features.
+    softmax = {"activation_class": nn.Softmax, "activation_kwargs": {"dim": 1}}
+    net = rl.MultiAgentMLP(5, 2, 3, centralized=False, share_params=share_params, num_cells=[4], **softmax)
+    check(wrap(net), tmp_path, random(3, 5))
+
+
+def test_an_mlp_with_layers_appended(tmp_path):
+    net = rl.MLP(5, 6, num_cells=[4]).append(nn.Linear(6, 4)).append(rl.NormalParamExtractor())
+    check(wrap(net, writes=["action", "_"]), tmp_path, random(5))
+
+
+def test_one_observation_that_is_split_among_the_agents(tmp_path):
+    agents = rl.MultiAgentMLP(2, 2, 3, centralized=False, share_params=False)
+    net = nn.Sequential(nn.Linear(5, 6), nn.Unflatten(-1, (3, 2)), agents)
+    check(wrap(net), tmp_path, random(5), obs_shape=(5,))

@@ -98,6 +98,20 @@ REFUSED = {
         lambda: after(*(rl.GRUModule(5, 5, in_key="observation", out_key="observation") for _ in range(2))),
         "state keys of its own",
     ),
+    "own-state": (
+        lambda: TensorDictSequential(
+            wrap(nn.Linear(5, 2), "memory"), wrap(nn.Linear(2, 5), "action", ("next", "memory"))
+        ),
+        "carries 'memory'",
+    ),
+    "choice-read-again": (
+        lambda: TensorDictSequential(
+            wrap(nn.Linear(5, 3), writes="action_value"),
+            rl.QValueModule("one_hot", out_keys=["option", "action_value", "chosen"]),
+            wrap(nn.Embedding(3, 2), "option"),
+        ),
+        "reads a discrete action",
+    ),
     "keywords": (
         lambda: TensorDictModule(nn.Linear(5, 2), ["observation"], ["action"], method="__call__"),
         "names a method",

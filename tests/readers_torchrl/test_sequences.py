@@ -202,3 +202,11 @@ def test_the_old_stream_format(tmp_path):
     torch.save(policy, tmp_path / "old.pt", _use_new_zipfile_serialization=False)
     expected = act(policy, {"observation": random(5)})["action"]
     assert_same(rebuild.extract(tmp_path / "old.pt").predict(random(5).numpy())[0], expected)
+
+
+def test_a_plain_sequential_of_tensordict_modules(tmp_path):
+    check(
+        nn.Sequential(wrap(nn.Linear(5, 4), writes="hidden"), wrap(nn.Linear(4, 2), "hidden")),
+        tmp_path,
+        random(5),
+    )

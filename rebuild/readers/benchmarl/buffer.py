@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from rebuild import limits
 from rebuild.containers.arrays import as_int
 from rebuild.containers.records import UNEXPECTED
-from rebuild.containers.torch_files import Tensor, as_tensor
+from rebuild.containers.torch_files import as_tensor
 from rebuild.errors import CheckpointError
 from rebuild.graph.ports import Array, DType
 from rebuild.readers.torchrl.flow import Observation
-from rebuild.readers.torchrl.modules import Key
+from rebuild.readers.torchrl.modules import Key, leaves
 
 _NOT_OBSERVED = (
     "action_mask", "reward", "episode_reward", "done", "terminated", "truncated", "is_init", "state_value",
@@ -25,14 +24,17 @@ _STEPS_READ = 512
 class Buffer:
     def __init__(self, saved: Any, group: str) -> None:
         storage = saved["_storage"]
-        leaves = _leaves(storage["_storage"])
+        found = leaves(
+            storage["_storage"], lambda node: node if isinstance(node, dict) else None, "The replay buffer"
+        )
+        tensors = {key: tensor for key, entry in found.items() if (tensor := as_tensor(entry))}
         self._group = group
-        self._tensors = {key[1:]: tensor for key, tensor in leaves.items() if key[0] == group}
-        self._next = {key[2:] for key in leaves if key[:2] == ("next", group)}
-        if ("action",) not in self._tensors or ("next", "done") not in leaves:
+        self._tensors = {key[1:]: tensor for key, tensor in tensors.items() if key[0] == group}
+        self._next = {key[2:] for key in tensors if key[:2] == ("next", group)}
+        if ("action",) not in self._tensors or ("next", "done") not in tensors:
             raise CheckpointError(f"The replay buffer of {group!r} has no actions.", UNEXPECTED)
         # Rows, and for a recurrent policy the steps within a row.
-        self._batch = leaves["next", "done"].shape[:-1]
+        self._batch = tensors["next", "done"].shape[:-1]
         self._filled = min(as_int(storage["_len"], "the buffer's length"), self._batch[0])
 
     @property
@@ -61,17 +63,3 @@ class Buffer:
         rows = min(-(-_STEPS_READ // max(1, math.prod(self._batch[1:]))), self._filled)
         ends = [tensor.rows(0, rows), tensor.rows(max(rows, self._filled - rows), self._filled)]
         return np.concatenate(ends).reshape(-1, *self.shape(name)).astype(np.float64)
-
-
-def _leaves(saved: Any) -> dict[Key, Tensor]:
-    found: dict[Key, Tensor] = {}
-    pending: list[tuple[Key, Any]] = [((), saved)]
-    for _ in range(limits.NODES):
-        if not pending:
-            return found
-        key, value = pending.pop()
-        if isinstance(value, dict) and len(key) < limits.NESTING:
-            pending += [((*key, str(name)), inner) for name, inner in reversed(value.items())]
-        elif key and (tensor := as_tensor(value)):
-            found[key] = tensor
-    raise CheckpointError(f"The replay buffer is past the limit of {limits.NODES:,} entries.")

@@ -4,10 +4,11 @@ import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from rebuild import limits
 from rebuild.containers.arrays import as_int
 from rebuild.containers.records import Record, describe, expect
 from rebuild.errors import CheckpointError, GraphError, UnsupportedError
-from rebuild.graph.values import Value, concat, stack
+from rebuild.graph.values import Value, concat
 from rebuild.readers.benchmarl import gnn
 from rebuild.readers.benchmarl.configs import SAME_RUN
 from rebuild.readers.benchmarl.weights import Network, Weights
@@ -64,6 +65,8 @@ def stages(config: Record, weights: Weights, is_shared: bool) -> list[Model]:
         ]
     else:
         found = [Model(config, weights, is_shared)]
+    if not found:
+        raise CheckpointError("The sequence of models in config.pkl is empty.", SAME_RUN)
     for model in found:
         if kind_of(model.config.callee) not in (*_MODELS, _GNN):
             refuse(model.config.callee, "The model")
@@ -129,11 +132,14 @@ def _deep_sets(model: Model, inputs: Inputs, flow: Flow) -> Value:
             )
             for name in ("local_nn", "global_nn")
         )
-        return joint(concat([_pooled(local(sets, 0), model.config["aggr"]), *vectors]), 0)
+        return joint(concat([_pooled(local(sets), model.config["aggr"]), *vectors]))
 
     if model.is_shared:
         return apply(0, sets, vectors)
-    return stack([apply(i, sets.select(i), [x.select(i) for x in vectors]) for i in range(sets.shape[0])])
+    agents = range(sets.shape[0])
+    return concat(
+        [apply(i, sets.slice(i, i + 1, 0), [x.slice(i, i + 1, 0) for x in vectors]) for i in agents], 0
+    )
 
 
 def _pooled(members: Value, how: object) -> Value:
@@ -146,7 +152,7 @@ def _pooled(members: Value, how: object) -> Value:
             return members.max(-2)
         case "min":
             return -(-members).max(-2)
-        case "mul":
+        case "mul" if members.shape[-2] <= limits.NODES:
             return functools.reduce(Value.__mul__, (members.select(i, -2) for i in range(members.shape[-2])))
     raise UnsupportedError(f"DeepSets with aggr={describe(how)} is not supported.", TRUST_CODE)
 

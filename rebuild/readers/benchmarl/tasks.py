@@ -26,8 +26,9 @@ class Task:
     def __init__(self, saved: Any) -> None:
         is_object = isinstance(saved, Record)
         self.name = str(saved.get("name", "")).lower() if is_object else ""
-        self._kind = kind_of(saved.callee) if is_object else ""
-        self._settings = saved.get("config") or {} if is_object else {}
+        is_readable = is_object and isinstance(saved.get("config"), dict)
+        self._kind = kind_of(saved.callee) if is_readable else ""
+        self._settings = saved["config"] if is_readable else {}
 
     @property
     def suite(self) -> str:

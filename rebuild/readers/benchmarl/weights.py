@@ -98,11 +98,12 @@ class Network:
             net._add_configured(config, "cnn_norm", depth)
         return net
 
-    def __call__(self, x: Value, lead: int = 1) -> Value:
+    def __call__(self, x: Value) -> Value:
         net = Module(_SEQUENTIAL, children=self._layers)
         if self._is_stacked:
             return networks.per_agent(net, self._tensors, x)
-        return networks.call(net.with_tensors(self._tensors), x, lead)
+        # A ConvNet folds the agents into the batch, and an MLP does not.
+        return networks.call(net.with_tensors(self._tensors), x, int(self._layers["0"].cls == _CONV))
 
     def _add(self, layer: Module) -> None:
         index = str(len(self._layers))

@@ -10,7 +10,7 @@ from rebuild.containers.records import describe
 from rebuild.errors import UnsupportedError
 from rebuild.graph import layers, ops
 from rebuild.graph.activations import log_sigmoid, tanh
-from rebuild.graph.ports import Array, Box, MultiBinary
+from rebuild.graph.ports import Array, MultiBinary
 from rebuild.graph.values import Value, apply, constant, elementwise
 from rebuild.readers.report import TRUST_CODE
 from rebuild.readers.torchrl import heads
@@ -95,11 +95,6 @@ def _tanh_delta(call: Call) -> Head:
     return heads.tanh_delta(x, call.bounds(x), call.flow.report, bool(call.settings.get("safe", True)))
 
 
-def _beta(call: Call) -> Head:
-    ones = call.value("concentration1")
-    return Head(ones / (ones + call.value("concentration0")), Box(0.0, 1.0))
-
-
 def _bernoulli(call: Call) -> Head:
     name, threshold = ("probs", 0.5) if "probs" in call.entries else ("logits", 0.0)
     return Head(elementwise(ops.Less, threshold, call.value(name)).cast("float32"), MultiBinary())
@@ -139,7 +134,6 @@ _RULES = {
     "torchrl.TanhDelta": _Rule(_tanh_delta, "param", f"{_BOUNDS} event_dims atol rtol safe"),
     "torchrl.IndependentNormal": _Rule(_normal, "loc scale", "scale upscale tanh_loc event_dim"),
     "distributions.Normal": _Rule(_normal, "loc scale", "scale"),
-    "distributions.Beta": _Rule(_beta, "concentration1 concentration0"),
     "distributions.Bernoulli": _Rule(_bernoulli, "logits probs"),
     "torchrl.Delta": _DELTA,
     "tensordict.Delta": _DELTA,

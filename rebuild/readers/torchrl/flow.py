@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rebuild.errors import GraphError, OptionError, UnsupportedError
+from rebuild.errors import CheckpointError, GraphError, OptionError, UnsupportedError
 from rebuild.graph.builder import Builder
 from rebuild.graph.ports import DType, Layout, Space
 from rebuild.graph.values import Value
 from rebuild.readers.options import Options
 from rebuild.readers.report import TRUST_CODE, Report
-from rebuild.readers.torchrl.modules import Key, shown
+from rebuild.readers.torchrl.modules import MOST_KEYS, Key, shown
 
 LIVE = "pass the live policy to `rebuild.extract`"
 
@@ -85,6 +85,9 @@ class Flow:
         """Set `keys` to the results of `compute`, which runs at most once and asks for all of `reads`."""
         results: list[Value] = []
         sources = frozenset(key for entry in reads for key in entry.sources)
+
+        if len(sources) > MOST_KEYS:
+            raise CheckpointError(f"The policy is past the limit of {MOST_KEYS} observations.")
 
         def getter(index: int) -> Callable[[Need], Value]:
             def get(need: Need) -> Value:
@@ -158,6 +161,11 @@ class Flow:
             raise OptionError(problem, "Leave it out.")
 
     def _input(self, key: Key, need: Need) -> Value:
+        if ("next", *key) in self.entries:
+            problem = (
+                f"The policy carries {shown(key)} from step to step outside an LSTMModule or a GRUModule."
+            )
+            raise UnsupportedError(problem, TRUST_CODE)
         if key not in self.inputs:
             known = self.observations.get(key) or self._deduced(key, need)
             shape, layout = known.shape, (known.layout or need.layout) if len(known.shape) >= 3 else None
@@ -178,15 +186,20 @@ class Flow:
         return self.inputs[key]
 
     def _deduced(self, key: Key, need: Need) -> Observation:
-        agents = self.options.agents or need.agents or self.agents.get(key[:-1]) or self.agents.get(key[:1])
+        if need.agents and self.options.agents not in (None, need.agents):
+            problem = f"--agents is {self.options.agents}, but the policy has {need.agents} agents."
+            raise OptionError(problem, "Leave it out.")
+        stated = self.options.agents or need.agents
+        agents = stated or self.agents.get(key[:-1]) or self.agents.get(key[:1])
         lead, given = (agents,) if agents else (), self.options.obs_shape
         is_alone = len(self._names) == 1
         if need.tentative and not need.width:
             raise _WidthUnknownError
         if given is not None and (is_alone or need.layout or not (need.width or self._shape_is_used)):
             self._shape_is_used = True
+            # The shape may leave out the agents, where it is certain that they are there.
             has_lead = len(given) > (3 if need.layout else 1) and tuple(given[:1]) == lead
-            return Observation((*(() if has_lead else lead), *given), need.dtype)
+            return Observation((*(lead if stated and not has_lead else ()), *given), need.dtype)
         if need.width is not None or need.dtype == "int64":
             return Observation((*lead, *([need.width] if need.width is not None else [])), need.dtype)
         problem = f"The file does not record the shape of the observation {shown(key)}."

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import numpy.typing as npt
 
-from rebuild.errors import CheckpointError, OptionError
+from rebuild import limits
+from rebuild.errors import CheckpointError, GraphError, OptionError
 from rebuild.graph import ops
 from rebuild.graph.activations import tanh
 from rebuild.graph.ports import Array, Box, Discrete, MultiDiscrete, Space
@@ -119,5 +120,7 @@ def greedy(
     further: dict[str, Callable[[], Value]] = {"scores": lambda: scores}
     if not sizes:
         return Head(allowed.argmax(), Discrete(scores.shape[-1]), further)
+    if len(sizes) * (scores.size // scores.shape[-1]) > limits.NODES:
+        raise GraphError(f"an action has more than {limits.NODES:,} parts, which is the limit")
     action = stack([part.argmax() for part in allowed.split(sizes)], -1)
     return Head(action, MultiDiscrete(tuple(sizes) * (action.size // len(sizes))), further)

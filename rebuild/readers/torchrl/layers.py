@@ -1,7 +1,7 @@
 """The layers of `torch.nn`, in evaluation mode.
 
 Each takes the module, its input and `lead`: how many of the input's first axes torch saw as part of the
-batch, as it does the agents inside a multi-agent network.
+batch, as it does the agents in a ConvNet, or under vmap.
 """
 
 import math

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
@@ -17,6 +16,8 @@ from rebuild.readers.report import TRUST_CODE, refuse_custom
 
 Key = tuple[str, ...]
 """The key of a tensordict's entry. A plain one has one part."""
+
+MOST_KEYS = 256
 
 # Classes move between a package's modules from one release to the next, so only the package counts.
 _FAMILIES = {
@@ -101,6 +102,8 @@ class Module:
     def keys(self, *settings: str) -> list[Key]:
         """The keys in the first of these settings that is there, as their names differ between releases."""
         setting = next((name for name in settings if name in self.settings), settings[0])
+        if len(self[setting]) > MOST_KEYS:
+            raise CheckpointError(f"A {self.name} is past the limit of {MOST_KEYS} keys.")
         return [as_key(key) for key in self[setting]]
 
     @property
@@ -150,24 +153,48 @@ def is_module(saved: Any) -> bool:
 
 def read_module(saved: Any) -> Module:
     """The tree of a pickled module."""
-    count = itertools.count()
+    parts = 0
 
     def read(record: Any, depth: int) -> Module:
-        if depth > limits.NESTING or next(count) > limits.NODES:
-            limit = f"{limits.NODES:,} modules or {limits.NESTING} levels"
-            raise CheckpointError(f"The saved module is past the limit of {limit}.")
+        nonlocal parts
         settings = expect(record, Record, "a module").attributes
+        parts += 1 + sum(
+            len(settings.get(name, ())) for name in ("_parameters", "_buffers", "_forward_hooks")
+        )
+        if depth > limits.NESTING or parts > limits.NODES:
+            limit = f"{limits.NODES:,} modules and tensors, or {limits.NESTING} levels"
+            raise CheckpointError(f"The saved module is past the limit of {limit}.")
         if kind_of(record.callee) == "dynamo.OptimizedModule":  # What torch.compile wraps a module in.
             return read(record.args[0] if record.args else settings["_modules"]["_orig_mod"], depth + 1)
         held = {**settings.get("_parameters", {}), **settings.get("_buffers", {})}
         tensors = {name: tensor for name, value in held.items() if (tensor := as_tensor(value))}
         # These two are kept out of `_modules`, always or in some releases.
-        hidden = {name: settings.get(name) for name in ("_det_part", "_empty_net")}
+        hidden = {
+            name: settings[name] for name in ("_det_part", "_empty_net") if is_module(settings.get(name))
+        }
         inner = {**hidden, **settings.get("_modules", {})}
         children = {name: read(child, depth + 1) for name, child in inner.items() if child is not None}
         return Module(record.callee, settings, tensors, children)
 
     return read(saved, 0)
+
+
+def leaves(tree: Any, branches: Callable[[Any], Mapping[Any, Any] | None], what: str) -> dict[Key, Any]:
+    """The leaves of a tree, in its order. `branches` gives a node's children, and None for a leaf."""
+    found: dict[Key, Any] = {}
+    pending: list[tuple[Key, Any]] = [((), tree)]
+    nodes = 0
+    while pending:
+        key, node = pending.pop()
+        if (children := branches(node)) is None:
+            found[key] = node
+        elif (nodes := nodes + len(children)) > 16 * MOST_KEYS or len(key) > limits.NESTING:
+            raise CheckpointError(
+                f"{what} is past the limit of {16 * MOST_KEYS:,} entries or {limits.NESTING} levels."
+            )
+        else:
+            pending += reversed([(key + as_key(name), child) for name, child in children.items()])
+    return found
 
 
 def as_key(saved: Any) -> Key:

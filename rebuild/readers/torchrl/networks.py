@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from rebuild import limits
-from rebuild.containers.records import UNEXPECTED, Global, Record, describe, expect, is_call
+from rebuild.containers.records import Global, Record, describe, expect, is_call
 from rebuild.containers.torch_files import Tensor, as_tensor
-from rebuild.errors import CheckpointError, GraphError
+from rebuild.errors import GraphError
 from rebuild.graph import activations, ops
 from rebuild.graph.values import Value, apply, concat, constant, elementwise, stack, where
 from rebuild.readers import torch_activations
 from rebuild.readers.report import refuse_custom
 from rebuild.readers.torchrl import layers
 from rebuild.readers.torchrl.flow import Need
-from rebuild.readers.torchrl.modules import Module, refuse
+from rebuild.readers.torchrl.modules import Module, leaves, refuse
 
 Values = Sequence[Value]
 
@@ -164,9 +164,10 @@ def _sequential(module: Module, inputs: Values, lead: int) -> Values:
 
 
 def _mlp(module: Module, inputs: Values, lead: int) -> Values:
-    y = _one(_sequential(module, [concat(inputs)], lead))
-    if module.get("out_features") is None:
-        return [y]
+    results, shape = _sequential(module, [concat(inputs)], lead), module["out_features"]
+    if not (isinstance(shape, tuple | list) or is_call(shape, "torch", "Size") or module.get("_reshape_out")):
+        return results
+    y = _one(results)
     return [y.reshape(*y.shape[:-1], *module.integers("out_features"))]
 
 
@@ -227,7 +228,7 @@ def _multi_agent(module: Module, inputs: Values, lead: int) -> Values:
     net, tensors = module.child("_empty_net"), _shared_tensors(module)
     if not module["share_params"]:
         return [per_agent(net, tensors, x.broadcast(agents, *x.shape) if centralized else x)]
-    y = call(net.with_tensors(tensors), x, 0 if centralized else 1)
+    y = call(net.with_tensors(tensors), x)
     return [y.broadcast(agents, *y.shape) if centralized else y]
 
 
@@ -242,20 +243,15 @@ def _template(module: Module) -> Module:
 def _shared_tensors(module: Module) -> dict[str, Tensor]:
     """The weights of a multi-agent network, which it keeps in a tensordict beside a net that has none."""
     saved = module.children["params"]["_param_td"] if "params" in module.children else module["params"]
-    found: dict[str, Tensor] = {}
-    pending = [("", saved)]
-    for _ in range(limits.NODES):
-        if not pending:
-            return found
-        prefix, tensordict = pending.pop()
-        is_reduced = is_call(tensordict, "tensordict._reductions", "_make_td")
-        state = tensordict.args[1] if is_reduced else expect(tensordict, Record, "a tensordict").attributes
-        for name, entry in state["_tensordict"].items():
-            if tensor := as_tensor(entry):
-                found[prefix + name] = tensor
-            elif str(entry.callee).startswith("tensordict.") and len(prefix) < 1000:
-                pending.append((f"{prefix}{name}.", entry))
-    raise CheckpointError(f"A {module.name} is past the limit of {limits.NODES:,} layers.", UNEXPECTED)
+    found = leaves(saved, _entries, f"A {module.name}")
+    return {".".join(key): tensor for key, entry in found.items() if (tensor := as_tensor(entry))}
+
+
+def _entries(saved: Any) -> Mapping[str, Any] | None:
+    """Those of a pickled tensordict."""
+    if is_call(saved, "tensordict._reductions", "_make_td"):
+        return expect(saved.args[1]["_tensordict"], dict, "a tensordict")
+    return saved.get("_tensordict") if isinstance(saved, Record) else None
 
 
 _NETWORKS: dict[str, Callable[[Module, Values, int], Values]] = {

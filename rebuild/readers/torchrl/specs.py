@@ -1,16 +1,14 @@
 """The specs that TorchRL's modules keep of their outputs."""
 
 from collections.abc import Mapping
-from typing import Any
 
-from rebuild import limits
 from rebuild.containers.records import Record, class_name, expect
-from rebuild.errors import CheckpointError, UnsupportedError
+from rebuild.errors import UnsupportedError
 from rebuild.graph.ports import Array, Discrete, MultiDiscrete
 from rebuild.readers.report import TRUST_CODE, Report
 from rebuild.readers.torchrl import heads
 from rebuild.readers.torchrl.heads import Bounds, Head
-from rebuild.readers.torchrl.modules import Key, Module, integers, kind_of, numbers
+from rebuild.readers.torchrl.modules import Key, Module, integers, kind_of, leaves, numbers
 
 _BOUNDED = ("torchrl.Bounded", "torchrl.BoundedContinuous", "torchrl.BoundedTensorSpec")
 _UNBOUNDED = ("torchrl.Unbounded", "torchrl.UnboundedContinuous", "torchrl.UnboundedContinuousTensorSpec")
@@ -19,19 +17,12 @@ _CHOICES = (
 )  # fmt: skip
 
 
-def leaves(module: Module) -> Mapping[Key, Record]:
+def of_outputs(module: Module) -> Mapping[Key, Record]:
     """The spec of each output that has one."""
-    found: dict[Key, Record] = {}
-    pending: list[tuple[Key, Any]] = [((), module.get("_spec"))]
-    for _ in range(limits.NODES):
-        if not pending:
-            return found
-        key, spec = pending.pop()
-        if spec is not None and "_specs" not in expect(spec, Record, "a spec").attributes:
-            found[key] = spec
-        elif spec is not None and len(key) < limits.NESTING:
-            pending += [((*key, name), inner) for name, inner in spec["_specs"].items()]
-    raise CheckpointError(f"The spec of a {module.name} is past the limit of {limits.NODES:,} entries.")
+    found = leaves(
+        module.get("_spec"), lambda spec: spec and spec.get("_specs"), f"The spec of a {module.name}"
+    )
+    return {key: expect(spec, Record, "a spec") for key, spec in found.items() if spec is not None}
 
 
 def shape_of(spec: Record) -> tuple[int, ...]:

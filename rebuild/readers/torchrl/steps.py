@@ -41,7 +41,7 @@ class Steps:
     def _run_hooks(self, module: Module) -> None:
         for hook in module.hooks():
             if kind_of(hook) == "torchrl._forward_hook_safe_action":
-                for key, spec in specs.leaves(module).items():
+                for key, spec in specs.of_outputs(module).items():
                     self._project(key, spec)
             elif not (isinstance(hook, Record) and kind_of(hook.callee) == "tensordict._OutKeysSelect"):
                 refuse_custom(f"The hook {describe(hook)} on a {module.name}")
@@ -75,14 +75,15 @@ class Steps:
             parts = list({id(part.settings): part for part in parts}.values())
         if "_det_part" in module.children and not module.get("return_composite"):
             parts = [module.child("_det_part"), parts[-1]]
-        before = dict(self.flow.entries)
+        hides = module.get("_select_before_return") and module.get("inplace") is True
+        before = dict(self.flow.entries) if hides else {}
         for part in parts:
             # When an earlier module has written the sample, the distribution only scores it.
             if part.kind in _PROBABILISTIC and module.get("_requires_sample") is False:
                 self._run_hooks(part)
             else:
                 self.run(part)
-        if module.get("_select_before_return") and module.get("inplace") is True:
+        if hides:
             for key in set(self.flow.entries) - set(module.out_keys):
                 self.flow.entries.pop(key)
                 if key in before:
@@ -92,7 +93,7 @@ class Steps:
         self.run(module.child("td_module"))
 
     def _compose(self, module: Module) -> None:
-        for part in module.child("transforms").children.values():
+        for part in module.children.get("transforms", module).children.values():
             self.run(part)
 
     def _exploration(self, module: Module) -> None:
@@ -115,6 +116,10 @@ class Steps:
                 raise UnsupportedError(problem, TRUST_CODE)
             networks.check_known(net)
             values = flow.side_by_side(entries, networks.need_of(net, need))
+            if net.kind != "nn.Identity" and any(x in self.heads and x.dtype == "int64" for x in values):
+                raise UnsupportedError(
+                    f"A {net.name} reads a discrete action, which is not supported.", TRUST_CODE
+                )
             if any(value.dtype == "float32" for value in values):
                 values = [value.cast("float32") for value in values]
             return networks.forward(net, values)
@@ -133,6 +138,8 @@ class Steps:
 
     def _probabilistic(self, module: Module) -> None:
         cls, writes = module["distribution_class"], module.all_out_keys
+        if "log_prob_key" in module.settings:  # Old releases list it among the samples.
+            writes = [key for key in writes if key != as_key(module["log_prob_key"])]
         if len(writes) != 1 or kind_of(cls) == "tensordict.CompositeDistribution":
             refuse(cls, "The distribution")
         if module.get("num_samples") is not None:
@@ -178,7 +185,7 @@ class Steps:
                 flow.report.notes.append(distributions.ONE_HOT)
             mask = flow.mask(mask_key, scores.shape) if mask_key else None
             best = heads.greedy(scores, flow.report, mask, heads.LOWEST, sizes)
-            spec = specs.leaves(module).get(action)
+            spec = specs.of_outputs(module).get(action)
             if (
                 module.get("strict_shape") == "auto"
                 and space == "categorical"
@@ -249,11 +256,13 @@ _STEPS: dict[str, Callable[[Steps, Module], None]] = {
     "torchrl.DistributionalDQNnet": Steps._log_softmax,
     "torchrl.TanhModule": Steps._tanh,
     "torchrl.ConsistentDropoutModule": Steps._dropout,
-    "torchrl.Compose": Steps._compose,
+    **dict.fromkeys(("torchrl.Compose", "nn.Sequential"), Steps._compose),
 }  # fmt: skip
 
 
 def takes_tensordict(module: Module) -> bool:
+    if module.kind == "nn.Sequential":
+        return any(map(takes_tensordict, module.children.values()))
     return (
         module.kind in _STEPS
         or module.kind in TRANSFORMS
