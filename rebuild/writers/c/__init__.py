@@ -31,5 +31,5 @@ def write(bundle: Bundle, path: Path, force: bool, name: str = "policy") -> str:
         f"RAM: {memory:,} bytes for each {name}_t, and no heap.",
     ]
     if not test.examples:
-        lines.append(f"Every example tried gave NaN or an index out of range, so {name}_self_test will fail.")
+        lines.append(f"No example gave a result that can be checked, so {name}_self_test will fail.")
     return "\n".join(lines)

@@ -19,6 +19,8 @@ _LARGE_INPUT = 4096
 _TRIALS = 4
 _NOISE = 4 * float(np.finfo(np.float32).eps)
 _MARGIN = 4
+_JUMP = 0.03
+"""A value that rounding moves by this share of its size hangs on a near-tie."""
 
 # Ops whose last bits depend on the chip and the compiler. IEEE 754 fixes the result of all others.
 _SUMS = ops.Linear | ops.Conv2d | ops.Matmul | ops.AvgPool2d | ops.ReduceSum
@@ -40,14 +42,14 @@ class Example:
 
 
 def choose_examples(graph: Graph, names: Sequence[str]) -> list[Example]:
-    """Examples with the values called `names`. None if the policy refuses every input that was tried."""
+    """Examples with the values called `names`. There are none if no result can be checked."""
     share = 2 if sum(port.type.size for port in graph.inputs) > _LARGE_INPUT else 1
     count, rng = _CANDIDATES // share**2, np.random.default_rng(0)
     batch = sample_inputs(graph, count, rng)
     candidates = [
         _example(graph, [feed[row : row + 1] for feed in batch], names, rng) for row in range(count)
     ]
-    left = [example for example in candidates if example]
+    left = [example for example in candidates if example and example.tolerances]
     chosen: list[Example] = []
 
     def merit(example: Example) -> tuple[int, ...]:
@@ -72,10 +74,10 @@ def _example(
     tolerances, is_well_conditioned = {}, True
     for name in names:
         exact, moved = trials[name][0], _movement(trials[name])
-        usual = TOLERANCE * float(np.abs(exact[np.isfinite(exact)]).max(initial=1))
-        if not moved.any() or (exact.dtype == np.float32 and moved.max() < 20 * usual):
-            tolerances[name] = max(usual, _MARGIN * float(moved.max()))
-            is_well_conditioned &= tolerances[name] == usual
+        scale = float(np.abs(exact[np.isfinite(exact)]).max(initial=1))
+        if not moved.any() or (exact.dtype == np.float32 and moved.max() < _JUMP * scale):
+            tolerances[name] = max(TOLERANCE * scale, _MARGIN * float(moved.max()))
+            is_well_conditioned &= tolerances[name] == TOLERANCE * scale
     unsaturated = int(np.count_nonzero(_movement(trials[graph.action.value])))
     expected = {name: trials[name][0] for name in names}
     return Example([feed[0] for feed in row], expected, tolerances, is_well_conditioned, unsaturated)

@@ -105,6 +105,8 @@ def cpp_header(interface: Interface) -> str:
     return filled(
         "policy.hpp",
         interface,
+        # In lower case, since a name in capitals could be a macro.
+        namespace=interface.name.lower(),
         types="".join(
             f"using {type} = std::array<{a.c_type}, {interface.size_macro(a)}>;\n" for a, type in typed
         ),

@@ -6,7 +6,7 @@ import re
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,10 +47,8 @@ class CompiledPolicy:
 
     def __init__(self, graph: Graph, header: Path) -> None:
         self.graph = graph
-        library = _compile(header)
-        functions = (library[f"{header.stem}_{suffix}"] for suffix in ("act", "reset", "self_test"))
-        self._act, self._reset, self._self_test = functions
-        self.memory = np.zeros(library.rebuild_words(), np.float32)
+        self._act, self._reset, self._self_test, words = _compile(header)
+        self.memory = np.zeros(words(), np.float32)
         """The NAME_t. It starts with the state."""
 
     def __call__(self, feeds: Sequence[Array]) -> list[Array]:
@@ -91,7 +89,8 @@ def _as_c(array: Array) -> Array:
     return narrow
 
 
-def _compile(header: Path) -> ctypes.CDLL:
+def _compile(header: Path) -> list[Callable[..., int]]:
+    """The three public functions, and one that gives the size of NAME_t in floats."""
     source, name = header.absolute().with_suffix(".c"), header.stem
     try:
         compiler, flags = (
@@ -124,7 +123,10 @@ def _compile(header: Path) -> ctypes.CDLL:
                 f"{source} does not compile: {cause}", "Check CC and CFLAGS, or run `rebuild c` again."
             )
         try:
-            return ctypes.CDLL(str(library))
-        except OSError as error:
-            advice = "CC and CFLAGS must build for this machine."
+            loaded = ctypes.CDLL(str(library))
+            return [
+                loaded[it] for it in (f"{name}_act", f"{name}_reset", f"{name}_self_test", "rebuild_words")
+            ]
+        except (OSError, AttributeError) as error:
+            advice = "Check that CC and CFLAGS build for this machine, or run `rebuild c` again."
             raise ExportError(f"Could not load the compiled {source.name}: {error}.", advice) from None

@@ -37,7 +37,7 @@ def self_test(graph: Graph, interface: Interface, plan: Plan) -> SelfTest:
     if (layer := last_layer(graph)) and plan.kept:
         # Clipping and arg-max can hide a fault from the action, but not from the layer before them.
         count = min(graph.types[layer].size, _MOST_LAYER_OUTPUTS)
-        results.append(_Result("last_layer", layer, f"scratch_of(p) + {plan.kept.offset}", count))
+        results.append(_Result("last_layer", layer, f"SCRATCH + {plan.kept.offset}", count))
     examples = choose_examples(graph, [result.value for result in results])
     writer = _Writer(graph, interface)
     for number, example in enumerate(examples, 1):
@@ -93,7 +93,7 @@ class _Writer:
             f"{a.c_type} {a.private_name}[{self.interface.size_macro(a)}];" for a in self.interface.outputs
         ]
         no_examples = [
-            "/* The policy refused every example that was tried, so nothing can be proved. */",
+            "/* No example gave a result that can be checked, so nothing can be proved. */",
             "(void)p;",
         ]
         lines = [*outputs, *self._lines, "return 0;"] if self._lines else [*no_examples, "return 1;"]

@@ -7,8 +7,6 @@ from rebuild.writers.c.interface import Interface
 from rebuild.writers.c.program import Plan, Slot
 
 _MOST_INLINED_STEPS = 120
-"""In a longer pass, a copy of the kernel for each step would cost too much flash and compile time."""
-
 _COMMENT_COLUMN = 64
 
 
@@ -23,7 +21,7 @@ def c_source(graph: Graph, interface: Interface, plan: Plan, self_test: str) -> 
         parameters=interface.parameters(private=True),
         arguments=", ".join(["p", *(argument.private_name for argument in interface.arguments)]),
         prelude=library.file_text("kernels/prelude.h"),
-        kernel_style=f"#define KERNEL {'INLINE' if len(plan.steps) <= _MOST_INLINED_STEPS else 'FUNCTION'}",
+        is_long=int(len(plan.steps) > _MOST_INLINED_STEPS),
         renames="".join(f"#define {name} WITH_LANES({name}, LANES)\n" for name in versioned),
         constants=literals.definitions(plan.constants),
         reset="memset(p->state, 0, sizeof p->state);" if graph.state else "(void)p;",
@@ -40,5 +38,5 @@ def _body(plan: Plan) -> str:
 
 
 def _declaration(slot: Slot) -> str:
-    type, start = ("int32_t", "p->indices") if slot.is_int else ("float", "scratch_of(p)")
+    type, start = ("int32_t", "p->indices") if slot.is_int else ("float", "SCRATCH")
     return f"{type} *const {slot.name} = {start}{f' + {slot.offset}' * bool(slot.offset)};"

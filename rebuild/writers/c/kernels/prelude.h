@@ -38,10 +38,15 @@
 #endif
 
 /* Inlining gives each call its sizes as constants, and unrolling keeps the sums in registers. */
-#if defined(__GNUC__) && defined(__OPTIMIZE__) && (BASE_LANES > 1 || !defined(__OPTIMIZE_SIZE__))
+#if defined(__GNUC__) && defined(__OPTIMIZE__)
 #define INLINE FUNCTION inline __attribute__((always_inline))
 #else
 #define INLINE FUNCTION inline
+#endif
+#if LONG_PASS || (BASE_LANES == 1 && defined(__OPTIMIZE_SIZE__))
+#define KERNEL FUNCTION
+#else
+#define KERNEL INLINE
 #endif
 #if (defined(__clang__) && __clang_major__ >= 14) || (!defined(__clang__) && defined(__GNUC__) && __GNUC__ >= 8)
 #define UNROLLED _Pragma("GCC unroll 16")

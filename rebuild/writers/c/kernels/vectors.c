@@ -32,7 +32,7 @@ INLINE void store(float *y, vec v) {
 
 INLINE void store_first(float *y, vec v, int n) {
     if (n >= LANES) store(y, v);
-    else memcpy(y, &v, (size_t)n * sizeof(float));
+    else memcpy(y, &v, (size_t)n % LANES * sizeof(float));
 }
 
 /* The first n floats, for n from 1 to LANES, then zeros. Nothing past them is read. */

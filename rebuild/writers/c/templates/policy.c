@@ -7,13 +7,12 @@
 
 #include "$name.h"
 
-$prelude
-$kernel_style
+/* In a long forward pass, a copy of a kernel for each step would cost too much flash and compile time. */
+#define LONG_PASS $is_long
 
+$prelude
 $constants
-static float *scratch_of(${name}_t *p) {
-    return p->scratch + (64 - (uintptr_t)p->scratch % 64) % 64 / sizeof(float);
-}
+#define SCRATCH (p->scratch + (64 - (uintptr_t)p->scratch % 64) % 64 / sizeof(float))
 
 /* Each vector width has its own version of these. */
 $renames

@@ -8,7 +8,7 @@
 
 #include "$name.h"
 
-namespace rebuild::$name {
+namespace rebuild::$namespace {
 
 $types
 // Holds all the memory that the policy writes to. Use one for each thread.
@@ -31,6 +31,6 @@ private:
     ::${name}_t memory_{};
 };
 
-}  // namespace rebuild::$name
+}  // namespace rebuild::$namespace
 
 #endif

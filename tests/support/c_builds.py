@@ -1,0 +1,105 @@
+"""Builds and runs what `rebuild c` writes."""
+
+import functools
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from rebuild.graph import activations, layers, ops, ports
+from rebuild.graph.builder import Builder
+from rebuild.graph.graph import Graph
+from rebuild.graph.values import where
+from rebuild.writers import c
+from rebuild.writers.c.runner import CompiledPolicy
+from tests.support.graphs import bundle_of, op_graph
+
+PROGRAMS = Path(__file__).parents[1] / "c" / "programs"
+STRICT = ("-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Werror")
+
+# The flags that select each vector width, and what the processor must have for it.
+_WIDTHS = {
+    "portable": ("-DREBUILD_PORTABLE", ""),
+    "baseline": ("-DREBUILD_NO_DISPATCH", ""),
+    "dispatch": ("", ""),
+    "avx2": ("-mavx2 -mfma", "avx2"),
+    "avx512": ("-mavx512f -mfma", "avx512f"),
+}
+WIDTHS = tuple(_WIDTHS)
+
+
+def need(*tools):
+    if missing := [tool for tool in tools if not shutil.which(tool)]:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {', '.join(missing)}")
+
+
+def width_flags(width):
+    """For a width that this processor lacks, the flags of its widest."""
+    flags, feature = _WIDTHS[width]
+    has_it = platform.system() == "Linux" and feature in Path("/proc/cpuinfo").read_text().split()
+    return flags.split() if not feature or has_it else ["-march=native"] * (platform.machine() == "x86_64")
+
+
+def run(*command, **settings):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300, **settings)
+    assert done.returncode == 0, f"status {done.returncode}\n{done.stdout}{done.stderr[:4000]}"
+    return done.stdout
+
+
+def written(graph, folder, name="policy"):
+    c.write(bundle_of(graph), folder, False, name)
+    return folder
+
+
+def compiled(graph, folder, *flags):
+    """The policy in `folder`, which is written first if it does not exist."""
+    need("cc")
+    if not folder.exists():
+        written(graph, folder)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CC", "cc")
+        patch.setenv("CFLAGS", " ".join([*STRICT, *(flags or ["-O0", "-DREBUILD_NO_DISPATCH"])]))
+        return CompiledPolicy(graph, folder / "policy.h")
+
+
+@functools.cache
+def every_op():
+    """One graph with the awkward cases of all ops."""
+    inputs, outputs, nodes, tensors = {}, [], [], {}
+    for kind in ops.OPS:
+        graph = op_graph(kind)
+        inputs |= {port.name: port for port in graph.inputs}
+        names = {name: f"{kind}_{name}" for name in graph.types} | {p.value: p.value for p in graph.inputs}
+        tensors |= {names[name]: tensor for name, tensor in graph.tensors.items()}
+        nodes += [replace(n, name=names[n.name], inputs=tuple(map(names.get, n.inputs))) for n in graph.nodes]
+        outputs += [replace(p, name=f"{kind}_{p.name}", value=names[p.value]) for p in graph.outputs]
+    outputs[0] = replace(outputs[0], name="action")
+    ordered = sorted(inputs.values(), key=lambda port: (port.role != "entry", port.name))
+    return Graph(tuple(ordered), tuple(outputs), tuple(nodes), tensors)
+
+
+def weights(rng, *shape):
+    return rng.standard_normal(shape) / np.sqrt(np.prod(shape[1:])), rng.standard_normal(shape[0]) / 2
+
+
+@functools.cache
+def typical():
+    """Small enough to be inlined: an image and a vector, an LSTM, zero-skipping, a mask and an arg-max."""
+    rng, builder = np.random.default_rng(0), Builder()
+    image = builder.observation("uint8", (3, 11, 9), ports.Box(0, 255), key="camera", layout="chw")
+    joints = builder.observation("float32", (19,), ports.Box(-3, 3), key="joints")
+    h, cell = builder.state(21), builder.state(21)
+    x = layers.conv2d(image.cast("float32") / 255.0, *weights(rng, 37, 3, 3, 3), stride=(2, 2))
+    x = layers.linear(activations.relu(x).flatten(), *weights(rng, 150, 740))
+    x = activations.elu(x + layers.linear(joints, *weights(rng, 150, 19)))
+    x, next_cell = layers.lstm_cell(x, h, cell, weights(rng, 84, 150)[0], *weights(rng, 84, 21))
+    builder.update(h, x)
+    builder.update(cell, next_cell)
+    scores = layers.linear(x, *weights(rng, 5, 21))
+    action = where(builder.action_mask((5,)), scores, -1e8).argmax()
+    return builder.finish(action, ports.Discrete(5), {"scores": scores})
