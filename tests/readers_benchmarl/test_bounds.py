@@ -26,7 +26,7 @@ SETTINGS = [
     (VmasTask.GIVE_WAY, {"use_velocity_controller": False, "a_range": 2, "linear_friction": 0.3}),
     (VmasTask.MULTI_GIVE_WAY, {"u_range": 0.7, "a_range": 3}),
     (VmasTask.WIND_FLOCKING, {"v_range": 1.5}),
-    (VmasTask.WIND_FLOCKING, {"use_controller": False}),
+    (VmasTask.WIND_FLOCKING, {"use_controller": np.False_}),
     (VmasTask.WIND_FLOCKING, {"use_controller": False, "f_range": 7}),
     (VmasTask.FOOTBALL, {"enable_shooting": True, "ai_red_agents": False, "u_multiplier": 0.3}),
     (VmasTask.FOOTBALL, {"physically_different": True, "n_blue_agents": 5}),

@@ -210,3 +210,12 @@ def test_a_compiled_recurrent_model(tmp_path):
     model = configured(models.GruConfig, hidden_size=4, mlp_num_cells=[], compile=True)
     with torch.compiler.set_stance("force_eager"):
         check(train(tmp_path, Toy(), algorithm("iql"), model))
+
+
+def test_a_replay_buffer_with_joined_keys(experiment, folder, tmp_path):
+    def flatten(saved):
+        storage = saved["buffer_agents"]["_storage"]
+        storage["_storage"] = dict(experiment.replay_buffers["agents"].storage[:].flatten_keys("."))
+
+    edit_checkpoint(folder, flatten)
+    assert bundle_bytes(folder, tmp_path / "a") == bundle_bytes(experiment.folder_name, tmp_path / "b")

@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
 from tensordict.nn import (
     AddStateIndependentNormalScale,
     NormalParamExtractor,
     ProbabilisticTensorDictModule,
     ProbabilisticTensorDictSequential,
+    TensorDictParams,
     TensorDictSequential,
 )
 from torch import distributions, nn
@@ -40,6 +42,11 @@ CONTINUOUS = {
     "tanh-normal-numbers": lambda: gaussian(rl.TanhNormal, {"low": 0, "high": 2.5}),
     "tanh-loc": lambda: gaussian(rl.TanhNormal, BOUNDS | {"tanh_loc": True, "upscale": 1.5}),
     "batched-bounds": lambda: gaussian(rl.TanhNormal, {"low": LOW.expand(24, 3), "high": HIGH.expand(24, 3)}),
+    "numpy-false": lambda: gaussian(rl.TanhNormal, BOUNDS | {"tanh_loc": np.False_}),
+    "tensordict": lambda: gaussian(rl.TanhNormal, TensorDict(BOUNDS | {"tanh_loc": False})),
+    "tensordict-params": lambda: gaussian(
+        rl.TanhNormal, TensorDictParams(TensorDict(BOUNDS), no_convert=True)
+    ),
     "fixed-scale": lambda: actor(mlp(3), ["loc"], rl.TanhNormal, BOUNDS | {"scale": 0.5}),
     "independent-ignores-tanh-loc": lambda: gaussian(
         rl.IndependentNormal, {"tanh_loc": True, "upscale": 0.5}

@@ -1,7 +1,9 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from tensordict import TensorDict
 from torch import nn
 from torchrl import modules as rl
 from torchrl.modules.models.models import DuelingMlpDQNet
@@ -176,3 +178,14 @@ def test_one_observation_that_is_split_among_the_agents(tmp_path):
     agents = rl.MultiAgentMLP(2, 2, 3, centralized=False, share_params=False)
     net = nn.Sequential(nn.Linear(5, 6), nn.Unflatten(-1, (3, 2)), agents)
     check(wrap(net), tmp_path, random(5), obs_shape=(5,))
+
+
+def test_switches_that_are_numpy_booleans(tmp_path):
+    net = rl.MultiAgentMLP(5, np.int64(2), 3, centralized=np.False_, share_params=np.False_)
+    check(wrap(net), tmp_path, random(3, 5))
+
+
+def test_weights_that_a_tensordict_put_in_place(tmp_path):
+    policy, other = (wrap(rl.MLP(5, 2, num_cells=[4])) for _ in range(2))
+    TensorDict.from_module(disturb(other)).data.to_module(policy)
+    check(policy, tmp_path, random(5))

@@ -6,6 +6,8 @@ from tensordict.nn import NormalParamExtractor, TensorDictModuleWrapper, TensorD
 from torch import nn
 from torchrl import envs
 from torchrl import modules as rl
+from torchrl.collectors import Collector
+from torchrl.objectives import ClipPPOLoss
 
 import rebuild
 from tests.readers_torchrl.oracle import (
@@ -210,3 +212,30 @@ def test_a_plain_sequential_of_tensordict_modules(tmp_path):
         tmp_path,
         random(5),
     )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_policy_that_a_collector_and_a_loss_have_used(tmp_path):
+    env = envs.VmasEnv("give_way", num_envs=2, max_steps=5)
+    observation, loc, scale, action = (("agents", key) for key in ("observation", "loc", "scale", "action"))
+    space = env.full_action_spec[action].space
+    net = nn.Sequential(
+        rl.MultiAgentMLP(4, 4, 2, centralized=False, share_params=False), NormalParamExtractor()
+    )
+    policy = rl.ProbabilisticActor(
+        wrap(net, observation, [loc, scale]),
+        [loc, scale],
+        [action],
+        spec=env.full_action_spec,
+        distribution_class=rl.TanhNormal,
+        distribution_kwargs={"low": space.low[0], "high": space.high[0]},
+        return_log_prob=True,
+    )
+    critic = wrap(rl.MultiAgentMLP(4, 1, 2, centralized=True, share_params=True), observation, "state_value")
+    loss = ClipPPOLoss(policy, critic)
+    loss.set_keys(action=action, sample_log_prob=policy.log_prob_keys[0])
+    batch = next(iter(Collector(env, policy, frames_per_batch=8, total_frames=8)))
+    batch["advantage"] = batch["value_target"] = torch.randn(2, 4, 2, 1)
+    loss(batch)["loss_objective"].backward()
+    torch.optim.SGD(loss.parameters(), lr=1.0).step()
+    check(policy, tmp_path, random(2, 4), observation, action)

@@ -28,6 +28,8 @@ class Buffer:
             storage["_storage"], lambda node: node if isinstance(node, dict) else None, "The replay buffer"
         )
         tensors = {key: tensor for key, entry in found.items() if (tensor := as_tensor(entry))}
+        if all(len(key) == 1 for key in tensors):  # Later releases of tensordict join the parts of a key.
+            tensors = {tuple(key[0].split(".")): tensor for key, tensor in tensors.items()}
         self._group = group
         self._tensors = {key[1:]: tensor for key, tensor in tensors.items() if key[0] == group}
         self._next = {key[2:] for key in tensors if key[:2] == ("next", group)}

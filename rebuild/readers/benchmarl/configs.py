@@ -7,7 +7,7 @@ from typing import Any
 from rebuild.containers import pickles
 from rebuild.containers.records import UNEXPECTED, Record, expect
 from rebuild.errors import CheckpointError
-from rebuild.readers.torchrl.modules import kind_of
+from rebuild.readers.torchrl.modules import Module, kind_of
 
 SAME_RUN = "Check that config.pkl and the checkpoint come from the same experiment."
 
@@ -21,10 +21,14 @@ class Configs:
     model: Record
     experiment: Record
 
-    def algorithm_of(self, group: str) -> Record:
+    def is_on(self, setting: str) -> bool:
+        """One of the experiment's switches."""
+        return bool(as_config(self.experiment)[setting])
+
+    def algorithm_of(self, group: str) -> Module:
         return _member(self.algorithm, "benchmarl.EnsembleAlgorithmConfig", "algorithm_configs_map", group)
 
-    def model_of(self, group: str) -> Record:
+    def model_of(self, group: str) -> Module:
         return _member(self.model, "benchmarl.EnsembleModelConfig", "model_configs_map", group)
 
 
@@ -37,9 +41,14 @@ def read_configs(data: bytes) -> Configs:
     return Configs(task, *(expect(part, Record, "a config") for part in (algorithm, model, experiment)))
 
 
-def _member(config: Record, ensemble: str, members: str, group: str) -> Record:
+def as_config(saved: Any) -> Module:
+    """A config is read as a module is: a class and its settings."""
+    return Module(expect(saved, Record, "a config").callee, saved.attributes)
+
+
+def _member(config: Record, ensemble: str, members: str, group: str) -> Module:
     if kind_of(config.callee) != ensemble:
-        return config
+        return as_config(config)
     if group not in config[members]:
         raise CheckpointError(f"The ensemble in config.pkl has nothing for the group {group!r}.", SAME_RUN)
-    return expect(config[members][group], Record, "a config")
+    return as_config(config[members][group])

@@ -42,7 +42,7 @@ def read_experiment(saved: Saved, options: Options) -> Bundle:
             lambda shape, report: bounds.settle(shape, task, buffer, options, report),
         )
         bundle = group.bundle(specs, options, notes + _order_notes(observations))
-        if _order_notes(observations) and configs.experiment.get("collect_with_grad"):
+        if _order_notes(observations) and configs.is_on("collect_with_grad"):
             raise UnsupportedError(
                 "With collect_with_grad, the replay buffer does not keep the order in which the policy joins "
                 "the entries of its observation, and nothing else records it.",

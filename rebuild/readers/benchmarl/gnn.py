@@ -8,7 +8,7 @@ import numpy as np
 
 from rebuild import limits
 from rebuild.containers.arrays import as_float
-from rebuild.containers.records import Record, describe
+from rebuild.containers.records import describe
 from rebuild.errors import GraphError, UnsupportedError
 from rebuild.graph import ops
 from rebuild.graph.activations import leaky_relu
@@ -17,7 +17,7 @@ from rebuild.graph.ports import Array
 from rebuild.graph.values import Value, apply, concat, matmul, where
 from rebuild.readers.benchmarl.weights import Weights
 from rebuild.readers.report import TRUST_CODE
-from rebuild.readers.torchrl.modules import Key, kind_of, refuse
+from rebuild.readers.torchrl.modules import Key, Module, kind_of, plain, refuse
 
 _ATTENTION = "geometric.GATv2Conv"
 # Each class's arguments that are understood, with their defaults.
@@ -46,7 +46,7 @@ class _Graph:
     """[targets, agents, features]"""
 
 
-def check_supported(config: Record) -> None:
+def check_supported(config: Module) -> None:
     if config["topology"] == "from_pos":
         raise UnsupportedError(
             "The GNN has topology from_pos: its graph is built from the agents' positions at every step.",
@@ -68,7 +68,7 @@ def check_supported(config: Record) -> None:
         )
 
 
-def forward(config: Record, weights: Weights, is_shared: bool, inputs: Mapping[Key, Value]) -> Value:
+def forward(config: Module, weights: Weights, is_shared: bool, inputs: Mapping[Key, Value]) -> Value:
     names = config.get("position_key"), config.get("velocity_key")
     position, velocity = (None if name is None else _named(inputs, name) for name in names)
     features = [x for key, x in inputs.items() if key[-1] not in names]
@@ -98,8 +98,9 @@ def forward(config: Record, weights: Weights, is_shared: bool, inputs: Mapping[K
     return convolve(0, 0, agents) if is_shared else concat([convolve(i, i, i + 1) for i in range(agents)], 0)
 
 
-def _settings(config: Record) -> dict[str, Any]:
-    return _ARGUMENTS[kind_of(config["gnn_class"])] | dict(config.get("gnn_kwargs") or {})
+def _settings(config: Module) -> dict[str, Any]:
+    given = {name: plain(value) for name, value in (config.get("gnn_kwargs") or {}).items()}
+    return _ARGUMENTS[kind_of(config["gnn_class"])] | given
 
 
 def _named(inputs: Mapping[Key, Value], name: str) -> Value:

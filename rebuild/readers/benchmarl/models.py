@@ -6,16 +6,16 @@ from dataclasses import dataclass
 
 from rebuild import limits
 from rebuild.containers.arrays import as_int
-from rebuild.containers.records import Record, describe, expect
+from rebuild.containers.records import describe
 from rebuild.errors import CheckpointError, GraphError, UnsupportedError
 from rebuild.graph.values import Value, concat
 from rebuild.readers.benchmarl import gnn
-from rebuild.readers.benchmarl.configs import SAME_RUN
+from rebuild.readers.benchmarl.configs import SAME_RUN, as_config
 from rebuild.readers.benchmarl.weights import Network, Weights
 from rebuild.readers.report import TRUST_CODE
 from rebuild.readers.torchrl import recurrent
 from rebuild.readers.torchrl.flow import Flow
-from rebuild.readers.torchrl.modules import Key, kind_of, refuse, shown
+from rebuild.readers.torchrl.modules import Key, Module, refuse, shown
 
 Inputs = Mapping[Key, Value]
 """Each has the agents as its first axis."""
@@ -32,7 +32,7 @@ _FIRST_WEIGHTS = (
 class Model:
     """One stage of a policy's model."""
 
-    config: Record
+    config: Module
     weights: Weights
     is_shared: bool
 
@@ -57,9 +57,9 @@ class Model:
         return Network.mlp(self.config, prefix, self.weights.under("mlp.params"), not self.is_shared)
 
 
-def stages(config: Record, weights: Weights, is_shared: bool) -> list[Model]:
-    if kind_of(config.callee) == "benchmarl.SequenceModelConfig":
-        configs = [expect(part, Record, "a model's config") for part in config["model_configs"]]
+def stages(config: Module, weights: Weights, is_shared: bool) -> list[Model]:
+    if config.kind == "benchmarl.SequenceModelConfig":
+        configs = [as_config(part) for part in config["model_configs"]]
         found = [
             Model(part, weights.under(f"models.module.{i}"), is_shared) for i, part in enumerate(configs)
         ]
@@ -68,16 +68,16 @@ def stages(config: Record, weights: Weights, is_shared: bool) -> list[Model]:
     if not found:
         raise CheckpointError("The sequence of models in config.pkl is empty.", SAME_RUN)
     for model in found:
-        if kind_of(model.config.callee) not in (*_MODELS, _GNN):
-            refuse(model.config.callee, "The model")
-        if kind_of(model.config.callee) == _GNN:
+        if model.config.kind not in (*_MODELS, _GNN):
+            refuse(model.config.cls, "The model")
+        if model.config.kind == _GNN:
             gnn.check_supported(model.config)
     return found
 
 
 def forward(models: list[Model], inputs: Inputs, flow: Flow) -> Value:
     for model in models:
-        if (kind := kind_of(model.config.callee)) == _GNN:
+        if (kind := model.config.kind) == _GNN:
             _require_ranks(inputs, 2)
             y = gnn.forward(model.config, model.weights, model.is_shared, inputs)
         else:
@@ -112,7 +112,7 @@ def _cnn(model: Model, inputs: Inputs, flow: Flow) -> Value:
 def _recurrent(name: str, model: Model, inputs: Inputs, flow: Flow) -> Value:
     _require_ranks(inputs, 2)
     x, config = concat(list(inputs.values())), model.config
-    depth = as_int(config["n_layers"], "n_layers")
+    depth = config.integer("n_layers")
     for layer in range(depth):
         weights = model.weights.under(f"{name}.params.{name}s.{layer}")
         x = recurrent.cell(flow.builder, name == "lstm", x, weights.array, config["bias"])

@@ -17,7 +17,7 @@ from rebuild.readers.report import Report
 from rebuild.readers.torchrl import heads, networks
 from rebuild.readers.torchrl.flow import Flow, Need, Observation
 from rebuild.readers.torchrl.heads import Bounds, Head
-from rebuild.readers.torchrl.modules import Key, kind_of, refuse
+from rebuild.readers.torchrl.modules import Key, refuse
 
 
 class _Algorithm(NamedTuple):
@@ -66,9 +66,7 @@ class Group:
 
     def __init__(self, configs: Configs, name: str, loss: Mapping[str, Any]) -> None:
         self.name, self._config = name, configs.algorithm_of(name)
-        self._algorithm = _ALGORITHMS.get(kind_of(self._config.callee)) or refuse(
-            self._config.callee, "The algorithm"
-        )
+        self._algorithm = _ALGORITHMS.get(self._config.kind) or refuse(self._config.cls, "The algorithm")
         prefix = f"{self._algorithm.networks[0]}."
         # `compile=True` wraps a model in one more module.
         saved = {key.replace("._orig_mod.", "."): as_tensor(value) for key, value in loss.items()}
@@ -79,7 +77,7 @@ class Group:
             problem = f"The checkpoint has no {self._algorithm.name} policy for {name!r}."
             raise CheckpointError(problem, SAME_RUN)
         self._weights = Weights(tensors, prefix + "module.0." * (1 + self._is_gaussian))
-        is_shared = bool(configs.experiment["share_policy_params"])
+        is_shared = configs.is_on("share_policy_params")
         self.models = models.stages(configs.model_of(name), self._weights, is_shared)
 
     def bundle(self, specs: Specs, options: Options, notes: tuple[str, ...] = ()) -> Bundle:

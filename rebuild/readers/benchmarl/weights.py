@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rebuild.containers.records import Global, Record, as_partial, describe, expect
+from rebuild.containers.records import Global, as_partial, describe, expect
 from rebuild.containers.torch_files import Tensor
 from rebuild.errors import CheckpointError, UnsupportedError
 from rebuild.graph.ports import Array
@@ -74,7 +74,7 @@ class Network:
         self._tensors: dict[str, Tensor] = {}
 
     @classmethod
-    def mlp(cls, config: Record, prefix: str, weights: Weights, is_stacked: bool) -> "Network":
+    def mlp(cls, config: Module, prefix: str, weights: Weights, is_stacked: bool) -> "Network":
         """From the fields of `config` that start with `prefix`."""
         net, layer = cls(weights, is_stacked), config.get(f"{prefix}layer_class", _LINEAR)
         if kind_of(layer) not in layers.LINEAR:
@@ -87,7 +87,7 @@ class Network:
         return net
 
     @classmethod
-    def cnn(cls, config: Record, weights: Weights, is_stacked: bool) -> "Network":
+    def cnn(cls, config: Module, weights: Weights, is_stacked: bool) -> "Network":
         net = cls(weights, is_stacked)
         for depth, width in enumerate(_sizes(config["cnn_num_cells"])):
             stride, padding = (_at_depth(config[f"cnn_{name}"], depth) for name in ("strides", "paddings"))
@@ -120,7 +120,7 @@ class Network:
             raise CheckpointError(problem, SAME_RUN)
         self._add(layer)
 
-    def _add_configured(self, config: Record, name: str, depth: int) -> None:
+    def _add_configured(self, config: Module, name: str, depth: int) -> None:
         if (cls := config.get(f"{name}_class")) is None:
             return
         settings = expect(_at_depth(config.get(f"{name}_kwargs") or {}, depth), dict, f"{name}_kwargs")

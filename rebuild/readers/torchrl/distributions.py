@@ -77,7 +77,7 @@ def _normal(call: Call) -> Head:
 def _tanh_normal(call: Call) -> Head:
     loc = call.value("loc")
     bounds = call.bounds(loc)
-    if call.settings.get("tanh_loc"):
+    if call.array("tanh_loc", False):
         upscale = heads.fitted(call.array("upscale", 5.0), loc, "an upscale")
         loc = heads.shifted(tanh(loc / upscale) * upscale, bounds)
     elif {"min", "max"} & set(call.settings) and bounds.middle.any():
@@ -86,13 +86,13 @@ def _tanh_normal(call: Call) -> Head:
             "differently on those, and the file does not record its version.",
             TRUST_CODE,
         )
-    action = heads.squashed(loc, bounds, call.flow.report, bool(call.settings.get("safe_tanh", True)))
+    action = heads.squashed(loc, bounds, call.flow.report, bool(call.array("safe_tanh", True)))
     return Head(action, bounds.box, heads.gaussian_outputs(loc, lambda: call.value("scale")))
 
 
 def _tanh_delta(call: Call) -> Head:
     x = call.value("param")
-    return heads.tanh_delta(x, call.bounds(x), call.flow.report, bool(call.settings.get("safe", True)))
+    return heads.tanh_delta(x, call.bounds(x), call.flow.report, bool(call.array("safe", True)))
 
 
 def _bernoulli(call: Call) -> Head:

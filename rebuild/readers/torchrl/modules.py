@@ -69,10 +69,10 @@ class Module:
     def __getitem__(self, setting: str) -> Any:
         if setting not in self.settings:
             raise CheckpointError(f"The saved {self.name} has no {setting!r}.", UNEXPECTED)
-        return self.settings[setting]
+        return plain(self.settings[setting])
 
     def get(self, setting: str, default: Any = None) -> Any:
-        return self.settings.get(setting, default)
+        return plain(self.settings.get(setting, default))
 
     def integer(self, setting: str) -> int:
         return as_int(self[setting], f"{setting} of {self.name}")
@@ -161,12 +161,14 @@ def read_module(saved: Any) -> Module:
         parts += 1 + sum(
             len(settings.get(name, ())) for name in ("_parameters", "_buffers", "_forward_hooks")
         )
+        parts += len(settings) // 64
         if depth > limits.NESTING or parts > limits.NODES:
             limit = f"{limits.NODES:,} modules and tensors, or {limits.NESTING} levels"
             raise CheckpointError(f"The saved module is past the limit of {limit}.")
         if kind_of(record.callee) == "dynamo.OptimizedModule":  # What torch.compile wraps a module in.
             return read(record.args[0] if record.args else settings["_modules"]["_orig_mod"], depth + 1)
-        held = {**settings.get("_parameters", {}), **settings.get("_buffers", {})}
+        # `TensorDict.to_module` can leave weights as plain attributes.
+        held = {**settings.get("_parameters", {}), **settings.get("_buffers", {}), **settings}
         tensors = {name: tensor for name, value in held.items() if (tensor := as_tensor(value))}
         # These two are kept out of `_modules`, always or in some releases.
         hidden = {
@@ -207,6 +209,22 @@ def as_key(saved: Any) -> Key:
 def shown(key: Key) -> str:
     """A key as its user wrote it."""
     return repr(key[0] if len(key) == 1 else key)
+
+
+def plain(saved: Any) -> Any:
+    """A NumPy scalar as a Python one. As a record, a false one would count as true."""
+    is_scalar = isinstance(saved, Record) and str(saved.callee).endswith(".multiarray.scalar")
+    return as_array(saved, "a setting").item() if is_scalar else saved
+
+
+def tensordict_entries(saved: Any) -> Mapping[str, Any] | None:
+    """Those of a pickled TensorDict or TensorDictParams. None for all else."""
+    if not isinstance(saved, Record):
+        return None
+    saved = saved.get("_param_td", saved)
+    is_reduced = is_call(saved, "tensordict._reductions", "_make_td")
+    entries: Mapping[str, Any] | None = (saved.args[1] if is_reduced else saved).get("_tensordict")
+    return entries
 
 
 def numbers(saved: Any, what: str) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rebuild import limits
-from rebuild.containers.records import Global, Record, describe, expect, is_call
+from rebuild.containers.records import Global, Record, describe, is_call
 from rebuild.containers.torch_files import Tensor, as_tensor
 from rebuild.errors import GraphError
 from rebuild.graph import activations, ops
@@ -16,7 +16,7 @@ from rebuild.readers import torch_activations
 from rebuild.readers.report import refuse_custom
 from rebuild.readers.torchrl import layers
 from rebuild.readers.torchrl.flow import Need
-from rebuild.readers.torchrl.modules import Module, leaves, refuse
+from rebuild.readers.torchrl.modules import Module, leaves, refuse, tensordict_entries
 
 Values = Sequence[Value]
 
@@ -243,15 +243,8 @@ def _template(module: Module) -> Module:
 def _shared_tensors(module: Module) -> dict[str, Tensor]:
     """The weights of a multi-agent network, which it keeps in a tensordict beside a net that has none."""
     saved = module.children["params"]["_param_td"] if "params" in module.children else module["params"]
-    found = leaves(saved, _entries, f"A {module.name}")
+    found = leaves(saved, tensordict_entries, f"A {module.name}")
     return {".".join(key): tensor for key, entry in found.items() if (tensor := as_tensor(entry))}
-
-
-def _entries(saved: Any) -> Mapping[str, Any] | None:
-    """Those of a pickled tensordict."""
-    if is_call(saved, "tensordict._reductions", "_make_td"):
-        return expect(saved.args[1]["_tensordict"], dict, "a tensordict")
-    return saved.get("_tensordict") if isinstance(saved, Record) else None
 
 
 _NETWORKS: dict[str, Callable[[Module, Values, int], Values]] = {

@@ -1,9 +1,10 @@
 """Modules that take a tensordict, each as what it writes into the flow."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-from rebuild.containers.records import Record, describe
+from rebuild.containers.records import Record, describe, expect
 from rebuild.containers.torch_files import Tensor, as_tensor
 from rebuild.errors import UnsupportedError
 from rebuild.graph import ops
@@ -14,7 +15,15 @@ from rebuild.readers.report import TRUST_CODE, refuse_custom
 from rebuild.readers.torchrl import distributions, heads, networks, recurrent, specs
 from rebuild.readers.torchrl.flow import Entry, Flow, Need
 from rebuild.readers.torchrl.heads import Bounds, Head
-from rebuild.readers.torchrl.modules import Key, Module, as_key, kind_of, numbers, refuse, shown
+from rebuild.readers.torchrl.modules import (
+    Key,
+    Module,
+    as_key,
+    kind_of,
+    refuse,
+    shown,
+    tensordict_entries,
+)
 from rebuild.readers.torchrl.transforms import TRANSFORMS
 
 
@@ -147,11 +156,7 @@ class Steps:
         keys = {name[-1]: key for name, key in zip(module.keys("dist_keys"), module.in_keys, strict=True)}
         mask = self._mask_key(keys.pop("mask")) if "mask" in keys else None
         entries = {name: self.flow.entry(key) for name, key in keys.items()}
-        settings = module["distribution_kwargs"]
-        if not isinstance(settings, dict):
-            raise UnsupportedError(
-                f"distribution_kwargs is {describe(settings)}, and not a dict.", TRUST_CODE
-            )
+        settings = _distribution_settings(module)
         self._note_agents(writes[0], as_tensor(settings.get("low")))
         call = distributions.Call(cls, entries, settings, mask, self.flow)
         reads = [
@@ -175,9 +180,7 @@ class Steps:
                 raise UnsupportedError(problem, TRUST_CODE)
             scores = entry.get(Need())
             if is_distributional:
-                support = module.optional("support")
-                support = numbers(module["support"], "the support") if support is None else support
-                scores = (apply(ops.Exp, scores) * support.reshape(-1, 1)).sum(-2)
+                scores = (apply(ops.Exp, scores) * module.array("support").reshape(-1, 1)).sum(-2)
             sizes = module.integers("var_nums") if space == "mult_one_hot" else ()
             if sizes and isinstance(module["var_nums"], int):
                 sizes *= scores.shape[-1] // sizes[0]
@@ -222,6 +225,15 @@ class Steps:
 
     def _recurrent(self, module: Module) -> None:
         recurrent.run(self.flow, module)
+
+
+def _distribution_settings(module: Module) -> Mapping[str, Any]:
+    """A dict, or a tensordict so that the bounds move between devices with the policy."""
+    held = module.children.get("distribution_kwargs")
+    saved = held["_param_td"] if held else module["distribution_kwargs"]
+    return expect(
+        saved if isinstance(saved, dict) else tensordict_entries(saved), dict, "distribution_kwargs"
+    )
 
 
 _PROBABILISTIC = ("tensordict.ProbabilisticTensorDictModule", "torchrl.SafeProbabilisticModule")
