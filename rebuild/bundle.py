@@ -115,8 +115,13 @@ def save(bundle: Bundle, folder: Path, force: bool = False) -> None:
         "weights_sha256": hashlib.sha256(weights).hexdigest(),
         "metadata": bundle.metadata,
     }
+    text = _one_item_a_line(msgspec.to_builtins(descriptor)).encode()
+    if len(text) > limits.DESCRIPTOR_BYTES or len(weights) > limits.MEMBER_BYTES:
+        raise BundleError(
+            "The bundle's files would be past the limit on their size, and could not be opened."
+        )
     with staged_folder(folder, (DESCRIPTOR_FILE, WEIGHTS_FILE), force) as scratch:
-        (scratch / DESCRIPTOR_FILE).write_bytes(_one_item_a_line(msgspec.to_builtins(descriptor)).encode())
+        (scratch / DESCRIPTOR_FILE).write_bytes(text)
         (scratch / WEIGHTS_FILE).write_bytes(weights)
 
 

@@ -1,9 +1,17 @@
-"""Caps on what a file may ask of us, all far above real checkpoints."""
+"""Caps on what a file may ask of us, all far above real checkpoints. docs/security.md lists them."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from rebuild.errors import CheckpointError
 
 MEMBER_BYTES = 2 << 30
 """One file or zip member that is read whole."""
 
 ZIP_MEMBERS = 100_000
+ZIP_DIRECTORY_BYTES = 16 << 20
 
 ZIP_RATIO = 100
 ZIP_RATIO_FROM_BYTES = 32 << 20
@@ -13,10 +21,12 @@ ZIP_NESTING = 2
 """Zips around the checkpoint's own zip."""
 
 PICKLE_OPCODES = 1_500_000
+"""Also the number of values in a JSON or msgpack file of a checkpoint."""
+
 NESTING = 64
 """Depth of any structure that is walked: modules, wrappers, parameter trees."""
 
-DESCRIPTOR_BYTES = 32 << 20
+DESCRIPTOR_BYTES = 16 << 20
 NODES = 20_000
 RANK = 8
 
@@ -25,3 +35,54 @@ TENSOR_ELEMENTS = 1 << 28
 
 VALUE_ELEMENTS = 1 << 24
 """One input, one computed value for one sample, or one tensor that a file expands from less data."""
+
+GRAPH_ELEMENTS = 1 << 26
+"""All the inputs and computed values for one sample."""
+
+FREE_ELEMENTS = 1 << 25
+ELEMENTS_PER_BYTE = 2
+"""The elements of tensors and spaces that a checkpoint may lead to: some free, more for each byte read."""
+
+
+@dataclass
+class _Allowance:
+    opcodes: int = PICKLE_OPCODES
+    nodes: int = 3 * NODES
+    elements: int = FREE_ELEMENTS
+
+
+_allowance: ContextVar[_Allowance | None] = ContextVar("allowance", default=None)
+
+
+@contextlib.contextmanager
+def metered() -> Iterator[None]:
+    """Bound the whole of reading one checkpoint. By sharing references, a small file can ask for the same
+    modest thing millions of times, which no cap on a single thing would stop."""
+    token = _allowance.set(_Allowance())
+    try:
+        yield
+    finally:
+        _allowance.reset(token)
+
+
+def earn(bytes_read: int) -> None:
+    if left := _allowance.get():
+        left.elements += ELEMENTS_PER_BYTE * bytes_read
+
+
+def spend(*, opcodes: int = 0, nodes: int = 0, elements: int = 0) -> None:
+    if (left := _allowance.get()) is None:
+        return
+    left.opcodes, left.nodes, left.elements = (
+        left.opcodes - opcodes,
+        left.nodes - nodes,
+        left.elements - elements,
+    )
+    if left.opcodes < 0:
+        raise CheckpointError(f"The checkpoint is past the limit of {PICKLE_OPCODES:,} opcodes or values.")
+    if left.nodes < 0:
+        raise CheckpointError(f"The policy is past the limit of {NODES:,} nodes.")
+    if left.elements < 0:
+        raise CheckpointError(
+            "The checkpoint repeats or expands its data past the limit for a file of its size."
+        )

@@ -52,7 +52,7 @@ def read_file(path: Path, most: int = limits.MEMBER_BYTES) -> bytes:
     """The bytes of a regular file that is within the limit."""
     if not path.is_file():
         raise CheckpointError(f"{path} is {'not a regular file' if path.exists() else 'missing'}.")
-    _check_size(str(path), path.stat().st_size, most)
+    _admit(str(path), path.stat().st_size, most)
     return path.read_bytes()
 
 
@@ -61,7 +61,9 @@ class Folder:
         self.path, self.label, self._closer = path, str(path), closer
 
     def __contains__(self, name: str) -> bool:
-        return ".." not in Path(name).parts and not Path(name).is_absolute() and (self.path / name).is_file()
+        inside = ".." not in Path(name).parts and not Path(name).is_absolute()
+        # Not Path.is_file, which raises in a folder that we may not enter.
+        return inside and os.path.isfile(self.path / name)  # noqa: PTH113
 
     def names(self) -> list[str]:
         found: list[str] = []
@@ -103,6 +105,10 @@ class Zip:
     def __init__(self, file: IO[bytes], label: str) -> None:
         self.label, self._file = label, file
         with self._reading():
+            # zipfile builds an object for every member before it can be asked how many there are.
+            end = zipfile._EndRecData(file)  # type: ignore[attr-defined]
+            if end and end[zipfile._ECD_SIZE] > limits.ZIP_DIRECTORY_BYTES:  # type: ignore[attr-defined]
+                raise CheckpointError(f"{label} is past the limit on the size of its list of members.")
             self._zip = zipfile.ZipFile(file)
         if len(self._zip.filelist) > limits.ZIP_MEMBERS:
             raise CheckpointError(f"{label} is past the limit of {limits.ZIP_MEMBERS:,} members.")
@@ -136,7 +142,7 @@ class Zip:
 
     def read(self, name: str) -> bytes:
         info = self._member(name)
-        _check_size(f"{name} in {self.label}", info.file_size, limits.MEMBER_BYTES)
+        _admit(f"{name} in {self.label}", info.file_size, limits.MEMBER_BYTES)
         if info.file_size > max(limits.ZIP_RATIO_FROM_BYTES, limits.ZIP_RATIO * info.compress_size):
             problem = f"{name} in {self.label} is past the limit of {limits.ZIP_RATIO}-fold compression."
             raise CheckpointError(problem, "If it is a real checkpoint, unpack it and give the folder.")
@@ -229,6 +235,7 @@ def _is_litter(name: str) -> bool:
     return "__MACOSX" in parts or parts[-1] in (".DS_Store", "Thumbs.db") or parts[-1].startswith("._")
 
 
-def _check_size(what: str, size: int, most: int) -> None:
+def _admit(what: str, size: int, most: int) -> None:
     if size > most:
         raise CheckpointError(f"{what} has {size:,} bytes, which is past the limit of {most:,}.")
+    limits.earn(size)

@@ -13,6 +13,16 @@ from rebuild.errors import CheckpointError
 _NUMERIC = re.compile(r"[<>|](b1|[iu][1248]|f[248])|bool|u?int(8|16|32|64)|float(16|32|64)")
 _FLAX_ARRAY, _FLAX_SCALAR = 1, 3
 
+# For a value's first byte: how many fixed bytes follow, and the width of a prefix that counts further ones.
+_SIZES = {
+    0xC4: (0, 1), 0xC5: (0, 2), 0xC6: (0, 4), 0xD9: (0, 1), 0xDA: (0, 2), 0xDB: (0, 4),  # bytes and text
+    0xC7: (1, 1), 0xC8: (1, 2), 0xC9: (1, 4),  # extensions
+    0xD4: (2, 0), 0xD5: (3, 0), 0xD6: (5, 0), 0xD7: (9, 0), 0xD8: (17, 0),
+    0xCA: (4, 0), 0xCB: (8, 0), 0xCC: (1, 0), 0xCD: (2, 0), 0xCE: (4, 0), 0xCF: (8, 0),  # numbers
+    0xD0: (1, 0), 0xD1: (2, 0), 0xD2: (4, 0), 0xD3: (8, 0),
+    0xDC: (2, 0), 0xDD: (4, 0), 0xDE: (2, 0), 0xDF: (4, 0),  # the lengths of lists and maps
+}  # fmt: skip
+
 
 def starts_a_map(head: bytes) -> bool:
     """Whether these first bytes can be those of a map that is not empty."""
@@ -21,12 +31,24 @@ def starts_a_map(head: bytes) -> bool:
 
 def loads(data: bytes, what: str) -> Any:
     """Plain data and NumPy arrays. An array of objects or records stays as it was written."""
+    limits.spend(opcodes=_count_values(data))
     try:
         return _with_arrays(msgspec.msgpack.decode(data), limits.NESTING)
     except (msgspec.DecodeError, ValueError, TypeError, KeyError, RecursionError, OverflowError) as error:
         raise CheckpointError(
             f"{what} is a truncated or damaged msgpack file ({error}).", "Copy or download the file again."
         ) from None
+
+
+def _count_values(data: bytes) -> int:
+    """Counted up to just past the limit. One byte can be a whole list, and msgspec has no limit of its own."""
+    position = count = 0
+    while position < len(data) and count <= limits.PICKLE_OPCODES:
+        mark = data[position]
+        skipped, width = _SIZES.get(mark, (mark & 0x1F if 0xA0 <= mark <= 0xBF else 0, 0))
+        position += 1 + skipped + width + int.from_bytes(data[position + 1 : position + 1 + width], "big")
+        count += 1
+    return count
 
 
 def _with_arrays(value: Any, depth: int) -> Any:
@@ -45,7 +67,7 @@ def _with_arrays(value: Any, depth: int) -> Any:
 
 
 def _flax_array(extension: msgspec.msgpack.Ext) -> Any:
-    shape, dtype, data = msgspec.msgpack.decode(extension.data)
+    shape, dtype, data = msgspec.msgpack.decode(extension.data, type=tuple[list[int], str, bytes])
     if dtype == "bfloat16":
         return (_array(data, "<u2", shape).astype("<u4") << 16).view("<f4")
     return _array(data, dtype, shape) if _is_numeric(dtype) else extension

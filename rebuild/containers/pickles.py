@@ -65,13 +65,14 @@ class _Machine:
         self.memo: dict[int, Any] = {}
 
     def run(self, stream: io.BytesIO) -> Any:
-        self.stack, self.marks, self.memo = [], [], {}
+        self.stack, self.marks, self.memo, before = [], [], {}, self.budget
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # Old text opcodes warn of bad escapes.
                 for opcode, argument, _ in pickletools.genops(stream):
                     self._spend(1)
                     self._step(opcode.name, argument)
+            limits.spend(opcodes=before - self.budget)
             return self.stack.pop()
         except (ValueError, IndexError, KeyError, TypeError, OverflowError) as error:
             raise CheckpointError(

@@ -120,7 +120,9 @@ def _rounding_error(graph: Graph, feeds: Sequence[Array], port: Output, exact: A
     def disturb(value: Array) -> Array:
         if value.dtype != np.float32:
             return value
-        return (value * (1 + 4 * _ROUNDING * rng.standard_normal(value.shape))).astype(np.float32)
+        moved = value * (1 + 4 * _ROUNDING * rng.standard_normal(value.shape))
+        # Small whole numbers are counts, indices and truth values, which no rounding touches.
+        return np.where((value == np.floor(value)) & (np.abs(value) < 2**16), value, moved).astype(np.float32)
 
     runs = (reference.evaluate(graph, feeds, disturb)[port.value] for _ in range(4))
     worst: Array = np.max([_per_row(_distance(run, exact)) for run in runs], 0)

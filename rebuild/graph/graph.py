@@ -45,8 +45,15 @@ class Graph:
                 self._define(node.name, self._node_type(node))
             except GraphError as error:
                 raise GraphError(f"nodes[{index}] ({node.kind()} {node.name!r}): {error.problem}") from None
+        if self.elements > limits.GRAPH_ELEMENTS:
+            raise GraphError(f"its values are past the limit of {limits.GRAPH_ELEMENTS:,} elements in all")
         self._check_inputs()
         self._check_outputs()
+
+    @property
+    def elements(self) -> int:
+        """The size of all inputs and computed values for one sample."""
+        return sum(type.size for type in self.types.values() if not type.constant)
 
     @property
     def observations(self) -> tuple[Input, ...]:

@@ -14,6 +14,7 @@ from typing import Any, Literal, cast
 
 import numpy as np
 
+from rebuild import limits
 from rebuild.errors import GraphError
 from rebuild.graph import ops, reference
 from rebuild.graph.graph import check_size
@@ -170,6 +171,7 @@ def constant(array: Any, label: str = "", dtype: DType = "float32") -> Value:
     """A stored tensor. `label` names it in the bundle and in generated code."""
     type = Type(dtype, np.shape(array), constant=True)
     check_size(type)
+    limits.spend(elements=type.size)
     with np.errstate(over="ignore", invalid="ignore"):
         return Value(type, array=np.asarray(array, dtype, order="C"), label=label)
 
@@ -183,6 +185,7 @@ def as_value(operand: Operand) -> Value:
 
 def apply(op: type[ops.Op], *operands: Operand, **attributes: Any) -> Value:
     """The result of any op, with operands and attributes exactly as its definition wants them."""
+    limits.spend(nodes=1)
     node = op(name="", inputs=(), **attributes)
     values = tuple(map(as_value, operands))
     folds = all(value.type.constant for value in values)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
 
+from rebuild import limits
 from rebuild.bundle import Bundle
 from rebuild.containers.records import UNEXPECTED
 from rebuild.containers.source import Source
@@ -37,7 +38,8 @@ def with_implied_suffix(path: Path) -> Path:
 def refusing_surprises(path: Path) -> Iterator[None]:
     """A file can hold any value in any place. Whatever that trips in a reader is the file's fault."""
     try:
-        yield
+        with limits.metered():
+            yield
     except GraphError as error:
         raise CheckpointError(
             f"The parts of {path} do not fit together: {error.problem}.", UNEXPECTED

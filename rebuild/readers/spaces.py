@@ -1,5 +1,6 @@
 """Gym and Gymnasium spaces, from their pickled records."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,7 +79,7 @@ def read_leaf(saved: Any, what: str) -> Leaf:
     match space_kind(saved):
         case "Box":
             shape = _shape(saved.get("_shape", saved.get("shape")), what)
-            low, high = (np.broadcast_to(as_array(saved[bound], what), shape) for bound in ("low", "high"))
+            low, high = (as_array(saved[bound], what).reshape(shape) for bound in ("low", "high"))
             return Box(low, high, as_dtype(saved["dtype"], what))
         case "Discrete":
             return Discrete(as_int(saved["n"], what), as_int(saved.get("start", 0), what))
@@ -86,6 +87,7 @@ def read_leaf(saved: Any, what: str) -> Leaf:
             nvec, start = (
                 as_array(value, what).astype(int) for value in (saved["nvec"], saved.get("start", 0))
             )
+            limits.spend(elements=16 * nvec.size)  # Each becomes a Python object.
             starts = tuple(start.ravel().tolist()) if start.any() else ()
             return MultiDiscrete(tuple(nvec.ravel().tolist()), nvec.shape, starts)
         case "MultiBinary":
@@ -107,4 +109,6 @@ def space_kind(saved: Any) -> str:
 
 
 def _shape(saved: Any, what: str) -> tuple[int, ...]:
-    return checked_shape(as_array(saved, what).astype(int).ravel().tolist(), limits.VALUE_ELEMENTS)
+    shape = checked_shape(as_array(saved, what).astype(int).ravel().tolist(), limits.VALUE_ELEMENTS)
+    limits.spend(elements=math.prod(shape))
+    return shape

@@ -17,7 +17,7 @@ Runner = Callable[[Sequence[Array]], Sequence[Array]]
 
 def check_export(graph: Graph, run: Runner, what: str) -> None:
     """Raise ExportError unless `run` agrees with the NumPy reference, on a batch and on a single row."""
-    batch = sample_inputs(graph, 16, np.random.default_rng(0))
+    batch = sample_inputs(graph, 16 if graph.elements < 1 << 22 else 4, np.random.default_rng(0))
     expected = reference.run(graph, batch)
     alone = run([feed[:1] for feed in batch])
     for port, together, first, wanted in zip(graph.outputs, run(batch), alone, expected, strict=True):

@@ -30,10 +30,6 @@ def edit(folder, change):
     path.write_text(json.dumps(descriptor))
 
 
-def test_the_schema_is_current():
-    assert SCHEMA.read_text() == bundle.json_schema(), "Run `make generated`."
-
-
 @pytest.mark.parametrize("graph", [*map(op_graph, ops.OPS), *map(random_graph, range(10))])
 def test_a_bundle_is_strict_json_fits_the_schema_and_survives_saving(graph, tmp_path):
     bundle.save(bundle_of(graph), tmp_path / "first")

@@ -67,9 +67,9 @@ def _is_policy_alone(archive: Archive) -> bool:
 
 def _search(around: Archive, folder: str, depth: int, nesting: int) -> Place | None:
     children = around.children(folder)
-    folders = [name for name in children if name.endswith("/")]
+    folders = dict.fromkeys(name for name in children if name.endswith("/"))
     zips = [name for name in children if name.endswith(".zip") and name in around]
-    unpacked = [name for name in folders if name[:-1] + ".zip" not in zips and _holds_model(around, name)]
+    unpacked = [name for name in folders if name[:-1] + ".zip" not in around and _holds_model(around, name)]
     # An RL Zoo run: its final model has a folder of the same name, and outranks the checkpoints beside it.
     models = [name for name in zips if name[:-4] + "/" in folders] or zips + unpacked
     if len(models) > 1:
@@ -77,7 +77,9 @@ def _search(around: Archive, folder: str, depth: int, nesting: int) -> Place | N
         problem = f"{Path(around.label, folder)} holds {len(models)} models or zips, so it is unclear which"
         raise CheckpointError(f"{problem} is meant.", f"Give one of them: {listed}.")
     if not models:
-        return _search(around, folders[0], depth - 1, nesting) if depth and len(folders) == 1 else None
+        return (
+            _search(around, next(iter(folders)), depth - 1, nesting) if depth and len(folders) == 1 else None
+        )
 
     (model,) = models
     if model in unpacked:

@@ -1,6 +1,7 @@
 """What the files around a model say of it: its VecNormalize statistics, and RL Zoo's record of wrappers."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -97,15 +98,16 @@ def _refuse_if_forgotten(place: Place, saved: Saved, used: bool | None) -> None:
     subfolders = _subfolders(place)
     if used:
         folders = [place.folder, *subfolders[:_MOST_NEARBY_FOLDERS]]
-        found = [place.shown(name) for name, file in _files(place, folders) if not _misfit(file, saved)]
-        likely = f" Nearby: {', '.join(found[:_MOST_LISTED])}." if found else ""
+        fitting = (place.shown(name) for name, file in _files(place, folders) if not _misfit(file, saved))
+        found = ", ".join(itertools.islice(fitting, _MOST_LISTED))
+        likely = f" Nearby: {found}." if found else ""
         raise OptionError(
             f"{saved.label} was trained under VecNormalize, whose statistics are saved apart.{likely}",
             _CHOOSE.format("FILE"),
         )
     zoo_like = [folder for folder in subfolders if f"{folder}args.yml" in place.around]
     own = [place.folder + place.name] if place.name.endswith("/") else []
-    for name, file in _files(place, [place.folder, *own, *zoo_like]):
+    for name, file in _files(place, [place.folder, *own, *zoo_like[:_MOST_NEARBY_FOLDERS]]):
         if file is None or (file.statistics and not _misfit(file, saved)):
             raise OptionError(
                 f"{place.shown(name)} lies beside {saved.label}, and may hold the VecNormalize statistics "
@@ -148,8 +150,7 @@ def _children(place: Place, folder: str) -> list[str]:
 
 
 def _subfolders(place: Place) -> list[str]:
-    """The folders beside the model that can be looked into."""
-    return [name for name in _children(place, place.folder) if name.endswith("/") and _children(place, name)]
+    return [name for name in _children(place, place.folder) if name.endswith("/")]
 
 
 def _zoo_config(place: Place) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rebuild import limits
 from rebuild.containers import pickles
 from rebuild.containers.archive import Archive
 from rebuild.containers.arrays import as_array
@@ -22,8 +23,10 @@ GOAL_KEYS = ("observation", "desired_goal")
 class Saved:
     def __init__(self, members: Archive, prefix: str = "") -> None:
         self.members, self.prefix, self.label = members, prefix, members.label
+        text = members.read(prefix + "data")
+        limits.spend(opcodes=text.count(b",") + text.count(b"[") + text.count(b"{"))
         try:
-            self.data = expect(json.loads(members.read(prefix + "data")), dict, "the `data` member")
+            self.data = expect(json.loads(text), dict, "the `data` member")
         except (ValueError, RecursionError) as error:
             problem = f"The `data` member of {self.label} is not valid JSON ({error})."
             raise CheckpointError(problem, "Copy or download the file again.") from None

@@ -1,0 +1,44 @@
+"""Bundles of format 1, which every later release must open and act on as recorded. Never change them.
+
+The actions are those of the real libraries. For `every_op`, the results are torch's.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rebuild
+from rebuild.graph import ops
+
+BUNDLES = sorted(Path(__file__).with_name("format_1").iterdir())
+
+
+@pytest.mark.parametrize("folder", BUNDLES, ids=lambda path: path.name)
+def test_the_recorded_results(folder):
+    policy, recorded, state = rebuild.load(folder), dict(np.load(folder / "expected.npz")), None
+    for row in range(len(recorded["action"])):
+        step = {name: array[row] for name, array in recorded.items()}
+        entries = {
+            name.removeprefix("obs."): step.pop(name) for name in list(step) if name.startswith("obs.")
+        }
+        obs = entries or step.pop("obs")
+        results = policy.run(obs, state, step.pop("episode_start", None), step.pop("action_mask", None))
+        state = results.pop("next_state", None)
+        assert list(results) == list(step)
+        for name, result in results.items():
+            tolerance = 5e-5 * max(1, np.abs(recorded[name]).max()) * (result.dtype.kind == "f")
+            np.testing.assert_allclose(result, step[name], rtol=0, atol=tolerance, strict=True, err_msg=name)
+
+
+@pytest.mark.parametrize("folder", BUNDLES, ids=lambda path: path.name)
+def test_nothing_is_lost_on_opening(folder, tmp_path):
+    rebuild.load(folder).save(tmp_path / "again")
+    old, new = (json.loads((path / "architecture.json").read_text()) for path in (folder, tmp_path / "again"))
+    assert new == old
+
+
+def test_together_they_use_every_op():
+    descriptors = (json.loads((folder / "architecture.json").read_text()) for folder in BUNDLES)
+    assert {node["op"] for descriptor in descriptors for node in descriptor["nodes"]} == set(ops.OPS)

@@ -1,0 +1,24 @@
+"""A seeded, quick run of every fuzz target."""
+
+import pickle
+import random
+
+import msgspec
+import numpy as np
+import pytest
+
+from tests.fuzz.targets import TARGETS, Choices
+
+SEEDS = {
+    "pickle_bytes": [pickle.dumps([np.eye(2).T, np.float32(1), {"a": {1}}], protocol) for protocol in (2, 5)],
+    "msgpack_bytes": [
+        msgspec.msgpack.encode({"a": {b"nd": True, b"type": "<f4", b"shape": [1], b"data": bytes(4)}})
+    ],
+}
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_any_input_gives_a_result_or_one_of_our_errors(name):
+    for seed in range(2000 if name in SEEDS else 200):
+        data = random.Random(seed).randbytes(96)
+        TARGETS[name](Choices(data).damage(SEEDS[name][seed % len(SEEDS[name])]) if name in SEEDS else data)
