@@ -12,7 +12,6 @@ import torch
 from torch import nn
 
 import rebuild
-from rebuild.readers.described.form import json_schema
 from tests.support.rllib import Case
 
 FOLDER = Path(__file__).parents[2] / "architectures"
@@ -26,11 +25,6 @@ def extract(tmp_path):
         return rebuild.extract(tmp_path / "weights.pt", architecture=FOLDER / name)
 
     return saved_and_extracted
-
-
-def test_the_schema_is_current():
-    """To renew it, write `rebuild.readers.described.form.json_schema()` into the file."""
-    assert json.loads((FOLDER / "descriptor.schema.json").read_text()) == json.loads(json_schema())
 
 
 @pytest.mark.parametrize("name", DESCRIPTORS)

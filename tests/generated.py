@@ -1,0 +1,71 @@
+"""The files and parts of files that are made from the code. `make generated` writes them."""
+
+import inspect
+import json
+import re
+from pathlib import Path
+
+import msgspec
+
+from rebuild import bundle, limits
+from rebuild.graph import ops
+from rebuild.readers.described import form
+
+ROOT = Path(__file__).parents[1]
+
+
+def op_table():
+    def attribute(field):
+        return f"`{field.name}`" + ("" if field.required else f" = {json.dumps(field.default)}")
+
+    rules = ops.__doc__[ops.__doc__.index("- ") :]
+    rows = ["| Op | Attributes | Inputs and result |", "|---|---|---|"]
+    for kind, op in ops.OPS.items():
+        fields = [field for field in msgspec.structs.fields(op) if field.name not in ("name", "inputs")]
+        rows.append(
+            f"| `{kind}` | {', '.join(map(attribute, fields))} | {' '.join(inspect.getdoc(op).split())} |"
+        )
+    return rules + "\n" + "\n".join(rows)
+
+
+def limit_table():
+    rows = {
+        "A file or zip member that is read whole": f"{limits.MEMBER_BYTES >> 30} GiB",
+        f"Compression of a member over {limits.ZIP_RATIO_FROM_BYTES >> 20} MiB": f"{limits.ZIP_RATIO}-fold",
+        "Members of a zip": f"{limits.ZIP_MEMBERS:,}, listed in {limits.ZIP_DIRECTORY_BYTES >> 20} MiB",
+        "Zips around the checkpoint's own": limits.ZIP_NESTING,
+        "Pickle opcodes, and JSON and msgpack values, in a checkpoint": f"{limits.PICKLE_OPCODES:,}",
+        "Nesting of modules, wrappers and parameter trees": limits.NESTING,
+        "A descriptor": f"{limits.DESCRIPTOR_BYTES >> 20} MiB and {limits.NODES:,} nodes",
+        "Axes of a tensor": limits.RANK,
+        "Elements of a stored tensor": f"{limits.TENSOR_ELEMENTS:,}",
+        "Elements of an input or a computed value, for one sample": f"{limits.VALUE_ELEMENTS:,}",
+        "Elements of all of those together": f"{limits.GRAPH_ELEMENTS:,}",
+        "Elements of all tensors and spaces that a checkpoint leads to": (
+            f"{limits.FREE_ELEMENTS:,}, and {limits.ELEMENTS_PER_BYTE} more for each byte read"
+        ),
+    }
+    return "\n".join(
+        ["| What | At most |", "|---|---|", *(f"| {what} | {most} |" for what, most in rows.items())]
+    )
+
+
+def with_part(name, part):
+    marks = r"(?<=`make generated`\. -->\n).*(?=<!-- End of the generated part)"
+    text, count = re.subn(marks, lambda match: f"\n{part}\n\n", (ROOT / name).read_text(), flags=re.DOTALL)
+    assert count == 1
+    return text
+
+
+def contents():
+    return {
+        "architectures/bundle.schema.json": bundle.json_schema(),
+        "architectures/descriptor.schema.json": form.json_schema(),
+        "docs/bundle.md": with_part("docs/bundle.md", op_table()),
+        "docs/security.md": with_part("docs/security.md", limit_table()),
+    }
+
+
+if __name__ == "__main__":
+    for name, text in contents().items():
+        (ROOT / name).write_text(text)
