@@ -6,7 +6,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from rebuild.errors import ExportError, InputError, RebuildError
+from rebuild.errors import ExportError, RebuildError
 from rebuild.graph import reference
 from rebuild.graph.agreement import TOLERANCE, Agreement, compare
 from rebuild.graph.graph import Graph
@@ -67,11 +67,9 @@ class Comparer:
                     ExportError, f"{name} cannot be run with this bundle's inputs", "Export it again."
                 ):
                     use(name, actor)
-            except InputError as error:
-                self.fail(name, ExportError(f"{name} refuses what the bundle takes: {error.problem}"))
-                del self.exports[name]
-            except ExportError as error:
-                self.fail(name, error)
+            except RebuildError as error:
+                other = ExportError(f"{name} fails where the reference did not: {error.problem}")
+                self.fail(name, error if isinstance(error, ExportError) else other)
                 del self.exports[name]
 
     def fail(self, name: str, error: RebuildError) -> None:
@@ -81,10 +79,15 @@ class Comparer:
         report, port = self.report, self.graph.action
         report.comparisons = list(self._comparisons.values())
         everything = np.concatenate([actions for _, actions in self._actions])
+        # A few indices give a few actions, and those being the extremes says nothing.
+        if all(it.dtype == "int64" for it in self.graph.observations):
+            extremes = np.full(port.shape, -np.inf), np.full(port.shape, np.inf)
+        else:
+            extremes = np.fmin.reduce(everything), np.fmax.reduce(everything)
         samples = {name: Sample(name) for name, _ in self._actions}
         for name, actions in self._actions:
             samples[name].rows += len(actions)
-            samples[name].saturated += int(_saturated(port, actions, everything).sum())
+            samples[name].saturated += int(_saturated(port, actions, extremes).sum())
         report.samples = list(samples.values())
         if report.comparisons:
             report.notes += [
@@ -115,14 +118,14 @@ class Comparer:
         return [np.concatenate(parts) for parts in zip(*feeds, strict=True)], joined(outputs)
 
 
-def _saturated(port: Output, actions: Array, everything: Array) -> Array:
+def _saturated(port: Output, actions: Array, extremes: tuple[Array, Array]) -> Array:
     """The rows that another network could match. Where no bound is known, the extremes seen stand in."""
     if port.is_discrete or actions.shape[1:] != port.shape:
         return np.zeros(len(actions), bool)
     low, high = port.bounds()
-    low = np.where(np.abs(low) < 1e30, low, np.fmin.reduce(everything))
-    high = np.where(np.abs(high) < 1e30, high, np.fmax.reduce(everything))
+    low = np.where(np.abs(low) < 1e30, low, extremes[0])
+    high = np.where(np.abs(high) < 1e30, high, extremes[1])
     with np.errstate(invalid="ignore"):
-        margin = TOLERANCE * np.maximum(np.abs(low), np.abs(high))
+        margin = TOLERANCE * np.nan_to_num(np.maximum(np.abs(low), np.abs(high)), posinf=0)
         inside = (actions > low + margin) & (actions < high - margin)
     return np.asarray(~inside.reshape(len(actions), -1).any(1))

@@ -43,7 +43,7 @@ def verify(
             library = stack.enter_context(open_library(against, graph, options))
         report = Report(
             reference=LIBRARY if library else BUNDLE,
-            reference_description=library.description if library else _BUNDLE_ONLY,
+            reference_description=library.policy.description if library else _BUNDLE_ONLY,
             tolerance=TOLERANCE,
         )
         comparer = Comparer(graph, library, report)
@@ -57,7 +57,7 @@ def verify(
             run_episodes(environment, comparer, say)
         comparer.finish()
         if library and any(it.subject == BUNDLE and it.wrong for it in report.comparisons):
-            report.notes += library.doubts
+            report.notes += library.policy.doubts
     return report
 
 

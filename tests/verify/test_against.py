@@ -151,6 +151,16 @@ def test_prefers_the_statistics_that_belong_to_the_model(verify, model, statisti
     assert status == 0 and statistics in report["reference_description"]
 
 
+def test_finds_the_statistics_inside_a_zipped_run(verify):
+    saved(normalised())
+    with zipfile.ZipFile("run.zip", "w") as archive:
+        archive.write("model.zip", "run/Env-v0.zip")
+        archive.write("stats.pkl", "run/Env-v0/vecnormalize.pkl")
+    Path("stats.pkl").unlink()
+    status, report, _ = verify("bundle", "--against", "run.zip", "--trust-code")
+    assert status == 0 and "vecnormalize.pkl" in report["reference_description"]
+
+
 def test_does_not_guess_between_statistics_and_loads_no_other_pickle(verify):
     class Trap:
         def __reduce__(self):

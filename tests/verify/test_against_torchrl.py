@@ -49,28 +49,53 @@ def masked_one_hot():
     )
 
 
-@pytest.mark.parametrize("make", [squashed, recurrent, masked_one_hot])
-def test_agrees_with_torchrl_until_a_weight_changes(verify, make):
+def oddly_named_mask():
+    net = TensorDictModule(mlp(3, 4), ["observation"], ["action_value"])
+    return TensorDictSequential(net, QValueModule("categorical", action_mask_key="allowed"))
+
+
+def two_groups_in_float64():
+    groups = [TensorDictModule(mlp(3, 2), [(name, "observation")], [(name, "action")]) for name in "ab"]
+    return TensorDictSequential(*groups).double()
+
+
+def plain_cnn():
+    return torch.nn.Sequential(torch.nn.Conv2d(3, 2, 3), torch.nn.Flatten(-3), torch.nn.Linear(40, 2))
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (squashed, {}),
+        (recurrent, {}),
+        (masked_one_hot, {}),
+        (oddly_named_mask, {}),
+        (two_groups_in_float64, {"group": "a"}),
+        (plain_cnn, {"obs_shape": (3, 6, 7), "channels_last": True}),
+    ],
+)
+def test_agrees_with_torchrl_until_a_weight_changes(verify, make, options):
+    against = [*AGAINST, *(["--group", options["group"]] if "group" in options else [])]
     torch.manual_seed(0)
     module = make()
     for parameter in module.parameters():
         parameter.data.normal_(std=0.5)
     torch.save(module, "policy.pt")
-    rebuild.extract("policy.pt").save("bundle")
-    status, report, err = verify("bundle", *AGAINST)
+    rebuild.extract("policy.pt", **options).save("bundle")
+    status, report, err = verify("bundle", *against)
     assert (status, err) == (0, "") and "torchrl" in report["reference_description"]
 
     next(module.parameters()).data[0, 0] += 0.5
     torch.save(module, "policy.pt")
-    assert verify("bundle", *AGAINST)[1]["verdict"] == "mismatch"
+    assert verify("bundle", *against)[1]["verdict"] == "mismatch"
 
 
 def test_a_module_with_other_inputs_is_named(verify):
-    torch.save(squashed(), "policy.pt")
-    rebuild.extract("policy.pt").save("bundle")
     torch.save(masked_one_hot(), "policy.pt")
+    rebuild.extract("policy.pt").save("bundle")
+    torch.save(squashed(), "policy.pt")
     status, _, err = verify("bundle", *AGAINST)
-    assert status == 1 and "observation.goal" in err
+    assert status == 1 and "reads ['observation']" in err
 
 
 def test_agrees_with_a_recurrent_benchmarl_policy(verify):

@@ -6,19 +6,28 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
 from rebuild.errors import CheckpointError, OptionError
 from rebuild.graph.graph import Graph
-from rebuild.graph.ports import ACTION
+from rebuild.graph.ports import ACTION, Array
 from rebuild.readers.options import Options
-from rebuild.tracing.loading import load_checkpoint
+from rebuild.tracing.loading import Loaded, load_checkpoint
 from rebuild.verify.actors import Outputs, Step, blaming
-from rebuild.verify.libraries.baselines import Baselines
-from rebuild.verify.libraries.torchrl import TorchRL
 
 _NOT_THE_BUNDLE = "This says nothing against the bundle. Use the library versions that saved the checkpoint."
+
+
+class _Policy(Protocol):
+    description: str
+    doubts: list[str]
+    """What might explain a mismatch, other than a wrong bundle."""
+
+    def reset(self, rows: int) -> None: ...
+
+    def act(self, step: Step) -> Array: ...
 
 
 @dataclass
@@ -27,16 +36,7 @@ class Library:
 
     path: Path
     graph: Graph
-    policy: Baselines | TorchRL
-
-    @property
-    def description(self) -> str:
-        return self.policy.description
-
-    @property
-    def doubts(self) -> list[str]:
-        """What might explain a mismatch, other than a wrong bundle."""
-        return self.policy.doubts
+    policy: _Policy
 
     def reset(self, rows: int) -> None:
         self.policy.reset(rows)
@@ -68,7 +68,16 @@ def open_library(path: Path, graph: Graph, options: Options) -> Iterator[Library
                 raise
             advice = f"Nothing was compared, and this says nothing against the bundle. {error.advice}"
             raise CheckpointError(error.problem, advice) from error
-        kind = Baselines if loaded.library in ("sb3", "sbx") else TorchRL
         with blaming(CheckpointError, f"The library failed to load {path}", _NOT_THE_BUNDLE):
-            policy = kind(path, loaded, graph, options)
+            policy = _policy(path, loaded, graph, options)
         yield Library(path, graph, policy)
+
+
+def _policy(path: Path, loaded: Loaded, graph: Graph, options: Options) -> _Policy:
+    if loaded.library in ("sb3", "sbx"):
+        from rebuild.verify.libraries.baselines import Baselines
+
+        return Baselines(path, loaded, graph, options)
+    from rebuild.verify.libraries.torchrl import TorchRL
+
+    return TorchRL(path, loaded, graph, options)

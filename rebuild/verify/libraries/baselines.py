@@ -1,26 +1,23 @@
 """`predict` of Stable-Baselines3, sb3-contrib and SBX, behind the library's own VecNormalize."""
 
-import contextlib
 import inspect
-import re
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rebuild.containers.archive import HEAD_BYTES
 from rebuild.containers.source import Source
 from rebuild.errors import CheckpointError, OptionError
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Input
 from rebuild.readers import with_implied_suffix
-from rebuild.readers.baselines.locating import locate
+from rebuild.readers.baselines.locating import Place, locate
 from rebuild.readers.baselines.saved import Saved
-from rebuild.readers.baselines.vecnormalize import looks_like_vecnormalize
 from rebuild.readers.options import Options
 from rebuild.tracing.loading import Loaded, load_vecnormalize
 from rebuild.verify.actors import Step
+from rebuild.verify.libraries.statistics import nearby_normalisers
 
 _CHOOSE = "Pass --vecnormalize FILE, or --no-vecnormalize if observations were not normalised."
 _SAME_CHECKPOINT = "Give the checkpoint that the bundle was extracted from."
@@ -40,12 +37,8 @@ class Baselines:
             if (place := locate(source)) is None:
                 raise CheckpointError(f"{path} is not a model that Stable-Baselines3 saved.")
             saved = Saved(place.members, place.prefix)
-            model, used, saved_by = (
-                Path(place.shown(place.folder + place.name)),
-                saved.used_vecnormalize,
-                saved.version,
-            )
-        file, self._normaliser = self._choose_normaliser(model, used, options)
+            used, saved_by = saved.used_vecnormalize, saved.version
+            file, self._normaliser = self._choose_normaliser(path, place, used, options)
 
         package = "sbx-rl" if loaded.library == "sbx" else "stable-baselines3"
         self.description = (
@@ -100,7 +93,9 @@ class Baselines:
         if ("action_masks" in inspect.signature(policy.predict).parameters) != (graph.mask is not None):
             raise OptionError(f"Only one of {path} and the bundle takes an action mask.", _SAME_CHECKPOINT)
 
-    def _choose_normaliser(self, model: Path, used: bool | None, options: Options) -> tuple[Path | None, Any]:
+    def _choose_normaliser(
+        self, model: Path, place: Place, used: bool | None, options: Options
+    ) -> tuple[Path | None, Any]:
         if options.vecnormalize is not None:
             file = Path(options.vecnormalize)
             if not self._fits(normaliser := load_vecnormalize(file)):
@@ -110,8 +105,9 @@ class Baselines:
             return file, normaliser
         if options.no_vecnormalize or used is False:
             return None, None
-        loaded = ((file, load_vecnormalize(file)) for file in _nearby_files(model))
-        found = [(file, normaliser) for file, normaliser in loaded if self._fits(normaliser)]
+        found = [
+            (file, normaliser) for file, normaliser in nearby_normalisers(place) if self._fits(normaliser)
+        ]
         if len(found) > 1:
             files = ", ".join(str(file) for file, _ in found)
             raise OptionError(f"Several VecNormalize files could belong to {model}: {files}.", _CHOOSE)
@@ -151,28 +147,3 @@ def _turned(port: Input, images: Array, shape: tuple[int, ...] | None) -> Array:
         return images
     axes = np.array(port.other_layout[1])
     return images.transpose(0, *((axes if shape == port.shape else np.argsort(axes)) + 1))
-
-
-def _nearby_files(model: Path) -> list[Path]:
-    """The VecNormalize files that may be this model's. No other pickle is ever loaded."""
-    folder, stem = model.parent, model.name.removesuffix(".zip")
-    same_step = re.sub(r"_(\d+_steps)$", r"_vecnormalize_\1.pkl", stem)
-    for own in (folder / same_step, folder / stem / "vecnormalize.pkl"):
-        if _is_vecnormalize(own):
-            return [own]
-    # RL Zoo keeps one file for all the models of a run.
-    zoo = {
-        path.with_name("vecnormalize.pkl")
-        for name in ("args", "config")
-        for path in folder.glob(f"*/{name}.yml")
-    }
-    beside = {*folder.glob("*"), *model.glob("*")}
-    return sorted(filter(_is_vecnormalize, zoo | beside))
-
-
-def _is_vecnormalize(path: Path) -> bool:
-    with contextlib.suppress(OSError, CheckpointError):
-        if path.is_file():
-            with path.open("rb") as file:
-                return looks_like_vecnormalize(file.read(HEAD_BYTES))
-    return False

@@ -1,13 +1,16 @@
 """A TorchRL module, or one group's policy in a BenchMARL experiment, acting deterministically."""
 
-from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule, TensorDictSequential
+from torchrl.envs.utils import ExplorationType, set_exploration_type
 
-from rebuild.errors import OptionError, UnsupportedError
+from rebuild.errors import OptionError
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, MultiDiscrete
 from rebuild.readers.options import Options
@@ -21,34 +24,27 @@ _IS_INIT = ("is_init",)
 
 class TorchRL:
     def __init__(self, path: Path, loaded: Loaded, graph: Graph, options: Options) -> None:
-        self._graph, self._module = graph, loaded.live
-        self._group: Key = ()
-        self._agents: tuple[int, ...] = ()
+        self._graph, self._starts, self._channels_last = graph, True, False
+        self._agents: dict[str, int] = {}
         self._zero_state: dict[Key, Any] = {}
         self._state: dict[Key, Any] = {}
-        self._starts = True
         self.doubts: list[str] = []
         if options.vecnormalize is not None:
             raise OptionError(f"--vecnormalize does not apply to {path}.", "Leave it out.")
         if loaded.library == "benchmarl":
-            group = _choose_group(path, loaded.live, graph, options.group)
-            self._enter_group(loaded.live, group)
+            group: str | None = _choose_group(path, loaded.live, graph, options.group)
+            module = self._group_policy(loaded.live, str(group))
             subject = f"The policy of the group {group!r}, which benchmarl {version('benchmarl')} reloaded"
-        elif hasattr(self._module, "in_keys"):
-            subject = f"The {type(self._module).__name__}, which torchrl {version('torchrl')} loaded"
         else:
-            raise UnsupportedError(
-                f"{path} holds a {type(self._module).__name__}, which is no TorchRL module, so it has no "
-                "agreed way to act.",
-                "Compare its actions with those of rebuild.load(BUNDLE).predict in Python.",
-            )
+            group, module = options.group, _with_keys(loaded.live)
+            subject = f"The {type(loaded.live).__name__}, which torchrl {version('torchrl')} loaded"
         self.description = f"{subject} from {path}, in evaluation mode with deterministic exploration."
-        self._module.eval()
-        results = _keys(self._module.out_keys)
-        actions = [key for key in results if key[-1] == "action"]
-        self._action = (actions or [key for key in results if key[0] != "next"])[-1]
-        self._carried = [key[1:] for key in results if key[0] == "next"] or list(self._zero_state)
+        self._action = _action_key(path, _keys(module.out_keys), group)
+        self._module = _acting_part(module, self._action).eval()
+        written = _keys(self._module.out_keys)
+        self._carried = [key[1:] for key in written if key[0] == "next"] or list(self._zero_state)
         self._inputs = self._match_inputs(path)
+        self._double = any(weight.dtype == torch.float64 for weight in self._module.parameters())
 
     def reset(self, rows: int) -> None:
         # TorchRL's own cells start from zeros when their state is missing.
@@ -56,44 +52,52 @@ class TorchRL:
         self._starts = True
 
     def act(self, step: Step) -> Array:
-        torch, tensordict = import_module("torch"), import_module("tensordict")
-        exploration = import_module("torchrl.envs.utils")
-        rows = len(step[0])
-        data = tensordict.TensorDict({}, [rows])
-        if self._group:
-            data[self._group] = tensordict.TensorDict({}, [rows, *self._agents])
-        data[_IS_INIT] = torch.full((rows, 1), self._starts)
-        for key, tensor in [
-            *zip(self._inputs, map(torch.from_numpy, step), strict=True),
-            *self._state.items(),
-        ]:
-            data[key] = tensor
-        with torch.no_grad(), exploration.set_exploration_type(exploration.ExplorationType.DETERMINISTIC):
-            data = self._module(data)
+        try:
+            data = self._call(step)
+        except RuntimeError:
+            # A module does not state its layout. If it cannot take the bundle's images, they may be turned.
+            if self._channels_last or all(feed.ndim < 4 for feed in step):
+                raise
+            self._channels_last = True
+            data = self._call(step)
         self._state, self._starts = {key: data[("next", *key)] for key in self._carried}, False
         return self._as_indices(data[self._action].numpy())
 
-    def _enter_group(self, experiment: Any, group: str) -> None:
-        self._module = experiment.group_policies[group]
-        self._group, self._agents = (group,), (len(experiment.group_map[group]),)
-        for key in _keys(self._module.in_keys):
-            if key[-1].startswith("_hidden"):
-                self._zero_state[key] = _unbatched_spec(experiment)[key].zero()
+    def _call(self, step: Step) -> Any:
+        rows = len(step[0])
+        data = TensorDict(
+            {group: TensorDict({}, [rows, count]) for group, count in self._agents.items()}, [rows]
+        )
+        data[_IS_INIT] = torch.full((rows, 1), self._starts)
+        for key, feed in zip(self._inputs, step, strict=True):
+            x = torch.tensor(np.moveaxis(feed, -1, -3) if self._channels_last and feed.ndim >= 4 else feed)
+            data[key] = x.double() if self._double and x.is_floating_point() else x
+        for key, state in self._state.items():
+            data[key] = state
+        with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
+            return self._module(data)
+
+    def _group_policy(self, experiment: Any, group: str) -> Any:
+        policy, specs = experiment.group_policies[group], experiment.test_env.full_observation_spec_unbatched
+        self._agents[group] = len(experiment.group_map[group])
+        hidden = [key for key in _keys(policy.in_keys) if key[-1].startswith("_hidden")]
+        self._zero_state = {key: specs[key].zero() for key in hidden}
+        return policy
 
     def _match_inputs(self, path: Path) -> list[Key]:
-        """The module's key for each input but the state, by the rule that names an export's inputs."""
+        """The module's key for each input but the state. Any other key is missing, which it may not mind."""
         graph = self._graph
         keys = [key for key in _keys(self._module.in_keys) if key not in (_IS_INIT, *self._carried)]
-        masks = [key for key in keys if "mask" in key[-1]] if graph.mask else []
-        masks = [key for key in masks if key[-1] == "action_mask"] or masks
-        entries = [key for key in keys if key not in masks]
-        matches = [
-            [key for key in entries if not graph.takes_dict or port.name in _public_names(key)]
-            for port in graph.observations
-        ] + [masks] * (graph.mask is not None)
-        found = [match[0] for match in matches if len(match) == 1]
-        if len(found) < len(matches) or sorted(found) != sorted(keys):
-            names = [port.name for port in graph.inputs if port.role != "state"]
+        # A mask may have any name, but is read after the observation.
+        keys.sort(key=lambda key: ("mask" in key[-1], key[-1] == "action_mask"))
+        if graph.takes_dict:
+            found = [key for port in graph.observations for key in keys if port.name in _public_names(key)]
+        else:
+            found = keys[:1]
+        others = [key for key in keys if key not in found]
+        found += others[-1:] if graph.mask else []
+        names = [port.name for port in graph.inputs if port.role != "state"]
+        if len(found) != len(names):
             raise OptionError(
                 f"{path} reads {['.'.join(key) for key in keys]}, and the bundle takes {names}.",
                 "Give the checkpoint that the bundle was extracted from.",
@@ -117,29 +121,52 @@ def _keys(keys: Any) -> list[Key]:
     return list(dict.fromkeys((key,) if isinstance(key, str) else tuple(key) for key in keys))
 
 
+def _with_keys(module: Any) -> Any:
+    """A plain module, as TorchRL's collectors would call it."""
+    if hasattr(module, "in_keys"):
+        return module
+    if isinstance(module, torch.nn.Sequential) and all(hasattr(part, "in_keys") for part in module):
+        return TensorDictSequential(*module)
+    return TensorDictModule(module, ["observation"], ["action"])
+
+
+def _action_key(path: Path, written: list[Key], group: str | None) -> Key:
+    written = [key for key in written if key[0] != "next" and not key[-1].endswith("log_prob")]
+    actions = [key for key in written if key[-1] == "action"] or written[-1:]
+    chosen = [key for key in actions if group in (None, key[0])]
+    if len(chosen) != 1:
+        problem = f"has no group {group!r}" if group else "has several groups"
+        raise OptionError(
+            f"{path} {problem}.", f"Its actions are {', '.join(map('.'.join, actions))}: use --group."
+        )
+    return chosen[0]
+
+
+def _acting_part(module: Any, action: Key) -> Any:
+    """The module, without a critic or another group that would need inputs of its own."""
+    if not isinstance(module, TensorDictSequential) or isinstance(module.module, torch.nn.ModuleDict):
+        return module
+    part = TensorDictSequential(*module.module).select_subsequence(
+        out_keys=[action[0] if len(action) == 1 else action]
+    )
+    return part if set(_keys(part.in_keys)) < set(_keys(module.in_keys)) else module
+
+
 def _public_names(key: Key) -> set[str]:
     """With and without its first part, which may be a group, and with and without `observation`."""
-    tails = (key, key[1:])
-    return {".".join(tail) for tail in tails} | {
-        ".".join(part for part in tail if part != "observation") for tail in tails
-    }
-
-
-def _unbatched_spec(experiment: Any) -> Any:
-    return experiment.test_env.full_observation_spec_unbatched
+    tails = [key, key[1:]]
+    tails += [tuple(part for part in tail if part != "observation") for tail in tails]
+    return set(map(".".join, tails))
 
 
 def _choose_group(path: Path, experiment: Any, graph: Graph, given: str | None) -> str:
     groups = list(experiment.group_map)
-    if given is None and len(groups) > 1:
-        # The only one that takes what the bundle takes, if there is such a one.
-        shapes = sorted(port.shape for port in graph.observations)
-        specs = experiment.observation_spec
+    fitting = [group for group in groups if given in (None, group)]
+    if len(fitting) > 1:
+        shapes, specs = sorted(port.shape for port in graph.observations), experiment.observation_spec
         fitting = [
             g for g in groups if sorted(tuple(it.shape) for it in specs[g].values(True, True)) == shapes
         ]
-    else:
-        fitting = [group for group in groups if given in (None, group)]
     if len(fitting) != 1:
         problem = (
             f"has no group {given!r}" if given else "has several groups, and shapes do not tell the bundle's"

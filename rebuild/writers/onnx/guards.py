@@ -15,15 +15,17 @@ NO_ACTION = -(2**31)
 """Not -1, which Python would take as the last index. It survives runtimes that hold integers in 32 bits."""
 
 
-def keeping_nan(tape: Tape, x: Operand, result: str, dtype: str, gather: Callable[[str], str] = str) -> str:
+def keeping_nan(
+    tape: Tape, x: Operand, result: str, dtype: str, pool: Callable[[str], str] = lambda y: y
+) -> str:
     """`result`, marked as faulty wherever it stems from a NaN in x.
 
-    `gather` sums the elements that each element of the result stems from.
+    `pool` sums the elements that each element of the result stems from.
     """
     if x.sound:
         return result
     # Of magnitudes, since infinities are fair, and those of opposite signs would add up to NaN.
-    return unless_faulty(tape, tape("Greater", gather(tape("Abs", x)), -1.0), result, dtype)
+    return unless_faulty(tape, tape("Greater", pool(tape("Abs", x)), -1.0), result, dtype)
 
 
 def unless_faulty(tape: Tape, fine: str, result: Input, dtype: str) -> str:
