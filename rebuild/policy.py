@@ -99,10 +99,18 @@ def extract(
     action_high: Any = None,
     architecture: StrPath | None = None,
     trust_code: bool = False,
+    example: Any = None,
+    state: Any = None,
+    env: Any = None,
 ) -> Policy:
-    """Read the policy in a checkpoint. The keywords are the options of `rebuild extract`.
+    """Read the policy in a checkpoint, given its path, or in a live model, module or function.
 
-    `vecnormalize=False` means the same as `no_vecnormalize=True`.
+    Most keywords are the options of `rebuild extract`. `vecnormalize=False` means the same as
+    `no_vecnormalize=True`, and `trust_code=True` runs the checkpoint's code. Three are for live objects only:
+
+    - `example` is an input of a torch or JAX function, with a batch axis of one.
+    - `state` is the zero state of a recurrent one, which is called as `fn(obs, state) -> (action, state)`.
+    - `env` is a TorchRL policy's environment, whose observation transforms are built in.
     """
     if vecnormalize is True:
         raise OptionError("vecnormalize=True does not say where the statistics are.", "Pass the file's path.")
@@ -120,7 +128,16 @@ def extract(
         architecture=architecture,
         trust_code=trust_code,
     )
-    return Policy(readers.read_checkpoint(Path(source), options))
+    is_path = isinstance(source, str | os.PathLike)
+    if is_path and not trust_code and example is state is env is None:
+        return Policy(readers.read_checkpoint(Path(source), options))
+
+    from rebuild.tracing import live
+
+    if not is_path:
+        return Policy(live.extract_live(source, options, example, state, env))
+    live.refuse_keywords("a checkpoint", example=example, state=state, env=env)
+    return Policy(live.extract_trusted(Path(source), options))
 
 
 def load(path: StrPath) -> Policy:

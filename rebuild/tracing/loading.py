@@ -3,7 +3,6 @@
 import base64
 import contextlib
 import io
-import json
 import pickle
 import re
 import shutil
@@ -16,11 +15,13 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
-from rebuild.containers.archive import Archive
 from rebuild.containers.source import Source
 from rebuild.containers.torch_files import STREAM_MAGIC
 from rebuild.errors import CheckpointError, RebuildError, UnsupportedError
-from rebuild.readers import foreign, refusing_surprises, with_implied_suffix
+from rebuild.readers import refusing_surprises, with_implied_suffix
+from rebuild.readers.baselines.locating import locate
+from rebuild.readers.baselines.saved import Saved
+from rebuild.readers.benchmarl import files
 
 _PACKAGES = {
     "benchmarl": "benchmarl", "flax": "sbx-rl", "gym": "gym shimmy", "gymnasium": "gymnasium",
@@ -42,30 +43,31 @@ class Loaded:
 def load_checkpoint(path: Path) -> Iterator[Loaded]:
     """The whole policy in the file, or an error. Inside the block, the current folder is importable."""
     path = with_implied_suffix(path)
-    with _importing_from_here(), Source(path) as source:
+    with importing_from_here(), Source(path) as source:
         with refusing_surprises(path):
-            archive = source.archive
-            experiment = _experiment_files(path)
-        if archive is not None and "data" in archive and "parameter_list" not in archive:
-            with _library_loading("Stable-Baselines3", path):
-                loaded = _load_baselines(archive, path)
+            archive, place = source.archive, locate(source)
+            saved = place and Saved(place.members, place.prefix)
+            experiment = None if saved else files.find(source)
+        if saved:
+            with _library_loading(saved.library, path):
+                loaded = _load_sbx(saved) if saved.is_sbx else _load_sb3(saved)
         elif experiment:
             with _library_loading("BenchMARL", path):
-                loaded = Loaded("benchmarl", _load_experiment(*experiment, source))
+                loaded = Loaded("benchmarl", _load_experiment(source, experiment.config))
         elif (archive is not None and "data.pkl" in archive) or STREAM_MAGIC in source.head[:32]:
             with _library_loading("PyTorch", path):
                 loaded = Loaded("torchrl", _load_module(path))
         else:
-            problem = foreign.explain(source).problem
             raise CheckpointError(
-                problem, "--trust-code loads files of Stable-Baselines3, SBX, TorchRL and BenchMARL."
+                f"{path} is no file of Stable-Baselines3, SBX, TorchRL or BenchMARL, as --trust-code needs.",
+                "Without that option, rebuild reads the file or says what it is.",
             )
         yield loaded
 
 
 def load_vecnormalize(path: Path) -> Any:
     """A VecNormalize with no environment, frozen, whose `normalize_obs` works."""
-    with _importing_from_here(), _library_loading("Stable-Baselines3", path):
+    with importing_from_here(), _library_loading("Stable-Baselines3", path):
         normaliser = pickle.loads(path.read_bytes())
         if not isinstance(normaliser, import_module("stable_baselines3.common.vec_env").VecNormalize):
             raise CheckpointError(f"{path} is not a VecNormalize file.", "Give the file that it saved.")
@@ -77,7 +79,7 @@ def load_vecnormalize(path: Path) -> Any:
 
 
 @contextlib.contextmanager
-def _importing_from_here() -> Iterator[None]:
+def importing_from_here() -> Iterator[None]:
     here, wrote_no_bytecode = str(Path.cwd()), sys.dont_write_bytecode
     sys.path.insert(0, here)
     # The user's modules often lie beside the checkpoint, where nothing may be written.
@@ -115,41 +117,45 @@ def _library_loading(library: str, path: Path) -> Iterator[None]:
         raise CheckpointError(f"{failed} ({detail}).", advice) from error
 
 
-def _load_baselines(archive: Archive, path: Path) -> Loaded:
-    """Only the policy, as the algorithm's `load` makes it. That `load` would also want an environment for
-    HER, fill a replay buffer's worth of memory, and carry on with fresh weights after an error."""
-    data = json.loads(archive.read("data"))
-    if "policy" in data and "policy.pth" not in archive:
-        with _library_loading("SBX", path):
-            import_module("sbx")
-            jax = import_module("jax")
-            with jax.default_device(jax.devices("cpu")[0]):
-                return Loaded("sbx", _entry(archive, data, "policy"))
+def _load_sbx(saved: Saved) -> Loaded:
+    """The policy itself, where SBX's `load` would carry on with fresh weights after an error."""
+    import_module("sbx")
+    jax = import_module("jax")
+    with jax.default_device(jax.devices("cpu")[0]):
+        return Loaded("sbx", _entry(saved, "policy"))
 
+
+def _load_sb3(saved: Saved) -> Loaded:
+    """The policy, as the algorithm's `load` makes it. That would also want an environment for HER, and
+    memory for a replay buffer."""
+    if patched := {"predict", "policy"} & set(saved.data):
+        raise UnsupportedError(
+            f"{saved.label} was saved with a `{min(patched)}` of its own.",
+            "Load the model in Python, and call rebuild.extract(model).",
+        )
     convert = import_module("stable_baselines3.common.vec_env.patch_gym")._convert_space
-    saved_space = _entry(archive, data, "observation_space")
-    spaces = convert(saved_space), convert(_entry(archive, data, "action_space"))
+    saved_space = _entry(saved, "observation_space")
+    spaces = convert(saved_space), convert(_entry(saved, "action_space"))
     if list(getattr(saved_space, "spaces", ())) != list(getattr(spaces[0], "spaces", ())):
         raise ValueError("this version puts the keys of the observation in another order")
-    policy = _new_policy(
-        _entry(archive, data, "policy_class"), spaces, _entry(archive, data, "policy_kwargs"), data
-    )
-    if _loses_tanh(policy, archive):
+    policy = _new_policy(_entry(saved, "policy_class"), spaces, _entry(saved, "policy_kwargs"), saved.data)
+    if _loses_tanh(policy, saved.version):
         raise ValueError("this version drops the tanh of an ARS policy from before 1.7")
-    torch = import_module("torch")
-    _load_weights(policy, torch.load(io.BytesIO(archive.read("policy.pth")), "cpu", weights_only=False))
+    weights = io.BytesIO(saved.members.read(saved.prefix + "policy.pth"))
+    _load_weights(policy, import_module("torch").load(weights, "cpu", weights_only=False))
     return Loaded("sb3", policy.eval())
 
 
-def _entry(archive: Archive, data: dict[str, Any], key: str) -> Any:
-    if not (isinstance(data[key], dict) and ":serialized:" in data[key]):
-        return data[key]
-    pickled = base64.b64decode(data[key][":serialized:"])
-    info = archive.read("system_info.txt").decode(errors="replace") if "system_info.txt" in archive else ""
-    saved, ours = re.search(r"Python: (\d+\.\d+)", info), "{}.{}".format(*sys.version_info)
+def _entry(saved: Saved, key: str) -> Any:
+    entry, info = saved.data[key], saved.prefix + "system_info.txt"
+    if not (isinstance(entry, dict) and ":serialized:" in entry):
+        return entry
+    pickled = base64.b64decode(entry[":serialized:"])
+    found = re.search(rb"Python: (\d+\.\d+)", saved.members.read(info)) if info in saved.members else None
+    theirs, ours = found and found[1].decode(), "{}.{}".format(*sys.version_info)
     # Another version's bytecode may load, and then crash the interpreter.
-    if saved and saved[1] != ours and b"CodeType" in pickled:
-        raise ValueError(f"its {key} holds bytecode of Python {saved[1]}, and this is Python {ours}")
+    if theirs and theirs != ours and b"CodeType" in pickled:
+        raise ValueError(f"its {key} holds bytecode of Python {theirs}, and this is Python {ours}")
     return pickle.loads(pickled)
 
 
@@ -166,15 +172,10 @@ def _new_policy(policy_class: Any, spaces: tuple[Any, Any], saved: Any, data: di
     return policy_class(*spaces, lambda progress: 0.0, **settings)
 
 
-def _loses_tanh(policy: Any, archive: Archive) -> bool:
-    if (
-        type(policy).__name__ != "ARSPolicy"
-        or policy.squash_output
-        or not hasattr(policy.action_space, "low")
-    ):
-        return False
-    version = re.findall(rb"\d+", archive.read("_stable_baselines3_version"))
-    return tuple(map(int, version[:2])) < (1, 7)
+def _loses_tanh(policy: Any, version: str) -> bool:
+    is_clipped = hasattr(policy.action_space, "low") and not policy.squash_output
+    is_old = [*map(int, re.findall(r"\d+", version)[:2])] < [1, 7]
+    return type(policy).__name__ == "ARSPolicy" and is_clipped and is_old
 
 
 def _load_weights(policy: Any, weights: dict[str, Any]) -> None:
@@ -193,34 +194,31 @@ def _load_module(path: Path) -> Any:
     module = torch.load(path, "cpu", weights_only=False)
     if isinstance(module, torch.nn.Module):
         return module
-    if isinstance(module, dict) and any(str(key).startswith("loss_") for key in module) and "state" in module:
-        raise UnsupportedError(
-            f"{path} is a BenchMARL checkpoint with no config.pkl in the folder above its own.",
-            "Restore the experiment in Python, and call rebuild.extract(experiment, group=...).",
-        )
     raise UnsupportedError(
         f"{path} holds no module ({type(module).__name__}), so it has no code to trust.",
         "Load the weights into your policy and call rebuild.extract(policy), or use --architecture FILE.",
     )
 
 
-def _experiment_files(path: Path) -> tuple[Path, Path] | None:
-    """BenchMARL's config.pkl and checkpoint. In a folder, that is the latest one."""
-    path = path.resolve()
-    if path.is_dir():
-        found = [*path.glob("checkpoints/checkpoint_*.pt"), *path.glob("checkpoint_*.pt")]
-        path = max(found, key=lambda file: (len(file.name), file.name), default=path)
-    config = path.parent.parent / "config.pkl"
-    return (config, path) if path.is_file() and config.is_file() else None
+def _copy_checkpoint(source: Source, target: Path) -> None:
+    """BenchMARL's checkpoint. In an experiment's folder or zip, that is the latest one."""
+    archive = source.archive or source.open(source.path.parent).archive
+    assert archive is not None
+    if "data.pkl" in archive:
+        shutil.copyfile(source.path, target)
+        return
+    found = filter(None, (re.search(r"(?:^|/)checkpoint_(\d+)\.pt$", name) for name in archive.names()))
+    with target.open("wb") as file:
+        shutil.copyfileobj(archive.open(max(found, key=lambda match: int(match[1])).string), file)
 
 
-def _load_experiment(config: Path, checkpoint: Path, closer: contextlib.ExitStack) -> Any:
+def _load_experiment(source: Source, config: bytes) -> Any:
     # Reloading rewrites config.pkl and starts logs, so it gets a copy.
-    scratch = Path(closer.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+    scratch = Path(source.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
     copy = scratch / "experiment" / "checkpoints" / "checkpoint.pt"
     copy.parent.mkdir(parents=True)
-    shutil.copyfile(checkpoint, copy)
-    shutil.copyfile(config, copy.parent.parent / "config.pkl")
+    _copy_checkpoint(source, copy)
+    (copy.parent.parent / files.CONFIG).write_bytes(config)
     devices = ("sampling_device", "train_device", "buffer_device", "restore_map_location")
     patch = {
         "save_folder": str(scratch),
@@ -229,7 +227,7 @@ def _load_experiment(config: Path, checkpoint: Path, closer: contextlib.ExitStac
         **dict.fromkeys(devices, "cpu"),
     }
     experiment = import_module("benchmarl.experiment").Experiment.reload_from_file(str(copy), patch)
-    closer.callback(experiment.close)
+    source.callback(experiment.close)
 
     torch = import_module("torch")
     saved = torch.load(copy, "cpu", weights_only=False, mmap=True)

@@ -1,0 +1,228 @@
+"""Live Stable-Baselines3, sb3-contrib and SBX models: read like their files if stock, else traced."""
+
+import functools
+import io
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rebuild.bundle import Bundle
+from rebuild.containers.archive import Zip, read_file
+from rebuild.containers.source import Source
+from rebuild.errors import OptionError, UnsupportedError
+from rebuild.graph.builder import Builder
+from rebuild.graph.graph import Graph
+from rebuild.graph.ports import ACTION, NEXT_STATE, Array
+from rebuild.graph.values import Value
+from rebuild.readers import baselines, refusing_surprises, spaces, with_implied_suffix
+from rebuild.readers.baselines import actions, run_folder, vecnormalize
+from rebuild.readers.baselines.assembly import assemble
+from rebuild.readers.baselines.locating import locate
+from rebuild.readers.baselines.network import Decision, Entry, Network
+from rebuild.readers.baselines.saved import Saved
+from rebuild.readers.baselines.vecnormalize import Key, VecNormalize, by_key, is_image
+from rebuild.readers.options import Options
+from rebuild.readers.report import Report
+from rebuild.tracing import comparison
+from rebuild.tracing.actors import Actor, SbxActor, TorchActor
+from rebuild.tracing.refusals import running_their_code
+from rebuild.tracing.torch_modules import evaluating, is_patched
+
+_ROWS = 256
+_ADVICE = "Its `predict` must work as the library's does, by way of `_predict` on tensors."
+_SAVED = {
+    "_last_original_obs", "action_space", "buffer_size", "cg_max_steps", "clip_range", "key", "num_timesteps",
+    "observation_space", "policy", "policy_class", "policy_delay", "policy_kwargs", "replay_buffer_class",
+    "target_noise_clip", "use_sde",
+}  # fmt: skip
+"""What the readers look at. Whatever else a user has hung on a model may not pickle."""
+_FAMILIES = {
+    "RecurrentActorCriticPolicy": "RecurrentPPO", "MaskableActorCriticPolicy": "MaskablePPO",
+    "ActorCriticPolicy": "A2C", "QRDQNPolicy": "QR-DQN",
+    **{f"{name}Policy": name for name in ("ARS", "CrossQ", "DQN", "PPO", "SAC", "TD3", "TQC")},
+}  # fmt: skip
+
+Normalise = Callable[[Any], Any]
+
+
+def extract_model(model: Any, options: Options) -> Bundle:
+    options.allow_only(f"a {type(model).__name__} model", *baselines.OPTIONS)
+    with running_their_code("`model.save` must work.", "Could not save the model in memory"):
+        file = io.BytesIO()
+        model.save(file, exclude=set(vars(model)) - _SAVED)
+    saved, report = Saved(Zip(file, "The model")), Report()
+    live = _live_normaliser(model, saved, options, report)
+    if live is not None:
+        statistics = vecnormalize.parse(pickle.dumps(live), "the model's environment")
+        return _extract(model.policy, model.predict, saved, options, statistics, live.normalize_obs, report)
+    path = options.vecnormalize
+    read = None if path is None else vecnormalize.parse(read_file(Path(path)), str(path))
+    return _extract(model.policy, model.predict, saved, options, read, _normalising(read), report)
+
+
+def extract_file(policy: Any, path: Path, options: Options) -> Bundle:
+    """`policy` is what the library made of the file at `path`."""
+    with Source(with_implied_suffix(path)) as source:
+        with refusing_surprises(path):
+            place = locate(source)
+            assert place is not None
+            saved, report = Saved(place.members, place.prefix), Report()
+            options.allow_only(f"a checkpoint of {saved.library}", *baselines.OPTIONS)
+            statistics = run_folder.survey(place, saved, options, report)
+        return _extract(policy, policy.predict, saved, options, statistics, _normalising(statistics), report)
+
+
+def _live_normaliser(model: Any, saved: Saved, options: Options, report: Report) -> Any:
+    """The VecNormalize object to build in, if there is one."""
+    wrappers = list(_wrappers(model.get_env()))
+    found = [wrapper for wrapper in wrappers if "norm_obs" in vars(wrapper)]
+    if stacking := [wrapper for wrapper in wrappers if "stacked_obs" in vars(wrapper)]:
+        report.notes.append(
+            f"The environment's {type(stacking[0]).__name__} is not built in: stack the frames yourself."
+        )
+    if options.vecnormalize is not None:
+        return options.vecnormalize if hasattr(options.vecnormalize, "normalize_obs") else None
+    if options.no_vecnormalize:
+        if found or saved.used_vecnormalize:
+            report.notes.append(
+                "The model has a VecNormalize that is not built in: unless it normalised only rewards, you "
+                "must normalise each observation yourself."
+            )
+        return None
+    if len(found := [wrapper for wrapper in found if wrapper.norm_obs] or found[:1]) > 1:
+        raise UnsupportedError(
+            "The model's environment normalises observations twice.",
+            "Pass vecnormalize=False and normalise them yourself.",
+        )
+    if not found and saved.used_vecnormalize:
+        raise OptionError(
+            "The model was trained under VecNormalize, and has none in its environment now.",
+            "Pass vecnormalize=FILE or the object, or vecnormalize=False if it normalised no observation.",
+        )
+    if not wrappers and saved.used_vecnormalize is None:
+        report.notes.append(
+            "The model has no environment to show whether VecNormalize was used, and none is built in. If "
+            "it was used, extract again with vecnormalize=FILE."
+        )
+    return found[0] if found else None
+
+
+def _wrappers(env: Any) -> Iterator[Any]:
+    # By `vars`, since a wrapper passes unknown attributes on to the environment inside.
+    while env is not None:
+        yield env
+        env = vars(env).get("venv")
+
+
+def _normalising(statistics: VecNormalize | None) -> Normalise:
+    def normalise(obs: Any, key: Key = None) -> Any:
+        if isinstance(obs, dict):
+            return {key: normalise(entry, key) for key, entry in obs.items()}
+        if statistics is None or (of := statistics.statistics.get(key)) is None:
+            return obs
+        return np.clip((obs - of.mean) / of.std, -of.clip, of.clip).astype(np.float32)
+
+    return normalise
+
+
+def _extract(
+    policy: Any,
+    predict: Callable[..., Any],
+    saved: Saved,
+    options: Options,
+    statistics: VecNormalize | None,
+    normalise: Normalise,
+    report: Report,
+) -> Bundle:
+    def assembled(network: Network) -> Bundle:
+        return assemble(saved, network, options, statistics, Report(notes=list(report.notes)))
+
+    def read() -> Bundle:
+        if is_patched(policy):
+            raise UnsupportedError("The policy has hooks or replaced methods.")
+        return assembled(baselines.read_network(saved))
+
+    def trace() -> Bundle:
+        with running_their_code(_ADVICE):
+            return assembled(_traced_network(actor, saved, options))
+
+    def check(graph: Graph) -> None:
+        oracle = functools.partial(_live_outputs, graph, saved, actor, predict, normalise)
+        comparison.check(graph, oracle, _ROWS)
+
+    with evaluating(policy):
+        actor = SbxActor(policy) if saved.is_sbx else TorchActor(policy)
+        return comparison.read_or_trace(read, trace, check)
+
+
+def _traced_network(actor: Actor, saved: Saved, options: Options) -> Network:
+    policy, space = actor.policy, saved.action_space
+    family = next(
+        (_FAMILIES[base.__name__] for base in type(policy).__mro__ if base.__name__ in _FAMILIES), ""
+    )
+    algorithm = saved.algorithm(family) if family else type(policy).__name__
+
+    def forward(builder: Builder, entries: dict[Key, Entry], report: Report) -> Decision:
+        report.built_in.append("the policy's own code, traced")
+        names = list(options.further_outputs(dict.fromkeys(actor.further), f"This {algorithm} policy"))
+        masks = [builder.action_mask([actor.mask_size])] if actor.mask_size else []
+        pieces = [builder.state(size) for size in actor.state_sizes(names)]
+        inputs = [*(entry.value for entry in entries.values()), *masks, *pieces]
+        examples = [np.zeros((1, *x.shape), x.dtype) for x in inputs]
+        examples = [~example if example.dtype == bool else example for example in examples]
+        action, *rest = actor.trace(actor.step(list(entries), names), inputs, examples)
+        for piece, update in zip(pieces, rest[len(names) :], strict=True):
+            builder.update(piece, update.reshape(*piece.shape))
+        further = {
+            name: functools.partial(value.reshape, *(space.shape if name in ("mean", "log_std") else [-1]))
+            for name, value in zip(names, rest, strict=False)
+        }
+        return Decision(_final_action(action, policy.squash_output, space, saved.is_sbx, report), further)
+
+    leaves = by_key(saved.policy_space)
+    # Where no entry is an image by its type, --channels-last can only mean those with three axes.
+    turned = list(leaves) if options.channels_last and not any(map(is_image, leaves.values())) else []
+    is_contrib = not saved.is_sbx and any("sb3_contrib" in base.__module__ for base in type(policy).__mro__)
+    library = "sb3-contrib" if is_contrib or algorithm == "TRPO" else ""
+    return Network(algorithm, forward, turned, one_hot=not saved.is_sbx, library=library)
+
+
+def _final_action(x: Value, is_squashed: bool, space: spaces.Leaf, is_sbx: bool, report: Report) -> Value:
+    """What `predict` does in NumPy, after `_predict`."""
+    if not isinstance(space, spaces.Box):
+        return x.reshape(*space.shape).cast("int64")
+    if not is_squashed:
+        return actions.clipped(x, space, report)
+    return actions.unscaled(x.clip(-1.0, 1.0) if is_sbx else x, space, report)
+
+
+def _live_outputs(
+    graph: Graph,
+    saved: Saved,
+    actor: Actor,
+    predict: Callable[..., Any],
+    normalise: Normalise,
+    feeds: Sequence[Array],
+) -> dict[str, Array]:
+    """The action and the state from the library's own `predict`, and further outputs from `step`."""
+    leaves, fed = by_key(saved.policy_space), dict(zip(graph.inputs, feeds, strict=True))
+    raw: dict[Key, Array] = {}
+    for port in graph.observations:
+        key = port.name if graph.takes_dict else None
+        is_turned = port.layout == "hwc" and (port.shape != leaves[key].shape or len(set(port.shape)) == 1)
+        raw[key] = fed[port].transpose(0, 3, 1, 2) if is_turned else fed[port]
+    obs = normalise(raw if graph.takes_dict else raw[None])
+
+    names = [port.name for port in graph.outputs if port.name not in (ACTION, NEXT_STATE)]
+    masks = [fed[graph.mask]] if graph.mask else []
+    pieces = np.split(fed[graph.state], np.cumsum(actor.state_sizes(names))[:-1], 1) if graph.state else []
+    outputs, states = {}, []
+    if names:
+        entries = [obs[key] for key in leaves] if graph.takes_dict else [obs]
+        _, *rest = actor.runner(actor.step(list(leaves), names))(*entries, *masks, *pieces)
+        outputs, states = dict(zip(names, rest, strict=False)), rest[len(names) :]
+    outputs[ACTION], own = actor.predict(predict, obs, masks, pieces)
+    return outputs | ({NEXT_STATE: np.concatenate([*own, *states[len(own) :]], 1)} if pieces else {})

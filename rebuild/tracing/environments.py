@@ -1,0 +1,242 @@
+"""What a TorchRL environment, or an example of its data, says of a policy's inputs."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torchrl import data as specs
+from torchrl import envs
+
+from rebuild.errors import OptionError, UnsupportedError
+from rebuild.graph import ports
+from rebuild.readers.torchrl.flow import Observation
+from rebuild.readers.torchrl.modules import Key, shown
+
+IS_INIT = ("is_init",)
+
+_WITH_MEMORY = ("CatFrames", "TimeMaxPool")
+_ONLY_FROM_THE_LAST_STEP = ("InitTracker", "RewardSum", "StepCounter", "TensorDictPrimer", "TrajCounter")
+"""What these write is not computed from the observation. If the policy reads it, it is an input."""
+_AFTER_THEM = (
+    "Or pass example= in place of env=, and the export takes the observation as it is after the transforms."
+)
+
+
+@dataclass
+class Setting:
+    """The tensordict that a policy is given, for one sample."""
+
+    entries: dict[Key, Observation] = field(default_factory=dict)
+    """As they are before the transforms. The policy need not use them all."""
+    dtypes: dict[Key, torch.dtype] = field(default_factory=dict)
+    groups: dict[Key, tuple[int, ...]] = field(default_factory=dict)
+    """The batch size of each nested tensordict, outer ones first."""
+    transforms: list[Any] = field(default_factory=list)
+    transformed: list[Key] = field(default_factory=list)
+    """The keys that the policy reads, and the transforms may have written."""
+    left_raw: set[Key] = field(default_factory=set)
+    """The keys whose transforms were left out, because the policy does not say that it reads them."""
+    actions: Any = None
+    """The spec of the actions, if known."""
+    notes: list[str] = field(default_factory=list)
+
+    def add(
+        self, key: Key, shape: Sequence[int], dtype: torch.dtype, space: ports.Space | None = None
+    ) -> None:
+        kind: ports.DType = "uint8" if dtype == torch.uint8 else "float32"
+        if dtype == torch.bool or isinstance(space, ports.MultiBinary):
+            kind, space = "float32", ports.MultiBinary()
+        elif not (dtype.is_floating_point or dtype == torch.uint8):
+            kind = "int64"
+        is_pixels = kind == "uint8" and len(shape) >= 3 and shape[-1] <= 4 < shape[-3]
+        self.entries[key] = Observation(tuple(shape), kind, space, "hwc" if is_pixels else None)
+        self.dtypes[key] = dtype
+
+    def tensordict(self, tensors: Mapping[Key, torch.Tensor], rows: int) -> Any:
+        """The entries as the policy gets them."""
+        data = TensorDict({}, [rows])
+        for key, shape in self.groups.items():
+            data.set(key, TensorDict({}, [rows, *shape]))
+        for key, tensor in tensors.items():
+            data.set(key, tensor.to(self.dtypes.get(key, tensor.dtype)))
+        for transform in self.transforms:
+            # The last step's data is left empty, so that a transform which needs it fails.
+            data = transform._step(data.empty(), data)
+        return data
+
+
+def as_keys(keys: Iterable[Any] | None) -> list[Key]:
+    return list(dict.fromkeys((key,) if isinstance(key, str) else tuple(key) for key in keys or ()))
+
+
+def from_example(example: Any, reads: Sequence[Key]) -> Setting:
+    if not isinstance(example, Mapping):
+        if len(reads) != 1:
+            problem = f"The policy reads {', '.join(map(shown, reads))}, and `example` is one tensor."
+            raise OptionError(problem, "Give a TensorDict with a batch size of [1].")
+        example = {reads[0]: example}
+    data = example if hasattr(example, "batch_size") else TensorDict(dict(example), [])
+    setting = Setting()
+    for key in as_keys(data.keys(True)):
+        item = data.get(key)
+        if key[0] == "next" or not (torch.is_tensor(item) or isinstance(item, TensorDict)):
+            continue
+        if isinstance(item, TensorDict):
+            setting.groups[key] = tuple(item.batch_size[1:])
+        elif item.shape[:1] == (1,):
+            setting.add(key, item.shape[1:], item.dtype)
+        else:
+            problem = f"{shown(key)} in `example` has shape {list(item.shape)}, and no batch axis of one."
+            raise OptionError(problem, "Use data.unsqueeze(0) for one step, or data[:1] for a batch.")
+    setting.groups = dict(sorted(setting.groups.items()))
+    return setting
+
+
+def from_environment(env: Any, reads: Sequence[Key]) -> Setting:
+    """The entries of `env`, and those of its transforms that the keys `reads` pass through."""
+    if not isinstance(env, envs.EnvBase):
+        raise OptionError(f"`env` is a {type(env).__name__}.", "Give the policy's TorchRL environment.")
+    # First, since some transforms settle their keys only when they are asked for a spec.
+    final = env.full_observation_spec_unbatched
+    base, chain = _unwrapped(env)
+    used = _passed_through(chain, reads, as_keys(env.reward_keys))
+    written = {key for transform in used for key in as_keys(transform.out_keys)}
+    is_opaque = any(not transform.out_keys or _ignores_keys(transform) for transform in used)
+    skipped = [transform for transform in chain if transform not in used and not _is_input(transform)]
+    setting = Setting(
+        transforms=used,
+        transformed=[key for key in reads if key in written or is_opaque],
+        left_raw={key for transform in skipped for key in as_keys(transform.out_keys)},
+        actions=env.full_action_spec_unbatched,
+        notes=_notes(base, chain, as_keys(env.action_keys)),
+    )
+    for spec in (base.full_observation_spec_unbatched, base.full_reward_spec_unbatched):
+        _add_specs(setting, spec, as_keys(spec.keys(True)))
+    later = [key for key in as_keys(final.keys(True)) if key not in setting.entries and key not in written]
+    _add_specs(setting, final, later)
+    setting.groups = dict(sorted(setting.groups.items()))
+    return setting
+
+
+def space_of(spec: Any) -> ports.Space | None:
+    if isinstance(spec, specs.OneHot | specs.Binary):
+        return ports.MultiBinary()
+    if isinstance(spec, specs.MultiCategorical):
+        return ports.MultiDiscrete(tuple(np.broadcast_to(spec.nvec.cpu(), spec.shape).ravel().tolist()))
+    if isinstance(spec, specs.Categorical):
+        return ports.Discrete(int(spec.space.n))
+    if isinstance(spec, specs.Bounded):
+        return ports.Box.between(*(bound.cpu().numpy() for bound in (spec.space.low, spec.space.high)))
+    return None
+
+
+def _add_specs(setting: Setting, composite: Any, keys: Iterable[Key]) -> None:
+    for key in keys:
+        spec = composite[key]
+        if spec is None or isinstance(spec, specs.NonTensor) or min(spec.shape, default=1) < 1:
+            continue
+        if isinstance(spec, specs.Composite):
+            setting.groups.setdefault(key, tuple(spec.shape))
+        else:
+            setting.add(key, spec.shape, spec.dtype, space_of(spec))
+
+
+def _flattened(transform: Any) -> list[Any]:
+    if isinstance(transform, envs.Compose):
+        return [part for inner in transform.transforms for part in _flattened(inner)]
+    return [transform]
+
+
+def _is(transform: Any, *names: str) -> bool:
+    return any(base.__name__ in names for base in type(transform).__mro__)
+
+
+def _is_custom(transform: Any) -> bool:
+    return not type(transform).__module__.startswith("torchrl.")
+
+
+def _is_input(transform: Any) -> bool:
+    return _is(transform, *_ONLY_FROM_THE_LAST_STEP) and not _is_custom(transform)
+
+
+def _ignores_keys(transform: Any) -> bool:
+    """Whether the user's own code gets the whole tensordict, and so may read and write any entry."""
+    methods = (transform._call, transform._step)
+    return not all(method.__module__.startswith(("torchrl.", "tensordict.")) for method in methods)
+
+
+def _unwrapped(env: Any) -> tuple[Any, list[Any]]:
+    if not isinstance(env, envs.TransformedEnv):
+        return env, []
+    base, chain = _unwrapped(env.base_env)
+    return base, [*chain, *_flattened(env.transform)]
+
+
+def _passed_through(chain: Sequence[Any], reads: Sequence[Key], rewards: Sequence[Key]) -> list[Any]:
+    """The transforms that the keys `reads` depend on, in their order."""
+    needed, used = set(reads), []
+    for transform in reversed(chain):
+        _check_primer(transform, reads)
+        keys = as_keys(transform.out_keys)
+        writes_needed = any(key == other[: len(key)] for key in keys for other in needed)
+        # With no keys of their own, these two act on whatever they find.
+        acts_on_all = not keys and _is(transform, "DTypeCastTransform", "VecNorm")
+        if _ignores_keys(transform):
+            needed |= {key for other in chain for key in as_keys(other.out_keys)} - set(rewards)
+        elif _is_input(transform) or not (writes_needed or acts_on_all):
+            continue
+        _check_frozen(transform)
+        used.append(transform)
+        needed |= set(as_keys(transform.in_keys))
+    return used[::-1]
+
+
+def _check_frozen(transform: Any) -> None:
+    name = type(transform).__name__
+    if _is(transform, *_WITH_MEMORY):
+        raise UnsupportedError(
+            f"The environment's {name} remembers earlier observations, which cannot be built in.",
+            "Pass example= in place of env=, and the export takes the observation as the policy gets it.",
+        )
+    if _is(transform, "VecNorm", "VecNormV2") and not transform.frozen:
+        raise UnsupportedError(
+            f"The environment's {name} still updates its statistics at every step.",
+            f"Call its `freeze()` first. {_AFTER_THEM}",
+        )
+
+
+def _check_primer(transform: Any, reads: Sequence[Key]) -> None:
+    if not _is(transform, "TensorDictPrimer"):
+        return
+    for key in as_keys(transform.primers.keys(True, True)):
+        start = transform.default_value
+        if isinstance(start, Mapping):
+            start = start.get(key if len(key) > 1 else key[0], 0)
+        if key in reads and (transform.random or callable(start) or np.any(np.asarray(start or 0))):
+            raise UnsupportedError(
+                f"The environment does not start {shown(key)} at zero, as every export does with its state.",
+                "Wrap the policy in a function that adds the start, and pass example= and state=.",
+            )
+
+
+def _notes(base: Any, chain: Sequence[Any], actions: Sequence[Key]) -> list[str]:
+    notes = []
+    inverted = [
+        type(transform).__name__
+        for transform in chain
+        if not _is(transform, "DTypeCastTransform") and set(as_keys(transform.out_keys_inv)) & set(actions)
+    ]
+    if inverted:
+        notes.append(
+            "The export gives the policy's action. What the environment then does to it is not built in: "
+            f"{', '.join(inverted)}."
+        )
+    if isinstance(base, envs.SerialEnv | envs.ParallelEnv):
+        notes.append(
+            f"Transforms inside the workers of a {type(base).__name__} are not built in: the export takes "
+            "the observation as it is after them. To build them in, pass one such environment as env=."
+        )
+    return notes

@@ -1,0 +1,91 @@
+"""Chooses the route for a live object, or for a checkpoint whose code is trusted."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rebuild.bundle import Bundle
+from rebuild.errors import OptionError
+from rebuild.readers.options import Options
+from rebuild.tracing.loading import load_checkpoint
+
+
+def extract_live(source: Any, options: Options, example: Any, state: Any, env: Any) -> Bundle:
+    # A live object's code is the caller's own, so it is trusted whether they say so or not.
+    options = replace(options, trust_code=False)
+    keywords = {"example": example, "state": state, "env": env}
+    if _is(source, "stable_baselines3.common.base_class", "BaseAlgorithm"):
+        from rebuild.tracing import baselines
+
+        refuse_keywords("a Stable-Baselines3 or SBX model", **keywords)
+        return baselines.extract_model(source, options)
+    if _is(source, "benchmarl.experiment", "Experiment"):
+        from rebuild.tracing import benchmarl
+
+        refuse_keywords("a BenchMARL experiment", **keywords)
+        return benchmarl.extract(source, options)
+    if _is_torchrl(source, example, env):
+        from rebuild.tracing import torchrl
+
+        refuse_keywords("a TorchRL policy", state=state)
+        return torchrl.extract(source, options, env, example)
+    if _is(source, "stable_baselines3.common.policies", "BasePolicy") and example is None:
+        raise OptionError(
+            "This is a model's policy, which knows nothing of its VecNormalize.", "Give the model itself."
+        )
+    if not callable(source):
+        raise OptionError(
+            f"rebuild.extract cannot take a {type(source).__name__}.",
+            "Give a checkpoint's path, a live model, or a function from the observation to the action.",
+        )
+    if example is None:
+        raise OptionError(
+            "A module or a function does not say what it takes.",
+            "Pass example=obs, with a batch axis of one, or env=env for a policy in a TorchRL environment.",
+        )
+    from rebuild.tracing import functions
+
+    refuse_keywords("a function or module that is traced with `example`", env=env)
+    return functions.extract(source, example, state, options)
+
+
+def extract_trusted(path: Path, options: Options) -> Bundle:
+    """Load the checkpoint with its library, which runs its code, and take the live route."""
+    if options.architecture is not None:
+        raise OptionError("--architecture and --trust-code contradict each other.", "Give only one.")
+    options = replace(options, trust_code=False)
+    with load_checkpoint(path) as loaded:
+        return _route(loaded.library, path)(loaded.live, options)
+
+
+def refuse_keywords(subject: str, **keywords: Any) -> None:
+    if given := [name for name, value in keywords.items() if value is not None]:
+        raise OptionError(f"`{given[0]}` does not apply to {subject}.", "Leave it out.")
+
+
+def _route(library: str, path: Path) -> Callable[[Any, Options], Bundle]:
+    if library == "benchmarl":
+        from rebuild.tracing import benchmarl
+
+        return benchmarl.extract
+    if library == "torchrl":
+        from rebuild.tracing import torchrl
+
+        return torchrl.extract
+    from rebuild.tracing import baselines
+
+    return lambda policy, options: baselines.extract_file(policy, path, options)
+
+
+def _is_torchrl(source: Any, example: Any, env: Any) -> bool:
+    if not _is(source, "torch.nn", "Module"):
+        return False
+    takes_tensordict = hasattr(source, "in_keys") and hasattr(source, "out_keys")
+    return takes_tensordict or (env is not None and example is None)
+
+
+def _is(source: Any, module: str, name: str) -> bool:
+    """Without importing a library that the caller has not."""
+    return module in sys.modules and isinstance(source, getattr(sys.modules[module], name))

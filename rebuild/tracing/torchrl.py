@@ -1,0 +1,117 @@
+"""Live TorchRL policies: read like their files if stock, and otherwise traced."""
+
+import io
+from typing import Any
+
+import torch
+from tensordict.nn import TensorDictModule
+
+from rebuild.bundle import Bundle, Provenance
+from rebuild.containers import torch_files
+from rebuild.errors import OptionError, UnsupportedError
+from rebuild.readers.options import Options
+from rebuild.readers.torchrl.modules import Key, shown
+from rebuild.readers.torchrl.policy import Environment, read_policy
+from rebuild.tracing.environments import IS_INIT, Setting, as_keys, from_environment, from_example
+from rebuild.tracing.refusals import running_their_code
+from rebuild.tracing.tensordicts import LivePolicy
+
+_NOT_ACTIONS = ("loc", "scale", "logits", "probs", "action_value", "state_value", "state_action_value")
+_NO_ENVIRONMENT = (
+    "With no environment, its transforms are not built in, such as ObservationNorm, VecNorm, ToTensorImage "
+    "and CatFrames. The export takes the observation as it is after them."
+)
+_GIVE_SHAPE = "Give it with --obs-shape or, in Python, pass env= or example= to rebuild.extract."
+
+
+def extract(policy: Any, options: Options, env: Any = None, example: Any = None) -> Bundle:
+    options.allow_only("a TorchRL policy", "outputs", "obs_shape", "agents", "group", "channels_last")
+    # As TorchRL's collectors treat a plain module.
+    module = policy if hasattr(policy, "in_keys") else TensorDictModule(policy, ["observation"], ["action"])
+    reads, writes = as_keys(module.in_keys), as_keys(module.out_keys)
+    observed = [key for key in reads if key[-1:] != IS_INIT and ("next", *key) not in writes]
+    setting = _setting(env, example, reads, observed, options)
+    live = LivePolicy(module, _action_key(writes, options.group), setting, options)
+
+    def read() -> Bundle:
+        return read_policy(inert(policy), options, Environment(setting.entries, live.write_transforms))
+
+    def guess() -> None:
+        if not setting.entries:
+            _fill_in(setting, module, observed, options)
+
+    return live.extract(read, Provenance("torchrl", type(policy).__name__), guess)
+
+
+def inert(live: Any) -> Any:
+    """What a reader would find in the file that `torch.save` writes."""
+    file = io.BytesIO()
+    with running_their_code("", "The policy cannot be pickled"):
+        torch.save(live, file)
+    file.seek(0)
+    return torch_files.load(file, "the policy")
+
+
+def _setting(env: Any, example: Any, reads: list[Key], observed: list[Key], options: Options) -> Setting:
+    if env is None and example is None:
+        return Setting(notes=[_NO_ENVIRONMENT])
+    if env is not None and example is not None:
+        raise OptionError("`env` and `example` contradict each other.", "Give only one.")
+    options.allow_only("a policy with `env` or `example`", "outputs", "group", "channels_last")
+    with running_their_code("Check that it works with the policy.", "Could not read `env` or `example`"):
+        if env is not None:
+            return from_environment(env, reads)
+        setting = from_example(example, observed)
+    setting.notes.append(_NO_ENVIRONMENT)
+    return setting
+
+
+def _action_key(writes: list[Key], group: str | None) -> Key:
+    written = [key for key in writes if key[0] not in ("next", "_")]
+    keys = [key for key in written if "action" in key]
+    groups = [key[0] for key in keys if len(key) > 1]
+    if not keys:
+        keys = [key for key in written if key[-1] not in (*_NOT_ACTIONS, "chosen_action_value")]
+        keys = [key for key in keys if not key[-1].endswith("log_prob")][-1:]
+    if not keys:
+        problem = f"The module writes no action, only {', '.join(map(shown, written)) or 'nothing'}."
+        raise UnsupportedError(problem, "Give the whole policy, with its ProbabilisticActor or QValueModule.")
+    chosen = [key for key in keys if group is None or (key[0] == group and group in groups)]
+    if len(chosen) == 1:
+        return chosen[0]
+    if not chosen or (group is None and len(set(groups)) == len(keys)):
+        problem = "has several groups" if chosen else f"has no group {group!r}"
+        advice = f"Choose one with --group: {', '.join(groups)}." if groups else "Leave out --group."
+        raise OptionError(f"The policy {problem}.", advice)
+    problem = f"The policy writes several actions: {', '.join(map(shown, chosen))}."
+    raise UnsupportedError(
+        problem, "An export has one action: trace a function that joins them, with example=."
+    )
+
+
+def _fill_in(setting: Setting, module: Any, observed: list[Key], options: Options) -> None:
+    """The one observation's shape from the options, or else from the first layer."""
+    if len(observed) != 1:
+        raise OptionError(
+            f"The policy must be traced, and the shapes of {', '.join(map(shown, observed))} are not known.",
+            "In Python, pass env= or example= to rebuild.extract.",
+        )
+    (key,), parts = observed, list(module.modules())
+    agents = options.agents or next((part.n_agents for part in parts if hasattr(part, "n_agents")), None)
+    shape = tuple(options.obs_shape or ())
+    if not shape:
+        first = next((part for part in parts if next(part.parameters(recurse=False), None) is not None), None)
+        if not isinstance(first, torch.nn.Linear):
+            raise OptionError(
+                f"The policy must be traced, and the shape of {shown(key)} is not known.", _GIVE_SHAPE
+            )
+        shape = (first.in_features,)
+        setting.notes.append(
+            f"The observation is taken to have {shape[0]} elements, as the first layer does. If it has "
+            "another shape, extract again with --obs-shape."
+        )
+    if agents and (len(shape) == 1 or shape[0] != agents):
+        shape = (agents, *shape)
+    if agents and len(key) > 1:
+        setting.groups[key[:1]] = (agents,)
+    setting.add(key, shape, torch.float32)

@@ -1,0 +1,105 @@
+"""Live BenchMARL experiments: stock ones are read, and with any custom part they are traced."""
+
+import numpy as np
+import pytest
+import torch
+from benchmarl import models
+from benchmarl.environments import VmasTask
+from tensordict import TensorDict
+from torch_geometric.nn import GATv2Conv
+from torchrl.envs import ObservationNorm
+from torchrl.envs.utils import ExplorationType, set_exploration_type
+
+import rebuild
+from tests.readers_benchmarl.oracle import algorithm, checkpoint_of, configured, mlp, train
+from tests.readers_benchmarl.toy import Toy
+from tests.tracing.exports import assert_close, assert_exports_match, is_traced
+
+GRU = configured(models.GruConfig, hidden_size=5, n_layers=2, mlp_num_cells=[6])
+GAT = models.SequenceModelConfig([mlp(), models.GnnConfig("full", False, GATv2Conv, None)], [5])
+
+
+class Doubling(torch.nn.Module):
+    def forward(self, x):
+        return 2 * x.tanh()
+
+
+class Normalised(Toy):
+    def get_env_transforms(self, env):
+        return [ObservationNorm(torch.arange(6.0), 0.5, in_keys=[("team", "observation")])]
+
+
+def stepping(experiment, group):
+    def live(feeds, carried):
+        rows = len(feeds[0])
+        data = experiment.test_env.fake_tensordict().reshape(-1)[0].exclude("next").expand(rows).clone()
+        data.update(carried or {}).set("is_init", torch.full((rows, 1), carried is None))
+        data.update(TensorDict({group: dict(zip(("observation", "action_mask"), feeds, strict=False))}))
+        with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
+            data = experiment.group_policies[group](data)
+        return data[group, "action"], data.get("next", TensorDict()).to_dict()
+
+    return live
+
+
+def sampler(policy):
+    rng, ports = np.random.default_rng(0), policy.describe()["inputs"]
+
+    def draw(port, rows):
+        x = rng.standard_normal((rows, *port["shape"]), np.float32)
+        return x if port["role"] == "observation" else x >= np.minimum(x.max(-1, keepdims=True), 0)
+
+    return lambda rows: [draw(port, rows) for port in ports if port["role"] != "state"]
+
+
+@pytest.mark.parametrize(
+    ("task", "name", "model", "settings", "group"),
+    [
+        (VmasTask.SIMPLE_SPEAKER_LISTENER.get_from_yaml(), "mappo", mlp(), {}, "speaker"),
+        (Toy(), "maddpg", mlp(), {"share_policy_params": False}, "team"),
+        (Toy(masked=True), "iql", GRU, {"share_policy_params": False}, "team"),
+        (Toy(batched=False), "ippo", GAT, {}, "team"),
+    ],
+    ids=["speaker", "per agent", "masked GRU", "GATv2"],
+)
+def test_read_and_traced(task, name, model, settings, group, tmp_path):
+    experiment = train(tmp_path, task, algorithm(name), model, **settings)
+    read = rebuild.extract(experiment, group=group)
+    space = experiment.action_spec[group, "action"].space
+    bounds = {} if name == "iql" else {"action_low": space.low.tolist(), "action_high": space.high.tolist()}
+    from_files = rebuild.extract(experiment.folder_name, group=group, **bounds)
+    assert read.describe()["fingerprint"] == from_files.describe()["fingerprint"]
+
+    experiment.group_policies[group].register_forward_hook(lambda *_: None)
+    traced = rebuild.extract(experiment, group=group)
+    assert is_traced(traced) and experiment.group_policies[group].training
+    for side in ("inputs", "outputs", "provenance"):
+        assert traced.describe()[side] == read.describe()[side]
+    assert_exports_match(traced, tmp_path, sampler(traced), stepping(experiment, group))
+    if group == "speaker":
+        with pytest.raises(rebuild.OptionError, match="--group: speaker, listener"):
+            rebuild.extract(experiment)
+
+
+def test_trust_code_builds_in_a_tasks_transforms_and_leaves_the_folder_alone(cli, tmp_path):
+    experiment = train(tmp_path, Normalised(), algorithm("ippo"), mlp(activation_class=Doubling))
+    checkpoint, folder = checkpoint_of(experiment), experiment.folder_name
+
+    def listing():
+        return {path: path.stat().st_mtime_ns for path in [folder, *folder.rglob("*")]}
+
+    before = listing()
+    assert "--trust-code" in cli("extract", checkpoint)[2]
+    assert cli("extract", checkpoint, "--trust-code")[0] == 0
+    assert listing() == before
+    assert sorted(path.name for path in tmp_path.iterdir()) == sorted(["bundle", folder.name])
+    policy = rebuild.load("bundle")
+    (raw,) = sampler(policy)(7)
+    expected, _ = stepping(experiment, "team")([raw * 0.5 + np.arange(6, dtype=np.float32)], None)
+    assert_close(policy.predict(raw)[0], expected)
+
+    saved = torch.load(checkpoint)
+    del saved["loss_team"][next(name for name in saved["loss_team"] if name.endswith("0.weight"))]
+    torch.save(saved, checkpoint)
+    with pytest.raises(rebuild.CheckpointError, match="BenchMARL failed to load"):
+        rebuild.extract(checkpoint, trust_code=True)

@@ -1,0 +1,153 @@
+"""What a trace would get silently wrong is refused, with the op and the user's line."""
+
+import inspect
+import itertools
+import random
+
+import jax
+import numpy as np
+import pytest
+import torch
+from jax import numpy as jnp
+from torch import nn
+
+import rebuild
+
+X = torch.ones(1, 3)
+
+
+def swallowing(x):
+    try:
+        return x * x.sum().item()
+    except Exception:
+        return x
+
+
+TORCH = [
+    (lambda x: torch.lgamma(x) + 1, "uses aten.lgamma"),
+    (lambda x: torch.fft.rfft(x).real, "uses aten._fft_r2c"),
+    (lambda x: x.half().float(), "in float16"),
+    (lambda x: x.long() & 5, r"aten.bitwise_and \(on integers"),
+    (lambda x: x.long() * torch.tensor(2**31 + 1), "integer above"),
+    (lambda x: torch.conv_transpose1d(x[None], torch.ones(1, 1, 2)), r"aten.convolution \(transposed"),
+    (lambda x: x / len(x[x > 0]), "aten.index .whose result's shape depends on the data"),
+    (lambda x: x if x.sum() < 1e9 else -x, "branches on its data"),
+    (lambda x: x * float(x.max()), "branches on its data"),
+    (lambda x: x * torch.equal(x, X), r"branches on its data.*aten.equal"),
+    (lambda x: nn.functional.one_hot(x.argmax(1)), "branches on its data"),
+    (lambda x: x + 1e-9 * torch.from_numpy(np.tanh(x.numpy())), r"NumPy or Python \(Tensor.numpy"),
+    (lambda x: torch.tensor(np.asarray(x * 2)), "detour through NumPy"),
+    (lambda x: torch.tensor(x[:, :2].tolist()), "Tensor.tolist"),
+    (lambda x: torch.tensor([[x[0, 0], x[0, 1]]]), "torch.tensor of a list"),
+    (lambda x: x + 1e-9 * torch.FloatTensor([x[0, 0]]), "reads it into Python"),
+    (lambda x: x + 1e-9 * torch.randn(3), r"samples \(aten.randn"),
+    (lambda x: torch.distributions.Categorical(logits=x).sample(), r"samples \(aten.multinomial"),
+    (lambda x: nn.functional.dropout(x, 1e-6), r"samples \(aten.bernoulli"),
+    (lambda x: -x if torch.rand(()) < 1e-6 else x, r"samples \(aten.rand"),
+]
+JAX = [
+    (lambda x: jax.lax.lgamma(x) + 1, "uses lgamma"),
+    (lambda x: jnp.sort(x), "uses sort"),
+    (lambda x: x.astype(jnp.bfloat16).astype(float), "in bfloat16"),
+    (lambda x: x[x > 0], "shape depends on the data"),
+    (lambda x: x if x.sum() < 1e9 else -x, "branches on its data"),
+    (lambda x: jax.lax.cond(x.sum() < 1e9, jnp.sin, jnp.cos, x), r"branches on its data.*\(cond"),
+    (lambda x: jax.lax.while_loop(lambda x: x.sum() < 0, jnp.abs, x), r"branches on its data.*while_loop"),
+    (lambda x: np.tanh(x), "detour through NumPy"),
+    (lambda x: jax.pure_callback(np.tanh, x, x), r"NumPy or Python \(pure_callback"),
+    (lambda x: x + 1e-9 * jax.random.normal(jax.random.key(0), (3,)), r"samples \(random_bits"),
+    (lambda x: jax.random.categorical(jax.random.PRNGKey(0), x), "samples"),
+]
+
+
+@pytest.mark.parametrize(
+    ("function", "words", "example"), [(*case, X) for case in TORCH] + [(*case, X.numpy()) for case in JAX]
+)
+def test_the_refusal_names_the_op_and_the_line(function, words, example):
+    with pytest.raises(rebuild.UnsupportedError, match=words) as refusal:
+        rebuild.extract(function, example=example)
+    assert f"at {__file__}:{inspect.getsourcelines(function)[1]}" in refusal.value.problem
+
+
+def test_a_refusal_that_the_code_catches_still_counts():
+    with pytest.raises(rebuild.UnsupportedError, match="branches on its data"):
+        rebuild.extract(swallowing, example=X)
+
+
+@pytest.mark.parametrize("example", [X, X.numpy()])
+@pytest.mark.parametrize("generator", [random, np.random])
+def test_a_rare_random_action(generator, example):
+    with pytest.raises(rebuild.UnsupportedError, match="samples"):
+        rebuild.extract(lambda x: -x if generator.random() < 1e-6 else x, example=example)
+
+
+@pytest.mark.parametrize("example", [X, X.numpy()])
+def test_what_no_tracer_sees_is_caught_by_the_comparison(example):
+    calls = itertools.count()
+    with pytest.raises(rebuild.UnsupportedError, match="differs from the live one"):
+        rebuild.extract(lambda x: x + 0.001 * next(calls), example=example)
+
+
+class RunningMean(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(3))
+
+    def forward(self, x):
+        self.mean += 1e-9 * x[0]
+        return x - self.mean
+
+
+def test_statistics_that_move_are_refused_before_they_do():
+    module = RunningMean()
+    with pytest.raises(rebuild.UnsupportedError, match=r"from one call to the next \(aten.add_"):
+        rebuild.extract(module, example=X)
+    assert module.training and not module.mean.any()
+
+
+def test_checks_and_reads_of_constants_are_no_branches(capsys):
+    gain = torch.tensor([2.0])
+
+    def act(x):
+        assert not x.isnan().any()
+        print(x)
+        return x * gain.item() * float(gain.numpy()[0]) if gain > 0 and x.shape[0] else x
+
+    np.testing.assert_array_equal(rebuild.extract(act, example=X).predict([1, 2, 3])[0], [4, 8, 12])
+
+
+def test_an_endless_loop_meets_the_limit(monkeypatch):
+    monkeypatch.setattr("rebuild.limits.NODES", 50)
+    with pytest.raises(rebuild.UnsupportedError, match="more than 50 operations"):
+        rebuild.extract(lambda x: jax.lax.while_loop(lambda _: True, jnp.sin, x), example=X.numpy())
+
+
+def test_weights_that_are_nan():
+    layer = nn.Linear(3, 2)
+    layer.bias.data[0] = torch.nan
+    with pytest.raises(rebuild.RebuildError, match="NaN"):
+        rebuild.extract(layer, example=X)
+
+
+@pytest.mark.parametrize(
+    ("source", "keywords", "words"),
+    [
+        (nn.Tanh(), {}, "Pass example=obs"),
+        (nn.Tanh(), {"example": torch.ones(3)}, "batch axis of one"),
+        (nn.Tanh(), {"example": (X, X)}, "array, or a dict of arrays"),
+        (nn.Tanh(), {"example": "obs"}, "`example` holds str"),
+        (nn.Tanh(), {"example": X, "group": "a"}, "--group does not apply"),
+        (nn.Tanh(), {"example": X, "env": 1}, "`env` does not apply"),
+        (nn.Tanh(), {"example": X, "channels_last": True}, "holds no image"),
+        (nn.Linear(4, 2), {"example": X}, "failed when it was called"),
+        (nn.GRU(3, 2), {"example": X}, "returns a tuple"),
+        (nn.GRU(3, 2), {"example": X, "state": torch.ones(1, 2)}, "must be floating-point zeros"),
+        (nn.GRUCell(3, 2), {"example": X, "state": torch.zeros(1, 2)}, r"must return \(action, state\)"),
+        (lambda x, state: (x, x), {"example": X, "state": torch.zeros(3, 1)}, "not laid out like `state`"),
+        ({"weight": X}, {}, "cannot take a dict"),
+        ("model.zip", {"example": X}, "`example` does not apply to a checkpoint"),
+    ],
+)
+def test_misuse(source, keywords, words):
+    with pytest.raises(rebuild.RebuildError, match=words):
+        rebuild.extract(source, **keywords)
