@@ -1,23 +1,14 @@
 /* Functions of several elements, and casts. Inside a policy a bool is the float 0 or 1. */
 
-/* A row of floats, or one float that stands for a whole row. */
-typedef struct {
-    const float *row;
-    float single;
-    int is_row;
-} operand;
+/* A row of floats, or one float that stands for a whole row. Not a struct, since compilers give each
+ * temporary struct its own piece of the stack. */
+#define OPERAND(x) int x##_is_row, const float *x##_row, float x##_single
 
-INLINE operand each(const float *row) {
-    const operand x = {row, 0.0f, 1};
-    return x;
-}
+#define each(row) 1, (row), 0.0f
 
-INLINE operand same(float single) {
-    const operand x = {NULL, single, 0};
-    return x;
-}
+#define same(single) 0, NULL, (single)
 
-#define AT(x) (x.is_row ? load_first(x.row + i, m) : splat(x.single))
+#define AT(x) (x##_is_row ? load_first(x##_row + i, m) : splat(x##_single))
 
 INLINE vec v_maximum(vec a, vec b) {
     return if_equal(b, b, at_least(a, b), b);
@@ -27,15 +18,15 @@ INLINE vec v_minimum(vec a, vec b) {
     return if_equal(b, b, at_most(a, b), b);
 }
 
-KERNEL void op_add(float *y, operand a, operand b, int n) {
+KERNEL void op_add(float *y, OPERAND(a), OPERAND(b), int n) {
     FOR_VECTORS(n, store(y + i, AT(a) + AT(b)));
 }
 
-KERNEL void op_sub(float *y, operand a, operand b, int n) {
+KERNEL void op_sub(float *y, OPERAND(a), OPERAND(b), int n) {
     FOR_VECTORS(n, store(y + i, AT(a) - AT(b)));
 }
 
-KERNEL void op_mul(float *y, operand a, operand b, int n) {
+KERNEL void op_mul(float *y, OPERAND(a), OPERAND(b), int n) {
     FOR_VECTORS(n, store(y + i, AT(a) * AT(b)));
 #if defined(__GNUC__)
     /* Fused with a later sum, the product would round differently, and an action could pass its bound. */
@@ -43,35 +34,35 @@ KERNEL void op_mul(float *y, operand a, operand b, int n) {
 #endif
 }
 
-KERNEL void op_div(float *y, operand a, operand b, int n) {
+KERNEL void op_div(float *y, OPERAND(a), OPERAND(b), int n) {
     FOR_VECTORS(n, store(y + i, AT(a) / AT(b)));
 }
 
-FUNCTION void op_pow(float *y, operand a, operand b, int n) {
-    for (int i = 0; i < n; i++) y[i] = powf(a.is_row ? a.row[i] : a.single, b.is_row ? b.row[i] : b.single);
+FUNCTION void op_pow(float *y, OPERAND(a), OPERAND(b), int n) {
+    for (int i = 0; i < n; i++) y[i] = powf(a_is_row ? a_row[i] : a_single, b_is_row ? b_row[i] : b_single);
 }
 
-KERNEL void op_maximum(float *y, operand a, operand b, int n) {
+KERNEL void op_maximum(float *y, OPERAND(a), OPERAND(b), int n) {
     FOR_VECTORS(n, store(y + i, v_maximum(AT(a), AT(b))));
 }
 
-KERNEL void op_minimum(float *y, operand a, operand b, int n) {
+KERNEL void op_minimum(float *y, OPERAND(a), OPERAND(b), int n) {
     FOR_VECTORS(n, store(y + i, v_minimum(AT(a), AT(b))));
 }
 
-KERNEL void op_less(float *y, operand a, operand b, int n) {
+KERNEL void op_less(float *y, OPERAND(a), OPERAND(b), int n) {
     FOR_VECTORS(n, store(y + i, if_less(AT(a), AT(b), splat(1.0f), splat(0.0f))));
 }
 
-KERNEL void op_equal(float *y, operand a, operand b, int n) {
+KERNEL void op_equal(float *y, OPERAND(a), OPERAND(b), int n) {
     FOR_VECTORS(n, store(y + i, if_equal(AT(a), AT(b), splat(1.0f), splat(0.0f))));
 }
 
-KERNEL void op_clip(float *y, operand x, operand low, operand high, int n) {
+KERNEL void op_clip(float *y, OPERAND(x), OPERAND(low), OPERAND(high), int n) {
     FOR_VECTORS(n, store(y + i, v_minimum(v_maximum(AT(x), AT(low)), AT(high))));
 }
 
-KERNEL void op_where(float *y, operand condition, operand a, operand b, int n) {
+KERNEL void op_where(float *y, OPERAND(condition), OPERAND(a), OPERAND(b), int n) {
     FOR_VECTORS(n, store(y + i, if_equal(AT(condition), splat(0.0f), AT(b), AT(a))));
 }
 

@@ -31,7 +31,7 @@
 
 #if defined(__GNUC__)
 #define ALIGNED __attribute__((aligned(64)))
-#define FUNCTION static __attribute__((unused)) TARGET
+#define FUNCTION static __attribute__((unused)) INSTRUCTIONS
 #else
 #define ALIGNED
 #define FUNCTION static

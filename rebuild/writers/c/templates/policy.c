@@ -19,16 +19,16 @@ $renames
 #ifdef AVX2_AT_RUN_TIME
 /* The very text that follows this section, compiled for processors that turn out to have AVX2. */
 #define LANES 8
-#define TARGET __attribute__((target("avx2,fma")))
+#define INSTRUCTIONS __attribute__((target("avx2,fma")))
 
 $network
 
 #undef LANES
-#undef TARGET
+#undef INSTRUCTIONS
 #endif
 
 #define LANES BASE_LANES
-#define TARGET
+#define INSTRUCTIONS
 
 $network
 
