@@ -115,14 +115,14 @@ def describe(value: Any) -> str:
 
 
 def as_partial(value: Any) -> Partial | None:
-    """The parts of a `functools.partial`."""
+    """The parts of a well-formed `functools.partial`."""
     in_jax = any(is_call(value, module, "Partial") for module in ("jax.tree_util", "jax._src.tree_util"))
     if not (in_jax or is_call(value, "functools", "partial")):
         return None
-    if not (isinstance(value.state, tuple) and len(value.state) == 4):
-        raise CheckpointError("A saved functools.partial has no function.", UNEXPECTED)
-    function, args, keywords, _ = value.state
-    return Partial(function, expect(args, tuple, "arguments"), expect(keywords or {}, dict, "keywords"))
+    match value.state:
+        case (function, tuple(args), dict() | None as keywords, _):
+            return Partial(function, args, keywords or {})
+    return None
 
 
 def expect(value: Any, kind: type[T], what: str) -> T:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rebuild.bundle import Bundle
-from rebuild.errors import OptionError
+from rebuild.errors import ExportError, OptionError
 
 
 class Target(NamedTuple):
@@ -35,6 +35,11 @@ def export(bundle: Bundle, path: Path, format: str | None, force: bool, **settin
             f"There is no format {format!r}." if format else f"The name {path} does not tell the format."
         )
         raise OptionError(problem, f"Pass format= as one of: {', '.join(TARGETS)}.")
-    writer = import_module(f"{__name__}.{TARGETS[name].module}")
+    try:
+        writer = import_module(f"{__name__}.{TARGETS[name].module}")
+    except ImportError as error:
+        packages = "onnx onnxruntime" if name == "onnx" else "torch"
+        problem = f"The {name} target needs the package {error.name}, which could not be imported."
+        raise ExportError(problem, f"Run `pip install {packages}`.") from None
     remark: str | None = writer.write(bundle, path, force, **settings)
     return remark

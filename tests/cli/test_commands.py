@@ -97,6 +97,17 @@ def test_the_module_runs_and_help_loads_nothing_heavy():
     assert version == f"rebuild {rebuild.__version__}\n"
 
 
+@pytest.mark.parametrize("command", ["torchscript", "pytorch", "pt2"])
+def test_a_missing_torch_is_named(command, tmp_path):
+    script = (
+        "import sys; sys.modules['torch'] = None; from rebuild.cli import main; sys.exit(main(sys.argv[1:]))"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script, command, SBX], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr.splitlines()[1]) == (1, "Run `pip install torch`.")
+
+
 def test_long_work_shows_progress_on_a_terminal(tmp_path):
     builder = Builder()
     bundle.save(bundle_of(builder.finish(builder.observation("float32", (2,)) * 2.0)), tmp_path / "bundle")

@@ -76,7 +76,7 @@ def test_a_damaged_pickle_gives_a_result_or_our_error(data):
     try:
         assert len(describe(pickles.loads(bytes(saved), "test"))) < 5000
     except CheckpointError as error:
-        assert "test" in str(error) or "partial" in str(error)
+        assert "test" in str(error)
 
 
 @pytest.mark.parametrize(
@@ -94,6 +94,11 @@ def test_a_damaged_pickle_gives_a_result_or_our_error(data):
 def test_routes_around_the_records_are_refused(data):
     with pytest.raises(CheckpointError, match="damaged pickle"):
         pickles.loads(data, "test")
+
+
+def test_a_partial_that_is_its_own_arguments_can_be_described():
+    partial = pickles.loads(b"\x80\x02cfunctools\npartial\n)Rq\x00(Nh\x00}Ntb.", "test")
+    assert (as_partial(partial), describe(partial)) == (None, "<functools.partial>")
 
 
 def test_a_huge_memo_index_allocates_nothing():
