@@ -36,8 +36,10 @@ def verify(
             "--against cannot load RLlib's checkpoints.", "Leave it out, and judge the policy by --env ID."
         )
     with contextlib.ExitStack() as stack:
-        environment = None if env is None else stack.enter_context(open_environment(env, graph))
-        library = None
+        environment = library = None
+        if env is not None:
+            say(f"Making {env}")
+            environment = stack.enter_context(open_environment(env, graph))
         if against is not None:
             say(f"Loading {against} with its library")
             library = stack.enter_context(open_library(against, graph, options))

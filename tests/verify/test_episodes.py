@@ -1,5 +1,9 @@
 """`verify --env`."""
 
+import contextlib
+import os
+import pty
+import subprocess
 import sys
 from pathlib import Path
 
@@ -118,3 +122,19 @@ def test_a_missing_gymnasium_is_named(verify, monkeypatch):
     monkeypatch.setitem(sys.modules, "gymnasium", None)
     status, _, err = verify(PENDULUM, "--env", "Pendulum-v1")
     assert status == 1 and "pip install gymnasium" in err
+
+
+def test_a_terminal_shows_progress_and_then_the_report(tmp_path):
+    """The spinner starts while the environment's own printing is silenced."""
+    (tmp_path / "slow.py").write_text("import time\ntime.sleep(1.5)\n")
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "rebuild", "verify", PENDULUM, "--env", "slow:Pendulum-v1"]
+    settings = {"cwd": tmp_path, "env": os.environ | {"TERM": "xterm"}, "stdout": theirs, "stderr": theirs}
+    shown = b""
+    with subprocess.Popen(command, **settings) as process, os.fdopen(ours, "rb", buffering=0) as terminal:
+        os.close(theirs)
+        with contextlib.suppress(OSError):
+            while chunk := terminal.read(4096):
+                shown += chunk
+    assert process.returncode == 0
+    assert b"Making slow:Pendulum-v1" in shown and b"mean return" in shown
