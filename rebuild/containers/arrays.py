@@ -1,5 +1,6 @@
 """Arrays and numbers from the records that NumPy and JAX pickle them as."""
 
+import contextlib
 import math
 import re
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from rebuild import limits
-from rebuild.containers.records import UNEXPECTED, Global, describe, is_call
+from rebuild.containers.records import UNEXPECTED, Global, Record, describe, is_call
 from rebuild.errors import CheckpointError
 
 Array = npt.NDArray[Any]
@@ -19,7 +20,7 @@ _NUMERIC_MODULES = ("numpy.core.numeric", "numpy._core.numeric")
 
 
 def as_array(value: Any, what: str) -> Array:
-    """The array that a saved NumPy or JAX array, a NumPy scalar, a number or a flat list of numbers holds."""
+    """The array that a saved NumPy or JAX array, a number or a flat list of numbers holds."""
     try:
         return _decode(value)
     except (ValueError, TypeError, IndexError, OverflowError):
@@ -49,6 +50,14 @@ def as_dtype(value: Any, what: str) -> np.dtype[Any]:
         raise CheckpointError(f"The type of {what} is not a plain numeric one.", UNEXPECTED) from None
 
 
+def unboxed(call: Record) -> Any:
+    """The Python number for a saved NumPy scalar, which as a record would count as true even if false."""
+    if any(is_call(call, module, "scalar") for module in _MULTIARRAY):
+        with contextlib.suppress(ValueError, TypeError, IndexError, CheckpointError):
+            return _from_bytes(call.args[1], call.args[0], ()).item()
+    return call
+
+
 def checked_shape(shape: Any, most: int = limits.TENSOR_ELEMENTS) -> tuple[int, ...]:
     """A shape from a file, which must be a few sizes that together are within `most` elements."""
     plain = isinstance(shape, tuple | list) and len(shape) <= limits.RANK
@@ -70,8 +79,6 @@ def _decode(value: Any) -> Array:
         if value.args[0] != Global("numpy", "ndarray"):
             raise TypeError
         return _from_state(*value.state)
-    if any(is_call(value, module, "scalar") for module in _MULTIARRAY):
-        return _from_bytes(value.args[1], value.args[0], ())
     if any(is_call(value, module, "_frombuffer") for module in _NUMERIC_MODULES):
         data, dtype, shape, order, *axes = value.args
         if order == "K" and axes and axes[0] is not None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from rebuild import limits
+from rebuild.containers.arrays import unboxed
 from rebuild.containers.records import Global, Record, cloudpickle_helper, is_call
 from rebuild.errors import CheckpointError
 
@@ -26,7 +27,8 @@ class _Ordered(dict[Any, Any]):
 def loads(data: bytes, what: str, persistent: Callable[[Any], Any] | None = None) -> Any:
     """The first pickle in `data`. `what` names it in messages.
 
-    Sets are read as lists and OrderedDicts as dicts. All other classes and objects are Globals and Records.
+    Sets are read as lists, OrderedDicts as dicts and NumPy scalars as numbers. All other classes and objects
+    are Globals and Records.
     """
     return load(io.BytesIO(data), what, persistent)
 
@@ -164,7 +166,7 @@ class _Machine:
         if cloudpickle_helper(record) in ("_function_setstate", "_class_setstate"):
             # Code stored by value gets its name from this call, whose result the pickle throws away.
             _typed(args[0], Record).state = args[1]
-        return record
+        return unboxed(record)
 
     def _pop(self, count: int) -> list[Any]:
         return [self.stack.pop() for _ in range(count)][::-1]

@@ -191,6 +191,13 @@ def test_images_that_are_not_divided_by_255(tmp_path):
     assert_acts_alike(extract(model, tmp_path), model, space)
 
 
+def test_a_setting_that_is_a_numpy_false_is_false(tmp_path):
+    model = make_model(
+        sb3.PPO, "MlpPolicy", make_env(), use_sde=True, policy_kwargs={"squash_output": np.False_}
+    )
+    assert_acts_alike(extract(model, tmp_path), model, VECTOR)
+
+
 def test_channels_last_declares_the_layout_of_the_environment(tmp_path):
     space = spaces.Box(0, 255, (40, 36, 3), np.uint8)
     model = make_model(sb3.PPO, "CnnPolicy", make_env(space))

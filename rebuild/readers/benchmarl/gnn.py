@@ -17,7 +17,7 @@ from rebuild.graph.ports import Array
 from rebuild.graph.values import Value, apply, concat, matmul, where
 from rebuild.readers.benchmarl.weights import Weights
 from rebuild.readers.report import TRUST_CODE
-from rebuild.readers.torchrl.modules import Key, Module, kind_of, plain, refuse
+from rebuild.readers.torchrl.modules import Key, Module, kind_of, refuse
 
 _ATTENTION = "geometric.GATv2Conv"
 # Each class's arguments that are understood, with their defaults.
@@ -99,7 +99,7 @@ def forward(config: Module, weights: Weights, is_shared: bool, inputs: Mapping[K
 
 
 def _settings(config: Module) -> dict[str, Any]:
-    given = {name: plain(value) for name, value in (config.get("gnn_kwargs") or {}).items()}
+    given = dict(config.get("gnn_kwargs") or {})
     return _ARGUMENTS[kind_of(config["gnn_class"])] | given
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from rebuild.containers.arrays import as_float
 from rebuild.containers.records import Record
 from rebuild.graph.ports import Array
-from rebuild.readers.torchrl.modules import kind_of, plain
+from rebuild.readers.torchrl.modules import kind_of
 
 _MPE = (
     "simple_adversary", "simple_crypto", "simple_push", "simple_reference", "simple_speaker_listener",
@@ -28,9 +28,7 @@ class Task:
         self.name = str(saved.get("name", "")).lower() if is_object else ""
         is_readable = is_object and isinstance(saved.get("config"), dict)
         self._kind = kind_of(saved.callee) if is_readable else ""
-        self._settings = (
-            {name: plain(value) for name, value in saved["config"].items()} if is_readable else {}
-        )
+        self._settings = dict(saved["config"]) if is_readable else {}
 
     @property
     def suite(self) -> str:

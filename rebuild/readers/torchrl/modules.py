@@ -69,10 +69,10 @@ class Module:
     def __getitem__(self, setting: str) -> Any:
         if setting not in self.settings:
             raise CheckpointError(f"The saved {self.name} has no {setting!r}.", UNEXPECTED)
-        return plain(self.settings[setting])
+        return self.settings[setting]
 
     def get(self, setting: str, default: Any = None) -> Any:
-        return plain(self.settings.get(setting, default))
+        return self.settings.get(setting, default)
 
     def integer(self, setting: str) -> int:
         return as_int(self[setting], f"{setting} of {self.name}")
@@ -209,12 +209,6 @@ def as_key(saved: Any) -> Key:
 def shown(key: Key) -> str:
     """A key as its user wrote it."""
     return repr(key[0] if len(key) == 1 else key)
-
-
-def plain(saved: Any) -> Any:
-    """A NumPy scalar as a Python one. As a record, a false one would count as true."""
-    is_scalar = isinstance(saved, Record) and str(saved.callee).endswith(".multiarray.scalar")
-    return as_array(saved, "a setting").item() if is_scalar else saved
 
 
 def tensordict_entries(saved: Any) -> Mapping[str, Any] | None:

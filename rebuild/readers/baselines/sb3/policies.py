@@ -67,7 +67,7 @@ def _actor_critic(model: Model, builder: Builder, entries: Entries, report: Repo
         result = _sde_log_std(model, latent, "log_std", out) if use_sde else constant(model.tensor("log_std"))
         return result.reshape(*space.shape)
 
-    use_sde = bool(model.saved.data.get("use_sde"))
+    use_sde = bool(model.saved.get("use_sde"))
     if not model.settings.get("squash_output"):
         action = actions.clipped(out, space, report)
     elif use_sde:
