@@ -4,22 +4,17 @@
 
 #define PADDED(n) (((n) + 15) / 16 * 16)
 
-#define BLOCK 8
+#define BLOCK (LANES == 16 ? PANEL / 16 : 8)
 
-/* `vectors` vectors of outputs, summed in registers. A panel holds the bias, then a row for each input.
- * The widest vectors take two panels at once. */
+/* `vectors` vectors of outputs, summed in registers. w holds the bias, then a row for each input. */
 INLINE void linear_block(float *y, const float *x, const float *w, int inputs, int row_size, int vectors) {
     vec sum[BLOCK];
-    int place[BLOCK];
-    UNROLLED for (int j = 0; j < BLOCK; j++) {
-        place[j] = j * LANES / PANEL * PANEL * (inputs + 1) + j * LANES % PANEL;
-        sum[j] = j < vectors ? load(w + place[j]) : splat(0.0f);
-    }
+    UNROLLED for (int j = 0; j < BLOCK; j++) sum[j] = j < vectors ? load(w + j * LANES) : splat(0.0f);
     for (int i = 0; i < inputs; i++) {
         const vec input = splat(x[i]);
         w += row_size;
         UNROLLED for (int j = 0; j < BLOCK; j++) {
-            if (j < vectors) sum[j] = mul_add(input, load(w + place[j]), sum[j]);
+            if (j < vectors) sum[j] = mul_add(input, load(w + j * LANES), sum[j]);
         }
     }
     UNROLLED for (int j = 0; j < BLOCK; j++) {
@@ -27,23 +22,17 @@ INLINE void linear_block(float *y, const float *x, const float *w, int inputs, i
     }
 }
 
-/* `outputs` outputs, whose panels all have rows of `row_size`. */
-INLINE void linear_panels(float *y, const float *x, const float *w, int inputs, int row_size, int outputs) {
+INLINE void linear_panel(float *y, const float *x, const float *w, int inputs, int outputs) {
     const int vectors = (outputs + LANES - 1) / LANES, whole = (vectors - vectors % BLOCK) * LANES;
-    for (int j = 0; j < whole; j += BLOCK * LANES) {
-        linear_block(y + j, x, w + j / PANEL * PANEL * (inputs + 1) + j % PANEL, inputs, row_size, BLOCK);
-    }
-    if (vectors % BLOCK) {
-        w += whole / PANEL * PANEL * (inputs + 1) + whole % PANEL;
-        linear_block(y + whole, x, w, inputs, row_size, vectors % BLOCK);
-    }
+    for (int j = 0; j < whole; j += BLOCK * LANES) linear_block(y + j, x, w + j, inputs, PADDED(outputs), BLOCK);
+    if (vectors % BLOCK) linear_block(y + whole, x, w + whole, inputs, PADDED(outputs), vectors % BLOCK);
 }
 
 /* The weights are in panels of PANEL outputs, so that they are read in the order in which they lie. */
 KERNEL void op_linear(float *y, const float *x, const float *w, int inputs, int outputs) {
     const int rest = outputs % PANEL, whole = outputs - rest;
-    linear_panels(y, x, w, inputs, PANEL, whole);
-    linear_panels(y + whole, x, w + whole * (inputs + 1), inputs, PADDED(rest), rest);
+    for (int j = 0; j < whole; j += PANEL) linear_panel(y + j, x, w + j * (inputs + 1), inputs, PANEL);
+    if (rest) linear_panel(y + whole, x, w + whole * (inputs + 1), inputs, rest);
 }
 
 /* Lists the elements that are not zero, NaN among them, and counts them. */
