@@ -74,7 +74,14 @@ def truth(x: Value) -> Value:
 
 
 def choose(condition: Value, a: Operand, b: Operand) -> Value:
+    if not condition.type.constant:
+        # A stored NaN is taken for a sign of diverged training, so a deliberate one is computed.
+        a, b = (condition * 0.0 / 0.0 if _is_nan(as_value(x)) else x for x in (a, b))
     return where(condition.cast("bool"), a, b)
+
+
+def _is_nan(x: Value) -> bool:
+    return x.array is not None and x.size == 1 and bool(np.isnan(x.array).all())
 
 
 def clamp(x: Value, low: Operand | None = None, high: Operand | None = None) -> Value:

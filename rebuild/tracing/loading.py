@@ -234,9 +234,14 @@ def _load_experiment(source: Source, config: bytes) -> Any:
     for group, loss in experiment.losses.items():
         ours, theirs = loss.state_dict(), saved[f"loss_{group}"]
         for name in sorted({*ours, *theirs}):
-            pair = ours.get(name), theirs.get(name)
-            if any(map(torch.is_tensor, pair)) and not (
-                all(map(torch.is_tensor, pair)) and torch.equal(*pair)
-            ):
+            if not _is_restored(ours.get(name), theirs.get(name)):
                 raise ValueError(f"the weights {name} of the group {group} were not restored")
     return experiment
+
+
+def _is_restored(ours: Any, theirs: Any) -> bool:
+    torch = import_module("torch")
+    if not (torch.is_tensor(ours) and torch.is_tensor(theirs)):
+        return not (torch.is_tensor(ours) or torch.is_tensor(theirs))
+    # A loss keeps empty placeholders beside the tensors that it uses. NaN is for the reader to report.
+    return bool(ours.is_meta or theirs.is_meta or torch.allclose(ours, theirs, 0, 0, equal_nan=True))

@@ -33,7 +33,7 @@ Tensors = Mapping[Key, torch.Tensor]
 
 _ROWS = 64
 _ADVICE = "Check that env=, example= or --obs-shape gives it all the entries that it reads, in their shapes."
-_MASKS = ("action_mask", "mask")
+MASKS = ("action_mask", "mask")
 _FURTHER = {
     "scores": ("logits", "action_value"),
     "mean": ("loc",),
@@ -205,7 +205,7 @@ class LivePolicy:
         }
 
     def _mask(self, keys: Sequence[Key]) -> Key | None:
-        masks = ((*group, name) for name in _MASKS for group in (self._action[:-1], ()))
+        masks = ((*group, name) for name in MASKS for group in (self._action[:-1], ()))
         return next(
             (key for key in masks if key in keys and self._setting.dtypes.get(key) == torch.bool), None
         )

@@ -178,6 +178,11 @@ def _batch_norm(
     return [_affine(x - mean.reshape(*shape), scale if weight is None else scale * weight, bias)]
 
 
+def _batch_norm_of_older_torch(x: Value, weight: Any, bias: Any, *rest: Any) -> list[Value]:
+    """One overload leaves out the running statistics."""
+    return _batch_norm(x, weight, bias, *(None,) * (5 - len(rest)), *rest)
+
+
 def _each(sizes: int | Sequence[int], count: int) -> list[int]:
     sizes = [sizes] if isinstance(sizes, int) else list(sizes)
     return sizes * (count // len(sizes))
@@ -343,4 +348,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "native_layer_norm": _layer_norm,
     "native_group_norm": _group_norm,
     "native_batch_norm": _batch_norm,
+    "_native_batch_norm_legit": _batch_norm_of_older_torch,
+    "_native_batch_norm_legit_no_training": lambda x, weight, bias, mean, variance, momentum, epsilon: (
+        _batch_norm(x, weight, bias, mean, variance, False, momentum, epsilon)
+    ),
 }

@@ -1,6 +1,8 @@
 """Watches torch code run, and stops it where a trace would silently differ from it."""
 
+import ast
 import contextlib
+import functools
 import inspect
 import linecache
 from collections.abc import Callable, Iterator, Sequence
@@ -57,7 +59,7 @@ class Watch:
 
     def run_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(function, "__name__", "")
-        if name in _EXITS:
+        if name in _EXITS and not _only_checks():
             self._check_read(refusals.detour, f"Tensor.{name}", args)
         elif name in ("__float__", "__int__") and not _only_checks():
             # The old constructors, such as FloatTensor, ask for these where no op is seen.
@@ -173,5 +175,22 @@ def _only_checks() -> bool:
         if file == _CHECKS_OF_ARGUMENTS:
             return True
         if not frame.f_globals.get("__name__", "").startswith("torch."):
-            return linecache.getline(file, frame.f_lineno).lstrip().startswith("assert ")
+            return frame.f_lineno in _lines_of_checks("".join(linecache.getlines(file)))
     return False
+
+
+@functools.lru_cache(maxsize=32)
+def _lines_of_checks(source: str) -> set[int]:
+    """The lines of the conditions in `assert ...` and in `if ...: raise`, unless a `try` is around them."""
+    checks: set[int] = set()
+    caught: set[int] = set()
+    # A notebook's cell may not be plain Python.
+    with contextlib.suppress(SyntaxError):
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Assert) or (
+                isinstance(node, ast.If) and isinstance(node.body[0], ast.Raise) and not node.orelse
+            ):
+                checks.update(range(node.lineno, (node.test.end_lineno or node.lineno) + 1))
+            elif isinstance(node, ast.Try) and node.handlers:
+                caught.update(range(node.lineno, node.handlers[0].lineno))
+    return checks - caught

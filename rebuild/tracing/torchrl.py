@@ -14,7 +14,7 @@ from rebuild.readers.torchrl.modules import Key, shown
 from rebuild.readers.torchrl.policy import Environment, read_policy
 from rebuild.tracing.environments import IS_INIT, Setting, as_keys, from_environment, from_example
 from rebuild.tracing.refusals import running_their_code
-from rebuild.tracing.tensordicts import LivePolicy
+from rebuild.tracing.tensordicts import MASKS, LivePolicy
 
 _NOT_ACTIONS = ("loc", "scale", "logits", "probs", "action_value", "state_value", "state_action_value")
 _NO_ENVIRONMENT = (
@@ -90,28 +90,34 @@ def _action_key(writes: list[Key], group: str | None) -> Key:
 
 
 def _fill_in(setting: Setting, module: Any, observed: list[Key], options: Options) -> None:
-    """The one observation's shape from the options, or else from the first layer."""
-    if len(observed) != 1:
+    """The one observation's shape from the options or else the first layer, and a mask's from the last."""
+    masks = [key for key in observed if key[-1] in MASKS]
+    if len(observed) - len(masks) != 1:
         raise OptionError(
             f"The policy must be traced, and the shapes of {', '.join(map(shown, observed))} are not known.",
             "In Python, pass env= or example= to rebuild.extract.",
         )
-    (key,), parts = observed, list(module.modules())
+    (key,), parts = set(observed) - set(masks), list(module.modules())
     agents = options.agents or next((part.n_agents for part in parts if hasattr(part, "n_agents")), None)
-    shape = tuple(options.obs_shape or ())
+    lead, shape = (agents,) if agents else (), tuple(options.obs_shape or ())
     if not shape:
-        first = next((part for part in parts if next(part.parameters(recurse=False), None) is not None), None)
-        if not isinstance(first, torch.nn.Linear):
-            raise OptionError(
-                f"The policy must be traced, and the shape of {shown(key)} is not known.", _GIVE_SHAPE
-            )
-        shape = (first.in_features,)
+        shape = (_width(parts, key, "in_features", "input_size", "n_agent_inputs"),)
         setting.notes.append(
             f"The observation is taken to have {shape[0]} elements, as the first layer does. If it has "
             "another shape, extract again with --obs-shape."
         )
-    if agents and (len(shape) == 1 or shape[0] != agents):
-        shape = (agents, *shape)
+    setting.add(key, shape if len(shape) > 1 and shape[:1] == lead else (*lead, *shape), torch.float32)
+    for mask in masks:
+        setting.add(mask, (*lead, _width(parts[::-1], mask, "out_features", "n_agent_outputs")), torch.bool)
     if agents and len(key) > 1:
-        setting.groups[key[:1]] = (agents,)
-    setting.add(key, shape, torch.float32)
+        setting.groups[key[:1]] = lead
+
+
+def _width(parts: list[Any], key: Key, *names: str) -> int:
+    """The size that the first of these modules to have weights records under one of `names`."""
+    for part in parts:
+        if sizes := [size for name in names if isinstance(size := vars(part).get(name), int)]:
+            return sizes[0]
+        if part._parameters:
+            break
+    raise OptionError(f"The policy must be traced, and the shape of {shown(key)} is not known.", _GIVE_SHAPE)

@@ -9,6 +9,7 @@ from tensordict import TensorDict
 from torch_geometric.nn import GATv2Conv
 from torchrl.envs import ObservationNorm
 from torchrl.envs.utils import ExplorationType, set_exploration_type
+from torchrl.modules import NoisyLinear
 
 import rebuild
 from tests.readers_benchmarl.oracle import algorithm, checkpoint_of, configured, mlp, train
@@ -82,7 +83,9 @@ def test_read_and_traced(task, name, model, settings, group, tmp_path):
 
 
 def test_trust_code_builds_in_a_tasks_transforms_and_leaves_the_folder_alone(cli, tmp_path):
-    experiment = train(tmp_path, Normalised(), algorithm("ippo"), mlp(activation_class=Doubling))
+    model = mlp(activation_class=Doubling, layer_class=NoisyLinear)
+    experiment = train(tmp_path, Normalised(), algorithm("ippo"), model, collect_with_grad=True)
+    experiment.policy.eval()
     checkpoint, folder = checkpoint_of(experiment), experiment.folder_name
 
     def listing():
@@ -99,7 +102,7 @@ def test_trust_code_builds_in_a_tasks_transforms_and_leaves_the_folder_alone(cli
     assert_close(policy.predict(raw)[0], expected)
 
     saved = torch.load(checkpoint)
-    del saved["loss_team"][next(name for name in saved["loss_team"] if name.endswith("0.weight"))]
+    del saved["loss_team"][next(name for name in saved["loss_team"] if name.endswith("params.0.weight_mu"))]
     torch.save(saved, checkpoint)
     with pytest.raises(rebuild.CheckpointError, match="BenchMARL failed to load"):
         rebuild.extract(checkpoint, trust_code=True)

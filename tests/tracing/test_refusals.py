@@ -23,6 +23,14 @@ def swallowing(x):
         return x
 
 
+def branching_by_raising(x):
+    try:
+        assert x.sum() < 1e9
+        return x
+    except AssertionError:
+        return -x
+
+
 TORCH = [
     (lambda x: torch.lgamma(x) + 1, "uses aten.lgamma"),
     (lambda x: torch.fft.rfft(x).real, "uses aten._fft_r2c"),
@@ -69,9 +77,10 @@ def test_the_refusal_names_the_op_and_the_line(function, words, example):
     assert f"at {__file__}:{inspect.getsourcelines(function)[1]}" in refusal.value.problem
 
 
-def test_a_refusal_that_the_code_catches_still_counts():
+@pytest.mark.parametrize("function", [swallowing, branching_by_raising])
+def test_catching_an_error_hides_no_branch(function):
     with pytest.raises(rebuild.UnsupportedError, match="branches on its data"):
-        rebuild.extract(swallowing, example=X)
+        rebuild.extract(function, example=X)
 
 
 @pytest.mark.parametrize("example", [X, X.numpy()])
@@ -110,6 +119,8 @@ def test_checks_and_reads_of_constants_are_no_branches(capsys):
 
     def act(x):
         assert not x.isnan().any()
+        if x.abs().max() > 1e30:
+            raise ValueError
         print(x)
         return x * gain.item() * float(gain.numpy()[0]) if gain > 0 and x.shape[0] else x
 

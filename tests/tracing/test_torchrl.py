@@ -198,6 +198,18 @@ def test_a_recurrent_masked_policy(net):
     assert is_traced(rebuilt) == (net is Custom)
     assert np.abs(rebuilt.run(np.ones(4), action_masks=[0, 0, 0, 0, 1])["scores"]).max() < 100
     assert_plays_alike(rebuilt, policy, env)
+    assert_plays_alike(rebuild.extract(policy), policy, env)
+
+
+@pytest.mark.parametrize("distribution", [modules.TruncatedNormal, torch.distributions.Bernoulli])
+def test_distributions_that_no_reader_knows(distribution):
+    is_normal, env = distribution is modules.TruncatedNormal, Noise(observation=Unbounded(4))
+    net = nn.Sequential(stock(4, 4), NormalParamExtractor()) if is_normal else stock(4, 2)
+    keys = ["loc", "scale"] if is_normal else ["logits"]
+    policy = modules.ProbabilisticActor(
+        TensorDictModule(disturb(net), ["observation"], keys), keys, distribution_class=distribution
+    )
+    assert_plays_alike(rebuild.extract(policy), policy, env)
 
 
 @pytest.mark.parametrize("spec", [ACTION, OneHot(2), Categorical(2)], ids=lambda spec: type(spec).__name__)
