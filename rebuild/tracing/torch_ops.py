@@ -180,7 +180,8 @@ def _batch_norm(
 
 def _batch_norm_of_older_torch(x: Value, weight: Any, bias: Any, *rest: Any) -> list[Value]:
     """One overload leaves out the running statistics."""
-    return _batch_norm(x, weight, bias, *(None,) * (5 - len(rest)), *rest)
+    statistics: list[Any] = [None] * (5 - len(rest))
+    return _batch_norm(x, weight, bias, *statistics, *rest)
 
 
 def _each(sizes: int | Sequence[int], count: int) -> list[int]:
