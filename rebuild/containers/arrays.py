@@ -50,6 +50,11 @@ def as_dtype(value: Any, what: str) -> np.dtype[Any]:
         raise CheckpointError(f"The type of {what} is not a plain numeric one.", UNEXPECTED) from None
 
 
+def from_bfloat16(bits: Array) -> Array:
+    """NumPy has no bfloat16, which is the upper half of a float32."""
+    return np.asarray(bits.astype("<u4") << 16, "<u4").view("<f4")
+
+
 def unboxed(call: Record) -> Any:
     """The Python number for a saved NumPy scalar, which as a record would count as true even if false."""
     if any(is_call(call, module, "scalar") for module in _MULTIARRAY):

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from rebuild import limits
-from rebuild.containers.arrays import Array, checked_shape
+from rebuild.containers.arrays import Array, checked_shape, from_bfloat16
 from rebuild.errors import CheckpointError
 
 _NUMERIC = re.compile(r"[<>|](b1|[iu][1248]|f[248])|bool|u?int(8|16|32|64)|float(16|32|64)")
@@ -41,7 +41,7 @@ def loads(data: bytes, what: str) -> Any:
 
 
 def _count_values(data: bytes) -> int:
-    """Counted up to just past the limit. One byte can be a whole list, and msgspec has no limit of its own."""
+    """Counted up to just past the limit. One byte can be a whole list, and msgspec sets no limit."""
     position = count = 0
     while position < len(data) and count <= limits.PICKLE_OPCODES:
         mark = data[position]
@@ -69,7 +69,7 @@ def _with_arrays(value: Any, depth: int) -> Any:
 def _flax_array(extension: msgspec.msgpack.Ext) -> Any:
     shape, dtype, data = msgspec.msgpack.decode(extension.data, type=tuple[list[int], str, bytes])
     if dtype == "bfloat16":
-        return (_array(data, "<u2", shape).astype("<u4") << 16).view("<f4")
+        return from_bfloat16(_array(data, "<u2", shape))
     return _array(data, dtype, shape) if _is_numeric(dtype) else extension
 
 

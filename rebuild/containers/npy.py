@@ -9,8 +9,6 @@ from numpy.lib import format as npy
 from rebuild.containers.arrays import Array, checked_shape
 from rebuild.errors import CheckpointError
 
-MAGIC = b"\x93NUMPY"
-
 
 def loads(data: bytes, what: str) -> Array | None:
     """The array, or None if it holds something other than numbers, such as text or pickled objects."""

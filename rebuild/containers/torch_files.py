@@ -12,8 +12,8 @@ import numpy as np
 from rebuild import limits
 from rebuild.containers import pickles
 from rebuild.containers.archive import ZIP_MAGIC, Archive, Zip
-from rebuild.containers.arrays import Array, checked_shape
-from rebuild.containers.records import UNEXPECTED, Global, describe, expect, is_call
+from rebuild.containers.arrays import Array, checked_shape, from_bfloat16
+from rebuild.containers.records import UNEXPECTED, Global, class_name, describe, expect, is_call
 from rebuild.errors import CheckpointError
 
 STREAM_MAGIC = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19."
@@ -82,7 +82,7 @@ class Tensor:
             checked_shape(self.shape, limits.VALUE_ELEMENTS)
         steps = [step * stored.itemsize for step in strides]
         view = np.lib.stride_tricks.as_strided(flat[self._offset :], self.shape, steps, writeable=False)
-        return view if stored == dtype else (view.astype("<u4") << 16).view(dtype)
+        return view if stored == dtype else from_bfloat16(view)
 
 
 def as_tensor(value: Any) -> Tensor | None:
@@ -105,6 +105,11 @@ def as_tensor(value: Any) -> Tensor | None:
     if len(strides) != len(shape) or not all(type(step) is int and 0 <= step < 2**63 for step in steps):
         raise CheckpointError("A tensor has a bad offset or bad strides.", UNEXPECTED)
     return Tensor(shape, expect(storage, _Storage, "a tensor's data"), offset, strides)
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether a record stands for a tensor of any kind, such as a sparse or quantised one."""
+    return class_name(value).startswith(("torch._utils._rebuild", "torch._tensor._rebuild"))
 
 
 def load(file: IO[bytes], label: str) -> Any:

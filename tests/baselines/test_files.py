@@ -199,3 +199,14 @@ def test_a_flipped_bit_in_a_weight_is_found(sac, sb3_zip, tmp_path):
     position = sb3_zip.index(sac.policy.actor.mu.weight.detach().numpy().tobytes())
     with pytest.raises(rebuild.CheckpointError, match="damaged"):
         rebuild.extract(written(tmp_path / "model.zip", flipped(sb3_zip, position)))
+
+
+def test_an_unpacked_copy_does_not_make_a_model_outrank_another(clean, tmp_path):
+    unpacked(tmp_path, {"early.zip": clean, "final.zip": clean} | inside("early/", members(clean)))
+    with pytest.raises(rebuild.CheckpointError, match=r"early\.zip, final\.zip"):
+        rebuild.extract(tmp_path)
+
+
+def test_a_users_descriptor_does_not_make_a_checkpoint_a_bundle(clean, cli, tmp_path):
+    folder = unpacked(tmp_path / "agent", members(clean) | {"architecture.json": b"{}"})
+    assert cli("extract", folder)[::2] == (0, "")

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import rebuild
+from rebuild import limits
 from tests.support.rllib import Case
 
 OBS = torch.linspace(-2, 2, 12).reshape(3, 4)
@@ -205,3 +206,41 @@ def test_names_that_clash_or_multiply(described):
         nested = [nested, nested]
     with pytest.raises(rebuild.CheckpointError, match="past the limit"):
         described({"tree": nested}, [])
+
+
+def test_vecnormalize_is_not_forgotten_under_a_descriptor(described, tmp_path):
+    from stable_baselines3 import PPO
+
+    from tests.support import baselines
+
+    env = baselines.make_env(action_space=baselines.spaces.Discrete(6), clip_obs=2.0)
+    model = baselines.make_model(PPO, "MlpPolicy", env, policy_kwargs={"net_arch": []}).learn(8)
+    path, options = baselines.save(model, tmp_path)
+    nodes = [{"op": "linear", "layer": "action_net"}, {"op": "argmax", "axis": 0}]
+    with pytest.raises(rebuild.OptionError, match=r"trained under VecNormalize.*stats\.pkl"):
+        described(path, nodes, (5,))
+    with pytest.raises(rebuild.OptionError, match=r"shape \[5\], and the descriptor has no such input"):
+        described(path, nodes, (1, 5), options)
+
+    obs = baselines.observations(baselines.VECTOR, 50)
+    built_in, left_out = (described(path, nodes, (5,), it) for it in (options, {"no_vecnormalize": True}))
+    baselines.assert_same(built_in.predict(obs)[0], baselines.library_action(model, obs))
+    baselines.assert_same(left_out.predict(obs)[0], model.predict(obs, deterministic=True)[0])
+    assert (built_in.predict(obs)[0] != left_out.predict(obs)[0]).any()
+
+
+def test_a_large_safetensors_file_is_within_the_limits(described, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits._Allowance.__init__, "__defaults__", (1000, 1000, 1000))
+    layer = nn.Linear(4, 5000).requires_grad_(False)
+    safetensors.torch.save_file(layer.state_dict(), tmp_path / "weights")
+    policy = described(tmp_path / "weights", [{"op": "linear", "layer": ""}])
+    np.testing.assert_allclose(policy.predict(OBS)[0], layer(OBS), atol=1e-6)
+
+
+@pytest.mark.parametrize("value", ["1e999", r'"\ud800"'])
+def test_metadata_that_no_bundle_could_hold(layer, tmp_path, value):
+    torch.save(layer.state_dict(), tmp_path / "weights")
+    fields = '"inputs": [{"shape": [4]}], "nodes": [{"op": "linear", "layer": ""}]'
+    (tmp_path / "net.json").write_text(f'{{{fields}, "metadata": {{"a": {value}}}}}')
+    with pytest.raises(rebuild.BundleError, match="not valid JSON"):
+        rebuild.extract(tmp_path / "weights", architecture=tmp_path / "net.json")

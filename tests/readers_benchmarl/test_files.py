@@ -219,3 +219,14 @@ def test_a_replay_buffer_with_joined_keys(experiment, folder, tmp_path):
 
     edit_checkpoint(folder, flatten)
     assert bundle_bytes(folder, tmp_path / "a") == bundle_bytes(experiment.folder_name, tmp_path / "b")
+
+
+def test_a_bias_that_cannot_be_read_is_not_taken_for_none(folder):
+    def make_sparse(saved):
+        loss = saved["loss_agents"]
+        name = next(name for name in loss if name.startswith("actor_") and name.endswith("bias"))
+        loss[name] = loss[name].to_sparse()
+
+    edit_checkpoint(folder, make_sparse)
+    with pytest.raises(rebuild.CheckpointError, match=r"no plain data for actor.*bias"):
+        rebuild.extract(folder)

@@ -171,3 +171,11 @@ def test_reading_imports_no_library(tmp_path):
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True
     )
     assert not {"torch", "torchrl", "tensordict"} & set(done.stdout.split())
+
+
+@pytest.mark.parametrize("layer", [nn.Linear(5, 5), nn.LayerNorm(5), nn.BatchNorm1d(5), nn.GroupNorm(1, 5)])
+def test_a_bias_that_cannot_be_read_is_not_taken_for_none(layer, tmp_path):
+    layer.bias = nn.Parameter(torch.ones(5).to_sparse())
+    torch.save(wrap(nn.Sequential(nn.Linear(5, 5), layer)), tmp_path / "policy.pt")
+    with pytest.raises(rebuild.CheckpointError, match="no plain data for 'bias'"):
+        rebuild.extract(tmp_path / "policy.pt")

@@ -7,7 +7,6 @@ from rebuild.readers.baselines.assembly import assemble
 from rebuild.readers.baselines.locating import locate
 from rebuild.readers.baselines.network import Network
 from rebuild.readers.baselines.saved import Saved
-from rebuild.readers.baselines.vecnormalize import VecNormalize
 from rebuild.readers.options import Options
 from rebuild.readers.report import Report
 
@@ -23,11 +22,6 @@ def read(source: Source, options: Options) -> Bundle | None:
     network = read_network(saved)
     vecnormalize = run_folder.survey(place, saved, options, report)
     return assemble(saved, network, options, vecnormalize, report)
-
-
-def read_saved(saved: Saved, options: Options, vecnormalize: VecNormalize | None) -> Bundle:
-    """A saved model whose VecNormalize, or lack of one, the caller knows for certain."""
-    return assemble(saved, read_network(saved), options, vecnormalize, Report())
 
 
 def read_network(saved: Saved) -> Network:

@@ -66,7 +66,7 @@ def _observe(
         else:
             x = builder.observation(dtype, space.shape, accepted, key=key, layout=layout)
         if vecnormalize and key in vecnormalize.statistics:
-            x = _normalise(x, vecnormalize.statistics[key], key, report)
+            x = normalise(x, vecnormalize.statistics[key], key, report)
             _note_doubts(space, key, vecnormalize, report)
         entries[key] = Entry(x, space)
     if options.channels_last and not has_image:
@@ -96,7 +96,7 @@ def _port(space: spaces.Leaf, one_hot: bool, report: Report) -> tuple[ports.DTyp
     return "int64", ports.MultiDiscrete(space.nvec, () if one_hot else space.start)
 
 
-def _normalise(x: Value, statistics: Statistics, key: Key, report: Report) -> Value:
+def normalise(x: Value, statistics: Statistics, key: Key, report: Report) -> Value:
     mean, std, clip = statistics.mean, statistics.std, statistics.clip
     if mean.shape != x.shape:
         mean, std = mean.transpose(2, 0, 1), std.transpose(2, 0, 1)

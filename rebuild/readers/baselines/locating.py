@@ -10,6 +10,9 @@ from rebuild.containers.source import Source
 from rebuild.errors import CheckpointError
 from rebuild.readers.baselines.saved import VERSION_MEMBER
 
+ZOO_MARKS = ("args.yml", "config.yml")
+"""What RL Zoo writes into a run's `<env>/` folder."""
+
 _DEEPEST_FOLDER = 4
 _MOST_LISTED = 8
 
@@ -71,7 +74,8 @@ def _search(around: Archive, folder: str, depth: int, nesting: int) -> Place | N
     zips = [name for name in children if name.endswith(".zip") and name in around]
     unpacked = [name for name in folders if name[:-1] + ".zip" not in around and _holds_model(around, name)]
     # An RL Zoo run: its final model has a folder of the same name, and outranks the checkpoints beside it.
-    models = [name for name in zips if name[:-4] + "/" in folders] or zips + unpacked
+    final = [name for name in zips if any(f"{name[:-4]}/{mark}" in around for mark in ZOO_MARKS)]
+    models = final or zips + unpacked
     if len(models) > 1:
         listed = ", ".join(name.removeprefix(folder) for name in models[:_MOST_LISTED])
         problem = f"{Path(around.label, folder)} holds {len(models)} models or zips, so it is unclear which"

@@ -11,7 +11,7 @@ from rebuild.containers.archive import read_file
 from rebuild.containers.records import describe
 from rebuild.errors import OptionError, RebuildError
 from rebuild.readers.baselines import vecnormalize
-from rebuild.readers.baselines.locating import Place
+from rebuild.readers.baselines.locating import ZOO_MARKS, Place
 from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.baselines.vecnormalize import VecNormalize
 from rebuild.readers.options import Options
@@ -89,9 +89,8 @@ def _zoo_folder(place: Place) -> str | None:
 
 
 def _is_zoo_folder(place: Place, folder: str) -> bool:
-    return any(
-        name in place.around for name in (f"{folder}args.yml", f"{folder}config.yml", f"{folder[:-1]}.zip")
-    )
+    names = (f"{folder[:-1]}.zip", *(folder + mark for mark in ZOO_MARKS))
+    return any(name in place.around for name in names)
 
 
 def _refuse_if_forgotten(place: Place, saved: Saved, used: bool | None) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rebuild.bundle import Bundle, Provenance
-from rebuild.containers.torch_files import as_tensor
+from rebuild.containers.torch_files import Tensor, as_tensor, is_tensor
 from rebuild.errors import CheckpointError, OptionError
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value
@@ -69,8 +69,10 @@ class Group:
         self._algorithm = _ALGORITHMS.get(self._config.kind) or refuse(self._config.cls, "The algorithm")
         prefix = f"{self._algorithm.networks[0]}."
         # `compile=True` wraps a model in one more module.
-        saved = {key.replace("._orig_mod.", "."): as_tensor(value) for key, value in loss.items()}
-        tensors = {key: tensor for key, tensor in saved.items() if tensor and key.startswith(prefix)}
+        saved = {key.replace("._orig_mod.", "."): value for key, value in loss.items()}
+        tensors = {
+            key: _dense(key, it) for key, it in saved.items() if key.startswith(prefix) and is_tensor(it)
+        }
         # A Gaussian head sits in one more sequence, which is all that tells it from a categorical one.
         self._is_gaussian = any(key.startswith(f"{prefix}module.0.module.0.") for key in tensors)
         if {key.split(".")[0] for key in saved} & _NETWORKS != set(self._algorithm.networks):
@@ -96,7 +98,7 @@ class Group:
         head = self._head(output, specs, flow)
         further = options.further_outputs(head.further, f"This {self._algorithm.name} policy")
         graph = flow.builder.finish(head.action, head.space, {name: get() for name, get in further.items()})
-        return flow.report.bundle(graph, Provenance("benchmarl", self._algorithm.name))
+        return flow.report.bundle(graph, Provenance("BenchMARL", self._algorithm.name))
 
     def _head(self, output: Value, specs: Specs, flow: Flow) -> Head:
         report = flow.report
@@ -122,6 +124,12 @@ class Group:
             "VMAS clips it inside the environment."
         )
         return Head(loc, None, further)
+
+
+def _dense(name: str, saved: Any) -> Tensor:
+    if (tensor := as_tensor(saved)) is None:
+        raise CheckpointError(f"The checkpoint has no plain data for {name}.", "Save it as a dense tensor.")
+    return tensor
 
 
 def _bounds(specs: Specs, action: Value, report: Report) -> Bounds:

@@ -10,6 +10,7 @@ from rebuild.bundle import Bundle, Provenance
 from rebuild.containers.archive import read_file
 from rebuild.containers.source import Source
 from rebuild.readers.described.form import Descriptor
+from rebuild.readers.described.normaliser import Normaliser
 from rebuild.readers.described.parsing import Mistake, parse
 from rebuild.readers.described.replay import Replay
 from rebuild.readers.described.tensors import Tensors
@@ -22,22 +23,24 @@ _MOST_UNUSED = 40
 
 def read(source: Source, options: Options) -> Bundle:
     assert options.architecture is not None
-    options.allow_only("a described network", "architecture", "module", "outputs")
-    path = Path(options.architecture)
+    path, report = Path(options.architecture), Report()
     try:
         descriptor = parse(path)
+        normaliser = Normaliser(source, options, report)
+        options.allow_only("a described network", "architecture", "module", "outputs", *normaliser.options)
         weights = read_weights(source, options.module)
         _check_hash(descriptor, source)
         tensors = Tensors(weights.tensors)
-        graph = Replay(tensors).graph(descriptor, options)
+        graph = Replay(tensors, normaliser).graph(descriptor, options)
     except Mistake as mistake:
         raise mistake.in_file(path) from None
 
-    report = Report(list(descriptor.built_in), [*descriptor.notes, *weights.notes])
+    report.built_in += descriptor.built_in
+    report.notes += [*descriptor.notes, *weights.notes]
     provenance = descriptor.provenance
     if provenance is UNSET:
         provenance = Provenance("described", "network")
-        report.built_in = report.built_in or ["what the descriptor lists"]
+        report.built_in += [] if descriptor.built_in else ["what the descriptor lists"]
         report.notes.append(
             "The weights cannot confirm the descriptor's activations, scaling or bounds: compare some "
             "actions with those of the original."

@@ -1,6 +1,5 @@
 """The descriptor as people write it: the bundle's format, with less that must be said."""
 
-import json
 from typing import Annotated, Any, Literal, Union
 
 import msgspec
@@ -156,9 +155,3 @@ class Descriptor(_Strict, frozen=True, kw_only=True):
     outputs: tuple[Output, ...] | UnsetType = UNSET
     weights_sha256: str | UnsetType = UNSET
     metadata: dict[str, Any] = msgspec.field(default_factory=dict)
-
-
-def json_schema() -> str:
-    """For editors, which can then complete and check a descriptor as it is typed."""
-    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **msgspec.json.schema(Descriptor)}
-    return json.dumps(schema, indent=1) + "\n"

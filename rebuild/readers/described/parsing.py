@@ -50,6 +50,8 @@ def parse(path: Path) -> Descriptor:
             object_pairs_hook=_without_repeats,
             parse_constant=_not_a_number,
         )
+        # 1e999 and half of a surrogate pair are read without complaint, and no bundle could hold them.
+        json.dumps(data, allow_nan=False, ensure_ascii=False).encode()
     except CheckpointError as error:
         raise BundleError(error.problem, "--architecture takes the path of a JSON descriptor.") from None
     except (ValueError, RecursionError) as error:

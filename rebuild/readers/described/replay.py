@@ -15,6 +15,7 @@ from rebuild.graph.values import Value
 from rebuild.readers.described import form, nodes
 from rebuild.readers.described.form import PREVIOUS
 from rebuild.readers.described.nodes import Operand
+from rebuild.readers.described.normaliser import Normaliser
 from rebuild.readers.described.parsing import Mistake, nearest
 from rebuild.readers.described.tensors import Tensors
 from rebuild.readers.options import Options
@@ -25,8 +26,8 @@ _WEIGHTED = ("linear", "conv2d", "layer_norm", "lstm", "gru")
 
 
 class Replay:
-    def __init__(self, tensors: Tensors) -> None:
-        self._tensors = tensors
+    def __init__(self, tensors: Tensors, normaliser: Normaliser) -> None:
+        self._tensors, self._normaliser = tensors, normaliser
         self._builder = Builder()
         self._results: list[Value] = []
         """Of the inputs, and then of the nodes."""
@@ -38,6 +39,7 @@ class Replay:
     def graph(self, descriptor: form.Descriptor, options: Options) -> Graph:
         for index, port in enumerate(descriptor.inputs):
             self._input(port, f"inputs[{index}]")
+        self._normaliser.check_all_applied()
         observations = [
             i for i, port in enumerate(descriptor.inputs) if _role(port) in ("observation", "entry")
         ]
@@ -71,6 +73,7 @@ class Replay:
             if role in ("observation", "entry"):
                 key = port.name if role == "entry" else None
                 value = builder.observation(dtype, port.shape, port.space, key=key, layout=port.layout)
+                value = self._normaliser.apply(key, value)
             elif dtype != usual or port.space or port.layout:
                 raise GraphError(f"the {role} is {usual}, and has no space or layout")
             elif role == "state":

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import IO, Annotated, Any
+from typing import Any
 
-import msgspec
 import numpy as np
+import safetensors
 
 from rebuild import limits
 from rebuild.containers import msgpacks, npy, pickles, torch_files
 from rebuild.containers.archive import Archive, Zip, read_file
-from rebuild.containers.arrays import Array, as_array, checked_shape
+from rebuild.containers.arrays import Array, as_array, checked_shape, from_bfloat16
 from rebuild.containers.records import Record, class_name, describe, identity
 from rebuild.containers.source import Source
 from rebuild.errors import CheckpointError, OptionError
@@ -44,7 +44,7 @@ class Stored:
 @dataclass(frozen=True)
 class WeightsFile:
     tensors: dict[str, Stored]
-    """In the file's order. The keys of nested containers are joined with dots."""
+    """The keys of nested containers are joined with dots."""
     notes: tuple[str, ...] = ()
 
 
@@ -81,7 +81,7 @@ def _load(source: Source) -> Any:
     elif torch_files.STREAM_MAGIC in source.head[:32]:
         return torch_files.load(source.file, label)
     elif is_safetensors(source):
-        return _safetensors(source.file, label)
+        return _safetensors(read_file(source.path), label)
     elif source.head[:1] == b"\x80":
         return pickles.loads(read_file(source.path), label)
     elif msgpacks.starts_a_map(source.head):
@@ -115,55 +115,20 @@ def _load_archive(archive: Archive) -> Any:
     } or None
 
 
-class _Entry(msgspec.Struct):
-    dtype: str
-    shape: list[int]
-    data_offsets: tuple[Annotated[int, msgspec.Meta(ge=0)], int]
-
-
-def _safetensors(file: IO[bytes], label: str) -> dict[str, Stored]:
-    """Read here, since the library's NumPy interface has no bfloat16."""
-    damaged = CheckpointError(
-        f"{label} is a truncated or damaged safetensors file.", "Copy or download it again."
-    )
-    end = file.seek(0, 2)
-    file.seek(0)
-    start = 8 + int.from_bytes(file.read(8), "little")
-    if start > min(end, limits.DESCRIPTOR_BYTES):
-        raise damaged
+def _safetensors(data: bytes, label: str) -> dict[str, Array]:
+    # Not safetensors.numpy, which has no bfloat16.
     try:
-        header = msgspec.json.decode(file.read(start - 8), type=dict[str, Any])
-        header.pop("__metadata__", None)
-        entries = msgspec.convert(header, dict[str, _Entry])
-    except (msgspec.DecodeError, msgspec.ValidationError, UnicodeError):
-        raise damaged from None
-    if any(start + entry.data_offsets[1] > end for entry in entries.values()):
-        raise damaged
-
-    def read(entry: _Entry) -> Array:
-        if entry.dtype not in _SAFETENSORS_TYPES:
-            raise CheckpointError(f"Tensors of type {entry.dtype} cannot be read.", "Save them as float32.")
-        (first, last), dtype = entry.data_offsets, np.dtype(_SAFETENSORS_TYPES[entry.dtype])
-        if last - first != dtype.itemsize * np.prod(checked_shape(entry.shape)):
-            raise damaged
-        file.seek(start + first)
-        array = np.frombuffer(file.read(last - first), dtype).reshape(entry.shape)
-        return (array.astype("<u4") << 16).view("<f4") if entry.dtype == "BF16" else array
-
-    def type_name(code: str) -> str:
-        return (
-            "float32"
-            if code == "BF16"
-            else np.dtype(_SAFETENSORS_TYPES[code]).name
-            if code in _SAFETENSORS_TYPES
-            else code
-        )
-
-    in_order = sorted(entries.items(), key=lambda item: item[1].data_offsets)
-    return {
-        name: Stored(type_name(it.dtype), checked_shape(it.shape, 2**63), partial(read, it))
-        for name, it in in_order
-    }
+        entries = dict(safetensors.deserialize(data))
+    except safetensors.SafetensorError:
+        problem = f"{label} is a truncated or damaged safetensors file."
+        raise CheckpointError(problem, "Copy or download it again.") from None
+    arrays = {}
+    for name, entry in sorted(entries.items()):
+        if (code := entry["dtype"]) not in _SAFETENSORS_TYPES:
+            raise CheckpointError(f"{name} in {label} is of type {code}.", "Save the tensors as float32.")
+        array = np.frombuffer(entry["data"], _SAFETENSORS_TYPES[code]).reshape(checked_shape(entry["shape"]))
+        arrays[name] = from_bfloat16(array) if code == "BF16" else array
+    return arrays
 
 
 class _Walk:

@@ -2,6 +2,7 @@
 
 from rebuild.bundle import Bundle, Provenance
 from rebuild.containers.source import Source
+from rebuild.errors import OptionError
 from rebuild.graph.builder import Builder
 from rebuild.readers.options import Options
 from rebuild.readers.report import Report
@@ -37,4 +38,6 @@ def read(source: Source, options: Options) -> Bundle | None:
     further = options.further_outputs(action.further, f"This RLlib {algorithm} policy")
     versions = {"ray": checkpoint.ray_version} if checkpoint.ray_version else {}
     graph = builder.finish(action.value, action.space, further)
+    if options.channels_last and all(len(port.shape) != 3 for port in graph.observations):
+        raise OptionError("--channels-last does not apply: the observation holds no image.", "Leave it out.")
     return report.bundle(graph, Provenance("RLlib", algorithm, versions))

@@ -131,9 +131,9 @@ def _rms_norm(module: Module, x: Value, lead: int) -> Value:
 def _in_groups(module: Module, x: Value, axis: int, groups: int) -> Value:
     grouped = x.reshape(*x.shape[:axis], groups, -1)
     y = layers.layer_norm(grouped, None, None, module.number("eps", 1e-5)).reshape(*x.shape)
-    if "weight" in module.tensors:
+    if module.has("weight"):
         y = y * _per_channel(module.array("weight"), x, axis)
-    return y + _per_channel(module.array("bias"), x, axis) if "bias" in module.tensors else y
+    return y + _per_channel(module.array("bias"), x, axis) if module.has("bias") else y
 
 
 def _group_norm(module: Module, x: Value, lead: int) -> Value:
@@ -141,19 +141,19 @@ def _group_norm(module: Module, x: Value, lead: int) -> Value:
 
 
 def _instance_norm(module: Module, x: Value, lead: int) -> Value:
-    if "running_mean" in module.tensors:
+    if module.has("running_mean"):
         return _batch_norm(module, x, x.rank - 3)
     return _in_groups(module, x, x.rank - 3, x.shape[-3])
 
 
 def _batch_norm(module: Module, x: Value, lead: int) -> Value:
-    if "running_mean" not in module.tensors:
+    if not module.has("running_mean"):
         problem = (
             f"A {module.name} keeps no running statistics, so an action depends on the rest of its batch."
         )
         raise UnsupportedError(problem, "Train with track_running_stats=True, or with LayerNorm.")
     mean, variance, weight, bias = (
-        _per_channel(module.array(name) if name in module.tensors else np.array(default), x, lead)
+        _per_channel(module.array(name) if module.has(name) else np.array(default), x, lead)
         for name, default in (("running_mean", 0), ("running_var", 1), ("weight", 1), ("bias", 0))
     )
     return layers.batch_norm(x, mean, variance, weight, bias, module.number("eps", 1e-5))

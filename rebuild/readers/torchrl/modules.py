@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from rebuild import limits
 from rebuild.containers.arrays import as_array, as_float, as_int
 from rebuild.containers.records import UNEXPECTED, Global, Record, class_name, describe, expect, is_call
-from rebuild.containers.torch_files import Tensor, as_tensor
+from rebuild.containers.torch_files import Tensor, as_tensor, is_tensor
 from rebuild.errors import CheckpointError, UnsupportedError
 from rebuild.graph.ports import Array
 from rebuild.readers.report import TRUST_CODE, refuse_custom
@@ -91,13 +91,18 @@ class Module:
 
     def array(self, name: str) -> Array:
         if name not in self.tensors:
-            advice = "If it is lazy or was never initialised, run the policy once before you save it."
-            raise CheckpointError(f"The saved {self.name} has no data for {name!r}.", advice)
+            advice = "If it is lazy, run the policy once before you save it. If it is sparse, make it dense."
+            raise CheckpointError(f"The saved {self.name} has no plain data for {name!r}.", advice)
         array = self.tensors[name].read()
         return array if self.agent is None else array[self.agent, ...]
 
+    def has(self, name: str) -> bool:
+        """Whether it has this tensor. One that cannot be read counts, so that `array` refuses it."""
+        holders = (self.get("_parameters", {}), self.get("_buffers", {}), self.settings)
+        return name in self.tensors or any(is_tensor(holder.get(name)) for holder in holders)
+
     def optional(self, name: str) -> Array | None:
-        return self.array(name) if name in self.tensors else None
+        return self.array(name) if self.has(name) else None
 
     def keys(self, *settings: str) -> list[Key]:
         """The keys in the first of these settings that is there, as their names differ between releases."""

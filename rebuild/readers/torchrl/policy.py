@@ -56,7 +56,7 @@ def read_policy(saved: Any, options: Options, environment: Environment | None = 
             problem, "Give the shape that the policy was trained on with --obs-shape."
         ) from None
     flow.report.notes += _module_notes(module)
-    return flow.report.bundle(graph, Provenance("torchrl", module.name))
+    return flow.report.bundle(graph, Provenance("TorchRL", module.name))
 
 
 def _wrapped(net: Module, flow: Flow) -> Module:

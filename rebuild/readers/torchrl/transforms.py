@@ -53,7 +53,7 @@ def _observation_norm(flow: Flow, module: Module) -> None:
 def _clip(flow: Flow, module: Module) -> None:
     def clip(x: Value) -> Value:
         low, high = (
-            module.array(name) if name in module.tensors else none
+            module.array(name) if module.has(name) else none
             for name, none in (("low", -np.inf), ("high", np.inf))
         )
         flow.report.built_in.append("ClipTransform")

@@ -1,0 +1,39 @@
+"""VecNormalize in front of a described network, since a descriptor cannot name another file's tensors."""
+
+from rebuild.containers.source import Source
+from rebuild.errors import OptionError
+from rebuild.graph.values import Value
+from rebuild.readers.baselines import assembly, run_folder
+from rebuild.readers.baselines.locating import locate
+from rebuild.readers.baselines.saved import Saved
+from rebuild.readers.baselines.vecnormalize import Key, Statistics
+from rebuild.readers.options import Options
+from rebuild.readers.report import Report
+
+
+class Normaliser:
+    """Holds a Stable-Baselines3 zip to the rules of its own reader. It does nothing for any other file."""
+
+    def __init__(self, source: Source, options: Options, report: Report) -> None:
+        self.options: tuple[str, ...] = ()
+        """The names of the options that it takes."""
+        self._unapplied: dict[Key, Statistics] = {}
+        self._report = report
+        archive = source.archive
+        if archive is not None and "policy.pth" in archive and (place := locate(source)):
+            self.options = ("vecnormalize", "no_vecnormalize")
+            found = run_folder.survey(place, Saved(place.members, place.prefix), options, report)
+            self._unapplied = dict(found.statistics) if found else {}
+
+    def apply(self, key: Key, x: Value) -> Value:
+        if key not in self._unapplied or self._unapplied[key].mean.shape != x.shape:
+            return x
+        return assembly.normalise(x, self._unapplied.pop(key), key, self._report)
+
+    def check_all_applied(self) -> None:
+        for key, statistics in self._unapplied.items():
+            raise OptionError(
+                f"The VecNormalize statistics are for {'a plain observation' if key is None else repr(key)} "
+                f"of shape {list(statistics.mean.shape)}, and the descriptor has no such input.",
+                "Declare the inputs as the environment gives them, or pass --no-vecnormalize.",
+            )
