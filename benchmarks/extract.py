@@ -14,7 +14,8 @@ MAKE_PPO = """
 import sys
 from stable_baselines3 import PPO
 arch = {"net_arch": [int(sys.argv[2])] * 2}
-PPO("MlpPolicy", "Pendulum-v1", n_steps=8, batch_size=8, n_epochs=1, policy_kwargs=arch).learn(8).save(sys.argv[1])
+model = PPO("MlpPolicy", "Pendulum-v1", n_steps=8, batch_size=8, n_epochs=1, policy_kwargs=arch)
+model.learn(8).save(sys.argv[1])
 """
 WIDTHS = {"4 thousand": 64, "2 million": 1412, "20 million": 4470}
 
@@ -23,7 +24,8 @@ def compare(name: str, checkpoint: Path, load: str, scratch: Path) -> Cost:
     ours = measure([REBUILD, "extract", checkpoint, "-o", scratch / "bundle"], runs=9)
     theirs = measure([sys.executable, "-c", f"{load}({str(checkpoint)!r})"], runs=5)
     print(
-        f"| {name} | {checkpoint.stat().st_size / 1e6:.1f} MB | {ours.seconds:.2f} s, {ours.megabytes:.0f} MB "
+        f"| {name} | {checkpoint.stat().st_size / 1e6:.1f} MB "
+        f"| {ours.seconds:.2f} s, {ours.megabytes:.0f} MB "
         f"| {theirs.seconds:.2f} s, {theirs.megabytes:.0f} MB | {theirs.seconds / ours.seconds:.1f} |",
         flush=True,
     )

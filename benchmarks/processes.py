@@ -32,9 +32,11 @@ class Cost(NamedTuple):
 def measure(command: Sequence[object], runs: int = 5, cwd: Path | None = None) -> Cost:
     """The median of several runs, after one that warms the caches. The command must succeed."""
     launch = [sys.executable, "-S", "-c", _LAUNCHER, *map(str, command)]
+    # pip compiles what it installs, except in editable mode. There the warm-up must be free to do it.
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
     costs = []
     for _ in range(runs + 1):
-        done = subprocess.run(launch, cwd=cwd, capture_output=True, text=True)
+        done = subprocess.run(launch, cwd=cwd, env=env, capture_output=True, text=True)
         if done.returncode:
             raise SystemExit(f"{' '.join(map(str, command))} failed:\n{done.stderr}")
         seconds, peak = map(float, done.stdout.split())

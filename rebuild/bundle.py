@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +19,7 @@ from rebuild.errors import BundleError, CheckpointError, GraphError
 from rebuild.graph import ops
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Input, Output
-from rebuild.output import STAMP, staged_folder
+from rebuild.output import STAMP, is_ours, staged_folder
 
 FORMAT: Final = "rebuild-bundle"
 VERSION: Final = 1
@@ -86,7 +87,10 @@ class Bundle:
     def fingerprint(self) -> str:
         """A hash of the computation and its weights, which tells whether an export came from this bundle."""
         graph = self.graph
-        digest = hashlib.sha256(msgspec.json.encode((graph.inputs, graph.outputs, graph.nodes)))
+        types = {name: (tensor.dtype.name, tensor.shape) for name, tensor in graph.tensors.items()}
+        layout = msgspec.to_builtins((graph.inputs, graph.outputs, graph.nodes, types))
+        # Exports outlive releases, so the text must not follow the order of fields or msgspec's version.
+        digest = hashlib.sha256(json.dumps(layout, sort_keys=True).encode())
         for name in sorted(graph.tensors):
             digest.update(np.ascontiguousarray(graph.tensors[name]).data)
         return digest.hexdigest()
@@ -95,8 +99,11 @@ class Bundle:
 def is_bundle(path: Path) -> bool:
     """Whether `path` is a bundle's folder, perhaps a damaged one, or its descriptor."""
     if path.name == DESCRIPTOR_FILE:
-        return path.is_file()
-    return (path / DESCRIPTOR_FILE).is_file() or (path / WEIGHTS_FILE).is_file()
+        return os.path.isfile(path)  # noqa: PTH113
+    # A checkpoint's folder may hold a descriptor that its user wrote.
+    files = [path / name for name in (DESCRIPTOR_FILE, WEIGHTS_FILE)]
+    present = list(filter(os.path.isfile, files))
+    return present == files or any(map(is_ours, present))
 
 
 def save(bundle: Bundle, folder: Path, force: bool = False) -> None:
@@ -127,7 +134,8 @@ def save(bundle: Bundle, folder: Path, force: bool = False) -> None:
 
 def load(folder: Path) -> Bundle:
     if not is_bundle(folder):
-        problem = f"is not a bundle: it has no {DESCRIPTOR_FILE}" if folder.exists() else "does not exist"
+        lacks = f"is not a bundle, which is a folder with {DESCRIPTOR_FILE} and {WEIGHTS_FILE}"
+        problem = lacks if os.path.lexists(folder) else "does not exist"
         raise BundleError(f"{folder} {problem}.", "Make a bundle with `rebuild extract CHECKPOINT`.")
     folder = folder if folder.is_dir() else folder.parent
     descriptor = _read_descriptor(folder / DESCRIPTOR_FILE)
@@ -155,12 +163,6 @@ def encode_tensors(tensors: Mapping[str, Array]) -> bytes:
     # safetensors scrambles an array that is not C-contiguous, and orders several metadata keys at random.
     contiguous = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
     return safetensors.numpy.save(contiguous, metadata={"comment": STAMP})
-
-
-def json_schema() -> str:
-    """The descriptor's JSON Schema."""
-    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **msgspec.json.schema(Descriptor)}
-    return json.dumps(schema, indent=1) + "\n"
 
 
 def _read(path: Path, most: int) -> bytes:

@@ -80,7 +80,7 @@ def _check_folder(target: Path, names: Sequence[str], force: bool) -> None:
             raise ExportError(f"{target / name} is a folder.", "Choose another path with -o.")
         _check_replaceable(target / name, force)
     held = [path for path in target.iterdir() if not path.name.startswith(".")]
-    if held and not force and not any(_is_ours(path) for path in held):
+    if held and not force and not any(is_ours(path) for path in held):
         advice = "Choose another path with -o, or pass --force to write beside them."
         raise ExportError(f"{target} holds files that rebuild did not write.", advice)
 
@@ -90,7 +90,7 @@ def _check_replaceable(path: Path, force: bool, ours_will_do: bool = True) -> No
         return
     if path.exists() and not path.is_file():
         raise ExportError(f"{path} is not a regular file.", "Choose another path with -o.")
-    ours = _is_ours(path)
+    ours = is_ours(path)
     if not ours and any(map(_is_checkpoint, (path, *path.resolve().parents))):
         raise ExportError(
             f"{path} is a checkpoint or part of one, and is never replaced.", "Choose another path with -o."
@@ -100,8 +100,9 @@ def _check_replaceable(path: Path, force: bool, ours_will_do: bool = True) -> No
         raise ExportError(problem, "Choose another path with -o, or pass --force to replace it.")
 
 
-def _is_ours(path: Path) -> bool:
-    with contextlib.suppress(CheckpointError), Source(path) as source:
+def is_ours(path: Path) -> bool:
+    """Whether rebuild wrote this file."""
+    with contextlib.suppress(CheckpointError, OSError), Source(path) as source:
         if path.is_file() and source.archive is not None:
             return f"extra/{ZIP_STAMP}" in source.archive
         return STAMP.encode() in source.head

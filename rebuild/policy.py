@@ -78,9 +78,19 @@ class Policy:
         return build_module(self._bundle)
 
     def export(
-        self, path: StrPath, format: str | None = None, *, force: bool = False, **settings: Any
+        self,
+        path: StrPath,
+        format: str | None = None,
+        *,
+        force: bool = False,
+        opset: int | None = None,
+        name: str | None = None,
     ) -> None:
-        """Write an export. The suffix tells the format, unless `format` names one of the export commands."""
+        """Write an export. The suffix tells the format, unless `format` names one of the export commands.
+
+        `opset` is for ONNX, and `name` starts the identifiers in C.
+        """
+        settings = {key: value for key, value in (("opset", opset), ("name", name)) if value is not None}
         writers.export(self._bundle, Path(path), format, force, **settings)
 
 
@@ -116,9 +126,9 @@ def extract(
         raise OptionError("vecnormalize=True does not say where the statistics are.", "Pass the file's path.")
     options = Options(
         vecnormalize=None if vecnormalize is False else vecnormalize,
-        no_vecnormalize=no_vecnormalize or vecnormalize is False,
+        no_vecnormalize=vecnormalize is False or no_vecnormalize,
         channels_last=channels_last,
-        outputs=tuple(name.strip() for name in (outputs.split(",") if isinstance(outputs, str) else outputs)),
+        outputs=[name.strip() for name in outputs.split(",")] if isinstance(outputs, str) else outputs or (),
         group=group,
         module=module,
         agents=agents,

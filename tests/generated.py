@@ -14,6 +14,11 @@ from rebuild.readers.described import form
 ROOT = Path(__file__).parents[1]
 
 
+def json_schema(descriptor):
+    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **msgspec.json.schema(descriptor)}
+    return json.dumps(schema, indent=1) + "\n"
+
+
 def op_table():
     def attribute(field):
         return f"`{field.name}`" + ("" if field.required else f" = {json.dumps(field.default)}")
@@ -59,8 +64,8 @@ def with_part(name, part):
 
 def contents():
     return {
-        "architectures/bundle.schema.json": bundle.json_schema(),
-        "architectures/descriptor.schema.json": form.json_schema(),
+        "architectures/bundle.schema.json": json_schema(bundle.Descriptor),
+        "architectures/descriptor.schema.json": json_schema(form.Descriptor),
         "docs/bundle.md": with_part("docs/bundle.md", op_table()),
         "docs/security.md": with_part("docs/security.md", limit_table()),
     }

@@ -75,7 +75,9 @@ def _converted(port: Input, given: Any) -> Array:
         raise InputError(f"{port.name} must be an array of numbers, not {type(given).__name__}.")
     with np.errstate(invalid="ignore", over="ignore"):
         converted = array.astype(port.dtype, copy=False)
-    if port.dtype in ("uint8", "int64") and converted is not array and not np.array_equal(converted, array):
+    if port.dtype != "float32" and converted is not array and not np.array_equal(converted, array):
+        if port.dtype == "bool":
+            raise InputError(f"{port.name} must hold True and False, or 1 and 0.")
         wanted = "whole numbers from 0 to 255" if port.dtype == "uint8" else "whole numbers"
         raise InputError(f"{port.name} must hold {wanted}.", "Give the raw observation: scaling is built in.")
     return converted

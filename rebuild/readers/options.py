@@ -1,14 +1,39 @@
 """What the user can tell a reader that a checkpoint does not record."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from numbers import Integral
 from typing import Any, TypeVar
 
 from rebuild.errors import OptionError
 from rebuild.graph.ports import ACTION
 
 T = TypeVar("T")
+
+
+def _is_size(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
+
+
+_FLAG = (lambda it: isinstance(it, bool), "True or False")
+_PATH = (lambda it: isinstance(it, str | os.PathLike), "a path")
+_NAME = (lambda it: isinstance(it, str), "a name")
+_KINDS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "vecnormalize": _PATH,
+    "no_vecnormalize": _FLAG,
+    "channels_last": _FLAG,
+    "outputs": (
+        lambda it: isinstance(it, Sequence) and all(isinstance(x, str) for x in it),
+        "a list of names",
+    ),
+    "group": _NAME,
+    "module": _NAME,
+    "agents": (_is_size, "a positive integer"),
+    "obs_shape": (lambda it: isinstance(it, Sequence) and all(map(_is_size, it)), "a list of sizes"),
+    "architecture": _PATH,
+    "trust_code": _FLAG,
+}
 
 
 @dataclass(frozen=True)
@@ -29,6 +54,10 @@ class Options:
     trust_code: bool = False
 
     def __post_init__(self) -> None:
+        # The text "false" is true, and must not switch on trust_code.
+        for name, (fits, wanted) in _KINDS.items():
+            if (value := getattr(self, name)) is not None and not fits(value):
+                raise OptionError(f"{name} must be {wanted}, not {value!r}.")
         if self.vecnormalize is not None and self.no_vecnormalize:
             raise OptionError("--vecnormalize and --no-vecnormalize contradict each other.", "Give only one.")
 
@@ -52,4 +81,4 @@ class Options:
 
 
 def _is_given(value: Any) -> bool:
-    return not (value is None or value is False or (isinstance(value, tuple) and not value))
+    return not (value is None or value is False or (isinstance(value, tuple | list) and not value))

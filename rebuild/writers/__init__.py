@@ -12,14 +12,15 @@ class Target(NamedTuple):
     module: str
     """Has `write(bundle, path, force, **settings)`. Imported only when used, since torch is slow to load."""
     suffixes: tuple[str, ...] = ()
+    settings: tuple[str, ...] = ()
 
 
 TARGETS = {
     "torchscript": Target("pytorch.torchscript", (".pt", ".pth", ".ts", ".jit")),
     "pytorch": Target("pytorch.folder"),
     "pt2": Target("pytorch.pt2", (".pt2",)),
-    "onnx": Target("onnx", (".onnx",)),
-    "c": Target("c"),
+    "onnx": Target("onnx", (".onnx",), ("opset",)),
+    "c": Target("c", settings=("name",)),
 }
 
 
@@ -35,6 +36,8 @@ def export(bundle: Bundle, path: Path, format: str | None, force: bool, **settin
             f"There is no format {format!r}." if format else f"The name {path} does not tell the format."
         )
         raise OptionError(problem, f"Pass format= as one of: {', '.join(TARGETS)}.")
+    if extra := [setting for setting in settings if setting not in TARGETS[name].settings]:
+        raise OptionError(f"{extra[0]} does not apply to the {name} format.", "Leave it out.")
     try:
         writer = import_module(f"{__name__}.{TARGETS[name].module}")
     except ImportError as error:

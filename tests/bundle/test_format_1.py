@@ -39,6 +39,11 @@ def test_nothing_is_lost_on_opening(folder, tmp_path):
     assert new == old
 
 
+def test_the_fingerprint_by_which_verify_knows_an_earlier_export():
+    described = rebuild.load(BUNDLES[0].with_name("every_op")).describe()
+    assert described["fingerprint"] == "7f8356ae27d2436d932a99d413514f7ab68e278394d98189f2aab662d69fe318"
+
+
 def test_together_they_use_every_op():
     descriptors = (json.loads((folder / "architecture.json").read_text()) for folder in BUNDLES)
     assert {node["op"] for descriptor in descriptors for node in descriptor["nodes"]} == set(ops.OPS)
