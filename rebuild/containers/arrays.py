@@ -43,6 +43,13 @@ def as_int(value: Any, what: str) -> int:
     return int(number)
 
 
+def whole(array: Array, what: str) -> Array:
+    """As int64, where a plain cast would make something of a fraction or a NaN."""
+    if not np.all((array == np.floor(array)) & (np.abs(array, dtype=np.float64) <= 2**53)):
+        raise CheckpointError(f"Found something other than integers for {what}.", UNEXPECTED)
+    return array.astype(np.int64)
+
+
 def as_dtype(value: Any, what: str) -> np.dtype[Any]:
     try:
         return _dtype(value)

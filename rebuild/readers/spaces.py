@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rebuild import limits
-from rebuild.containers.arrays import as_array, as_dtype, as_int, checked_shape
+from rebuild.containers.arrays import as_array, as_dtype, as_int, checked_shape, whole
 from rebuild.containers.records import Global, Record, class_name, describe, expect
 from rebuild.errors import UnsupportedError
 from rebuild.graph import ports
@@ -85,7 +85,7 @@ def read_leaf(saved: Any, what: str) -> Leaf:
             return Discrete(as_int(saved["n"], what), as_int(saved.get("start", 0), what))
         case "MultiDiscrete":
             nvec, start = (
-                as_array(value, what).astype(int) for value in (saved["nvec"], saved.get("start", 0))
+                whole(as_array(value, what), what) for value in (saved["nvec"], saved.get("start", 0))
             )
             limits.spend(elements=16 * nvec.size)  # Each becomes a Python object.
             starts = tuple(start.ravel().tolist()) if start.any() else ()
@@ -109,6 +109,6 @@ def space_kind(saved: Any) -> str:
 
 
 def _shape(saved: Any, what: str) -> tuple[int, ...]:
-    shape = checked_shape(as_array(saved, what).astype(int).ravel().tolist(), limits.VALUE_ELEMENTS)
+    shape = checked_shape(whole(as_array(saved, what), what).ravel().tolist(), limits.VALUE_ELEMENTS)
     limits.spend(elements=math.prod(shape))
     return shape

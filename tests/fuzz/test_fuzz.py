@@ -7,6 +7,9 @@ import msgspec
 import numpy as np
 import pytest
 
+from rebuild.containers.records import Global, Record
+from rebuild.errors import CheckpointError
+from rebuild.readers.spaces import read_leaf
 from tests.fuzz.targets import TARGETS, Choices
 
 SEEDS = {
@@ -22,3 +25,14 @@ def test_any_input_gives_a_result_or_one_of_our_errors(name):
     for seed in range(2000 if name in SEEDS else 200):
         data = random.Random(seed).randbytes(96)
         TARGETS[name](Choices(data).damage(SEEDS[name][seed % len(SEEDS[name])]) if name in SEEDS else data)
+
+
+@pytest.mark.parametrize("size", [2.5, float("nan"), float("inf"), 1e300])
+@pytest.mark.parametrize(
+    "kind, field", [("multi_binary.MultiBinary", "n"), ("multi_discrete.MultiDiscrete", "nvec")]
+)
+def test_a_size_that_is_no_integer(kind, field, size):
+    space = Record(Global(*f"gymnasium.spaces.{kind}".rsplit(".", 1)), ())
+    space.state = {field: [size]}
+    with pytest.raises(CheckpointError, match="other than integers"):
+        read_leaf(space, "the space")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rebuild import limits
-from rebuild.containers.arrays import as_int, checked_shape
+from rebuild.containers.arrays import as_int, checked_shape, whole
 from rebuild.containers.records import describe, expect, is_call
 from rebuild.errors import CheckpointError, UnsupportedError
 from rebuild.readers.rllib.saved import array_of, refuse
@@ -101,9 +101,9 @@ def _leaf_from_dict(saved: dict[str, Any], what: str) -> Leaf:
         case "discrete":
             return Discrete(as_int(saved["n"], what), as_int(saved.get("start", 0), what))
         case "multi-discrete":
-            nvec = array_of(saved["nvec"], what).astype(int)
+            nvec = whole(array_of(saved["nvec"], what), what)
             return MultiDiscrete(tuple(nvec.ravel().tolist()), nvec.shape)
         case "multi-binary":
-            sizes = array_of(saved["n"], what).astype(int).ravel().tolist()
+            sizes = whole(array_of(saved["n"], what), what).ravel().tolist()
             return MultiBinary(checked_shape(sizes, limits.VALUE_ELEMENTS))
     refuse(f"The type {describe(saved['space'])} of {what}")
