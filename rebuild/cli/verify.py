@@ -1,5 +1,7 @@
 """`rebuild verify`: its arguments, and its report in words."""
 
+import contextlib
+import io
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -7,10 +9,13 @@ import click
 
 from rebuild.cli.arguments import PATH, extract_options, open_policy
 from rebuild.cli.progress import progress
-from rebuild.errors import OptionError, printable
+from rebuild.errors import OptionError, UnsupportedError, printable
 
 if TYPE_CHECKING:
+    from rebuild.policy import Policy
     from rebuild.verify.report import Comparison, Report
+
+_FOR_THE_LIBRARY = ("vecnormalize", "no_vecnormalize", "group")
 
 
 @click.command()
@@ -37,7 +42,6 @@ def verify(
     """
     import msgspec
 
-    from rebuild.bundle import is_bundle
     from rebuild.readers.options import Options
     from rebuild.verify import run
 
@@ -46,10 +50,10 @@ def verify(
             f"--against loads {against} with its library, which runs the file's code.",
             "If you trust the file, add --trust-code.",
         )
-    loading = Options(**{name: options[name] for name in ("vecnormalize", "no_vecnormalize", "group")})
-    with progress(f"Reading {source}") as say:
-        # With --against, the options describe that checkpoint.
-        policy, _ = open_policy(source, {} if against is not None and is_bundle(source) else options)
+    loading = Options(**{name: options[name] for name in _FOR_THE_LIBRARY})
+    # Outermost, since the spinner puts back whichever stdout it found when it started.
+    with contextlib.redirect_stdout(io.StringIO()), progress(f"Reading {source}") as say:
+        policy = open_policy(source, options)[0] if against is None else _independent(source, options)
         report = run.verify(policy._bundle, exports, against, loading, env, say)
     if as_json:
         click.echo(msgspec.json.format(msgspec.json.encode(report)).decode())
@@ -61,6 +65,23 @@ def verify(
     if not passed and not report.problems:
         click.echo(f"error: {printable(report.conclusion)}", err=True)
     return 0 if passed else 1
+
+
+def _independent(source: Path, options: dict[str, Any]) -> "Policy":
+    """The policy to hold against the library. --trust-code is given for the checkpoint of --against alone."""
+    from rebuild.bundle import is_bundle
+    from rebuild.readers.report import TRUST_CODE
+
+    taken = ("trust_code", *(_FOR_THE_LIBRARY if is_bundle(source) else ()))
+    try:
+        return open_policy(source, {name: value for name, value in options.items() if name not in taken})[0]
+    except UnsupportedError as error:
+        if TRUST_CODE not in error.advice:
+            raise
+        advice = (
+            "--trust-code is for --against here. Run `rebuild extract --trust-code`, and verify its bundle."
+        )
+        raise UnsupportedError(error.problem, advice) from error
 
 
 def _print(report: "Report") -> None:

@@ -1,6 +1,6 @@
 """Decides whether two runs of a policy agree, allowing for float32 rounding and nothing more."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,9 @@ from rebuild.graph.ports import Array, Output
 
 TOLERANCE = 5e-5
 """For a continuous output, as a share of max(1, its largest expected element)."""
+
+UNBOUNDED = 1e30
+"""A bound beyond this is none: environments write float32's largest number for that."""
 
 _TIE = 1e-5
 _ROUNDING = float(np.finfo(np.float32).eps)
@@ -23,11 +26,11 @@ class Agreement:
     output: str
     rows: int
     largest_error: float
-    """Scaled like TOLERANCE, over the rows that are not near-ties."""
+    """Scaled like TOLERANCE, over the elements that are not near-ties."""
     wrong: int
     """Rows that differ."""
     near_ties: int
-    """Rows that differ, but in which rounding alone can decide a choice or move the result that far."""
+    """Rows that differ, but only in elements that rounding alone can decide, or move that far."""
 
     @property
     def holds(self) -> bool:
@@ -42,32 +45,82 @@ def compare(graph: Graph, feeds: Sequence[Array], port: Output, got: Array, expe
         return Agreement(port.name, rows, np.inf, rows, 0)
     scale = _scale(port, expected)
     errors = _distance(got, expected) / scale
-    differs = _per_row(errors) > TOLERANCE
-    excused = np.zeros(rows, bool)
-    if differs.any():
-        values = reference.evaluate(graph, feeds)
-        exact, flipped = values[port.value], _with_close_calls_flipped(graph, feeds, values)[port.value]
-
-        def is_either(result: Array) -> Array:
-            nearest = np.minimum(_distance(result, exact), _distance(result, flipped))
-            return (_per_row(nearest / scale) <= TOLERANCE) & (_per_row(_distance(exact, flipped)) > 0)
-
-        excused = is_either(got) & is_either(expected)
-        if port.dtype == "float32":
-            # Where rounding leads to NaN it sets no bound, and so is no excuse.
-            rounding = np.nan_to_num(_rounding_error(graph, feeds, port, exact), posinf=0)
-            excused |= _per_row(_distance(got, expected)) <= rounding
-        excused &= differs
+    differs = errors > TOLERANCE
+    excused = np.zeros_like(differs)
+    if (doubted := _in_row(differs)).any():
+        parts = (whole[doubted] for whole in (got, expected, scale))
+        excused[doubted] = differs[doubted] & _is_rounding(graph, [x[doubted] for x in feeds], port, *parts)
+    wrong = int(_in_row(differs & ~excused).sum())
     largest = float(errors[~excused].max(initial=0.0))
-    return Agreement(port.name, rows, largest, int((differs & ~excused).sum()), int(excused.sum()))
+    return Agreement(port.name, rows, largest, wrong, int(doubted.sum()) - wrong)
+
+
+def saturated(port: Output, actions: Array, seen: Array | None) -> Array:
+    """The rows of a continuous action that are at its bounds, where another network could be too.
+
+    For a bound that is not known, the extreme among the actions `seen` stands in.
+    """
+    if port.is_discrete or actions.shape[1:] != port.shape:
+        return np.zeros(len(actions), bool)
+    low, high = port.bounds()
+    low = np.where(np.abs(low) < UNBOUNDED, low, -np.inf if seen is None else np.fmin.reduce(seen))
+    high = np.where(np.abs(high) < UNBOUNDED, high, np.inf if seen is None else np.fmax.reduce(seen))
+    with np.errstate(invalid="ignore"):
+        margin = TOLERANCE * np.nan_to_num(np.maximum(np.abs(low), np.abs(high)), posinf=0)
+        return ~_in_row((actions > low + margin) & (actions < high - margin))
+
+
+def varying(port: Output, actions: Array) -> Array:
+    """The rows that do not have the median action, which is the usual one if there is any."""
+    usual = np.sort(actions, 0)[len(actions) // 2]
+    return _in_row(_distance(actions, usual) > TOLERANCE * _scale(port, actions))
+
+
+def telling(port: Output, actions: Array) -> Array:
+    """The rows in which agreement is evidence, since a wrong network would hardly give that action."""
+    return np.asarray(varying(port, actions) & ~saturated(port, actions, None))
+
+
+def rounding(units: float) -> Callable[[Array], Array]:
+    """For `reference.evaluate`: puts each result off by about this many units in the last place."""
+    rng = np.random.default_rng(0)
+
+    def disturb(value: Array) -> Array:
+        if value.dtype != np.float32:
+            return value
+        moved = value * (1 + units * _ROUNDING * rng.standard_normal(value.shape))
+        # Small whole numbers are counts, indices and truth values, which no rounding touches.
+        return np.where((value == np.floor(value)) & (np.abs(value) < 2**16), value, moved).astype(np.float32)
+
+    return disturb
+
+
+def _is_rounding(
+    graph: Graph, feeds: Sequence[Array], port: Output, got: Array, expected: Array, scale: Array
+) -> Array:
+    """For each element, whether rounding alone can explain the difference."""
+    values = reference.evaluate(graph, feeds)
+    exact, flipped = values[port.value], _with_close_calls_flipped(graph, feeds, values)[port.value]
+    explained: Array = _distance(exact, flipped) > 0
+    for result in (got, expected):
+        explained &= np.minimum(_distance(result, exact), _distance(result, flipped)) <= TOLERANCE * scale
+    if port.dtype == "float32":
+        # Where rounding leads to NaN it sets no bound, and so is no excuse.
+        explained |= _distance(got, expected) <= np.nan_to_num(
+            _rounding_error(graph, feeds, port, exact), posinf=0
+        )
+    return explained
 
 
 def _scale(port: Output, expected: Array) -> Array:
-    """For each element. One with narrow bounds must not hide behind the 1, or behind a wider neighbour."""
+    """For each element. It must not hide behind the 1, a wider neighbour, or a row of another magnitude."""
     if port.is_discrete:
-        return np.ones(port.shape)
-    largest = np.abs(expected[np.isfinite(expected)]).max(initial=1.0)
-    scale: Array = np.clip(10 * np.abs(port.bounds()).max(0), _ROUNDING, largest)
+        return np.ones(expected.shape)
+    sizes = np.abs(np.nan_to_num(expected.astype(np.float64), posinf=0, neginf=0))
+    own = sizes.max(tuple(range(1, sizes.ndim)), keepdims=True, initial=1.0)
+    scale: Array = np.clip(
+        10 * np.abs(port.bounds()).max(0), _ROUNDING, np.minimum(own.max(initial=1.0), 100 * own)
+    )
     return scale
 
 
@@ -77,9 +130,8 @@ def _distance(a: Array, b: Array) -> Array:
     return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0.0, distance)
 
 
-def _per_row(errors: Array) -> Array:
-    worst: Array = errors.reshape(len(errors), -1).max(1)
-    return worst
+def _in_row(flags: Array) -> Array:
+    return np.asarray(flags.any(tuple(range(1, flags.ndim))))
 
 
 def _with_close_calls_flipped(
@@ -111,19 +163,11 @@ def _are_close(a: Array, b: Array) -> Array:
 
 
 def _rounding_error(graph: Graph, feeds: Sequence[Array], port: Output, exact: Array) -> Array:
-    """How far each row moves when every node's result is off by a few units in the last place.
+    """How far each element moves when every node's result is off by a few units in the last place.
 
     Only an ill-conditioned policy, such as one that sums raw pixels, moves by more than TOLERANCE.
     """
-    rng = np.random.default_rng(0)
-
-    def disturb(value: Array) -> Array:
-        if value.dtype != np.float32:
-            return value
-        moved = value * (1 + 4 * _ROUNDING * rng.standard_normal(value.shape))
-        # Small whole numbers are counts, indices and truth values, which no rounding touches.
-        return np.where((value == np.floor(value)) & (np.abs(value) < 2**16), value, moved).astype(np.float32)
-
-    runs = (reference.evaluate(graph, feeds, disturb)[port.value] for _ in range(4))
-    worst: Array = np.max([_per_row(_distance(run, exact)) for run in runs], 0)
+    disturb = rounding(4)
+    runs = (reference.evaluate(graph, feeds, disturb)[port.value] for _ in range(8))
+    worst: Array = np.max([_distance(run, exact) for run in runs], 0)
     return worst

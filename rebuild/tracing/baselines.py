@@ -20,7 +20,7 @@ from rebuild.graph.values import Value
 from rebuild.readers import baselines, refusing_surprises, spaces, with_implied_suffix
 from rebuild.readers.baselines import actions, run_folder, vecnormalize
 from rebuild.readers.baselines.assembly import assemble
-from rebuild.readers.baselines.locating import locate
+from rebuild.readers.baselines.locating import Place, locate
 from rebuild.readers.baselines.network import Decision, Entry, Network
 from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.baselines.vecnormalize import Key, VecNormalize, by_key, is_image
@@ -28,6 +28,7 @@ from rebuild.readers.options import Options
 from rebuild.readers.report import Report
 from rebuild.tracing import comparison
 from rebuild.tracing.actors import Actor, SbxActor, TorchActor
+from rebuild.tracing.loading import load_vecnormalize
 from rebuild.tracing.refusals import running_their_code
 from rebuild.tracing.torch_modules import evaluating, is_patched
 
@@ -56,7 +57,9 @@ def extract_model(model: Any, options: Options) -> Bundle:
     saved, report = Saved(Zip(file, "The model")), Report()
     live = _live_normaliser(model, saved, options, report)
     if live is not None:
-        statistics = vecnormalize.parse(pickle.dumps(live), "the model's environment")
+        with running_their_code("Its `save` must work.", "Could not save the VecNormalize in memory"):
+            pickled = pickle.dumps(live)
+        statistics = vecnormalize.parse(pickled, "the model's environment")
         return _extract(model.policy, model.predict, saved, options, statistics, live.normalize_obs, report)
     path = options.vecnormalize
     read = None if path is None else vecnormalize.parse(read_file(Path(path)), str(path))
@@ -72,7 +75,10 @@ def extract_file(policy: Any, path: Path, options: Options) -> Bundle:
             saved, report = Saved(place.members, place.prefix), Report()
             options.allow_only(f"a checkpoint of {saved.library}", *baselines.OPTIONS)
             statistics = run_folder.survey(place, saved, options, report)
-        return _extract(policy, policy.predict, saved, options, statistics, _normalising(statistics), report)
+        normalise = (
+            _normalising(None) if statistics is None else _library_normalising(place, statistics, options)
+        )
+        return _extract(policy, policy.predict, saved, options, statistics, normalise, report)
 
 
 def _live_normaliser(model: Any, saved: Saved, options: Options, report: Report) -> Any:
@@ -117,7 +123,20 @@ def _wrappers(env: Any) -> Iterator[Any]:
         env = vars(env).get("venv")
 
 
+def _library_normalising(place: Place, statistics: VecNormalize, options: Options) -> Normalise:
+    """The library's own code, on the file that the reader chose."""
+    file = Path(statistics.label)
+    if options.vecnormalize is None:
+        pickled = place.around.read(file.relative_to(place.shown("")).as_posix())
+    else:
+        pickled = read_file(Path(options.vecnormalize))
+    normalise: Normalise = load_vecnormalize(pickled, file).normalize_obs
+    return normalise
+
+
 def _normalising(statistics: VecNormalize | None) -> Normalise:
+    """For a file that is not trusted, and so is not for the library to unpickle."""
+
     def normalise(obs: Any, key: Key = None) -> Any:
         if isinstance(obs, dict):
             return {key: normalise(entry, key) for key, entry in obs.items()}
@@ -149,13 +168,26 @@ def _extract(
         with running_their_code(_ADVICE):
             return assembled(_traced_network(actor, saved, options))
 
-    def check(graph: Graph) -> None:
+    def check(graph: Graph) -> bool:
         oracle = functools.partial(_live_outputs, graph, saved, actor, predict, normalise)
-        comparison.check(graph, oracle, _ROWS)
+        tells = comparison.check(graph, oracle, _ROWS)
+        if not (tells or (_is_stock(predict) and _is_stock(policy.predict))):
+            raise UnsupportedError(
+                "The policy has a `predict` of its own, which no trace sees. Its action was the same, or at "
+                "its bounds, on nearly every input, so a comparison cannot show what that code does.",
+                _ADVICE,
+            )
+        return tells
 
     with evaluating(policy):
         actor = SbxActor(policy) if saved.is_sbx else TorchActor(policy)
         return comparison.read_or_trace(read, trace, check)
+
+
+def _is_stock(method: Callable[..., Any]) -> bool:
+    # By its globals, since a wrapper may have copied its `__module__`.
+    module = getattr(method, "__globals__", {}).get("__name__", "")
+    return module.partition(".")[0] in ("stable_baselines3", "sb3_contrib", "sbx")
 
 
 def _traced_network(actor: Actor, saved: Saved, options: Options) -> Network:

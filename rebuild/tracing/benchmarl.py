@@ -38,4 +38,4 @@ def extract(experiment: Any, options: Options) -> Bundle:
         return policy.bundle(specs, options)
 
     algorithm = type(experiment.algorithm_config).__name__.removesuffix("Config").upper()
-    return live.extract(read, Provenance("benchmarl", algorithm), lambda: None)
+    return live.extract(read, Provenance("BenchMARL", algorithm), lambda: None)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from rebuild.errors import CheckpointError, InputError, UnsupportedError
 from rebuild.graph import agreement, reference
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Input, Output
-from rebuild.graph.samples import sample_inputs
+from rebuild.graph.samples import ENOUGH, sample_inputs, with_telling_rows
 from rebuild.readers import refusing_surprises
 from rebuild.tracing.refusals import running_their_code
 
@@ -25,36 +26,53 @@ _CAUSES = (
     "Look for a step that a trace cannot see or float32 cannot follow: randomness, a change from "
     "call to call, an overridden predict, or float64."
 )
+_PROVES_LITTLE = (
+    "The action was the same, or at its bounds, on nearly every input that was tried, so the comparison "
+    "with the live policy shows little. Compare the two on real observations."
+)
 
 
-def check(graph: Graph, oracle: Oracle, rows: int, examples: Sequence[Array] = ()) -> None:
-    """Refuse the policy unless they agree. `examples` are the user's batches of one, for the first inputs."""
-    _compare(graph, oracle, _inputs(graph, rows, examples))
+def check(graph: Graph, oracle: Oracle, rows: int, examples: Sequence[Array] = ()) -> bool:
+    """Refuse the policy unless they agree, and tell whether a wrong graph would have been likely to fail.
+
+    `examples` are the user's batches of one, for the first inputs.
+    """
+    return _tells(graph, _compare(graph, oracle, _inputs(graph, rows, examples))[0])
 
 
-def check_episode(graph: Graph, oracle: Oracle, rows: int) -> None:
+def check_episode(graph: Graph, oracle: Oracle, rows: int) -> bool:
     """The same over the first steps of an episode, for an oracle that keeps its own state."""
-    feeds = _inputs(graph, rows, ())
     if graph.state is None:
-        _compare(graph, oracle, feeds)
-        return
+        return check(graph, oracle, rows)
+    feeds, actions = _inputs(graph, rows, ()), []
     state = np.zeros_like(feeds.pop())
     for step in range(_STEPS):
-        state = _compare(graph, oracle, [*(np.roll(feed, step, 0) for feed in feeds), state])[-1]
+        action, *_, state = _compare(graph, oracle, [*(np.roll(feed, step, 0) for feed in feeds), state])
+        actions.append(action)
+    return _tells(graph, np.concatenate(actions))
 
 
 def read_or_trace(
-    read: Callable[[], Bundle], trace: Callable[[], Bundle], check: Callable[[Graph], None]
+    read: Callable[[], Bundle], trace: Callable[[], Bundle], check: Callable[[Graph], bool]
 ) -> Bundle:
-    """What a file reader makes of the policy if that acts like the live one, and otherwise its trace."""
+    """What a file reader makes of the policy if that is shown to act like the live one, and else its trace.
+
+    A reader goes by the names of classes, so only the comparison ties its graph to the code that runs.
+    """
     with contextlib.suppress(UnsupportedError, CheckpointError):
         with refusing_surprises(Path()):
             bundle = read()
-        check(bundle.graph)
-        return bundle
-    bundle = trace()
-    check(bundle.graph)
-    return bundle
+        if check(bundle.graph):
+            return bundle
+    return checked(trace(), check)
+
+
+def checked(traced: Bundle, check: Callable[[Graph], bool]) -> Bundle:
+    return traced if check(traced.graph) else replace(traced, notes=(*traced.notes, _PROVES_LITTLE))
+
+
+def _tells(graph: Graph, actions: Array) -> bool:
+    return bool(agreement.telling(graph.action, actions).sum() >= ENOUGH)
 
 
 def _compare(graph: Graph, oracle: Oracle, feeds: list[Array]) -> list[Array]:
@@ -94,7 +112,7 @@ def _inputs(graph: Graph, rows: int, examples: Sequence[Array]) -> list[Array]:
     for port, feed, example in zip(graph.inputs, feeds, examples, strict=False):
         # With no space to go by, only the example shows where real observations lie.
         feed[::2] = _around(port, example.reshape(port.shape), len(feed[::2]), rng)
-    return _answerable(graph, feeds)
+    return with_telling_rows(graph, _answerable(graph, feeds), rng)
 
 
 def _around(port: Input, example: Array, rows: int, rng: np.random.Generator) -> Array:

@@ -101,11 +101,11 @@ def from_environment(env: Any, reads: Sequence[Key]) -> Setting:
         raise OptionError(f"`env` is a {type(env).__name__}.", "Give the policy's TorchRL environment.")
     # First, since some transforms settle their keys only when they are asked for a spec.
     final = env.full_observation_spec_unbatched
-    base, chain = _unwrapped(env)
+    base, chain = unwrapped(env)
     used = _passed_through(chain, reads, as_keys(env.reward_keys))
     written = {key for transform in used for key in as_keys(transform.out_keys)}
     is_opaque = any(not transform.out_keys or _ignores_keys(transform) for transform in used)
-    skipped = [transform for transform in chain if transform not in used and not _is_input(transform)]
+    skipped = [transform for transform in chain if transform not in used and not is_input(transform)]
     setting = Setting(
         transforms=used,
         transformed=[key for key in reads if key in written or is_opaque],
@@ -158,7 +158,8 @@ def _is_custom(transform: Any) -> bool:
     return not type(transform).__module__.startswith("torchrl.")
 
 
-def _is_input(transform: Any) -> bool:
+def is_input(transform: Any) -> bool:
+    """Whether it only adds entries that are not computed from the observation."""
     return _is(transform, *_ONLY_FROM_THE_LAST_STEP) and not _is_custom(transform)
 
 
@@ -168,10 +169,11 @@ def _ignores_keys(transform: Any) -> bool:
     return not all(method.__module__.startswith(("torchrl.", "tensordict.")) for method in methods)
 
 
-def _unwrapped(env: Any) -> tuple[Any, list[Any]]:
+def unwrapped(env: Any) -> tuple[Any, list[Any]]:
+    """The bare environment, and its transforms in their order."""
     if not isinstance(env, envs.TransformedEnv):
         return env, []
-    base, chain = _unwrapped(env.base_env)
+    base, chain = unwrapped(env.base_env)
     return base, [*chain, *_flattened(env.transform)]
 
 
@@ -186,12 +188,17 @@ def _passed_through(chain: Sequence[Any], reads: Sequence[Key], rewards: Sequenc
         acts_on_all = not keys and _is(transform, "DTypeCastTransform", "VecNorm")
         if _ignores_keys(transform):
             needed |= {key for other in chain for key in as_keys(other.out_keys)} - set(rewards)
-        elif _is_input(transform) or not (writes_needed or acts_on_all):
+        elif is_input(transform) or not (writes_needed or acts_on_all):
             continue
         _check_frozen(transform)
         used.append(transform)
         needed |= set(as_keys(transform.in_keys))
     return used[::-1]
+
+
+def remembers(transform: Any) -> bool:
+    """Whether its result depends on earlier observations."""
+    return _is(transform, *_WITH_MEMORY) or (_is(transform, "VecNorm", "VecNormV2") and not transform.frozen)
 
 
 def _check_frozen(transform: Any) -> None:
@@ -201,7 +208,7 @@ def _check_frozen(transform: Any) -> None:
             f"The environment's {name} remembers earlier observations, which cannot be built in.",
             "Pass example= in place of env=, and the export takes the observation as the policy gets it.",
         )
-    if _is(transform, "VecNorm", "VecNormV2") and not transform.frozen:
+    if remembers(transform):
         raise UnsupportedError(
             f"The environment's {name} still updates its statistics at every step.",
             f"Call its `freeze()` first. {_AFTER_THEM}",

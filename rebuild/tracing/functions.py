@@ -58,8 +58,8 @@ def extract(function: Any, example: Any, state: Any, options: Options) -> Bundle
         graph = builder.finish(action.select(0) if action.shape[:1] == (1,) else action)
         bundle = report.bundle(graph, Provenance(framework.name, "traced code", framework.versions))
         oracle = functools.partial(_live_outputs, framework.runner(flat), entries, examples)
-        comparison.check(graph, oracle, _ROWS, [entry.example for entry in _as_ports(entries)])
-    return bundle
+        given = [entry.example for entry in _as_ports(entries)]
+        return comparison.checked(bundle, lambda graph: comparison.check(graph, oracle, _ROWS, given))
 
 
 def _live_outputs(

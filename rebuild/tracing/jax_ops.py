@@ -118,7 +118,7 @@ def _gather(equation: Any, x: Any, indices: Any) -> Value:
         if settings["fill_value"] is not None and np.isfinite(settings["fill_value"]):
             raise NoRule("with a fill value")
         # JAX fills in NaN. A position that is out of range is the graph's way to have no result.
-        offset = choose(outside, -float(x.size), offset)
+        offset = choose(outside, float(x.size), offset)
     corner = _places(equation, x.shape, np.zeros(indices.shape, equation.invars[1].aval.dtype))
     shape = [1 if axis in layout.offset_dims else size for axis, size in enumerate(corner.shape)]
     return gather(x.flatten(), (offset.reshape(*shape) + corner).cast("int64"))

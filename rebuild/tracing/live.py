@@ -9,7 +9,7 @@ from typing import Any
 from rebuild.bundle import Bundle
 from rebuild.errors import OptionError
 from rebuild.readers.options import Options
-from rebuild.tracing.loading import load_checkpoint
+from rebuild.tracing.loading import load_checkpoint, require_torchrl
 
 
 def extract_live(source: Any, options: Options, example: Any, state: Any, env: Any) -> Bundle:
@@ -27,6 +27,7 @@ def extract_live(source: Any, options: Options, example: Any, state: Any, env: A
         refuse_keywords("a BenchMARL experiment", **keywords)
         return benchmarl.extract(source, options)
     if _is_torchrl(source, example, env):
+        require_torchrl()
         from rebuild.tracing import torchrl
 
         refuse_keywords("a TorchRL policy", state=state)
@@ -71,6 +72,7 @@ def _route(library: str, path: Path) -> Callable[[Any, Options], Bundle]:
 
         return benchmarl.extract
     if library == "torchrl":
+        require_torchrl()
         from rebuild.tracing import torchrl
 
         return torchrl.extract

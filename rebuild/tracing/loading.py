@@ -17,11 +17,12 @@ from typing import Any, Literal
 
 from rebuild.containers.source import Source
 from rebuild.containers.torch_files import STREAM_MAGIC
-from rebuild.errors import CheckpointError, RebuildError, UnsupportedError
+from rebuild.errors import CheckpointError, OptionError, RebuildError, UnsupportedError
 from rebuild.readers import refusing_surprises, with_implied_suffix
 from rebuild.readers.baselines.locating import locate
 from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.benchmarl import files
+from rebuild.tracing.refusals import cause
 
 _PACKAGES = {
     "benchmarl": "benchmarl", "flax": "sbx-rl", "gym": "gym shimmy", "gymnasium": "gymnasium",
@@ -30,6 +31,10 @@ _PACKAGES = {
     "torch_geometric": "torch-geometric", "torchrl": "torchrl", "vmas": "vmas",
 }  # fmt: skip
 _SAME_VERSIONS = "Use the Python and library versions that saved it. A stock policy needs no --trust-code."
+
+
+class LoadingError(CheckpointError):
+    """The library could not load the file, or loaded only a part of it."""
 
 
 @dataclass(frozen=True)
@@ -58,17 +63,30 @@ def load_checkpoint(path: Path) -> Iterator[Loaded]:
             with _library_loading("PyTorch", path):
                 loaded = Loaded("torchrl", _load_module(path))
         else:
-            raise CheckpointError(
-                f"{path} is no file of Stable-Baselines3, SBX, TorchRL or BenchMARL, as --trust-code needs.",
-                "Without that option, rebuild reads the file or says what it is.",
+            raise OptionError(
+                f"--trust-code does not apply to {path}: it loads only checkpoints of Stable-Baselines3, "
+                "SBX, TorchRL and BenchMARL.",
+                "Leave it out, and rebuild reads the file or says what it is. A custom RLlib model needs "
+                "--architecture FILE.",
             )
         yield loaded
 
 
-def load_vecnormalize(path: Path) -> Any:
+def require_torchrl() -> None:
+    """A plain torch module loads without it, but is run as TorchRL would run it."""
+    try:
+        import_module("torchrl")
+    except ModuleNotFoundError as error:
+        raise UnsupportedError(
+            f"This policy is run by TorchRL, and {error.name} is not installed.",
+            "Run `pip install torchrl`. In Python, rebuild.extract(function, example=obs) needs only torch.",
+        ) from error
+
+
+def load_vecnormalize(pickled: bytes, path: Path) -> Any:
     """A VecNormalize with no environment, frozen, whose `normalize_obs` works."""
     with importing_from_here(), _library_loading("Stable-Baselines3", path):
-        normaliser = pickle.loads(path.read_bytes())
+        normaliser = pickle.loads(pickled)
         if not isinstance(normaliser, import_module("stable_baselines3.common.vec_env").VecNormalize):
             raise CheckpointError(f"{path} is not a VecNormalize file.", "Give the file that it saved.")
         normaliser.training = False
@@ -109,12 +127,11 @@ def _library_loading(library: str, path: Path) -> Iterator[None]:
             raise UnsupportedError(problem, f"Run `pip install {_PACKAGES[name]}`.") from error
         if name and name.partition(".")[0] not in sys.modules:
             advice = "Install it or, if it is your own, run rebuild in the folder that holds it."
-            raise CheckpointError(f"{failed}: it needs the module {name}.", advice) from error
+            raise LoadingError(f"{failed}: it needs the module {name}.", advice) from error
         advice = _SAME_VERSIONS
         if "'__main__'" in str(error):
             advice = "The class was defined in the training script: call rebuild.extract(policy) there."
-        detail = " ".join(f"{type(error).__name__}: {error}".split())
-        raise CheckpointError(f"{failed} ({detail}).", advice) from error
+        raise LoadingError(f"{failed} ({cause(error)}).", advice) from error
 
 
 def _load_sbx(saved: Saved) -> Loaded:

@@ -83,17 +83,30 @@ def refusing_global_randomness() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def running_their_code(advice: str, failed: str = "The policy failed when it was called") -> Iterator[None]:
-    """Whatever the policy raises becomes our error, with the original as its cause."""
+def blaming(kind: type[RebuildError], problem: str, advice: str = "") -> Iterator[None]:
+    """Other people's code may raise anything. Say whose failure it is, with the original as its cause."""
     try:
         yield
-    except GraphError as error:
-        raise UnsupportedError(f"The policy does not fit into a graph: {error.problem}.") from error
     except RebuildError:
         raise
     except Exception as error:
-        detail = " ".join(f"{type(error).__name__}: {error}".split())
-        raise UnsupportedError(f"{failed} ({detail}).", advice) from error
+        raise kind(f"{problem} ({cause(error)}).", advice) from error
+
+
+@contextlib.contextmanager
+def running_their_code(advice: str, failed: str = "The policy failed when it was called") -> Iterator[None]:
+    try:
+        with blaming(UnsupportedError, failed, advice):
+            yield
+    except GraphError as error:
+        raise UnsupportedError(f"The policy does not fit into a graph: {error.problem}.") from error
+
+
+def cause(error: Exception) -> str:
+    text = str(error).strip()
+    # TorchScript puts its own traceback in front of the cause.
+    detail = text.splitlines()[-1] if "Traceback" in text else " ".join(text.split())
+    return f"{type(error).__name__}: {detail[:600]}"
 
 
 def _at(line: str) -> str:

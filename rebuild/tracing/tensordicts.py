@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
 from torchrl import data as specs
 from torchrl.envs.utils import ExplorationType, set_exploration_type
@@ -22,7 +21,7 @@ from rebuild.readers.options import Options
 from rebuild.readers.torchrl.distributions import ONE_HOT
 from rebuild.readers.torchrl.flow import Flow, Need
 from rebuild.readers.torchrl.modules import Key, shown
-from rebuild.tracing import comparison
+from rebuild.tracing import comparison, one_hot
 from rebuild.tracing.environments import IS_INIT, Setting, as_keys, space_of
 from rebuild.tracing.refusals import running_their_code
 from rebuild.tracing.tidying import sources_of, tidy
@@ -35,7 +34,7 @@ _ROWS = 64
 _ADVICE = "Check that env=, example= or --obs-shape gives it all the entries that it reads, in their shapes."
 MASKS = ("action_mask", "mask")
 _FURTHER = {
-    "scores": ("logits", "action_value"),
+    "scores": one_hot.SCORES,
     "mean": ("loc",),
     "log_std": ("scale",),
     "value": ("state_value",),
@@ -152,10 +151,9 @@ class LivePolicy:
             key: torch.zeros_like(first.get(("next", *key))) for key in self._carried(first.keys(True, True))
         }
         names = list(self._options.further_outputs(self._available(first), "This policy"))
-        sizes = self._one_hot_sizes(first)
-        stand_ins, results = self._traced(
-            lambda tensors: self._outputs(tensors, names, sizes, list(state)), state
-        )
+        stand_ins, results = self._traced(lambda tensors: self._outputs(tensors, names, list(state)), state)
+        if sizes := self._one_hot_sizes(first, results[0]):
+            results[0] = one_hot.traced_indices(results[0], sizes)
         used = [key for key, stand_in in stand_ins.items() if stand_in in sources_of(results)]
         mask = self._mask([key for key in used if key not in state])
         observed = [key for key in used if key != mask and key not in state]
@@ -180,12 +178,10 @@ class LivePolicy:
         graph = flow.builder.finish(action, self._space(action, sizes), dict(zip(names, rest, strict=False)))
         return flow.report.bundle(graph, provenance)
 
-    def _outputs(
-        self, tensors: Tensors, names: Sequence[str], sizes: Sequence[int], carried: Sequence[Key]
-    ) -> list[torch.Tensor]:
+    def _outputs(self, tensors: Tensors, names: Sequence[str], carried: Sequence[Key]) -> list[torch.Tensor]:
         data = self._call(tensors)
         state = [data.get(("next", *key)) for key in carried]
-        return [_indices(data.get(self._action), sizes), *self._further(tensors, data, names), *state]
+        return [data.get(self._action), *self._further(tensors, data, names), *state]
 
     def _further(self, tensors: Tensors, data: Any, names: Sequence[str], starts: bool = False) -> list[Any]:
         results = {name: data.get(key) for name, key in self._available(data).items()}
@@ -216,13 +212,26 @@ class LivePolicy:
                 return composite[self._action]
         return None
 
-    def _one_hot_sizes(self, data: Any) -> list[int]:
+    def _scores(self, data: Any) -> Any:
+        key = self._available(data).get("scores")
+        return key and data.get(key)
+
+    def _one_hot_sizes(self, data: Any, traced: Value) -> list[int]:
         """The lengths of the one-hot vectors that make up the action. Empty for any other action."""
-        spec, action, scores = self._spec(), data.get(self._action), self._available(data).get("scores")
+        spec, action, scores = self._spec(), data.get(self._action), self._scores(data)
         if isinstance(spec, specs.MultiOneHot):
             return [int(size) for size in spec.nvec]
-        looks_so = scores and not action.is_floating_point() and action.shape == data.get(scores).shape
-        return [action.shape[-1]] if isinstance(spec, specs.OneHot) or (spec is None and looks_so) else []
+        sizes = list(action.shape[-1:])
+        if spec is not None:
+            return sizes if isinstance(spec, specs.OneHot) else []
+        # A single 1 may be chance, so the trace must show a choice too. The comparison then tests every row.
+        fits = (
+            scores is not None
+            and scores.shape == action.shape
+            and traced.rank
+            and one_hot.picks_the_best(traced)
+        )
+        return sizes if fits and (one_hot.indices(action, sizes, scores) >= 0).all() else []
 
     def _space(self, action: Value, sizes: Sequence[int]) -> ports.Space | None:
         if sizes:
@@ -231,7 +240,7 @@ class LivePolicy:
         spec = self._spec()
         return space_of(spec) if spec is not None and tuple(spec.shape) == action.shape else None
 
-    def _check(self, graph: Graph) -> None:
+    def _check(self, graph: Graph) -> bool:
         """Each side keeps its own state through a short episode, so that its layout does not matter."""
         flow, device = self._flow, self._tracer.device
         by_name = {flow._names[key] or "obs": key for key in flow.inputs}
@@ -254,16 +263,15 @@ class LivePolicy:
             state = {key: data.get(("next", *key)) for key in self._carried(data.keys(True, True))}
             if state and not graph.state:
                 raise UnsupportedError(f"The policy carries {shown(next(iter(state)))} from step to step.")
-            action = data.get(self._action)
             results = [
-                _indices(action, _sizes(graph.action, action)),
+                one_hot.as_exported(graph.action, data.get(self._action), self._scores(data)),
                 *self._further(tensors, data, names, starts),
             ]
             return {
                 name: result.cpu().numpy() for name, result in zip([ACTION, *names], results, strict=True)
             }
 
-        comparison.check_episode(graph, oracle, _ROWS)
+        return comparison.check_episode(graph, oracle, _ROWS)
 
 
 @contextlib.contextmanager
@@ -277,21 +285,3 @@ def _always_projecting(module: Any) -> Iterator[None]:
             # This one projects by sampling, so a deterministic policy's output is inside already.
             patches.enter_context(mock.patch.object(specs.OneHot, "is_in", lambda spec, value: True))
         yield
-
-
-def _indices(action: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
-    if not sizes:
-        return action
-    parts = [part.float().argmax(-1) for part in action.split(list(sizes), -1)]
-    return torch.stack(parts, -1) if len(parts) > 1 else parts[0]
-
-
-def _sizes(port: ports.Output, action: torch.Tensor) -> Sequence[int]:
-    """The one-hot vectors in the live action, for which the graph gives indices."""
-    if port.dtype != "int64" or action[0].numel() == np.prod(port.shape):
-        return ()
-    return (
-        port.space.nvec[: port.shape[-1]]
-        if isinstance(port.space, ports.MultiDiscrete)
-        else action.shape[-1:]
-    )

@@ -82,14 +82,16 @@ def _index(node: fx.Node, x: Any, indices: Sequence[Any]) -> Value:
     if not any(isinstance(index, Value) for index in indices):
         return _move(node, x, indices)
     axes = [axis for axis, index in enumerate(indices) if index is not None]
-    x, place = as_operand(x), as_value(0.0)
+    x, place, outside = as_operand(x), as_value(0.0), as_value(0.0)
     if axes != list(range(axes[0], axes[-1] + 1)):
         raise NoRule("with computed indices on axes that are not neighbours")
     for axis in axes:
-        index = as_operand(indices[axis])
-        place = place * float(x.shape[axis]) + choose(less(index, 0.0), index + float(x.shape[axis]), index)
+        index, size = as_operand(indices[axis]), float(x.shape[axis])
+        place = place * size + choose(less(index, 0.0), index + size, index)
+        outside = outside + less(index, -size) + less(size - 1, index)
     merged = x.reshape(*x.shape[: axes[0]], -1, *x.shape[axes[-1] + 1 :])
-    return gather(merged, place.cast("int64"), axes[0])
+    # torch raises there. The place must be out of range too, and not in the next row or counted from the end.
+    return gather(merged, choose(outside, float(merged.shape[axes[0]]), place).cast("int64"), axes[0])
 
 
 def _gather(node: fx.Node, x: Any, dim: int, index: Any, sparse_grad: bool = False) -> Value:

@@ -4,23 +4,37 @@ import contextlib
 import functools
 import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 
 def modules_in(code: Any) -> list[torch.nn.Module]:
-    """The modules that a module, method or function plainly refers to."""
-    if isinstance(code, functools.partial):
-        held = [*modules_in(code.func), *code.args, *code.keywords.values()]
-    elif inspect.isfunction(code):
-        variables = inspect.getclosurevars(code)
-        held = [*variables.nonlocals.values(), *variables.globals.values()]
-    else:
-        held = [getattr(code, "__self__", code)]
-    return [item for item in held if isinstance(item, torch.nn.Module)]
+    """The modules that a module, method or function refers to: itself, or by way of other functions."""
+    pending, seen = [code], {}
+    for item in pending:
+        if id(item) in seen:
+            continue
+        seen[id(item)] = item
+        if isinstance(item, functools.partial):
+            pending += [item.func, *item.args, *item.keywords.values()]
+        elif inspect.ismethod(item):
+            pending.append(item.__self__)
+        elif inspect.isfunction(item):
+            pending += _referred_to(item)
+    return [item for item in seen.values() if isinstance(item, torch.nn.Module)]
+
+
+def _referred_to(function: Any) -> Iterator[Any]:
+    yield from (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+    for cell in function.__closure__ or ():
+        # A variable that has no value yet.
+        with contextlib.suppress(ValueError):
+            yield cell.cell_contents
+    yield from map(function.__globals__.get, function.__code__.co_names)
 
 
 def device_of(code: Any) -> torch.device | None:
@@ -30,8 +44,8 @@ def device_of(code: Any) -> torch.device | None:
 
 @contextlib.contextmanager
 def evaluating(*codes: Any) -> Iterator[None]:
-    """The modules of `codes`, and any other that gets called, are in evaluation mode inside the block.
-    Afterwards they have their modes back, and the former their attributes and buffers too."""
+    """The modules of `codes`, and any other that is called or asked for its mode, are in evaluation mode
+    inside the block. Then they get their modes back, and the former their attributes and buffers too."""
     roots = [root for code in codes for root in modules_in(code)]
     tables: list[tuple[Any, dict[str, Any]]] = [
         (table, dict(table))
@@ -46,14 +60,17 @@ def evaluating(*codes: Any) -> Iterator[None]:
 
     def enter(root: torch.nn.Module, inputs: Any = None) -> None:
         if root not in modes:
-            modes.update({module: module.training for module in root.modules() if module not in modes})
+            # Entered before their modes are read, since reading one leads here.
+            fresh = dict.fromkeys((module for module in root.modules() if module not in modes), False)
+            modes.update(fresh)
+            modes.update({module: module.training for module in fresh})
             # A module from `torch.export` has no modes.
             with contextlib.suppress(NotImplementedError):
                 root.eval()
 
     hook = register_module_forward_pre_hook(enter)
     try:
-        with torch.no_grad(), torch.random.fork_rng([]), _plain_kernels():
+        with torch.no_grad(), torch.random.fork_rng([]), _plain_kernels(), _on_reading_mode(enter):
             for root in roots:
                 enter(root)
             yield
@@ -72,6 +89,20 @@ def evaluating(*codes: Any) -> Iterator[None]:
         for buffer, version in versions.items():
             if buffer._version != version:
                 buffer.detach().copy_(buffers[buffer])
+
+
+def _on_reading_mode(notify: Callable[[torch.nn.Module], None]) -> contextlib.AbstractContextManager[Any]:
+    """No hook sees a module whose `forward`, or any other method, is called by name."""
+
+    def read(module: torch.nn.Module) -> Any:
+        if "training" not in vars(module):
+            # A scripted module's `__getattr__` has it.
+            raise AttributeError("training")
+        notify(module)
+        return vars(module)["training"]
+
+    mode = property(read, lambda module, value: vars(module).update(training=value))
+    return mock.patch.object(torch.nn.Module, "training", mode, create=True)
 
 
 @contextlib.contextmanager

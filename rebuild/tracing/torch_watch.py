@@ -1,10 +1,7 @@
 """Watches torch code run, and stops it where a trace would silently differ from it."""
 
-import ast
 import contextlib
-import functools
 import inspect
-import linecache
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NoReturn
@@ -16,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from rebuild.errors import UnsupportedError
-from rebuild.tracing import refusals
+from rebuild.tracing import refusals, torch_checks
 
 SHAPE_ONLY = {
     "empty_like", "full_like", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros",
@@ -26,7 +23,7 @@ SHAPE_ONLY = {
 
 _EXITS = {"numpy", "tolist", "__array__", "__dlpack__", "apply_", "map_", "map2_", "__reduce_ex__"}
 _SCALAR_READS = {"_local_scalar_dense": "bool, float or item of a tensor"}
-_CHECKS_OF_ARGUMENTS = inspect.getfile(torch.distributions.Distribution)
+_TRACER = "rebuild.tracing.torch_trace"
 
 
 def is_random(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -67,7 +64,7 @@ class Watch:
         elif name in ("tensor", "as_tensor", "asarray") and args and isinstance(args[0], list | tuple):
             self._check_read(refusals.detour, f"torch.{name} of a list of tensors", args)
         classes = (*args[1:2], kwargs.get("num_classes", -1))[0] if name == "one_hot" else -1
-        self._checking_range = classes != -1
+        self._checking_range = classes != -1 and torch_checks.lets_errors_out(_frames())
         try:
             return function(*args, **kwargs)
         finally:
@@ -157,8 +154,9 @@ def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
 
 
 def _frames() -> Iterator[FrameType]:
+    """Those of the watched call, from the inside out."""
     frame = inspect.currentframe()
-    while frame is not None:
+    while frame is not None and frame.f_globals.get("__name__") != _TRACER:
         if frame.f_code.co_filename != __file__:
             yield frame
         frame = frame.f_back
@@ -170,27 +168,4 @@ def _line() -> str:
 
 def _only_checks() -> bool:
     """Whether the value that is being read can do nothing but raise an error."""
-    for frame in _frames():
-        file = frame.f_code.co_filename
-        if file == _CHECKS_OF_ARGUMENTS:
-            return True
-        if not frame.f_globals.get("__name__", "").startswith("torch."):
-            return frame.f_lineno in _lines_of_checks("".join(linecache.getlines(file)))
-    return False
-
-
-@functools.lru_cache(maxsize=32)
-def _lines_of_checks(source: str) -> set[int]:
-    """The lines of the conditions in `assert ...` and in `if ...: raise`, unless a `try` is around them."""
-    checks: set[int] = set()
-    caught: set[int] = set()
-    # A notebook's cell may not be plain Python.
-    with contextlib.suppress(SyntaxError):
-        for node in ast.walk(ast.parse(source)):
-            if isinstance(node, ast.Assert) or (
-                isinstance(node, ast.If) and isinstance(node.body[0], ast.Raise) and not node.orelse
-            ):
-                checks.update(range(node.lineno, (node.test.end_lineno or node.lineno) + 1))
-            elif isinstance(node, ast.Try) and node.handlers:
-                caught.update(range(node.lineno, node.handlers[0].lineno))
-    return checks - caught
+    return torch_checks.only_raises(list(_frames()))

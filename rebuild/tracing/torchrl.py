@@ -40,7 +40,7 @@ def extract(policy: Any, options: Options, env: Any = None, example: Any = None)
         if not setting.entries:
             _fill_in(setting, module, observed, options)
 
-    return live.extract(read, Provenance("torchrl", type(policy).__name__), guess)
+    return live.extract(read, Provenance("TorchRL", type(policy).__name__), guess)
 
 
 def inert(live: Any) -> Any:

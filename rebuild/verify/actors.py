@@ -1,14 +1,13 @@
 """The one way in which every form of a policy is driven: reset it, then step it."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
 
-from rebuild.errors import RebuildError
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import NEXT_STATE, Array
+from rebuild.tracing.refusals import blaming as blaming
 from rebuild.writers.checking import Runner
 
 Step = list[Array]
@@ -67,17 +66,3 @@ def play(actor: Actor, episodes: Sequence[Episode]) -> Outputs:
 
 def joined(steps: Sequence[Outputs]) -> Outputs:
     return {name: np.concatenate([outputs[name] for outputs in steps]) for name in steps[0]}
-
-
-@contextlib.contextmanager
-def blaming(kind: type[RebuildError], problem: str, advice: str = "") -> Iterator[None]:
-    """Other people's code may raise anything. Say whose failure it is."""
-    try:
-        yield
-    except RebuildError:
-        raise
-    except Exception as error:
-        # TorchScript puts its own traceback in front of the cause.
-        lines = str(error).strip().splitlines() or [""]
-        detail = lines[-1] if "Traceback" in str(error) else " ".join(" ".join(lines).split())
-        raise kind(f"{problem} ({type(error).__name__}: {detail[:300]}).", advice) from error

@@ -8,10 +8,11 @@ import numpy as np
 
 from rebuild.errors import ExportError, RebuildError
 from rebuild.graph import reference
-from rebuild.graph.agreement import TOLERANCE, Agreement, compare
+from rebuild.graph.agreement import Agreement, compare, saturated, varying
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, Array, Output
-from rebuild.verify.actors import Actor, Episode, Outputs, Stateless, blaming, joined, play
+from rebuild.tracing.refusals import blaming
+from rebuild.verify.actors import Actor, Episode, Outputs, Stateless, joined, play
 from rebuild.verify.drift import drifted_rows
 from rebuild.verify.report import BUNDLE, LIBRARY, Comparison, Problem, Report, Sample
 
@@ -22,6 +23,7 @@ class Comparer:
         self.bundle = Stateless(graph, partial(reference.run, graph))
         self.exports: dict[str, Actor] = {}
         self._actions: list[tuple[str, Array]] = []
+        self._scores_vary = False
         self._comparisons: dict[tuple[str, str], Comparison] = {}
 
     def judge(self, sample: str, episodes: Sequence[Episode], actions: Array | None = None) -> None:
@@ -30,6 +32,10 @@ class Comparer:
         if actions is None:
             actions = play(self.library, episodes)[ACTION] if self.library else ours[ACTION]
         self._actions.append((sample, actions))
+        if self.library is None:
+            # These show the network at work, whatever is then made of them. A library does not give them.
+            shown = [port for port in self.graph.outputs if port.name in ("scores", "mean")]
+            self._scores_vary |= any(varying(port, ours[port.name]).any() for port in shown)
         drifted = cache(partial(drifted_rows, self.graph, episodes))
 
         def agreement(port: Output, got: Array, expected: Array) -> Agreement:
@@ -80,14 +86,11 @@ class Comparer:
         report.comparisons = list(self._comparisons.values())
         everything = np.concatenate([actions for _, actions in self._actions])
         # A few indices give a few actions, and those being the extremes says nothing.
-        if all(it.dtype == "int64" for it in self.graph.observations):
-            extremes = np.full(port.shape, -np.inf), np.full(port.shape, np.inf)
-        else:
-            extremes = np.fmin.reduce(everything), np.fmax.reduce(everything)
+        seen = None if all(it.dtype == "int64" for it in self.graph.observations) else everything
         samples = {name: Sample(name) for name, _ in self._actions}
         for name, actions in self._actions:
             samples[name].rows += len(actions)
-            samples[name].saturated += int(_saturated(port, actions, extremes).sum())
+            samples[name].saturated += int(saturated(port, actions, seen).sum())
         report.samples = list(samples.values())
         if report.comparisons:
             report.notes += [
@@ -95,17 +98,13 @@ class Comparer:
                 for sample in report.samples
                 if sample.saturated == sample.rows
             ]
-            if port.is_discrete and (everything == everything[0]).all():
-                report.notes.append(
-                    "The reference chose the same action in every row, so a match proves little."
-                )
         report.notes += [
             f"{it.subject} differs in {it.near_ties} near-ties of {it.output}: rows that float32 rounding "
             "alone can decide, which do not count as wrong."
             for it in report.comparisons
             if it.near_ties
         ]
-        report.conclude()
+        report.conclude(is_constant=not (self._scores_vary or varying(port, everything).any()))
 
     def _play_bundle(self, episodes: Sequence[Episode]) -> tuple[list[Array], Outputs]:
         """Also gives the feeds, state included, by which a near-tie can be told from a fault."""
@@ -116,16 +115,3 @@ class Comparer:
                 feeds.append([*step, *self.bundle.state])
                 outputs.append(self.bundle.step(step))
         return [np.concatenate(parts) for parts in zip(*feeds, strict=True)], joined(outputs)
-
-
-def _saturated(port: Output, actions: Array, extremes: tuple[Array, Array]) -> Array:
-    """The rows that another network could match. Where no bound is known, the extremes seen stand in."""
-    if port.is_discrete or actions.shape[1:] != port.shape:
-        return np.zeros(len(actions), bool)
-    low, high = port.bounds()
-    low = np.where(np.abs(low) < 1e30, low, extremes[0])
-    high = np.where(np.abs(high) < 1e30, high, extremes[1])
-    with np.errstate(invalid="ignore"):
-        margin = TOLERANCE * np.nan_to_num(np.maximum(np.abs(low), np.abs(high)), posinf=0)
-        inside = (actions > low + margin) & (actions < high - margin)
-    return np.asarray(~inside.reshape(len(actions), -1).any(1))

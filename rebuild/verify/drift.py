@@ -5,12 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from rebuild.graph import reference
-from rebuild.graph.agreement import TOLERANCE
+from rebuild.graph.agreement import TOLERANCE, rounding
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array
 from rebuild.verify.actors import Episode
 
-_ROUNDING = float(np.finfo(np.float32).eps)
 _RUNS = 2
 _ADRIFT = TOLERANCE / 10
 """Below the tolerance, since another runtime's rounding may have grown further than ours."""
@@ -18,14 +17,7 @@ _ADRIFT = TOLERANCE / 10
 
 def drifted_rows(graph: Graph, episodes: Sequence[Episode]) -> Array:
     """For each row of each step, whether rounding has carried the state away by then."""
-    rng = np.random.default_rng(0)
-
-    def disturb(value: Array) -> Array:
-        if value.dtype != np.float32:
-            return value
-        return (value * (1 + _ROUNDING * rng.standard_normal(value.shape))).astype(np.float32)
-
-    port, rows = graph.outputs[-1], []
+    port, disturb, rows = graph.outputs[-1], rounding(1), []
     for episode in episodes:
         exact = np.zeros((len(episode[0][0]), *port.shape), np.float32)
         rounded, adrift = [exact] * _RUNS, np.zeros(len(exact), bool)

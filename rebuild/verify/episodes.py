@@ -11,17 +11,17 @@ import numpy as np
 
 from rebuild.errors import OptionError
 from rebuild.graph import feeds
+from rebuild.graph.agreement import UNBOUNDED
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, Array, Input, Port
 from rebuild.tracing.loading import importing_from_here
-from rebuild.verify.actors import Actor, Episode, blaming
+from rebuild.tracing.refusals import blaming
+from rebuild.verify.actors import Actor, Episode
 from rebuild.verify.comparing import Comparer
 from rebuild.verify.report import BUNDLE
 
 _EPISODES = 5
 _MOST_STEPS = 2000
-_HUGE = 1e30
-"""Environments write float32's largest number for no bound."""
 
 
 class _Played(NamedTuple):
@@ -149,4 +149,4 @@ def _fits(port: Port, leaf: Any, spaces: Any) -> bool:
         return False
     # A bound that the checkpoint does not record cannot differ.
     pairs = zip(port.bounds(), theirs, strict=True)
-    return all((np.isclose(ours, bound) | (np.abs(ours) > _HUGE)).all() for ours, bound in pairs)
+    return all((np.isclose(ours, bound) | (np.abs(ours) > UNBOUNDED)).all() for ours, bound in pairs)

@@ -66,10 +66,11 @@ class Report(Struct, kw_only=True):
     problems: list[Problem] = []
     notes: list[str] = []
 
-    def conclude(self) -> None:
-        self.verdict, self.conclusion = self._judge()
+    def conclude(self, is_constant: bool) -> None:
+        """`is_constant` says that the reference gave one action in all rows, and no scores that vary."""
+        self.verdict, self.conclusion = self._judge(is_constant)
 
-    def _judge(self) -> tuple[Verdict, str]:
+    def _judge(self, is_constant: bool) -> tuple[Verdict, str]:
         failed = [problem.subject for problem in self.problems]
         wrong = [it for it in self.comparisons if it.verdict == "mismatch"]
         if wrong or failed:
@@ -87,6 +88,11 @@ class Report(Struct, kw_only=True):
             return "inconclusive", (
                 "Every action is saturated, which proves nothing: a wrong policy could be at these bounds. "
                 "Try real observations, with --env."
+            )
+        if is_constant:
+            return "inconclusive", (
+                "The reference gave the same action in every row, which proves nothing: a wrong policy could "
+                "give it too. Try real observations, with --env."
             )
         if unsure := [it.subject for it in self.comparisons if it.verdict == "inconclusive"]:
             return "inconclusive", f"Most rows of {_listed(unsure)} are near-ties, which prove nothing."

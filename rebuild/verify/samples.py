@@ -24,7 +24,8 @@ def draw_samples(graph: Graph) -> Iterator[tuple[str, list[Episode]]]:
         "typical": lambda port, rows, rng: samples.typical(graph, port, rows, rng),
         "across the space": samples.across,
         "at the bounds": samples.at_bounds,
-        "near zero": _near_zero,
+        "near zero": samples.near_zero,
+        "in patches": samples.in_patches,
     }
     ports = [port for port in graph.inputs if port.role != "state"]
     rows = min(max(_ELEMENTS // sum(port.type.size for port in ports), _FEWEST_ROWS), _MOST_ROWS)
@@ -44,15 +45,3 @@ def _arrangement(rows: int, recurrent: bool) -> list[tuple[int, int]]:
     # One long episode lets errors build up. Many short ones give a state that outlives a reset its chance.
     steps = (rows - 4) // _LANES
     return [(steps - steps // 4 * 2, _LANES), *[(2, _LANES)] * (steps // 4), (4, 1)]
-
-
-def _near_zero(port: Input, rows: int, rng: np.random.Generator) -> Array:
-    """Rows of many sizes, down to very small. A policy that saturates on all others may not on these."""
-    drawn = samples.across(port, rows, rng)
-    if port.role == "action_mask":
-        return drawn
-    centre = np.clip(0, *port.bounds())
-    shrunk = centre + (drawn - centre) * 10 ** rng.uniform(-3, 0, (rows, *[1] * len(port.shape)))
-    # Rounded at random, so that a few pixels stay lit in the darkest image.
-    whole: Array = np.floor(shrunk + rng.random(shrunk.shape)) if port.is_discrete else shrunk
-    return whole.astype(port.dtype)

@@ -9,15 +9,18 @@ from rebuild.graph import reference
 from rebuild.graph.agreement import compare
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array
-from rebuild.graph.samples import sample_inputs
+from rebuild.graph.samples import sample_inputs, with_telling_rows
 
 Runner = Callable[[Sequence[Array]], Sequence[Array]]
 """From one batch for each input of the graph to one for each output."""
 
+PLEASE_REPORT = "Nothing was written. This is a fault in rebuild: please report it with the bundle."
+
 
 def check_export(graph: Graph, run: Runner, what: str) -> None:
     """Raise ExportError unless `run` agrees with the NumPy reference, on a batch and on a single row."""
-    batch = sample_inputs(graph, 16 if graph.elements < 1 << 22 else 4, np.random.default_rng(0))
+    rng = np.random.default_rng(0)
+    batch = with_telling_rows(graph, sample_inputs(graph, 16 if graph.elements < 1 << 22 else 4, rng), rng)
     expected = reference.run(graph, batch)
     alone = run([feed[:1] for feed in batch])
     for port, together, first, wanted in zip(graph.outputs, run(batch), alone, expected, strict=True):
@@ -30,5 +33,5 @@ def check_export(graph: Graph, run: Runner, what: str) -> None:
                     f"The {what} does not match the NumPy reference: {port.name} differs in "
                     f"{result.wrong + result.near_ties} of {result.rows} rows, "
                     f"by up to {result.largest_error:.1e}.",
-                    "Nothing was written. This is a fault in rebuild: please report it with the bundle.",
+                    PLEASE_REPORT,
                 )

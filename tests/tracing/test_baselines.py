@@ -13,7 +13,7 @@ import stable_baselines3 as sb3
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from stable_baselines3.common.vec_env import VecFrameStack
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from torch import nn
 
 import rebuild
@@ -154,6 +154,67 @@ def test_a_replaced_predict_is_caught():
         rebuild.extract(model)
 
 
+def stuck(action_space):
+    """Within the observation's bounds its action never changes. Further out it does."""
+    model = make_model(sb3.PPO, "MlpPolicy", make_env(VECTOR, action_space), policy_kwargs=SMALL)
+    model.policy.action_net.bias.data += torch.tensor([40.0, -40.0, -40.0])
+    return model
+
+
+@pytest.mark.parametrize("action_space", [BOUNDS, spaces.Discrete(3)], ids=["saturated", "constant"])
+def test_a_comparison_that_cannot_fail_does_not_vouch_for_a_stock_reading(action_space, monkeypatch):
+    model, obs = stuck(action_space), 300 * observations(VECTOR, 50)
+    monkeypatch.setattr(nn.Tanh, "forward", lambda self, x: x.relu())
+    policy, expected = rebuild.extract(model), library_action(model, obs)
+    assert len(np.unique(expected, axis=0)) > 1
+    assert_close(policy.predict(obs)[0], expected)
+    assert any("shows little" in note for note in policy.notes)
+
+
+def test_inputs_are_sought_on_which_a_stock_policy_is_not_saturated():
+    model = make_model(sb3.TD3, "MlpPolicy", make_env(), policy_kwargs={"net_arch": []})
+    layer = model.policy.actor.mu[0]
+    layer.weight.data *= 1e4
+    policy = rebuild.extract(model)
+    assert not is_traced(policy) and not any("shows little" in note for note in policy.notes)
+
+
+def test_a_replaced_predict_that_no_comparison_can_test_is_refused():
+    model = stuck(BOUNDS)
+    original = model.predict
+    model.predict = lambda *args, **kwargs: (original(*args, **kwargs)[0].round(1), None)
+    with pytest.raises(rebuild.UnsupportedError, match="a `predict` of its own"):
+        rebuild.extract(model)
+
+
+@pytest.mark.parametrize("layout", ["given", "beside", "zipped"])
+def test_trust_code_compares_with_the_librarys_own_vecnormalize(layout, tmp_path, monkeypatch):
+    model = make_model(sb3.SAC, "MlpPolicy", make_env(clip_obs=2), policy_kwargs=SMALL)
+    (path, options), name = save(model, tmp_path), "model/vecnormalize.pkl"
+    if layout == "beside":
+        (tmp_path / "model").mkdir()
+        options.pop("vecnormalize").rename(tmp_path / name)
+    elif layout == "zipped":
+        with zipfile.ZipFile(tmp_path / "run.zip", "w") as archive:
+            archive.write(path, "run/model.zip")
+            archive.write(options.pop("vecnormalize"), f"run/{name}")
+        path = tmp_path / "run.zip"
+    obs = observations(VECTOR)
+    assert_close(
+        rebuild.extract(path, trust_code=True, **options).predict(obs)[0], library_action(model, obs)
+    )
+    monkeypatch.setattr(VecNormalize, "_normalize_obs", lambda self, obs, running: obs - running.mean)
+    with pytest.raises(rebuild.UnsupportedError, match="differs from the live one"):
+        rebuild.extract(path, trust_code=True, **options)
+
+
+def test_a_vecnormalize_that_does_not_pickle_is_named():
+    env = make_env(clip_obs=2)
+    env.log = (line for line in ())
+    with pytest.raises(rebuild.UnsupportedError, match="Could not save the VecNormalize"):
+        rebuild.extract(make_model(sb3.A2C, "MlpPolicy", env, policy_kwargs=SMALL))
+
+
 def test_vecnormalize_is_never_forgotten(tmp_path):
     env = make_env(clip_obs=2)
     model = make_model(sb3.A2C, "MlpPolicy", env, policy_kwargs=SMALL).learn(8)
@@ -249,6 +310,12 @@ def test_a_missing_library_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "sbx", None)
     with pytest.raises(rebuild.UnsupportedError, match=r"needs sbx.*\n.*pip install sbx-rl"):
         rebuild.extract(path, trust_code=True)
+
+
+def test_trust_code_does_not_apply_to_rllib(tmp_path):
+    (tmp_path / "rllib_checkpoint.json").write_text('{"type": "Algorithm", "checkpoint_version": "1.1"}')
+    with pytest.raises(rebuild.OptionError, match=r"--trust-code does not apply.*\n.*--architecture"):
+        rebuild.extract(tmp_path, trust_code=True)
 
 
 def test_trust_code_on_a_file_without_code(tmp_path):

@@ -1,5 +1,6 @@
 """What a trace would get silently wrong is refused, with the op and the user's line."""
 
+import contextlib
 import inspect
 import itertools
 import random
@@ -31,6 +32,95 @@ def branching_by_raising(x):
         return -x
 
 
+def check_size(x):
+    if x.sum() > 1e9:
+        raise ValueError
+    return x
+
+
+def catching_in_the_caller(x):
+    try:
+        return check_size(x)
+    except ValueError:
+        return -x
+
+
+def suppressing(x):
+    with contextlib.suppress(ValueError):
+        return check_size(x)
+    return -x
+
+
+@contextlib.contextmanager
+def forgiving():
+    with contextlib.suppress(ValueError):
+        yield
+
+
+def suppressing_in_its_own_way(x):
+    with torch.no_grad(), forgiving():
+        return check_size(x)
+    return -x
+
+
+def leaving_by_finally(x):
+    y = -x
+    try:
+        y = check_size(x)
+    finally:
+        return y  # noqa: B012
+
+
+def catching_a_distributions_check(x):
+    try:
+        return torch.distributions.Normal(x, x + 100, validate_args=True).mean
+    except ValueError:
+        return -x
+
+
+def catching_a_class_out_of_range(x):
+    try:
+        return x * nn.functional.one_hot((x[:, 0] > 100).long(), 1)
+    except RuntimeError:
+        return -x
+
+
+def keeping_by_a_walrus(x):
+    if (is_large := bool(x.sum() > 1e9)) and x.isnan().any():
+        raise ValueError
+    return -x if is_large else x
+
+
+def keeping_by_a_call(x):
+    seen = []
+    assert not seen.append(bool(x.sum() > 1e9))
+    return -x if seen[0] else x
+
+
+def acting_in_the_condition(x):
+    y = x.clone()
+    assert x.sum() < 1e9 or y.neg_() is y
+    return y
+
+
+def sharing_the_line(x):
+    assert x.ndim; return x if x.sum() < 1e9 else -x  # noqa: E702  # fmt: skip
+
+
+def ending_a_loop(x):
+    def halve(step):
+        if x.sum() > 1e9:
+            raise StopIteration
+        return x / 2
+
+    return sum(map(halve, range(2)), x)
+
+
+HIDDEN_BRANCHES = [
+    swallowing, branching_by_raising, catching_in_the_caller, suppressing, suppressing_in_its_own_way,
+    leaving_by_finally, catching_a_distributions_check, catching_a_class_out_of_range, keeping_by_a_walrus,
+    keeping_by_a_call, acting_in_the_condition, sharing_the_line, ending_a_loop,
+]  # fmt: skip
 TORCH = [
     (lambda x: torch.lgamma(x) + 1, "uses aten.lgamma"),
     (lambda x: torch.fft.rfft(x).real, "uses aten._fft_r2c"),
@@ -77,7 +167,7 @@ def test_the_refusal_names_the_op_and_the_line(function, words, example):
     assert f"at {__file__}:{inspect.getsourcelines(function)[1]}" in refusal.value.problem
 
 
-@pytest.mark.parametrize("function", [swallowing, branching_by_raising])
+@pytest.mark.parametrize("function", HIDDEN_BRANCHES)
 def test_catching_an_error_hides_no_branch(function):
     with pytest.raises(rebuild.UnsupportedError, match="branches on its data"):
         rebuild.extract(function, example=X)
@@ -125,6 +215,32 @@ def test_checks_and_reads_of_constants_are_no_branches(capsys):
         return x * gain.item() * float(gain.numpy()[0]) if gain > 0 and x.shape[0] else x
 
     np.testing.assert_array_equal(rebuild.extract(act, example=X).predict([1, 2, 3])[0], [4, 8, 12])
+
+
+def test_a_check_whose_error_gets_out_is_no_branch():
+    def act(x):
+        with contextlib.suppress(KeyError):
+            x = 2 * x
+        try:
+            with torch.no_grad(), torch.autocast("cpu", enabled=False):
+                assert torch.isfinite(x).all() and x.abs().max().item() < 1e30
+                return torch.distributions.Normal(check_size(x), 1.0, validate_args=True).mean
+        except ValueError as error:
+            raise RuntimeError("A sensor failed.") from error
+
+    with contextlib.suppress(ValueError):
+        policy = rebuild.extract(act, example=X)
+    np.testing.assert_array_equal(policy.predict([1, 2, 3])[0], [2, 4, 6])
+
+
+@pytest.mark.parametrize("outside", [[0, 3], [1, -4], [2, -1], [-3, 3]])
+def test_an_index_out_of_range_does_not_land_in_another_row(outside):
+    table = torch.arange(6.0).reshape(2, 3)
+    policy = rebuild.extract(lambda at: table[at[:, 0], at[:, 1]], example=torch.ones(1, 2).long())
+    for at in itertools.product(range(-2, 2), range(-3, 3)):
+        assert policy.predict(at)[0] == table[at]
+    with pytest.raises(rebuild.InputError, match="out of range"):
+        policy.predict(outside)
 
 
 def test_an_endless_loop_meets_the_limit(monkeypatch):

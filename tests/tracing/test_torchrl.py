@@ -1,5 +1,7 @@
 """Live TorchRL policies, with and without their environments."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl import envs, modules
-from torchrl.data import Bounded, Categorical, Composite, OneHot, Unbounded
+from torchrl.data import Binary, Bounded, Categorical, Composite, MultiOneHot, OneHot, Unbounded
 from torchrl.envs.utils import ExplorationType, set_exploration_type
 
 import rebuild
@@ -223,6 +225,52 @@ def test_a_safe_module_is_no_branch(spec):
     assert_plays_alike(
         rebuild.extract(policy, env=env), policy, env, expected=lambda data: chosen(data["action"] * 1)
     )
+
+
+def choosing(choose):
+    """Its first score is the only positive one for an observation of zeros."""
+    net = disturb(Custom(4, 5))
+    net.last.bias.data += torch.tensor([0.1, -0.1, -0.1, -0.1, -0.1]) - net(torch.zeros(4)).detach()
+    return TensorDictSequential(
+        TensorDictModule(net, ["observation"], ["logits"]), TensorDictModule(choose, ["logits"], ["action"])
+    )
+
+
+def best(x):
+    return (x == x.max(-1, keepdim=True).values).long()
+
+
+@pytest.mark.parametrize(
+    ("choose", "spec", "is_index"),
+    [
+        (lambda x: (x > 0).long(), None, False),
+        (lambda x: x > 0, Binary(5), False),
+        (lambda x: (x >= x.topk(2).values[..., 1:]).long(), None, False),
+        (best, None, True),
+        (best, OneHot(5), True),
+        (lambda x: torch.cat([best(x[..., :2]), best(x[..., 2:])], -1), MultiOneHot([2, 3]), True),
+    ],
+)
+def test_only_a_one_hot_action_becomes_an_index(choose, spec, is_index):
+    policy, obs = choosing(choose), torch.randn(50, 4, generator=torch.Generator().manual_seed(0))
+    known = {"example": obs[:1]} if spec is None else {"env": Noise(spec, observation=Unbounded(4))}
+    expected = act(policy, TensorDict({"observation": obs}, [50]))["action"]
+    if is_index:
+        expected = expected.argmax(-1) if spec is None else spec.to_categorical(expected)
+    assert_close(rebuild.extract(policy, **known).predict(obs.numpy())[0], expected)
+
+
+def test_an_action_that_belies_its_one_hot_spec_is_refused():
+    with pytest.raises(rebuild.UnsupportedError, match="differs from the live one"):
+        rebuild.extract(choosing(lambda x: (x > 0).long()), env=Noise(OneHot(5), observation=Unbounded(4)))
+
+
+def test_a_missing_torchrl_is_named(tmp_path, monkeypatch):
+    torch.save(Custom(4, 2), tmp_path / "policy.pt")
+    monkeypatch.setitem(sys.modules, "torchrl", None)
+    for source, keywords in [(tmp_path / "policy.pt", {"trust_code": True}), (Custom(4, 2), {"env": 1})]:
+        with pytest.raises(rebuild.UnsupportedError, match="pip install torchrl"):
+            rebuild.extract(source, **keywords)
 
 
 def test_no_transform_is_missed_where_keys_are_not_declared():

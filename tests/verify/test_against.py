@@ -182,6 +182,30 @@ def test_asks_for_statistics_that_training_used(verify):
     assert (status, report) == (1, None) and "--vecnormalize FILE" in err
 
 
+def test_asks_about_statistics_beside_a_model_that_was_last_trained_without(verify):
+    normalised().get_vec_normalize_env().save("stats.pkl")
+    saved(
+        baselines.make_model(PPO, "MlpPolicy", baselines.make_env(), **SMALL).learn(8), no_vecnormalize=True
+    )
+    status, report, err = verify("bundle", *AGAINST)
+    assert (status, report) == (1, None) and "stats.pkl fits it" in err
+    assert verify("bundle", *AGAINST, "--no-vecnormalize")[0] == 0
+
+
+def test_a_checkpoint_that_stands_for_the_bundle_is_read_without_its_library(verify, monkeypatch):
+    saved(baselines.make_model(PPO, "MlpPolicy", baselines.make_env(), **SMALL))
+    assert verify("model.zip", *AGAINST)[0] == 0
+    monkeypatch.setattr(torch.nn.Tanh, "forward", lambda self, x: x.sin())
+    assert verify("model.zip", *AGAINST)[1]["verdict"] == "mismatch"
+
+
+@pytest.mark.parametrize("option", [["--channels-last"], ["--action-low", "0"], ["--group", "a"]])
+def test_an_option_that_does_not_apply_is_refused(verify, option):
+    saved(normalised())
+    status, report, err = verify("bundle", *AGAINST, *option)
+    assert (status, report) == (1, None) and option[0] in err
+
+
 def test_another_policy_is_named(cli, verify):
     saved(normalised())
     cli("extract", PENDULUM)

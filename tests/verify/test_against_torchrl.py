@@ -6,9 +6,12 @@ import pytest
 import torch
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torchrl.data import OneHot
+from torchrl.envs import ObservationNorm
 from torchrl.modules import MLP, GRUModule, ProbabilisticActor, QValueModule, TanhNormal
 
 import rebuild
+from tests.readers_benchmarl import oracle
+from tests.readers_benchmarl.toy import BOUNDS, Toy
 
 FIXTURES = Path(__file__).with_name("fixtures")
 AGAINST = ("--against", "policy.pt", "--trust-code")
@@ -96,6 +99,44 @@ def test_a_module_with_other_inputs_is_named(verify):
     torch.save(squashed(), "policy.pt")
     status, _, err = verify("bundle", *AGAINST)
     assert status == 1 and "reads ['observation']" in err
+
+
+class Positive(torch.nn.Module):
+    def forward(self, scores):
+        """It marks the best, and then any other after it that is positive."""
+        return (torch.arange(4) >= scores.argmax(-1, keepdim=True)) & (
+            (scores > 0) | (scores == scores.amax(-1, True))
+        )
+
+
+def test_a_multi_binary_action_is_not_taken_for_an_index(verify):
+    torch.manual_seed(0)
+    net = TensorDictModule(mlp(3, 4), ["observation"], ["action_value"])
+    torch.save(TensorDictSequential(net, QValueModule(spec=OneHot(4))), "policy.pt")
+    rebuild.extract("policy.pt").save("bundle")
+    torch.save(
+        TensorDictSequential(net, TensorDictModule(Positive(), ["action_value"], ["action"])), "policy.pt"
+    )
+    assert verify("bundle", *AGAINST)[1]["verdict"] == "mismatch"
+
+
+class Normalised(Toy):
+    def get_env_transforms(self, env):
+        return [ObservationNorm(torch.arange(6.0), 0.5, in_keys=[("team", "observation")])]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_tasks_transforms_are_applied_whether_or_not_the_bundle_has_them(verify, tmp_path, masked):
+    name = "iql" if masked else "ippo"
+    experiment = oracle.train(tmp_path, Normalised(masked=masked), oracle.algorithm(name), oracle.mlp())
+    checkpoint = oracle.checkpoint_of(experiment)
+    rebuild.extract(experiment).save("bundle")
+    status, report, _ = verify("bundle", "--against", checkpoint, "--trust-code")
+    assert status == 0 and "ObservationNorm" in report["reference_description"]
+
+    rebuild.extract(checkpoint, **{} if masked else BOUNDS).save("bundle")
+    status, report, _ = verify("bundle", "--against", checkpoint, "--trust-code")
+    assert report["verdict"] == "mismatch" and any("task's transforms" in note for note in report["notes"])
 
 
 def test_agrees_with_a_recurrent_benchmarl_policy(verify):

@@ -14,8 +14,9 @@ from rebuild.errors import CheckpointError, OptionError
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, Array
 from rebuild.readers.options import Options
-from rebuild.tracing.loading import Loaded, load_checkpoint
-from rebuild.verify.actors import Outputs, Step, blaming
+from rebuild.tracing.loading import Loaded, LoadingError, load_checkpoint, require_torchrl
+from rebuild.tracing.refusals import blaming
+from rebuild.verify.actors import Outputs, Step
 
 _NOT_THE_BUNDLE = "This says nothing against the bundle. Use the library versions that saved the checkpoint."
 
@@ -63,9 +64,7 @@ def open_library(path: Path, graph: Graph, options: Options) -> Iterator[Library
         warnings.simplefilter("ignore")
         try:
             loaded = stack.enter_context(load_checkpoint(path))
-        except CheckpointError as error:
-            if "failed to load" not in error.problem:
-                raise
+        except LoadingError as error:
             advice = f"Nothing was compared, and this says nothing against the bundle. {error.advice}"
             raise CheckpointError(error.problem, advice) from error
         with blaming(CheckpointError, f"The library failed to load {path}", _NOT_THE_BUNDLE):
@@ -78,6 +77,7 @@ def _policy(path: Path, loaded: Loaded, graph: Graph, options: Options) -> _Poli
         from rebuild.verify.libraries.baselines import Baselines
 
         return Baselines(path, loaded, graph, options)
+    require_torchrl()
     from rebuild.verify.libraries.torchrl import TorchRL
 
     return TorchRL(path, loaded, graph, options)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rebuild.containers.archive import read_file
 from rebuild.containers.source import Source
 from rebuild.errors import CheckpointError, OptionError
 from rebuild.graph.graph import Graph
@@ -17,7 +18,7 @@ from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.options import Options
 from rebuild.tracing.loading import Loaded, load_vecnormalize
 from rebuild.verify.actors import Step
-from rebuild.verify.libraries.statistics import nearby_normalisers
+from rebuild.verify.libraries.statistics import nearby_normalisers, trained_with_normaliser
 
 _CHOOSE = "Pass --vecnormalize FILE, or --no-vecnormalize if observations were not normalised."
 _SAME_CHECKPOINT = "Give the checkpoint that the bundle was extracted from."
@@ -28,16 +29,14 @@ class Baselines:
         self._policy, self._graph = loaded.live, graph
         self._state: Any = None
         self._starts = np.ones(0, bool)
-        if options.group is not None:
-            raise OptionError(f"--group does not apply to {path}.", "Leave it out.")
+        options.allow_only(str(path), "vecnormalize", "no_vecnormalize")
         self._spaces = _by_port(self._policy.observation_space, graph)
         self._check_inputs(path)
 
         with Source(with_implied_suffix(path)) as source:
             if (place := locate(source)) is None:
                 raise CheckpointError(f"{path} is not a model that Stable-Baselines3 saved.")
-            saved = Saved(place.members, place.prefix)
-            used, saved_by = saved.used_vecnormalize, saved.version
+            used, saved_by = trained_with_normaliser(place), Saved(place.members, place.prefix).version
             file, self._normaliser = self._choose_normaliser(path, place, used, options)
 
         package = "sbx-rl" if loaded.library == "sbx" else "stable-baselines3"
@@ -98,16 +97,22 @@ class Baselines:
     ) -> tuple[Path | None, Any]:
         if options.vecnormalize is not None:
             file = Path(options.vecnormalize)
-            if not self._fits(normaliser := load_vecnormalize(file)):
+            if not self._fits(normaliser := load_vecnormalize(read_file(file), file)):
                 raise OptionError(
                     f"The statistics in {file} do not fit {model}.", "Give this run's own file."
                 )
             return file, normaliser
-        if options.no_vecnormalize or used is False:
+        if options.no_vecnormalize:
             return None, None
         found = [
             (file, normaliser) for file, normaliser in nearby_normalisers(place) if self._fits(normaliser)
         ]
+        if used is False:
+            # Its last run may have been a short one, after the training proper.
+            if doubted := [file for file, normaliser in found if normaliser.norm_obs]:
+                problem = f"{model} was last trained without VecNormalize, and yet {doubted[0]} fits it."
+                raise OptionError(problem, _CHOOSE)
+            return None, None
         if len(found) > 1:
             files = ", ".join(str(file) for file, _ in found)
             raise OptionError(f"Several VecNormalize files could belong to {model}: {files}.", _CHOOSE)

@@ -1,8 +1,8 @@
 """Finds a model's VecNormalize file. Not by the reader's search, whose mistake would then go unseen."""
 
 import contextlib
+import json
 import re
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,17 +13,19 @@ from rebuild.readers.baselines.vecnormalize import looks_like_vecnormalize
 from rebuild.tracing.loading import load_vecnormalize
 
 
+def trained_with_normaliser(place: Place) -> bool | None:
+    """None if the checkpoint cannot show it. An off-policy model keeps a raw observation in any case."""
+    data = json.loads(place.members.read(place.prefix + "data"))
+    if "buffer_size" in data or "_last_original_obs" not in data:
+        return None
+    return True if data["_last_original_obs"] is not None else False if data.get("num_timesteps") else None
+
+
 def nearby_normalisers(place: Place) -> Iterator[tuple[Path, Any]]:
     """Each VecNormalize that may be this model's, as the library loads it. No other pickle is loaded."""
     for name in _candidates(place):
         file = Path(place.shown(name))
-        if file.is_file():
-            yield file, load_vecnormalize(file)
-            continue
-        with tempfile.TemporaryDirectory() as scratch:
-            unzipped = Path(scratch, "vecnormalize.pkl")
-            unzipped.write_bytes(place.around.read(name))
-            yield file, load_vecnormalize(unzipped)
+        yield file, load_vecnormalize(place.around.read(name), file)
 
 
 def _candidates(place: Place) -> list[str]:

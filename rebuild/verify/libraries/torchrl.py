@@ -12,14 +12,14 @@ from torchrl.envs.utils import ExplorationType, set_exploration_type
 
 from rebuild.errors import OptionError
 from rebuild.graph.graph import Graph
-from rebuild.graph.ports import Array, MultiDiscrete
+from rebuild.graph.ports import Array
 from rebuild.readers.options import Options
+from rebuild.readers.torchrl.modules import Key
+from rebuild.tracing import one_hot
+from rebuild.tracing.environments import IS_INIT, as_keys
 from rebuild.tracing.loading import Loaded
 from rebuild.verify.actors import Step
-
-Key = tuple[str, ...]
-
-_IS_INIT = ("is_init",)
+from rebuild.verify.libraries.benchmarl import Transforms, choose_group
 
 
 class TorchRL:
@@ -29,19 +29,26 @@ class TorchRL:
         self._zero_state: dict[Key, Any] = {}
         self._state: dict[Key, Any] = {}
         self.doubts: list[str] = []
-        if options.vecnormalize is not None:
-            raise OptionError(f"--vecnormalize does not apply to {path}.", "Leave it out.")
+        self._transforms: Transforms | None = None
+        options.allow_only(str(path), "group")
         if loaded.library == "benchmarl":
-            group: str | None = _choose_group(path, loaded.live, graph, options.group)
+            group: str | None = choose_group(path, loaded.live, graph, options.group)
             module = self._group_policy(loaded.live, str(group))
             subject = f"The policy of the group {group!r}, which benchmarl {version('benchmarl')} reloaded"
+            self._transforms = Transforms.of(path, loaded.live.test_env, str(group))
         else:
             group, module = options.group, _with_keys(loaded.live)
             subject = f"The {type(loaded.live).__name__}, which torchrl {version('torchrl')} loaded"
         self.description = f"{subject} from {path}, in evaluation mode with deterministic exploration."
-        self._action = _action_key(path, _keys(module.out_keys), group)
+        if self._transforms:
+            self.description += f" The task's transforms come first: {self._transforms}."
+            self.doubts.append(
+                "The library applied the task's transforms. A bundle has them built in only if it was "
+                "extracted with --trust-code, or from the live experiment."
+            )
+        self._action = _action_key(path, as_keys(module.out_keys), group)
         self._module = _acting_part(module, self._action).eval()
-        written = _keys(self._module.out_keys)
+        written = as_keys(self._module.out_keys)
         self._carried = [key[1:] for key in written if key[0] == "next"] or list(self._zero_state)
         self._inputs = self._match_inputs(path)
         self._double = any(weight.dtype == torch.float64 for weight in self._module.parameters())
@@ -61,17 +68,21 @@ class TorchRL:
             self._channels_last = True
             data = self._call(step)
         self._state, self._starts = {key: data[("next", *key)] for key in self._carried}, False
-        return self._as_indices(data[self._action].numpy())
+        scores = (data.get((*self._action[:-1], name), None) for name in one_hot.SCORES)
+        chosen_from = next((entry for entry in scores if entry is not None), None)
+        return one_hot.as_exported(self._graph.action, data[self._action], chosen_from).numpy()
 
     def _call(self, step: Step) -> Any:
         rows = len(step[0])
         data = TensorDict(
             {group: TensorDict({}, [rows, count]) for group, count in self._agents.items()}, [rows]
         )
-        data[_IS_INIT] = torch.full((rows, 1), self._starts)
         for key, feed in zip(self._inputs, step, strict=True):
             x = torch.tensor(np.moveaxis(feed, -1, -3) if self._channels_last and feed.ndim >= 4 else feed)
             data[key] = x.double() if self._double and x.is_floating_point() else x
+        if self._transforms:
+            data = self._transforms(data)
+        data[IS_INIT] = torch.full((rows, 1), self._starts)
         for key, state in self._state.items():
             data[key] = state
         with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
@@ -80,14 +91,16 @@ class TorchRL:
     def _group_policy(self, experiment: Any, group: str) -> Any:
         policy, specs = experiment.group_policies[group], experiment.test_env.full_observation_spec_unbatched
         self._agents[group] = len(experiment.group_map[group])
-        hidden = [key for key in _keys(policy.in_keys) if key[-1].startswith("_hidden")]
+        hidden = [key for key in as_keys(policy.in_keys) if key[-1].startswith("_hidden")]
         self._zero_state = {key: specs[key].zero() for key in hidden}
         return policy
 
     def _match_inputs(self, path: Path) -> list[Key]:
         """The module's key for each input but the state. Any other key is missing, which it may not mind."""
         graph = self._graph
-        keys = [key for key in _keys(self._module.in_keys) if key not in (_IS_INIT, *self._carried)]
+        keys = [key for key in as_keys(self._module.in_keys) if key not in (IS_INIT, *self._carried)]
+        if self._transforms:
+            keys = self._transforms.sources(keys)
         # A mask may have any name, but is read after the observation.
         keys.sort(key=lambda key: ("mask" in key[-1], key[-1] == "action_mask"))
         if graph.takes_dict:
@@ -103,22 +116,6 @@ class TorchRL:
                 "Give the checkpoint that the bundle was extracted from.",
             )
         return found
-
-    def _as_indices(self, action: Array) -> Array:
-        """A one-hot action is exported as its index."""
-        port = self._graph.action
-        if port.dtype != "int64" or action.shape[1:] == port.shape or not np.isin(action, (0, 1)).all():
-            return action
-        if action.ndim == len(port.shape) + 2:
-            return np.asarray(action.argmax(-1))
-        if not isinstance(port.space, MultiDiscrete):
-            return action
-        blocks = np.split(action, np.cumsum(port.space.nvec[: port.shape[-1]])[:-1], -1)
-        return np.stack([block.argmax(-1) for block in blocks], -1)
-
-
-def _keys(keys: Any) -> list[Key]:
-    return list(dict.fromkeys((key,) if isinstance(key, str) else tuple(key) for key in keys))
 
 
 def _with_keys(module: Any) -> Any:
@@ -149,7 +146,7 @@ def _acting_part(module: Any, action: Key) -> Any:
     part = TensorDictSequential(*module.module).select_subsequence(
         out_keys=[action[0] if len(action) == 1 else action]
     )
-    return part if set(_keys(part.in_keys)) < set(_keys(module.in_keys)) else module
+    return part if set(as_keys(part.in_keys)) < set(as_keys(module.in_keys)) else module
 
 
 def _public_names(key: Key) -> set[str]:
@@ -157,19 +154,3 @@ def _public_names(key: Key) -> set[str]:
     tails = [key, key[1:]]
     tails += [tuple(part for part in tail if part != "observation") for tail in tails]
     return set(map(".".join, tails))
-
-
-def _choose_group(path: Path, experiment: Any, graph: Graph, given: str | None) -> str:
-    groups = list(experiment.group_map)
-    fitting = [group for group in groups if given in (None, group)]
-    if len(fitting) > 1:
-        shapes, specs = sorted(port.shape for port in graph.observations), experiment.observation_spec
-        fitting = [
-            g for g in groups if sorted(tuple(it.shape) for it in specs[g].values(True, True)) == shapes
-        ]
-    if len(fitting) != 1:
-        problem = (
-            f"has no group {given!r}" if given else "has several groups, and shapes do not tell the bundle's"
-        )
-        raise OptionError(f"{path} {problem}.", f"Pass --group with one of: {', '.join(groups)}.")
-    return str(fitting[0])
