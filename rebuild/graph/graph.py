@@ -84,6 +84,24 @@ class Graph:
                 users[name].append(node)
         return users
 
+    @cached_property
+    def choices(self) -> dict[str, tuple[str, ...]]:
+        """The nodes that would turn NaN into a plausible result, each with the operands that must hold none.
+
+        Every target refuses a NaN there. They are each arg-max, each cast of a float to an integer, and each
+        test whose answer is given out. A test that only selects among computed floats is no choice, and nor
+        is one that looks for broken numbers on purpose.
+        """
+        given_out = self._given_out()
+        choices = {}
+        for node in self.nodes:
+            result = self.types[node.name].dtype
+            floats = tuple(name for name in self._computed(node) if self.types[name].dtype == "float32")
+            is_answer = result == "bool" and node.name in given_out and not self._tests_soundness(node)
+            if floats and (result == "int64" or is_answer):
+                choices[node.name] = floats
+        return choices
+
     def unsound_tensor(self) -> str | None:
         """The name of a tensor that holds NaN, or infinity where that makes no sense."""
         # Infinity is a fair bound, and a fair filler for a score that is masked out.
@@ -93,6 +111,35 @@ class Graph:
             if np.isnan(tensor).any() if may_be_infinite else not np.isfinite(tensor).all():
                 return name
         return None
+
+    def _computed(self, node: ops.Op) -> list[str]:
+        return [name for name in dict.fromkeys(node.inputs) if not self.types[name].constant]
+
+    def _tests_soundness(self, node: ops.Op) -> bool:
+        """Whether it compares a value with itself or with infinity, as isnan and isfinite do."""
+        if not isinstance(node, ops.Comparison):
+            return False
+        stored = [self.tensors[name] for name in node.inputs if name in self.tensors]
+        return len(set(node.inputs)) == 1 or any(np.isinf(tensor).all() for tensor in stored)
+
+    def _given_out(self) -> set[str]:
+        """The values that reach an output before they are mixed with a float in which NaN could show."""
+        decided = {self.mask.value} if self.mask else set()
+        for node in self.nodes:
+            if self.types[node.name].dtype != "float32" or decided.issuperset(self._computed(node)):
+                decided.add(node.name)
+        given_out = {port.value for port in self.outputs}
+        for node in reversed(self.nodes):
+            computed = self._computed(node)
+            is_layer = isinstance(node, ops.Linear | ops.Conv2d | ops.Matmul)
+            unmixed = isinstance(node, ops.Concat) or (len(computed) == 1 and not is_layer)
+            if (
+                node.name in given_out
+                and (node.name in decided or unmixed)
+                and not self._tests_soundness(node)
+            ):
+                given_out.update(computed)
+        return given_out
 
     def _define(self, name: str, type: Type) -> None:
         if not _VALUE_NAME.fullmatch(name):

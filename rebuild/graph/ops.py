@@ -8,6 +8,10 @@ An op never changes its meaning. Rules that hold for all of them:
   then put the batch axis in front of every computed value and change nothing else.
 - A node needs at least one computed operand, except `broadcast`. So every node's result has a batch axis.
 - NaN propagates through all arithmetic, including `relu`, `clip`, `maximum`, `minimum` and the pools.
+- A NaN that reaches a discrete choice leaves its sample without a result, and a target that can report an
+  error does so. The choices are `argmax`, a `cast` to int64, and a comparison or a `cast` to bool whose
+  answer is given out, as the bits of a MultiBinary action are. A test that only selects among computed
+  floats is no choice, and nor is a comparison of a value with itself or with infinity.
 """
 
 import math

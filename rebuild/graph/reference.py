@@ -1,7 +1,7 @@
 """What each op computes, in NumPy. Every export is checked against this."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,10 +25,17 @@ def evaluate(
     """Every value of the graph for one batch, by name. Each node's result passes through `disturb`."""
     values = {**graph.tensors, **{port.value: feed for port, feed in zip(graph.inputs, feeds, strict=True)}}
     for node in graph.nodes:
+        check_choice(graph, node, values)
         operands = [values[name] for name in node.inputs]
         types = [graph.types[name] for name in node.inputs]
         values[node.name] = disturb(compute(node, operands, types, len(feeds[0])))
     return values
+
+
+def check_choice(graph: Graph, node: ops.Op, values: Mapping[str, Array]) -> None:
+    """Raise InputError if the node would make a discrete choice from NaN."""
+    for name in graph.choices.get(node.name, ()):
+        _without_nan(values[name])
 
 
 def compute(node: ops.Op, operands: Sequence[Array], types: Sequence[Type], batch: int) -> Array:
@@ -89,10 +96,10 @@ def _softmax(node: ops.Softmax, x: Array) -> Array:
     return y
 
 
-def _argmax(node: ops.Argmax, x: Array) -> Array:
+def _without_nan(x: Array) -> Array:
     if np.isnan(x).any():
         raise InputError("The scores hold NaN, so no action is the best.", "Check the observation for NaN.")
-    return np.asarray(x.argmax(node.axis + 1), np.int64)
+    return x
 
 
 def _checked(indices: Array, size: int) -> Array:
@@ -147,7 +154,7 @@ _FORMULAS: dict[type[ops.Op], Callable[..., Array]] = {
     ops.Where: _plain(np.where),
     ops.ReduceSum: lambda n, x: x.sum(n.axis + 1),
     ops.ReduceMax: lambda n, x: x.max(n.axis + 1),
-    ops.Argmax: _argmax,
+    ops.Argmax: lambda n, x: np.asarray(_without_nan(x).argmax(n.axis + 1), np.int64),
     ops.Softmax: _softmax,
     ops.Reshape: lambda n, x: x.reshape(len(x), *n.shape),
     ops.Transpose: lambda n, x: x.transpose(0, *(axis + 1 for axis in n.axes)),

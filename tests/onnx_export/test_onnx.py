@@ -112,10 +112,6 @@ def test_opset_9_is_right_even_if_cast_does_nothing():
     for node in model.graph.node:
         if node.op_type == "Cast":
             node.attribute[0].i = onnx.TensorProto.FLOAT
-    for tensor in model.graph.initializer:
-        tensor.CopyFrom(
-            onnx.numpy_helper.from_array(np.float32(onnx.numpy_helper.to_array(tensor)), tensor.name)
-        )
     feeds = sample_inputs(graph, 8, np.random.default_rng(0))
     (got,) = runtime.runner(graph, runtime.session(model.SerializeToString()))(feeds)
     np.testing.assert_array_equal(got, reference.run(graph, feeds)[0])
@@ -156,6 +152,7 @@ def test_the_file_stands_alone_and_describes_itself(cli):
     ports = [(it.name, it.shape) for it in session.get_inputs() + session.get_outputs()]
     assert ports == [("obs", ["batch", 3]), ("action", ["batch", 1])]
     description = json.loads(session.get_modelmeta().custom_metadata_map["rebuild.json"])
+    assert description["outputs"][0].pop("on_fault") == "nan"
     assert description == rebuild.extract(PENDULUM).describe()
 
 
@@ -171,7 +168,21 @@ def test_keys_that_collide_get_a_prefix():
         "obs_", "obs_action", "add_1", "näme/0", "obs", "obs_state", "obs_scores", "obs_obs_state", "state",
     ]  # fmt: skip
     assert [it.name for it in model.graph.output] == ["action", "scores", "old", "next_state"]
+    described = json.loads(model.metadata_props[0].value)["inputs"]
+    assert [it["name"] for it in described] == [it.name for it in model.graph.input]
+    assert [it.get("key") for it in described] == [*keys, None]
     assert_matches_reference(graph, 15)
+
+
+def test_the_description_tells_a_fault_from_a_negative_action():
+    builder = Builder()
+    scores = builder.observation("float32", (3,))
+    action = (scores.argmax().cast("float32") - 1.0).cast("int64")
+    graph = builder.finish(action, ports.Discrete(3, -1), {"scores": scores})
+    described = json.loads(build_model(bundle_of(graph), 15).metadata_props[0].value)["outputs"]
+    assert [it["on_fault"] for it in described] == [NO_ACTION, "nan"]
+    actions, scores = session_of(graph)([np.float32([[2, 1, 0], [2, np.nan, 0]])])
+    assert actions.tolist() == [-1, NO_ACTION] and np.isnan(scores).sum(1).tolist() == [0, 3]
 
 
 def test_an_output_may_be_the_input_itself():
@@ -274,6 +285,6 @@ def test_a_missing_package_is_named(package, tmp_path):
     result = run_without(package, tmp_path)
     assert result.returncode == 1
     assert result.stderr.splitlines() == [
-        f"error: ONNX files need the package {package}, which could not be imported.",
+        f"error: The onnx target needs the package {package}, which could not be imported.",
         "Run `pip install onnx onnxruntime`.",
     ]

@@ -2,19 +2,14 @@ import json
 from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
 from gymnasium import spaces
 from sb3_contrib import MaskablePPO, RecurrentPPO
 
 import rebuild
-from rebuild.graph import layers, ops, ports
-from rebuild.graph.builder import Builder
-from rebuild.graph.values import elementwise
-from rebuild.policy import Policy
-from rebuild.writers.pytorch import pt2, spelling, torchscript
+from rebuild.graph import ops
+from rebuild.writers.pytorch import spelling
 from tests.support import baselines
-from tests.support.graphs import bundle_of
 
 PENDULUM = Path(__file__).parents[2] / "examples/sbx_td3.zip"
 
@@ -51,24 +46,6 @@ def test_a_recurrent_program_starts_from_zeros_of_the_described_size(tmp_path):
         action, ours = module(torch.from_numpy(obs), ours)
         expected, theirs = model.predict(env.normalize_obs(obs), theirs, deterministic=True)
         baselines.assert_same(action.numpy(), expected)
-
-
-@pytest.mark.parametrize(("name", "writer"), [("policy.pt2", pt2), ("policy.pt", torchscript)])
-@pytest.mark.parametrize("bits", [False, True])
-def test_nan_scores_never_become_a_discrete_action(name, writer, bits, tmp_path):
-    builder = Builder()
-    scores = layers.linear(builder.observation("float32", (2,)), np.float32([[1, -1], [1, 1]]))
-    if bits:
-        graph = builder.finish(elementwise(ops.Less, 0.0, scores).cast("float32"), ports.MultiBinary())
-    else:
-        graph = builder.finish(scores.argmax(), ports.Discrete(2))
-    Policy(bundle_of(graph)).export(tmp_path / name)
-    module = writer.load(tmp_path / name)
-    # Often enough for TorchScript to have optimised the graph.
-    for broken in [[np.nan, 0], [np.inf, np.inf]] * 3:
-        assert module(torch.tensor([[1.0, 2.0]])).tolist() == ([[0, 1]] if bits else [1])
-        with pytest.raises((RuntimeError, torch.jit.Error), match="NaN"):
-            module(torch.tensor([broken]))
 
 
 def test_the_command_is_quiet_repeatable_and_names_no_folder(cli, recwarn):

@@ -1,6 +1,7 @@
 """`to_torch()`, policy.py and the TorchScript file."""
 
 import json
+import runpy
 import subprocess
 import sys
 import warnings
@@ -20,7 +21,7 @@ from rebuild.graph import layers, ops, ports, reference
 from rebuild.graph.builder import Builder
 from rebuild.graph.samples import sample_inputs
 from rebuild.graph.values import concat, one_hot, where
-from rebuild.writers.pytorch import spelling, torchscript
+from rebuild.writers.pytorch import pt2, spelling, torchscript
 from rebuild.writers.pytorch.module import arguments, runner
 from tests.support.graphs import bundle_of, random_graph
 
@@ -87,6 +88,36 @@ def test_the_module_refuses_the_other_layout(everything):
     policy, (obs, mask, state) = everything
     with pytest.raises(ValueError, match=r"image must be a batch of shape \[2, 3, 4\]"):
         policy.to_torch()(obs | {"image": obs["image"].permute(0, 2, 3, 1)}, mask, state)
+
+
+@pytest.mark.parametrize("form", ["to_torch", "script", "trace", "pytorch", "pt2"])
+def test_floats_are_refused_where_whole_numbers_are_declared(form, tmp_path):
+    builder = Builder()
+    image = builder.observation("uint8", (2,), ports.Box(0, 255), key="image").cast("float32") / 255.0
+    room = builder.observation("int64", (1,), ports.MultiDiscrete((3,)), key="room").cast("float32")
+    policy = rebuild.Policy(bundle_of(builder.finish(concat([image, room]))))
+    if form in ("pytorch", "pt2"):
+        policy.export(tmp_path / "out", form)
+    module = {
+        "to_torch": policy.to_torch,
+        "script": lambda: torch.jit.script(policy.to_torch()),
+        "trace": lambda: lambda obs: torch.jit.trace(policy.to_torch(), (obs,))(obs),
+        "pytorch": lambda: runpy.run_path(str(tmp_path / "out/policy.py"))["load"](),
+        "pt2": lambda: pt2.load(tmp_path / "out"),
+    }[form]()
+    obs = {"image": torch.tensor([[0, 255]], dtype=torch.uint8), "room": torch.tensor([[2]])}
+    close(module(obs), [[0.0, 1.0, 2.0]])
+    for key in obs:
+        with pytest.raises((ValueError, RuntimeError, torch.jit.Error), match=r"not floats|dtype mismatch"):
+            module(obs | {key: obs[key] / 255})
+
+
+def test_the_checks_do_not_stop_torch_export_or_compile(everything):
+    policy, given = everything
+    module = policy.to_torch()
+    exported = [torch.export.export(module, given, strict=strict).module() for strict in (False, True)]
+    for other in (*exported, torch.compile(module, fullgraph=True, backend="eager")):
+        close(other(*given)[0], module(*given)[0])
 
 
 @settings(max_examples=25)
@@ -173,6 +204,11 @@ def test_torchscript_carries_its_description(td3, tmp_path):
         json.loads(zipfile.ZipFile(tmp_path / "policy.pt").read("archive/extra/rebuild.json"))
         == td3.describe()
     )
+
+
+def test_policy_py_carries_its_description(td3, tmp_path):
+    td3.export(tmp_path / "out", "pytorch")
+    assert json.loads(runpy.run_path(str(tmp_path / "out/policy.py"))["DESCRIPTION"]) == td3.describe()
 
 
 def test_a_deprecated_torch_jit_makes_no_noise(td3, tmp_path, monkeypatch, recwarn):

@@ -105,6 +105,7 @@ def _trials(graph: Graph, row: list[Array], rng: np.random.Generator) -> dict[st
     values = dict(graph.tensors)
     values |= {port.value: feed.repeat(batch, 0) for port, feed in zip(graph.inputs, row, strict=True)}
     for node in graph.nodes:
+        reference.check_choice(graph, node, values)
         operands, types = [values[name] for name in node.inputs], [graph.types[name] for name in node.inputs]
         result = reference.compute(node, operands, types, batch)
         if isinstance(node, _SUMS | _APPROXIMATE):

@@ -52,7 +52,7 @@ class _Lowering:
             port, name, size = argument.port, argument.private_name, argument.port.type.size
             view = View(name, (size,), (1,), is_int=port.dtype == "int64")
             if port.dtype == "float32":
-                self.program.add(f"if (has_nan({name}, {size})) {self._on_nan}")
+                self._refuse_nan(view)
             elif port.value not in used:
                 self.program.add(f"(void){name};")
             elif not view.is_int:
@@ -64,6 +64,9 @@ class _Lowering:
 
     def lower(self, node: ops.Op) -> None:
         self.program.comment = f"{node.name} {list(self.graph.types[node.name].shape)}"
+        # The arg-max kernel finds NaN by itself.
+        for name in () if isinstance(node, ops.Argmax) else self.graph.choices.get(node.name, ()):
+            self._refuse_nan(self.program.contiguous(self.values[name]))
         self.values[node.name] = LOWERINGS[type(node)](self, node)
         keeps_zeros = isinstance(node, _KEEP_ZEROS) and self._mostly_zero.intersection(node.inputs)
         if isinstance(node, ops.Relu) or keeps_zeros:
@@ -80,12 +83,15 @@ class _Lowering:
                 program.contiguous(view) if program.is_scratch(view) else program.copied(view)
             )
             if not view.is_int:
-                program.add(f"if (has_nan({view.pointer}, {view.size})) {self._on_nan}")
+                self._refuse_nan(view)
         targets = {argument.port.name: argument.private_name for argument in self.interface.outputs}
         for index, (name, view) in enumerate(results.items()):
             target = "p->state" if name == NEXT_STATE else targets[name]
             optional = f"if ({target}) " if index and name != NEXT_STATE else ""
             program.add(f"{optional}memcpy({target}, {view.pointer}, {view.size} * sizeof *{target});")
+
+    def _refuse_nan(self, view: View) -> None:
+        self.program.add(f"if (has_nan({view.pointer}, {view.size})) {self._on_nan}")
 
     def _view(self, name: str) -> View:
         if name not in self.values:

@@ -1,42 +1,70 @@
 """Keeps a NaN, or an index out of range, from becoming a plausible action.
 
-An ONNX graph cannot raise an error, and arg-max, the pools and one-hot would all hide the fault. So it is
-carried to the outputs: as NaN in a float, and as NO_ACTION in an integer.
+An ONNX graph cannot raise an error. So each place that would hide a fault tells the tape which rows are
+free of it, and in any other row every output is replaced: a float by NaN, and an integer by NO_ACTION.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
 import numpy as np
 
+from rebuild.graph.ports import Output
 from rebuild.writers.onnx.tape import Input, Operand, Tape
 
 NO_ACTION = -(2**31)
 """Not -1, which Python would take as the last index. It survives runtimes that hold integers in 32 bits."""
 
 
-def keeping_nan(
-    tape: Tape, x: Operand, result: str, dtype: str, pool: Callable[[str], str] = lambda y: y
-) -> str:
-    """`result`, marked as faulty wherever it stems from a NaN in x.
+def require_numbers(tape: Tape, x: Operand) -> None:
+    """A row in which x holds NaN is faulty."""
+    if not x.sound:
+        # Of magnitudes, since infinities are fair, and those of opposite signs would add up to NaN.
+        tape.requirements.append(tape("Greater", _row_sums(tape, tape("Abs", x), x.type.shape), -1.0))
+
+
+def require_indices(tape: Tape, indices: Operand, size: int) -> str:
+    """A row with an index out of range is faulty. Gives the indices, with 0 for each such one."""
+    # As floats, which every runtime can compare. They hold any index that fits in memory.
+    number = tape.cast(indices, "float32")
+    inside = tape("And", tape("Greater", number, -1.0), tape("Less", number, float(size)))
+    outside = _row_sums(tape, tape.cast(tape("Not", inside), "float32"), indices.type.shape)
+    tape.requirements.append(tape("Less", outside, 0.5))
+    return tape("Where", inside, indices, np.array(0, np.int64))
+
+
+def guarded_outputs(tape: Tape) -> list[str]:
+    """The result for each output of the graph, with its faulty rows replaced."""
+    results = [(port, tape.operand(port.value).name) for port in tape.graph.outputs]
+    if not tape.requirements:
+        return [result for _, result in results]
+    fine = functools.reduce(functools.partial(tape, "And"), tape.requirements)
+
+    def guarded(port: Output, result: str) -> str:
+        rows = tape.reshape(fine, [1] * len(port.shape)) if port.shape else fine
+        return tape(
+            "Where", rows, result, np.array(NO_ACTION, np.int64) if port.dtype == "int64" else math.nan
+        )
+
+    return [guarded(port, result) for port, result in results]
+
+
+def keeping_nan(tape: Tape, x: Operand, largest: str, pool: Callable[[str], str]) -> str:
+    """`largest`, with NaN wherever it stems from a NaN in x, which a runtime's maximum may skip.
 
     `pool` sums the elements that each element of the result stems from.
     """
     if x.sound:
-        return result
-    # Of magnitudes, since infinities are fair, and those of opposite signs would add up to NaN.
-    return unless_faulty(tape, tape("Greater", pool(tape("Abs", x)), -1.0), result, dtype)
-
-
-def unless_faulty(tape: Tape, fine: str, result: Input, dtype: str) -> str:
-    return tape("Where", fine, result, np.array(NO_ACTION, np.int64) if dtype == "int64" else math.nan)
+        return largest
+    return tape("Where", tape("Greater", pool(tape("Abs", x)), -1.0), largest, math.nan)
 
 
 def is_number(tape: Tape, x: Input) -> str:
     return tape("Greater", tape("Abs", x), -1.0)
 
 
-def is_index(tape: Tape, indices: Operand, size: int) -> str:
-    # As floats, which every runtime can compare. They hold any index that fits in memory.
-    number = tape.cast(indices, "float32")
-    return tape("And", tape("Greater", number, -1.0), tape("Less", number, float(size)))
+def _row_sums(tape: Tape, x: str, shape: tuple[int, ...]) -> str:
+    if not shape:
+        return x
+    return tape.reduce("ReduceSum", tape.reshape(x, [math.prod(shape)]) if shape[1:] else x, 1)

@@ -1,6 +1,7 @@
 """A bundle as an ONNX model: its ports, its nodes and the description that it carries."""
 
 import json
+from typing import Any
 
 import numpy as np
 import onnx
@@ -11,6 +12,7 @@ from rebuild.bundle import Bundle
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, NEXT_STATE, Port
 from rebuild.output import STAMP, ZIP_STAMP
+from rebuild.writers.onnx.guards import NO_ACTION, guarded_outputs, require_numbers
 from rebuild.writers.onnx.operators import OPERATORS
 from rebuild.writers.onnx.tape import Tape
 
@@ -24,7 +26,9 @@ def build_model(bundle: Bundle, opset: int) -> onnx.ModelProto:
     tape = Tape(graph, opset, inputs)
     for node in graph.nodes:
         tape.record(node, OPERATORS[type(node)])
-    tape.name_outputs()
+        for name in graph.choices.get(node.name, ()):
+            require_numbers(tape, tape.operand(name))
+    tape.name_outputs(guarded_outputs(tape))
     body = helper.make_graph(
         tape.nodes,
         "policy",
@@ -35,7 +39,7 @@ def build_model(bundle: Bundle, opset: int) -> onnx.ModelProto:
     model = with_opset(body, opset)
     # The doc string is encoded ahead of the graph, so the stamp is in the file's first bytes.
     model.producer_name, model.producer_version, model.doc_string = "rebuild", VERSION, STAMP
-    helper.set_model_props(model, {DESCRIPTION_KEY: json.dumps(bundle.interface())})
+    helper.set_model_props(model, {DESCRIPTION_KEY: json.dumps(_description(bundle))})
     return model
 
 
@@ -58,6 +62,16 @@ def input_names(graph: Graph) -> list[str]:
             taken.add(name)
         names.append(name)
     return names
+
+
+def _description(bundle: Bundle) -> dict[str, Any]:
+    """The bundle's, with the file's own name for each input, and what a faulty row of each output holds."""
+    description = bundle.interface()
+    for port, name in zip(description["inputs"], input_names(bundle.graph), strict=True):
+        port |= {"key": port["name"], "name": name} if port["role"] == "entry" else {}
+    for port in description["outputs"]:
+        port["on_fault"] = NO_ACTION if port["dtype"] == "int64" else "nan"
+    return description
 
 
 def _declared(name: str, port: Port) -> onnx.ValueInfoProto:

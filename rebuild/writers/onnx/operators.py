@@ -11,8 +11,7 @@ import numpy as np
 
 from rebuild.errors import UnsupportedError
 from rebuild.graph import ops
-from rebuild.graph.ports import MultiBinary
-from rebuild.writers.onnx.guards import NO_ACTION, is_index, is_number, keeping_nan, unless_faulty
+from rebuild.writers.onnx.guards import is_number, keeping_nan, require_indices
 from rebuild.writers.onnx.tape import Input, Operand, Tape, integers
 
 _BARRACUDA_TRANSPOSE_AXES = 6
@@ -72,9 +71,7 @@ def _average(tape: Tape, node: ops.Pool, images: str) -> str:
 def _max_pool2d(tape: Tape, node: ops.MaxPool2d, x: Operand) -> str:
     def pool(images: str) -> str:
         largest = tape("MaxPool", images, kernel_shape=node.kernel, strides=node.stride, pads=node.padding)
-        return keeping_nan(
-            tape, x._replace(name=images), largest, "float32", lambda y: _average(tape, node, y)
-        )
+        return keeping_nan(tape, x._replace(name=images), largest, lambda y: _average(tape, node, y))
 
     return _on_last_axes(tape, node, x, 3, pool)
 
@@ -111,23 +108,9 @@ def _cast(tape: Tape, node: ops.Cast, x: Operand) -> str:
         number = x if x.type.dtype == "float32" else tape.cast(x, "float32")
         nonzero = tape("Greater", tape("Abs", number), 0.0)
         return nonzero if x.sound else tape("Or", nonzero, tape("Not", is_number(tape, number)))
-    if (x.type.dtype, node.to) == ("float32", "int64"):
-        whole = tape("Mul", tape("Sign", x), tape("Floor", tape("Abs", x))) if tape.for_barracuda else x
-        return keeping_nan(tape, x, tape.cast(whole, "int64"), "int64")
-    result = tape.cast(x, node.to)
-    if (x.type.dtype, node.to) == ("int64", "float32") and not x.sound:
-        return unless_faulty(tape, tape("Greater", result, float(NO_ACTION)), result, "float32")
-    if x.type.dtype == "bool" and isinstance(tape.graph.action.space, MultiBinary):
-        return _bits(tape, node, result)
-    return result
-
-
-def _bits(tape: Tape, node: ops.Cast, bits: str) -> str:
-    """A MultiBinary action compares each logit with zero, and a comparison is plain false for NaN."""
-    for operand in tape.operands_of(node.inputs[0], ops.Less):
-        if not operand.type.constant:
-            bits = keeping_nan(tape, operand, bits, node.to)
-    return bits
+    if (x.type.dtype, node.to) == ("float32", "int64") and tape.for_barracuda:
+        return tape.cast(tape("Mul", tape("Sign", x), tape("Floor", tape("Abs", x))), "int64")
+    return tape.cast(x, node.to)
 
 
 def _equal(tape: Tape, node: ops.Equal, a: Operand, b: Operand) -> str:
@@ -147,13 +130,10 @@ def _clip(tape: Tape, node: ops.Clip, x: Operand, low: Operand, high: Operand) -
     return above if (highs == math.inf).all() else tape("Min", above, high)
 
 
-def _along_axis(tape: Tape, node: ops.Argmax | ops.ReduceMax, x: Operand) -> str:
+def _reduce_max(tape: Tape, node: ops.ReduceMax, x: Operand) -> str:
     axis = node.axis + 1
-    if isinstance(node, ops.Argmax):
-        result, dtype = tape("ArgMax", x, axis=axis, keepdims=0), "int64"
-    else:
-        result, dtype = tape.reduce("ReduceMax", x, axis), "float32"
-    return keeping_nan(tape, x, result, dtype, lambda sizes: tape.reduce("ReduceSum", sizes, axis))
+    largest = tape.reduce("ReduceMax", x, axis)
+    return keeping_nan(tape, x, largest, lambda sizes: tape.reduce("ReduceSum", sizes, axis))
 
 
 def _softmax(tape: Tape, node: ops.Softmax, x: Operand) -> str:
@@ -186,16 +166,12 @@ def _broadcast(tape: Tape, node: ops.Broadcast, x: Operand) -> str:
 def _gather(tape: Tape, node: ops.Gather, x: Operand, indices: Operand) -> str:
     if indices.type.constant:
         return tape("Gather", x, indices, axis=node.axis + 1)
-    inside = is_index(tape, indices, x.type.shape[0])
-    rows = tape("Gather", x, tape("Where", inside, indices, np.array(0, np.int64)), axis=0)
-    per_row = tape.reshape(inside, (*indices.type.shape, *[1] * (x.type.rank - 1)))
-    return unless_faulty(tape, per_row, rows, "float32")
+    return tape("Gather", x, require_indices(tape, indices, x.type.shape[0]), axis=0)
 
 
 def _one_hot(tape: Tape, node: ops.OneHot, indices: Operand) -> str:
-    rows = tape("OneHot", indices, integers(node.depth), np.array([0, 1], np.float32))
-    per_row = tape.reshape(is_index(tape, indices, node.depth), (*indices.type.shape, 1))
-    return unless_faulty(tape, per_row, rows, "float32")
+    inside = require_indices(tape, indices, node.depth)
+    return tape("OneHot", inside, integers(node.depth), np.array([0, 1], np.float32))
 
 
 OPERATORS: dict[type[ops.Op], Callable[..., str]] = {
@@ -235,8 +211,8 @@ OPERATORS: dict[type[ops.Op], Callable[..., str]] = {
     ops.Clip: _clip,
     ops.Where: _same("Where"),
     ops.ReduceSum: lambda t, n, x: t.reduce("ReduceSum", x, n.axis + 1),
-    ops.ReduceMax: _along_axis,
-    ops.Argmax: _along_axis,
+    ops.ReduceMax: _reduce_max,
+    ops.Argmax: lambda t, n, x: t("ArgMax", x, axis=n.axis + 1, keepdims=0),
     ops.Softmax: _softmax,
     ops.Reshape: lambda t, n, x: t.reshape(x, n.shape),
     ops.Transpose: _transpose,

@@ -37,7 +37,7 @@ class Operand(NamedTuple):
     array: Array | None = None
     """The content of a stored tensor."""
     sound: bool = False
-    """Whether it is known to hold no NaN, nor an integer that stands for one."""
+    """Whether it is known to hold no NaN."""
 
 
 Input = Operand | str | Array | float
@@ -48,6 +48,8 @@ class Tape:
     def __init__(self, graph: Graph, opset: int, input_names: Sequence[str]) -> None:
         self.graph, self.opset = graph, opset
         self.nodes: list[onnx.NodeProto] = []
+        self.requirements: list[str] = []
+        """Bool tensors of [batch]. A row in which one is false has no result."""
         self._names = Namer([*input_names, *(port.name for port in graph.outputs)])
         self._stem = ""
         self._stored: dict[str, Array] = {}
@@ -67,10 +69,9 @@ class Tape:
     def first_input(self) -> Operand:
         return self._operands[self.graph.inputs[0].value]
 
-    def operands_of(self, name: str, kind: type[ops.Op]) -> list[Operand]:
-        """The operands of the node `name`, if it is of this kind."""
-        found = (node for node in self.graph.nodes if node.name == name and isinstance(node, kind))
-        return [self._operands[operand] for node in found for operand in node.inputs]
+    def operand(self, name: str) -> Operand:
+        """An input, a tensor or a recorded node of the graph."""
+        return self._operands[name]
 
     def record(self, node: ops.Op, spell: Callable[..., str]) -> None:
         """Add one node of the graph. `spell` adds its operators, and names the last one's result."""
@@ -78,9 +79,10 @@ class Tape:
         operands = [self._operands[name] for name in node.inputs]
         divisor = operands[1].array if isinstance(node, ops.Div) else None
         harmless = isinstance(node, _HARMLESS) or (divisor is not None and bool(divisor.all()))
-        sound = harmless and all(operand.sound for operand in operands)
+        type = self.graph.types[node.name]
+        sound = type.dtype != "float32" or (harmless and all(operand.sound for operand in operands))
         result = spell(self, node, *operands)
-        self._operands[node.name] = Operand(result, self.graph.types[node.name], sound=sound)
+        self._operands[node.name] = Operand(result, type, sound=sound)
 
     def __call__(self, operator: str, *inputs: Input, **attributes: Any) -> str:
         """Add one operator, written as in opset 9, and give the name of its result."""
@@ -105,12 +107,11 @@ class Tape:
     def cast(self, x: Input, to: str) -> str:
         return self("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(to)))
 
-    def name_outputs(self) -> None:
+    def name_outputs(self, results: Sequence[str]) -> None:
         """Give each result its public name: by renaming it, unless it has a public name already."""
         private = {node.output[0] for node in self.nodes}
         renamed: dict[str, str] = {}
-        for port in self.graph.outputs:
-            name = self._operands[port.value].name
+        for port, name in zip(self.graph.outputs, results, strict=True):
             if name in private and name not in renamed:
                 renamed[name] = port.name
             else:

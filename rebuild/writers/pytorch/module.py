@@ -17,8 +17,8 @@ from rebuild.writers.checking import Runner
 from rebuild.writers.pytorch.source import IMPORTS, module_source
 
 
-def build_module(bundle: Bundle, check_shapes: bool = True, refuse_nan: bool = False) -> nn.Module:
-    source = module_source(bundle.graph, check_shapes, refuse_nan)
+def build_module(bundle: Bundle, check_inputs: bool = True) -> nn.Module:
+    source = module_source(bundle.graph, check_inputs)
     # On the meta device, so that the caller's random generator is not spent on weights that we replace.
     with torch.device("meta"):
         module: nn.Module = execute(IMPORTS + source.code).Policy()

@@ -23,7 +23,7 @@ from rebuild.writers.pytorch.module import arguments, build_module, runner
 def write(bundle: Bundle, path: Path, force: bool) -> str:
     graph = bundle.graph
     with staged_file(path, force) as scratch, _quietly():
-        module = build_module(bundle, check_shapes=False, refuse_nan=True)
+        module = build_module(bundle, check_inputs=False)
         if graph.action.is_discrete:
             module.register_forward_pre_hook(_refuse_nan)
         saved = io.BytesIO()

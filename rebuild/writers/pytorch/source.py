@@ -10,7 +10,7 @@ from torch import nn
 
 from rebuild.graph import ops
 from rebuild.graph.graph import Graph
-from rebuild.graph.ports import Array, Input, MultiBinary, Output
+from rebuild.graph.ports import Array, Input, Output
 from rebuild.writers.names import Namer
 from rebuild.writers.pytorch import spelling
 from rebuild.writers.pytorch.spelling import Code, Operand
@@ -23,12 +23,19 @@ def _check(name: str, x: Tensor, shape: list[int]) -> None:
         raise ValueError(f"{name} must be a batch of shape {shape}, not a tensor of shape {list(x.shape)}")
 
 """
+_CHECK_WHOLE = """
+def _check_whole(name: str, x: Tensor, dtype: str) -> None:
+    if x.is_floating_point():
+        raise ValueError(f"{name} must be {dtype}, not floats. Give it raw: any scaling is built in.")
+
+"""
+# A trace cannot hold a test of data, and torch.export can hold one only as an assertion.
 _NO_NAN = """
 def _no_nan(x: Tensor) -> Tensor:
     problem = "The scores hold NaN, so no action is the best. Check the observation."
-    if not torch.jit.is_scripting():
+    if not torch.jit.is_scripting() and torch.compiler.is_compiling():
         torch._assert_async(x.eq(x).all(), problem)
-    elif not torch.equal(x, x):
+    elif not (torch.jit.is_tracing() or x.is_meta or torch.equal(x, x)):
         raise ValueError(problem)
     return x
 
@@ -46,12 +53,18 @@ class ModuleSource:
     state_dict: dict[str, Array]
 
 
-def module_source(graph: Graph, check_shapes: bool = True, refuse_nan: bool = False) -> ModuleSource:
-    writer = _Writer(graph, refuse_nan)
+def module_source(graph: Graph, check_inputs: bool = True) -> ModuleSource:
+    writer = _Writer(graph)
     forward = writer.forward()
-    if check_shapes:
-        checks = [f"_check({text(port.name)}, {argument(port)}, {list(port.shape)})" for port in graph.inputs]
-        forward = checks + forward
+    whole = [port for port in graph.observations if port.dtype != "float32"]
+    helpers = _NO_NAN * bool(graph.choices)
+    if check_inputs:
+        helpers = _CHECK + _CHECK_WHOLE * bool(whole) + helpers
+        forward = [
+            *(f"_check({text(port.name)}, {argument(port)}, {list(port.shape)})" for port in graph.inputs),
+            *(f"_check_whole({text(port.name)}, {argument(port)}, {text(port.dtype)})" for port in whole),
+            *forward,
+        ]
     if graph.state:
         writer.add_buffer("zero_state", np.zeros(graph.state.shape, np.float32))
     methods = [
@@ -61,7 +74,7 @@ def module_source(graph: Graph, check_shapes: bool = True, refuse_nan: bool = Fa
     if graph.state:
         body = ['"""The state at the start of an episode."""', "return self.zero_state.repeat(batch, 1)"]
         methods.append(method("initial_state(self, batch: int = 1) -> Tensor", body))
-    code = _CHECK * check_shapes + _NO_NAN * refuse_nan + "\nclass Policy(nn.Module):\n" + "\n".join(methods)
+    code = helpers + "\nclass Policy(nn.Module):\n" + "\n".join(methods)
     return ModuleSource(code, writer.state_dict)
 
 
@@ -88,8 +101,8 @@ def method(header: str, body: Sequence[str]) -> str:
 
 
 class _Writer:
-    def __init__(self, graph: Graph, refuse_nan: bool) -> None:
-        self.graph, self._refuse_nan = graph, refuse_nan
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
         self.layers: list[str] = []
         self.buffers: list[str] = []
         self.state_dict: dict[str, Array] = {}
@@ -171,9 +184,7 @@ class _Writer:
         operands = (
             self._operand(name, may_be_number=not isinstance(node, ops.Broadcast)) for name in node.inputs
         )
-        # A NaN shows in a continuous action, but would become a plausible discrete one.
-        bits = isinstance(node, ops.Less) and isinstance(self.graph.action.space, MultiBinary)
-        if self._refuse_nan and (bits or isinstance(node, ops.Argmax)):
+        if node.name in self.graph.choices:
             operands = (x if x.type.constant else x._replace(code=Code(f"_no_nan({x})")) for x in operands)
         return spelling.EXPRESSIONS[type(node)](node, *operands)
 

@@ -45,9 +45,7 @@ def write(bundle: Bundle, path: Path, force: bool) -> str:
     description = json.dumps(bundle.interface())
     code = _HEAD + method(signature(graph), _forward(graph)) + (_INITIAL_STATE if graph.state else "")
     with staged_file(path, force) as scratch, _without_deprecation_warnings():
-        wrapper = execute(code).TorchScriptPolicy(
-            build_module(bundle, check_shapes=False, refuse_nan=True), description
-        )
+        wrapper = execute(code).TorchScriptPolicy(build_module(bundle, check_inputs=False), description)
         saved = io.BytesIO()
         torch.jit.save(torch.jit.script(wrapper.eval()), saved, _extra_files={ZIP_STAMP: description})
         scratch.write_bytes(saved.getbuffer())
