@@ -4,7 +4,7 @@ import contextlib
 import json
 import runpy
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from rebuild.output import ZIP_STAMP
 from rebuild.verify.actors import Actor, Stateless, blaming
 
 _KINDS = "An export is a TorchScript, .pt2 or ONNX file, or a folder from `rebuild c` or `rebuild pytorch`."
+_PACKAGES = {"onnx": "onnx onnxruntime", "onnxruntime": "onnx onnxruntime", "torch": "torch"}
 _ONNX_START = b"\x08"
 """The tag of a model's first field, its IR version."""
 
@@ -49,10 +50,16 @@ def open_export(path: Path, bundle: Bundle) -> Export:
     return Export(description, start_or_blame)
 
 
-def _loading(path: Path) -> contextlib.AbstractContextManager[None]:
-    return blaming(
-        ExportError, f"{path} is damaged, or too new for the installed runtime", "Export it again."
-    )
+@contextlib.contextmanager
+def _loading(path: Path) -> Iterator[None]:
+    with blaming(ExportError, f"{path} is damaged, or too new for the installed runtime", "Export it again."):
+        try:
+            yield
+        except ModuleNotFoundError as error:
+            if (advice := _PACKAGES.get((error.name or "").partition(".")[0])) is None:
+                raise
+            problem = f"{path} needs the package {error.name}, which could not be imported."
+            raise ExportError(problem, f"Run `pip install {advice}`.") from None
 
 
 def _opener(path: Path) -> Callable[[Path, Bundle], Export]:
@@ -99,9 +106,9 @@ def _open_torch_archive(path: Path, bundle: Bundle) -> Export:
 
 
 def _open_module(path: Path, bundle: Bundle) -> Export:
-    return Export(
-        None, lambda: _module_actor(bundle.graph, runpy.run_path(str(path / "policy.py"))["load"]())
-    )
+    names = runpy.run_path(str(path / "policy.py"))
+    description = json.loads(names.get("DESCRIPTION", "null"))
+    return Export(description, lambda: _module_actor(bundle.graph, names["load"]()))
 
 
 def _module_actor(graph: Graph, module: Any) -> Actor:
@@ -126,6 +133,10 @@ def _open_c(path: Path, bundle: Bundle) -> Export:
 
     def start() -> Actor:
         policy = CompiledPolicy(bundle.graph, header)
+        # Below zero it has no examples, which says nothing against the build.
+        if (failed := policy.self_test()) > 0:
+            problem = f"{header.with_suffix('.c')} fails its self-test, at example {failed}."
+            raise ExportError(problem, "Check CC and CFLAGS, or run `rebuild c` again.")
 
         def initial_state(rows: int) -> Array:
             # Its memory still holds the last episode's state, which its own reset must clear.

@@ -1,6 +1,7 @@
 """Observations that must not be acted on, awkward text, and policies past the limits."""
 
 import dataclasses
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -62,12 +63,37 @@ def test_a_refusal_leaves_the_outputs_and_the_state_untouched(guarded, which, va
         assert guarded.memory[0] == 1
 
 
+def test_a_discrete_observation_that_is_no_index_is_computed_with(tmp_path):
+    """As SBX does, which gives its network the number itself."""
+    builder = Builder()
+    graph = builder.finish(builder.observation("int64", (), ports.Discrete(3)).cast("float32") * 2.0)
+    assert compiled(graph, tmp_path / "c")([np.array([7])])[0].tolist() == [14]
+
+
+@pytest.mark.parametrize("compiler", ["g++", "clang++"])
+@pytest.mark.parametrize("call", ["act({}, action)", "self_test()"])
+def test_cpp_cannot_drop_a_result_or_take_it_for_a_truth_value(tmp_path, compiler, call):
+    need(compiler)
+    folder = written(_doubling(), tmp_path / "c")
+
+    def compiles(use):
+        code = (
+            '#include "policy.hpp"\nusing namespace rebuild::policy;\n'
+            f"void f(Policy &p, [[maybe_unused]] Action &action) {{ {use % f'p.{call}'}; }}\n"
+        )
+        command = [compiler, "-std=c++17", *STRICT, f"-I{folder}", "-fsyntax-only", "-xc++", "-"]
+        return subprocess.run(command, input=code, text=True, capture_output=True).returncode == 0
+
+    assert compiles("if (%s != Result::ok) return") and compiles("(void)%s")
+    assert not any(map(compiles, ["%s", "if (%s) return", "if (!%s) return", "if (%s != 0) return"]))
+
+
 KEYS = [
     'say "hi"', "it's", "a b", "a_b", "A.B", "*/ int injected; /*", "/*", "line\n#error injected\n", "\r",
     "é", "角度", "", "_", "7up", "int", "class", "linux", "errno", "NULL", "EOF", "p", "i", "x0", "std",
     "obs", "load", "forward", "action", "action_mask", "state", "next_state", "scores", "obs_scores",
     "policy_t", "policy_act", "int32_t", "Policy", "back\\", "??/", "$name", "${x}", "@0@", "%s",
-    "w_linear_1", "x" * 300, "x" * 301, "\u202e", "memory_",
+    "w_linear_1", "x" * 300, "x" * 301, "\u202e", "memory_", "result",
 ]  # fmt: skip
 
 

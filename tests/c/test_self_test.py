@@ -92,4 +92,4 @@ def test_with_no_usable_example_it_fails_and_the_command_says_so(tmp_path):
     builder = Builder()
     graph = builder.finish(apply(ops.Sqrt, builder.observation("float32", (2,), ports.Box(-2, -1))))
     assert "policy_self_test will fail" in c.write(bundle_of(graph), tmp_path / "c", False)
-    assert compiled(graph, tmp_path / "c").self_test() == 1
+    assert compiled(graph, tmp_path / "c").self_test() == -1

@@ -125,6 +125,14 @@ def test_catches_c_whose_reset_does_nothing(verify, discrete):
     assert status == 1 and ("c/", "action") in wrong(report)
 
 
+def test_catches_c_that_agrees_but_fails_its_self_test(verify):
+    write(small_policy(), "c")
+    source = Path("c/policy.c")
+    source.write_text(source.read_text().replace("return POLICY_ERROR_NAN;", "{}"))
+    status, _, err = verify("bundle", "c")
+    assert status == 1 and "c/policy.c fails its self-test" in err
+
+
 class NeverReset(torch.nn.Module):
     def __init__(self, policy):
         super().__init__()
@@ -230,7 +238,7 @@ def test_narrow_bounds_hide_nothing(verify):
 
 @pytest.mark.parametrize("other", [small_policy(gain=1 + 1e-6), small_policy(recurrent=True)])
 def test_an_export_of_another_bundle_never_passes(verify, other):
-    names = ["p.pt", "p.pt2", "p.onnx", "c"]
+    names = list(EXPORTS)
     write(other, *names)
     write(small_policy())
     status, report, err = verify("bundle", *names)

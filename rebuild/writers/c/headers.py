@@ -88,7 +88,7 @@ def _bounds(bound: Array, whole: bool) -> str:
 
 
 def cpp_header(interface: Interface) -> str:
-    names = Namer(["Policy"])
+    names = Namer(["Policy", "Result"])
     # A type of one letter, or in capitals throughout, could be somebody's macro.
     wanted = (a.name.title().replace("_", "") for a in interface.arguments)
     types = [names.fresh(f"{word}Array" if word.isupper() else word) for word in wanted]

@@ -96,7 +96,7 @@ class _Writer:
             "/* No example gave a result that can be checked, so nothing can be proved. */",
             "(void)p;",
         ]
-        lines = [*outputs, *self._lines, "return 0;"] if self._lines else [*no_examples, "return 1;"]
+        lines = [*outputs, *self._lines, "return 0;"] if self._lines else [*no_examples, "return -1;"]
         body = "".join(f"    {line}\n" for line in lines)
         return "\n".join(
             [

@@ -2,20 +2,13 @@
 
 from pathlib import Path
 
+import onnx
+import onnxruntime
+
 from rebuild.bundle import Bundle
 from rebuild.errors import ExportError, OptionError
 from rebuild.output import staged_file
 from rebuild.writers.checking import check_export
-
-try:
-    import onnx
-    import onnxruntime
-except ImportError as error:
-    raise ExportError(
-        f"ONNX files need the package {error.name}, which could not be imported.",
-        "Run `pip install onnx onnxruntime`.",
-    ) from None
-
 from rebuild.writers.onnx import runtime
 from rebuild.writers.onnx.model import build_model
 from rebuild.writers.onnx.tape import BARRACUDA_OPSET

@@ -1,5 +1,6 @@
 """`rebuild pytorch`: a policy.py and its weights."""
 
+import json
 import runpy
 import textwrap
 from pathlib import Path
@@ -30,11 +31,18 @@ def load(device: str = "cpu") -> Policy:
     return policy.to(device).eval().requires_grad_(False)
 '''
 
+_DESCRIPTION = """
+
+# The inputs, outputs and notes as JSON, with the fingerprint of the bundle that this file came from.
+DESCRIPTION = {literal}
+"""
+
 
 def write(bundle: Bundle, path: Path, force: bool) -> str:
     source = module_source(bundle.graph)
     functional = "import torch.nn.functional as F\n" if "F." in source.code else ""
     code = _heading(bundle) + _IMPORTS.format(functional=functional) + source.code + _LOAD
+    code += _DESCRIPTION.format(literal=ascii(json.dumps(bundle.interface())))
     with staged_folder(path, (_CODE_FILE, _WEIGHTS_FILE), force) as scratch:
         (scratch / _CODE_FILE).write_bytes(code.encode())
         (scratch / _WEIGHTS_FILE).write_bytes(encode_tensors(source.state_dict))

@@ -17,8 +17,8 @@ extern "C" {
 /* The number of elements in each argument. */
 $sizes
 /* What ${name}_act returns when it does not act. */
-#define ${NAME}_ERROR_NAN 1   /* An input or a result holds NaN. */
-#define ${NAME}_ERROR_INDEX 2 /* An index, such as a discrete observation, is out of range. */
+#define ${NAME}_ERROR_NAN 1   /* An input, a result or the scores of a choice hold NaN. */
+#define ${NAME}_ERROR_INDEX 2 /* An index into a one-hot code or a table is out of range. */
 
 /* All the memory that the policy writes to. Use one for each thread. It may be copied, and needs no
  * special alignment. */
@@ -31,7 +31,7 @@ void ${name}_reset(${name}_t *p);
 ${act_comment}int ${name}_act($parameters);
 
 /* Runs built-in examples, to prove the compiler, its flags and the chip. Returns 0 if all is well, or else
- * the number of the first example that failed. It leaves p reset. */
+ * the number of the first example that failed, or -1 if it has none. It leaves p reset. */
 int ${name}_self_test(${name}_t *p);
 
 #ifdef __cplusplus

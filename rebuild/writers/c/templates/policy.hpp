@@ -11,6 +11,14 @@
 namespace rebuild::$namespace {
 
 $types
+// Not a bool, which would be true where the C functions give 0. Compare it with Result::ok.
+enum class [[nodiscard]] Result {
+    ok = 0,
+    error_nan = ${NAME}_ERROR_NAN,
+    error_index = ${NAME}_ERROR_INDEX,
+    error_self_test = -1,
+};
+
 // Holds all the memory that the policy writes to. Use one for each thread.
 class Policy {
 public:
@@ -19,13 +27,15 @@ public:
     // Call this at the start of each episode.
     void reset() noexcept { ::${name}_reset(&memory_); }
 
-    // False on a NaN or an index out of range. The outputs and the state are then untouched.
-    [[nodiscard]] bool act($parameters) noexcept {
-        return ::${name}_act(&memory_, $pointers) == 0;
+    // After an error, the outputs and the state are untouched.
+    Result act($parameters) noexcept {
+        return static_cast<Result>(::${name}_act(&memory_, $pointers));
     }
 
-    // True if the built-in examples give their recorded results. It resets the policy.
-    [[nodiscard]] bool self_test() noexcept { return ::${name}_self_test(&memory_) == 0; }
+    // Whether the built-in examples give their recorded results. It resets the policy.
+    Result self_test() noexcept {
+        return ::${name}_self_test(&memory_) == 0 ? Result::ok : Result::error_self_test;
+    }
 
 private:
     ::${name}_t memory_{};
