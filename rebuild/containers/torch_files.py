@@ -108,8 +108,9 @@ def as_tensor(value: Any) -> Tensor | None:
 
 
 def is_tensor(value: Any) -> bool:
-    """Whether a record stands for a tensor of any kind, such as a sparse or quantised one."""
-    return class_name(value).startswith(("torch._utils._rebuild", "torch._tensor._rebuild"))
+    """Whether a record stands for a tensor with data of any kind, such as a sparse or quantised one."""
+    name = class_name(value)
+    return name.startswith(("torch._utils._rebuild", "torch._tensor._rebuild")) and "_meta_" not in name
 
 
 def load(file: IO[bytes], label: str) -> Any:

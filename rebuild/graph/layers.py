@@ -1,6 +1,7 @@
 """Layers and cells, as ops or compositions of ops. Weights are in PyTorch's layouts."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -8,6 +9,7 @@ import numpy.typing as npt
 from rebuild.errors import GraphError
 from rebuild.graph import ops
 from rebuild.graph.activations import sigmoid, tanh
+from rebuild.graph.builder import Builder
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Operand, Value, apply, as_value, constant, matmul
 
@@ -69,6 +71,19 @@ def standardize(x: Value, mean: npt.ArrayLike, std: npt.ArrayLike) -> Value:
     if np.any(np.abs(rest) > 2e-7 * np.abs(std)):
         x = x - constant(rest, "obs_mean_rest")
     return x / constant(std, "obs_std")
+
+
+def recurrent(builder: Builder, x: Value, weights: Sequence[Any], *, is_lstm: bool) -> Value:
+    """One LSTM or GRU layer, which keeps its h and then its c in the builder's state."""
+    h = builder.state(*x.shape[:-1], as_value(weights[1]).shape[-1])
+    if is_lstm:
+        c = builder.state(*h.shape)
+        next_h, next_c = lstm_cell(x, h, c, *weights)
+        builder.update(c, next_c)
+    else:
+        next_h = gru_cell(x, h, *weights)
+    builder.update(h, next_h)
+    return next_h
 
 
 def lstm_cell(

@@ -3,9 +3,12 @@
 from dataclasses import dataclass, field
 from typing import NoReturn
 
+import numpy as np
+
 from rebuild.bundle import Bundle, Provenance
 from rebuild.errors import CheckpointError, UnsupportedError, printable
 from rebuild.graph.graph import Graph
+from rebuild.graph.ports import Array
 
 TRUST_CODE = "If you trust the file, pass --trust-code to load it with its library and trace its code."
 
@@ -16,6 +19,15 @@ class Report:
     """Short phrases for the steps around the network, in the order in which they happen."""
     notes: list[str] = field(default_factory=list)
     """Whole sentences on what the checkpoint cannot record, and on quirks of its library."""
+
+    def note_rounding(self, what: str, mean: Array, std: Array) -> None:
+        """Say so if a normaliser makes it matter that a float64 observation is rounded to float32."""
+        rounding = float(np.max(np.abs(mean) / std)) * 2.0**-24
+        if rounding > 1e-5:
+            self.notes.append(
+                f"{what} is float64, and exports take float32. One element varies so little around its mean "
+                f"that this rounding can move it by {rounding:.0e} standard deviations, and the action too."
+            )
 
     def bundle(self, graph: Graph, provenance: Provenance) -> Bundle:
         if name := graph.unsound_tensor():

@@ -109,12 +109,8 @@ def _note_doubts(space: spaces.Leaf, key: Key, vecnormalize: VecNormalize, repor
     if not (isinstance(space, spaces.Box) and isinstance(theirs, spaces.Box)):
         return
     what = "The observation" if key is None else f"The entry {key!r}"
-    rounding = float(np.max(np.abs(statistics.mean) / statistics.std)) * 2.0**-24
-    if np.float64 in (space.dtype, theirs.dtype) and rounding > 1e-5:
-        report.notes.append(
-            f"{what} is float64, and exports take float32. One element varies so little around its mean that "
-            f"this rounding can move it by {rounding:.0e} standard deviations, and the action with it."
-        )
+    if np.float64 in (space.dtype, theirs.dtype):
+        report.note_rounding(what, statistics.mean, statistics.std)
     bounded = np.isfinite(space.low).any() and space.shape == theirs.shape
     if bounded and not (np.allclose(space.low, theirs.low) and np.allclose(space.high, theirs.high)):
         report.notes.append(

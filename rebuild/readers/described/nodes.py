@@ -104,15 +104,7 @@ def _gather(x: Value, indices: Operand, axis: int) -> Value:
 def _recurrent(builder: Builder, op: str, x: Value, *tensors: Value) -> Value:
     if tensors[1].rank != 2:
         raise GraphError(f"its weight_hh must be a matrix, not {tensors[1].type}")
-    h = builder.state(*x.shape[:-1], tensors[1].shape[1])
-    if op == "gru":
-        next_h = layers.gru_cell(x, h, *tensors)
-    else:
-        c = builder.state(*h.shape)
-        next_h, next_c = layers.lstm_cell(x, h, c, *tensors)
-        builder.update(c, next_c)
-    builder.update(h, next_h)
-    return next_h
+    return layers.recurrent(builder, x, tensors, is_lstm=op == "lstm")
 
 
 def _pair(setting: int | tuple[int, int]) -> tuple[int, int]:

@@ -74,11 +74,7 @@ class Weights:
 
     def lstm(self, builder: Builder, x: Value, layer: str) -> Value:
         tensors = [self[f"{layer}.{kind}_{side}_l0"] for kind in ("weight", "bias") for side in ("ih", "hh")]
-        h, c = builder.state(tensors[1].shape[-1]), builder.state(tensors[1].shape[-1])
-        next_h, next_c = layers.lstm_cell(x, h, c, *tensors)
-        builder.update(h, next_h)
-        builder.update(c, next_c)
-        return next_h
+        return layers.recurrent(builder, x, tensors, is_lstm=True)
 
     def check_used(self, irrelevant: re.Pattern[str]) -> None:
         """Refuse a tensor that was not used, unless its name starts with a match of `irrelevant`."""

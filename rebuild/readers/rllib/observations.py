@@ -145,11 +145,8 @@ class Filter:
             )
         if not moments.mean.shape == moments.std.shape == x.shape:
             raise CheckpointError("The statistics of MeanStdFilter do not fit the observation.", UNEXPECTED)
-        if space.dtype == np.float64 and np.any(np.abs(moments.mean) > 500 * moments.std):
-            report.notes.append(
-                "The observation is float64, and a mean is large beside its deviation: rounding the "
-                "observation to float32 can move the action."
-            )
+        if space.dtype == np.float64:
+            report.note_rounding("The observation", moments.mean, moments.std)
         x = layers.standardize(x, moments.mean if self.centres else 0.0, moments.std if self.scales else 1.0)
         return Part(x.clip(-self.clip, self.clip) if self.clip else x, space)
 

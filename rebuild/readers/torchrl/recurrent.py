@@ -44,12 +44,4 @@ def run(flow: Flow, module: Module) -> None:
 def cell(builder: Builder, is_lstm: bool, x: Value, array: Callable[[str], Array], has_bias: bool) -> Value:
     """One layer, with state of its own. `array` gives its weights by their names in `torch.nn.LSTMCell`."""
     weights = [array(name) for name in _WEIGHTS[: 4 if has_bias else 2]]
-    h = builder.state(*x.shape[:-1], weights[1].shape[-1])
-    if is_lstm:
-        c = builder.state(*h.shape)
-        y, next_c = layers.lstm_cell(x, h, c, *weights)
-        builder.update(c, next_c)
-    else:
-        y = layers.gru_cell(x, h, *weights)
-    builder.update(h, y)
-    return y
+    return layers.recurrent(builder, x, weights, is_lstm=is_lstm)

@@ -108,10 +108,7 @@ def _lstm(model: Model, builder: Builder, x: Value, name: str, report: Report) -
         raise GraphError(f"policy.pth has no {name}")
     report.built_in.append("the LSTM, whose state the caller keeps, and zeroes when an episode starts")
     for weights in model.lstm_layers(name):
-        h, c = builder.state(weights[1].shape[-1]), builder.state(weights[1].shape[-1])
-        x, next_c = layers.lstm_cell(x, h, c, *weights)
-        builder.update(h, x)
-        builder.update(c, next_c)
+        x = layers.recurrent(builder, x, weights, is_lstm=True)
     return x
 
 
