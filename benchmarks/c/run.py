@@ -8,6 +8,7 @@ release archive. They may be older than the wheel, whose library is the one that
 import argparse
 import ctypes
 import os
+import random
 import statistics
 import sys
 from pathlib import Path
@@ -23,6 +24,7 @@ from rebuild.graph import ops
 
 ROOT = Path(__file__).resolve().parents[2]
 ROUND_MICROSECONDS = 1000
+FEWEST_WARMING_CALLS = 8
 
 
 def parse_options():
@@ -81,12 +83,17 @@ def race(field, rounds):
         return timer.time_warm(*arguments)
 
     estimates = [min(warm(contender, 0, 8) for _ in range(5)) for contender in field]
+    order, shuffle = list(zip(field, estimates, strict=True)), random.Random(0).shuffle
     for turn in range(rounds):
-        for contender, estimate in zip(field, estimates, strict=True):
+        # A fixed order would charge one contender for always following the heaviest.
+        shuffle(order)
+        for contender, estimate in order:
             calls = max(2, round(ROUND_MICROSECONDS / estimate))
-            # Untimed calls bring the weights back into the caches.
-            warm(contender, 2 * turn * calls, max(2, calls // 4))
-            contender.warm.append(warm(contender, (2 * turn + 1) * calls, calls))
+            warming = max(FEWEST_WARMING_CALLS, calls // 4)
+            # Untimed calls, on earlier observations, bring the weights back into the caches.
+            first = turn * (warming + calls)
+            warm(contender, first, warming)
+            contender.warm.append(warm(contender, first + warming, calls))
     for contender in field * 4:
         for _ in range(max(1, rounds // 8)):
             obs = contender.observations[len(contender.cold) % len(contender.observations)]
