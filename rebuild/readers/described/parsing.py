@@ -97,7 +97,7 @@ def _explained(message: str, data: Any) -> Mistake:
     else:
         problem = f"there is no {steps[-1] if isinstance(steps[-1], str) else 'value'} {wrong[2]!r}"
     return Mistake(
-        where, problem, f"The nearest are: {', '.join(nearest(wrong[2], known))}." if known else ""
+        where, problem, f"The nearest are: {', '.join(nearest(wrong[2].lower(), known))}." if known else ""
     )
 
 
