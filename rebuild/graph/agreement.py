@@ -89,10 +89,14 @@ def rounding(units: float) -> Callable[[Array], Array]:
         if value.dtype != np.float32:
             return value
         moved = value * (1 + units * _ROUNDING * rng.standard_normal(value.shape))
-        # Small whole numbers are counts, indices and truth values, which no rounding touches.
-        return np.where((value == np.floor(value)) & (np.abs(value) < 2**16), value, moved).astype(np.float32)
+        return np.where(_is_count(value), value, moved).astype(np.float32)
 
     return disturb
+
+
+def _is_count(value: Array) -> Array:
+    """Small whole numbers are counts, indices and truth values, which no rounding touches."""
+    return np.asarray((value == np.floor(value)) & (np.abs(value) < 2**16))
 
 
 def _is_rounding(
@@ -107,7 +111,7 @@ def _is_rounding(
     if port.dtype == "float32":
         # Where rounding leads to NaN it sets no bound, and so is no excuse.
         explained |= _distance(got, expected) <= np.nan_to_num(
-            _rounding_error(graph, feeds, port, exact), posinf=0
+            _rounding_error(graph, feeds, port, values), posinf=0
         )
     return explained
 
@@ -162,12 +166,38 @@ def _are_close(a: Array, b: Array) -> Array:
     return close
 
 
-def _rounding_error(graph: Graph, feeds: Sequence[Array], port: Output, exact: Array) -> Array:
+def _rounding_error(graph: Graph, feeds: Sequence[Array], port: Output, values: dict[str, Array]) -> Array:
     """How far each element moves when every node's result is off by a few units in the last place.
 
     Only an ill-conditioned policy, such as one that sums raw pixels, moves by more than TOLERANCE.
     """
-    disturb = rounding(4)
-    runs = (reference.evaluate(graph, feeds, disturb)[port.value] for _ in range(8))
-    worst: Array = np.max([_distance(run, exact) for run in runs], 0)
+    disturb, rng, terms = rounding(4), np.random.default_rng(1), _terms_of_exact_operands(graph, values)
+
+    def run() -> Array:
+        nodes = iter(graph.nodes)
+
+        def disturb_sums_too(result: Array) -> Array:
+            if (size := terms.get(next(nodes).name)) is not None:
+                result = (result + 2 * _ROUNDING * size * rng.standard_normal(size.shape)).astype(np.float32)
+            return disturb(result)
+
+        return reference.evaluate(graph, feeds, disturb_sums_too)[port.value]
+
+    worst: Array = np.max([_distance(run(), values[port.value]) for _ in range(8)], 0)
     return worst
+
+
+def _terms_of_exact_operands(graph: Graph, values: dict[str, Array]) -> dict[str, Array]:
+    """The size of the terms in each layer that takes an input or whole numbers, which are not disturbed.
+
+    A sum's error follows its terms, however small they leave the result.
+    """
+    inputs, sizes = {port.value for port in graph.inputs}, {}
+    for node in graph.nodes:
+        if isinstance(node, ops.Linear | ops.Conv2d):
+            x, weight = (values[name].astype(np.float64) for name in node.inputs[:2])
+            if node.inputs[0] in inputs or (x == np.floor(x)).all():
+                types = [graph.types[name] for name in node.inputs[:2]]
+                size = np.sqrt(reference.compute(node, [x**2, weight**2], types, len(x)))
+                sizes[node.name] = size * ((weight % 1).any() | ~_is_count(values[node.name]))
+    return sizes

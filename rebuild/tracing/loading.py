@@ -191,7 +191,8 @@ def _new_policy(policy_class: Any, spaces: tuple[Any, Any], saved: Any, data: di
 
 def _loses_tanh(policy: Any, version: str) -> bool:
     is_clipped = hasattr(policy.action_space, "low") and not policy.squash_output
-    is_old = [*map(int, re.findall(r"\d+", version)[:2])] < [1, 7]
+    # The change came in one of the pre-releases of 1.7.0.
+    is_old = [*map(int, re.findall(r"\d+", version)[:2])] < [1, 7] or bool(re.match(r"1\.7\.0\D", version))
     return type(policy).__name__ == "ARSPolicy" and is_clipped and is_old
 
 

@@ -97,6 +97,16 @@ def test_an_ill_conditioned_element_excuses_only_itself():
     assert judged([0, 2e-4]) == judged([2e-4, 2e-4]) == (4, 0)
 
 
+def test_large_inputs_that_cancel_may_be_summed_in_any_order():
+    graph = graph_of(
+        lambda x: layers.linear(x, np.float32([[0.7, 0.3, -0.7]])), ports.Box(0, 1e5), shape=(3,)
+    )
+    x = np.random.default_rng(0).uniform(0, [1e5, 1], (50, 2)).astype(np.float32)[:, [0, 1, 0]]
+    (rounded,), exact = reference.run(graph, [x]), np.float32(0.3) * x[:, 1:2]
+    assert compare(graph, [x], graph.action, rounded, exact).wrong == 0
+    assert compare(graph, [x], graph.action, rounded, exact + np.float32(0.2)).wrong == 50
+
+
 def test_a_huge_row_hides_no_error_in_a_small_one():
     graph, feeds = graph_of(lambda x: x * 2.0, ports.Box(0, 1e8)), [np.float32([[1e8, 1e8], [1, 2]])]
     assert not compare(graph, feeds, graph.action, np.float32([[2e8, 2e8], [2, 5]]), 2 * feeds[0]).holds
