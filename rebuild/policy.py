@@ -139,6 +139,10 @@ def extract(
         trust_code=trust_code,
     )
     is_path = isinstance(source, str | os.PathLike)
+    if is_path and hasattr(vecnormalize, "normalize_obs"):
+        raise OptionError(
+            "A VecNormalize object goes with a live model.", "Save it, and pass the file's path."
+        )
     if is_path and not trust_code and example is state is env is None:
         return Policy(readers.read_checkpoint(Path(source), options))
 

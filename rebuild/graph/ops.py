@@ -21,6 +21,7 @@ from typing import Annotated, ClassVar, Literal
 import numpy as np
 from msgspec import Meta, Struct
 
+from rebuild import limits
 from rebuild.errors import GraphError
 from rebuild.graph.ports import Shape, Size, Type
 
@@ -71,6 +72,10 @@ def _windows(x: Type, span: tuple[int, ...], stride: Pair, padding: Padding) -> 
     top, left, bottom, right = padding
     height, width = x.shape[-2] + top + bottom, x.shape[-1] + left + right
     _require(min(*stride, *span) >= 1 and min(padding) >= 0, "has a bad kernel, stride or padding")
+    padded = math.prod(x.shape[:-2]) * height * width
+    _require(
+        padded <= limits.GRAPH_ELEMENTS, f"padded, it is past the limit of {limits.GRAPH_ELEMENTS:,} elements"
+    )
     _require(span[0] <= height and span[1] <= width, f"its window {list(span)} is larger than {x}")
     return (height - span[0]) // stride[0] + 1, (width - span[1]) // stride[1] + 1
 

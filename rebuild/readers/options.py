@@ -20,7 +20,7 @@ _FLAG = (lambda it: isinstance(it, bool), "True or False")
 _PATH = (lambda it: isinstance(it, str | os.PathLike), "a path")
 _NAME = (lambda it: isinstance(it, str), "a name")
 _KINDS: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "vecnormalize": _PATH,
+    "vecnormalize": (lambda it: _PATH[0](it) or hasattr(it, "normalize_obs"), "a path or a VecNormalize"),
     "no_vecnormalize": _FLAG,
     "channels_last": _FLAG,
     "outputs": (

@@ -21,6 +21,7 @@ from rebuild.errors import CheckpointError, OptionError, RebuildError, Unsupport
 from rebuild.readers import refusing_surprises, with_implied_suffix
 from rebuild.readers.baselines.locating import locate
 from rebuild.readers.baselines.saved import Saved
+from rebuild.readers.baselines.sb3.policies import ars_always_squashes
 from rebuild.readers.benchmarl import files
 from rebuild.tracing.refusals import cause
 
@@ -191,9 +192,7 @@ def _new_policy(policy_class: Any, spaces: tuple[Any, Any], saved: Any, data: di
 
 def _loses_tanh(policy: Any, version: str) -> bool:
     is_clipped = hasattr(policy.action_space, "low") and not policy.squash_output
-    # The change came in one of the pre-releases of 1.7.0.
-    is_old = [*map(int, re.findall(r"\d+", version)[:2])] < [1, 7] or bool(re.match(r"1\.7\.0\D", version))
-    return type(policy).__name__ == "ARSPolicy" and is_clipped and is_old
+    return type(policy).__name__ == "ARSPolicy" and is_clipped and ars_always_squashes(version)
 
 
 def _load_weights(policy: Any, weights: dict[str, Any]) -> None:

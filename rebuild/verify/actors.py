@@ -7,7 +7,6 @@ import numpy as np
 
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import NEXT_STATE, Array
-from rebuild.tracing.refusals import blaming as blaming
 from rebuild.writers.checking import Runner
 
 Step = list[Array]

@@ -17,7 +17,8 @@ from rebuild.errors import ExportError
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array
 from rebuild.output import ZIP_STAMP
-from rebuild.verify.actors import Actor, Stateless, blaming
+from rebuild.tracing.refusals import blaming
+from rebuild.verify.actors import Actor, Stateless
 
 _KINDS = "An export is a TorchScript, .pt2 or ONNX file, or a folder from `rebuild c` or `rebuild pytorch`."
 _PACKAGES = {"onnx": "onnx onnxruntime", "onnxruntime": "onnx onnxruntime", "torch": "torch"}

@@ -135,3 +135,15 @@ def test_tensors_are_saved_right_whatever_their_strides(axes):
 
     tensor = np.arange(24, dtype=np.float32).reshape(2, 3, 4).transpose(axes)
     np.testing.assert_array_equal(safetensors.numpy.load(bundle.encode_tensors({"t": tensor}))["t"], tensor)
+
+
+def test_a_huge_padding_cannot_hide_behind_a_huge_stride(tmp_path):
+    bundle.save(bundle_of(op_graph("conv2d")), tmp_path)
+
+    def pad(descriptor):
+        node = next(node for node in descriptor["nodes"] if node["op"] == "conv2d")
+        node.update(padding=[2**20] * 4, stride=[2**20] * 2)
+
+    edit(tmp_path, pad)
+    with pytest.raises(rebuild.BundleError, match="padded, it is past the limit"):
+        rebuild.load(tmp_path)

@@ -1,6 +1,7 @@
 """Wrong arguments to the Python API."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -50,3 +51,8 @@ def test_a_mask_holds_only_truth_values(forbidden):
 def test_a_name_too_long_for_the_file_system(opener):
     with pytest.raises(rebuild.RebuildError, match="xxx"):
         opener("x" * 5000)
+
+
+def test_a_vecnormalize_object_with_a_checkpoint():
+    with pytest.raises(rebuild.OptionError, match="goes with a live model"):
+        rebuild.extract(CHECKPOINT, vecnormalize=SimpleNamespace(normalize_obs=abs))

@@ -8,12 +8,10 @@ import onnxruntime
 from rebuild.bundle import Bundle
 from rebuild.errors import ExportError, OptionError
 from rebuild.output import staged_file
-from rebuild.writers.checking import check_export
+from rebuild.writers.checking import PLEASE_REPORT, check_export
 from rebuild.writers.onnx import runtime
 from rebuild.writers.onnx.model import build_model
 from rebuild.writers.onnx.tape import BARRACUDA_OPSET
-
-_PLEASE_REPORT = "Nothing was written. This is a fault in rebuild: please report it with the bundle."
 
 
 def write(bundle: Bundle, path: Path, force: bool, opset: int = 15) -> str:
@@ -25,11 +23,11 @@ def write(bundle: Bundle, path: Path, force: bool, opset: int = 15) -> str:
         try:
             onnx.checker.check_model(content, full_check=True)
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-            raise ExportError(f"The ONNX checker rejects the model: {error}", _PLEASE_REPORT) from None
+            raise ExportError(f"The ONNX checker rejects the model: {error}", PLEASE_REPORT) from None
         try:
             check_export(bundle.graph, runtime.runner(bundle.graph, runtime.session(content)), "ONNX file")
         except runtime.ERRORS as error:
-            raise ExportError(f"ONNX Runtime cannot run the model: {error}", _PLEASE_REPORT) from None
+            raise ExportError(f"ONNX Runtime cannot run the model: {error}", PLEASE_REPORT) from None
         scratch.write_bytes(content)
     return f"Opset {opset}. In ONNX Runtime {onnxruntime.__version__} it matches the NumPy reference."
 

@@ -176,14 +176,14 @@ def _ars(model: Model, builder: Builder, entries: Entries, report: Report) -> De
     is_mlp = model.policy_class.name == "ARSPolicy"
     if model.settings.get("squash_output", is_mlp):
         return Decision(actions.squashed(out, space, report))
-    if is_mlp and _is_before_1_7(model.saved.version):
+    if is_mlp and ars_always_squashes(model.saved.version):
         report.notes.append("Before 1.7 ARS applied tanh even with squash_output off. The export does too.")
         report.built_in.append("tanh")
         out = activations.tanh(out)
     return Decision(actions.clipped(out, space, report))
 
 
-def _is_before_1_7(version: str) -> bool:
+def ars_always_squashes(version: str) -> bool:
     release = re.match(r"(\d{1,4})\.(\d{1,4})", version)
     if release is None or re.match(r"1\.7\.0\D", version):
         raise UnsupportedError(
