@@ -186,7 +186,7 @@ def test_an_integer_beyond_32_bits_is_refused(tmp_path):
 def test_a_small_bundle_that_needs_vast_scratch_is_refused(tmp_path):
     builder = Builder()
     image = builder.observation("float32", (1, 2, 2))
-    vast = layers.conv2d(image, np.ones((1, 1, 1, 1)), stride=(2**20, 2**20), padding=(2**20,) * 4)
+    vast = layers.conv2d(image, np.ones((1, 1, 1, 1)), stride=(4096, 4096), padding=(4095,) * 4)
     with pytest.raises(UnsupportedError, match="scratch space"):
         written(builder.finish(vast), tmp_path / "c")
     assert not (tmp_path / "c").exists()

@@ -49,7 +49,7 @@ def test_the_public_api():
         "run": "observation state episode_start action_masks",
         "save": "path force",
         "to_torch": "",
-        "export": "path format force settings",
+        "export": "path format force opset name",
     }
     assert set(parameters(rebuild.extract).split()) == {
         *("source", "example", "state", "env", "vecnormalize", "no_vecnormalize", "channels_last", "outputs"),
