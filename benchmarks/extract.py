@@ -21,8 +21,11 @@ WIDTHS = {"4 thousand": 64, "2 million": 1412, "20 million": 4470}
 
 
 def compare(name: str, checkpoint: Path, load: str, scratch: Path) -> Cost:
-    ours = measure([REBUILD, "extract", checkpoint, "-o", scratch / "bundle"], runs=9)
-    theirs = measure([sys.executable, "-c", f"{load}({str(checkpoint)!r})"], runs=5)
+    ours, theirs = measure(
+        [REBUILD, "extract", checkpoint, "-o", scratch / "bundle"],
+        [sys.executable, "-c", f"{load}({str(checkpoint)!r})"],
+        runs=7,
+    )
     print(
         f"| {name} | {checkpoint.stat().st_size / 1e6:.1f} MB "
         f"| {ours.seconds:.2f} s, {ours.megabytes:.0f} MB "

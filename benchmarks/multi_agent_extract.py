@@ -53,7 +53,7 @@ def main(folders: list[Path]) -> int:
     costs = []
 
     def report(name: str, *arguments: object, cwd: Path | None = None) -> None:
-        costs.append(measure([REBUILD, "extract", *arguments, "-o", Path(scratch, "bundle")], cwd=cwd))
+        costs.extend(measure([REBUILD, "extract", *arguments, "-o", Path(scratch, "bundle")], cwd=cwd))
         print(f"{name:<52}{costs[-1].seconds:6.2f} s{costs[-1].megabytes:7.0f} MB", flush=True)
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,3 +1,3 @@
-from rebuild.cli import main
+from rebuild.cli import run
 
-raise SystemExit(main())
+raise SystemExit(run())

@@ -1,11 +1,25 @@
 """The `rebuild` command: arguments and printing only."""
 
+import gc
+import os
+import sys
 from collections.abc import Sequence
 
 import click
 
 from rebuild.cli.commands import cli
 from rebuild.errors import RebuildError, printable
+
+
+def run() -> int:
+    """`main` for a process of its own. Starting and ending one is most of the time that `extract` takes."""
+    if sys.argv[1:2] in (["extract"], ["inspect"]):
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Else importing NumPy starts one for each core.
+    # Nearly all objects come from imports and stay, so looking for garbage among them finds none.
+    gc.set_threshold(100_000)
+    status = main()
+    gc.freeze()
+    return status
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
