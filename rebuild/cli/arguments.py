@@ -33,7 +33,7 @@ def _numbers(text: str) -> Any:
 
 
 _EXTRACT_OPTIONS = (
-    click.option("--vecnormalize", type=PATH, metavar="FILE", help="SB3, SBX: build in these statistics."),
+    click.option("--vecnormalize", type=PATH, metavar="FILE", help="SB3, SBX: the model's statistics."),
     click.option("--no-vecnormalize", is_flag=True, help="SB3, SBX: observations were not normalised."),
     click.option("--channels-last", is_flag=True, help="Take images as height, width, channels."),
     click.option("--outputs", metavar="NAMES", help="Return more: action,scores,mean,log_std,value."),
@@ -86,6 +86,9 @@ def open_policy(source: Path, options: dict[str, Any]) -> tuple["Policy", bool]:
     """The policy in a bundle or a checkpoint, and whether it was extracted just now."""
     from rebuild.bundle import is_bundle
 
+    if not any(map(os.path.lexists, (str(source), f"{source}.zip"))):
+        advice = "Give a checkpoint, or a bundle that `rebuild extract` wrote."
+        raise rebuild.CheckpointError(f"{source} does not exist.", advice)
     if not is_bundle(source):
         return rebuild.extract(source, **given(options)), True
     if flags := [f"--{name.replace('_', '-')}" for name in given(options)]:

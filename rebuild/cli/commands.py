@@ -57,9 +57,8 @@ def extract(checkpoint: Path, output: Path, force: bool, **options: Any) -> None
         policy = rebuild.extract(checkpoint, **given(options))
         policy.save(output, force=force)
     click.echo(summary(policy._bundle))
-    click.echo(
-        labelled(("Wrote", [f"{output}/"]), ("Next", [f"rebuild torchscript {shlex.quote(str(output))}"]))
-    )
+    then = [f"rebuild torchscript {shlex.quote(str(output))}", "or c, onnx, pt2 or pytorch in its place"]
+    click.echo(labelled(("Wrote", [f"{output}/"]), ("Next", then)))
 
 
 @cli.command()

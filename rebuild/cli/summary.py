@@ -28,7 +28,10 @@ def summary(bundle: Bundle) -> str:
     graph, origin = bundle.graph, bundle.provenance
     versions = ", ".join(f"{package} {version}" for package, version in origin.versions.items())
     return labelled(
-        ("Policy", [f"{origin.library} {origin.algorithm}" + (f" ({versions})" if versions else "")]),
+        (
+            "Policy",
+            [f"{origin.library} {origin.algorithm}" + (f" (saved with {versions})" if versions else "")],
+        ),
         ("Inputs", map(port_text, graph.inputs)),
         ("Outputs", map(port_text, graph.outputs)),
         ("Layers", [f"{_layers(graph)} ({_parameters(graph):,} parameters)"]),

@@ -7,6 +7,10 @@ from rebuild.errors import CheckpointError
 from rebuild.output import STAMP, ZIP_STAMP
 
 _KNOWN = "rebuild reads checkpoints of Stable-Baselines3, SBX, TorchRL, BenchMARL and RLlib."
+_OUTPUT = (
+    "an output of rebuild, not a checkpoint",
+    "Give the checkpoint, or the bundle's folder. To check an export, run `rebuild verify BUNDLE EXPORT`.",
+)
 _MODEL = "Give the zip that `model.save()` wrote."
 _DESCRIBE = "For bare weights, describe the network with --architecture FILE."
 
@@ -30,7 +34,7 @@ def _file(head: bytes) -> tuple[str, str]:
     if head.startswith((b"\x1f\x8b", b"7z\xbc\xaf", b"Rar!", b"\xfd7zXZ")) or head[257:262] == b"ustar":
         return "an archive, but not a zip", "Unpack it, and give the checkpoint that is inside."
     if STAMP.encode() in head:
-        return "an output of rebuild, not a checkpoint", "Give the checkpoint, or the bundle's folder."
+        return _OUTPUT
     if any(name.endswith("Buffer") for name in names):
         return "a replay buffer, which holds no policy", _MODEL
     if "VecNormalize" in names:
@@ -57,8 +61,9 @@ def _archive(source: Source) -> tuple[str, str]:
             "a TensorFlow checkpoint of Stable-Baselines 2, which is not supported",
             "Its `parameters` member is an .npz file, whose network you can describe with --architecture.",
         )
-    if f"extra/{ZIP_STAMP}" in archive:
-        return "an output of rebuild, not a checkpoint", "Give the checkpoint, or the bundle's folder."
+    is_c = "CMakeLists.txt" in archive and STAMP.encode() in archive.head("CMakeLists.txt")
+    if is_c or f"extra/{ZIP_STAMP}" in archive:
+        return _OUTPUT
     if "constants.pkl" in archive:
         return "a TorchScript file, not a checkpoint", "Give the checkpoint that it was made from."
     if "data.pkl" in archive:

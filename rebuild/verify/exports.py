@@ -70,6 +70,8 @@ def _opener(path: Path) -> Callable[[Path, Bundle], Export]:
         if any(path.glob("*.[ch]")):
             return _open_c
         raise ExportError(f"{path} is {'a bundle, ' * is_bundle(path)}not an export.", _KINDS)
+    if path.suffix in (".c", ".h", ".hpp", ".py"):
+        raise ExportError(f"{path} is only a part of an export.", f"Give its folder, {path.parent}.")
     with path.open("rb") as file:
         head = file.read(len(ZIP_MAGIC))
     if head == ZIP_MAGIC:

@@ -58,6 +58,7 @@ def verify(
         if environment:
             run_episodes(environment, comparer, say)
         comparer.finish()
+        report.notes += library.policy.notes if library else []
         if library and any(it.subject == BUNDLE and it.wrong for it in report.comparisons):
             report.notes += library.policy.doubts
     return report
@@ -72,7 +73,9 @@ def _add_export(path: Path, bundle: Bundle, comparer: Comparer) -> None:
         if export.description is None:
             comparer.report.notes.append(f"{name} does not say which bundle it came from.")
         elif export.description.get("fingerprint") != ours["fingerprint"]:
-            foreign = ExportError(f"{name} was made from another bundle.", "Export this bundle again.")
+            foreign = ExportError(
+                f"{name} was made from another bundle.", "Name that bundle, or export this one again."
+            )
             if any(_types(export.description, side) != _types(ours, side) for side in ("inputs", "outputs")):
                 raise foreign
             # It takes the same inputs, so it is still run, to show how far apart they are.

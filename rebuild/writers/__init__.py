@@ -45,4 +45,6 @@ def export(bundle: Bundle, path: Path, format: str | None, force: bool, **settin
         problem = f"The {name} target needs the package {error.name}, which could not be imported."
         raise ExportError(problem, f"Run `pip install {packages}`.") from None
     remark: str | None = writer.write(bundle, path, force, **settings)
+    if (suggested := by_suffix.get(path.suffix.lower(), name)) != name:
+        return f"{remark or ''}\nIt is in the {name} format, although its name suggests {suggested}.".lstrip()
     return remark

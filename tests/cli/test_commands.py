@@ -56,7 +56,7 @@ def test_an_exporter_takes_a_checkpoint_and_its_options(command, output, cli):
     "arguments, status, words",
     [
         (["extract", "missing.zip"], 1, "missing.zip does not exist"),
-        (["torchscript", "missing"], 1, "missing does not exist"),
+        (["torchscript", "missing"], 1, "missing does not exist.\nGive a checkpoint, or a bundle"),
         (["extract", "bundle"], 1, "is a bundle already"),
         (["extract", SBX, "--group", "agents"], 1, "--group does not apply"),
         (["extract", SBX, "--vecnormalize", "x.pkl"], 1, "x.pkl is missing"),
@@ -124,3 +124,20 @@ def test_long_work_shows_progress_on_a_terminal(tmp_path):
     os.close(ours)
     assert b"Writing policy.torchscript.pt" in shown
     assert b"Warning" not in shown
+
+
+def test_an_export_in_the_wrong_place_is_named_as_one(cli):
+    cli("extract", SBX)
+    cli("c", "bundle")
+    assert "rebuild verify BUNDLE EXPORT" in cli("verify", "policy_c")[2]
+    assert "Give its folder, policy_c" in cli("verify", "bundle", "policy_c/policy.c")[2]
+
+
+def test_a_second_policy_in_a_c_folder_is_remarked_on(cli):
+    assert "no longer" not in cli("c", SBX, "--name", "arm")[1]
+    assert "now builds leg, and no longer arm" in cli("c", SBX, "--name", "leg")[1]
+
+
+def test_a_name_that_suggests_another_format_is_remarked_on(cli):
+    assert "its name suggests torchscript" in cli("onnx", SBX, "-o", "policy.pt")[1]
+    assert "suggests" not in cli("onnx", SBX)[1]

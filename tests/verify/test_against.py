@@ -182,6 +182,12 @@ def test_asks_for_statistics_that_training_used(verify):
     assert (status, report) == (1, None) and "--vecnormalize FILE" in err
 
 
+def test_a_match_without_the_statistics_that_training_used_says_so(verify):
+    saved(normalised(PPO).learn(8), no_vecnormalize=True)
+    status, report, _ = verify("bundle", *AGAINST, "--no-vecnormalize")
+    assert status == 0 and any("Training ran under VecNormalize" in note for note in report["notes"])
+
+
 def test_asks_about_statistics_beside_a_model_that_was_last_trained_without(verify):
     normalised().get_vec_normalize_env().save("stats.pkl")
     saved(

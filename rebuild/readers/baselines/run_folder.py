@@ -9,7 +9,7 @@ from typing import Any
 
 from rebuild.containers.archive import read_file
 from rebuild.containers.records import describe
-from rebuild.errors import OptionError, RebuildError
+from rebuild.errors import CheckpointError, OptionError, RebuildError
 from rebuild.readers.baselines import vecnormalize
 from rebuild.readers.baselines.locating import ZOO_MARKS, Place
 from rebuild.readers.baselines.saved import Saved
@@ -24,7 +24,10 @@ _NOT_PICKLES = re.compile(
 _MOST_NEARBY_FOLDERS = 50
 _MOST_LISTED = 3
 _LARGEST_CONFIG = 1 << 16
-_CHOOSE = "Pass --vecnormalize {} to build them in, or --no-vecnormalize if observations were not normalised."
+_CHOOSE = (
+    "Pass --vecnormalize {} if they were saved with this model, or --no-vecnormalize if its observations "
+    "were not normalised."
+)
 
 
 def survey(place: Place, saved: Saved, options: Options, report: Report) -> VecNormalize | None:
@@ -35,7 +38,8 @@ def survey(place: Place, saved: Saved, options: Options, report: Report) -> VecN
     if options.vecnormalize is not None:
         if used is False:
             report.notes.append("--vecnormalize was given, but the checkpoint was last trained without it.")
-        path = Path(options.vecnormalize)
+        if not (path := Path(options.vecnormalize)).exists():
+            raise CheckpointError(f"{path} is missing.", "Give the file that `VecNormalize.save()` wrote.")
         return vecnormalize.parse(read_file(path), str(path))
     if options.no_vecnormalize:
         if used:
@@ -101,8 +105,9 @@ def _refuse_if_forgotten(place: Place, saved: Saved, used: bool | None) -> None:
         found = ", ".join(itertools.islice(fitting, _MOST_LISTED))
         likely = f" Nearby: {found}." if found else ""
         raise OptionError(
-            f"{saved.label} was trained under VecNormalize, whose statistics are saved apart.{likely}",
-            _CHOOSE.format("FILE"),
+            f"{saved.label} was trained under VecNormalize, and does not hold its statistics.{likely}",
+            "Pass --vecnormalize with the file that `VecNormalize.save()` wrote. --no-vecnormalize is right "
+            "only if it normalised rewards alone, or if you will normalise each observation yourself.",
         )
     zoo_like = [folder for folder in subfolders if f"{folder}args.yml" in place.around]
     own = [place.folder + place.name] if place.name.endswith("/") else []

@@ -23,6 +23,8 @@ _NOT_THE_BUNDLE = "This says nothing against the bundle. Use the library version
 
 class _Policy(Protocol):
     description: str
+    notes: list[str]
+    """What a match would not show."""
     doubts: list[str]
     """What might explain a mismatch, other than a wrong bundle."""
 

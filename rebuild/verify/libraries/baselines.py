@@ -21,6 +21,10 @@ from rebuild.verify.actors import Step
 from rebuild.verify.libraries.statistics import nearby_normalisers, trained_with_normaliser
 
 _CHOOSE = "Pass --vecnormalize FILE, or --no-vecnormalize if observations were not normalised."
+_FORGONE = (
+    "Training ran under VecNormalize, and --no-vecnormalize took it from the reference. Unless it normalised "
+    "only rewards, a match does not mean that raw observations give the trained agent's actions."
+)
 _SAME_CHECKPOINT = "Give the checkpoint that the bundle was extracted from."
 
 
@@ -44,6 +48,7 @@ class Baselines:
             f"{type(self._policy).__name__}.predict of {package} {version(package)}, loaded from {path}, "
             + (f"after VecNormalize.normalize_obs from {file}." if file else "with no VecNormalize.")
         )
+        self.notes = [_FORGONE] if used and options.no_vecnormalize else []
         self.doubts = []
         if options.vecnormalize is None and not options.no_vecnormalize and used is not False:
             found = f"{file} was found and applied" if file else "No VecNormalize file was found"

@@ -28,6 +28,7 @@ class TorchRL:
         self._agents: dict[str, int] = {}
         self._zero_state: dict[Key, Any] = {}
         self._state: dict[Key, Any] = {}
+        self.notes: list[str] = []
         self.doubts: list[str] = []
         self._transforms: Transforms | None = None
         options.allow_only(str(path), "group")

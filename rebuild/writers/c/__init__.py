@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from rebuild.bundle import Bundle
-from rebuild.output import staged_folder
+from rebuild.output import is_ours, staged_folder
 from rebuild.writers.c import headers, lowering
 from rebuild.writers.c.interface import Interface
 from rebuild.writers.c.self_test import self_test
@@ -32,4 +32,8 @@ def write(bundle: Bundle, path: Path, force: bool, name: str = "policy") -> str:
     ]
     if not test.examples:
         lines.append(f"No example gave a result that can be checked, so {name}_self_test will fail.")
+    if others := sorted(it.stem for it in path.glob("*.hpp") if it.stem != name and is_ours(it)):
+        lines.append(
+            f"CMakeLists.txt now builds {name}, and no longer {', '.join(others)}: give each policy a folder."
+        )
     return "\n".join(lines)
