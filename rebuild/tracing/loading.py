@@ -59,7 +59,7 @@ def load_checkpoint(path: Path) -> Iterator[Loaded]:
                 loaded = _load_sbx(saved) if saved.is_sbx else _load_sb3(saved)
         elif experiment:
             with _library_loading("BenchMARL", path):
-                loaded = Loaded("benchmarl", _load_experiment(source, experiment.config))
+                loaded = Loaded("benchmarl", _load_experiment(source, experiment))
         elif (archive is not None and "data.pkl" in archive) or STREAM_MAGIC in source.head[:32]:
             with _library_loading("PyTorch", path):
                 loaded = Loaded("torchrl", _load_module(path))
@@ -217,25 +217,16 @@ def _load_module(path: Path) -> Any:
     )
 
 
-def _copy_checkpoint(source: Source, target: Path) -> None:
-    """BenchMARL's checkpoint. In an experiment's folder or zip, that is the latest one."""
-    archive = source.archive or source.open(source.path.parent).archive
-    assert archive is not None
-    if "data.pkl" in archive:
-        shutil.copyfile(source.path, target)
-        return
-    found = filter(None, (re.search(r"(?:^|/)checkpoint_(\d+)\.pt$", name) for name in archive.names()))
-    with target.open("wb") as file:
-        shutil.copyfileobj(archive.open(max(found, key=lambda match: int(match[1])).string), file)
-
-
-def _load_experiment(source: Source, config: bytes) -> Any:
+def _load_experiment(source: Source, found: files.Saved) -> Any:
     # Reloading rewrites config.pkl and starts logs, so it gets a copy.
     scratch = Path(source.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
     copy = scratch / "experiment" / "checkpoints" / "checkpoint.pt"
     copy.parent.mkdir(parents=True)
-    _copy_checkpoint(source, copy)
-    (copy.parent.parent / files.CONFIG).write_bytes(config)
+    original = found.file()
+    original.seek(0)
+    with copy.open("wb") as file:
+        shutil.copyfileobj(original, file)
+    (copy.parent.parent / files.CONFIG).write_bytes(found.config)
     devices = ("sampling_device", "train_device", "buffer_device", "restore_map_location")
     patch = {
         "save_folder": str(scratch),

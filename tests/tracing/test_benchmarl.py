@@ -1,5 +1,7 @@
 """Live BenchMARL experiments: stock ones are read, and with any custom part they are traced."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -100,6 +102,10 @@ def test_trust_code_builds_in_a_tasks_transforms_and_leaves_the_folder_alone(cli
     (raw,) = sampler(policy)(7)
     expected, _ = stepping(experiment, "team")([raw * 0.5 + np.arange(6, dtype=np.float32)], None)
     assert_close(policy.predict(raw)[0], expected)
+
+    checkpoint.with_name("checkpoint_9.pt").write_bytes(b"earlier, although its name sorts last")
+    for whole in (folder, folder / "config.pkl", shutil.make_archive(tmp_path / "run", "zip", folder)):
+        assert_close(rebuild.extract(whole, trust_code=True).predict(raw)[0], expected)
 
     saved = torch.load(checkpoint)
     del saved["loss_team"][next(name for name in saved["loss_team"] if name.endswith("params.0.weight_mu"))]

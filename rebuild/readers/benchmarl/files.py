@@ -1,9 +1,10 @@
 """Finds an experiment's two files, from a checkpoint, a folder or a zip."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from rebuild.containers import torch_files
 from rebuild.containers.archive import Archive, read_file
@@ -18,6 +19,8 @@ _CHECKPOINT = re.compile(r"(?P<experiment>(?:.*?/)??)(?:checkpoints/)?checkpoint
 class Saved:
     checkpoint: dict[Any, Any]
     config: bytes
+    file: Callable[[], IO[bytes]]
+    """Gives the checkpoint's own file, which closes with its source."""
     notes: tuple[str, ...] = ()
 
 
@@ -31,9 +34,8 @@ def find(source: Source) -> Saved | None:
         return _in_folder(archive, path)
     if not _is_checkpoint(archive):
         return None
-    return Saved(
-        torch_files.load_archive(archive), _config_near(path.absolute().parent, path.resolve().parent)
-    )
+    checkpoint = torch_files.load_archive(archive)
+    return Saved(checkpoint, _config_near(path.absolute().parent, path.resolve().parent), lambda: source.file)
 
 
 def _is_checkpoint(archive: Archive) -> bool:
@@ -68,7 +70,8 @@ def _in_folder(archive: Archive, path: Path) -> Saved | None:
         return None
     folder, checkpoints = next(iter(experiments.items()))
     frames, name = max(checkpoints)
-    checkpoint = torch_files.load(archive.open(name), f"{name} in {archive.label}")
+    file = archive.open(name)
+    checkpoint = torch_files.load(file, f"{name} in {archive.label}")
     if not (isinstance(checkpoint, dict) and any(str(key).startswith("loss_") for key in checkpoint)):
         return None
     if len(experiments) > 1:
@@ -79,4 +82,4 @@ def _in_folder(archive: Archive, path: Path) -> Saved | None:
     else:
         config = _config_near(*([path.resolve() / folder] if path.is_dir() else []))
     latest = f"Of {len(checkpoints)} checkpoints, the latest was read: the one at {frames:,} frames."
-    return Saved(checkpoint, config, (latest,) if len(checkpoints) > 1 else ())
+    return Saved(checkpoint, config, lambda: file, (latest,) if len(checkpoints) > 1 else ())
