@@ -1,6 +1,6 @@
 """Decides whether two runs of a policy agree, allowing for float32 rounding and nothing more."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -81,11 +81,11 @@ def telling(port: Output, actions: Array) -> Array:
     return np.asarray(varying(port, actions) & ~saturated(port, actions, None))
 
 
-def rounding(units: float) -> Callable[[Array], Array]:
+def rounding(units: float) -> reference.Disturb:
     """For `reference.evaluate`: puts each result off by about this many units in the last place."""
     rng = np.random.default_rng(0)
 
-    def disturb(value: Array) -> Array:
+    def disturb(node: ops.Op, value: Array) -> Array:
         if value.dtype != np.float32:
             return value
         moved = value * (1 + units * _ROUNDING * rng.standard_normal(value.shape))
@@ -142,10 +142,8 @@ def _with_close_calls_flipped(
     graph: Graph, feeds: Sequence[Array], values: dict[str, Array]
 ) -> dict[str, Array]:
     """The values if every close arg-max took its runner-up, and every close comparison went the other way."""
-    nodes = iter(graph.nodes)
 
-    def flip(result: Array) -> Array:
-        node = next(nodes)
+    def flip(node: ops.Op, result: Array) -> Array:
         if isinstance(node, ops.Less):
             return np.asarray(result ^ _are_close(*(values[name] for name in node.inputs)))
         if isinstance(node, ops.Argmax) and graph.types[node.inputs[0]].shape[node.axis] > 1:
@@ -173,17 +171,13 @@ def _rounding_error(graph: Graph, feeds: Sequence[Array], port: Output, values: 
     """
     disturb, rng, terms = rounding(4), np.random.default_rng(1), _terms_of_exact_operands(graph, values)
 
-    def run() -> Array:
-        nodes = iter(graph.nodes)
+    def disturb_sums_too(node: ops.Op, result: Array) -> Array:
+        if (size := terms.get(node.name)) is not None:
+            result = (result + 2 * _ROUNDING * size * rng.standard_normal(size.shape)).astype(np.float32)
+        return disturb(node, result)
 
-        def disturb_sums_too(result: Array) -> Array:
-            if (size := terms.get(next(nodes).name)) is not None:
-                result = (result + 2 * _ROUNDING * size * rng.standard_normal(size.shape)).astype(np.float32)
-            return disturb(result)
-
-        return reference.evaluate(graph, feeds, disturb_sums_too)[port.value]
-
-    worst: Array = np.max([_distance(run(), values[port.value]) for _ in range(8)], 0)
+    runs = (reference.evaluate(graph, feeds, disturb_sums_too)[port.value] for _ in range(8))
+    worst: Array = np.max([_distance(run, values[port.value]) for run in runs], 0)
     return worst
 
 

@@ -12,6 +12,9 @@ from rebuild.graph import ops
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Type
 
+Disturb = Callable[[ops.Op, Array], Array]
+"""From a node and its result to the result that later nodes get."""
+
 
 def run(graph: Graph, feeds: Sequence[Array]) -> list[Array]:
     """The outputs for one batch. `feeds` has one array for each input, of its exact type."""
@@ -20,7 +23,7 @@ def run(graph: Graph, feeds: Sequence[Array]) -> list[Array]:
 
 
 def evaluate(
-    graph: Graph, feeds: Sequence[Array], disturb: Callable[[Array], Array] = lambda value: value
+    graph: Graph, feeds: Sequence[Array], disturb: Disturb = lambda node, result: result
 ) -> dict[str, Array]:
     """Every value of the graph for one batch, by name. Each node's result passes through `disturb`."""
     values = {**graph.tensors, **{port.value: feed for port, feed in zip(graph.inputs, feeds, strict=True)}}
@@ -28,7 +31,7 @@ def evaluate(
         check_choice(graph, node, values)
         operands = [values[name] for name in node.inputs]
         types = [graph.types[name] for name in node.inputs]
-        values[node.name] = disturb(compute(node, operands, types, len(feeds[0])))
+        values[node.name] = disturb(node, compute(node, operands, types, len(feeds[0])))
     return values
 
 
