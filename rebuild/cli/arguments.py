@@ -85,8 +85,9 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 def open_policy(source: Path, options: dict[str, Any]) -> tuple["Policy", bool]:
     """The policy in a bundle or a checkpoint, and whether it was extracted just now."""
     from rebuild.bundle import is_bundle
+    from rebuild.readers import with_implied_suffix
 
-    if not any(map(os.path.lexists, (str(source), f"{source}.zip"))):
+    if not os.path.lexists(with_implied_suffix(source)):
         advice = "Give a checkpoint, or a bundle that `rebuild extract` wrote."
         raise rebuild.CheckpointError(f"{source} does not exist.", advice)
     if not is_bundle(source):

@@ -48,10 +48,10 @@ class Archive(Protocol):
         """One member for random access, read no further than needed where that can be done."""
 
 
-def read_file(path: Path, most: int = limits.MEMBER_BYTES) -> bytes:
-    """The bytes of a regular file that is within the limit."""
+def read_file(path: Path, most: int = limits.MEMBER_BYTES, advice: str = "") -> bytes:
+    """The bytes of a regular file that is within the limit. `advice` is for when there is no such file."""
     if not path.is_file():
-        raise CheckpointError(f"{path} is {'not a regular file' if path.exists() else 'missing'}.")
+        raise CheckpointError(f"{path} is {'not a regular file' if path.exists() else 'missing'}.", advice)
     _admit(str(path), path.stat().st_size, most)
     return path.read_bytes()
 

@@ -1,6 +1,7 @@
 """Readers turn a library's checkpoint into a bundle, without importing the library or running the file."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
@@ -31,7 +32,8 @@ def read_checkpoint(path: Path, options: Options) -> Bundle:
 def with_implied_suffix(path: Path) -> Path:
     """Stable-Baselines3 lets its users leave out `.zip`."""
     zipped = Path(f"{path}.zip")
-    return zipped if not path.exists() and zipped.is_file() else path
+    # Not Path's own tests, which raise for a name that is too long or a folder that we may not enter.
+    return zipped if not os.path.exists(path) and os.path.isfile(zipped) else path  # noqa: PTH110, PTH113
 
 
 @contextlib.contextmanager

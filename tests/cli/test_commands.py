@@ -57,9 +57,10 @@ def test_an_exporter_takes_a_checkpoint_and_its_options(command, output, cli):
     [
         (["extract", "missing.zip"], 1, "missing.zip does not exist"),
         (["torchscript", "missing"], 1, "missing does not exist.\nGive a checkpoint, or a bundle"),
+        (["torchscript", "x" * 300], 1, "x does not exist"),
         (["extract", "bundle"], 1, "is a bundle already"),
         (["extract", SBX, "--group", "agents"], 1, "--group does not apply"),
-        (["extract", SBX, "--vecnormalize", "x.pkl"], 1, "x.pkl is missing"),
+        (["extract", SBX, "--vecnormalize", "x.pkl"], 1, "x.pkl is missing.\nGive the file that"),
         (["extract", SBX, "--vecnormalize", "x.pkl", "--no-vecnormalize"], 1, "contradict"),
         (["torchscript", "bundle", "--channels-last"], 1, "applies to a checkpoint"),
         (["extract"], 2, "Missing argument"),

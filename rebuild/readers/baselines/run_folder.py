@@ -9,7 +9,7 @@ from typing import Any
 
 from rebuild.containers.archive import read_file
 from rebuild.containers.records import describe
-from rebuild.errors import CheckpointError, OptionError, RebuildError
+from rebuild.errors import OptionError, RebuildError
 from rebuild.readers.baselines import vecnormalize
 from rebuild.readers.baselines.locating import ZOO_MARKS, Place
 from rebuild.readers.baselines.saved import Saved
@@ -38,9 +38,9 @@ def survey(place: Place, saved: Saved, options: Options, report: Report) -> VecN
     if options.vecnormalize is not None:
         if used is False:
             report.notes.append("--vecnormalize was given, but the checkpoint was last trained without it.")
-        if not (path := Path(options.vecnormalize)).exists():
-            raise CheckpointError(f"{path} is missing.", "Give the file that `VecNormalize.save()` wrote.")
-        return vecnormalize.parse(read_file(path), str(path))
+        path = Path(options.vecnormalize)
+        pickled = read_file(path, advice="Give the file that `VecNormalize.save()` wrote.")
+        return vecnormalize.parse(pickled, str(path))
     if options.no_vecnormalize:
         if used:
             report.notes.append(
