@@ -18,7 +18,9 @@ class Report:
     built_in: list[str] = field(default_factory=list)
     """Short phrases for the steps around the network, in the order in which they happen."""
     notes: list[str] = field(default_factory=list)
-    """Whole sentences on what the checkpoint cannot record, and on quirks of its library."""
+    """Whole sentences on what this policy shows in particular: a danger, or a quirk of its library."""
+    general_notes: list[str] = field(default_factory=list)
+    """What no policy of this kind records. These come last, so that they hide no warning."""
 
     def note_rounding(self, what: str, mean: Array, std: Array) -> None:
         """Say so if a normaliser makes it matter that a float64 observation is rounded to float32."""
@@ -36,7 +38,8 @@ class Report:
                 "Training probably diverged: use an earlier checkpoint.",
             )
         built_in, notes = (
-            tuple(dict.fromkeys(map(printable, texts))) for texts in (self.built_in, self.notes)
+            tuple(dict.fromkeys(map(printable, texts)))
+            for texts in (self.built_in, self.notes + self.general_notes)
         )
         return Bundle(graph, provenance, built_in, notes)
 
