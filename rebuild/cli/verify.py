@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -56,7 +57,8 @@ def verify(
         policy = open_policy(source, options)[0] if against is None else _independent(source, options)
         report = run.verify(policy._bundle, exports, against, loading, env, say)
     if as_json:
-        click.echo(msgspec.json.format(msgspec.json.encode(report)).decode())
+        # By way of json, which writes ASCII: any encoding carries that, and no terminal acts on it.
+        click.echo(json.dumps(json.loads(msgspec.json.encode(report)), indent=2))
     else:
         _print(report)
     for problem in report.problems:

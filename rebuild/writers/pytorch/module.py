@@ -1,5 +1,6 @@
 """The live nn.Module for a bundle, made from the same source that `policy.py` holds."""
 
+import copyreg
 import hashlib
 import linecache
 import sys
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 from rebuild.bundle import Bundle
+from rebuild.errors import ExportError
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array
 from rebuild.writers.checking import Runner
@@ -19,12 +21,25 @@ from rebuild.writers.pytorch.source import IMPORTS, module_source
 
 def build_module(bundle: Bundle, check_inputs: bool = True) -> nn.Module:
     source = module_source(bundle.graph, check_inputs)
+    code = IMPORTS + source.code
     # On the meta device, so that the caller's random generator is not spent on weights that we replace.
     with torch.device("meta"):
-        module: nn.Module = execute(IMPORTS + source.code).Policy()
+        module: nn.Module = _policy_class(code)()
     weights = {name: torch.from_numpy(tensor.copy()) for name, tensor in source.state_dict.items()}
     module.load_state_dict(weights, assign=True)
     return module.eval().requires_grad_(False)
+
+
+def _policy_class(code: str) -> type[nn.Module]:
+    """No other process can import the class, so a pickle of the module carries its source."""
+    kind: type[nn.Module] = execute(code).Policy
+    copyreg.pickle(kind, lambda module: (unpickled, (code,), module.__getstate__()))
+    return kind
+
+
+def unpickled(code: str) -> nn.Module:
+    """A module that pickle goes on to fill. Saved files name this function, so it must stay here."""
+    return object.__new__(_policy_class(code))
 
 
 def execute(code: str) -> Any:
@@ -37,6 +52,16 @@ def execute(code: str) -> Any:
         exec(compile(code, module.__file__, "exec"), module.__dict__)
         sys.modules[name] = module
     return sys.modules[name]
+
+
+def refuse_keys(graph: Graph, characters: str, why: str) -> None:
+    """torch pastes the keys of a Dict into source of its own, where these characters do not stay text."""
+    for port in graph.observations:
+        if held := sorted(set(characters) & set(port.name)):
+            raise ExportError(
+                f"The observation's key {port.name!r} holds {held[0]!r}, {why}.",
+                "Export to onnx, c or pytorch, which carry any key.",
+            )
 
 
 def arguments(graph: Graph, feeds: Sequence[Array]) -> tuple[Any, ...]:

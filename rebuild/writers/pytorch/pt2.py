@@ -17,11 +17,12 @@ from rebuild.bundle import Bundle
 from rebuild.graph.graph import Graph
 from rebuild.output import ZIP_STAMP, staged_file
 from rebuild.writers.checking import check_export
-from rebuild.writers.pytorch.module import arguments, build_module, runner
+from rebuild.writers.pytorch.module import arguments, build_module, refuse_keys, runner
 
 
 def write(bundle: Bundle, path: Path, force: bool) -> str:
     graph = bundle.graph
+    refuse_keys(graph, "'\"", "after which torch would run it as code, for whoever loads a .pt2 file")
     with staged_file(path, force) as scratch, _quietly():
         module = build_module(bundle, check_inputs=False)
         if graph.action.is_discrete:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from torch import nn
+from torch import fx, nn
 
 from rebuild.graph import ops
 from rebuild.graph.graph import Graph
@@ -43,6 +43,11 @@ def _no_nan(x: Tensor) -> Tensor:
 _LONGEST_INLINE = 64
 _RESERVED_LOCALS = (
     *keyword.kwlist, "self", "torch", "nn", "x", "batch", "float", "obs", "state", "action_mask",
+)  # fmt: skip
+# torch.export moves the layers into a GraphModule, beside that module's own attributes.
+_RESERVED_ATTRIBUTES = (
+    *keyword.kwlist, *dir(nn.Module()), *dir(fx.GraphModule), "meta", "range_constraints", "validate_inputs",
+    "initial_state", "zero_state",
 )  # fmt: skip
 
 
@@ -92,7 +97,8 @@ def argument(port: Input) -> str:
 
 def text(value: str) -> str:
     """A string literal, whatever the string holds."""
-    literal = ascii(value)
+    # torch.jit.script takes any line with "# type:" for an annotation, even inside a string.
+    literal = ascii(value).replace("#", r"\x23")
     return literal if '"' in value or "'" in value else f'"{literal[1:-1]}"'
 
 
@@ -107,7 +113,7 @@ class _Writer:
         self.buffers: list[str] = []
         self.state_dict: dict[str, Array] = {}
         self._lines: list[str] = []
-        self._attributes = Namer([*dir(nn.Module()), *keyword.kwlist, "initial_state", "zero_state"])
+        self._attributes = Namer(_RESERVED_ATTRIBUTES)
         self._locals = Namer(_RESERVED_LOCALS)
         self._code = {port.value: Code(argument(port)) for port in graph.inputs}
         self._shared_layers: dict[tuple[str, ...], str] = {}

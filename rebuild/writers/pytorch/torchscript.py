@@ -16,7 +16,7 @@ from rebuild.graph.ports import NEXT_STATE, Input
 from rebuild.output import ZIP_STAMP, staged_file
 from rebuild.writers.checking import check_export
 from rebuild.writers.pytorch import adapters
-from rebuild.writers.pytorch.module import build_module, execute, runner
+from rebuild.writers.pytorch.module import build_module, execute, refuse_keys, runner
 from rebuild.writers.pytorch.source import IMPORTS, argument, method, signature, text
 
 _HEAD = f"""{IMPORTS}from {adapters.__name__} import *
@@ -42,6 +42,7 @@ _INITIAL_STATE = """
 
 def write(bundle: Bundle, path: Path, force: bool) -> str:
     graph = bundle.graph
+    refuse_keys(graph, "\r", "which TorchScript writes but cannot read back")
     description = json.dumps(bundle.interface())
     code = _HEAD + method(signature(graph), _forward(graph)) + (_INITIAL_STATE if graph.state else "")
     with staged_file(path, force) as scratch, _without_deprecation_warnings():
