@@ -1,16 +1,19 @@
 """What `rebuild c` writes."""
 
+import platform
 import re
 import sys
 from pathlib import Path
 
 import numpy as np
 
+from rebuild import bundle
 from rebuild.graph import activations, layers, ports
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import constant
 from rebuild.output import STAMP
-from tests.support.c_builds import compiled, run, weights, written
+from tests.support.c_builds import compiled, every_op, run, typical, weights, written
+from tests.support.graphs import bundle_of
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "sbx_td3.zip"
 
@@ -29,6 +32,32 @@ def test_it_writes_the_same_four_files_each_time_without_torch_or_a_compiler(cli
     )
     run(sys.executable, "-c", script, "c", EXAMPLE, env={"PATH": ""})
     assert contents("policy_c") == first
+
+
+def test_the_files_do_not_follow_the_processor_or_the_blas(tmp_path):
+    old = {"OPENBLAS_CORETYPE": "Nehalem" if platform.machine() == "x86_64" else "ARMV8"}
+    old["NPY_DISABLE_CPU_FEATURES"] = " ".join(np.show_config("dicts")["SIMD Extensions"].get("found", []))
+    for graph in (typical(), every_op()):
+        bundle.save(bundle_of(graph), tmp_path / "bundle")
+        run(sys.executable, "-m", "rebuild", "c", tmp_path / "bundle", "-o", tmp_path / "old", env=old)
+        assert contents(tmp_path / "old") == contents(written(graph, tmp_path / "here"))
+
+
+def test_nan_and_infinity_need_not_be_constants(tmp_path):
+    (tmp_path / "math.h").write_text(
+        "#pragma GCC system_header\n#include_next <math.h>\n#undef NAN\n#undef INFINITY\n"
+        "static inline float same(float x) { return x; }\n"
+        '#define NAN same(__builtin_nanf(""))\n#define INFINITY same(__builtin_inff())\n'
+    )
+    builder = Builder()
+    x = builder.observation("float32", (2,), ports.Box())
+    graph = builder.finish(x.clip(np.array([-np.inf, 0]), np.array([0, np.inf])))
+    policy = compiled(graph, tmp_path / "c", "-DREBUILD_PORTABLE", f"-isystem{tmp_path}")
+    assert policy.self_test() == 0
+    assert (
+        policy([np.float32([[-1e30, 1e30], [1, -1]])])[0].tolist()
+        == np.float32([[-1e30, 1e30], [0, 0]]).tolist()
+    )
 
 
 def test_the_forward_pass_reads_like_the_network_and_brings_only_its_kernels(cli):

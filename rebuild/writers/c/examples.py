@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rebuild.errors import InputError
-from rebuild.graph import ops, reference
+from rebuild.graph import ops, portable, reference
 from rebuild.graph.agreement import TOLERANCE
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array
@@ -45,7 +45,7 @@ def choose_examples(graph: Graph, names: Sequence[str]) -> list[Example]:
     """Examples with the values called `names`. There are none if no result can be checked."""
     share = 2 if sum(port.type.size for port in graph.inputs) > _LARGE_INPUT else 1
     count, rng = _CANDIDATES // share**2, np.random.default_rng(0)
-    batch = sample_inputs(graph, count, rng)
+    batch = list(map(_without_minus_zero, sample_inputs(graph, count, rng)))
     candidates = [
         _example(graph, [feed[row : row + 1] for feed in batch], names, rng) for row in range(count)
     ]
@@ -79,8 +79,13 @@ def _example(
             tolerances[name] = max(TOLERANCE * scale, _MARGIN * float(moved.max()))
             is_well_conditioned &= tolerances[name] == TOLERANCE * scale
     unsaturated = int(np.count_nonzero(_movement(trials[graph.action.value])))
-    expected = {name: trials[name][0] for name in names}
+    expected = {name: _without_minus_zero(trials[name][0]) for name in names}
     return Example([feed[0] for feed in row], expected, tolerances, is_well_conditioned, unsaturated)
+
+
+def _without_minus_zero(x: Array) -> Array:
+    """Which of two zeros NumPy takes for the larger depends on the processor."""
+    return np.where(x == 0, np.zeros_like(x), x)
 
 
 def _movement(trials: Array) -> Array:
@@ -107,7 +112,7 @@ def _trials(graph: Graph, row: list[Array], rng: np.random.Generator) -> dict[st
     for node in graph.nodes:
         reference.check_choice(graph, node, values)
         operands, types = [values[name] for name in node.inputs], [graph.types[name] for name in node.inputs]
-        result = reference.compute(node, operands, types, batch)
+        result = portable.compute(node, operands, types, batch)
         if isinstance(node, _SUMS | _APPROXIMATE):
             size = np.abs(result[:1])
             if isinstance(node, _SUMS):
@@ -115,7 +120,7 @@ def _trials(graph: Graph, row: list[Array], rng: np.random.Generator) -> dict[st
                 terms = [
                     np.abs(x if type.constant else x[:1]) for x, type in zip(operands, types, strict=True)
                 ]
-                size = reference.compute(node, terms, types, 1) / 2
+                size = portable.compute(node, terms, types, 1) / 2
             elif isinstance(node, ops.LayerNorm | ops.Gelu):
                 size = size + 1
             noise = rng.standard_normal((_TRIALS, *result.shape[1:]), np.float32)

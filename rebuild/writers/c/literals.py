@@ -24,8 +24,6 @@ _LITTLE_ENDIAN_ONLY = """\
 
 def number(value: float) -> str:
     """The shortest literal for this float32."""
-    if math.isnan(value):
-        return "NAN"
     if math.isinf(value):
         return "INFINITY" if value > 0 else "-INFINITY"
     return f"{np.float32(value)!s}f"
@@ -37,30 +35,39 @@ def definitions(arrays: Mapping[str, Array]) -> str:
     large = {
         name for name, x in arrays.items() if is_huge and x.dtype == np.float32 and x.size > _LARGE_ARRAY
     }
-    written = ((_as_words if name in large else _as_numbers)(name, x.ravel()) for name, x in arrays.items())
-    return _LITTLE_ENDIAN_ONLY * bool(large) + "".join(written)
+
+    def definition(name: str, flat: Array) -> str:
+        if name in large:
+            return _as_words(name, np.pad(flat, (0, flat.size % 2)), 64)
+        # NAN and INFINITY need not be constants: the Windows SDK's NAN is a call.
+        return _as_numbers(name, flat) if np.isfinite(flat).all() else _as_words(name, flat, 32)
+
+    written = (definition(name, x.ravel()) for name, x in arrays.items())
+    return (_LITTLE_ENDIAN_ONLY if large else "") + "".join(written)
 
 
-def _as_words(name: str, flat: Array) -> str:
-    words = np.pad(flat, (0, flat.size % 2)).astype("<f4").view("<u8")
-    union = f"union {{ uint64_t words[{words.size}]; float floats[{2 * words.size}]; }}"
+def _as_words(name: str, flat: Array, bits: int) -> str:
+    words = flat.astype("<f4").view(f"<u{bits // 8}")
+    union = f"union {{ uint{bits}_t words[{words.size}]; float floats[{flat.size}]; }}"
     body = _lines([f"{word:#x}u" for word in words.tolist()], 5)
-    return f"static const {union} {name} ALIGNED = {{{{\n{body}}}}};\n#define {name} {name}.floats\n"
+    return (
+        f"static const {union} {name}{_alignment(flat)} = {{{{\n{body}}}}};\n#define {name} {name}.floats\n"
+    )
 
 
 def _as_numbers(name: str, flat: Array) -> str:
     if flat.dtype == np.float32:
-        items, per_line, aligned = (
-            [number(value) for value in flat.tolist()],
-            8,
-            " ALIGNED" * (flat.size >= 16),
-        )
+        items, per_line = [number(value) for value in flat.tolist()], 8
     else:
         # A plain -2147483648 is the negation of a number that is too large.
         items = ["INT32_MIN" if value == -(2**31) else str(int(value)) for value in flat.tolist()]
-        per_line, aligned = 20, ""
+        per_line = 20
     body = ", ".join(items) if len(items) <= 4 else f"\n{_lines(items, per_line)}"
-    return f"static const {C_TYPES[flat.dtype.name]} {name}[{flat.size}]{aligned} = {{{body}}};\n"
+    return f"static const {C_TYPES[flat.dtype.name]} {name}[{flat.size}]{_alignment(flat)} = {{{body}}};\n"
+
+
+def _alignment(flat: Array) -> str:
+    return " ALIGNED" if flat.dtype == np.float32 and flat.size >= 16 else ""
 
 
 def _lines(items: Sequence[str], per_line: int) -> str:
