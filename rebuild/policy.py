@@ -1,6 +1,7 @@
 """The public API: `extract`, `load` and the `Policy` that they give."""
 
 import os
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
     import torch
 
 StrPath = str | os.PathLike[str]
+
+_TURN = threading.RLock()
+"""Traces and exports wait for each other, since torch keeps their state for the whole process."""
 
 
 class Policy:
@@ -73,9 +77,10 @@ class Policy:
 
     def to_torch(self) -> "torch.nn.Module":
         """A plain module in evaluation mode, which takes batches in the declared layout."""
-        from rebuild.writers.pytorch.module import build_module
+        with _TURN:
+            from rebuild.writers.pytorch.module import build_module
 
-        return build_module(self._bundle)
+            return build_module(self._bundle)
 
     def export(
         self,
@@ -91,7 +96,8 @@ class Policy:
         `opset` is for ONNX, and `name` starts the identifiers in C.
         """
         settings = {key: value for key, value in (("opset", opset), ("name", name)) if value is not None}
-        writers.export(self._bundle, Path(path), format, force, **settings)
+        with _TURN:
+            writers.export(self._bundle, Path(path), format, force, **settings)
 
 
 def extract(
@@ -146,12 +152,13 @@ def extract(
     if is_path and not trust_code and example is state is env is None:
         return Policy(readers.read_checkpoint(Path(source), options))
 
-    from rebuild.tracing import live
+    with _TURN:
+        from rebuild.tracing import live
 
-    if not is_path:
-        return Policy(live.extract_live(source, options, example, state, env))
-    live.refuse_keywords("a checkpoint", example=example, state=state, env=env)
-    return Policy(live.extract_trusted(Path(source), options))
+        if not is_path:
+            return Policy(live.extract_live(source, options, example, state, env))
+        live.refuse_keywords("a checkpoint", example=example, state=state, env=env)
+        return Policy(live.extract_trusted(Path(source), options))
 
 
 def load(path: StrPath) -> Policy:

@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import cast, get_args
+from typing import Any, cast, get_args
 
+import msgspec
 import numpy as np
 
 from rebuild import limits
@@ -49,6 +50,11 @@ class Graph:
             raise GraphError(f"its values are past the limit of {limits.GRAPH_ELEMENTS:,} elements in all")
         self._check_inputs()
         self._check_outputs()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As JSON, like a bundle. msgspec leaves out a default only if it is the very object, so an
+        # unpickled copy of one would be written out, and change the fingerprint.
+        return _unpickled, (msgspec.json.encode((self.inputs, self.outputs, self.nodes)), self.tensors)
 
     @property
     def elements(self) -> int:
@@ -208,6 +214,11 @@ def check_size(type: Type) -> None:
         raise GraphError(f"{type} is empty")
     if type.rank > limits.RANK or type.size > most:
         raise GraphError(f"{type} is past the limit of {limits.RANK} axes and {most:,} elements")
+
+
+def _unpickled(parts: bytes, tensors: Mapping[str, Array]) -> Graph:
+    kinds = tuple[tuple[Input, ...], tuple[Output, ...], tuple[ops.AnyOp, ...]]
+    return Graph(*msgspec.json.decode(parts, type=kinds), tensors)
 
 
 def _tensor_type(name: str, tensor: Array) -> Type:
