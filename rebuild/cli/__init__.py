@@ -1,7 +1,9 @@
 """The `rebuild` command: arguments and printing only."""
 
 import gc
+import io
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -17,7 +19,16 @@ def run() -> int:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Else importing NumPy starts one for each core.
     # Nearly all objects come from imports and stay, so looking for garbage among them finds none.
     gc.set_threshold(100_000)
-    status = main()
+    _prepare_streams()
+    _clean_up_on_signals()
+    try:
+        status = main()
+    except OSError as error:
+        # Readers and writers report their own, so this is mostly stdout, which would fail again at exit.
+        sys.stdout = None
+        advice = "Check the current folder, and any file that the printed text is sent to."
+        click.echo(f"error: {printable(error)}.\n{advice}", err=True)
+        status = 1
     gc.freeze()
     return status
 
@@ -36,3 +47,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except click.Abort:
         click.echo("Interrupted.", err=True)
         return 130
+
+
+def _prepare_streams() -> None:
+    """A stream may be closed, or have an encoding that lacks a letter of some name."""
+    sys.stdout, sys.stderr = (stream or io.StringIO() for stream in (sys.stdout, sys.stderr))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def _clean_up_on_signals() -> None:
+    """By default these end the process at once, and would leave a half-written output's scratch folder."""
+    for stop in signal.Signals:
+        if stop.name in ("SIGTERM", "SIGHUP") and signal.getsignal(stop) is signal.SIG_DFL:
+            signal.signal(stop, lambda number, frame: sys.exit(128 + number))

@@ -16,7 +16,7 @@ from rebuild.containers.archive import ZIP_MAGIC
 from rebuild.errors import ExportError
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array
-from rebuild.output import ZIP_STAMP
+from rebuild.output import PT2_MARKS, ZIP_STAMP
 from rebuild.tracing.refusals import blaming
 from rebuild.verify.actors import Actor, Stateless
 
@@ -94,10 +94,7 @@ def _open_torch_archive(path: Path, bundle: Bundle) -> Export:
         members = {name.partition("/")[2]: name for name in archive.namelist()}
         # A checkpoint is a zip too, and is never loaded from here.
         scripted = "constants.pkl" in members
-        if not scripted and not {"archive_format", "serialized_exported_program.json"} & {
-            *members,
-            *archive.namelist(),
-        }:
+        if not scripted and {*members, *archive.namelist()}.isdisjoint(PT2_MARKS):
             raise ExportError(f"{path} is not an export.", f"{_KINDS} A checkpoint goes after --against.")
         # torch would load it without a look at the checksums.
         if damaged := archive.testzip():

@@ -121,3 +121,33 @@ def test_a_kill_at_any_step_leaves_the_old_output_or_the_new_or_none(tmp_path, m
         if remains.exists():
             assert bundle.load(remains).fingerprint() in (old.fingerprint(), new.fingerprint())
         bundle.save(new, remains)
+
+
+@pytest.mark.parametrize("call", ["replace", "mkdir"])
+def test_an_interrupt_right_after_any_step_changes_nothing(call, cli, monkeypatch):
+    bundle.save(bundle_of(random_graph(0)), Path("bundle"))
+    before, real = snapshot(), getattr(os, call)
+    for step in itertools.count():
+        calls = itertools.count()
+
+        def interrupted(*arguments, step=step, calls=calls):
+            real(*arguments)
+            if next(calls) == step:
+                raise KeyboardInterrupt
+
+        monkeypatch.setattr(os, call, interrupted)
+        if cli("extract", SBX)[0] == 0:
+            break
+        assert snapshot() == before
+    assert step > 1
+
+
+@pytest.mark.parametrize("ours", [True, False])
+def test_a_pt2_file_in_the_layout_of_torch_2_7(ours, cli):
+    with zipfile.ZipFile("policy.pt2", "w") as old:
+        for name in ("serialized_exported_program.json", "serialized_state_dict.pt", "version"):
+            old.writestr(name, "{}")
+        if ours:
+            old.writestr("extra_files/rebuild.json", "{}")
+    assert cli("onnx", SBX, "-o", "policy.pt2")[0] == (0 if ours else 1)
+    assert cli("onnx", SBX, "-o", "policy.pt2", "--force")[0] == 0
