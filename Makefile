@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := .venv-demo/bin
 
-.PHONY: demo test lint conformance generated
+.PHONY: demo test refusals lint conformance generated
 
 # Its environment has no RL library, which is the point.
 demo: .venv-demo/installed
@@ -10,8 +10,13 @@ demo: .venv-demo/installed
 	$(DEMO)/rebuild torchscript bundle/
 	$(DEMO)/python examples/swing_up.py policy.torchscript.pt
 
+PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile -rs
 test: .venv/installed
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile -rs
+	$(PYTEST)
+
+refusals: .venv/installed
+	$(PYTEST) --cov=rebuild/readers --cov-report=
+	$(BIN)/python -m tests.refusals
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -21,7 +26,7 @@ lint: .venv/installed
 
 # Recorded cases of the real libraries, which are kept outside this repository.
 CASES ?= ../shared/conformance
-CHECK = $(BIN)/python $(CASES)/check.py $(CASES)
+CHECK = $(BIN)/python $(CASES)/check.py $(CASES) $(CASES)/../cases/corrections
 conformance: .venv/installed
 	$(CHECK) --targets numpy,torchscript,pytorch,pt2,onnx,c
 	CC=clang $(CHECK) --targets c
