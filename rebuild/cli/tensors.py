@@ -13,6 +13,7 @@ from rebuild.errors import RebuildError, UnsupportedError
 def list_instead(path: Path, options: dict[str, Any], as_json: bool, refusal: RebuildError) -> None:
     """List the file's tensors. Unless a descriptor is the refusal's way forward, raise it all the same."""
     from rebuild.cli.summary import labelled, print_table
+    from rebuild.containers.damage import DamagedError
     from rebuild.containers.source import Source
     from rebuild.readers import refusing_surprises, with_implied_suffix
     from rebuild.readers.described.weights import read_weights
@@ -24,20 +25,21 @@ def list_instead(path: Path, options: dict[str, Any], as_json: bool, refusal: Re
         with refusing_surprises(path), Source(with_implied_suffix(path)) as source:
             weights = read_weights(source, options.get("module"))
     except RebuildError as error:
-        raise (error if is_the_way and "damaged" in error.problem else refusal) from None
+        raise (error if is_the_way and isinstance(error, DamagedError) else refusal) from None
 
     if not (tensors := weights.tensors):
         raise refusal
+    notes = [*weights.notes, *weights.general_notes]
     elements = sum(math.prod(tensor.shape) for tensor in tensors.values())
     if as_json:
         listing = {name: {"dtype": tensor.dtype, "shape": tensor.shape} for name, tensor in tensors.items()}
-        click.echo(json.dumps({"tensors": listing, "notes": [refusal.problem, *weights.notes]}, indent=2))
+        click.echo(json.dumps({"tensors": listing, "notes": [refusal.problem, *notes]}, indent=2))
     else:
         print_table(
             ["tensor", "dtype", "shape"],
             ([name, it.dtype, str(list(it.shape))] for name, it in tensors.items()),
         )
-        notes = [refusal.problem, *weights.notes] if is_the_way else weights.notes
+        notes = [refusal.problem, *notes] if is_the_way else notes
         click.echo(
             labelled(
                 ("Tensors", [f"{len(tensors):,}, with {elements:,} elements"]),

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import IO, Any, Protocol
 
 from rebuild import limits
+from rebuild.containers.damage import damaged
 from rebuild.errors import CheckpointError
 
 ZIP_MAGIC = b"PK\x03\x04"
 HEAD_BYTES = 4096
-_AGAIN = "Copy or download the file again."
 _ZIP_ERRORS = (
     zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, ValueError, OverflowError, RuntimeError,
 )  # fmt: skip
@@ -112,6 +112,9 @@ class Zip:
             self._zip = zipfile.ZipFile(file)
         if len(self._zip.filelist) > limits.ZIP_MEMBERS:
             raise CheckpointError(f"{label} is past the limit of {limits.ZIP_MEMBERS:,} members.")
+        if not any(info.CRC for info in self._zip.filelist):  # As after torch's `set_crc32_options(False)`.
+            for info in self._zip.filelist:
+                del info.CRC  # zipfile then checks none.
         members: dict[str, zipfile.ZipInfo] = {}
         for info in self._zip.filelist:
             name = info.filename.replace("\\", "/")
@@ -186,15 +189,18 @@ class Zip:
             min(info.header_offset, self._file.seek(0, os.SEEK_END) - info.header_offset - info.compress_size)
             < 0
         ):
-            raise CheckpointError(f"{self.label} is a truncated or damaged zip.", _AGAIN)
+            raise damaged(self.label, "zip")
         return info
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
+        except NotImplementedError as error:
+            problem = f"{self.label} is a kind of zip that rebuild does not read ({error})."
+            raise CheckpointError(problem, "Unpack it and give the folder.") from None
         except _ZIP_ERRORS as error:
-            raise CheckpointError(f"{self.label} is a truncated or damaged zip ({error}).", _AGAIN) from None
+            raise damaged(self.label, f"zip ({error})") from None
 
 
 class _Window(io.RawIOBase):

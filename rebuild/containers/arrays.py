@@ -3,13 +3,14 @@
 import contextlib
 import math
 import re
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import numpy as np
 import numpy.typing as npt
 
 from rebuild import limits
-from rebuild.containers.records import UNEXPECTED, Global, Record, describe, is_call
+from rebuild.containers.records import UNEXPECTED, Global, Record, class_name, describe, is_call
 from rebuild.errors import CheckpointError
 
 Array = npt.NDArray[Any]
@@ -17,16 +18,41 @@ Array = npt.NDArray[Any]
 _NUMERIC = re.compile(r"b1|[iu][1248]|f[248]")
 _MULTIARRAY = ("numpy.core.multiarray", "numpy._core.multiarray")
 _NUMERIC_MODULES = ("numpy.core.numeric", "numpy._core.numeric")
+_JAX_ARRAYS = ("jax._src.array._reconstruct_array", "jax._src.device_array.reconstruct_device_array")
+_BFLOAT16 = Global("ml_dtypes", "bfloat16")
+_MALFORMED = (ValueError, TypeError, IndexError, OverflowError)
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """An array of numbers that cannot be decoded. It stays in view, or a bias could go missing unnoticed."""
+
+    kind: str
+    shape: tuple[int, ...] = ()
+
+    def refuse(self, what: str) -> NoReturn:
+        raise CheckpointError(
+            f"The type of {what} is {self.kind}, which rebuild does not read.",
+            "Save it as a plain, dense array or tensor of float32.",
+        )
 
 
 def as_array(value: Any, what: str) -> Array:
     """The array that a saved NumPy or JAX array, a number or a flat list of numbers holds."""
+    array = find_array(value)
+    if array is None:
+        raise CheckpointError(f"Found {describe(value)} in place of numbers for {what}.", UNEXPECTED)
+    if isinstance(array, Unreadable):
+        array.refuse(what)
+    return array
+
+
+def find_array(value: Any) -> Array | Unreadable | None:
+    """None for all but numbers, such as an array of text or of objects."""
     try:
         return _decode(value)
-    except (ValueError, TypeError, IndexError, OverflowError):
-        raise CheckpointError(
-            f"Found {describe(value)} in place of numbers for {what}.", UNEXPECTED
-        ) from None
+    except _MALFORMED:
+        return None
 
 
 def as_float(value: Any, what: str) -> float:
@@ -65,8 +91,9 @@ def from_bfloat16(bits: Array) -> Array:
 def unboxed(call: Record) -> Any:
     """The Python number for a saved NumPy scalar, which as a record would count as true even if false."""
     if any(is_call(call, module, "scalar") for module in _MULTIARRAY):
-        with contextlib.suppress(ValueError, TypeError, IndexError, CheckpointError):
-            return _from_bytes(call.args[1], call.args[0], ()).item()
+        with contextlib.suppress(*_MALFORMED):
+            if isinstance(scalar := _from_bytes(call.args[1], call.args[0], ()), np.ndarray):
+                return scalar.item()
     return call
 
 
@@ -80,35 +107,53 @@ def checked_shape(shape: Any, most: int = limits.TENSOR_ELEMENTS) -> tuple[int, 
     return tuple(shape)
 
 
-def _decode(value: Any) -> Array:
+def _decode(value: Any) -> Array | Unreadable:
+    if isinstance(value, np.ndarray | Unreadable):
+        return value
     if isinstance(value, bool | int | float):
         return np.array(value, np.int64 if type(value) is int else None)
-    if isinstance(value, list | tuple) and not any(isinstance(part, list | tuple) for part in value):
-        return np.array([_decode(part).item() for part in value])
-    if is_call(value, "jax._src.array", "_reconstruct_array"):
-        return _from_state(*value.args[2])
+    if isinstance(value, list | tuple) and all(isinstance(part, int | float | Record) for part in value):
+        return np.array([as_array(part, "an item of a list").item() for part in value])
+    if class_name(value) in _JAX_ARRAYS:
+        return _from_state(*value.args[2])  # The arguments after it say only how JAX promotes its type.
     if any(is_call(value, module, "_reconstruct") for module in _MULTIARRAY):
-        if value.args[0] != Global("numpy", "ndarray"):
-            raise TypeError
-        return _from_state(*value.state)
+        array = _from_state(*value.state)
+        is_plain = value.args[0] == Global("numpy", "ndarray")
+        return array if is_plain else Unreadable(describe(value.args[0]), array.shape)
+    if is_call(value, "numpy.ma.core", "_mareconstruct"):
+        return Unreadable(describe(value.args[0]), checked_shape(value.state[1]))
     if any(is_call(value, module, "_frombuffer") for module in _NUMERIC_MODULES):
         data, dtype, shape, order, *axes = value.args
-        if order == "K" and axes and axes[0] is not None:
-            return _from_bytes(data, dtype, shape).transpose(checked_shape(axes[0]))
-        return _from_bytes(data, dtype, shape, fortran=order == "F")
+        array = _from_bytes(data, dtype, shape, fortran=order == "F")
+        if order == "K" and axes and axes[0] is not None and isinstance(array, np.ndarray):
+            return array.transpose(checked_shape(axes[0]))
+        return array
     raise TypeError
 
 
-def _from_state(version: Any, shape: Any, dtype: Any, fortran: Any, data: Any) -> Array:
+def _from_state(version: Any, shape: Any, dtype: Any, fortran: Any, data: Any) -> Array | Unreadable:
     return _from_bytes(data, dtype, shape, bool(fortran))
 
 
-def _from_bytes(data: Any, dtype: Any, shape: Any, fortran: bool = False) -> Array:
-    return np.frombuffer(data, _dtype(dtype)).reshape(checked_shape(shape), order="F" if fortran else "C")
+def _from_bytes(data: Any, dtype: Any, shape: Any, fortran: bool = False) -> Array | Unreadable:
+    if not is_call(dtype, "numpy", "dtype"):
+        raise TypeError
+    code, shape = dtype.args[0], checked_shape(shape)
+    if isinstance(code, Global) and code != _BFLOAT16:
+        return Unreadable(str(code), shape)
+    if isinstance(code, str) and (wide := re.fullmatch(r"(c)(8|16|32)|(f)(12|16)", code)):
+        return Unreadable(f"{'complex' if wide[1] else 'float'}{8 * int(code[1:])}", shape)
+    data = data.encode("latin1") if isinstance(data, str) else data  # Python 2 wrote bytes as text.
+    flat = np.frombuffer(data, _ordered("u2", dtype) if code == _BFLOAT16 else _dtype(dtype))
+    array = flat.reshape(shape, order="F" if fortran else "C")
+    return from_bfloat16(array) if code == _BFLOAT16 else array
 
 
 def _dtype(value: Any) -> np.dtype[Any]:
     if not is_call(value, "numpy", "dtype") or not _NUMERIC.fullmatch(value.args[0]):
         raise TypeError
-    code: str = value.args[0]
-    return np.dtype((">" if value.state[1] == ">" else "<") + code)
+    return _ordered(value.args[0], value)
+
+
+def _ordered(code: str, saved: Record) -> np.dtype[Any]:
+    return np.dtype((">" if saved.state[1] == ">" else "<") + code)

@@ -7,7 +7,8 @@ import msgspec
 import numpy as np
 
 from rebuild import limits
-from rebuild.containers.arrays import Array, checked_shape, from_bfloat16
+from rebuild.containers.arrays import Array, Unreadable, checked_shape, from_bfloat16
+from rebuild.containers.damage import damaged
 from rebuild.errors import CheckpointError
 
 _NUMERIC = re.compile(r"[<>|](b1|[iu][1248]|f[248])|bool|u?int(8|16|32|64)|float(16|32|64)")
@@ -26,7 +27,8 @@ _SIZES = {
 
 def starts_a_map(head: bytes) -> bool:
     """Whether these first bytes can be those of a map that is not empty."""
-    return bool(head) and (0x81 <= head[0] <= 0x8F or head[0] in (0xDE, 0xDF))
+    is_png_or_hdf5 = head.startswith((b"\x89PNG", b"\x89HDF"))
+    return bool(head) and (0x81 <= head[0] <= 0x8F or head[0] in (0xDE, 0xDF)) and not is_png_or_hdf5
 
 
 def loads(data: bytes, what: str) -> Any:
@@ -34,10 +36,10 @@ def loads(data: bytes, what: str) -> Any:
     limits.spend(opcodes=_count_values(data))
     try:
         return _with_arrays(msgspec.msgpack.decode(data), limits.NESTING)
-    except (msgspec.DecodeError, ValueError, TypeError, KeyError, RecursionError, OverflowError) as error:
-        raise CheckpointError(
-            f"{what} is a truncated or damaged msgpack file ({error}).", "Copy or download the file again."
-        ) from None
+    except RecursionError:
+        raise CheckpointError(f"{what} is past the limit of {limits.NESTING} levels of nesting.") from None
+    except (msgspec.DecodeError, ValueError, TypeError, KeyError, OverflowError) as error:
+        raise damaged(what, f"msgpack file ({error})", data) from None
 
 
 def _count_values(data: bytes) -> int:
@@ -55,7 +57,7 @@ def _with_arrays(value: Any, depth: int) -> Any:
     if not isinstance(value, dict | list | msgspec.msgpack.Ext):
         return value
     if depth == 0:
-        raise ValueError(f"it is nested more than {limits.NESTING} deep")
+        raise RecursionError
     if isinstance(value, list):
         return [_with_arrays(part, depth - 1) for part in value]
     if isinstance(value, msgspec.msgpack.Ext):
@@ -63,6 +65,8 @@ def _with_arrays(value: Any, depth: int) -> Any:
     if b"nd" in value and _is_numeric(value.get(b"type")):
         array = _array(value[b"data"], value[b"type"], value.get(b"shape", ()))
         return array if value[b"nd"] else array.item()
+    if b"nd" in value and isinstance(code := value.get(b"type"), str) and code[1:2] in ("c", "f", "V"):
+        return Unreadable(code, checked_shape(value.get(b"shape", ())))
     return {key: _with_arrays(part, depth - 1) for key, part in value.items()}
 
 
@@ -70,7 +74,9 @@ def _flax_array(extension: msgspec.msgpack.Ext) -> Any:
     shape, dtype, data = msgspec.msgpack.decode(extension.data, type=tuple[list[int], str, bytes])
     if dtype == "bfloat16":
         return from_bfloat16(_array(data, "<u2", shape))
-    return _array(data, dtype, shape) if _is_numeric(dtype) else extension
+    if dtype.startswith(("str", "bytes")):
+        return extension
+    return _array(data, dtype, shape) if _is_numeric(dtype) else Unreadable(dtype, checked_shape(shape))
 
 
 def _is_numeric(dtype: Any) -> bool:

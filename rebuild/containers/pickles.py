@@ -8,7 +8,8 @@ from typing import Any
 
 from rebuild import limits
 from rebuild.containers.arrays import unboxed
-from rebuild.containers.records import Global, Record, cloudpickle_helper, is_call
+from rebuild.containers.damage import damaged
+from rebuild.containers.records import Global, Record, class_name, cloudpickle_helper, is_call
 from rebuild.errors import CheckpointError
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
@@ -77,9 +78,14 @@ class _Machine:
             limits.spend(opcodes=before - self.budget)
             return self.stack.pop()
         except (ValueError, IndexError, KeyError, TypeError, OverflowError) as error:
-            raise CheckpointError(
-                f"{self.what} is a truncated or damaged pickle ({error}).", "Copy or download the file again."
-            ) from None
+            stream.seek(0)
+            raise damaged(self.what, f"pickle ({error})", stream.read(64)) from None
+
+    def _unsupported(self, feature: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self.what} is a pickle with {feature}, which rebuild does not read.",
+            "Load it with the program that wrote it, and save it with `torch.save` or plain `pickle.dump`.",
+        )
 
     def _spend(self, work: int) -> None:
         self.budget -= work
@@ -139,6 +145,8 @@ class _Machine:
                 made = Record(callee, _typed(args, tuple), _typed(kwargs, dict))
             case "BUILD":
                 made, state = self._pop(2)
+                if class_name(made).endswith("numpy_pickle.NumpyArrayWrapper"):
+                    raise self._unsupported("joblib's arrays")  # Their bytes follow, amid the opcodes.
                 if not isinstance(made, _Ordered):
                     _typed(made, Record).state = state
             case "BINPERSID" if self.persistent:
@@ -149,7 +157,7 @@ class _Machine:
                 self._pop(1) if name == "POP" and self.stack else self._pop_marked()
                 return
             case _:
-                raise ValueError(f"opcode {name} is not accepted")
+                raise self._unsupported(f"the opcode {name}")
         self.stack.append(made)
 
     def _call(self, callee: Any, args: Any) -> Any:
@@ -161,6 +169,8 @@ class _Machine:
         if is_call(record, "_codecs", "encode") and args[1:] == ("latin1",):
             self._spend(len(args[0]) // 256)
             return _typed(args[0], str).encode("latin1")  # How protocol 2 spells bytes.
+        if not args and (is_call(record, "__builtin__", "bytes") or is_call(record, "builtins", "bytes")):
+            return b""
         if is_call(record, "copyreg", "_reconstructor") or is_call(record, "copy_reg", "_reconstructor"):
             return Record(args[0])
         if cloudpickle_helper(record) in ("_function_setstate", "_class_setstate"):

@@ -60,7 +60,10 @@ class Partial(NamedTuple):
     keywords: dict[str, Any]
 
 
-UNEXPECTED = "The file is damaged, or comes from a version of its library that rebuild does not know."
+UNEXPECTED = (
+    "The file may come from a version, a fork or a subclass that rebuild does not know. If its library loads "
+    "it, give the live policy to `rebuild.extract`."
+)
 _CLOUDPICKLE = {"cloudpickle", "ray.cloudpickle"}
 _CLOUDPICKLE |= {
     f"{package}.{name}" for package in _CLOUDPICKLE for name in ("cloudpickle", "cloudpickle_fast")

@@ -12,9 +12,10 @@ import numpy as np
 from rebuild import limits
 from rebuild.containers import pickles
 from rebuild.containers.archive import ZIP_MAGIC, Archive, Zip
-from rebuild.containers.arrays import Array, checked_shape, from_bfloat16
-from rebuild.containers.records import UNEXPECTED, Global, class_name, describe, expect, is_call
-from rebuild.errors import CheckpointError
+from rebuild.containers.arrays import Array, Unreadable, checked_shape, from_bfloat16
+from rebuild.containers.damage import LFS_POINTER, damaged
+from rebuild.containers.records import UNEXPECTED, Global, Record, class_name, describe, expect, is_call
+from rebuild.errors import CheckpointError, UnsupportedError
 
 STREAM_MAGIC = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19."
 """Within the first bytes of the stream form."""
@@ -23,7 +24,10 @@ _STORAGES = {
     "FloatStorage": "<f4", "DoubleStorage": "<f8", "HalfStorage": "<f2", "BFloat16Storage": "<u2",
     "LongStorage": "<i8", "IntStorage": "<i4", "ShortStorage": "<i2", "CharStorage": "i1",
     "ByteStorage": "u1", "BoolStorage": "?",
+    # Later types have no storage class: the tensor names its own.
+    "UntypedStorage": "u1", "torch.uint16": "<u2", "torch.uint32": "<u4", "torch.uint64": "<u8",
 }  # fmt: skip
+_PLAIN = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +46,9 @@ class Tensor:
     _storage: _Storage
     _offset: int
     _strides: tuple[int, ...]
+    _negated: bool = False
+    """torch can keep a tensor's sign in a flag, apart from its data."""
+    _subclass: str = ""
 
     def __repr__(self) -> str:
         return f"<tensor {list(self.shape)}>"
@@ -49,10 +56,21 @@ class Tensor:
     @property
     def dtype(self) -> np.dtype[Any]:
         """The type that `read` gives."""
-        kind = self._storage.kind
-        if kind not in _STORAGES:
-            raise CheckpointError(f"Tensors in a torch {kind} cannot be read.", "Save the policy as float32.")
-        return np.dtype("<f4" if kind == "BFloat16Storage" else _STORAGES[kind])
+        if unreadable := self.unreadable:
+            if self._subclass:
+                raise UnsupportedError(
+                    f"The tensor class {self._subclass} is custom code, which may change its values.",
+                    "Save plain tensors, or give the live policy to `rebuild.extract`.",
+                )
+            unreadable.refuse("a tensor")
+        return np.dtype("<f4" if self._storage.kind == "BFloat16Storage" else _STORAGES[self._storage.kind])
+
+    @property
+    def unreadable(self) -> Unreadable | None:
+        """Why `read` would refuse, if it would."""
+        if self._subclass or self._storage.kind not in _STORAGES:
+            return Unreadable(self._subclass or self._storage.kind, self.shape)
+        return None
 
     def rows(self, start: int, stop: int) -> Array:
         """`read()[start:stop]`, for which only that stretch of the file is read."""
@@ -65,7 +83,7 @@ class Tensor:
         part = replace(
             self._storage, read=lambda key: self._storage.read_part(key, first * width, span * width)
         )
-        return Tensor(shape, part, 0, self._strides).read()
+        return replace(self, shape=shape, _storage=part, _offset=0).read()
 
     def read(self) -> Array:
         size = math.prod(checked_shape(self.shape))
@@ -77,34 +95,61 @@ class Tensor:
         strides = [0 if length == 1 else step for length, step in zip(self.shape, self._strides, strict=True)]
         last = self._offset + sum((n - 1) * step for n, step in zip(self.shape, strides, strict=True))
         if last >= len(flat):
-            raise CheckpointError("A tensor reaches past the end of its storage.", UNEXPECTED)
+            raise damaged("This", "torch file: a tensor reaches past the end of its storage")
         if size > len(flat):
             checked_shape(self.shape, limits.VALUE_ELEMENTS)
         steps = [step * stored.itemsize for step in strides]
         view = np.lib.stride_tricks.as_strided(flat[self._offset :], self.shape, steps, writeable=False)
-        return view if stored == dtype else from_bfloat16(view)
+        array = view if stored == dtype else from_bfloat16(view)
+        return np.asarray(-array) if self._negated else array
 
 
 def as_tensor(value: Any) -> Tensor | None:
     """The tensor or parameter that a record stands for. None for all else, such as a meta tensor."""
+    subclass = ""
     for _ in range(limits.NESTING):
         if (
             is_call(value, "torch._utils", "_rebuild_parameter", "_rebuild_parameter_with_state")
             and value.args
         ):
             value = value.args[0]
-        elif is_call(value, "torch._tensor", "_rebuild_from_type_v2") and len(value.args) > 2:
-            value = type(value)(value.args[0], expect(value.args[2], tuple, "a tensor"))
+        elif (
+            is_call(value, "torch._tensor", "_rebuild_from_type", "_rebuild_from_type_v2")
+            and len(value.args) > 2
+        ):
+            function, cls, arguments = value.args[:3]
+            if not (isinstance(cls, Global) and cls.module.partition(".")[0] in ("torch", "tensordict")):
+                subclass = describe(cls)
+            value = Record(function, expect(arguments, tuple, "a tensor"))
         else:
             break
-    if not is_call(value, "torch._utils", "_rebuild_tensor", "_rebuild_tensor_v2") or len(value.args) < 4:
+    if not is_call(value, "torch._utils", *_PLAIN) or len(value.args) < 4:
         return None
     storage, offset, shape, strides = value.args[:4]
     shape = checked_shape(shape, 2**63)
     steps = (offset, *expect(strides, tuple, "a tensor's strides"))
     if len(strides) != len(shape) or not all(type(step) is int and 0 <= step < 2**63 for step in steps):
         raise CheckpointError("A tensor has a bad offset or bad strides.", UNEXPECTED)
-    return Tensor(shape, expect(storage, _Storage, "a tensor's data"), offset, strides)
+    storage = expect(_unpacked(storage), _Storage, "a tensor's data")
+    later = value.args[6:]  # The two before these concern only gradients.
+    if is_call(value, "torch._utils", "_rebuild_tensor_v3") and later:
+        storage, later = replace(storage, kind=describe(later[0])), later[1:]
+    flags = expect(later[0] or {}, dict, "a tensor's flags") if later else {}
+    # Conjugation changes only complex numbers, which are not read.
+    if unknown := [*(flag for flag in flags if flag not in ("neg", "conj")), *later[1:]]:
+        raise CheckpointError(f"A tensor has the unknown setting {describe(unknown[0])}.", UNEXPECTED)
+    return Tensor(shape, storage, offset, strides, "neg" in flags, subclass)
+
+
+def _unpacked(storage: Any) -> Any:
+    """Under plain `pickle`, each storage is a whole torch file in the stream form."""
+    if not (is_call(storage, "torch.storage", "_load_from_bytes") and storage.args):
+        return storage
+    if storage.state is None:  # Kept, because many tensors can be views into one storage.
+        data = expect(storage.args[0], bytes, "a tensor's data")
+        limits.spend(elements=len(data))
+        storage.state = _load_stream(io.BytesIO(data), "A tensor's storage")
+    return storage.state
 
 
 def is_tensor(value: Any) -> bool:
@@ -120,7 +165,9 @@ def load(file: IO[bytes], label: str) -> Any:
     if head.startswith(ZIP_MAGIC):
         return load_archive(Zip(file, label))
     if STREAM_MAGIC not in head:
-        raise CheckpointError(f"{label} is not a torch file, or is damaged.", "Copy or download it again.")
+        if not head or head.startswith(LFS_POINTER):
+            raise damaged(label, "torch file", head)
+        raise CheckpointError(f"{label} is not in a format that `torch.save` writes.", UNEXPECTED)
     if (size := file.seek(0, io.SEEK_END)) > limits.MEMBER_BYTES:
         raise CheckpointError(
             f"{label} has {size:,} bytes, which is past the limit of {limits.MEMBER_BYTES:,}."
@@ -160,12 +207,13 @@ def _load_stream(stream: io.BytesIO, label: str) -> Any:
 
     _magic, _version, _machine, saved, keys = (pickles.load(stream, label, persistent) for _ in range(5))
     for key in expect(keys, list, "the list of storages"):
-        if expect(key, str, "a storage's name") not in storages or storages[key].kind not in _STORAGES:
-            raise CheckpointError(f"{label} lists a storage of an unknown type.", UNEXPECTED)
-        size = int.from_bytes(stream.read(8), "little") * np.dtype(_STORAGES[storages[key].kind]).itemsize
+        kind = expect(storages.get(expect(key, str, "a storage's name")), _Storage, "a listed storage").kind
+        if kind not in _STORAGES:  # Its size is unknown, and so is where the next one starts.
+            Unreadable(kind).refuse(f"a tensor in {label}")
+        size = int.from_bytes(stream.read(8), "little") * np.dtype(_STORAGES[kind]).itemsize
         contents[key] = stream.read(min(size, limits.MEMBER_BYTES))
         if len(contents[key]) < size:
-            raise CheckpointError(f"{label} is truncated.", "Copy or download the file again.")
+            raise damaged(label, "torch file")
     return saved
 
 
@@ -175,7 +223,7 @@ def _storage(
     # The device, which comes next, plays no part.
     match saved:
         case ("storage", Global("torch" | "torch.cuda" | "torch.storage", kind), str(key), _, _) | (
-            "storage", Global("torch" | "torch.cuda", kind), str(key), _, _, None,
+            "storage", Global("torch" | "torch.cuda" | "torch.storage", kind), str(key), _, _, None,
         ):  # fmt: skip
             return _Storage(kind, key, read, read_part)
     raise CheckpointError(f"{describe(saved)} is not a torch storage.", UNEXPECTED)

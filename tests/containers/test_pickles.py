@@ -16,7 +16,7 @@ from rebuild.containers.records import Global, as_partial, describe
 
 ATOMS = st.none() | st.booleans() | st.integers(-(2**59), 2**59) | st.floats(allow_nan=False) | st.text()
 PLAIN = st.recursive(
-    ATOMS | st.binary(min_size=1),
+    ATOMS | st.binary(),
     lambda inner: (
         st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(ATOMS | st.tuples(ATOMS), inner)
     ),
@@ -46,17 +46,43 @@ def test_objects_become_records(protocol):
 @given(
     st_numpy.arrays(
         st_numpy.boolean_dtypes() | st_numpy.integer_dtypes() | st_numpy.floating_dtypes(),
-        st_numpy.array_shapes(min_dims=0, max_dims=4, max_side=3),
+        st_numpy.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=3),
     ),
     st.integers(2, 5),
     st.randoms(use_true_random=False),
 )
 def test_arrays_in_any_byte_and_axis_order(array, protocol, random):
     array = array.transpose(random.sample(range(array.ndim), array.ndim))
-    for saved in (array, array.flat[0]):
+    for saved in (array, *array.flat[:1]):
         read = as_array(pickles.loads(pickle.dumps(saved, protocol), "test"), "test")
         assert read.shape == saved.shape
         np.testing.assert_array_equal(read, saved)
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_bfloat16_in_any_byte_and_axis_order(protocol):
+    from ml_dtypes import bfloat16
+
+    array = np.linspace(-3, 7, 6).reshape(2, 3).astype(bfloat16)
+    for saved in (array, array.T, array.byteswap().view(array.dtype.newbyteorder(">"))):
+        read = as_array(pickles.loads(pickle.dumps(saved, protocol), "test"), "test")
+        np.testing.assert_array_equal(
+            read.reshape(-1), np.float32(array if saved.shape == (2, 3) else array.T).flat
+        )
+    assert pickles.loads(pickle.dumps(array[0, 0], protocol), "test") == -3
+
+
+def test_an_array_from_python_2_holds_its_bytes_as_text():
+    data = pickle.dumps(np.array([-1.5, 3]), 3)
+    assert data.count(b"C\x10") == 1
+    read = as_array(pickles.loads(data.replace(b"C\x10", b"U\x10"), "test"), "test")
+    assert read.tolist() == [-1.5, 3]
+
+
+def test_joblib_is_named():
+    wrapper = b"\x80\x02cjoblib.numpy_pickle\nNumpyArrayWrapper\n)\x81}b"
+    with pytest.raises(CheckpointError, match="a pickle with joblib's arrays"):
+        pickles.loads(wrapper + np.arange(3.0).tobytes() + b".", "test")
 
 
 @pytest.mark.parametrize("array", [np.array([Point()]), np.array(["text"]), np.zeros(2, "f4,f4")])
@@ -80,19 +106,19 @@ def test_a_damaged_pickle_gives_a_result_or_our_error(data):
 
 
 @pytest.mark.parametrize(
-    "data",
+    ("data", "words"),
     [
-        b"\x80\x04\x8e" + struct.pack("<Q", 2**62) + b".",
-        b"\x80\x02\x82\x01.",
-        b"\x80\x02(ios\nsystem\n.",
-        b"\x80\x02]Nb.",
-        b"\x80\x05\x97.",
-        b"\x80\x02NQ.",
+        (b"\x80\x04\x8e" + struct.pack("<Q", 2**62) + b".", "damaged pickle"),
+        (b"\x80\x02\x82\x01.", "a pickle with the opcode EXT1"),
+        (b"\x80\x02(ios\nsystem\n.", "a pickle with the opcode INST"),
+        (b"\x80\x02]Nb.", "damaged pickle"),
+        (b"\x80\x05\x97.", "a pickle with the opcode NEXT_BUFFER"),
+        (b"\x80\x02NQ.", "a pickle with the opcode BINPERSID"),
     ],
     ids=["huge length", "extension code", "INST", "BUILD on a list", "out-of-band buffer", "persistent id"],
 )
-def test_routes_around_the_records_are_refused(data):
-    with pytest.raises(CheckpointError, match="damaged pickle"):
+def test_routes_around_the_records_are_refused(data, words):
+    with pytest.raises(CheckpointError, match=words):
         pickles.loads(data, "test")
 
 

@@ -113,7 +113,8 @@ def test_rsl_rl_actor(extract, disturbed):
     saved["actor_state_dict"] = actor.state_dict()
     policy = extract(saved, "rsl_rl_actor.json")
     np.testing.assert_allclose(policy.predict(obs["policy"])[0], actor(obs).detach(), atol=2e-5)
-    assert "critic_state_dict.* (12)" in policy.notes[-1]
+    assert "critic_state_dict.* (12)" in policy.notes[0]
+    assert not any("normaliser" in note for note in policy.notes)
 
 
 def test_rllib_dueling_dqn(tmp_path):

@@ -169,7 +169,8 @@ def test_rllib_gives_its_filter_too(described, tmp_path, name, hidden, last, cli
     ]
     recorded.check(described(recorded.path, nodes, (5,)))
     forgetful = described(recorded.path, nodes[2:], (5,))
-    assert "observation_filter.* (2)" in forgetful.notes[-1]
+    assert "unused: observation_filter.mean, observation_filter.std." in forgetful.notes[0]
+    assert "connectors" in forgetful.notes[-2]
     assert any("MeanStdFilter" in note for note in forgetful.notes)
 
 

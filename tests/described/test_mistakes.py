@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import rebuild
+from rebuild import limits
 from rebuild.readers.described.form import NODE_TYPES
 
 PARTS = {"first": nn.Linear(4, 8), "last": nn.Linear(8, 2), "memory": nn.LSTM(4, 3, bidirectional=True)}
@@ -58,6 +59,19 @@ FIRST = {"op": "linear", "layer": "model.first"}
         ({"op": "add", "inputs": ["_", ["1"]]}, "nodes[1].inputs[1]", ["must hold numbers"]),
         ({"op": "add", "inputs": ["_", [1, 2]]}, "nodes[1]", ["cannot broadcast float32[8] with float32[2]"]),
         ({"op": "gather", "inputs": ["_", [8]], "axis": 0}, "nodes[1]", ["within axis 0"]),
+        ({"op": "reshape", "shape": [-1, -1]}, "nodes[1]", ["positive, but for one -1"]),
+        ({"op": "gru", "inputs": ["_", "w", "critic.bias"]}, "nodes[1]", ["weight_hh must be a matrix"]),
+        (
+            {"op": "standardize", "inputs": ["_", [1, 2], 1]},
+            "nodes[1]",
+            ["mean of shape [2] does not fit [8]"],
+        ),
+        ({"op": "standardize", "inputs": ["_", 0, "_"]}, "nodes[1]", ["std must not depend on an input"]),
+        (
+            {"op": "add", "inputs": ["_", {"tensor": "critic.bias", "transposed": True}]},
+            "nodes[1].inputs[1].tensor",
+            ["critic.bias [2] has too few axes"],
+        ),
         ({"op": "slice", "stop": 9}, "nodes[1]", ["0:9 is not inside"]),
         (
             {"op": "lstm", "inputs": ["obs"], "layer": "model.memory"},
@@ -92,6 +106,17 @@ def test_a_bad_node(described, node, where, words):
             "Name its",
         ),
         ({"inputs": [{"shape": [4]}, {"name": "state", "shape": [4]}]}, "outputs", "next_state"),
+        ({"inputs": [{"name": "x", "role": "state", "shape": [4]}]}, "inputs[0].name", "name of the state"),
+        ({"inputs": [{"name": "state", "shape": [4], "dtype": "int64"}]}, "inputs[0]", "state is float32"),
+        ({"outputs": [{"name": "action"}, {"name": "action"}]}, "outputs[1]", "a name of its own"),
+        (
+            {
+                "inputs": [{"shape": [4]}, {"name": "state", "shape": [3]}],
+                "outputs": [{"name": "action"}, {"name": "next_state"}],
+            },
+            "outputs",
+            "[8]",
+        ),
         ({"outputs": [{"name": "actions"}]}, "outputs", "none is named 'action'"),
         ({"outputs": [{"name": "action", "shape": [2]}]}, "outputs[0].shape", "float32[8]"),
         ({"outputs": [{"name": "action", "value": "ob"}]}, "outputs[0].value", "are: obs"),
@@ -138,9 +163,40 @@ def test_a_windows_editor_changes_nothing(cli, encoding):
         assert file.read_bytes() == Path("windows", file.name).read_bytes()
 
 
+@pytest.mark.parametrize(
+    ("limit", "value", "words"),
+    [("NODES", 3, "nodes: there are more than 3"), ("TENSOR_ELEMENTS", 15, "30 elements")],
+)
+def test_a_descriptor_past_a_limit(described, monkeypatch, limit, value, words):
+    monkeypatch.setattr(limits, limit, value)
+    with pytest.raises(rebuild.BundleError, match=words):
+        described(WEIGHTS, [FIRST, *[{"op": "relu"}] * 3])
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "wanted"),
+    [("trust_code", "false", "True or False"), ("agents", 0, "a positive integer"), ("module", 1, "a name")],
+)
+def test_an_option_of_the_wrong_type(described, option, value, wanted):
+    with pytest.raises(rebuild.OptionError, match=f"{option} must be {wanted}"):
+        described(WEIGHTS, [FIRST], options={option: value})
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"vecnormalize": "stats.pkl", "no_vecnormalize": True}, "contradict each other"),
+        ({"outputs": ["value"]}, "has no output 'value'"),
+    ],
+)
+def test_options_that_do_not_fit(described, options, words):
+    with pytest.raises(rebuild.OptionError, match=words):
+        described(WEIGHTS, [FIRST], options=options)
+
+
 def test_unused_tensors_are_reported(described):
     policy = described(WEIGHTS, [{"op": "linear", "inputs": ["_", "model.first.weight"]}])
-    assert policy.notes[-1].endswith(
+    assert policy.notes[0].endswith(
         "critic.* (2), model.first.bias, model.last.* (2), model.memory.* (8), w."
     )
 

@@ -49,11 +49,15 @@ def test_msgpack_has_arrays_scalars_and_any_keys():
         b"\x81\xa1a",
         b"\xdd\xff\xff\xff\xff",
         b"\xdf\xff\xff\xff\xff",
-        b"\x91" * 100 + b"\0",
-        b"\x91" * 10**5,
     ],
-    ids=["empty", "cut", "huge list", "huge map", "deep", "very deep"],
+    ids=["empty", "cut", "huge list", "huge map"],
 )
 def test_damaged_msgpack(data):
     with pytest.raises(CheckpointError, match="truncated or damaged msgpack"):
         msgpacks.loads(data, "it")
+
+
+@pytest.mark.parametrize("depth", [100, 10**5])
+def test_deep_msgpack_is_past_a_limit(depth):
+    with pytest.raises(CheckpointError, match="past the limit of 64 levels"):
+        msgpacks.loads(b"\x91" * depth + b"\0", "it")

@@ -7,26 +7,21 @@ import numpy as np
 import pytest
 
 import rebuild
-from rebuild.containers.records import Global, Record
+from rebuild.containers.records import Global
 from rebuild.readers.rllib.saved import array_of
-from tests.support.rllib import CONSTRUCTOR, INBOUND, MODULE, OUTBOUND, as_text, rename
+from tests.support.rllib import (
+    CONSTRUCTOR,
+    INBOUND,
+    MODULE,
+    OUTBOUND,
+    as_text,
+    box,
+    connector,
+    container,
+    rename,
+)
 
 FILTER = f"{INBOUND}MeanStdFilter/state.pkl"
-
-
-def connector(module, name, **settings):
-    return Global(f"ray.rllib.connectors.{module}", name), (), settings
-
-
-def container(kind, parts):
-    return Record(Global(f"gymnasium.spaces.{kind.lower()}", kind), state={"spaces": parts})
-
-
-def box(*shape):
-    bounds = {"low": np.full(shape, -9, "f4"), "high": np.full(shape, 9, "f4")}
-    return Record(
-        Global("gymnasium.spaces.box", "Box"), state={"_shape": shape, "dtype": np.dtype("f4"), **bounds}
-    )
 
 
 def set_inbound(recorded, space, *first):

@@ -90,6 +90,21 @@ def as_text(array):
     return base64.b64encode(zlib.compress(stream.getvalue())).decode()
 
 
+def connector(module, name, **settings):
+    return Global(f"ray.rllib.connectors.{module}", name), (), settings
+
+
+def container(kind, parts):
+    return Record(Global(f"gymnasium.spaces.{kind.lower()}", kind), state={"spaces": parts})
+
+
+def box(*shape):
+    bounds = {"low": np.full(shape, -9, "f4"), "high": np.full(shape, 9, "f4")}
+    return Record(
+        Global("gymnasium.spaces.box", "Box"), state={"_shape": shape, "dtype": np.dtype("f4"), **bounds}
+    )
+
+
 def old_box(shape, low=-np.inf, high=np.inf, dtype="float32"):
     bounds = {"low": as_text(np.full(shape, low, dtype)), "high": as_text(np.full(shape, high, dtype))}
     return {"space": "box", **bounds, "shape": shape, "dtype": np.dtype(dtype).str}

@@ -11,6 +11,7 @@ from rebuild.containers.archive import read_file
 from rebuild.containers.source import Source
 from rebuild.readers.described.form import Descriptor
 from rebuild.readers.described.normaliser import Normaliser
+from rebuild.readers.described.omissions import omissions
 from rebuild.readers.described.parsing import Mistake, parse
 from rebuild.readers.described.replay import Replay
 from rebuild.readers.described.tensors import Tensors
@@ -36,12 +37,15 @@ def read(source: Source, options: Options) -> Bundle:
         raise mistake.in_file(path) from None
 
     report.built_in += descriptor.built_in
+    standardizes = any(node.op == "standardize" for node in descriptor.nodes)
+    report.notes[:0] = omissions(weights.tensors, tensors.used, standardizes)
     report.notes += [*descriptor.notes, *weights.notes]
+    report.general_notes += weights.general_notes
     provenance = descriptor.provenance
     if provenance is UNSET:
         provenance = Provenance("described", "network")
         report.built_in += [] if descriptor.built_in else ["what the descriptor lists"]
-        report.notes.append(
+        report.general_notes.append(
             "The weights cannot confirm the descriptor's activations, scaling or bounds: compare some "
             "actions with those of the original."
         )

@@ -30,10 +30,10 @@ _REQUIRED = {"batch_norm": 2, "lstm": 2, "gru": 2}
 class Tensors:
     def __init__(self, stored: Mapping[str, Stored]) -> None:
         self._stored = stored
-        self._used: set[str] = set()
+        self.used: set[str] = set()
         self._elements_left = 2 * limits.TENSOR_ELEMENTS
         self._layers: dict[str, dict[str, str]] = {}
-        for name in stored:
+        for name in (name for name, tensor in stored.items() if not tensor.is_attribute):
             cut = max(name.rfind("."), name.rfind("/"))
             self._layers.setdefault(name[: max(cut, 0)], {})[name[cut + 1 :]] = name
 
@@ -53,7 +53,7 @@ class Tensors:
             raise Mistake(where, f"the file has no tensor {name!r}", self.suggest(name))
         array = self._stored[name].read()
         self.spend(array.size, where)
-        self._used.add(name)
+        self.used.add(name)
         if transposed and array.ndim < 2:
             raise Mistake(where, f"{self.with_shape(name)} has too few axes to be transposed")
         return np.moveaxis(array, (-1, -2), (0, 1)) if transposed else array
@@ -110,10 +110,10 @@ class Tensors:
 
     def unused(self) -> list[str]:
         """Those that were not taken. Several under a prefix that is wholly unused are one item."""
-        touched = {prefix for name in self._used for prefix in _prefixes(name)}
+        touched = {prefix for name in self.used for prefix in _prefixes(name)}
         groups: dict[str, list[str]] = {}
         for name in self._stored:
-            if name not in self._used and not name.endswith(".num_batches_tracked"):
+            if name not in self.used and not name.endswith(".num_batches_tracked"):
                 prefix = next((prefix for prefix in _prefixes(name) if prefix not in touched), name)
                 groups.setdefault(prefix, []).append(name)
         return sorted(

@@ -1,7 +1,9 @@
 """Files of bare weights, as tensors by name."""
 
+import contextlib
+import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,17 +13,21 @@ import safetensors
 from rebuild import limits
 from rebuild.containers import msgpacks, npy, pickles, torch_files
 from rebuild.containers.archive import Archive, Zip, read_file
-from rebuild.containers.arrays import Array, as_array, checked_shape, from_bfloat16
+from rebuild.containers.arrays import Array, Unreadable, checked_shape, find_array, from_bfloat16
+from rebuild.containers.damage import damaged
 from rebuild.containers.records import Record, class_name, describe, identity
 from rebuild.containers.source import Source
 from rebuild.errors import CheckpointError, OptionError
 from rebuild.readers import foreign
+from rebuild.readers.report import Report
 from rebuild.readers.rllib import layout
 
 _KINDS = "--architecture takes .pt, .safetensors, .npz, msgpack and pickle files, SB3 zips and RLlib folders."
 _MOST_VALUES = 500_000
 _LONGEST_NAME = 1000
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+# What torch itself keeps in a module, beside those parts.
+_BOOKKEEPING = re.compile(r"_flat_weight.*|_\w*_hooks\w*")
 _SAFETENSORS_TYPES = {
     "F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "I32": "<i4",
     "I16": "<i2", "I8": "i1", "U64": "<u8", "U32": "<u4", "U16": "<u2", "U8": "u1", "BOOL": "?",
@@ -35,9 +41,13 @@ class Stored:
     dtype: str
     shape: tuple[int, ...]
     read: Callable[[], Array]
+    is_attribute: bool = False
+    """Whether a module holds it as neither a parameter nor a buffer."""
 
     @classmethod
-    def of(cls, array: Array) -> "Stored":
+    def of(cls, array: Array | Unreadable, name: str) -> "Stored":
+        if isinstance(array, Unreadable):
+            return cls(array.kind, array.shape, partial(array.refuse, f"the tensor {name}"))
         return cls(array.dtype.name, array.shape, lambda: array)
 
 
@@ -46,6 +56,7 @@ class WeightsFile:
     tensors: dict[str, Stored]
     """The keys of nested containers are joined with dots."""
     notes: tuple[str, ...] = ()
+    general_notes: tuple[str, ...] = ()
 
 
 def is_safetensors(source: Source) -> bool:
@@ -54,23 +65,26 @@ def is_safetensors(source: Source) -> bool:
 
 def read_weights(source: Source, module: str | None) -> WeightsFile:
     """`module` chooses among the policies of an RLlib checkpoint."""
-    notes: list[str] = []
+    report = Report()
     if (checkpoint := layout.find(source)) is not None:
         from rebuild.readers.rllib.weights import saved_weights
 
-        tree, notes = saved_weights(checkpoint, module)
+        tree = saved_weights(checkpoint, module, report)
     elif module is not None:
         raise OptionError("--module applies only to an RLlib checkpoint.", "Leave it out.")
     else:
         tree = _load(source)
     tensors: dict[str, Stored] = {}
-    for name, tensor in _Walk().tensors(tree, ()):
+    walk = _Walk()
+    for name, tensor in walk.tensors(tree, ()):
         if name in tensors:
             raise CheckpointError(f"Two tensors in {source.path} have the name {name!r}.", "Rename one.")
         tensors[name] = tensor
+    for name, tensor in walk.attributes():
+        tensors.setdefault(name, tensor)
     if not tensors and not is_safetensors(source):
         raise CheckpointError(f"{source.path} holds no named tensors.", _KINDS)
-    return WeightsFile(tensors, tuple(notes))
+    return WeightsFile(tensors, tuple(report.notes), tuple(report.general_notes))
 
 
 def _load(source: Source) -> Any:
@@ -87,9 +101,7 @@ def _load(source: Source) -> Any:
     elif msgpacks.starts_a_map(source.head):
         return msgpacks.loads(read_file(source.path), label)
     explained = foreign.explain(source)
-    raise CheckpointError(
-        explained.problem, _KINDS if "rebuild knows" in explained.problem else explained.advice
-    )
+    raise CheckpointError(explained.problem, f"{explained.advice} {_KINDS}")
 
 
 def _load_archive(archive: Archive) -> Any:
@@ -107,28 +119,39 @@ def _load_archive(archive: Archive) -> Any:
 
     # Each array is let go once it is measured, since most may never be needed.
     return {
-        archive.enclosing + name.removesuffix(".npy"): Stored(
-            array.dtype.name, array.shape, partial(member, name)
+        archive.enclosing + name.removesuffix(".npy"): (
+            array
+            if isinstance(array, Unreadable)
+            else Stored(array.dtype.name, array.shape, partial(member, name))
         )
         for name in archive.names()
         if name.endswith(".npy") and (array := member(name)) is not None
     } or None
 
 
-def _safetensors(data: bytes, label: str) -> dict[str, Array]:
+def _safetensors(data: bytes, label: str) -> dict[str, Array | Unreadable]:
     # Not safetensors.numpy, which has no bfloat16.
     try:
         entries = dict(safetensors.deserialize(data))
     except safetensors.SafetensorError:
-        problem = f"{label} is a truncated or damaged safetensors file."
-        raise CheckpointError(problem, "Copy or download it again.") from None
-    arrays = {}
+        _refuse_newer_types(data)
+        raise damaged(label, "safetensors file") from None
+    arrays: dict[str, Array | Unreadable] = {}
     for name, entry in sorted(entries.items()):
         if (code := entry["dtype"]) not in _SAFETENSORS_TYPES:
-            raise CheckpointError(f"{name} in {label} is of type {code}.", "Save the tensors as float32.")
+            arrays[name] = Unreadable(code, checked_shape(entry["shape"]))
+            continue
         array = np.frombuffer(entry["data"], _SAFETENSORS_TYPES[code]).reshape(checked_shape(entry["shape"]))
         arrays[name] = from_bfloat16(array) if code == "BF16" else array
     return arrays
+
+
+def _refuse_newer_types(data: bytes) -> None:
+    """safetensors rejects a whole file for one type that is newer than it is."""
+    header = data[8 : 8 + int.from_bytes(data[:8], "little")]
+    for found in re.finditer(rb'"dtype": ?"(\w+)"', header):
+        if (code := found[1].decode()) not in _SAFETENSORS_TYPES:
+            Unreadable(code).refuse("a tensor")
 
 
 class _Walk:
@@ -137,6 +160,24 @@ class _Walk:
     def __init__(self) -> None:
         self._budget = _MOST_VALUES
         self._open: set[int] = set()
+        self._modules: dict[int, tuple[Record, tuple[str, ...]]] = {}
+        """Each with its first name."""
+
+    def attributes(self) -> Iterator[tuple[str, Stored]]:
+        """The tensors in the other attributes of the modules seen, where a normaliser often is.
+
+        These can lead anywhere, as to a replay buffer, so a limit only ends the search.
+        """
+        self._open.update(self._modules)
+        with contextlib.suppress(CheckpointError):
+            for module, path in list(self._modules.values()):
+                others = {
+                    key: part
+                    for key, part in module.attributes.items()
+                    if key not in _MODULE_PARTS and not _BOOKKEEPING.fullmatch(str(key))
+                }
+                for name, tensor in self.tensors(others, path):
+                    yield name, replace(tensor, is_attribute=True)
 
     def tensors(self, value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Stored]]:
         self._budget -= 1
@@ -145,34 +186,38 @@ class _Walk:
                 f"The file is past the limit of {_MOST_VALUES:,} values, or nests them too deep.",
                 "Save the policy's state dict alone.",
             )
-        if (tensor := _as_stored(value)) is not None:
+        if (tensor := _as_stored(value, path)) is not None:
             if path:
                 yield ".".join(path), tensor
         elif id(value) not in self._open:
             self._open.add(id(value))
+            if _is_module(value):
+                self._modules.setdefault(id(value), (value, path))
             for key, part in _parts(value):
-                if isinstance(part, dict | list | tuple | Record | Stored | np.ndarray):
+                if isinstance(part, dict | list | tuple | Record | Stored | Unreadable | np.ndarray):
                     yield from self.tensors(part, (*path, key if isinstance(key, str) else describe(key)))
             # A module or a container can have several names. Any other object keeps its first.
             if not isinstance(value, Record) or "_modules" in value.attributes:
                 self._open.remove(id(value))
 
 
-def _as_stored(value: Any) -> Stored | None:
+def _as_stored(value: Any, path: tuple[str, ...]) -> Stored | None:
     if isinstance(value, Stored):
         return value
-    if isinstance(value, np.ndarray):
-        return Stored.of(value)
-    if not isinstance(value, Record):
+    if not isinstance(value, Record | Unreadable | np.ndarray):
         return None
+    array: Array | Unreadable | None
     try:
         if tensor := torch_files.as_tensor(value):
-            return Stored(tensor.dtype.name, tensor.shape, tensor.read)
-        if class_name(value).startswith(("numpy.", "jax.")):
-            return Stored.of(as_array(value, "a tensor"))
-    except CheckpointError:
-        pass  # Not plain numbers: a training checkpoint holds all sorts beside its weights.
-    return None
+            if not (array := tensor.unreadable):
+                return Stored(tensor.dtype.name, tensor.shape, tensor.read)
+        elif torch_files.is_tensor(value):
+            array = Unreadable(f"a result of {class_name(value)}")
+        else:
+            array = find_array(value)
+    except CheckpointError as refusal:  # A training checkpoint holds all sorts beside its weights.
+        array = Unreadable(f"unknown ({refusal.problem})")
+    return None if array is None else Stored.of(array, ".".join(path))
 
 
 def _parts(value: Any) -> list[tuple[Any, Any]]:
@@ -187,8 +232,12 @@ def _parts(value: Any) -> list[tuple[Any, Any]]:
     ):
         return []
     attributes = value.attributes
-    if all(isinstance(attributes.get(part), dict) for part in _MODULE_PARTS):
+    if _is_module(value):
         return [item for part in _MODULE_PARTS for item in attributes[part].items()]
     # A FrozenDict is made from its dict, and a named tuple from its fields.
     arguments = value.args[0] if len(value.args) == 1 and isinstance(value.args[0], dict) else value.args
     return [*attributes.items(), *value.items.items(), *_parts(arguments)]
+
+
+def _is_module(value: Any) -> bool:
+    return isinstance(value, Record) and all(isinstance(value.get(part), dict) for part in _MODULE_PARTS)

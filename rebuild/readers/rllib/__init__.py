@@ -26,7 +26,7 @@ def read(source: Source, options: Options) -> Bundle | None:
     else:
         algorithm, action = new_stack.build(checkpoint, checkpoint.policies[name], builder, report)
 
-    report.notes.append(
+    report.general_notes.append(
         "Environment wrappers, such as frame stacking or scaling, are not in the checkpoint: give "
         "observations as the wrapped environment gave them to RLlib."
     )

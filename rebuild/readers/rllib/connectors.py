@@ -14,7 +14,7 @@ from rebuild.readers.rllib import observations, spaces
 from rebuild.readers.rllib.actions import Delivery
 from rebuild.readers.rllib.layout import CONSTRUCTOR, WHOLE, Checkpoint, listed
 from rebuild.readers.rllib.observations import Filter, Part, Parts
-from rebuild.readers.rllib.saved import DESCRIBE, ray_name, refuse, refuse_custom
+from rebuild.readers.rllib.saved import DESCRIBE, ray_name, refuse, refuse_custom, refuse_early_stack
 from rebuild.readers.rllib.spaces import Tree
 from rebuild.readers.spaces import Box, Leaf, read_leaf, space_kind
 
@@ -158,11 +158,19 @@ def _default_route(checkpoint: Checkpoint, observation: Tree, action: Leaf) -> R
 def _pipeline(checkpoint: Checkpoint, folder: str) -> tuple[list[Any], list[tuple[str, dict[str, Any]]]]:
     """The observation and action spaces of a pipeline, and its connectors' names and settings."""
     pipeline, given, keywords = checkpoint.constructor(folder)
-    connectors = [(cls, expect(settings, dict, "a connector")) for cls, _, settings in keywords["connectors"]]
-    for cls in (pipeline, *(cls for cls, _ in connectors)):
-        if not ray_name(cls, "connectors"):
-            refuse_custom(f"The connector {describe(cls)}")
-    return given, [(cls.name.lstrip("_"), settings) for cls, settings in connectors]
+    _connector_name(pipeline)
+    if "connectors" not in keywords:
+        refuse_early_stack("a Ray that does not save the order of its connectors")
+    return given, [
+        (_connector_name(cls), expect(settings, dict, "a connector"))
+        for cls, _, settings in keywords["connectors"]
+    ]
+
+
+def _connector_name(cls: Any) -> str:
+    if not (name := ray_name(cls, "connectors")):
+        refuse_custom(f"The connector {describe(cls)}")
+    return name.lstrip("_")
 
 
 def _transforms(inbound: list[tuple[str, dict[str, Any]]]) -> dict[str, dict[str, Any]]:

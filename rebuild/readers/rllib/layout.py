@@ -10,6 +10,7 @@ from typing import Any
 
 from rebuild.containers import msgpacks, pickles
 from rebuild.containers.archive import Archive, Folder
+from rebuild.containers.damage import damaged
 from rebuild.containers.records import expect
 from rebuild.containers.source import Source
 from rebuild.errors import CheckpointError, OptionError, UnsupportedError
@@ -66,7 +67,7 @@ class Checkpoint:
                 try:
                     return str(json.loads(self.archive.read(self.root + name)).get("ray_version", ""))[:40]
                 except ValueError:
-                    raise CheckpointError(f"{name} is damaged.", "Copy the checkpoint again.") from None
+                    raise damaged(name, "JSON file", self.archive.head(self.root + name)) from None
         return ""
 
     @property
@@ -96,6 +97,13 @@ class Checkpoint:
 
     def choose(self, wanted: str | None) -> str:
         """The id of the policy that --module or the path names, or of the only one."""
+        if not self.policies and any(
+            name.startswith(f"{self.root}learner/module_state/") for name in self.archive.names()
+        ):
+            raise UnsupportedError(
+                "This is the new API stack of a Ray before 2.40, which is not supported.",
+                "Give a module_state.pt from under learner/module_state, with --architecture.",
+            )
         if not self.policies:
             raise CheckpointError("This RLlib checkpoint holds no policy's weights.", WHOLE)
         if None not in (wanted, self.pointed_at) and wanted != self.pointed_at:

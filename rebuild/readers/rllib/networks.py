@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rebuild.containers.arrays import Array, as_float, as_int
-from rebuild.containers.records import UNEXPECTED, Global, as_partial, describe
+from rebuild.containers.records import Global, as_partial, describe
 from rebuild.errors import CheckpointError, GraphError, UnsupportedError
 from rebuild.graph import activations, layers
 from rebuild.graph.activations import Activation
@@ -43,9 +43,8 @@ class Weights:
 
     def __getitem__(self, name: str) -> Array:
         if name not in self._saved:
-            raise CheckpointError(
-                f"The policy's settings call for a tensor {name} that it lacks.", UNEXPECTED
-            )
+            problem = f"The policy has no tensor {name}, so its network is not RLlib's own for its settings."
+            raise CheckpointError(problem, DESCRIBE)
         self._unused.discard(name)
         return array_of(self._saved[name], name)
 

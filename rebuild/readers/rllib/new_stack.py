@@ -15,7 +15,7 @@ from rebuild.readers.rllib import actions, connectors, networks, spaces
 from rebuild.readers.rllib.actions import Action
 from rebuild.readers.rllib.layout import MODULES, WHOLE, Checkpoint
 from rebuild.readers.rllib.networks import Weights
-from rebuild.readers.rllib.saved import DESCRIBE, ray_name, refuse, refuse_custom
+from rebuild.readers.rllib.saved import DESCRIBE, ray_name, refuse, refuse_custom, refuse_early_stack
 from rebuild.readers.spaces import Box, Discrete
 
 Config = Mapping[str, Any]
@@ -65,7 +65,7 @@ def build(checkpoint: Checkpoint, folder: str, builder: Builder, report: Report)
     """The name of the algorithm, and the action of the module in `folder`."""
     _check_surroundings(checkpoint, folder)
     cls, _, keywords = checkpoint.constructor(folder)
-    family = _family(cls, keywords["catalog_class"])
+    family = _family(cls, keywords)
     saved = keywords["model_config"] or {}
     config = _DEFAULTS | (
         saved.attributes if isinstance(saved, Record) else expect(saved, dict, "model_config")
@@ -95,7 +95,7 @@ def build(checkpoint: Checkpoint, folder: str, builder: Builder, report: Report)
 
 def _check_surroundings(checkpoint: Checkpoint, folder: str) -> None:
     if checkpoint.release is not None and checkpoint.release < _FIRST_RELEASE:
-        refuse(f"The new API stack of Ray {checkpoint.ray_version}", "rebuild reads it from Ray 2.40 on")
+        refuse_early_stack(f"Ray {checkpoint.ray_version}")
     if not folder.startswith(MODULES):
         raise CheckpointError(
             "This is an RLModule without the rest of its checkpoint, so the filters on its observations and "
@@ -106,13 +106,15 @@ def _check_surroundings(checkpoint: Checkpoint, folder: str) -> None:
         refuse_custom(f"The MultiRLModule {describe(container)}")
 
 
-def _family(cls: Any, catalog: Any) -> _Family:
+def _family(cls: Any, keywords: Config) -> _Family:
     name = ray_name(cls, "algorithms")
     if not name:
         refuse_custom(f"The RLModule {describe(cls)}")
     if name not in _FAMILIES:
         refuse(f"The RLModule {name}")
-    if ray_name(catalog, "algorithms") not in _FAMILIES[name].catalogs:
+    if "catalog_class" not in keywords:
+        refuse_early_stack(f"a Ray that saves the settings of {name} as one RLModuleConfig")
+    if ray_name(catalog := keywords["catalog_class"], "algorithms") not in _FAMILIES[name].catalogs:
         refuse_custom(f"The catalog_class {describe(catalog)}")
     return _FAMILIES[name]
 

@@ -108,6 +108,11 @@ class Filter:
         names = (
             ("de_mean_to_zero", "de_std_to_one", "clip_by_value") if is_new else ("demean", "destd", "clip")
         )
+        if "running_stats" not in saved:
+            refuse(
+                "The MeanStdFilter of this Ray",
+                "it saves its statistics in a form that rebuild does not know",
+            )
         centres, scales, clip = (saved[name] for name in names)
         statistics = saved["running_stats"]
         statistics = [statistics.attributes] if isinstance(statistics, Record) else statistics

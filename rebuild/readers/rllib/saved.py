@@ -4,31 +4,24 @@ import base64
 import zlib
 from typing import Any, NoReturn
 
-import numpy as np
-
 from rebuild import limits
 from rebuild.containers import npy
 from rebuild.containers.arrays import Array, as_array
-from rebuild.containers.records import UNEXPECTED, Global
-from rebuild.errors import CheckpointError, UnsupportedError
+from rebuild.containers.records import Global
+from rebuild.errors import UnsupportedError
 
 DESCRIBE = "Describe the network with --architecture FILE; `rebuild inspect` lists the checkpoint's tensors."
 
 
 def array_of(value: Any, what: str) -> Array:
     """An array from a pickle, from msgpack, or from text: the base64 of a compressed .npy file."""
-    if isinstance(value, np.ndarray):
-        return value
     if not isinstance(value, str):
         return as_array(value, what)
     try:
         data = zlib.decompressobj().decompress(base64.b64decode(value), 8 * limits.VALUE_ELEMENTS)
     except (ValueError, zlib.error):
-        data = b""
-    array = npy.loads(data, f"The encoding of {what}")
-    if array is None:
-        raise CheckpointError(f"Found something other than numbers for {what}.", UNEXPECTED)
-    return array
+        return as_array(value, what)  # Other text, which is refused as such.
+    return as_array(npy.loads(data, f"The encoding of {what}"), what)
 
 
 def ray_name(cls: Any, package: str) -> str:
@@ -43,3 +36,8 @@ def refuse_custom(what: str) -> NoReturn:
 def refuse(what: str, why: str = "") -> NoReturn:
     """Stop at something of RLlib's own."""
     raise UnsupportedError(f"{what} is not supported{f': {why}' if why else ''}.", DESCRIBE)
+
+
+def refuse_early_stack(ray: str) -> NoReturn:
+    """A development build calls itself 3.0.0.dev0 whatever its age, so only its files show that."""
+    refuse(f"The new API stack of {ray}", "rebuild reads it from Ray 2.40 on")

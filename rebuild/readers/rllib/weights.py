@@ -3,6 +3,7 @@
 from typing import Any
 
 from rebuild.errors import CheckpointError, UnsupportedError
+from rebuild.readers.report import Report
 from rebuild.readers.rllib import connectors, old_stack
 from rebuild.readers.rllib.layout import Checkpoint
 from rebuild.readers.rllib.observations import Filter
@@ -10,18 +11,18 @@ from rebuild.readers.rllib.observations import Filter
 _FILTER = "observation_filter"
 
 
-def saved_weights(checkpoint: Checkpoint, module: str | None) -> tuple[dict[Any, Any], list[str]]:
-    """One policy's weights with its filter's statistics, and notes on what the descriptor must see to."""
+def saved_weights(checkpoint: Checkpoint, module: str | None, report: Report) -> dict[Any, Any]:
+    """One policy's weights with its filter's statistics. The notes say what the descriptor must see to."""
     name = checkpoint.choose(module)
     folder, is_old = checkpoint.policies[name], checkpoint.is_old_stack(name)
     state = checkpoint.state(f"{folder}{'policy' if is_old else 'module'}_state")
     weights = state["weights"] if is_old else state
     tree = dict(weights if isinstance(weights, dict) else enumerate(weights))
-    notes = [
-        *checkpoint.notes,
+    report.notes += checkpoint.notes
+    report.general_notes.append(
         "RLlib's preprocessors and connectors, and so its rescaling of actions, are built in only as far as "
-        "the descriptor spells them out.",
-    ]
+        "the descriptor spells them out."
+    )
     try:
         filters = (
             {None: old_stack.read_filter(checkpoint, name, state)}
@@ -29,14 +30,17 @@ def saved_weights(checkpoint: Checkpoint, module: str | None) -> tuple[dict[Any,
             else connectors.read_filters(checkpoint)
         )
     except (UnsupportedError, CheckpointError) as refusal:
-        return tree, [*notes, refusal.problem]
+        report.notes.insert(0, refusal.problem)
+        return tree
     for agent, found in filters.items():
         if found is not None:
             tree[_FILTER if agent is None else f"{_FILTER}.{agent}"] = _statistics(found)
-            formula = f"{'x - mean' if found.centres else 'x'}{', divided by std' * found.scales}"
+            formula = ("x - mean" if found.centres else "x") + (", divided by std" if found.scales else "")
             clip = f", clipped to [-{found.clip:g}, {found.clip:g}]" if found.clip else ""
-            notes.append(f"The policy was trained with a MeanStdFilter ({_FILTER}.*): {formula}{clip}.")
-    return tree, notes
+            report.notes.append(
+                f"The policy was trained with a MeanStdFilter ({_FILTER}.*): {formula}{clip}."
+            )
+    return tree
 
 
 def _statistics(found: Filter) -> Any:
