@@ -50,6 +50,7 @@ HARMLESS = [
     *under("value_preprocessor.", "running_mean running_variance"),
     *under("model.returns_normalizer.", RUNNING),
     *under("ret_rms.", "mean var"),
+    *under("buffer_agents._storage._storage.agents.", "loc scale"),
     *under("actor_critic.critic1.bn.", RUNNING),
     *under("q2.bn.", RUNNING),
     *under("target_actor.bn.", RUNNING),

@@ -18,8 +18,8 @@ _NORMALISER = re.compile(
 _LAYER = re.compile(r"\b(?:weight|bias|kernel)\b")
 _NOT_THE_ACTOR = re.compile(
     r"\b(?:critics?|values?|[vq]f|q(?=\d| net)|privileged|teacher|rewards?|rews?|returns?|ret|adv|advantages?"
-    r"|rnd|amp|disc|discriminator|central val|optim\w*|opt state|target(?= (?:actor|policy|net|model|q))"
-    r"|(?:actor|policy|net|model) target)(?=\d*\b)"
+    r"|rnd|amp|disc|discriminator|central val|optim\w*|opt state|storage"
+    r"|target(?= (?:actor|policy|net|model|q))|(?:actor|policy|net|model) target)(?=\d*\b)"
 )
 # A variable of Flax NNX ends in `value`.
 _MISLEADING = re.compile(r"\b(?:actor critic|state dict|running(?= )|(?:raw )?value$)")
