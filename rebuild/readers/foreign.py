@@ -4,7 +4,7 @@ from rebuild.containers import msgpacks, pickles
 from rebuild.containers.source import Source
 from rebuild.containers.torch_files import STREAM_MAGIC
 from rebuild.errors import CheckpointError
-from rebuild.output import STAMP, ZIP_STAMP
+from rebuild.output import PT2_MARKS, STAMP, is_stamped
 
 _KNOWN = "rebuild reads checkpoints of Stable-Baselines3, SBX, TorchRL, BenchMARL and RLlib."
 _OUTPUT = (
@@ -62,10 +62,12 @@ def _archive(source: Source) -> tuple[str, str]:
             "Its `parameters` member is an .npz file, whose network you can describe with --architecture.",
         )
     is_c = "CMakeLists.txt" in archive and STAMP.encode() in archive.head("CMakeLists.txt")
-    if is_c or f"extra/{ZIP_STAMP}" in archive:
+    if is_c or is_stamped(archive):
         return _OUTPUT
     if "constants.pkl" in archive:
         return "a TorchScript file, not a checkpoint", "Give the checkpoint that it was made from."
+    if any(mark in archive for mark in PT2_MARKS):
+        return "a torch.export program, not a checkpoint", "Give the checkpoint that it was made from."
     if "data.pkl" in archive:
         return "a torch file, but not a policy that rebuild knows", _DESCRIBE
     if "policy.pth" in archive:

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 
 from rebuild.graph.ports import Array
 from rebuild.readers.baselines.vecnormalize import Key
@@ -26,9 +25,9 @@ class TorchActor:
         self._head = getattr(getattr(policy, "actor", policy), "action_dist", None)
         self._q_values = _q_function(policy)
         self._is_recurrent = hasattr(policy, "lstm_hidden_state_shape")
-        is_masked = any(base.__name__ == "MaskableActorCriticPolicy" for base in type(policy).__mro__)
+        is_masked = is_a(policy, "MaskableActorCriticPolicy")
         self.mask_size = _logit_count(policy.action_space) if is_masked else 0
-        is_continuous = isinstance(policy.action_space, spaces.Box)
+        is_continuous = is_a(policy.action_space, "Box")
         self.further = [
             *(["scores"] if not is_continuous and (self._head or self._q_values) else []),
             *(["mean", "log_std"] if is_continuous and self._head else []),
@@ -121,9 +120,8 @@ class SbxActor:
         from rebuild.tracing import jax_trace
 
         self.policy, self.trace, self.runner = policy, jax_trace.trace, jax_trace.runner
-        bases = {base.__name__ for base in type(policy).__mro__}
-        own = ["mean", "log_std"] if isinstance(policy.action_space, spaces.Box) else ["scores"]
-        self.further = [] if "TD3Policy" in bases else own + ["value"] * ("PPOPolicy" in bases)
+        own = ["mean", "log_std"] if is_a(policy.action_space, "Box") else ["scores"]
+        self.further = [] if is_a(policy, "TD3Policy") else own + ["value"] * is_a(policy, "PPOPolicy")
 
     def state_sizes(self, names: Sequence[str]) -> list[int]:
         return []
@@ -174,18 +172,27 @@ class SbxActor:
 Actor = TorchActor | SbxActor
 
 
+def is_a(value: Any, name: str) -> bool:
+    """By name, since the class may be Gym's or Gymnasium's, or be in a package that is not installed."""
+    return any(base.__name__ == name for base in type(value).__mro__)
+
+
 def _q_function(policy: Any) -> Callable[[Any], torch.Tensor] | None:
+    if is_a(policy, "QNetwork"):
+        return lambda obs: policy(obs)
+    if is_a(policy, "QuantileNetwork"):
+        return lambda obs: policy(obs).mean(dim=1)
     if hasattr(policy, "quantile_net"):
         return lambda obs: policy.quantile_net(obs).mean(dim=1)
-    if any(base.__name__ == "ARSPolicy" for base in type(policy).__mro__):
+    if is_a(policy, "ARSPolicy"):
         return lambda obs: policy.action_net(policy.extract_features(obs, policy.features_extractor))
     return getattr(policy, "q_net", None)
 
 
 def _logit_count(space: Any) -> int:
-    if isinstance(space, spaces.MultiDiscrete):
+    if is_a(space, "MultiDiscrete"):
         return int(space.nvec.sum())
-    return int(space.n) * (2 if isinstance(space, spaces.MultiBinary) else 1)
+    return int(space.n) * (2 if is_a(space, "MultiBinary") else 1)
 
 
 def _lstm_arguments(pieces: Sequence[torch.Tensor]) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:

@@ -1,9 +1,11 @@
 """Live Stable-Baselines3, sb3-contrib and SBX models: read like their files if stock, else traced."""
 
+import copy
 import functools
 import io
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +13,16 @@ import numpy as np
 
 from rebuild.bundle import Bundle
 from rebuild.containers.archive import Zip, read_file
-from rebuild.containers.source import Source
 from rebuild.errors import OptionError, UnsupportedError
 from rebuild.graph.builder import Builder
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, NEXT_STATE, Array
 from rebuild.graph.values import Value
-from rebuild.readers import baselines, refusing_surprises, spaces, with_implied_suffix
+from rebuild.readers import baselines, refusing_surprises, spaces
 from rebuild.readers.baselines import actions, run_folder, vecnormalize
 from rebuild.readers.baselines.assembly import assemble
-from rebuild.readers.baselines.locating import Place, locate
+from rebuild.readers.baselines.evidence import Evidence
+from rebuild.readers.baselines.locating import Place
 from rebuild.readers.baselines.network import Decision, Entry, Network
 from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.baselines.vecnormalize import Key, VecNormalize, by_key, is_image
@@ -28,16 +30,19 @@ from rebuild.readers.options import Options
 from rebuild.readers.report import Report
 from rebuild.tracing import comparison
 from rebuild.tracing.actors import Actor, SbxActor, TorchActor
-from rebuild.tracing.loading import load_vecnormalize
+from rebuild.tracing.loading import describe_policy, load_vecnormalize
 from rebuild.tracing.refusals import running_their_code
 from rebuild.tracing.torch_modules import evaluating, is_patched
+from rebuild.tracing.wrappers import vec_envs, wrapper_notes
 
 _ROWS = 256
+_CALLER = 5
+"""How far up the stack the call of `rebuild.extract` is, for a warning."""
 _ADVICE = "Its `predict` must work as the library's does, by way of `_predict` on tensors."
 _SAVED = {
-    "_last_original_obs", "action_space", "buffer_size", "cg_max_steps", "clip_range", "key", "num_timesteps",
-    "observation_space", "policy", "policy_class", "policy_delay", "policy_kwargs", "replay_buffer_class",
-    "target_noise_clip", "use_sde",
+    "_last_obs", "_last_original_obs", "action_space", "buffer_size", "cg_max_steps", "clip_range", "key",
+    "num_timesteps", "observation_space", "policy", "policy_class", "policy_delay", "policy_kwargs",
+    "replay_buffer_class", "target_noise_clip", "use_sde",
 }  # fmt: skip
 """What the readers look at. Whatever else a user has hung on a model may not pickle."""
 _FAMILIES = {
@@ -54,45 +59,59 @@ def extract_model(model: Any, options: Options) -> Bundle:
     with running_their_code("`model.save` must work.", "Could not save the model in memory"):
         file = io.BytesIO()
         model.save(file, exclude=set(vars(model)) - _SAVED)
-    saved, report = Saved(Zip(file, "The model")), Report()
-    live = _live_normaliser(model, saved, options, report)
+    return _extract_live(model.policy, model.predict, Saved(Zip(file, "The model")), model.get_env(), options)
+
+
+def extract_policy(policy: Any, options: Options) -> Bundle:
+    options.allow_only(f"a {type(policy).__name__}", *baselines.OPTIONS)
+    with running_their_code("They must be Gymnasium's own.", "Could not save the policy's spaces in memory"):
+        saved = describe_policy(policy, "The policy")
+    return _extract_live(policy, policy.predict, saved, None, options)
+
+
+def extract_file(place: Place, saved: Saved, policy: Any, options: Options) -> Bundle:
+    """`policy` is what the library made of the file."""
+    report = Report()
+    with refusing_surprises(Path(saved.label)):
+        options.allow_only(f"a checkpoint of {saved.library}", *baselines.OPTIONS)
+        statistics = run_folder.survey(place, saved, options, report)
+    normalise = _normalising(None) if statistics is None else _library_normalising(place, statistics, options)
+    return _extract(policy, policy.predict, saved, options, statistics, normalise, report)
+
+
+def _extract_live(
+    policy: Any, predict: Callable[..., Any], saved: Saved, env: Any, options: Options
+) -> Bundle:
+    report, evidence = Report(), Evidence(saved)
+    live = _live_normaliser(env, evidence, options, report)
     if live is not None:
         with running_their_code("Its `save` must work.", "Could not save the VecNormalize in memory"):
             pickled = pickle.dumps(live)
-        statistics = vecnormalize.parse(pickled, "the model's environment")
-        return _extract(model.policy, model.predict, saved, options, statistics, live.normalize_obs, report)
-    path = options.vecnormalize
-    read = None if path is None else vecnormalize.parse(read_file(Path(path)), str(path))
-    return _extract(model.policy, model.predict, saved, options, read, _normalising(read), report)
-
-
-def extract_file(policy: Any, path: Path, options: Options) -> Bundle:
-    """`policy` is what the library made of the file at `path`."""
-    with Source(with_implied_suffix(path)) as source:
-        with refusing_surprises(path):
-            place = locate(source)
-            assert place is not None
-            saved, report = Saved(place.members, place.prefix), Report()
-            options.allow_only(f"a checkpoint of {saved.library}", *baselines.OPTIONS)
-            statistics = run_folder.survey(place, saved, options, report)
-        normalise = (
-            _normalising(None) if statistics is None else _library_normalising(place, statistics, options)
+        label = "the model's environment" if options.vecnormalize is None else "the given VecNormalize"
+        statistics, normalise = vecnormalize.parse(pickled, label), live.normalize_obs
+    else:
+        statistics = (
+            None if options.vecnormalize is None else run_folder.read_given(Path(options.vecnormalize))
         )
-        return _extract(policy, policy.predict, saved, options, statistics, normalise, report)
+        normalise = _normalising(statistics)
+    is_own = options.vecnormalize is None and _trained_in(env, saved)
+    if statistics is not None and (not is_own or (statistics.is_fresh and live.training)):
+        evidence.check(statistics, report)
+    left_out = wrapper_notes(env, options.channels_last, live)
+    report.notes[:0] = left_out
+    bundle = _extract(policy, predict, saved, options, statistics, normalise, report)
+    for note in left_out:
+        warnings.warn(note, stacklevel=_CALLER)
+    return bundle
 
 
-def _live_normaliser(model: Any, saved: Saved, options: Options, report: Report) -> Any:
+def _live_normaliser(env: Any, evidence: Evidence, options: Options, report: Report) -> Any:
     """The VecNormalize object to build in, if there is one."""
-    wrappers = list(_wrappers(model.get_env()))
-    found = [wrapper for wrapper in wrappers if "norm_obs" in vars(wrapper)]
-    if stacking := [wrapper for wrapper in wrappers if "stacked_obs" in vars(wrapper)]:
-        report.notes.append(
-            f"The environment's {type(stacking[0]).__name__} is not built in: stack the frames yourself."
-        )
+    found = [wrapper for wrapper in vec_envs(env) if "norm_obs" in vars(wrapper)]
     if options.vecnormalize is not None:
         return options.vecnormalize if hasattr(options.vecnormalize, "normalize_obs") else None
     if options.no_vecnormalize:
-        if found or saved.used_vecnormalize:
+        if found or evidence.used:
             report.notes.append(
                 "The model has a VecNormalize that is not built in: unless it normalised only rewards, you "
                 "must normalise each observation yourself."
@@ -103,24 +122,29 @@ def _live_normaliser(model: Any, saved: Saved, options: Options, report: Report)
             "The model's environment normalises observations twice.",
             "Pass vecnormalize=False and normalise them yourself.",
         )
-    if not found and saved.used_vecnormalize:
+    if found:
+        return found[0]
+    saved = evidence.saved
+    if evidence.used and saved.is_off_policy and _trained_in(env, saved):
+        report.notes.append(
+            "The model's last observation looks normalised, but its environment has no VecNormalize, and "
+            "none is built in. If it was trained under one, extract again with vecnormalize=FILE."
+        )
+    elif evidence.used:
         raise OptionError(
             "The model was trained under VecNormalize, and has none in its environment now.",
             "Pass vecnormalize=FILE or the object, or vecnormalize=False if it normalised no observation.",
         )
-    if not wrappers and saved.used_vecnormalize is None:
-        report.notes.append(
-            "The model has no environment to show whether VecNormalize was used, and none is built in. If "
-            "it was used, extract again with vecnormalize=FILE."
-        )
-    return found[0] if found else None
+    elif evidence.used is None and (
+        env is None or (saved.get("num_timesteps") and not _trained_in(env, saved))
+    ):
+        evidence.note_unknown(report, "extract again with vecnormalize=FILE.")
+    return None
 
 
-def _wrappers(env: Any) -> Iterator[Any]:
-    # By `vars`, since a wrapper passes unknown attributes on to the environment inside.
-    while env is not None:
-        yield env
-        env = vars(env).get("venv")
+def _trained_in(env: Any, saved: Saved) -> bool:
+    """`load` and `set_env` discard the last observation, unless they are told not to."""
+    return env is not None and saved.data.get("_last_obs") is not None
 
 
 def _library_normalising(place: Place, statistics: VecNormalize, options: Options) -> Normalise:
@@ -140,9 +164,8 @@ def _normalising(statistics: VecNormalize | None) -> Normalise:
     def normalise(obs: Any, key: Key = None) -> Any:
         if isinstance(obs, dict):
             return {key: normalise(entry, key) for key, entry in obs.items()}
-        if statistics is None or (of := statistics.statistics.get(key)) is None:
-            return obs
-        return np.clip((obs - of.mean) / of.std, -of.clip, of.clip).astype(np.float32)
+        of = statistics and statistics.statistics.get(key)
+        return of.normalise(obs) if of else obs
 
     return normalise
 
@@ -157,9 +180,10 @@ def _extract(
     report: Report,
 ) -> Bundle:
     def assembled(network: Network) -> Bundle:
-        return assemble(saved, network, options, statistics, Report(notes=list(report.notes)))
+        return assemble(saved, network, options, statistics, copy.deepcopy(report))
 
     def read() -> Bundle:
+        # A live policy alone has no settings to read, so this fails and it is traced.
         if is_patched(policy):
             raise UnsupportedError("The policy has hooks or replaced methods.")
         return assembled(baselines.read_network(saved))

@@ -1,5 +1,6 @@
 """Chooses the route for a live object, or for a checkpoint whose code is trusted."""
 
+import functools
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Any
 from rebuild.bundle import Bundle
 from rebuild.errors import OptionError
 from rebuild.readers.options import Options
-from rebuild.tracing.loading import load_checkpoint, require_torchrl
+from rebuild.tracing.loading import Loaded, is_policy, load_checkpoint, require_torchrl
 
 
 def extract_live(source: Any, options: Options, example: Any, state: Any, env: Any) -> Bundle:
@@ -21,6 +22,13 @@ def extract_live(source: Any, options: Options, example: Any, state: Any, env: A
 
         refuse_keywords("a Stable-Baselines3 or SBX model", **keywords)
         return baselines.extract_model(source, options)
+    # What torch.compile wraps a module in passes `predict` on to it.
+    if is_policy(policy := getattr(source, "_orig_mod", source)):
+        from rebuild.tracing import baselines
+
+        # Its spaces say all that an example could.
+        refuse_keywords("a Stable-Baselines3 or SBX policy", state=state, env=env)
+        return baselines.extract_policy(policy, options)
     if _is(source, "benchmarl.experiment", "Experiment"):
         from rebuild.tracing import benchmarl
 
@@ -32,10 +40,6 @@ def extract_live(source: Any, options: Options, example: Any, state: Any, env: A
 
         refuse_keywords("a TorchRL policy", state=state)
         return torchrl.extract(source, options, env, example)
-    if _is(source, "stable_baselines3.common.policies", "BasePolicy") and example is None:
-        raise OptionError(
-            "This is a model's policy, which knows nothing of its VecNormalize.", "Give the model itself."
-        )
     if not callable(source):
         raise OptionError(
             f"rebuild.extract cannot take a {type(source).__name__}.",
@@ -58,7 +62,7 @@ def extract_trusted(path: Path, options: Options) -> Bundle:
         raise OptionError("--architecture and --trust-code contradict each other.", "Give only one.")
     options = replace(options, trust_code=False)
     with load_checkpoint(path) as loaded:
-        return _route(loaded.library, path)(loaded.live, options)
+        return _route(loaded)(loaded.live, options)
 
 
 def refuse_keywords(subject: str, **keywords: Any) -> None:
@@ -66,19 +70,19 @@ def refuse_keywords(subject: str, **keywords: Any) -> None:
         raise OptionError(f"`{given[0]}` does not apply to {subject}.", "Leave it out.")
 
 
-def _route(library: str, path: Path) -> Callable[[Any, Options], Bundle]:
-    if library == "benchmarl":
+def _route(loaded: Loaded) -> Callable[[Any, Options], Bundle]:
+    if loaded.library == "benchmarl":
         from rebuild.tracing import benchmarl
 
         return benchmarl.extract
-    if library == "torchrl":
+    if loaded.origin is None:
         require_torchrl()
         from rebuild.tracing import torchrl
 
         return torchrl.extract
     from rebuild.tracing import baselines
 
-    return lambda policy, options: baselines.extract_file(policy, path, options)
+    return functools.partial(baselines.extract_file, *loaded.origin)
 
 
 def _is_torchrl(source: Any, example: Any, env: Any) -> bool:

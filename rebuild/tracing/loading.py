@@ -15,12 +15,14 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
+from rebuild.containers import pickles
 from rebuild.containers.source import Source
 from rebuild.containers.torch_files import STREAM_MAGIC
 from rebuild.errors import CheckpointError, OptionError, RebuildError, UnsupportedError
-from rebuild.readers import refusing_surprises, with_implied_suffix
-from rebuild.readers.baselines.locating import locate
-from rebuild.readers.baselines.saved import Saved
+from rebuild.readers import baselines, refusing_surprises, with_implied_suffix
+from rebuild.readers.baselines.locating import Place, place_of
+from rebuild.readers.baselines.policy_file import PolicyFile
+from rebuild.readers.baselines.saved import Saved, SavedPolicy
 from rebuild.readers.baselines.sb3.policies import ars_always_squashes
 from rebuild.readers.benchmarl import files
 from rebuild.tracing.refusals import cause
@@ -43,6 +45,8 @@ class Loaded:
     library: Literal["sb3", "sbx", "torchrl", "benchmarl"]
     live: Any
     """The policy, which has `predict` (SB3, sb3-contrib, SBX); the module (TorchRL); or the experiment."""
+    origin: tuple[Place, Saved] | None = None
+    """Where such a policy lies, and what its file says."""
 
 
 @contextlib.contextmanager
@@ -51,18 +55,23 @@ def load_checkpoint(path: Path) -> Iterator[Loaded]:
     path = with_implied_suffix(path)
     with importing_from_here(), Source(path) as source:
         with refusing_surprises(path):
-            archive, place = source.archive, locate(source)
-            saved = place and Saved(place.members, place.prefix)
-            experiment = None if saved else files.find(source)
-        if saved:
+            archive, origin = source.archive, baselines.find(source)
+            experiment = None if origin else files.find(source)
+        if origin:
+            saved = origin[1]
             with _library_loading(saved.library, path):
-                loaded = _load_sbx(saved) if saved.is_sbx else _load_sb3(saved)
+                loaded = Loaded("sbx" if saved.is_sbx else "sb3", _load_policy(saved, path), origin)
         elif experiment:
             with _library_loading("BenchMARL", path):
                 loaded = Loaded("benchmarl", _load_experiment(source, experiment))
         elif (archive is not None and "data.pkl" in archive) or STREAM_MAGIC in source.head[:32]:
             with _library_loading("PyTorch", path):
-                loaded = Loaded("torchrl", _load_module(path))
+                module = _load_module(path)
+                if is_policy(module):
+                    saved = describe_policy(module, str(path))
+                    loaded = Loaded("sbx" if saved.is_sbx else "sb3", module, (place_of(source), saved))
+                else:
+                    loaded = Loaded("torchrl", module)
         else:
             raise OptionError(
                 f"--trust-code does not apply to {path}: it loads only checkpoints of Stable-Baselines3, "
@@ -71,6 +80,19 @@ def load_checkpoint(path: Path) -> Iterator[Loaded]:
                 "--architecture FILE.",
             )
         yield loaded
+
+
+def is_policy(module: Any) -> bool:
+    """Whether it is a policy of Stable-Baselines3 or SBX, whose action is `predict`'s and not `forward`'s."""
+    library = sys.modules.get("stable_baselines3.common.policies")
+    return library is not None and isinstance(module, library.BasePolicy)
+
+
+def describe_policy(policy: Any, label: str) -> Saved:
+    """All that tracing needs to know of a live policy that comes without its model."""
+    names = ("observation_space", "action_space")
+    data = {name: pickles.loads(pickle.dumps(getattr(policy, name)), name) for name in names}
+    return SavedPolicy(label, data, any(base.__module__.startswith("sbx.") for base in type(policy).__mro__))
 
 
 def require_torchrl() -> None:
@@ -135,15 +157,30 @@ def _library_loading(library: str, path: Path) -> Iterator[None]:
         raise LoadingError(f"{failed} ({cause(error)}).", advice) from error
 
 
-def _load_sbx(saved: Saved) -> Loaded:
+def _load_policy(saved: Saved, path: Path) -> Any:
+    if isinstance(saved, PolicyFile):
+        return _load_policy_file(saved, path)
+    return _load_sbx(saved) if saved.is_sbx else _load_sb3(saved)
+
+
+def _load_policy_file(saved: PolicyFile, path: Path) -> Any:
+    """As the class's own `load` does it, but with the arguments that `save` left out."""
+    cls = getattr(import_module(saved.stock_class.module), saved.stock_class.name)
+    contents = import_module("torch").load(path, "cpu", weights_only=False)
+    policy = cls(**contents["data"] | saved.implied)
+    _load_weights(policy, contents["state_dict"])
+    return policy.eval()
+
+
+def _load_sbx(saved: Saved) -> Any:
     """The policy itself, where SBX's `load` would carry on with fresh weights after an error."""
     import_module("sbx")
     jax = import_module("jax")
     with jax.default_device(jax.devices("cpu")[0]):
-        return Loaded("sbx", _entry(saved, "policy"))
+        return _entry(saved, "policy")
 
 
-def _load_sb3(saved: Saved) -> Loaded:
+def _load_sb3(saved: Saved) -> Any:
     """The policy, as the algorithm's `load` makes it. That would also want an environment for HER, and
     memory for a replay buffer."""
     if patched := {"predict", "policy"} & set(saved.data):
@@ -151,17 +188,24 @@ def _load_sb3(saved: Saved) -> Loaded:
             f"{saved.label} was saved with a `{min(patched)}` of its own.",
             "Load the model in Python, and call rebuild.extract(model).",
         )
-    convert = import_module("stable_baselines3.common.vec_env.patch_gym")._convert_space
     saved_space = _entry(saved, "observation_space")
-    spaces = convert(saved_space), convert(_entry(saved, "action_space"))
+    spaces = saved_space, _entry(saved, "action_space")
+    if _release() >= (2, 0):  # Earlier ones take Gym's spaces as they are.
+        convert = import_module("stable_baselines3.common.vec_env.patch_gym")._convert_space
+        spaces = convert(spaces[0]), convert(spaces[1])
     if list(getattr(saved_space, "spaces", ())) != list(getattr(spaces[0], "spaces", ())):
         raise ValueError("this version puts the keys of the observation in another order")
     policy = _new_policy(_entry(saved, "policy_class"), spaces, _entry(saved, "policy_kwargs"), saved.data)
-    if _loses_tanh(policy, saved.version):
+    if _release() >= (1, 7) and _loses_tanh(policy, saved.version):
         raise ValueError("this version drops the tanh of an ARS policy from before 1.7")
     weights = io.BytesIO(saved.members.read(saved.prefix + "policy.pth"))
     _load_weights(policy, import_module("torch").load(weights, "cpu", weights_only=False))
-    return Loaded("sb3", policy.eval())
+    return policy.eval()
+
+
+def _release() -> tuple[int, ...]:
+    """Of the installed Stable-Baselines3."""
+    return tuple(map(int, re.findall(r"\d+", import_module("stable_baselines3").__version__)[:2]))
 
 
 def _entry(saved: Saved, key: str) -> Any:
@@ -180,7 +224,7 @@ def _entry(saved: Saved, key: str) -> Any:
 def _new_policy(policy_class: Any, spaces: tuple[Any, Any], saved: Any, data: dict[str, Any]) -> Any:
     settings = {name: value for name, value in saved.items() if name != "device"}
     layers = settings.get("net_arch")
-    if isinstance(layers, list) and layers and isinstance(layers[0], dict):
+    if isinstance(layers, list) and layers and isinstance(layers[0], dict) and _release() >= (1, 8):
         settings["net_arch"] = layers[0]
     bases = {base.__name__ for base in policy_class.__mro__}
     if "ARSPolicy" in bases:

@@ -160,7 +160,6 @@ def flipped(data, position):
 REFUSALS = {
     "replay buffer": saved_by(lambda sac, path: sac.save_replay_buffer(path)),
     "a VecNormalize file": saved_by(lambda sac, path: make_env(clip_obs=1).save(path)),
-    "`policy.save()`": saved_by(lambda sac, path: sac.policy.save(path)),
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n",
     "HTML page": b"\n<!DOCTYPE html>\n<html><head><title>404</title></head></html>",
     "Stable-Baselines 2": zipped({"data": "{}", "parameters": "", "parameter_list": "[]"}),

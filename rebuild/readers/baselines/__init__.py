@@ -4,8 +4,9 @@ from rebuild.bundle import Bundle
 from rebuild.containers.source import Source
 from rebuild.readers.baselines import run_folder
 from rebuild.readers.baselines.assembly import assemble
-from rebuild.readers.baselines.locating import locate
+from rebuild.readers.baselines.locating import Place, locate, place_of
 from rebuild.readers.baselines.network import Network
+from rebuild.readers.baselines.policy_file import read_policy_file
 from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.options import Options
 from rebuild.readers.report import Report
@@ -14,14 +15,22 @@ OPTIONS = ("vecnormalize", "no_vecnormalize", "channels_last", "outputs")
 
 
 def read(source: Source, options: Options) -> Bundle | None:
-    place = locate(source)
-    if place is None:
+    found = find(source)
+    if found is None:
         return None
-    saved, report = Saved(place.members, place.prefix), Report()
+    (place, saved), report = found, Report()
     options.allow_only(f"a checkpoint of {saved.library}", *OPTIONS)
     network = read_network(saved)
     vecnormalize = run_folder.survey(place, saved, options, report)
     return assemble(saved, network, options, vecnormalize, report)
+
+
+def find(source: Source) -> tuple[Place, Saved] | None:
+    """The model's zip or the policy's own file. None for another library's checkpoint."""
+    if policy := read_policy_file(source):
+        return place_of(source), policy
+    place = locate(source)
+    return place and (place, Saved(place.members, place.prefix))
 
 
 def read_network(saved: Saved) -> Network:

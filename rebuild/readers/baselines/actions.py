@@ -43,15 +43,23 @@ def squashed(mean: Value, space: spaces.Box, report: Report) -> Value:
 def unscaled(x: Value, space: spaces.Box, report: Report) -> Value:
     """[-1, 1] mapped onto the bounds."""
     low, high = space.low.astype(np.float64), space.high.astype(np.float64)
-    if not np.all(np.abs([low, high]) < 1e38):
+    with np.errstate(all="ignore"):
+        # In the space's own type, as `predict` does it, where that can round or overflow.
+        half = (space.high - space.low).astype(np.float64) / 2
+    if not np.all(np.abs([low, high, half]) < 1e38):
         raise UnsupportedError(
             "The policy rescales its actions to bounds that are infinite, which gives NaN."
         )
-    x, half = x.reshape(*space.shape), (high - low) / 2
+    if np.any(half < 0):
+        report.notes.append(
+            f"The distance between the action bounds overflows {space.dtype}, so `predict` gives actions "
+            "outside them. So does the export."
+        )
+    x = x.reshape(*space.shape)
     if np.all(low == -1) and np.all(high == 1):
         return x
     report.built_in.append("rescaling to the action bounds")
-    if np.all(low == -high):
+    if np.all(low == -half):
         return x * _bound(half, "action_scale")
     # From the lower bound, not the middle, so that a saturated action is exactly that bound.
     return (x + 1.0) * _bound(half, "action_scale") + _bound(low, "action_low")

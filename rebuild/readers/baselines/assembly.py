@@ -34,7 +34,7 @@ def assemble(
     chosen = options.further_outputs(decision.further, f"This {network.algorithm} policy")
     further = {name: build() for name, build in chosen.items()}
     graph = builder.finish(decision.action, actions.port_space(saved.action_space, report), further)
-    report.notes.append(_WRAPPERS)
+    report.general_notes += [*saved.unrecorded, _WRAPPERS]
     versions = {"stable-baselines3": printable(saved.version)} if saved.version else {}
     return report.bundle(graph, Provenance(network.library or saved.library, network.algorithm, versions))
 

@@ -1,10 +1,10 @@
 """Finds the one saved model in whatever the user gave: a zip, a folder, or something around them."""
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
 from rebuild import limits
-from rebuild.containers import pickles, torch_files
 from rebuild.containers.archive import ZIP_MAGIC, Archive, Folder, Zip
 from rebuild.containers.source import Source
 from rebuild.errors import CheckpointError
@@ -28,6 +28,15 @@ class Place:
     folder: str
     """Where in `around` the model lies."""
     name: str
+    outside: Archive
+    """The folder that holds `around`."""
+
+    @property
+    def above(self) -> tuple[Archive, str]:
+        """The folder that is one up from the model's, and where in that archive it is."""
+        if not self.folder:
+            return self.outside, ""
+        return self.around, "".join(self.folder[:-1].rpartition("/")[:2])
 
     @property
     def stem(self) -> str:
@@ -37,21 +46,38 @@ class Place:
         """A name in `around`, as the user would type it."""
         return str(Path(self.around.label, name))
 
+    def subfolders(self) -> list[str]:
+        return [name for name in listing(self.around, self.folder) if name.endswith("/")]
+
+
+def listing(archive: Archive, folder: str) -> list[str]:
+    """Empty for a folder that we may not list."""
+    with contextlib.suppress(OSError):
+        return archive.children(folder)
+    return []
+
 
 def locate(source: Source) -> Place | None:
     path, archive = source.path, source.archive
     if archive is None:
         return None
     if _holds_model(archive, ""):
-        named = path.resolve() if path.name in ("", "..") else path
-        return Place(archive, "", Folder(named.parent, source), "", named.name + "/" * path.is_dir())
-    if _is_policy_alone(archive):
-        problem = f"{path} is what `policy.save()` writes, which does not say what kind of policy it holds."
-        raise CheckpointError(problem, "Give the zip that `model.save()` wrote.")
+        return place_of(source, archive)
     # RL Zoo keeps `<env>.zip` beside a folder `<env>`, and Stable-Baselines3 lets users leave out `.zip`.
     if path.is_dir() and (zipped := Path(f"{path}.zip")).is_file() and "args.yml" in archive:
         return locate(source.open(zipped))
-    return _search(archive, "", _DEEPEST_FOLDER, limits.ZIP_NESTING)
+    return _search(archive, Folder(_parent(path), source), "", _DEEPEST_FOLDER, limits.ZIP_NESTING)
+
+
+def place_of(source: Source, members: Archive | None = None) -> Place:
+    """The place of the very file or folder that was given. A policy alone has no `members`."""
+    path = source.path.resolve() if source.path.name in ("", "..") else source.path
+    around, name = Folder(path.parent, source), f"{path.name}/" if path.is_dir() else path.name
+    return Place(members or around, "", around, "", name, Folder(_parent(path.parent), source))
+
+
+def _parent(path: Path) -> Path:
+    return path / ".." if path.name in ("", "..") else path.parent
 
 
 def _holds_model(archive: Archive, prefix: str) -> bool:
@@ -59,16 +85,7 @@ def _holds_model(archive: Archive, prefix: str) -> bool:
     return prefix + "data" in archive and any(prefix + mark in archive for mark in marks)
 
 
-def _is_policy_alone(archive: Archive) -> bool:
-    if "data.pkl" not in archive or pickles.leading_names(archive.head("data.pkl"))[:1] != ["state_dict"]:
-        return False
-    match torch_files.load_archive(archive):
-        case {"data": {"observation_space": _, "action_space": _}}:
-            return True
-    return False
-
-
-def _search(around: Archive, folder: str, depth: int, nesting: int) -> Place | None:
+def _search(around: Archive, outside: Archive, folder: str, depth: int, nesting: int) -> Place | None:
     children = around.children(folder)
     folders = dict.fromkeys(name for name in children if name.endswith("/"))
     zips = [name for name in children if name.endswith(".zip") and name in around]
@@ -81,13 +98,12 @@ def _search(around: Archive, folder: str, depth: int, nesting: int) -> Place | N
         problem = f"{Path(around.label, folder)} holds {len(models)} models or zips, so it is unclear which"
         raise CheckpointError(f"{problem} is meant.", f"Give one of them: {listed}.")
     if not models:
-        return (
-            _search(around, next(iter(folders)), depth - 1, nesting) if depth and len(folders) == 1 else None
-        )
+        descends = depth and len(folders) == 1
+        return _search(around, outside, next(iter(folders)), depth - 1, nesting) if descends else None
 
     (model,) = models
     if model in unpacked:
-        return Place(around, model, around, folder, model.removeprefix(folder))
+        return Place(around, model, around, folder, model.removeprefix(folder), outside)
     if not around.head(model).startswith(ZIP_MAGIC):
         raise CheckpointError(
             f"{Path(around.label, model)} is not a zip.", "Give that file, to learn what it is."
@@ -98,5 +114,5 @@ def _search(around: Archive, folder: str, depth: int, nesting: int) -> Place | N
         )
     inner = Zip(around.open(model), str(Path(around.label, model)))
     if _holds_model(inner, ""):
-        return Place(inner, "", around, folder, model.removeprefix(folder))
-    return _search(inner, "", _DEEPEST_FOLDER, nesting - 1)
+        return Place(inner, "", around, folder, model.removeprefix(folder), outside)
+    return _search(inner, around, "", _DEEPEST_FOLDER, nesting - 1)

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from rebuild import limits
-from rebuild.containers import pickles
+from rebuild.containers import pickles, torch_files
 from rebuild.containers.archive import Archive
 from rebuild.containers.arrays import as_array
-from rebuild.containers.records import UNEXPECTED, Global, expect
+from rebuild.containers.records import UNEXPECTED, Global, Record, expect
 from rebuild.errors import CheckpointError, UnsupportedError
 from rebuild.readers import spaces
 
@@ -21,6 +21,9 @@ GOAL_KEYS = ("observation", "desired_goal")
 
 
 class Saved:
+    unrecorded: tuple[str, ...] = ()
+    """Notes on what this kind of file leaves out, and a model's zip does not."""
+
     def __init__(self, members: Archive, prefix: str = "") -> None:
         self.members, self.prefix, self.label = members, prefix, members.label
         text = members.read(prefix + "data")
@@ -52,6 +55,16 @@ class Saved:
             raise CheckpointError(f"{self.label} has no policy.pth, which holds the weights.", UNEXPECTED)
         return True
 
+    @cached_property
+    def weights(self) -> dict[str, Any]:
+        """The state dict of a torch policy."""
+        file = self.members.open(self.prefix + "policy.pth")
+        return expect(torch_files.load(file, f"policy.pth in {self.label}"), dict, "policy.pth")
+
+    @cached_property
+    def sbx_policy(self) -> Record:
+        return expect(self["policy"], Record, "the policy")
+
     @property
     def library(self) -> str:
         return "SBX" if self.is_sbx else "Stable-Baselines3"
@@ -77,19 +90,14 @@ class Saved:
     def is_off_policy(self) -> bool:
         return "buffer_size" in self.data
 
-    @property
-    def used_vecnormalize(self) -> bool | None:
-        """Whether training ran under VecNormalize. None if the file cannot show it."""
-        if self.is_off_policy:
-            return None
-        if self.data.get("_last_original_obs") is not None:
-            return True
-        return False if self.data.get("num_timesteps") and "_last_original_obs" in self.data else None
+    def _space(self, name: str) -> Any:
+        """SBX's policy keeps the spaces that it was made with, when `load` gives the model others."""
+        return self.sbx_policy[name] if self.is_sbx and "policy" in self.data else self[name]
 
     @cached_property
     def policy_space(self) -> spaces.Space:
         """The observation space that the network was built for."""
-        return spaces.read_space(self["observation_space"], "the observation space")
+        return spaces.read_space(self._space("observation_space"), "the observation space")
 
     @cached_property
     def observation_space(self) -> spaces.Space:
@@ -106,7 +114,17 @@ class Saved:
 
     @cached_property
     def action_space(self) -> spaces.Leaf:
-        space = spaces.read_leaf(self["action_space"], "the action space")
+        space = spaces.read_leaf(self._space("action_space"), "the action space")
         if len(space.shape) > 1 and not isinstance(space, spaces.Box):
             raise UnsupportedError(f"{self.library} cannot act in a discrete space of shape {space.shape}.")
         return space
+
+
+class SavedPolicy(Saved):
+    """A policy without its model, as the entries that the model's zip would have."""
+
+    def __init__(self, label: str, data: dict[str, Any], is_sbx: bool = False) -> None:
+        self.label, self.data, self.is_sbx, self.version = label, data, is_sbx, ""
+
+    def algorithm(self, family: str) -> str:
+        return {"A2C": "PPO, A2C or TRPO", "TD3": "TD3 or DDPG"}.get(family, family)

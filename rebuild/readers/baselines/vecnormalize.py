@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rebuild.containers import pickles
-from rebuild.containers.arrays import as_array, as_float
+from rebuild.containers.arrays import as_array, as_float, find_array
 from rebuild.containers.records import Record, class_name, describe, expect, is_call
 from rebuild.errors import CheckpointError, OptionError, UnsupportedError
 from rebuild.graph.ports import Array
@@ -22,6 +22,9 @@ class Statistics:
     std: Array
     clip: float
 
+    def normalise(self, raw: Array) -> Array:
+        return np.asarray(np.clip((raw - self.mean) / self.std, -self.clip, self.clip), np.float32)
+
 
 @dataclass(frozen=True, eq=False)
 class VecNormalize:
@@ -31,6 +34,12 @@ class VecNormalize:
     space: dict[Key, spaces.Leaf]
     hidden_images: frozenset[Key]
     """The entries that are uint8 images, although VecNormalize gave them a float32 space."""
+    count: float
+    """How many observations it has seen."""
+    is_fresh: bool
+    """Whether every mean is still 0 and every variance 1."""
+    last_raw: dict[Key, Array]
+    """The last batch of observations that it was given, if any."""
 
     def misfit(self, space: spaces.Space) -> str:
         """Why these statistics cannot belong to this observation space. Empty if they can."""
@@ -89,28 +98,48 @@ def parse(data: bytes, label: str) -> VecNormalize:
 
     space = by_key(spaces.read_space(saved["observation_space"], f"the observation space in {label}"))
     clip, epsilon = as_float(saved["clip_obs"], "clip_obs"), as_float(saved["epsilon"], "epsilon")
-    running = _by_key(saved.get("obs_rms"))
+    running = {key: expect(it, Record, "obs_rms") for key, it in _by_key(saved.get("obs_rms")).items()}
     keys: list[Key] = []
     if saved["norm_obs"]:
-        # Before 1.4 every key was normalised, and no list was kept.
-        keys = list(running) if None in running else saved.get("norm_obs_keys", list(running))
         if not running:
             raise CheckpointError(f"{label} normalises observations, but holds no statistics.")
-    last = _by_key(saved.get("old_obs"))
+        # Before 1.4 every key was normalised, and no list was kept.
+        keys = list(running) if None in running else _listed(saved.get("norm_obs_keys", running))
+    last = arrays_by_key(saved.get("old_obs"))
     return VecNormalize(
         label,
-        {key: _statistics(running[key], epsilon, clip, label) for key in expect(keys, list, "norm_obs_keys")},
+        {key: _statistics(running[key], epsilon, clip, label) for key in keys},
         space,
         frozenset(key for key in running if key in space and _hides_image(space[key], clip, last.get(key))),
+        max((as_float(it.get("count", 0), "obs_rms.count") for it in running.values()), default=0),
+        all(_is_fresh(it) for it in running.values()),
+        last,
     )
+
+
+def arrays_by_key(saved: Any) -> dict[Key, Array]:
+    """A saved batch of observations, without any entry that is not plain numbers."""
+    found = {key: find_array(value) for key, value in _by_key(saved).items()}
+    return {key: array for key, array in found.items() if isinstance(array, np.ndarray) and array.size}
 
 
 def _by_key(saved: Any) -> dict[Key, Any]:
     return saved if isinstance(saved, dict) else {} if saved is None else {None: saved}
 
 
-def _statistics(running: Any, epsilon: float, clip: float, label: str) -> Statistics:
-    expect(running, Record, "running statistics")
+def _listed(keys: Any) -> list[Key]:
+    """VecNormalize takes any collection of keys. Under protocol 3 a set is saved as a call on a list."""
+    if is_call(keys, "builtins", "set", "frozenset"):
+        keys = keys.args[0]
+    return list(keys) if isinstance(keys, tuple | dict) else expect(keys, list, "norm_obs_keys")
+
+
+def _is_fresh(running: Record) -> bool:
+    mean, variance = (as_array(running[name], f"obs_rms.{name}") for name in ("mean", "var"))
+    return not mean.any() and bool((variance == 1).all())
+
+
+def _statistics(running: Record, epsilon: float, clip: float, label: str) -> Statistics:
     mean, variance = (
         as_array(running[name], f"obs_rms.{name}").astype(np.float64) for name in ("mean", "var")
     )
@@ -121,11 +150,11 @@ def _statistics(running: Any, epsilon: float, clip: float, label: str) -> Statis
     return Statistics(mean, np.sqrt(variance + epsilon), clip)
 
 
-def _hides_image(space: spaces.Leaf, clip: float, last_raw: Any) -> bool:
+def _hides_image(space: spaces.Leaf, clip: float, last_raw: Array | None) -> bool:
     if not (isinstance(space, spaces.Box) and len(space.shape) == 3 and space.dtype == np.float32):
         return False
-    if last_raw is not None and (raw := as_array(last_raw, "old_obs")).size:
-        return bool(raw.dtype == np.uint8)
+    if last_raw is not None:
+        return bool(last_raw.dtype == np.uint8)
     return bool((space.low == np.float32(-clip)).all() and (space.high == np.float32(clip)).all())
 
 

@@ -1,5 +1,6 @@
 """`predict` of Stable-Baselines3, sb3-contrib and SBX, behind the library's own VecNormalize."""
 
+import contextlib
 import inspect
 from importlib.metadata import version
 from pathlib import Path
@@ -8,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from rebuild.containers.archive import read_file
-from rebuild.containers.source import Source
-from rebuild.errors import CheckpointError, OptionError
+from rebuild.errors import OptionError, UnsupportedError
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Input
-from rebuild.readers import with_implied_suffix
-from rebuild.readers.baselines.locating import Place, locate
-from rebuild.readers.baselines.saved import Saved
+from rebuild.readers.baselines import run_folder, zoo
+from rebuild.readers.baselines.evidence import Evidence
+from rebuild.readers.baselines.locating import Place
 from rebuild.readers.options import Options
+from rebuild.readers.report import Report
 from rebuild.tracing.loading import Loaded, load_vecnormalize
 from rebuild.verify.actors import Step
-from rebuild.verify.libraries.statistics import nearby_normalisers, trained_with_normaliser
+from rebuild.verify.libraries.statistics import nearby_normalisers, normalisers_above
 
 _CHOOSE = "Pass --vecnormalize FILE, or --no-vecnormalize if observations were not normalised."
 _FORGONE = (
@@ -37,18 +38,19 @@ class Baselines:
         self._spaces = _by_port(self._policy.observation_space, graph)
         self._check_inputs(path)
 
-        with Source(with_implied_suffix(path)) as source:
-            if (place := locate(source)) is None:
-                raise CheckpointError(f"{path} is not a model that Stable-Baselines3 saved.")
-            used, saved_by = trained_with_normaliser(place), Saved(place.members, place.prefix).version
-            file, self._normaliser = self._choose_normaliser(path, place, used, options)
+        assert loaded.origin is not None
+        place, saved = loaded.origin
+        evidence, config, saved_by = Evidence(saved), zoo.Config(place), saved.version
+        used = config.normalises or evidence.used
+        self.notes: list[str] = []
+        file, self._normaliser = self._choose_normaliser(path, place, evidence, used, options)
 
         package = "sbx-rl" if loaded.library == "sbx" else "stable-baselines3"
         self.description = (
             f"{type(self._policy).__name__}.predict of {package} {version(package)}, loaded from {path}, "
             + (f"after VecNormalize.normalize_obs from {file}." if file else "with no VecNormalize.")
         )
-        self.notes = [_FORGONE] if used and options.no_vecnormalize else []
+        self.notes += [_FORGONE] if used and options.no_vecnormalize else []
         self.doubts = []
         if options.vecnormalize is None and not options.no_vecnormalize and used is not False:
             found = f"{file} was found and applied" if file else "No VecNormalize file was found"
@@ -98,7 +100,7 @@ class Baselines:
             raise OptionError(f"Only one of {path} and the bundle takes an action mask.", _SAME_CHECKPOINT)
 
     def _choose_normaliser(
-        self, model: Path, place: Place, used: bool | None, options: Options
+        self, model: Path, place: Place, evidence: Evidence, used: bool | None, options: Options
     ) -> tuple[Path | None, Any]:
         if options.vecnormalize is not None:
             file = Path(options.vecnormalize)
@@ -106,12 +108,16 @@ class Baselines:
                 raise OptionError(
                     f"The statistics in {file} do not fit {model}.", "Give this run's own file."
                 )
+            _check(file, evidence)
             return file, normaliser
         if options.no_vecnormalize:
             return None, None
         found = [
             (file, normaliser) for file, normaliser in nearby_normalisers(place) if self._fits(normaliser)
         ]
+        above = ""
+        if not found:
+            found, above = normalisers_above(place, evidence)
         if used is False:
             # Its last run may have been a short one, after the training proper.
             if doubted := [file for file, normaliser in found if normaliser.norm_obs]:
@@ -122,15 +128,23 @@ class Baselines:
             files = ", ".join(str(file) for file, _ in found)
             raise OptionError(f"Several VecNormalize files could belong to {model}: {files}.", _CHOOSE)
         if used and not found:
-            raise OptionError(
-                f"{model} was trained under VecNormalize, and no file of it lies nearby.", _CHOOSE
-            )
+            problem = f"{model} was trained under VecNormalize, and no file of it lies beside it. {above}"
+            raise OptionError(problem.rstrip(), _CHOOSE)
+        if above and not found:
+            self.notes.append(f"{above} The library ran without them.")
         return found[0] if found else (None, None)
 
     def _fits(self, normaliser: Any) -> bool:
         ports = {port.name: port for port in self._graph.observations}
         shapes = _statistics_shapes(normaliser)
         return all(name in ports and _takes(ports[name], shape) for name, shape in shapes.items())
+
+
+def _check(file: Path, evidence: Evidence) -> None:
+    """A match under statistics that the zip contradicts would mean nothing."""
+    # The library can load a subclass, which the reader cannot.
+    with contextlib.suppress(UnsupportedError):
+        evidence.check(run_folder.read_given(file), Report())
 
 
 def _by_port(space: Any, graph: Graph) -> dict[str, Any]:

@@ -1,24 +1,17 @@
 """Finds a model's VecNormalize file. Not by the reader's search, whose mistake would then go unseen."""
 
 import contextlib
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from rebuild.errors import CheckpointError
+from rebuild.readers.baselines import nearby
+from rebuild.readers.baselines.evidence import Evidence
 from rebuild.readers.baselines.locating import Place
 from rebuild.readers.baselines.vecnormalize import looks_like_vecnormalize
 from rebuild.tracing.loading import load_vecnormalize
-
-
-def trained_with_normaliser(place: Place) -> bool | None:
-    """None if the checkpoint cannot show it. An off-policy model keeps a raw observation in any case."""
-    data = json.loads(place.members.read(place.prefix + "data"))
-    if "buffer_size" in data or "_last_original_obs" not in data:
-        return None
-    return True if data["_last_original_obs"] is not None else False if data.get("num_timesteps") else None
 
 
 def nearby_normalisers(place: Place) -> Iterator[tuple[Path, Any]]:
@@ -26,6 +19,20 @@ def nearby_normalisers(place: Place) -> Iterator[tuple[Path, Any]]:
     for name in _candidates(place):
         file = Path(place.shown(name))
         yield file, load_vecnormalize(place.around.read(name), file)
+
+
+def normalisers_above(place: Place, evidence: Evidence) -> tuple[list[tuple[Path, Any]], str]:
+    """One folder up lie other runs' files too: the one that the saved observation speaks for, if there is
+    one, and a sentence that names all that fit."""
+    archive, folder = place.above
+    fitting = (it for it in nearby.candidates(archive, [folder], evidence) if it.normalises and it.fits)
+    found = nearby.ranked(fitting, evidence)
+    own = [
+        (Path(it.shown), load_vecnormalize(archive.read(it.name), Path(it.shown)))
+        for it in found[:1]
+        if evidence.supports(it.error)
+    ]
+    return own, f"One folder up lie statistics that fit: {nearby.listed(found, evidence)}." if found else ""
 
 
 def _candidates(place: Place) -> list[str]:

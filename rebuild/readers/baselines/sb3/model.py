@@ -46,8 +46,7 @@ class Model:
             refuse_custom(f"The features extractor {describe(extractor)}")
         chosen = self.settings.get("activation_fn")
         self._activation = default_activation if chosen is None else _read_activation(chosen)
-        file = saved.members.open(saved.prefix + "policy.pth")
-        self._tensors = expect(torch_files.load(file, f"policy.pth in {saved.label}"), dict, "policy.pth")
+        self._tensors = saved.weights
         self._unused = dict.fromkeys(self._tensors)
 
     def __contains__(self, name: str) -> bool:

@@ -1,0 +1,79 @@
+"""The VecNormalize files that lie near a model, whatever their names, and how well each suits it."""
+
+import contextlib
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rebuild import limits
+from rebuild.containers.archive import Archive
+from rebuild.errors import RebuildError
+from rebuild.readers.baselines import vecnormalize
+from rebuild.readers.baselines.evidence import REPRODUCED, Evidence
+from rebuild.readers.baselines.locating import listing
+
+_NOT_PICKLES = re.compile(
+    r"(/|\.(zip|pth?|npz|npy|csv|json|txt|md|py|ya?ml|png|jpg|gif|mp4|log|onnx))$", re.IGNORECASE
+)
+_MOST_LISTED = 3
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """The defaults stand for a file that cannot be read, of which nothing is ruled out."""
+
+    name: str
+    shown: str
+    normalises: bool = True
+    fits: bool = True
+    """Whether the policy takes observations of its shape."""
+    matches_raw: bool = False
+    is_contradicted: bool = False
+    error: float = math.inf
+
+
+def names_in(archive: Archive, folder: str) -> list[str]:
+    found = []
+    for name in listing(archive, folder):
+        with contextlib.suppress(RebuildError, OSError):
+            if not _NOT_PICKLES.search(name) and vecnormalize.looks_like_vecnormalize(archive.head(name)):
+                found.append(name)
+    return found
+
+
+def candidates(archive: Archive, folders: Iterable[str], evidence: Evidence) -> list[Candidate]:
+    names = [name for folder in folders for name in names_in(archive, folder)]
+    # With an allowance of their own, so that many files cannot use up the model's.
+    with limits.metered():
+        return [_candidate(archive, name, evidence) for name in names]
+
+
+def ranked(found: Iterable[Candidate], evidence: Evidence) -> list[Candidate]:
+    """Those that the model's last observation speaks for come first, and the rest keep their order."""
+    return sorted(found, key=lambda it: it.error if evidence.supports(it.error) else math.inf)
+
+
+def listed(found: list[Candidate], evidence: Evidence) -> str:
+    """The first few, and which of them the model's last observation speaks for."""
+    names = [it.shown for it in found[:_MOST_LISTED]]
+    if evidence.supports(found[0].error):
+        how = "reproduces" if found[0].error <= REPRODUCED else "comes nearest to reproducing"
+        names[0] += f" (which {how} the observation that the model saved)"
+    return ", ".join(names)
+
+
+def _candidate(archive: Archive, name: str, evidence: Evidence) -> Candidate:
+    unread = Candidate(name, str(Path(archive.label, name)))
+    with contextlib.suppress(RebuildError, OSError, LookupError, TypeError, ValueError):
+        file = vecnormalize.parse(archive.read(name), unread.shown)
+        return replace(
+            unread,
+            normalises=bool(file.statistics),
+            fits=not file.misfit(evidence.saved.observation_space),
+            matches_raw=evidence.matches_raw(file),
+            is_contradicted=bool(evidence.contradiction(file)),
+            error=evidence.error(file),
+        )
+    return unread

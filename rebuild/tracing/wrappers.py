@@ -1,0 +1,115 @@
+"""The wrappers around a live Stable-Baselines3 or SBX model's environment that its export lacks."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from rebuild.tracing.actors import is_a
+
+_LIBRARIES = ("gym", "gymnasium", "stable_baselines3")
+_HARMLESS = {
+    "AutoResetWrapper", "Autoreset", "EpisodicLifeEnv", "HumanRendering", "Monitor", "NoopResetEnv",
+    "NormalizeReward", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo",
+    "RenderCollection", "RewardWrapper", "StepAPICompatibility", "TimeLimit", "VecCheckNan", "VecEnv",
+    "VecEnvWrapper", "VecMonitor", "VecNormalize", "VecVideoRecorder", "Wrapper", "Env",
+}  # fmt: skip
+"""The libraries' classes whose steps pass observations and actions on. VecNormalize is dealt with apart."""
+_STEPS = {"reset", "step", "step_async", "step_wait"}
+_ADVICE = {
+    "VecFrameStack": "Stack the frames yourself.",
+    "VecTransposeImage": "Pass channels_last=True, or give the export its images channel-first.",
+}
+_CHAIN = re.compile(r"((?:<\w+)*?)<\w+(?: instance|<[^<> ]*>)>+")
+"""How Gymnasium prints an environment: `<Monitor<TimeLimit<PendulumEnv<Pendulum-v1>>>>`."""
+
+
+def vec_envs(env: Any) -> Iterator[Any]:
+    """From the outermost wrapper to the VecEnv inside them all."""
+    # By `vars`, since a wrapper passes unknown attributes on to the environment inside.
+    while env is not None:
+        yield env
+        env = vars(env).get("venv")
+
+
+def wrapper_notes(env: Any, channels_last: bool, normaliser: Any) -> list[str]:
+    """One for each wrapper that may change observations or actions. `normaliser` is what is built in."""
+    notes, layers = [], list(vec_envs(env))
+    for index, layer in enumerate(layers):
+        is_built_in = type(layer).__name__ == "VecTransposeImage" and (channels_last or layer.skip)
+        if is_a(layer, "VecEnvWrapper") and _acts(layer) and not is_built_in:
+            note = _note(type(layer).__name__, type(layer))
+            if normaliser is not None and normaliser.norm_obs and normaliser in layers[index:]:
+                note += (
+                    " It acts after VecNormalize, which is built in: if it changes observations, pass "
+                    "vecnormalize=False and apply both yourself."
+                )
+            notes.append(note)
+    inner = vars(layers[-1]) if layers else {}
+    if "remotes" in inner:
+        notes += _in_workers(layers[-1])
+    for member in inner.get("envs") or [inner.get("env")]:
+        notes += [_note(type(it).__name__, type(it)) for it in _gym_wrappers(member) if _acts(it)]
+    return list(dict.fromkeys(notes))
+
+
+def _gym_wrappers(env: Any) -> Iterator[Any]:
+    # Shimmy's adapter for Gym is not a wrapper, but has wrappers inside.
+    while is_a(env, "Wrapper") or is_a(env, "GymV21CompatibilityV0") or is_a(env, "GymV26CompatibilityV0"):
+        if is_a(env, "Wrapper"):
+            yield env
+        env = vars(env).get("gym_env", vars(env).get("env"))
+
+
+def _in_workers(env: Any) -> list[str]:
+    """Only names can be asked for safely: a worker dies if its answer does not pickle."""
+    chains: list[re.Match[str] | None] = [None]
+    if not (env.closed or env.waiting):
+        with contextlib.suppress(EOFError, OSError):
+            chains = [_CHAIN.fullmatch(text) for text in env.env_method("__str__")]
+    notes = []
+    known = [cls for base in _wrapper_bases() for cls in _descendants(base)]
+    for name in (name for chain in chains if chain for name in chain[1].split("<")[1:]):
+        classes = [cls for cls in known if cls.__name__ == name]
+        if not classes or any(map(_overrides_steps, classes)):
+            notes.append(_note(name, classes[0] if len(classes) == 1 else object))
+    if None in chains:
+        notes.append(
+            f"The wrappers inside the {type(env).__name__} cannot be seen, as happens once it is closed. "
+            "None of them is built in."
+        )
+    return notes
+
+
+def _wrapper_bases() -> list[type]:
+    return [sys.modules[name].Wrapper for name in ("gym", "gymnasium") if name in sys.modules]
+
+
+def _descendants(cls: type) -> list[type]:
+    return [cls, *(it for child in cls.__subclasses__() for it in _descendants(child))]
+
+
+def _acts(wrapper: Any) -> bool:
+    return _overrides_steps(type(wrapper)) or not _STEPS.isdisjoint(vars(wrapper))
+
+
+def _overrides_steps(cls: type) -> bool:
+    owners = [base for base in cls.__mro__ if not _STEPS.isdisjoint(vars(base))]
+    return not all(base.__name__ in _HARMLESS and _is_libraries(base) for base in owners)
+
+
+def _is_libraries(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] in _LIBRARIES
+
+
+def _note(name: str, cls: type) -> str:
+    bases = {base.__name__ for base in cls.__mro__}
+    if "ActionWrapper" in bases:
+        what = "changes actions"
+    elif not bases.isdisjoint({"ObservationWrapper", *_ADVICE}):
+        what = "changes observations"
+    else:
+        what = "may change observations or actions"
+    advice = _ADVICE.get(name, "Do the same around the export.")
+    return f"The environment's {name} {what}, and is not built in. {advice}"
