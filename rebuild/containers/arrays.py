@@ -140,9 +140,11 @@ def _from_bytes(data: Any, dtype: Any, shape: Any, fortran: bool = False) -> Arr
         raise TypeError
     code, shape = dtype.args[0], checked_shape(shape)
     if isinstance(code, Global) and code != _BFLOAT16:
-        return Unreadable(str(code), shape)
+        return Unreadable(describe(code), shape)
     if isinstance(code, str) and (wide := re.fullmatch(r"(c)(8|16|32)|(f)(12|16)", code)):
         return Unreadable(f"{'complex' if wide[1] else 'float'}{8 * int(code[1:])}", shape)
+    if isinstance(data, str) or code == _BFLOAT16:
+        limits.spend(elements=len(data) // 2)  # These are copied, for each reference to them.
     data = data.encode("latin1") if isinstance(data, str) else data  # Python 2 wrote bytes as text.
     flat = np.frombuffer(data, _ordered("u2", dtype) if code == _BFLOAT16 else _dtype(dtype))
     array = flat.reshape(shape, order="F" if fortran else "C")

@@ -9,7 +9,7 @@ from typing import Any
 from rebuild import limits
 from rebuild.containers.arrays import unboxed
 from rebuild.containers.damage import damaged
-from rebuild.containers.records import Global, Record, class_name, cloudpickle_helper, is_call
+from rebuild.containers.records import Global, Record, cloudpickle_helper, is_call
 from rebuild.errors import CheckpointError
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
@@ -145,7 +145,7 @@ class _Machine:
                 made = Record(callee, _typed(args, tuple), _typed(kwargs, dict))
             case "BUILD":
                 made, state = self._pop(2)
-                if class_name(made).endswith("numpy_pickle.NumpyArrayWrapper"):
+                if is_call(made, "joblib.numpy_pickle", "NumpyArrayWrapper"):
                     raise self._unsupported("joblib's arrays")  # Their bytes follow, amid the opcodes.
                 if not isinstance(made, _Ordered):
                     _typed(made, Record).state = state

@@ -64,6 +64,7 @@ UNEXPECTED = (
     "The file may come from a version, a fork or a subclass that rebuild does not know. If its library loads "
     "it, give the live policy to `rebuild.extract`."
 )
+_LONGEST_NAME = 300
 _CLOUDPICKLE = {"cloudpickle", "ray.cloudpickle"}
 _CLOUDPICKLE |= {
     f"{package}.{name}" for package in _CLOUDPICKLE for name in ("cloudpickle", "cloudpickle_fast")
@@ -111,7 +112,7 @@ def class_name(value: Any) -> str:
 def describe(value: Any) -> str:
     """A short text for any value from a file, however large, deep or cyclic."""
     if named := identity(value):
-        return str(named)
+        return str(named)[:_LONGEST_NAME]
     if partial := as_partial(value):
         return f"a partial of {identity(partial.function) or 'an unknown function'}"
     return _SHORT.repr(value)
@@ -131,8 +132,8 @@ def as_partial(value: Any) -> Partial | None:
 def expect(value: Any, kind: type[T], what: str) -> T:
     """`value`, which must be of this type."""
     if not isinstance(value, kind):
-        found = describe(value)
-        raise CheckpointError(f"Found {found} in place of a {kind.__name__} for {what}.", UNEXPECTED)
+        wanted = "an object" if kind is Record else f"a {kind.__name__.strip('_').lower()}"
+        raise CheckpointError(f"Found {describe(value)} in place of {wanted} for {what}.", UNEXPECTED)
     return value
 
 

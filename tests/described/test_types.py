@@ -135,3 +135,10 @@ def test_another_format_is_not_taken_for_damaged_msgpack(described, cli, tmp_pat
 def test_inspect_tells_of_damage_in_a_file_of_weights(cli, tmp_path):
     (tmp_path / "weights").write_bytes(pickle.dumps({"a": WEIGHT})[:-9])
     assert "truncated or damaged pickle" in cli("inspect", "weights")[2]
+
+
+def test_one_array_under_many_names_is_not_converted_without_end(described, tmp_path):
+    array = np.ones((1000, 1000), ml_dtypes.bfloat16)
+    (tmp_path / "weights").write_bytes(pickle.dumps([array] * 5000))
+    with pytest.raises(rebuild.CheckpointError, match="past the limit"):
+        described(tmp_path / "weights", [{"op": "linear", "inputs": ["_", "4999"]}], (1000,))

@@ -211,8 +211,8 @@ def _as_stored(value: Any, path: tuple[str, ...]) -> Stored | None:
         if tensor := torch_files.as_tensor(value):
             if not (array := tensor.unreadable):
                 return Stored(tensor.dtype.name, tensor.shape, tensor.read)
-        elif torch_files.is_tensor(value):
-            array = Unreadable(f"a result of {class_name(value)}")
+        elif isinstance(value, Record) and torch_files.is_tensor(value):
+            array = Unreadable(f"a result of {describe(value.callee)}")
         else:
             array = find_array(value)
     except CheckpointError as refusal:  # A training checkpoint holds all sorts beside its weights.
