@@ -94,10 +94,10 @@ def _extract_live(
             None if options.vecnormalize is None else run_folder.read_given(Path(options.vecnormalize))
         )
         normalise = _normalising(statistics)
-    is_own = options.vecnormalize is None and _trained_in(env, saved)
+    is_own = live in vec_envs(env) and _trained_in(env, saved)
     if statistics is not None and (not is_own or (statistics.is_fresh and live.training)):
         evidence.check(statistics, report)
-    left_out = wrapper_notes(env, options.channels_last, live)
+    left_out = wrapper_notes(env, options.channels_last, bool(statistics and statistics.statistics))
     report.notes[:0] = left_out
     bundle = _extract(policy, predict, saved, options, statistics, normalise, report)
     for note in left_out:

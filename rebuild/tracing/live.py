@@ -10,7 +10,7 @@ from typing import Any
 from rebuild.bundle import Bundle
 from rebuild.errors import OptionError
 from rebuild.readers.options import Options
-from rebuild.tracing.loading import Loaded, is_policy, load_checkpoint, require_torchrl
+from rebuild.tracing.loading import Loaded, as_policy, load_checkpoint, require_torchrl
 
 
 def extract_live(source: Any, options: Options, example: Any, state: Any, env: Any) -> Bundle:
@@ -22,8 +22,7 @@ def extract_live(source: Any, options: Options, example: Any, state: Any, env: A
 
         refuse_keywords("a Stable-Baselines3 or SBX model", **keywords)
         return baselines.extract_model(source, options)
-    # What torch.compile wraps a module in passes `predict` on to it.
-    if is_policy(policy := getattr(source, "_orig_mod", source)):
+    if (policy := as_policy(source)) is not None:
         from rebuild.tracing import baselines
 
         # Its spaces say all that an example could.

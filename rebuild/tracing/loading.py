@@ -66,12 +66,7 @@ def load_checkpoint(path: Path) -> Iterator[Loaded]:
                 loaded = Loaded("benchmarl", _load_experiment(source, experiment))
         elif (archive is not None and "data.pkl" in archive) or STREAM_MAGIC in source.head[:32]:
             with _library_loading("PyTorch", path):
-                module = _load_module(path)
-                if is_policy(module):
-                    saved = describe_policy(module, str(path))
-                    loaded = Loaded("sbx" if saved.is_sbx else "sb3", module, (place_of(source), saved))
-                else:
-                    loaded = Loaded("torchrl", module)
+                loaded = _whole(_load_module(path), source)
         else:
             raise OptionError(
                 f"--trust-code does not apply to {path}: it loads only checkpoints of Stable-Baselines3, "
@@ -82,10 +77,11 @@ def load_checkpoint(path: Path) -> Iterator[Loaded]:
         yield loaded
 
 
-def is_policy(module: Any) -> bool:
-    """Whether it is a policy of Stable-Baselines3 or SBX, whose action is `predict`'s and not `forward`'s."""
+def as_policy(module: Any) -> Any:
+    """The policy of Stable-Baselines3 or SBX that this is, if any. Its action is not what `forward` gives."""
     library = sys.modules.get("stable_baselines3.common.policies")
-    return library is not None and isinstance(module, library.BasePolicy)
+    policy = getattr(module, "_orig_mod", module)  # Inside what torch.compile wraps it in.
+    return policy if library is not None and isinstance(policy, library.BasePolicy) else None
 
 
 def describe_policy(policy: Any, label: str) -> Saved:
@@ -259,6 +255,13 @@ def _load_module(path: Path) -> Any:
         f"{path} holds no module ({type(module).__name__}), so it has no code to trust.",
         "Load the weights into your policy and call rebuild.extract(policy), or use --architecture FILE.",
     )
+
+
+def _whole(module: Any, source: Source) -> Loaded:
+    if (policy := as_policy(module)) is None:
+        return Loaded("torchrl", module)
+    saved = describe_policy(policy, str(source.path))
+    return Loaded("sbx" if saved.is_sbx else "sb3", policy, (place_of(source), saved))
 
 
 def _load_experiment(source: Source, found: files.Saved) -> Any:

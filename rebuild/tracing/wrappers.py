@@ -9,11 +9,13 @@ from typing import Any
 from rebuild.tracing.actors import is_a
 
 _LIBRARIES = ("gym", "gymnasium", "stable_baselines3")
+_BASES = ("Wrapper", "VectorWrapper")
 _HARMLESS = {
-    "AutoResetWrapper", "Autoreset", "EpisodicLifeEnv", "HumanRendering", "Monitor", "NoopResetEnv",
-    "NormalizeReward", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo",
-    "RenderCollection", "RewardWrapper", "StepAPICompatibility", "TimeLimit", "VecCheckNan", "VecEnv",
-    "VecEnvWrapper", "VecMonitor", "VecNormalize", "VecVideoRecorder", "Wrapper", "Env",
+    *_BASES, "AutoResetWrapper", "Autoreset", "Env", "EpisodicLifeEnv", "HumanRendering", "Monitor",
+    "NoopResetEnv", "NormalizeReward", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics",
+    "RecordVideo", "RenderCollection", "RewardWrapper", "StepAPICompatibility", "TimeLimit", "VecCheckNan",
+    "VecEnv", "VecEnvWrapper", "VecMonitor", "VecNormalize", "VecVideoRecorder", "VectorEnv",
+    "VectorRewardWrapper",
 }  # fmt: skip
 """The libraries' classes whose steps pass observations and actions on. VecNormalize is dealt with apart."""
 _STEPS = {"reset", "step", "step_async", "step_wait"}
@@ -33,32 +35,36 @@ def vec_envs(env: Any) -> Iterator[Any]:
         env = vars(env).get("venv")
 
 
-def wrapper_notes(env: Any, channels_last: bool, normaliser: Any) -> list[str]:
-    """One for each wrapper that may change observations or actions. `normaliser` is what is built in."""
+def wrapper_notes(env: Any, channels_last: bool, normalises: bool) -> list[str]:
+    """One for each wrapper that may change observations or actions. `normalises` is about the export."""
     notes, layers = [], list(vec_envs(env))
     for index, layer in enumerate(layers):
         is_built_in = type(layer).__name__ == "VecTransposeImage" and (channels_last or layer.skip)
         if is_a(layer, "VecEnvWrapper") and _acts(layer) and not is_built_in:
             note = _note(type(layer).__name__, type(layer))
-            if normaliser is not None and normaliser.norm_obs and normaliser in layers[index:]:
+            if normalises and any(vars(it).get("norm_obs") for it in layers[index + 1 :]):
                 note += (
                     " It acts after VecNormalize, which is built in: if it changes observations, pass "
                     "vecnormalize=False and apply both yourself."
                 )
             notes.append(note)
-    inner = vars(layers[-1]) if layers else {}
-    if "remotes" in inner:
+    if layers and is_a(layers[-1], "SubprocVecEnv"):
         notes += _in_workers(layers[-1])
-    for member in inner.get("envs") or [inner.get("env")]:
+    # A user's adapter for another kind of vectorised environment keeps that under either name.
+    inner = vars(layers[-1]) if layers else {}
+    members = inner.get("envs", inner.get("env"))
+    for member in members if isinstance(members, list | tuple) else [members]:
         notes += [_note(type(it).__name__, type(it)) for it in _gym_wrappers(member) if _acts(it)]
     return list(dict.fromkeys(notes))
 
 
 def _gym_wrappers(env: Any) -> Iterator[Any]:
-    # Shimmy's adapter for Gym is not a wrapper, but has wrappers inside.
-    while is_a(env, "Wrapper") or is_a(env, "GymV21CompatibilityV0") or is_a(env, "GymV26CompatibilityV0"):
-        if is_a(env, "Wrapper"):
+    while (is_wrapper := any(is_a(env, name) for name in _BASES)) or "gym_env" in getattr(
+        env, "__dict__", ()
+    ):
+        if is_wrapper:
             yield env
+        # Shimmy's adapter is no wrapper, but has Gym's inside.
         env = vars(env).get("gym_env", vars(env).get("env"))
 
 

@@ -280,3 +280,14 @@ def test_diverged_weights_are_reported(bad, tmp_path):
     model.policy.actor.mu[2].weight.data[0, 0] = bad
     with pytest.raises(rebuild.CheckpointError, match="NaN or infinity"):
         extract(model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "dtype"), [(-100, 100, np.int8), (-3, 20, np.int16), (-0.3, 1000, np.float16)]
+)
+def test_the_distance_between_the_bounds_is_taken_in_their_own_type(low, high, dtype, tmp_path):
+    env = make_env(VECTOR, spaces.Box(low, high, (2,), dtype))
+    model, obs = make_model(sb3.TD3, "MlpPolicy", env, policy_kwargs={"net_arch": [8]}), observations(VECTOR)
+    policy = rebuild.extract(save(model, tmp_path)[0])
+    assert_same(policy.predict(obs)[0], library_action(model, obs))
+    assert ("overflows" in " ".join(policy.notes)) == (dtype is np.int8)

@@ -108,6 +108,26 @@ def test_vecnormalize_applies_to_each_key_before_they_are_joined(tmp_path):
         rebuild.extract(path)
 
 
+def test_the_epsilon_of_simbas_layer_norm(tmp_path):
+    """It shows only where the features vary about as little."""
+    model = make_model(sbx.SAC, "SimbaPolicy", make_env(), policy_kwargs={"net_arch": [8, 8]})
+    state, obs = model.policy.actor_state, observations(VECTOR)
+    params = state.params["params"]
+    small = {"Dense_0": jax.tree_util.tree_map(lambda x: x * 1e-3, params["Dense_0"])}
+    model.policy.actor_state = state.replace(params={"params": params | small})
+    assert_same(rebuild.extract(save(model, tmp_path)[0]).predict(obs)[0], library_action(model, obs))
+
+
+@pytest.mark.parametrize("trust_code", [False, True])
+def test_the_policy_keeps_its_spaces_when_the_model_is_given_others(trust_code, tmp_path):
+    path, _ = save(make_model(sbx.TD3, "MlpPolicy", make_env(), policy_kwargs={"net_arch": [8, 8]}), tmp_path)
+    others = {"action_space": spaces.Box(-9, 9, (3,)), "observation_space": spaces.Box(-1, 1, (5,))}
+    model, obs = sbx.TD3.load(path, custom_objects=others), observations(VECTOR)
+    policy = rebuild.extract(save(model, tmp_path)[0], trust_code=trust_code)
+    assert_same(policy.predict(obs)[0], library_action(model, obs))
+    assert "other action bounds" in policy.notes[0]
+
+
 @pytest.fixture(scope="module")
 def td3_with():
     """One model whose actor gets another activation: building a model for each would take a minute."""

@@ -226,8 +226,8 @@ def test_vecnormalize_is_never_forgotten(tmp_path):
     assert graph_of(rebuild.extract(loaded, **options)) == expected
     assert graph_of(rebuild.extract(loaded, vecnormalize=env)) == expected
     assert "normalise each observation yourself" in rebuild.extract(model, vecnormalize=False).notes[0]
-    with pytest.raises(rebuild.OptionError, match="Give the model itself"):
-        rebuild.extract(model.policy)
+    with pytest.raises(rebuild.UnsupportedError, match="twice"):
+        rebuild.extract(make_model(sb3.A2C, "MlpPolicy", VecNormalize(env)))
     with pytest.raises(rebuild.OptionError, match="do not fit"):
         rebuild.extract(make_model(sb3.A2C, "MlpPolicy", VecFrameStack(env, 2)))
 
@@ -303,6 +303,14 @@ def test_a_partial_load_is_an_error(cls, settings, changes, words, tmp_path):
     rewritten(path, **changes)
     with pytest.raises(rebuild.CheckpointError, match=words):
         rebuild.extract(path, trust_code=True)
+
+
+def test_a_release_before_2_0_gets_the_spaces_as_they_were_saved(tmp_path, monkeypatch):
+    model = make_model(sb3.A2C, "MlpPolicy", make_env(), policy_kwargs=SMALL)
+    path, obs = save(model, tmp_path)[0], observations(VECTOR)
+    monkeypatch.setattr(sb3, "__version__", "1.8.0")
+    monkeypatch.setitem(sys.modules, "stable_baselines3.common.vec_env.patch_gym", None)
+    assert_close(rebuild.extract(path, trust_code=True).predict(obs)[0], library_action(model, obs))
 
 
 def test_a_missing_library_is_named(tmp_path, monkeypatch):

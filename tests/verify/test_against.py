@@ -13,6 +13,8 @@ import torch
 from gymnasium import spaces
 from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3 import DQN, PPO, SAC
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.vec_env import VecNormalize
 
 import rebuild
 from rebuild.graph import reference
@@ -196,6 +198,54 @@ def test_asks_about_statistics_beside_a_model_that_was_last_trained_without(veri
     status, report, err = verify("bundle", *AGAINST)
     assert (status, report) == (1, None) and "stats.pkl fits it" in err
     assert verify("bundle", *AGAINST, "--no-vecnormalize")[0] == 0
+
+
+def test_asks_for_statistics_that_an_off_policy_zip_shows(verify):
+    env = baselines.make_env(spaces.Box(4, 6, (5,)), clip_obs=2.0)
+    saved(baselines.make_model(SAC, "MlpPolicy", env, **SMALL).learn(8), no_vecnormalize=True)
+    Path("stats.pkl").unlink()
+    status, report, err = verify("bundle", *AGAINST)
+    assert (status, report) == (1, None) and "trained under VecNormalize" in err
+
+
+@pytest.mark.parametrize("algorithm", [SAC, PPO])
+def test_applies_statistics_one_folder_up_only_if_the_zip_speaks_for_them(verify, algorithm):
+    model = normalised(algorithm).learn(8)
+    saved(model), model.save("models/best.zip")
+    against = ("--against", "models/best.zip", "--trust-code")
+    status, report, _ = verify("bundle", *against)
+    assert status == 0 and "from stats.pkl" in report["reference_description"]
+
+    model.get_env().clip_obs, model.get_env().obs_rms.mean = 50.0, np.full(5, 90.0)
+    model.get_env().save("stats.pkl")
+    status, report, err = verify("bundle", *against)
+    assert status == 1 and "One folder up lie statistics that fit: stats.pkl" in f"{report} {err}"
+
+
+def test_says_which_of_several_files_reproduces_the_saved_observation(verify):
+    saved(normalised().learn(8))
+    baselines.make_env(clip_obs=0.1).save("other.pkl")
+    status, _, err = verify("bundle", *AGAINST)
+    assert status == 1 and "The likeliest is stats.pkl (which reproduces" in err
+
+
+def test_refuses_statistics_that_the_zip_contradicts(verify):
+    saved(normalised(PPO).learn(8))
+    VecNormalize(baselines.make_env()).save("fresh.pkl")
+    status, report, err = verify("bundle", *AGAINST, "--vecnormalize", "fresh.pkl")
+    assert (status, report) == (1, None) and "never updated" in err
+
+
+@pytest.mark.parametrize("write", [BasePolicy.save, torch.save], ids=["policy.save", "torch.save"])
+def test_a_policy_alone_is_run_by_predict(verify, write):
+    model = normalised()
+    policy = saved(model)
+    write(model.policy, "policy.pt")
+    against = ("--against", "policy.pt", "--trust-code")
+    status, report, _ = verify("bundle", *against)
+    assert status == 0 and "SACPolicy.predict" in report["reference_description"]
+    save_with_tensors(policy, swap_the_bounds)
+    assert verify("bundle", *against)[1]["verdict"] == "mismatch"
 
 
 def test_a_checkpoint_that_stands_for_the_bundle_is_read_without_its_library(verify, monkeypatch):

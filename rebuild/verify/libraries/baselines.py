@@ -19,7 +19,7 @@ from rebuild.readers.options import Options
 from rebuild.readers.report import Report
 from rebuild.tracing.loading import Loaded, load_vecnormalize
 from rebuild.verify.actors import Step
-from rebuild.verify.libraries.statistics import nearby_normalisers, normalisers_above
+from rebuild.verify.libraries.statistics import likeliest, nearby_normalisers, normalisers_above
 
 _CHOOSE = "Pass --vecnormalize FILE, or --no-vecnormalize if observations were not normalised."
 _FORGONE = (
@@ -126,7 +126,8 @@ class Baselines:
             return None, None
         if len(found) > 1:
             files = ", ".join(str(file) for file, _ in found)
-            raise OptionError(f"Several VecNormalize files could belong to {model}: {files}.", _CHOOSE)
+            problem = f"Several VecNormalize files could belong to {model}: {files}."
+            raise OptionError(problem + likeliest(place, evidence), _CHOOSE)
         if used and not found:
             problem = f"{model} was trained under VecNormalize, and no file of it lies beside it. {above}"
             raise OptionError(problem.rstrip(), _CHOOSE)

@@ -21,6 +21,13 @@ def nearby_normalisers(place: Place) -> Iterator[tuple[Path, Any]]:
         yield file, load_vecnormalize(place.around.read(name), file)
 
 
+def likeliest(place: Place, evidence: Evidence) -> str:
+    """A further sentence, if the saved observation speaks for one of the files beside the model."""
+    best = nearby.ranked(nearby.candidates(place.around, [place.folder], evidence), evidence)[:1]
+    is_supported = best and evidence.supports(best[0].error)
+    return f" The likeliest is {nearby.listed(best, evidence)}." if is_supported else ""
+
+
 def normalisers_above(place: Place, evidence: Evidence) -> tuple[list[tuple[Path, Any]], str]:
     """One folder up lie other runs' files too: the one that the saved observation speaks for, if there is
     one, and a sentence that names all that fit."""
