@@ -1,6 +1,7 @@
 """Says what a file is when no reader knows it."""
 
 from rebuild.containers import msgpacks, pickles
+from rebuild.containers.damage import LFS_POINTER
 from rebuild.containers.source import Source
 from rebuild.containers.torch_files import STREAM_MAGIC
 from rebuild.errors import CheckpointError
@@ -25,7 +26,7 @@ def _file(head: bytes) -> tuple[str, str]:
     names = pickles.leading_names(head)[:2]
     if not head:
         return "empty", "Copy or download the file again."
-    if text.startswith(b"version https://git-lfs"):
+    if text.startswith(LFS_POINTER):
         return "a Git LFS pointer, not the file that it points to", "Run `git lfs pull` to fetch the file."
     if text.startswith(b"<") and any(
         tag in text for tag in (b"<html", b"<!doctype html", b"<head", b"<body")
@@ -48,7 +49,7 @@ def _file(head: bytes) -> tuple[str, str]:
         return "a safetensors file, which holds only weights", _DESCRIBE
     if head[:1] == b"\x80":
         return "a pickle, but not a checkpoint that rebuild knows", f"{_KNOWN} {_DESCRIBE}"
-    if msgpacks.starts_a_map(head) and not head.startswith(b"\x89PNG"):
+    if msgpacks.starts_a_map(head):
         return "not a checkpoint that rebuild knows, but perhaps Flax's msgpack", f"{_KNOWN} {_DESCRIBE}"
     return "not a checkpoint that rebuild knows", _KNOWN
 

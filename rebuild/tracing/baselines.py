@@ -84,6 +84,7 @@ def _extract_live(
 ) -> Bundle:
     report, evidence = Report(), Evidence(saved)
     live = _live_normaliser(env, evidence, options, report)
+    statistics: VecNormalize | None
     if live is not None:
         with running_their_code("Its `save` must work.", "Could not save the VecNormalize in memory"):
             pickled = pickle.dumps(live)

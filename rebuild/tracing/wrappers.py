@@ -92,7 +92,7 @@ def _wrapper_bases() -> list[type]:
     return [sys.modules[name].Wrapper for name in ("gym", "gymnasium") if name in sys.modules]
 
 
-def _descendants(cls: type) -> list[type]:
+def _descendants(cls: type[object]) -> list[type]:
     return [cls, *(it for child in cls.__subclasses__() for it in _descendants(child))]
 
 

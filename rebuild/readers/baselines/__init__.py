@@ -30,7 +30,7 @@ def find(source: Source) -> tuple[Place, Saved] | None:
     if policy := read_policy_file(source):
         return place_of(source), policy
     place = locate(source)
-    return place and (place, Saved(place.members, place.prefix))
+    return None if place is None else (place, Saved(place.members, place.prefix))
 
 
 def read_network(saved: Saved) -> Network:

@@ -51,11 +51,9 @@ class _Module:
 
     def __init__(self, policy: Record, state_name: str, known: Any, role: str) -> None:
         state = expect(policy[state_name], Record, state_name)
-        method = expect(state["apply_fn"], Record, "apply_fn")
-        bound = len(method.args) == 2 and identity(method.args[0]) == Global(
-            "flax.linen.module", "Module.apply"
-        )
-        if not bound:
+        method = state["apply_fn"]
+        is_method = isinstance(method, Record) and len(method.args) == 2
+        if not is_method or identity(method.args[0]) != Global("flax.linen.module", "Module.apply"):
             refuse_custom(f"The apply_fn of the {role}")
         self.fields: Record = expect(method.args[1], Record, f"the {role}")
         self.kind = class_name(self.fields)
