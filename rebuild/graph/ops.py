@@ -315,6 +315,10 @@ class Div(Binary, frozen=True):
     """`a, b`: `a / b`."""
 
 
+class Fmod(Binary, frozen=True):
+    """`a, b`: the exact remainder of `a / b` with the sign of a, as C's `fmod` gives it."""
+
+
 class Pow(Binary, frozen=True):
     """`a, b`: a to the power of b."""
 
@@ -506,7 +510,7 @@ AnyOp = (
     Linear | Conv2d | MaxPool2d | AvgPool2d | LayerNorm | Matmul
     | Relu | LeakyRelu | Elu | Gelu | Silu | Mish | Softplus | Tanh | Sigmoid
     | Exp | Log | Sqrt | Erf | Abs | Floor | Sin | Cos | Cast
-    | Add | Sub | Mul | Div | Pow | Maximum | Minimum | Less | Equal | Clip | Where
+    | Add | Sub | Mul | Div | Fmod | Pow | Maximum | Minimum | Less | Equal | Clip | Where
     | ReduceSum | ReduceMax | Argmax | Softmax
     | Reshape | Transpose | Slice | Concat | Broadcast | Gather | OneHot
 )  # fmt: skip

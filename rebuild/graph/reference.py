@@ -93,6 +93,12 @@ def _gelu(node: ops.Gelu, x: Array) -> Array:
     return y
 
 
+def _power(node: ops.Pow, a: Array, b: Array) -> Array:
+    # NumPy's float32 one may miss a whole result, such as 5 for 0.2 ** -1.
+    y: Array = np.power(a, b, dtype=np.float64).astype(a.dtype)
+    return y
+
+
 def _softmax(node: ops.Softmax, x: Array) -> Array:
     powers = np.exp(x - x.max(node.axis + 1, keepdims=True))
     y: Array = powers / powers.sum(node.axis + 1, keepdims=True)
@@ -148,7 +154,8 @@ _FORMULAS: dict[type[ops.Op], Callable[..., Array]] = {
     ops.Sub: _plain(np.subtract),
     ops.Mul: _plain(np.multiply),
     ops.Div: _plain(np.divide),
-    ops.Pow: _plain(np.power),
+    ops.Fmod: _plain(np.fmod),
+    ops.Pow: _power,
     ops.Maximum: _plain(np.maximum),
     ops.Minimum: _plain(np.minimum),
     ops.Less: _plain(np.less),

@@ -50,11 +50,14 @@ def _cases(kind, b, rng):
     if op in (ops.Log, ops.Sqrt):
         return [apply(op, _positive(matrix))]
     if issubclass(op, ops.Binary):
+        if op is ops.Fmod:
+            # Only exact steps before it, as it jumps.
+            row, column = _positive(row), -_positive(column)
         if op in (ops.Div, ops.Pow):
             matrix, row, column = _positive(matrix) / 3.0, _positive(row) / 3.0, _positive(column)
         if op is ops.Equal:
             matrix, row, column = (apply(ops.Floor, it) for it in (matrix, row, column))
-        stored = np.ceil(np.abs(w(7))) if op in (ops.Div, ops.Pow, ops.Equal) else w(7)
+        stored = np.ceil(np.abs(w(7))) if op in (ops.Div, ops.Fmod, ops.Pow, ops.Equal) else w(7)
         pairs = (matrix, row), (column, row), (matrix, stored), (stored, column), (row, 2.0), (2.0, row)
         return [elementwise(op, *pair) for pair in pairs]
     if issubclass(op, ops.Reduction):

@@ -348,8 +348,8 @@ _UNARY = (
     ops.Exp, ops.Log, ops.Sqrt, ops.Erf, ops.Abs, ops.Floor, ops.Sin, ops.Cos,
 )  # fmt: skip
 _ARITHMETIC = (
-    ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Pow, ops.Maximum, ops.Minimum, ops.Less, ops.Equal, ops.Clip,
-    ops.Where,
+    ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Fmod, ops.Pow, ops.Maximum, ops.Minimum, ops.Less, ops.Equal,
+    ops.Clip, ops.Where,
 )  # fmt: skip
 
 LOWERINGS: dict[type[ops.Op], Callable[[_Lowering, Any], View]] = {

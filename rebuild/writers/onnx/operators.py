@@ -15,6 +15,7 @@ from rebuild.writers.onnx.guards import is_number, keeping_nan, require_indices
 from rebuild.writers.onnx.tape import Input, Operand, Tape, integers
 
 _BARRACUDA_TRANSPOSE_AXES = 6
+_QUOTIENT_BITS = 40
 
 
 def _same(operator: str) -> Callable[..., str]:
@@ -86,6 +87,34 @@ def _layer_norm(tape: Tape, node: ops.LayerNorm, x: Operand, weight: Operand, bi
     return tape("Add", tape("Mul", standard, weight), bias)
 
 
+def _tanh(tape: Tape, node: ops.Tanh, x: Operand) -> str:
+    quick = tape("Tanh", x)
+    if node.name in tape.precision.magnified:
+        # This rises steadily to 1, where the quick one wavers around it.
+        size = tape("Abs", x)
+        gap = tape("Div", 2.0, tape("Add", tape("Exp", tape("Add", size, size)), 1.0))
+        return tape(
+            "Where", tape("Greater", size, 1.0), tape("Mul", tape("Sign", x), tape("Sub", 1.0, gap)), quick
+        )
+    return tape("Clip", quick, min=-1.0, max=1.0) if node.name in tape.precision.given_out else quick
+
+
+def _sigmoid(tape: Tape, node: ops.Op, x: Operand) -> str:
+    if node.name not in tape.precision.magnified:
+        return tape("Sigmoid", x)
+    return tape("Div", 1.0, tape("Add", tape("Exp", tape("Mul", x, -1.0)), 1.0))
+
+
+def _elu(tape: Tape, node: ops.Elu, x: Operand) -> str:
+    quick = tape("Elu", x, alpha=float(node.alpha))
+    if node.name not in tape.precision.magnified:
+        return quick
+    # exp(x) - 1 is 2 t / (1 - t) for t = tanh(x / 2), in which nothing cancels.
+    half = tape("Tanh", tape("Mul", x, 0.5))
+    small = tape("Div", tape("Mul", half, 2 * node.alpha), tape("Sub", 1.0, half))
+    return tape("Where", tape("And", tape("Less", x, 0.0), tape("Greater", x, -1.0)), small, quick)
+
+
 def _gelu(tape: Tape, node: ops.Gelu, x: Operand) -> str:
     if node.form == "erf":
         gate = tape("Erf", tape("Div", x, math.sqrt(2)))
@@ -111,6 +140,26 @@ def _cast(tape: Tape, node: ops.Cast, x: Operand) -> str:
     if (x.type.dtype, node.to) == ("float32", "int64") and tape.for_barracuda:
         return tape.cast(tape("Mul", tape("Sign", x), tape("Floor", tape("Abs", x))), "int64")
     return tape.cast(x, node.to)
+
+
+def _fmod(tape: Tape, node: ops.Fmod, a: Operand, b: Operand) -> str:
+    if not tape.for_barracuda:
+        return tape("Mod", a, b, fmod=1)
+    # Opset 9 has no Mod. In binary long division every subtraction is exact.
+    rest, size = tape("Abs", a), tape("Abs", b)
+    for bit in reversed(range(_QUOTIENT_BITS)):
+        part = tape("Mul", size, 2.0**bit)
+        rest = tape("Where", tape("Less", rest, part), rest, tape("Sub", rest, part))
+    signed = tape("Where", tape("Greater", tape("Abs", a), 0.0), tape("Sign", a), a)
+    return tape("Mul", signed, tape("Where", tape("Less", rest, size), rest, math.nan))
+
+
+def _where(tape: Tape, node: ops.Where, condition: Operand, a: Operand, b: Operand) -> str:
+    if node.name not in tape.precision.divisors or a.array is not None:
+        return tape("Where", condition, a, b)
+    # Only the last operand keeps its minus zero. The optimiser would undo a Not.
+    opposite = tape("Less", tape.cast(condition, "float32"), 0.5)
+    return tape("Mul", tape("Where", opposite, 1.0, a), tape("Where", condition, 1.0, b))
 
 
 def _equal(tape: Tape, node: ops.Equal, a: Operand, b: Operand) -> str:
@@ -183,13 +232,13 @@ OPERATORS: dict[type[ops.Op], Callable[..., str]] = {
     ops.Matmul: _same("MatMul"),
     ops.Relu: _same("Relu"),
     ops.LeakyRelu: lambda t, n, x: t("LeakyRelu", x, alpha=float(n.slope)),
-    ops.Elu: lambda t, n, x: t("Elu", x, alpha=float(n.alpha)),
+    ops.Elu: _elu,
     ops.Gelu: _gelu,
-    ops.Silu: lambda t, n, x: t("Mul", x, t("Sigmoid", x)),
+    ops.Silu: lambda t, n, x: t("Mul", x, _sigmoid(t, n, x)),
     ops.Mish: lambda t, n, x: t("Mul", x, t("Tanh", _softplus(t, n, x))),
     ops.Softplus: _softplus,
-    ops.Tanh: _same("Tanh"),
-    ops.Sigmoid: _same("Sigmoid"),
+    ops.Tanh: _tanh,
+    ops.Sigmoid: _sigmoid,
     ops.Exp: _same("Exp"),
     ops.Log: _same("Log"),
     ops.Sqrt: _same("Sqrt"),
@@ -203,13 +252,14 @@ OPERATORS: dict[type[ops.Op], Callable[..., str]] = {
     ops.Sub: _same("Sub"),
     ops.Mul: _same("Mul"),
     ops.Div: _same("Div"),
+    ops.Fmod: _fmod,
     ops.Pow: _same("Pow"),
     ops.Maximum: _same("Max"),
     ops.Minimum: _same("Min"),
     ops.Less: _same("Less"),
     ops.Equal: _equal,
     ops.Clip: _clip,
-    ops.Where: _same("Where"),
+    ops.Where: _where,
     ops.ReduceSum: lambda t, n, x: t.reduce("ReduceSum", x, n.axis + 1),
     ops.ReduceMax: _reduce_max,
     ops.Argmax: lambda t, n, x: t("ArgMax", x, axis=n.axis + 1, keepdims=0),

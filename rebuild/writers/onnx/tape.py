@@ -11,6 +11,7 @@ from rebuild.graph import ops
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Type
 from rebuild.writers.names import Namer
+from rebuild.writers.onnx.precision import Precision
 
 BARRACUDA_OPSET = 9
 
@@ -47,6 +48,7 @@ Input = Operand | str | Array | float
 class Tape:
     def __init__(self, graph: Graph, opset: int, input_names: Sequence[str]) -> None:
         self.graph, self.opset = graph, opset
+        self.precision = Precision(graph)
         self.nodes: list[onnx.NodeProto] = []
         self.requirements: list[str] = []
         """Bool tensors of [batch]. A row in which one is false has no result."""

@@ -57,6 +57,15 @@ def _infix(symbol: str, binding: int) -> Callable[..., Code]:
     return lambda node, a, b: Code(f"{a.code.at(binding)} {symbol} {b.code.at(binding + 1)}", binding)
 
 
+def _as_tensor(a: Operand, like: Operand) -> Operand:
+    return a if a.number is None else a._replace(code=Code(f"torch.full_like({like}, {a})"))
+
+
+def _divide(node: ops.Div, a: Operand, b: Operand) -> Code:
+    # torch takes `number / x` as `number * (1 / x)`, which rounds twice.
+    return _infix("/", PRODUCT)(node, a if a.number == 1 else _as_tensor(a, b), b)
+
+
 def _extreme(function: str, bound: str) -> Callable[..., Code]:
     def spell(node: ops.Op, a: Operand, b: Operand) -> Code:
         a, b = (b, a) if a.number is not None else (a, b)
@@ -112,7 +121,8 @@ EXPRESSIONS: dict[type[ops.Op], Callable[..., Code]] = {
     ops.Add: _infix("+", SUM),
     ops.Sub: _infix("-", SUM),
     ops.Mul: _infix("*", PRODUCT),
-    ops.Div: _infix("/", PRODUCT),
+    ops.Div: _divide,
+    ops.Fmod: lambda n, a, b: Code(f"torch.fmod({_as_tensor(a, b)}, {b})"),
     ops.Pow: _call("torch.pow"),
     ops.Maximum: _extreme("torch.maximum", "min"),
     ops.Minimum: _extreme("torch.minimum", "max"),
