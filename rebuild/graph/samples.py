@@ -125,6 +125,36 @@ def in_patches(port: Input, rows: int, rng: np.random.Generator) -> Array:
     return _fitted(port, low + (high - low) * level)
 
 
+def rounded(graph: Graph, port: Input, feed: Array, rng: np.random.Generator) -> Array:
+    """The rows of `feed` as whole numbers, halves, tenths or hundredths, some of them scaled up first.
+
+    A few elements are the policy's own thresholds and divisors instead, or multiples of them.
+    """
+    if port.is_discrete:
+        return feed
+    each = _for_each_row(port, len(feed))
+    parts = rng.choice([1, 1, 2, 10, 10, 100], each)
+    x = np.rint(feed * rng.choice([1.0, 1.0, 4.0], each) * parts) / parts
+    tests = (node for node in graph.nodes if isinstance(node, ops.Comparison | ops.Fmod | ops.Div))
+    stored = [graph.tensors[name].ravel() for node in tests for name in node.inputs if name in graph.tensors]
+    # By way of text, so that 3 times 0.1 is the 0.3 that a person would write.
+    marks = np.unique(np.concatenate([np.ones(1, np.float32), *(it[:16] for it in stored)])).astype(str)
+    usable = [mark for mark in map(float, marks) if 1 / _WIDE < abs(mark) < _WIDE]
+    multiples = rng.choice(usable, x.shape) * rng.choice([1, 1, 1, -1, 2, 3, 5, 10], x.shape)
+    return _fitted(port, np.where(rng.random(x.shape) < 0.3, multiples, x))
+
+
+def levelled(port: Input, feed: Array, rng: np.random.Generator) -> Array:
+    """The rows of `feed` with some or all elements at one level: zero of either sign, or one of their own."""
+    if port.role == "action_mask":
+        return feed
+    rows, each = np.arange(len(feed)), _for_each_row(port, len(feed))
+    own = feed.reshape(len(feed), -1)[:, 0].astype(np.float64)
+    levels = np.choose(rows % 4, [0.0, own, -0.0, own]).reshape(each)
+    shares = np.where(rows < 4, 1, rng.uniform(0.2, 1.2, len(feed))).reshape(each)
+    return _fitted(port, np.where(rng.random(feed.shape) < shares, levels, feed))
+
+
 def _for_each_row(port: Input, rows: int) -> tuple[int, ...]:
     return (rows, *[1] * len(port.shape))
 

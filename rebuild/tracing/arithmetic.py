@@ -12,7 +12,7 @@ import numpy as np
 from rebuild.graph import layers, ops
 from rebuild.graph.activations import softplus
 from rebuild.graph.ports import Array
-from rebuild.graph.values import Operand, Value, as_value, constant, elementwise, matmul, where
+from rebuild.graph.values import Operand, Value, as_value, concat, constant, elementwise, matmul, where
 from rebuild.tracing.refusals import NoRule
 
 _EXACT_INTEGERS = 2**24
@@ -24,6 +24,7 @@ def _op(op: type[ops.Op]) -> Callable[..., Value]:
 
 absolute, cos, erf, exp, floor = map(_op, (ops.Abs, ops.Cos, ops.Erf, ops.Exp, ops.Floor))
 log, maximum, minimum, sin, sqrt = map(_op, (ops.Log, ops.Maximum, ops.Minimum, ops.Sin, ops.Sqrt))
+fmod, tanh = map(_op, (ops.Fmod, ops.Tanh))
 
 
 def stored(array: Array) -> Value:
@@ -41,8 +42,17 @@ def in_type(x: Value, dtype: str) -> Value:
         return x.cast("bool").cast("float32")
     if dtype in ("uint8", "int8", "uint16", "int16"):
         info = np.iinfo(dtype)
-        return remainder(x - float(info.min), 2.0**info.bits) + float(info.min)
+        return _wrapped(x - float(info.min), 2.0**info.bits) + float(info.min)
     return x
+
+
+def _wrapped(whole: Value, power_of_two: float) -> Value:
+    return whole - floor(whole / power_of_two) * power_of_two
+
+
+def without_minus_zero(x: Value) -> Value:
+    """For an integer, which has none. Adding zero would do, but optimisers leave that out."""
+    return 0.0 - (-x)
 
 
 def convert(x: Value, source: str, target: str) -> Value:
@@ -76,12 +86,12 @@ def truth(x: Value) -> Value:
 def choose(condition: Value, a: Operand, b: Operand) -> Value:
     if not condition.type.constant:
         # A stored NaN is taken for a sign of diverged training, so a deliberate one is computed.
-        a, b = (condition * 0.0 / 0.0 if _is_nan(as_value(x)) else x for x in (a, b))
+        a, b = (condition * np.zeros(x.shape) / 0.0 if _is_nan(x) else x for x in map(as_value, (a, b)))
     return where(condition.cast("bool"), a, b)
 
 
 def _is_nan(x: Value) -> bool:
-    return x.array is not None and x.size == 1 and bool(np.isnan(x.array).all())
+    return x.array is not None and bool(np.isnan(x.array).all())
 
 
 def clamp(x: Value, low: Operand | None = None, high: Operand | None = None) -> Value:
@@ -93,18 +103,49 @@ def sign(x: Value) -> Value:
     return less(0.0, x) - less(x, 0.0) + x.clip(0.0, 0.0)  # The last term keeps NaN.
 
 
+def sign_bit(x: Value) -> Value:
+    # The reciprocal tells minus zero from zero.
+    return less(minimum(x, 1.0 / x), 0.0)
+
+
+def with_sign(size: Value, x: Value) -> Value:
+    return size * choose(sign_bit(x), -1.0, 1.0)
+
+
 def truncate(x: Value) -> Value:
-    return sign(x) * floor(absolute(x))
+    return with_sign(floor(absolute(x)), x)
 
 
-def round_to_even(x: Value) -> Value:
-    below = floor(x)
-    return below + choose(equal(x - below, 0.5), remainder(below, 2.0), less(0.5, x - below))
+def nearest(x: Value, ties_to_even: bool = True) -> Value:
+    """The nearest whole number. A tie goes to the even one, or else away from zero."""
+    size = absolute(x)
+    whole = floor(size + 0.5)
+    # The sum itself may have been rounded up, as it is for 0.49999997.
+    back = less(size, whole - 0.5)
+    if ties_to_even:
+        back = choose(equal(size, whole - 0.5), _wrapped(whole, 2.0), back)
+    return with_sign(whole - back, x)
 
 
-def remainder(a: Value, b: Operand) -> Value:
+def _falls_short(rest: Value, b: Operand) -> Value:
+    """Whether a remainder has the sign that the divisor has not."""
+    return less(rest * sign(as_value(b)), 0.0)
+
+
+def remainder(a: Operand, b: Operand) -> Value:
     """With the sign of b."""
-    return a - floor(a / b) * b
+    rest = fmod(a, b)
+    return choose(_falls_short(rest, b), rest + b, rest)
+
+
+def floor_divide(a: Operand, b: Operand) -> Value:
+    """Not from `a / b`: in floats 1 / 0.2 is 5, and 1 // 0.2 is 4."""
+    a, b = as_value(a), as_value(b)
+    rest = fmod(a, b)
+    # This is whole but for rounding.
+    quotient = (a - rest) / b - _falls_short(rest, b)
+    whole = floor(quotient + 0.5)
+    return choose(truth(b), with_sign(absolute(whole - less(0.5, whole - quotient)), a / b), a / b)
 
 
 def power(x: Operand, exponent: Operand) -> Value:
@@ -122,44 +163,88 @@ def power(x: Operand, exponent: Operand) -> Value:
 
 
 def atan2(y: Value, x: Value) -> Value:
-    """Newton's method from the middle of the right quadrant. Its error is cubed at each step."""
-    size = maximum(maximum(absolute(x), absolute(y)), 1e-37)
-    across, up = choose(equal(absolute(x) + absolute(y), 0.0), 1.0, absolute(x) / size), absolute(y) / size
-    angle = up / (up + across) * (math.pi / 2)
+    """Newton's method in the first octant, and then its mirror images. The error is cubed at each step."""
+    across, up = absolute(x), absolute(y)
+    # Axes and diagonals are exact, since a grid world may sort them into sectors.
+    on_diagonal = equal(across, up)
+    slope = choose(on_diagonal, 0.0, minimum(across, up) / maximum(across, up))
+    angle = slope * (math.pi / 4)
     for _ in range(2):
-        angle = angle + (up * cos(angle) - across * sin(angle)) / (across * cos(angle) + up * sin(angle))
-    angle = choose(less(x, 0.0), math.pi - angle, angle)
-    # The reciprocal tells minus zero from zero.
-    return choose(less(minimum(y, 1.0 / y), 0.0), -angle, angle)
+        angle = angle + (slope * cos(angle) - sin(angle)) / (cos(angle) + slope * sin(angle))
+    angle = choose(on_diagonal * truth(up), math.pi / 4, angle)
+    angle = choose(less(across, up), math.pi / 2 - angle, angle)
+    return with_sign(choose(sign_bit(x), math.pi - angle, angle), y)
+
+
+def hypot(a: Value, b: Value) -> Value:
+    # Scaling by a power of two rounds nothing, and keeps the squares within float32.
+    size = maximum(absolute(a), absolute(b))
+    scale = choose(less(size, 2.0**-40), 2.0**-90, choose(less(size, 2.0**40), 1.0, 2.0**90))
+    a, b = a / scale, b / scale
+    return sqrt(a * a + b * b) * scale
+
+
+def logarithm(x: Value, base: float) -> Value:
+    """Whole at the powers of the base."""
+    y = log(x) / math.log(base)
+    whole = floor(y + 0.5)
+    return choose(equal(power(base, whole), x), whole, y)
+
+
+def log1p(x: Value) -> Value:
+    total = x + 1.0
+    # Near zero, what the sum rounds away is added back.
+    return log(total) + choose(less(absolute(x), 0.5), (x - (total - 1.0)) / total, 0.0)
+
+
+def expm1(x: Value) -> Value:
+    half = tanh(x * 0.5)
+    return choose(less(absolute(x), 0.5), (half + half) / (1.0 - half), exp(x) - 1.0)
+
+
+def _erfc(x: Value) -> Value:
+    # In the tail, `1 - erf(x)` is all rounding. Laplace's continued fraction is not.
+    far = fraction = maximum(x, 2.0)
+    for term in range(12, 0, -1):
+        fraction = far + term / 2 / fraction
+    return choose(less(2.0, x), exp(-far * far) / (fraction * math.sqrt(math.pi)), 1.0 - erf(x))
+
+
+def _asinh(x: Value) -> Value:
+    size = minimum(absolute(x), 2.0**20)
+    beyond = log(maximum(absolute(x) * 2.0**-20, 1.0))
+    return with_sign(log1p(size + size * size / (1.0 + sqrt(size * size + 1.0))) + beyond, x)
 
 
 def log_add_exp(a: Value, b: Value) -> Value:
-    return maximum(a, b) + softplus(-absolute(a - b))
+    # Equal infinities have no difference.
+    return maximum(a, b) + softplus(-absolute(choose(equal(a, b), 0.0, a - b)))
 
 
 ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "abs": absolute,
     "acos": lambda x: atan2(sqrt((1.0 - x) * (1.0 + x)), x),
+    "acosh": lambda x: _asinh(sqrt(x - 1.0) * sqrt(x + 1.0)),
     "asin": lambda x: atan2(x, sqrt((1.0 - x) * (1.0 + x))),
-    "asinh": lambda x: sign(x) * log(absolute(x) + sqrt(x * x + 1.0)),
+    "asinh": _asinh,
     "atan": lambda x: atan2(x, as_value(1.0)),
     "atan2": atan2,
-    "atanh": lambda x: log((1.0 + x) / (1.0 - x)) * 0.5,
+    "atanh": lambda x: (log1p(x) - log1p(-x)) * 0.5,
     "ceil": lambda x: -floor(-x),
     "cos": cos,
     "cosh": lambda x: (exp(x) + exp(-x)) * 0.5,
     "eq": equal,
     "erf": erf,
-    "erfc": lambda x: 1.0 - erf(x),
+    "erfc": _erfc,
     "exp": exp,
     "exp2": lambda x: power(2.0, x),
-    "expm1": lambda x: exp(x) - 1.0,
+    "expm1": expm1,
     "floor": floor,
     "ge": lambda a, b: at_most(b, a),
     "gt": lambda a, b: less(b, a),
     "le": at_most,
     "log": log,
-    "log1p": lambda x: log(x + 1.0),
+    "log1p": log1p,
     "lt": less,
     "ne": lambda a, b: 1.0 - equal(a, b),
     "neg": lambda x: -x,
@@ -167,10 +252,10 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "rsqrt": lambda x: 1.0 / sqrt(x),
     "sign": sign,
     "sin": sin,
-    "sinh": lambda x: (exp(x) - exp(-x)) * 0.5,
+    "sinh": lambda x: (expm1(x) - expm1(-x)) * 0.5,
     "sqrt": sqrt,
     "tan": lambda x: sin(x) / cos(x),
-    "tanh": _op(ops.Tanh),
+    "tanh": tanh,
 }
 """The functions that torch and JAX name alike."""
 
@@ -204,18 +289,16 @@ def cumulative_sum(x: Value, axis: int, reverse: bool = False) -> Value:
     return where(counted[..., None], rows, 0.0).sum(2).reshape(*x.shape)
 
 
-def top(x: Value, k: int, dim: int = -1, largest: bool = True) -> list[Value]:
-    """The k largest or smallest elements and their indices, in order. The first of equals comes first."""
-    dim %= x.rank
-    size, keys = x.shape[dim], x if largest else -x
-    outer = math.prod(x.shape[:dim])
-    mine, others = keys.reshape(outer, size, 1, -1), keys.reshape(outer, 1, size, -1)
-    ranks = (less(mine, others) + equal(mine, others) * np.tri(size, k=-1)[..., None]).sum(2)
-    chosen = equal(ranks.reshape(outer, 1, size, -1), np.arange(k).reshape(k, 1, 1))
-    rows = x.reshape(outer, 1, size, -1)
-    # NaN has no rank, and must not be lost.
-    values = (choose(chosen, rows, 0.0) + rows.clip(0.0, 0.0)).sum(2)
-    return [values, (chosen * np.arange(size)[:, None]).sum(2)]
+def running(combine: Callable[[Value, Value], Value], x: Value, axis: int, reverse: bool = False) -> Value:
+    """Each element combined with all before it. Every round doubles how far back it reaches."""
+    size = x.shape[axis]
+    for reach in (2**power for power in range((size - 1).bit_length())):
+        combined = combine(x.slice(0, size - reach, axis), x.slice(reach, size, axis))
+        parts = (
+            [combined, x.slice(size - reach, size, axis)] if reverse else [x.slice(0, reach, axis), combined]
+        )
+        x = concat(parts, axis)
+    return x
 
 
 def multiply_matrices(a: Value, b: Value) -> Value:

@@ -1,6 +1,8 @@
 """Compares a graph with the live object that it came from, on inputs that neither has seen."""
 
 import contextlib
+import functools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,11 +11,12 @@ import numpy as np
 
 from rebuild.bundle import Bundle
 from rebuild.errors import CheckpointError, InputError, UnsupportedError
-from rebuild.graph import agreement, reference
+from rebuild.graph import agreement, jumps, reference
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Input, Output
-from rebuild.graph.samples import ENOUGH, sample_inputs, with_telling_rows
+from rebuild.graph.samples import ENOUGH, levelled, rounded, sample_inputs, with_telling_rows
 from rebuild.readers import refusing_surprises
+from rebuild.tracing import dangers, ordering
 from rebuild.tracing.refusals import running_their_code
 
 Oracle = Callable[[Sequence[Array]], Mapping[str, Array]]
@@ -26,6 +29,16 @@ _CAUSES = (
     "Look for a step that a trace cannot see or float32 cannot follow: randomness, a change from "
     "call to call, an overridden predict, or float64."
 )
+_AT_A_JUMP = (
+    "Such inputs lie right at a jump of `//`, `%`, `floor` or a comparison, where float64 and float32 can "
+    "fall on different sides. Compute that step in float32, or move the jump off the round numbers."
+)
+_BREAK_TIES = "Use a stable sort, such as `argsort(stable=True)`, or add a small offset for each position."
+_TIES = (
+    "The policy uses the indices of a top-k or of a sort that is not stable. Where keys are equal, its "
+    "library may break the tie in any way, and the export takes the first, so the action can differ on a "
+    f"grid or with padded entries. {_BREAK_TIES}"
+)
 _PROVES_LITTLE = (
     "The action was the same, or at its bounds, on nearly every input that was tried, so the comparison "
     "with the live policy shows little. Compare the two on real observations."
@@ -37,7 +50,17 @@ def check(graph: Graph, oracle: Oracle, rows: int, examples: Sequence[Array] = (
 
     `examples` are the user's batches of one, for the first inputs.
     """
-    return _tells(graph, _compare(graph, oracle, _inputs(graph, rows, examples))[0])
+    feeds = _inputs(graph, rows, examples)
+    actions = _compare(graph, oracle, feeds)[0]
+
+    def in_their_precision(batch: Sequence[Array]) -> Mapping[str, Array]:
+        # Code that takes float64 gets its own 0.1, not float32's.
+        wide = {at for at, example in enumerate(examples) if example.dtype == np.float64}
+        return oracle([x.astype(str).astype(np.float64) if at in wide else x for at, x in enumerate(batch)])
+
+    for batch in _round_batches(graph, feeds):
+        _compare_at_jumps(graph, in_their_precision, batch)
+    return _tells(graph, actions)
 
 
 def check_episode(graph: Graph, oracle: Oracle, rows: int) -> bool:
@@ -49,6 +72,11 @@ def check_episode(graph: Graph, oracle: Oracle, rows: int) -> bool:
     for step in range(_STEPS):
         action, *_, state = _compare(graph, oracle, [*(np.roll(feed, step, 0) for feed in feeds), state])
         actions.append(action)
+    # A jump that falls the other way leaves the two in different states, so this is the last step.
+    plain, level = _round_batches(graph, [*feeds, state], keep_state=True)
+    half = len(state) // 2
+    mixed = [np.concatenate([a[:half], b[half:]]) for a, b in zip(level, plain, strict=True)]
+    _compare_at_jumps(graph, oracle, mixed, once=True)
     return _tells(graph, np.concatenate(actions))
 
 
@@ -68,7 +96,10 @@ def read_or_trace(
 
 
 def checked(traced: Bundle, check: Callable[[Graph], bool]) -> Bundle:
-    return traced if check(traced.graph) else replace(traced, notes=(*traced.notes, _PROVES_LITTLE))
+    notes = [] if check(traced.graph) else [_PROVES_LITTLE]
+    notes += dangers.unread_inputs(traced.graph)
+    notes += [_TIES] if ordering.has_open_order(traced.graph) else []
+    return replace(traced, notes=(*notes, *traced.notes))
 
 
 def _tells(graph: Graph, actions: Array) -> bool:
@@ -95,10 +126,64 @@ def _compare_output(graph: Graph, feeds: list[Array], port: Output, got: Array, 
     theirs = theirs.reshape(got.shape)
     # A fraction must not be rounded into agreement with an index.
     is_fraction = port.dtype == "int64" and (theirs % 1).any()
-    result = agreement.compare(graph, feeds, port, got, theirs if is_fraction else theirs.astype(got.dtype))
-    if not result.holds:
-        differing = f"{result.wrong + result.near_ties} of {result.rows} fresh inputs"
-        raise UnsupportedError(f"The rebuilt {port.name} differs from the live one on {differing}.", _CAUSES)
+    theirs = theirs if is_fraction else theirs.astype(got.dtype)
+    result = agreement.compare(graph, feeds, port, got, theirs)
+    if result.holds:
+        return
+    problem = f"The rebuilt {port.name} differs from the live one on "
+    problem += f"{result.wrong + result.near_ties} of {result.rows} fresh inputs."
+    untied = ~ordering.open_ties(graph, feeds)
+    if untied.sum() < ENOUGH and not untied.all():
+        raise UnsupportedError(f"{problem} Its top-k or sort has ties, whose order is open.", _BREAK_TIES)
+    if not agreement.compare(graph, [x[untied] for x in feeds], port, got[untied], theirs[untied]).holds:
+        raise UnsupportedError(problem, _CAUSES)
+
+
+def _round_batches(graph: Graph, feeds: Sequence[Array], keep_state: bool = False) -> list[list[Array]]:
+    """Batches like `feeds`: of round numbers, and of those with zeros and equal elements."""
+    rng = np.random.default_rng(1)
+
+    def changed(change: Callable[..., Array], batch: Sequence[Array]) -> list[Array]:
+        pairs = zip(graph.inputs, batch, strict=True)
+        new = [x if keep_state and port.role == "state" else change(port, x, rng) for port, x in pairs]
+        for row in _unanswerable(graph, new):
+            for mine, old in zip(new, feeds, strict=True):
+                mine[row] = old[row]
+        return new
+
+    plain, other = (changed(functools.partial(rounded, graph), feeds) for _ in range(2))
+    return [plain, changed(levelled, other)]
+
+
+def _compare_at_jumps(graph: Graph, oracle: Oracle, feeds: list[Array], once: bool = False) -> None:
+    """`once` is for an oracle that keeps a state, and so cannot be asked again."""
+    wrong = _jumping_rows(graph, oracle, feeds)
+    if wrong.any() and "jax" in sys.modules and not once:
+        # Compiled code fuses and reorders arithmetic. Step by step, JAX rounds as it is written.
+        with sys.modules["jax"].disable_jit():
+            wrong &= _jumping_rows(graph, oracle, feeds)
+    if wrong.any():
+        first = feeds[0][wrong.argmax()].ravel()
+        shown = np.array2string(first, separator=", ", threshold=8, formatter={"all": str})
+        raise UnsupportedError(
+            f"The rebuilt policy differs from the live one on {wrong.sum()} of {len(wrong)} inputs with "
+            f"round, equal or zero elements, such as {shown}.",
+            _AT_A_JUMP,
+        )
+
+
+def _jumping_rows(graph: Graph, oracle: Oracle, feeds: list[Array]) -> Array:
+    wrong = np.zeros(len(feeds[0]), bool)
+    try:
+        with np.errstate(all="ignore"):
+            expected = oracle([feed.copy() for feed in feeds])
+    except Exception:
+        # It has answered other inputs, and is free to reject these.
+        return wrong
+    for port, got in zip(graph.outputs, reference.run(graph, feeds), strict=True):
+        if port.name in expected:
+            wrong |= jumps.unexplained(graph, feeds, port, got, np.reshape(expected[port.name], got.shape))
+    return wrong & ~ordering.open_ties(graph, feeds)
 
 
 def _inputs(graph: Graph, rows: int, examples: Sequence[Array]) -> list[Array]:
@@ -128,6 +213,18 @@ def _around(port: Input, example: Array, rows: int, rng: np.random.Generator) ->
 
 def _answerable(graph: Graph, feeds: list[Array]) -> list[Array]:
     """Without the rows that lie outside what the policy is defined for, such as an index out of range."""
+    causes = _unanswerable(graph, feeds)
+    kept = [row for row in range(len(feeds[0])) if row not in causes]
+    if len(kept) < 4:
+        raise UnsupportedError(
+            f"The policy has no action for the inputs that it was to be checked on. {causes[min(causes)]}",
+            _REAL_EXAMPLE,
+        )
+    return [feed[kept] for feed in feeds]
+
+
+def _unanswerable(graph: Graph, feeds: list[Array]) -> dict[int, str]:
+    """The rows that the graph refuses, each with the reason."""
 
     def problem(rows: slice) -> str:
         try:
@@ -136,12 +233,5 @@ def _answerable(graph: Graph, feeds: list[Array]) -> list[Array]:
             return error.problem
         return ""
 
-    if not (cause := problem(slice(None))):
-        return feeds
-    kept = [row for row in range(len(feeds[0])) if not problem(slice(row, row + 1))]
-    if len(kept) < 4:
-        raise UnsupportedError(
-            f"The policy has no action for the inputs that it was to be checked on. {cause}",
-            _REAL_EXAMPLE,
-        )
-    return [feed[kept] for feed in feeds]
+    doubted = range(len(feeds[0])) if problem(slice(None)) else ()
+    return {row: cause for row in doubted if (cause := problem(slice(row, row + 1)))}

@@ -9,9 +9,9 @@ import numpy as np
 from rebuild.graph.graph import check_size
 from rebuild.graph.ports import Array, Type
 from rebuild.graph.values import Operand, Value, as_value, concat, gather, one_hot, where
-from rebuild.tracing.arithmetic import maximum, minimum, smallest
+from rebuild.tracing.arithmetic import choose, equal, maximum, minimum, product, smallest
 
-Combination = Literal["sum", "max", "min"]
+Combination = Literal["sum", "product", "max", "min"]
 
 
 def moved(sources: Sequence[Value], move: Callable[[list[Array]], Array]) -> Value:
@@ -97,14 +97,27 @@ def scatter(base: Value, targets: Array, updates: Value, how: Combination, with_
     # A row with fewer senders than the others repeats its last one.
     ranks = (np.cumsum(counts) - counts)[:, None] + np.minimum(slots, counts[:, None] - 1)
     inbox = gather(messages, in_order[np.maximum(ranks, 0)])
+    is_sent = (slots < counts[:, None])[..., None]
     if how == "sum":
-        combined = where((slots < counts[:, None])[..., None], inbox, 0.0).sum(1)
+        combined = where(is_sent, inbox, 0.0).sum(1)
+    elif how == "product":
+        combined = product(where(is_sent, inbox, 1.0), 1)
     else:
         combined = inbox.max(1) if how == "max" else smallest(inbox, 1)
     old = base.reshape(-1, width)
     if with_base:
-        combined = {"sum": Value.__add__, "max": maximum, "min": minimum}[how](combined, old)
+        combined = {"sum": Value.__add__, "product": Value.__mul__, "max": maximum, "min": minimum}[how](
+            combined, old
+        )
     return where((counts > 0)[:, None], combined, old).reshape(*base.shape)
+
+
+def put(base: Value, places: Value, updates: Value, adds: bool) -> Value:
+    """Set or add each of `updates` at a computed flat position. Of several that are set, the last stays."""
+    hits, turns = one_hot(places.flatten().cast("int64"), base.size), np.arange(1, places.size + 1)[:, None]
+    last = (hits * turns).max(0)
+    sent = choose(hits if adds else equal(last, turns), updates.reshape(-1, 1), 0.0).sum(0)
+    return (base.flatten() + sent if adds else choose(last, sent, base.flatten())).reshape(*base.shape)
 
 
 def _row_width(targets: Array, shape: tuple[int, ...]) -> int:

@@ -14,11 +14,15 @@ from jax import lax
 from rebuild.graph import activations, ops
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value, as_value, gather, stack
-from rebuild.tracing import arithmetic, indexing, windows
+from rebuild.tracing import arithmetic, indexing, ordering, windows
 from rebuild.tracing.arithmetic import choose, equal, less, reduce, truth
 from rebuild.tracing.refusals import NoRule
 
-_MAY_OVERFLOW = {"add", "sub", "mul", "neg", "integer_pow", "square", "reduce_sum", "cumsum"}
+_MAY_OVERFLOW = {
+    "add", "sub", "mul", "neg", "abs", "integer_pow", "square", "reduce_sum", "reduce_prod", "cumsum",
+    "cumprod", "dot_general",
+}  # fmt: skip
+_MAY_GIVE_MINUS_ZERO = {"mul", "neg", "div", "rem"}
 _MOVED_OPERANDS = {
     "slice": (0,), "rev": (0,), "tile": (0,), "dynamic_slice": (0,), "dynamic_update_slice": (0, 1),
     "scatter": (0, 2),
@@ -26,6 +30,7 @@ _MOVED_OPERANDS = {
 """For a primitive that only copies elements, the operands that it copies from."""
 _COMBINATIONS: dict[str, indexing.Combination] = {
     "scatter-add": "sum",
+    "scatter-mul": "product",
     "scatter-max": "max",
     "scatter-min": "min",
 }
@@ -47,19 +52,21 @@ def lower(equation: Any, args: list[Any]) -> list[Value]:
         return [_moved(equation, args, _MOVED_OPERANDS[name])]
     if name == "gather":
         return [_gather(equation, *args)]
+    if name == "scatter-sub":
+        return [_scatter(equation, "sum", args[0], args[1], -as_operand(args[2]))]
     if name in _COMBINATIONS:
         return [_scatter(equation, _COMBINATIONS[name], *args)]
     if name == "convert_element_type":
-        return [arithmetic.convert(args[0], equation.invars[0].aval.dtype.name, dtype)]
+        return [_convert(args[0], equation.invars[0].aval.dtype.name, dtype)]
     if name not in RULES:
         raise NoRule
     if name in ("and", "or", "xor", "not", "reduce_and", "reduce_or") and dtype != "bool":
         raise NoRule("on integers")
     operands = [as_operand(arg) for arg in args if isinstance(arg, Value) or np.size(arg)]
     named = {key: item for key, item in settings.items() if key in _parameters(name)}
-    result = RULES[name](*operands, **named)
-    if name == "div" and "int" in dtype:
-        result = arithmetic.truncate(result)
+    result = (_ON_INTEGERS.get(name, RULES[name]) if "int" in dtype else RULES[name])(*operands, **named)
+    if name in _MAY_GIVE_MINUS_ZERO and "int" in dtype:
+        result = arithmetic.without_minus_zero(result)
     if name in _MAY_OVERFLOW:
         result = arithmetic.in_type(result, dtype)
     return [result] if isinstance(result, Value) else list(result)
@@ -68,6 +75,20 @@ def lower(equation: Any, args: list[Any]) -> list[Value]:
 @functools.cache
 def _parameters(name: str) -> set[str]:
     return set(inspect.signature(RULES[name]).parameters)
+
+
+def _convert(x: Value, source: str, target: str) -> Value:
+    if "float" in source and target in ("uint8", "int8", "uint16", "int16", "uint32"):
+        # Unlike torch, JAX stops at the ends of the type.
+        return x.clip(np.iinfo(target).min, np.iinfo(target).max).cast("int64").cast("float32")
+    return arithmetic.convert(x, source, target)
+
+
+def _divide(a: Value, b: Value) -> Value:
+    """XLA multiplies by the reciprocal of a number. Before a `floor`, that last bit is a whole step."""
+    if b.array is not None and b.size == 1 and 1e-37 < abs(b.array.item()) < 1e37:
+        return a * (1.0 / b)
+    return a / b
 
 
 def _require_fixed(*indices: Any) -> None:
@@ -182,7 +203,7 @@ def _convolution(
     return y.transpose(*np.argsort(of_result))
 
 
-def _window(op: type[ops.Pool]) -> Callable[..., Value]:
+def _window(op: type[ops.Pool], sign: float = 1.0) -> Callable[..., Value]:
     def rule(
         x: Value,
         window_dimensions: Any,
@@ -191,18 +212,22 @@ def _window(op: type[ops.Pool]) -> Callable[..., Value]:
         base_dilation: Any,
         window_dilation: Any,
     ) -> Value:
-        if max(*base_dilation, *window_dilation) > 1:
-            raise NoRule("with dilation")
+        if max(base_dilation) > 1:
+            raise NoRule("with a dilated input")
         settings = window_dimensions, window_strides, padding
         pooled = [axis for axis, it in enumerate(zip(*settings, strict=True)) if it != (1, 1, (0, 0))]
         if not pooled:
             return x
         order = [*(axis for axis in range(x.rank) if axis not in pooled), *pooled]
-        y = windows.pool(
-            op, x.transpose(*order), *([setting[axis] for axis in pooled] for setting in settings)
-        )
-        count = math.prod(window_dimensions) if op is ops.AvgPool2d else 1
-        return (y * float(count)).transpose(*np.argsort(order))
+        x, chosen = x.transpose(*order) * sign, [[setting[axis] for axis in pooled] for setting in settings]
+        if max(window_dilation) > 1:
+            along, fill = (Value.sum, 0.0) if op is ops.AvgPool2d else (Value.max, -np.inf)
+            gaps = [window_dilation[axis] for axis in pooled]
+            y = windows.dilated_pool(along, fill, x, chosen[0], chosen[1], chosen[2], gaps) * sign
+        else:
+            count = math.prod(window_dimensions) if op is ops.AvgPool2d else 1
+            y = windows.pool(op, x, *chosen) * (sign * count)
+        return y.transpose(*np.argsort(order))
 
     return rule
 
@@ -218,14 +243,34 @@ def _over(along: Callable[[Value, int], Value]) -> Callable[..., Value]:
 
 
 def _round(x: Value, rounding_method: Any) -> Value:
-    if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN:
-        return arithmetic.round_to_even(x)
-    return arithmetic.sign(x) * arithmetic.floor(arithmetic.absolute(x) + 0.5)
+    return arithmetic.nearest(x, rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN)
+
+
+def _top(x: Value, k: int, axis: int = -1) -> list[Value]:
+    # Here minus zero is below zero, although not in a sort.
+    order = ordering.Order([-x, arithmetic.sign_bit(x)], axis, k, is_open=False)
+    return [order.of_key(x), order.indices()]
+
+
+def _sort(*operands: Value, dimension: int, is_stable: bool, num_keys: int) -> list[Value]:
+    keys, others = operands[:num_keys], operands[num_keys:]
+    order = ordering.Order(keys, dimension, keys[0].shape[dimension], is_open=not is_stable)
+    return [*map(order.of_key, keys), *map(order.of_other, others)]
+
+
+def _running(combine: Callable[[Value, Value], Value]) -> Callable[..., Value]:
+    return lambda x, axis, reverse: arithmetic.running(combine, x, axis, reverse)
 
 
 def _split(x: Value, sizes: Sequence[int], axis: int) -> list[Value]:
     return x.split([int(size) for size in sizes], axis)
 
+
+_ON_INTEGERS: dict[str, Callable[..., Value]] = {
+    # JAX has results for a division by zero.
+    "div": lambda a, b: choose(truth(b), arithmetic.truncate(a / (b + equal(b, 0.0))), -1.0),
+    "rem": lambda a, b: choose(truth(b), arithmetic.fmod(a, b + equal(b, 0.0)), a),
+}
 
 RULES: dict[str, Callable[..., Any]] = {
     **arithmetic.ELEMENTWISE,
@@ -243,8 +288,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "add_any": Value.__add__,
     "sub": Value.__sub__,
     "mul": Value.__mul__,
-    "div": Value.__truediv__,
-    "rem": lambda a, b: a - arithmetic.truncate(a / b) * b,
+    "div": _divide,
+    "rem": arithmetic.fmod,
     "max": arithmetic.maximum,
     "min": arithmetic.minimum,
     "clamp": lambda low, x, high: arithmetic.clamp(x, low, high),
@@ -255,6 +300,9 @@ RULES: dict[str, Callable[..., Any]] = {
     # Logic
     "select_n": _select,
     "is_finite": lambda x: less(arithmetic.absolute(x), np.inf),
+    # These are how `searchsorted` compares, after it has made all zeros alike. NaN is the largest.
+    "lt_to": lambda a, b: equal(a, a) - arithmetic.at_most(b, a),
+    "le_to": lambda a, b: 1.0 - equal(b, b) + arithmetic.at_most(a, b),
     "not": lambda x: 1.0 - x,
     "and": Value.__mul__,
     "or": arithmetic.maximum,
@@ -267,10 +315,16 @@ RULES: dict[str, Callable[..., Any]] = {
     "argmax": _over(Value.argmax),
     "argmin": lambda x, axes: reduce(-x, axes, Value.argmax),
     "cumsum": arithmetic.cumulative_sum,
-    "top_k": lambda x, k, axis=-1: arithmetic.top(x, k, axis),
+    "cumprod": _running(Value.__mul__),
+    "cummax": _running(arithmetic.maximum),
+    "cummin": _running(arithmetic.minimum),
+    "cumlogsumexp": _running(arithmetic.log_add_exp),
+    "top_k": _top,
+    "sort": _sort,
     # Layers
     "dot_general": _dot,
     "conv_general_dilated": _convolution,
     "reduce_window_max": _window(ops.MaxPool2d),
+    "reduce_window_min": _window(ops.MaxPool2d, -1.0),
     "reduce_window_sum": _window(ops.AvgPool2d),
 }

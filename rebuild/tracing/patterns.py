@@ -90,10 +90,20 @@ def _never_other(value: Value, x: Value, other: Value | None = None) -> Value:
     return x
 
 
-@_rule((Div, (Mul, "x", "A"), "B"))
+@_rule((Mul, (Mul, "x", "A"), "B"), (Div, (Mul, "x", "A"), "B"))
 def _scaled_back(value: Value, x: Value, a: Value, b: Value) -> Value | None:
-    """JAX's average pool is a sum, which is our average times the count, over the count."""
-    return x if a.size == b.size == 1 and np.all(a.array == b.array) and np.all(a.array) else None
+    """JAX's average pool is a sum, which is our average times the count, over the count.
+
+    Anywhere else the two roundings stay, as a `floor` may follow.
+    """
+    pool = _source(x).op
+    if not isinstance(pool, ops.AvgPool2d) or not _is_number(a, count := math.prod(pool.kernel)):
+        return None
+    return x if _is_number(b, count if isinstance(value.op, Div) else 1 / count) else None
+
+
+def _is_number(stored: Value, number: float) -> bool:
+    return bool(list(_matches(number, stored, {})))
 
 
 @_rule((Cast, ["whole", (Cast, "x")]))
@@ -144,8 +154,8 @@ def _bias(value: Value, y: Value, x: Value, w: Value, b: Value) -> Value | None:
     return apply(type(layer.op), x, w, channels[:, 0], **settings).reshape(*y.shape)
 
 
-_MEAN = ["mean", (Div, ["total", (ReduceSum, "x")], "N")]
-_SQUARES = ["mean_square", (Div, ["squares", (ReduceSum, (Mul, "x", "x"))], "M")]
+_MEAN = ["mean", (Mul, ["total", (ReduceSum, "x")], "N")]
+_SQUARES = ["mean_square", (Mul, ["squares", (ReduceSum, (Mul, "x", "x"))], "M")]
 _VARIANCE = ["variance", (Maximum, 0, (Sub, _SQUARES, (Mul, "m1", "m1")))]
 _SCALE = ["scale", (Div, 1, (Sqrt, (Add, _VARIANCE, "EPSILON")))]
 
@@ -157,7 +167,7 @@ def _layer_norm(value: Value, x: Value, weight: Value | None = None, **parts: Va
     fits = (
         all(_reduces(parts[name], last) for name in ("total", "squares"))
         and all(_is_per_row(parts[name], x, last) for name in ("mean", "scale"))
-        and all(parts[name].size == 1 and np.all(parts[name].array == size) for name in ("n", "m"))
+        and all(_is_number(parts[name], 1 / size) for name in ("n", "m"))
         and _source(parts["m1"]) is _source(parts["mean"])
         and parts["epsilon"].size == 1
         and (weight is None or (weight := _vector(weight, size)) is not None)
@@ -215,6 +225,10 @@ def _gelu_tanh(value: Value, x: Value) -> Value:
     return activations.gelu(x, "tanh")
 
 
-@_rule((Mul, (Mul, 0.5, "x"), (Sub, 1, (Erf, (Mul, (Mul, "x", -1), math.sqrt(0.5))))))
-def _gelu_erf(value: Value, x: Value) -> Value:
+_TAIL = (Div, (Exp, "square"), (Mul, "fraction", math.sqrt(math.pi)))
+_ERFC = (ops.Where, "is_far", _TAIL, (Sub, 1, (Erf, (Mul, (Mul, "x", -1), math.sqrt(0.5)))))
+
+
+@_rule((Mul, (Mul, 0.5, "x"), _ERFC))
+def _gelu_erf(value: Value, x: Value, **tail: Value) -> Value:
     return activations.gelu(x, "erf")

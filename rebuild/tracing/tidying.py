@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import asdict
 
 from rebuild.graph import ops
-from rebuild.graph.values import Value, apply, constant, elementwise, where
+from rebuild.graph.values import Value, apply, constant, elementwise, gather, where
 from rebuild.tracing.patterns import recognise
 
 _OWN_AXES: dict[type[ops.Op], int] = {
@@ -31,6 +31,12 @@ def tidy(results: Sequence[Value], inputs: Mapping[Value, Value]) -> list[Value]
             new[value] = tidier.rebuilt(value, [new[operand] for operand in value.operands])
         results, inputs = [new[value] for value in results], {value: value for value in inputs.values()}
     return list(results)
+
+
+def are_alike(a: Value, b: Value) -> bool:
+    """Whether they are computed in the same way from the same inputs."""
+    first, second = (x.operands[0] if isinstance(x.op, ops.Reshape) else x for x in tidy([a, b], {}))
+    return first is second and a.shape == b.shape
 
 
 def sources_of(results: Sequence[Value], boundary: Collection[Value] = ()) -> set[Value]:
@@ -66,7 +72,7 @@ class _Tidier:
                 else operands[0].transpose(*op.axes)
             )
         if not _is_elementwise(op) or value.op is None:
-            return recognise(value)
+            return recognise(_finite(value))
         if isinstance(op, _BROADCASTING):
             operands = [_compact(operand) for operand in operands]
         computed = [x for x in operands if not x.type.constant]
@@ -89,7 +95,7 @@ class _Tidier:
     def _key(self, value: Value) -> Hashable:
         if value not in self._keys:
             if value.array is not None:
-                self._keys[value] = value.type, hashlib.sha256(value.array.tobytes()).digest()
+                self._keys[value] = value.type, value.label, hashlib.sha256(value.array.tobytes()).digest()
             else:
                 self._keys[value] = (
                     value.op,
@@ -158,11 +164,17 @@ def _compact(x: Value) -> Value:
             array = array.take([0], axis)
     while array.shape[:1] == (1,):
         array = array[0]
-    return x if array.shape == x.shape else constant(array, dtype=x.dtype)
+    return x if array.shape == x.shape else constant(array, x.label, x.dtype)
 
 
 def _finite(value: Value) -> Value:
-    """An added mask of minus infinity becomes a `where`, in which a bundle may hold infinity."""
+    """Infinities in a table or in an added mask move into a `where`, in which a bundle may hold them."""
+    if isinstance(value.op, ops.Gather) and (table := value.operands[0].array) is not None:
+        for infinity in (np.inf, -np.inf):
+            if (marked := table == infinity).any():
+                indices = value.operands[1]
+                rest = _finite(apply(ops.Gather, np.where(marked, 0, table), indices, axis=0))
+                return where(gather(marked.astype(np.float32), indices).cast("bool"), infinity, rest)
     if isinstance(value.op, ops.Add):
         for x, mask in (value.operands, value.operands[::-1]):
             if mask.array is not None and (barred := np.isneginf(mask.array)).any():

@@ -1,5 +1,6 @@
 """ATen's indexing ops. A rule takes the node, then the op's own arguments, with tensors for constants."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from rebuild.graph.values import Value, as_value, gather, matmul, one_hot
 from rebuild.tracing import indexing
 from rebuild.tracing.arithmetic import choose, less
 from rebuild.tracing.refusals import NoRule
+from rebuild.tracing.tidying import are_alike
 from rebuild.tracing.torch_ops import as_operand
 
 aten = torch.ops.aten
@@ -59,11 +61,11 @@ def _moving(*positions: int) -> Callable[..., Value]:
 _move, _move_two = _moving(0), _moving(0, 1)
 
 
-def _as_strided(node: Any, x: Value, *layout: Any) -> Value:
+def _as_strided(move: Callable[..., Value], node: Any, *args: Any) -> Value:
     example = node.args[0].meta["val"]
     if not example.is_contiguous() or example.storage_offset():
         raise NoRule("of a view")
-    return _move(node, x, *layout)
+    return move(node, *args)
 
 
 def _resize(node: Any, x: Value, *settings: Any) -> Value:
@@ -78,9 +80,11 @@ def _index_select(node: fx.Node, x: Any, dim: int, index: Any) -> Value:
     return gather(as_operand(x), as_operand(index).cast("int64"), dim)
 
 
-def _index(node: fx.Node, x: Any, indices: Sequence[Any]) -> Value:
+def _index(node: Any, x: Any, indices: Sequence[Any]) -> Value:
     if not any(isinstance(index, Value) for index in indices):
         return _move(node, x, indices)
+    if any(index is not None and index.meta["val"].dtype == torch.bool for index in node.args[1]):
+        raise NoRule("with a mask, among indices that are computed from the observation")
     axes = [axis for axis, index in enumerate(indices) if index is not None]
     x, place, outside = as_operand(x), as_value(0.0), as_value(0.0)
     if axes != list(range(axes[0], axes[-1] + 1)):
@@ -109,17 +113,20 @@ def _index_put(node: Any, x: Any, indices: Sequence[Any], values: Any, accumulat
         if values.size == 1 or values.shape == rest:
             mask = last.reshape(*last.shape, *(1,) * len(rest))
             return choose(mask, values.reshape() if values.size == 1 else values, x)
+    if any(isinstance(index, Value) for index in indices):
+        places = _index(node, _numbers(x.shape), indices)
+        return indexing.put(as_operand(x), places, as_operand(values).broadcast(*places.shape), accumulate)
     if not accumulate:
         return _moving(0, 2)(node, x, indices, values)
-    _require_fixed(indices)
     targets = aten.index(_numbers(x.shape), _on_cpu(indices)).numpy()
     return indexing.scatter(as_operand(x), targets, as_operand(values).broadcast(*targets.shape), "sum")
 
 
 def _scatter(node: fx.Node, x: Any, dim: int, index: Any, source: Any, reduce: str | None = None) -> Value:
-    if reduce is not None:
-        raise NoRule(f"with reduce={reduce!r}")
     is_number = isinstance(source, int | float)
+    if reduce is not None:
+        source = torch.full(index.shape, source) if is_number else source
+        return _scatter_reduce(node, x, dim, index, source, reduce)
     if not isinstance(index, Value):
         if not is_number:
             return _moving(0, 3)(node, x, dim, index, source)
@@ -143,9 +150,10 @@ def _scatter_reduce(
     node: fx.Node, x: Any, dim: int, index: Any, source: Any, reduce: str = "sum", include_self: bool = True
 ) -> Value:
     _require_fixed(index)
-    kinds: dict[str, indexing.Combination] = {"sum": "sum", "mean": "sum", "amax": "max", "amin": "min"}
-    if reduce not in kinds:
-        raise NoRule(f"with reduce={reduce!r}")
+    kinds: dict[str, indexing.Combination] = {
+        "sum": "sum", "add": "sum", "mean": "sum", "prod": "product", "multiply": "product", "amax": "max",
+        "amin": "min",
+    }  # fmt: skip
     x, source = as_operand(x), as_operand(source)
     for axis, size in enumerate(index.shape):
         source = source.slice(0, size, axis)
@@ -155,19 +163,35 @@ def _scatter_reduce(
     return result / np.maximum(counts, 1) if reduce == "mean" else result
 
 
+def _index_reduce(node: fx.Node, x: Any, dim: int, index: Any, source: Any, *how: Any, **more: Any) -> Value:
+    _require_fixed(index)
+    spread = index.reshape(-1, *[1] * (len(x.shape) - 1 - dim % len(x.shape))).expand(source.shape)
+    return _scatter_reduce(node, x, dim, spread, source, *how, **more)
+
+
+def _same_mask(node: fx.Node, mask: Any, other: Any) -> Value:
+    if not are_alike(as_operand(mask), as_operand(other)):
+        raise NoRule("which joins elements that two different masks select")
+    return as_operand(mask)
+
+
 RULES: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(("slice", "select", "flip", "roll", "repeat", "diagonal", "unfold"), _move),
     **dict.fromkeys((f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2)), _move),
     **dict.fromkeys(("upsample_nearest1d", "upsample_nearest2d", "pixel_shuffle", "pixel_unshuffle"), _move),
     **dict.fromkeys(("slice_scatter", "select_scatter", "diagonal_scatter"), _move_two),
-    **dict.fromkeys(("upsample_bilinear2d", "upsample_bicubic2d", "_upsample_bilinear2d_aa"), _resize),
-    "as_strided": _as_strided,
+    **dict.fromkeys(("upsample_bilinear2d", "upsample_bicubic2d"), _resize),
+    **dict.fromkeys(("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"), _resize),
+    "as_strided": functools.partial(_as_strided, _move),
+    "as_strided_scatter": functools.partial(_as_strided, _move_two),
     "embedding": lambda node, table, index, *training: _index_select(node, table, 0, index),
     "index_select": _index_select,
     "index": _index,
     "gather": _gather,
     "index_put": _index_put,
+    "same_mask": _same_mask,
     "scatter": _scatter,
+    "index_reduce": _index_reduce,
     "scatter_add": _scatter_reduce,
     "scatter_reduce": _scatter_reduce,
 }

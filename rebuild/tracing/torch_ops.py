@@ -1,6 +1,7 @@
 """ATen's arithmetic, layers and plain layout ops. A rule takes the op's own arguments, with values for
 tensors, and gives the right elements in the right order. Its caller sets the shape."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,11 +13,14 @@ from torch.utils._pytree import tree_map_only
 
 from rebuild.graph import activations, layers, ops
 from rebuild.graph.values import Operand, Value, as_value, where
-from rebuild.tracing import arithmetic, indexing, windows
+from rebuild.tracing import arithmetic, indexing, ordering, windows
 from rebuild.tracing.arithmetic import choose, equal, reduce, truth
 from rebuild.tracing.refusals import NoRule
 
-_MAY_OVERFLOW = {"add", "sub", "rsub", "mul", "neg", "pow"}
+_MAY_OVERFLOW = {"add", "sub", "rsub", "mul", "neg", "pow", "abs", "sum", "prod", "cumsum", "cumprod"}
+_MAY_GIVE_MINUS_ZERO = {"mul", "neg", "div", "fmod", "remainder"}
+_ROUNDS_UP = {"lt": True, "ge": True, "gt": False, "le": False, "bucketize": False, "searchsorted": True}
+"""How to round a threshold that is the second argument, so that no float32 changes sides."""
 
 
 def type_name(tensor: Any) -> str:
@@ -48,12 +52,36 @@ def lower(name: str, node: fx.Node, args: Any, kwargs: dict[str, Any]) -> Any:
     if name == "sub" and not kwargs and getattr(args[1], "dtype", None) == torch.float64:
         # float32 is not enough for a normaliser's mean, so it is taken off in two parts.
         return args[0] - as_operand(args[1].float()) - as_operand(args[1] - args[1].float())
+    if name in _ROUNDS_UP:
+        args = _with_float32_threshold(name, node, args, kwargs)
     kwargs = {key: item for key, item in kwargs.items() if key != "memory_format"}
     if (dtype := kwargs.pop("dtype", None)) is not None:
         args = (arithmetic.convert(args[0], type_name(first.meta["val"]), str(dtype)[6:]), *args[1:])
     args, kwargs = tree_map_only(torch.Tensor, as_operand, (args, kwargs))
     result = RULES[name](*args, **kwargs)
+    if name == "pow" and "int" in target and isinstance(args[1], Value):
+        # A negative power of an integer is zero, except for 1 and -1.
+        result = arithmetic.nearest(result)
+    if name in _MAY_GIVE_MINUS_ZERO and "int" in target:
+        result = arithmetic.without_minus_zero(result)
     return arithmetic.in_type(result, target) if name in _MAY_OVERFLOW else result
+
+
+def _with_float32_threshold(name: str, node: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """torch may compare a float32 with a float64, and then the float32 0.1 is above the threshold 0.1."""
+    if isinstance(args[0], Value) == isinstance(args[1], Value):
+        return args
+    at = int(isinstance(args[0], Value))
+    computed = node.args[1 - at]
+    source = computed.args[0] if computed.target is torch.ops.aten._to_copy.default else computed
+    common = torch.result_type(computed.meta["val"], args[at])
+    if common != torch.float64 or source.meta["val"].dtype != torch.float32:
+        return args
+    exact = torch.as_tensor(args[at], dtype=torch.float64)
+    right = bool(kwargs.get("right")) or kwargs.get("side") == "right"
+    near, up = exact.float(), (_ROUNDS_UP[name] != right) == bool(at)
+    beyond = near.nextafter(torch.full_like(near, math.inf if up else -math.inf))
+    return (*args[:at], torch.where(near < exact if up else near > exact, beyond, near), *args[at + 1 :])
 
 
 def _for_each(rule: Callable[..., Value], tensors: Sequence[Any], *others: Any, **kwargs: Any) -> list[Value]:
@@ -72,8 +100,9 @@ def _scaled(x: Operand, factor: float) -> Operand:
 
 
 def _divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
-    rounding = {None: _same, "floor": arithmetic.floor, "trunc": arithmetic.truncate}[rounding_mode]
-    return rounding(as_value(a) / b)
+    if rounding_mode == "floor":
+        return arithmetic.floor_divide(a, b)
+    return as_value(a) / b if rounding_mode is None else arithmetic.truncate(as_value(a) / b)
 
 
 def _elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
@@ -102,7 +131,10 @@ _amax, _amin = _over(Value.max), _over(arithmetic.smallest)
 
 
 def _variance(x: Value, dim: Any = None, *, correction: float | None = None, keepdim: bool = False) -> Value:
-    centred = x - _mean(x, dim)
+    # Equal numbers have a variance of exactly zero, except where torch rounds their mean: for one result.
+    top = _amax(x, dim)
+    shifted = x - top if top.size > 1 else x
+    centred = shifted - _mean(shifted, dim)
     total = _sum(centred * centred, dim)
     return total / (x.size // total.size - (1 if correction is None else correction))
 
@@ -133,8 +165,31 @@ def _safe_softmax(x: Value, dim: int, dtype: Any = None) -> Value:
     return choose(equal(_amax(x, dim), -np.inf), 0.0, x.softmax(dim))
 
 
+def _top(x: Value, k: int, dim: int = -1, largest: bool = True, is_open: bool = True) -> list[Value]:
+    order = ordering.Order([-x if largest else x], dim, k, is_open)
+    return [order.of_key(x), order.indices()]
+
+
 def _sort(x: Value, dim: int = -1, descending: bool = False, stable: bool | None = None) -> list[Value]:
-    return arithmetic.top(x, x.shape[dim], dim, descending)
+    return _top(x, (x.shape or (1,))[dim], dim, descending, is_open=not stable)
+
+
+def _kth(x: Value, k: int, dim: int = -1, keepdim: bool = False) -> list[Value]:
+    return [part.select(k - 1, 1) for part in _top(x, k, dim, largest=False)]
+
+
+def _median(x: Value, dim: int | None = None, keepdim: bool = False) -> Any:
+    """Of two in the middle, the lower."""
+    return _median(x.flatten(), 0)[0] if dim is None else _kth(x, (x.shape[dim] + 1) // 2, dim)
+
+
+def _search(
+    boundaries: Value, x: Operand, *, out_int32: bool = False, right: bool = False, side: str | None = None,
+    sorter: Any = None,
+) -> Value:  # fmt: skip
+    if sorter is not None:
+        raise NoRule("with a sorter")
+    return ordering.insertion_points(boundaries, as_value(x), right or side == "right")
 
 
 def _layer_norm(x: Value, shape: Sequence[int], weight: Any, bias: Any, epsilon: float) -> list[Value]:
@@ -213,12 +268,14 @@ def _pool_widths(x: Value, kernel: Any, stride: Any, padding: Any, ceil_mode: bo
 def _max_pool(
     x: Value, kernel: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
 ) -> list[Value]:
-    if _each(dilation, 2) != [1, 1]:
-        raise NoRule("with dilation")
-    kernel, stride, padding = (_each(sizes, 2) for sizes in (kernel, stride or kernel, padding))
-    return [
-        windows.pool(ops.MaxPool2d, x, kernel, stride, _pool_widths(x, kernel, stride, padding, ceil_mode))
-    ]
+    kernel, stride, padding, gaps = (
+        _each(sizes, 2) for sizes in (kernel, stride or kernel, padding, dilation)
+    )
+    spans = [(size - 1) * gap + 1 for size, gap in zip(kernel, gaps, strict=True)]
+    widths = _pool_widths(x, spans, stride, padding, ceil_mode)
+    if spans == kernel:
+        return [windows.pool(ops.MaxPool2d, x, kernel, stride, widths)]
+    return [windows.dilated_pool(Value.max, -np.inf, x, kernel, stride, widths, gaps)]
 
 
 def _average_pool(
@@ -243,6 +300,10 @@ def _add_product(bias: Value, a: Value, b: Value, beta: float = 1, alpha: float 
     return y if beta == 0 else y + _scaled(bias, beta)
 
 
+def _add_products(bias: Value, a: Value, b: Value, **factors: float) -> Value:
+    return _add_product(bias, a.transpose(1, 0, 2).flatten(1), b.reshape(-1, b.shape[-1]), **factors)
+
+
 def _split(x: Value, sizes: Sequence[int], dim: int = 0) -> list[Value | None]:
     ends = np.cumsum(sizes)
     return [x.slice(end - size, end, dim) if size else None for size, end in zip(sizes, ends, strict=True)]
@@ -257,7 +318,8 @@ def _extreme(largest: bool) -> Callable[..., Any]:
 
 
 def _round(x: Value, decimals: int = 0) -> Value:
-    return arithmetic.round_to_even(x * 10.0**decimals) / 10.0**decimals
+    scale = 10.0 ** abs(decimals)
+    return arithmetic.nearest(x / scale) * scale if decimals < 0 else arithmetic.nearest(x * scale) / scale
 
 
 RULES: dict[str, Callable[..., Any]] = {
@@ -277,14 +339,19 @@ RULES: dict[str, Callable[..., Any]] = {
     "div": _divide,
     "reciprocal": lambda x: 1.0 / x,
     "remainder": arithmetic.remainder,
-    "fmod": lambda a, b: a - arithmetic.truncate(a / b) * b,
+    "fmod": arithmetic.fmod,
     "round": _round,
     "trunc": arithmetic.truncate,
-    "log2": lambda x: arithmetic.log(x) / math.log(2),
-    "log10": lambda x: arithmetic.log(x) / math.log(10),
+    "log2": lambda x: arithmetic.logarithm(x, 2.0),
+    "log10": lambda x: arithmetic.logarithm(x, 10.0),
+    "hypot": arithmetic.hypot,
+    "signbit": arithmetic.sign_bit,
+    "copysign": lambda a, b: arithmetic.with_sign(arithmetic.absolute(a), as_value(b)),
     "logaddexp": arithmetic.log_add_exp,
     "maximum": arithmetic.maximum,
     "minimum": arithmetic.minimum,
+    "fmax": lambda a, b: arithmetic.maximum(choose(equal(a, a), a, b), choose(equal(b, b), b, a)),
+    "fmin": lambda a, b: arithmetic.minimum(choose(equal(a, a), a, b), choose(equal(b, b), b, a)),
     "clamp": lambda x, min=None, max=None: arithmetic.clamp(x, min, max),
     "clamp_min": arithmetic.maximum,
     "clamp_max": arithmetic.minimum,
@@ -333,14 +400,24 @@ RULES: dict[str, Callable[..., Any]] = {
     "_cdist_forward": _distances,
     "logsumexp": _log_sum_exp,
     "cumsum": arithmetic.cumulative_sum,
-    "topk": lambda x, k, dim=-1, largest=True, sorted=True: arithmetic.top(x, k, dim, largest),
+    "cumprod": functools.partial(arithmetic.running, Value.__mul__),
+    "cummax": lambda x, dim: [arithmetic.running(arithmetic.maximum, x, dim)],
+    "cummin": lambda x, dim: [arithmetic.running(arithmetic.minimum, x, dim)],
+    "logcumsumexp": functools.partial(arithmetic.running, arithmetic.log_add_exp),
+    "topk": lambda x, k, dim=-1, largest=True, sorted=True: _top(x, k, dim, largest),
     "sort": _sort,
+    "kthvalue": _kth,
+    "median": _median,
+    "searchsorted": _search,
+    "bucketize": lambda x, boundaries, **settings: _search(boundaries, x, **settings),
     # Layers
     "mm": arithmetic.multiply_matrices,
     "bmm": arithmetic.multiply_matrices,
     "addmm": _add_product,
     "_sparse_addmm": _add_product,
     "baddbmm": _add_product,
+    "addbmm": _add_products,
+    "addmv": lambda bias, a, b, **factors: _add_product(bias, b.reshape(1, -1), a.transpose(1, 0), **factors),
     "convolution": _convolution,
     "max_pool2d_with_indices": _max_pool,
     "avg_pool2d": _average_pool,

@@ -1,11 +1,11 @@
 """Convolutions and pools over one or two axes, for x of [..., channels, *space]."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from rebuild.graph import layers, ops
-from rebuild.graph.values import Value, apply, concat, matmul, stack
+from rebuild.graph.values import Value, apply, concat, gather, matmul, stack
 from rebuild.tracing.arithmetic import reduce
 from rebuild.tracing.indexing import pad
 from rebuild.tracing.refusals import NoRule
@@ -41,6 +41,20 @@ def pool(
         op, planes, kernel=tuple(map(int, kernel)), stride=tuple(map(int, stride)), padding=_sides(padding)
     )
     return y.reshape(*x.shape[:-2], *y.shape[-2:])
+
+
+def dilated_pool(
+    along: Callable[[Value, int], Value], fill: float, x: Value, kernel: Sequence[int], stride: Sequence[int],
+    padding: Widths, dilation: Sequence[int],
+) -> Value:  # fmt: skip
+    """Axis by axis, each window is gathered and then reduced with `along`. The padding holds `fill`."""
+    x = pad(x, [(0, 0)] * (x.rank - len(padding)) + list(padding), fill)
+    for axis, (size, step, gap) in enumerate(
+        zip(kernel, stride, dilation, strict=True), x.rank - len(kernel)
+    ):
+        starts = np.arange(0, x.shape[axis] - (size - 1) * gap, step)
+        x = along(gather(x, starts[:, None] + np.arange(size) * gap, axis), axis + 1)
+    return x
 
 
 def adaptive_average(x: Value, sizes: Sequence[int]) -> Value:

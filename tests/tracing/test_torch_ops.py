@@ -6,6 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.distributions import Beta, Dirichlet
 from torch.nn import functional as F
 
 import rebuild
@@ -55,6 +56,37 @@ def computed_indices(x):
         x.scatter(2, order[..., :2], x * 2),
         *x.topk(2, 1, largest=False),
     )
+
+
+def under_masks(x):
+    y, rows, length = x.clone(), x.clone(), x.norm(dim=2)
+    y[y > 1] *= 2
+    y[y < -1] = y[y < -1].abs().log() - x[y < -1]
+    y[x[..., 0] > 0, 1] += W[0, 0]
+    long = length > 2
+    rows[long] /= length[long].unsqueeze(-1)
+    rows[~long] = rows[~long] / rows[~long].norm(dim=1, keepdim=True) * W[0]
+    steps = (x * 2).long()
+    steps[steps > 0] -= 1
+    return joined(y, rows, steps)
+
+
+def assignments(x):
+    y, best = x.clone(), x.argmax(2)
+    y[torch.arange(len(x))[:, None], torch.arange(4), best] = x[..., 0] * 3
+    y.index_put_((torch.arange(len(x))[:, None], best % 2), x, accumulate=True)
+    return joined(
+        y,
+        x.clone().index_fill_(2, EDGES[:2], 3.0),
+        x.index_fill(2, EDGES[:2], -torch.inf).softmax(2),
+        x[:, :3, :4].index_reduce(2, EDGES, x[:, :3], "prod"),
+        torch.vmap(lambda it: torch.addmv(W[:, 0], it, W[1], alpha=2))(x),
+    )
+
+
+def modes(x):
+    a, b = F.softplus(x), F.softplus(x.flip(1))
+    return joined(Beta(a, b).mode, Beta(a + 1, b + 1).mode, Dirichlet(a[..., :3]).mode)
 
 
 def attention(x):
@@ -174,6 +206,12 @@ FUNCTIONS = {
         torch.cross(x[..., :3], x[..., 3:], 2),
     ),
     "in place": in_place,
+    "under masks": under_masks,
+    "assignments": assignments,
+    "modes": modes,
+    "running": lambda x: joined(
+        x.cumprod(2), x.cummax(1)[0], x.cummin(2)[0], x.logcumsumexp(2), x.median(2)[0], x.kthvalue(2, 1)[0]
+    ),
     "scatters": scatters,
     "computed indices": computed_indices,
     "attention": attention,
@@ -277,11 +315,50 @@ def test_windows_of_any_geometry(data):
     layers = Parallel(
         nn.Conv2d(2, 4, kernel, stride, pair(0, 2), pair(1, 2), groups=1 + flags[0]),
         nn.MaxPool2d(kernel, stride, padding, ceil_mode=bool(flags[0])),
+        nn.MaxPool2d(kernel, stride, padding, pair(1, 2), ceil_mode=bool(flags[1])),
         nn.AvgPool2d(kernel, stride, padding, *map(bool, flags)),
         nn.AdaptiveAvgPool2d(pair(1, 4)),
         nn.AdaptiveMaxPool2d(pair(1, 3)),
     )
     assert_traces(layers, 2, *pair(7, 10))
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (lambda x: x[x > 0].sum(), "shape depends on the data"),
+        (lambda x: x[x > 0].flip(0), "shape depends on the data"),
+        (lambda x: x[x > 0] / len(x[x > 0]), "shape depends on the data"),
+        (lambda x: x[x > 0] / x[x > 0].shape[0], "shape depends on the data"),
+        (lambda x: x[x > 0] - x[x > 0].mean(0), "shape depends on the data"),
+        (lambda x: x[x > 0] * torch.tensor([2.0, 3.0]), "shape depends on the data"),
+        (lambda x: x[x[:, 0] > 0], "shape depends on the data"),
+        (lambda x: x[x > 0] * x[x[:, 0] > 0], "shape depends on the data"),
+        (lambda x: x[x.flip(1) > 0], "two different masks"),
+        (lambda x: x[x > 0] + x[x >= 0], "two different masks"),
+    ],
+)
+def test_a_selection_that_does_not_go_back_to_its_places_is_refused(value, cause):
+    def act(x):
+        y = x.clone()
+        y[x > 0] = value(x)
+        return y
+
+    with pytest.raises(rebuild.UnsupportedError, match=f"{cause}.* at .*test_torch_ops.py"):
+        rebuild.extract(act, example=torch.ones(1, 2))
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x: torch.bucketize(x, W[0]), "not sorted"),
+        (lambda x: torch.searchsorted(W[0], x, sorter=W[0].argsort()), "with a sorter"),
+        (lambda x: x.clone().index_put_((x > 0,), x.sum(), accumulate=True), "with a mask"),
+    ],
+)
+def test_uses_without_a_rule_are_named(function, cause):
+    with pytest.raises(rebuild.UnsupportedError, match=cause):
+        rebuild.extract(function, example=torch.ones(1, 2))
 
 
 def test_a_plain_network_is_nothing_but_its_layers():
