@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -19,11 +20,13 @@ from rebuild.graph.ports import ACTION, NEXT_STATE, Array
 from rebuild.graph.values import Value
 from rebuild.readers.options import Options
 from rebuild.readers.report import Report
-from rebuild.tracing import comparison
-from rebuild.tracing.refusals import running_their_code
+from rebuild.tracing import comparison, dangers
+from rebuild.tracing.belongings import Belongings
+from rebuild.tracing.refusals import running_our_code, running_their_code
 
 _ROWS = 32
-_ADVICE = "It must take `example` as it is: a batch of one, in torch tensors for torch code."
+_TORCH_ADVICE = "It must take `example` as it is: a batch of one, in torch tensors for torch code."
+_JAX_ADVICE = f"{_TORCH_ADVICE} JAX code must work under `jax.jit`."
 _NOTE = (
     "Only the code that was given is built in. Whatever the environment does to observations and actions, "
     "such as normalising or clipping, must be done around the export too."
@@ -41,7 +44,7 @@ def extract(function: Any, example: Any, state: Any, options: Options) -> Bundle
             "`state` must be floating-point zeros, with which every export starts an episode.",
             "If the policy starts from another state, add that inside the function and subtract it again.",
         )
-    builder, report = Builder(), Report(notes=[_NOTE])
+    builder, report = Builder(), Report(general_notes=[_NOTE])
     entries = _declare(builder, observations, options, report)
     pieces = [builder.state(memory.size) for memory in memories]
     examples = [*observations.values(), *memories]
@@ -51,15 +54,24 @@ def extract(function: Any, example: Any, state: Any, options: Options) -> Bundle
         arguments = [_refilled(tree, given) for tree in (example, state) if tree is not None]
         return _results(function(*arguments), state)
 
-    with running_their_code(_ADVICE), _framework(function, example) as framework:
-        action, *updates = framework.trace(flat, [*(entry.value for entry in entries), *pieces], examples)
+    report.built_in.append("the policy's own code, traced")
+    belongings = Belongings(function)
+    with running_our_code(), _framework(function, example, belongings) as framework:
+        with running_their_code(framework.advice):
+            action, *updates = framework.trace(flat, [*(entry.value for entry in entries), *pieces], examples)
         for piece, update in zip(pieces, updates, strict=True):
             builder.update(piece, update.reshape(*piece.shape))
         graph = builder.finish(action.select(0) if action.shape[:1] == (1,) else action)
+        report.notes += dangers.missing_normaliser(graph, _torch_modules(belongings))
+        if belongings.has_drawn():
+            report.notes.append(dangers.OWN_GENERATOR)
         bundle = report.bundle(graph, Provenance(framework.name, "traced code", framework.versions))
         oracle = functools.partial(_live_outputs, framework.runner(flat), entries, examples)
         given = [entry.example for entry in _as_ports(entries)]
-        return comparison.checked(bundle, lambda graph: comparison.check(graph, oracle, _ROWS, given))
+        bundle = comparison.checked(bundle, lambda graph: comparison.check(graph, oracle, _ROWS, given))
+    for note in report.notes:
+        warnings.warn(note, stacklevel=4)
+    return bundle
 
 
 def _live_outputs(
@@ -89,16 +101,19 @@ def _as_ports(entries: Sequence["_Entry"]) -> list["_Entry"]:
 class _Framework:
     name: str
     versions: dict[str, str]
+    advice: str
     trace: Callable[..., list[Value]]
     runner: Callable[..., Callable[..., list[Array]]]
 
 
 @contextlib.contextmanager
-def _framework(function: Any, example: Any) -> Iterator[_Framework]:
+def _framework(function: Any, example: Any, belongings: Belongings) -> Iterator[_Framework]:
     if not _is_torch(function, example):
         from rebuild.tracing import jax_trace
 
-        yield _Framework("JAX", {"jax": sys.modules["jax"].__version__}, jax_trace.trace, jax_trace.runner)
+        versions = {"jax": sys.modules["jax"].__version__}
+        with belongings.kept():
+            yield _Framework("JAX", versions, _JAX_ADVICE, jax_trace.trace, jax_trace.runner)
         return
     from rebuild.tracing.torch_modules import device_of, evaluating
     from rebuild.tracing.torch_trace import Tracer
@@ -106,9 +121,8 @@ def _framework(function: Any, example: Any) -> Iterator[_Framework]:
     devices = (leaf.device for _, leaf in _leaves(example) if hasattr(leaf, "is_cuda"))
     tracer = Tracer(device_of(function) or next(devices, "cpu"))
     with evaluating(function):
-        yield _Framework(
-            "PyTorch", {"torch": str(sys.modules["torch"].__version__)}, tracer.trace, tracer.runner
-        )
+        versions = {"torch": str(sys.modules["torch"].__version__)}
+        yield _Framework("PyTorch", versions, _TORCH_ADVICE, tracer.trace, tracer.runner)
 
 
 def _is_torch(function: Any, example: Any) -> bool:
@@ -119,6 +133,10 @@ def _is_torch(function: Any, example: Any) -> bool:
     if any(isinstance(leaf, torch.Tensor | jax.Array) for leaf in leaves):
         return any(isinstance(leaf, torch.Tensor) for leaf in leaves)
     return bool(import_module("rebuild.tracing.torch_modules").modules_in(function))
+
+
+def _torch_modules(belongings: Belongings) -> list[Any]:
+    return belongings.of_type(sys.modules["torch"].nn.Module) if "torch" in sys.modules else []
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
 """Traces JAX code on one sample with `make_jaxpr`, and lowers the record to values."""
 
+import contextlib
 import inspect
+import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import CodeType
 from typing import Any
 
 import jax
@@ -13,8 +16,9 @@ from rebuild.errors import GraphError, UnsupportedError
 from rebuild.graph import activations
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value, stack
-from rebuild.tracing import arithmetic, jax_ops, refusals
+from rebuild.tracing import arithmetic, jax_ops, refusals, threads
 from rebuild.tracing.jax_ops import as_operand
+from rebuild.tracing.nnx_clones import Clones
 from rebuild.tracing.refusals import NoRule
 from rebuild.tracing.tidying import tidy
 
@@ -37,34 +41,62 @@ def trace(function: Function, inputs: Sequence[Value], examples: Sequence[Array]
 
     Floating-point results are float32, and the others int64.
     """
-    record = _record(function, examples)
-    sources = [x.cast("float32").reshape(*example.shape) for x, example in zip(inputs, examples, strict=True)]
-    results = []
-    for result, kind in zip(_Lowering().run(record, sources), record.out_avals, strict=True):
-        if isinstance(result, UnsupportedError):
-            raise result
-        value = as_operand(result)
-        results.append(value if "float" in kind.dtype.name else value.cast("int64"))
-    return tidy(results, {x: x for x in inputs})
+    clones, changes = Clones(), []
+
+    def watched(*arrays: Any) -> list[Any]:
+        with clones.standing_in():
+            results = list(function(*arrays))
+        changes.extend(clones.changes())
+        return [*(new for *_, new in changes), *results]
+
+    with _refusing(), threads.sparing_global_generators(refuse=True):
+        record = jax.make_jaxpr(watched)(*examples)
+    with refusals.running_our_code():
+        sources = [x.cast("float32").reshape(*like.shape) for x, like in zip(inputs, examples, strict=True)]
+        lowered = _Lowering().run(record, sources)
+        if refused := [result for result in lowered[::-1] if isinstance(result, UnsupportedError)]:
+            raise refused[0]
+        for (name, old, _), new in zip(changes, lowered, strict=False):
+            # `nnx.jit` replaces every array, mostly by an equal one.
+            if isinstance(new, Value) or not (old is None or np.array_equal(old, new)):
+                raise refusals.hidden_state(name, "")
+        results = [
+            as_operand(result) if "float" in kind.dtype.name else as_operand(result).cast("int64")
+            for result, kind in list(zip(lowered, record.out_avals, strict=True))[len(changes) :]
+        ]
+        return tidy(results, {x: x for x in inputs})
 
 
 def runner(function: Function) -> Callable[..., list[Array]]:
     """`function` as JAX runs it, on NumPy arrays."""
+    clones = Clones()
+
     # A new function object, or JAX would reuse the very trace that is to be checked.
-    compiled = jax.jit(lambda *arrays: function(*arrays))
+    @jax.jit  # type: ignore[untyped-decorator]
+    def compiled(*arrays: Any) -> Sequence[Any]:
+        with clones.standing_in():
+            return function(*arrays)
 
     def run(*arrays: Array) -> list[Array]:
-        with jax.default_matmul_precision("float32"):
+        with _refusing(), jax.default_matmul_precision("float32"):
             return [np.asarray(result) for result in compiled(*arrays)]
 
     return run
 
 
-def _record(function: Function, examples: Sequence[Array]) -> Any:
-    errors = jax.errors
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    """Turns the errors by which JAX and Flax stop a trace into refusals."""
+    errors, flax = jax.errors, sys.modules.get("flax.errors")
+    mutations = (flax.ModifyScopeVariableError, flax.TraceContextError) if flax else ()
     try:
-        with refusals.refusing_global_randomness():
-            return jax.make_jaxpr(lambda *arrays: list(function(*arrays)))(*examples)
+        yield
+    except errors.UnexpectedTracerError as error:
+        raise refusals.hidden_state("an array of an earlier call", _line_of(error)) from error
+    except mutations as error:
+        if _in_batch_norm(frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)):
+            raise refusals.batch_statistics(_line_of(error)) from error
+        raise refusals.hidden_state("a Flax variable", _line_of(error)) from error
     except errors.TracerArrayConversionError as error:
         raise refusals.detour("numpy.asarray", _line_of(error)) from error
     except errors.NonConcreteBooleanIndexError as error:
@@ -83,6 +115,19 @@ def _line_of(error: Exception) -> str:
 def _line(equation: Any) -> str:
     frames = getattr(equation.source_info.traceback, "frames", ())
     return refusals.users_line((frame.file_name, frame.line_num) for frame in frames)
+
+
+def _in_batch_norm(codes: Iterable[CodeType]) -> bool:
+    """Whether a stack passes through one of Flax's batch norms."""
+    packages = filter(None, map(sys.modules.get, ("flax.linen", "flax.nnx")))
+    calls = [inspect.unwrap(package.BatchNorm.__call__).__code__ for package in packages]
+    return any(code is call for code in codes for call in calls)
+
+
+def _takes_batch_statistics(equation: Any) -> bool:
+    if equation.primitive.name != "reduce_sum" or equation.source_info.traceback is None:
+        return False
+    return _in_batch_norm(equation.source_info.traceback.raw_frames()[0])
 
 
 class _Lowering:
@@ -122,6 +167,9 @@ class _Lowering:
 
     def _equation(self, equation: Any, args: list[Any], line: str) -> list[Any]:
         name, settings, count = equation.primitive.name, equation.params, len(equation.outvars)
+        if name in ("swap", "addupdate"):
+            # Folding it would write to the user's array.
+            raise refusals.hidden_state("a write to a jax.Ref", line)
         if name in _CALLS:
             inner = next(settings[key] for key in ("jaxpr", "call_jaxpr", "fun_jaxpr") if key in settings)
             return _activation(inner, args) or self.run(inner, args, line)
@@ -130,6 +178,8 @@ class _Lowering:
             return results
         if refused := [arg for arg in args if isinstance(arg, UnsupportedError)]:
             return refused[:1] * count
+        if _takes_batch_statistics(equation):
+            return [refusals.batch_statistics(line)] * count
         if name in _RANDOM:
             return [refusals.sampling(name, line)] * count
         if name.endswith(("callback", "debug_print")):

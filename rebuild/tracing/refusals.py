@@ -1,16 +1,16 @@
 """What tracing says about code that it cannot turn into a graph, and where that code is."""
 
 import contextlib
-import random
+import os
 import sysconfig
-from collections.abc import Iterable, Iterator
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-
-import numpy as np
 
 from rebuild.errors import GraphError, RebuildError, UnsupportedError
 
 _OURS = str(Path(__file__).parent)
+_PACKAGE = f"{Path(_OURS).parent}{os.sep}"
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _FRAMEWORKS = {"torch", "jax", "jaxlib", "numpy", "tensordict"}
 
@@ -19,13 +19,17 @@ class NoRule(Exception):
     """Raised by a lowering rule for a use of its op that it does not cover. The text names that use."""
 
 
+def is_installed(file: str) -> bool:
+    return file.startswith((*_INSTALLED, "<frozen")) or "site-packages" in file
+
+
 def users_line(frames: Iterable[tuple[str, int]]) -> str:
     """`file:line` in the user's own code or else in their library, from frames that run inside out."""
     library = ""
     for file, line in frames:
         if file.startswith(_OURS):
             break
-        if not file.startswith((*_INSTALLED, "<frozen")) and "site-packages" not in file:
+        if not is_installed(file):
             return f"{file}:{line}"
         if not library and "site-packages" in file and _FRAMEWORKS.isdisjoint(Path(file).parts):
             library = f"{file}:{line}"
@@ -63,23 +67,24 @@ def sampling(op: str, line: str) -> UnsupportedError:
 def hidden_state(op: str, line: str) -> UnsupportedError:
     return UnsupportedError(
         f"The policy keeps data from one call to the next ({op}){_at(line)}.",
-        "Freeze its statistics, or pass its memory along: rebuild.extract(fn, example=obs, state=zeros).",
+        "Freeze its statistics, as eval() should, or pass its memory along: "
+        "rebuild.extract(fn, example=obs, state=zeros).",
     )
 
 
-@contextlib.contextmanager
-def refusing_global_randomness() -> Iterator[None]:
-    """No tracer sees Python's or NumPy's generator, and a rare random action would pass any comparison."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        yield
-        if random.getstate() != python:
-            raise sampling("Python's random", "")
-        if not all(map(np.array_equal, np.random.get_state(), numpy)):
-            raise sampling("numpy.random", "")
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+def batch_statistics(line: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"A batch norm takes its statistics from the batch{_at(line)}, and an export has a batch of one.",
+        "It must use running statistics, as after eval(): use_running_average=True in Flax, and "
+        "track_running_stats=True in torch.",
+    )
+
+
+def our_failure(error: Exception) -> UnsupportedError:
+    return UnsupportedError(
+        f"rebuild failed while it traced the policy ({cause(error)}).",
+        "This is a fault or a limit of rebuild, and not of what you gave it. Please report it.",
+    )
 
 
 @contextlib.contextmanager
@@ -95,11 +100,32 @@ def blaming(kind: type[RebuildError], problem: str, advice: str = "") -> Iterato
 
 @contextlib.contextmanager
 def running_their_code(advice: str, failed: str = "The policy failed when it was called") -> Iterator[None]:
+    with blaming(UnsupportedError, failed, advice), _owning_up(_is_in_our_code):
+        yield
+
+
+def running_our_code() -> contextlib.AbstractContextManager[None]:
+    """For a step that runs none of the policy's code, so that no failure is the policy's."""
+    return _owning_up(lambda error: True)
+
+
+@contextlib.contextmanager
+def _owning_up(is_ours: Callable[[Exception], bool]) -> Iterator[None]:
     try:
-        with blaming(UnsupportedError, failed, advice):
-            yield
+        yield
     except GraphError as error:
         raise UnsupportedError(f"The policy does not fit into a graph: {error.problem}.") from error
+    except Exception as error:
+        if isinstance(error, RebuildError) or not is_ours(error):
+            raise
+        raise our_failure(error) from error
+
+
+def _is_in_our_code(error: Exception) -> bool:
+    """Whether the last of our frames is one that works on graphs, and so calls none of their code."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    last = Path([file for file in files if file.startswith(_PACKAGE)][-1])
+    return str(last.parent) != _OURS or last.stem in ("one_hot", "patterns", "tidying")
 
 
 def cause(error: Exception) -> str:

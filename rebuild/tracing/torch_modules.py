@@ -9,7 +9,13 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.modules.module import register_module_forward_pre_hook
+
+from rebuild.tracing import threads, torch_padding, torch_scripts
+from rebuild.tracing.belongings import Belongings, undoing_contents
+from rebuild.tracing.refusals import running_their_code
+from rebuild.tracing.torch_undo import Undo
 
 
 def modules_in(code: Any) -> list[torch.nn.Module]:
@@ -44,51 +50,88 @@ def device_of(code: Any) -> torch.device | None:
 
 @contextlib.contextmanager
 def evaluating(*codes: Any) -> Iterator[None]:
-    """The modules of `codes`, and any other that is called or asked for its mode, are in evaluation mode
-    inside the block. Then they get their modes back, and the former their attributes and buffers too."""
-    roots = [root for code in codes for root in modules_in(code)]
-    tables: list[tuple[Any, dict[str, Any]]] = [
-        (table, dict(table))
-        for root in roots
-        for module in root.modules()
-        for table in (vars(module), module._buffers, module._parameters)
-        if isinstance(table, dict)
-    ]
-    buffers = {x: x.clone() for root in roots for x in root.buffers() if not torch.nn.parameter.is_lazy(x)}
-    versions = {buffer: buffer._version for buffer in buffers if not buffer.is_inference()}
-    modes: dict[torch.nn.Module, bool] = {}
-
-    def enter(root: torch.nn.Module, inputs: Any = None) -> None:
-        if root not in modes:
-            # Entered before their modes are read, since reading one leads here.
-            fresh = dict.fromkeys((module for module in root.modules() if module not in modes), False)
-            modes.update(fresh)
-            modes.update({module: module.training for module in fresh})
-            # A module from `torch.export` has no modes.
-            with contextlib.suppress(NotImplementedError):
-                root.eval()
-
-    hook = register_module_forward_pre_hook(enter)
-    try:
-        with torch.no_grad(), torch.random.fork_rng([]), _plain_kernels(), _on_reading_mode(enter):
-            for root in roots:
-                enter(root)
+    """The modules of `codes`, and any other that this thread calls or asks for its mode, are in evaluation
+    mode inside the block. Then they, and whatever else the code reaches, are as they were before."""
+    belongings = Belongings(*codes)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(belongings.kept())
+        modules = _Modules(belongings, stack)
+        enter = threads.only_here(modules.enter, lambda *_: None)
+        with (
+            register_module_forward_pre_hook(enter),
+            _on_reading_mode(enter),
+            torch_scripts.entering(modules.enter_compiled),
+            torch_padding.as_at_inference(),
+            torch.no_grad(),
+            _plain_kernels(),
+            modules.undo,
+        ):
+            with running_their_code("Its `eval` must work.", "The policy failed to enter evaluation mode"):
+                for root in (root for code in codes for root in modules_in(code)):
+                    enter(root)
             yield
-    finally:
-        hook.remove()
+
+
+class _Modules:
+    """Puts modules in evaluation mode. Closing the stack gives them back their modes and all else."""
+
+    def __init__(self, belongings: Belongings, stack: contextlib.ExitStack) -> None:
+        self._stack, self._entered = stack, set[Any]()
+        # Tensors come back last, after whatever a module's own `train` does to them.
+        self.undo = Undo(stack.enter_context(contextlib.ExitStack()), belongings)
+        # Not when a module is entered: by then `functional_call` may have lent it other weights.
+        self._snapshots = {
+            id(module): [
+                undo for item in (vars(module), *vars(module).values()) for undo in undoing_contents(item)
+            ]
+            for module in belongings.of_type(torch.nn.Module)
+            # Its first call gives it its weights and another class, which it keeps.
+            if not isinstance(module, LazyModuleMixin)
+        }
+        self._held: list[torch.nn.Module] = []
+
+    def enter(self, root: torch.nn.Module, inputs: Any = None) -> None:
+        if id(root) in self._entered:
+            return
+        # Entered before their modes are read, since reading one leads here.
+        fresh = [module for module in root.modules() if id(module) not in self._entered]
+        self._entered.update(map(id, fresh))
+        self._held += fresh
+        for module in fresh:
+            for undo in self._snapshots.get(id(module), ()):
+                self._stack.callback(undo)
+            if isinstance(module, torch.jit.ScriptModule):
+                self.enter_compiled(module._c)
+            else:
+                self.undo.guard(
+                    [*vars(module).values(), *module._parameters.values(), *module._buffers.values()]
+                )
+        modes = [(module, module.training) for module in fresh if "training" in vars(module)]
+        self._stack.callback(_set_modes, modes)
+        # A module from `torch.export` has no modes.
+        with contextlib.suppress(NotImplementedError):
+            root.eval()
+
+    def enter_compiled(self, root: Any) -> None:
+        if root in self._entered:
+            return
+        for module, name, value in torch_scripts.attributes(root):
+            self._entered.add(module)
+            self.undo.guard([value])
+            self._stack.callback(module.setattr, name, value)
+            if name == "training":
+                module.setattr(name, False)
+
+
+def _set_modes(modes: list[tuple[torch.nn.Module, bool]]) -> None:
+    try:
         # By `train`, which a module may have overridden to do more than set the flag.
-        for module, mode in modes.items():
+        for module, mode in modes:
             if module.training != mode:
                 module.train(mode)
-        for module, mode in modes.items():
+    finally:
+        for module, mode in modes:
             module.training = mode
-        for table, entries in tables:
-            for name in set(table) - set(entries):
-                del table[name]
-            table.update(entries)
-        for buffer, version in versions.items():
-            if buffer._version != version:
-                buffer.detach().copy_(buffers[buffer])
 
 
 def _on_reading_mode(notify: Callable[[torch.nn.Module], None]) -> contextlib.AbstractContextManager[Any]:

@@ -15,10 +15,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 from rebuild import limits
-from rebuild.errors import GraphError, UnsupportedError
+from rebuild.errors import GraphError, RebuildError, UnsupportedError
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value
-from rebuild.tracing import arithmetic, refusals, torch_indexing, torch_ops
+from rebuild.tracing import arithmetic, refusals, threads, torch_indexing, torch_ops
 from rebuild.tracing.refusals import NoRule
 from rebuild.tracing.tidying import tidy
 from rebuild.tracing.torch_watch import SHAPE_ONLY, Watch, is_random
@@ -38,9 +38,20 @@ class Tracer:
         Floating-point results are float32, and the others int64.
         """
         tensors = self._tensors(examples)
-        program, constants = _functional(_record(function, tensors), tensors)
-        sources = [x.cast("float32").reshape(*like.shape) for x, like in zip(inputs, examples, strict=True)]
-        return tidy(_lower(program.graph, [*sources, *constants]), {x: x for x in inputs})
+        try:
+            record = _record(function, tensors)
+        except RebuildError:
+            raise
+        except Exception as error:
+            # The failure is the policy's only if it also fails with no tracer around it.
+            function(*self._tensors(examples))
+            raise refusals.our_failure(error) from error
+        with refusals.running_our_code():
+            program, constants = _functional(record, tensors)
+            sources = [
+                x.cast("float32").reshape(*like.shape) for x, like in zip(inputs, examples, strict=True)
+            ]
+            return tidy(_lower(program.graph, [*sources, *constants]), {x: x for x in inputs})
 
     def runner(self, function: Function) -> Callable[..., list[Array]]:
         """`function` on NumPy arrays."""
@@ -55,12 +66,18 @@ def _record(function: Function, examples: Sequence[torch.Tensor]) -> fx.GraphMod
 
     def watched(*tensors: torch.Tensor) -> list[torch.Tensor]:
         with watch.call(tensors):
-            return list(function(*tensors))
+            results = list(function(*tensors))
+        watch.check_results(results)
+        return results
 
     # The first call fills caches, and leaves behind whatever the second one must not read.
     watched(*(x.clone() for x in examples))
     through_compiled_code = torch._dynamo.config.patch(error_on_nested_fx_trace=False)
-    with refusals.refusing_global_randomness(), fx.traceback.preserve_node_meta(), through_compiled_code:
+    with (
+        threads.sparing_global_generators(refuse=True),
+        fx.traceback.preserve_node_meta(),
+        through_compiled_code,
+    ):
         record = make_fx(watched, _error_on_data_dependent_ops=False)(*(x.clone() for x in examples))
     watch.check_constants(list(_constants(record).values()))
     if len(record.graph.nodes) > limits.NODES:

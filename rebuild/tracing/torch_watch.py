@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from rebuild.errors import UnsupportedError
-from rebuild.tracing import refusals, torch_checks
+from rebuild.tracing import refusals, torch_checks, torch_masks, torch_scripts
 
 SHAPE_ONLY = {
     "empty_like", "full_like", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros",
@@ -39,15 +39,17 @@ class Watch:
         self._earlier_data: dict[int, Any] = {}
         self._made: dict[int, Any] = {}
         self._drawn: dict[int, UnsupportedError] = {}
+        self._batched: dict[int, UnsupportedError] = {}
         self._refusal: UnsupportedError | None = None
         self._checking_range = False
+        self._function = self._last_op = ""
 
     @contextlib.contextmanager
     def call(self, inputs: Sequence[torch.Tensor]) -> Iterator[None]:
         self._earlier_data |= self._data
-        self._data, self._made = _storages(inputs), _storages(inputs)
+        self._data, self._made = storages(inputs), storages(inputs)
         try:
-            with _Functions(self), _Ops(self):
+            with torch_scripts.showing_every_read(), _Functions(self), _Ops(self):
                 yield
         finally:
             # The code in between may have caught it, or wrapped it in an error of its own.
@@ -63,21 +65,39 @@ class Watch:
             self._check_read(refusals.branch, _SCALAR_READS["_local_scalar_dense"], args)
         elif name in ("tensor", "as_tensor", "asarray") and args and isinstance(args[0], list | tuple):
             self._check_read(refusals.detour, f"torch.{name} of a list of tensors", args)
+        if name == "__getitem__":
+            selection = torch_masks.select(args[0], args[1], self._is_data, self._refuse_shape)
+            if selection is not None:
+                return selection
         classes = (*args[1:2], kwargs.get("num_classes", -1))[0] if name == "one_hot" else -1
         self._checking_range = classes != -1 and torch_checks.lets_errors_out(_frames())
+        self._function = name
         try:
             return function(*args, **kwargs)
+        except ValueError:
+            # torch's own objection to a batch norm over one value.
+            if name == "batch_norm" and kwargs.get("training"):
+                self._refuse(refusals.batch_statistics(_line()))
+            raise
         finally:
-            self._checking_range = False
+            self._checking_range, self._function = False, ""
 
     def run_op(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, line = op.overloadpacket.__name__, _line()
-        read = {} if name in SHAPE_ONLY else _storages((args, kwargs))
-        written = _storages(_written(op, args, kwargs))
+        read = {} if name in SHAPE_ONLY else storages((args, kwargs))
+        written = storages(written_by(op, args, kwargs))
+        is_batched = self._is_batch_norm_in_training(name, op, args, kwargs)
+        self._last_op = self._last_op if name == "empty" else name
+        if is_batched and written:
+            self._refuse(refusals.batch_statistics(line))
         if read.keys() & self._earlier_data.keys() or written.keys() - self._made.keys():
             self._refuse(refusals.hidden_state(f"aten.{name}", line))
         if torch.Tag.data_dependent_output in op.tags and not (self._checking_range or _only_checks()):
             self._check_read(refusals.branch, _SCALAR_READS.get(name, f"aten.{name}"), args)
+        if name == torch_scripts.TOLIST and not self._function:
+            self._check_read(refusals.detour, "Tensor.tolist in TorchScript", args)
+        if name.startswith("_nested_tensor_from_mask"):
+            self._refuse(refusals.unknown_op(f"aten.{name}", line, "which enable_nested_tensor=False avoids"))
         if torch.Tag.dynamic_output_shape in op.tags:
             masks = [x for x in tree_leaves(args[1:]) if torch.is_tensor(x) and x.dtype == torch.bool]
             use = "whose result's shape depends on the data"
@@ -89,7 +109,7 @@ class Watch:
 
         traceback.set_stack_trace([line])
         result = op(*args, **kwargs)
-        results = _storages(result)
+        results = storages(result)
         self._made |= {key: item for key, item in results.items() if key not in read or name == "lift_fresh"}
         if read.keys() & self._data.keys():
             # A view of a weight is no data, even if the op that gave it also read data.
@@ -98,19 +118,39 @@ class Watch:
         for refusal in drawn or [self._drawn[key] for key in read if key in self._drawn][:1]:
             self._drawn |= dict.fromkeys(results | written, refusal)
             self._data |= results | written
+        batched = [refusals.batch_statistics(line)] if is_batched else []
+        for refusal in batched or [self._batched[key] for key in read if key in self._batched][:1]:
+            self._batched |= dict.fromkeys(results | written, refusal)
+            self._data |= results | written
         return result
+
+    def check_results(self, tensors: Sequence[torch.Tensor]) -> None:
+        """A batch norm in training mode does no harm elsewhere, as in a critic."""
+        for key in storages(tensors).keys() & self._batched.keys():
+            raise self._batched[key]
 
     def check_constants(self, tensors: Sequence[torch.Tensor]) -> None:
         """What the tracer took for constants must hold no data, by whatever way it lost sight of them."""
-        if _storages(tensors).keys() & self._data.keys():
+        if storages(tensors).keys() & self._data.keys():
             raise refusals.detour("a tensor that shares its memory with another", "")
 
+    def _is_batch_norm_in_training(self, name: str, op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+        # Instance norm is a view and then the same op. In a script, only that order shows it.
+        is_instance_norm = self._function == "instance_norm" if self._function else self._last_op == "view"
+        return "batch_norm" in name and _by_name(op, args, kwargs).get("training") and not is_instance_norm
+
     def _check_read(self, refusal: Callable[[str, str], UnsupportedError], op: str, tensors: Any) -> None:
-        for key in _storages(tensors):
+        for key in storages(tensors):
             if key in self._drawn:
                 self._refuse(self._drawn[key])
             if key in self._data or key in self._earlier_data:
                 self._refuse(refusal(op, _line()))
+
+    def _is_data(self, tensor: torch.Tensor) -> bool:
+        return bool(storages(tensor).keys() & self._data.keys())
+
+    def _refuse_shape(self) -> NoReturn:
+        self._refuse(refusals.unknown_op("aten.index", _line(), "whose result's shape depends on the data"))
 
     def _refuse(self, refusal: UnsupportedError) -> NoReturn:
         self._refusal = self._refusal or refusal
@@ -135,7 +175,7 @@ class _Ops(TorchDispatchMode):
         return self._watch.run_op(func, args, kwargs or {})
 
 
-def _storages(tree: Any) -> dict[int, Any]:
+def storages(tree: Any) -> dict[int, Any]:
     tensors = (x for x in tree_leaves(tree) if torch.is_tensor(x) and torch._C._has_storage(x))
     return {storage._cdata: storage for storage in (x.untyped_storage() for x in tensors)}
 
@@ -145,7 +185,7 @@ def _by_name(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 
 
-def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     arguments, given = op._schema.arguments, _by_name(op, args, kwargs)
     # Batch norm updates its statistics without saying so in its signature.
     names = ["running_mean", "running_var"] if given.get("training") else []
@@ -154,10 +194,10 @@ def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
 
 
 def _frames() -> Iterator[FrameType]:
-    """Those of the watched call, from the inside out."""
+    """Those of the watched call but ours, from the inside out."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__") != _TRACER:
-        if frame.f_code.co_filename != __file__:
+        if frame.f_globals.get("__package__") != __package__:
             yield frame
         frame = frame.f_back
 

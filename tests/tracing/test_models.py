@@ -2,6 +2,10 @@
 
 import collections
 import copy
+import itertools
+import sys
+import types
+import warnings
 
 import flax.linen as flax
 import jax
@@ -164,6 +168,37 @@ def test_the_real_rsl_rl_actor_with_its_normaliser(tmp_path):
     assert_exports_match(policy, tmp_path, lambda rows: command(rows) + proprioception(rows), live)
 
 
+def test_the_network_of_an_rsl_rl_actor_lacks_its_normaliser():
+    actor, example = rsl_rl_actor("MLPModel")
+    with pytest.warns(UserWarning, match=r"runner.get_inference_policy\(\)"):
+        bare = rebuild.extract(actor.mlp, example=torch.ones(1, 7))
+    assert "normaliser" in bare.describe()["notes"][0]
+    assert len(rebuild.extract(actor, example=example).describe()["notes"]) == 1
+
+
+@pytest.mark.parametrize(("normalises", "has_runner"), [(True, True), (False, True), (False, False)])
+def test_rsl_rl_2_keeps_its_normaliser_in_the_runner(normalises, has_runner, monkeypatch):
+    from rsl_rl import modules
+
+    model_class = type("ActorCritic", (nn.ModuleDict,), {"__module__": "rsl_rl.modules"})
+    runner_class = type("OnPolicyRunner", (types.SimpleNamespace,), {"__module__": "rsl_rl.runners"})
+    monkeypatch.setattr(modules, "ActorCritic", model_class, raising=False)
+    monkeypatch.setitem(sys.modules, "rsl_rl.runners", types.SimpleNamespace(OnPolicyRunner=runner_class))
+    model = model_class({"actor": nn.Linear(3, 2)})
+    normaliser = disturb(modules.EmpiricalNormalization(3)) if normalises else nn.Identity()
+    runner = has_runner and runner_class(alg=types.SimpleNamespace(policy=model), obs_normalizer=normaliser)
+
+    def is_warned(function):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            rebuild.extract(function, example=torch.ones(1, 3))
+        return any("get_inference_policy" in str(warning.message) for warning in caught)
+
+    assert is_warned(model.actor) == (normalises or not runner)
+    assert not is_warned(nn.Linear(3, 2))
+    assert not (runner and is_warned(lambda x: runner.alg.policy.actor(runner.obs_normalizer(x))))
+
+
 def test_a_recurrent_rsl_rl_actor_must_be_given_its_state():
     actor, example = rsl_rl_actor("RNNModel", rnn_type="gru", rnn_hidden_dim=4)
     with pytest.raises(rebuild.UnsupportedError, match=r"from one call to the next.*\n.*state=zeros"):
@@ -256,6 +291,49 @@ def test_channels_last_and_nested_keys():
     assert [port["shape"] for port in policy.describe()["inputs"]] == [[12, 9, 3], [3]]
     action, _ = policy.predict({"eyes.left": image.transpose(0, 2, 3, 1), "on": [[1, 0, 1]] * 2})
     assert_close(action, module(torch.tensor(image)).detach() * torch.tensor([1, 0, 1]))
+
+
+@pytest.mark.parametrize("shape", [(4, 1), (1, 4), (4, 4), (2, 1, 1)])
+def test_a_constant_after_a_layer_is_its_bias_only_along_the_channels(shape):
+    linear, conv = disturb(nn.Linear(3, 4, bias=False)), disturb(nn.Conv2d(2, 2, 1, bias=False))
+    shift = torch.arange(1.0, 1 + np.prod(shape)).reshape(shape)
+    for layer, (obs,) in ((linear, normal(2, 4, 3)(5)), (conv, normal(2, 4, 4)(5))):
+        policy = rebuild.extract(lambda x, layer=layer: layer(x) + shift, example=torch.tensor(obs[:1]))
+        assert_close(policy.predict(obs)[0], layer(torch.tensor(obs)).detach() + shift)
+        assert ("add" not in kinds(policy)) == (shape == ((1, 4) if layer is linear else (2, 1, 1)))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"norm": disturb(nn.LayerNorm(4))}, {"mask_check": False}, {"enable_nested_tensor": False}],
+)
+def test_padded_tokens_come_out_as_at_inference(settings):
+    encoder = disturb(
+        nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1, **settings)
+    )
+
+    def act(x):
+        return encoder(x, src_key_padding_mask=x[..., 0] > 0.5)
+
+    obs = torch.randn(7, 3, 4, generator=torch.Generator().manual_seed(0))
+    obs[..., 0] = torch.tensor(list(itertools.product([0, 1], repeat=3))[:7])
+    policy = rebuild.extract(act, example=obs[:1])
+    encoder.eval()
+    with torch.no_grad():
+        assert_close(policy.predict(obs.numpy())[0], torch.cat([act(row[None]) for row in obs]))
+
+
+def test_an_input_that_the_action_never_reads_is_named_first():
+    example = {name: torch.ones(1, 2) for name in ("now", "later", "never", "for the critic")}
+
+    def act(obs, state):
+        return obs["now"] + state, obs["later"] + 0 * obs["for the critic"].shape[0]
+
+    described = rebuild.extract(act, example=example, state=torch.zeros(1, 2)).describe()
+    assert "never reads the inputs 'for the critic', 'never'," in described["notes"][0]
+    assert described["notes"][1].startswith("Only the code") and len(described["notes"]) == 2
+    assert described["built_in"] == ["the policy's own code, traced"]
 
 
 def test_the_same_object_gives_the_same_bundle():

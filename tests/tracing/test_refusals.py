@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import itertools
 import random
+import types
 
 import jax
 import numpy as np
@@ -13,6 +14,8 @@ from jax import numpy as jnp
 from torch import nn
 
 import rebuild
+from rebuild.tracing.refusals import running_their_code
+from rebuild.tracing.tidying import tidy
 
 X = torch.ones(1, 3)
 
@@ -145,7 +148,6 @@ TORCH = [
 ]
 JAX = [
     (lambda x: jax.lax.lgamma(x) + 1, "uses lgamma"),
-    (lambda x: jnp.sort(x), "uses sort"),
     (lambda x: x.astype(jnp.bfloat16).astype(float), "in bfloat16"),
     (lambda x: x[x > 0], "shape depends on the data"),
     (lambda x: x if x.sum() < 1e9 else -x, "branches on its data"),
@@ -173,8 +175,98 @@ def test_catching_an_error_hides_no_branch(function):
         rebuild.extract(function, example=X)
 
 
+def stopping(x, limit: float = 1e9):
+    first: list[float] = x[0].tolist()
+    return 0 * x if first[0] > limit else x
+
+
+def stopping_aside(x):
+    return torch.jit.wait(torch.jit.fork(stopping, x))
+
+
+def stopping_by_item(x):
+    return 0 * x if x[0, 0].item() > 1e9 else x
+
+
+class Guard(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.sizes, self.is_on = torch.tensor([1, 2]), True
+
+    def forward(self, x, gain: float = 2.0, shift: float = 0.0):
+        sizes: list[int] = self.sizes.tolist()
+        return gain * (stopping(x) if self.is_on else x).split(sizes, 1)[1] + shift
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: torch.jit.script(stopping), "tolist in TorchScript"),
+        (lambda: torch.jit.script(stopping_aside), "tolist in TorchScript"),
+        (lambda: nn.Sequential(nn.Tanh(), torch.jit.script(Guard())), "tolist in TorchScript"),
+        (lambda: torch.jit.freeze(torch.jit.script(Guard().eval())).forward, "tolist in TorchScript"),
+        (lambda: torch.jit.script(stopping_by_item), "branches on its data"),
+    ],
+)
+def test_torchscript_hides_no_branch(make, words):
+    function = make()
+    for _ in range(3):
+        # From its third call, TorchScript runs an optimised copy.
+        function(X)
+    with pytest.raises(rebuild.UnsupportedError, match=words):
+        rebuild.extract(function, example=X)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript_may_read_constants_and_hold_a_branch_that_never_runs():
+    guard = torch.jit.script(Guard())
+    guard.is_on = False
+    policy = rebuild.extract(lambda x: guard(x, shift=1.0), example=X)
+    np.testing.assert_array_equal(policy.predict([1, 2, 3])[0], [5, 7])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_scripted_encoder_that_packs_its_tokens():
+    encoder = torch.jit.script(
+        nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1)
+    )
+    with pytest.raises(rebuild.UnsupportedError, match="enable_nested_tensor=False"):
+        rebuild.extract(lambda x: encoder(x, None, x[..., 0] > 9), example=torch.ones(1, 3, 4))
+
+
+@pytest.mark.parametrize(
+    ("step", "example"),
+    [
+        ("tracing.torch_watch.Watch.run_op", X),
+        ("tracing.torch_trace._lower_node", X),
+        ("tracing.jax_ops.lower", X.numpy()),
+        ("graph.builder.Builder.finish", X),
+        ("graph.reference.run", X.numpy()),
+    ],
+)
+def test_our_own_error_is_not_blamed_on_the_example(step, example, monkeypatch):
+    monkeypatch.setattr(f"rebuild.{step}", lambda *args: args.missing)
+    with pytest.raises(rebuild.UnsupportedError, match=r"^rebuild failed.*AttributeError") as refusal:
+        rebuild.extract(lambda x: 2 * x, example=example)
+    assert "example" not in str(refusal.value)
+
+
+def test_our_own_error_is_told_apart_where_their_code_runs_too():
+    with pytest.raises(rebuild.UnsupportedError, match=r"^rebuild failed"), running_their_code("Theirs."):
+        tidy([None], {})
+
+
+def test_a_module_whose_eval_fails():
+    layer = nn.Sequential(nn.Tanh(), nn.Tanh())
+    layer[1].train = lambda mode: mode or 1 / 0
+    with pytest.raises(rebuild.UnsupportedError, match=r"evaluation mode \(ZeroDivisionError"):
+        rebuild.extract(layer, example=X)
+    assert all(module.training for module in layer.modules())
+
+
 @pytest.mark.parametrize("example", [X, X.numpy()])
-@pytest.mark.parametrize("generator", [random, np.random])
+@pytest.mark.parametrize("generator", [random, np.random, types.SimpleNamespace(random=random.random)])
 def test_a_rare_random_action(generator, example):
     with pytest.raises(rebuild.UnsupportedError, match="samples"):
         rebuild.extract(lambda x: -x if generator.random() < 1e-6 else x, example=example)
