@@ -59,13 +59,13 @@ def wrapper_notes(env: Any, channels_last: bool, normalises: bool) -> list[str]:
 
 
 def _gym_wrappers(env: Any) -> Iterator[Any]:
-    while (is_wrapper := any(is_a(env, name) for name in _BASES)) or "gym_env" in getattr(
-        env, "__dict__", ()
-    ):
-        if is_wrapper:
+    while env is not None:
+        if any(is_a(env, name) for name in _BASES):
             yield env
-        # Shimmy's adapter is no wrapper, but has Gym's inside.
-        env = vars(env).get("gym_env", vars(env).get("env"))
+            env = vars(env).get("env")
+        else:
+            # Shimmy's adapter is no wrapper, but has Gym's inside.
+            env = getattr(env, "__dict__", {}).get("gym_env")
 
 
 def _in_workers(env: Any) -> list[str]:

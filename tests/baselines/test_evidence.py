@@ -18,7 +18,7 @@ from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 import rebuild
-from tests.support.baselines import BOUNDS, assert_same, library_action, make_model, observations
+from tests.support.baselines import BOUNDS, Noise, assert_same, library_action, make_model, observations
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -124,6 +124,9 @@ NOT_SHOWN = {
         VecFrameStack(VecNormalize(drift(), norm_obs=False), 2), steps=0
     ),
     "bounds ignored": lambda: trained(drift(NARROW, centre=9.0)),
+    "turned images": lambda: trained(
+        DummyVecEnv([lambda: Noise(spaces.Box(0, 255, (4, 5, 3), np.uint8), BOUNDS)])
+    ),
     "a Dict": lambda: trained(drift(GOAL, envs=2)),
     "a new stack's zeros": lambda: trained(VecFrameStack(drift(NARROW, length=8), 2)),
     "fine-tuned without": fine_tuned_without,
@@ -185,6 +188,17 @@ def test_its_own_statistics_one_folder_up_are_named(hidden, folder, given, monke
     if given != "run.zip":
         advised = refusal.value.advice.split()[2]
         assert_same(rebuild.extract(given, vecnormalize=advised).predict(OBS)[0], library_action(hidden, OBS))
+
+
+def test_statistics_with_a_misleading_suffix_or_left_in_git_lfs_are_not_passed_over(hidden):
+    saved(hidden.get_env(), "a/vecnorm.pth")
+    with pytest.raises(rebuild.OptionError, match=r"vecnorm\.pth \(which reproduces"):
+        rebuild.extract(saved(hidden, "a/model.zip"))
+    Path("vec_normalize.pkl").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\n")
+    with pytest.raises(rebuild.OptionError, match=r"--vecnormalize vec_normalize\.pkl"):
+        rebuild.extract(saved(hidden, "model.zip"))
+    with pytest.raises(rebuild.CheckpointError, match="git lfs pull"):
+        rebuild.extract("model.zip", vecnormalize="vec_normalize.pkl")
 
 
 def test_statistics_that_were_saved_later_than_the_model_are_named():

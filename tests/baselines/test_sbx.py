@@ -125,7 +125,7 @@ def test_the_policy_keeps_its_spaces_when_the_model_is_given_others(trust_code, 
     model, obs = sbx.TD3.load(path, custom_objects=others), observations(VECTOR)
     policy = rebuild.extract(save(model, tmp_path)[0], trust_code=trust_code)
     assert_same(policy.predict(obs)[0], library_action(model, obs))
-    assert "other action bounds" in policy.notes[0]
+    assert "other action bounds" in policy.notes[0] and "other observation bounds" in policy.notes[1]
 
 
 @pytest.fixture(scope="module")

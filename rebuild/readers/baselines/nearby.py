@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rebuild import limits
 from rebuild.containers.archive import Archive
+from rebuild.containers.damage import LFS_POINTER
 from rebuild.errors import RebuildError
 from rebuild.readers.baselines import vecnormalize
 from rebuild.readers.baselines.evidence import REPRODUCED, Evidence
@@ -38,9 +39,18 @@ def names_in(archive: Archive, folder: str) -> list[str]:
     found = []
     for name in listing(archive, folder):
         with contextlib.suppress(RebuildError, OSError):
-            if not _NOT_PICKLES.search(name) and vecnormalize.looks_like_vecnormalize(archive.head(name)):
+            if _holds_statistics(archive, name):
                 found.append(name)
     return found
+
+
+def _holds_statistics(archive: Archive, name: str) -> bool:
+    is_named_so = "norm" in name.rpartition("/")[2].lower()
+    if _NOT_PICKLES.search(name) and not is_named_so:
+        return False
+    head = archive.head(name)
+    is_unfetched = is_named_so and name.endswith(".pkl") and head.startswith(LFS_POINTER)
+    return is_unfetched or vecnormalize.looks_like_vecnormalize(head)
 
 
 def candidates(archive: Archive, folders: Iterable[str], evidence: Evidence) -> list[Candidate]:

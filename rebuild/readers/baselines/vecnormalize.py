@@ -7,6 +7,7 @@ import numpy as np
 
 from rebuild.containers import pickles
 from rebuild.containers.arrays import as_array, as_float, find_array
+from rebuild.containers.damage import LFS_POINTER
 from rebuild.containers.records import Record, class_name, describe, expect, is_call
 from rebuild.errors import CheckpointError, OptionError, UnsupportedError
 from rebuild.graph.ports import Array
@@ -82,7 +83,7 @@ def looks_like_vecnormalize(head: bytes) -> bool:
 
 
 def parse(data: bytes, label: str) -> VecNormalize:
-    if not data.startswith(b"\x80"):
+    if not data.startswith((b"\x80", LFS_POINTER)):
         raise OptionError(
             f"{label} is not a pickle.", "--vecnormalize takes what `VecNormalize.save()` wrote."
         )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rebuild.containers.arrays import as_array, as_float
+from rebuild.containers.arrays import as_float
 from rebuild.containers.records import Global, Record, class_name, describe, expect, identity
 from rebuild.errors import UnsupportedError
 from rebuild.graph import activations
@@ -94,22 +94,22 @@ def read_network(saved: Saved) -> Network:
         x = _observation(entries, actor.has_cnn, report)
         decision = _FORWARD[actor.kind](actor, x, policy, saved.action_space, report)
         actor.scope.require_all_used()
-        if _has_other_bounds(saved):
-            report.notes.append(
-                "The model was given other action bounds after its policy was made. `predict` still uses the "
-                "policy's, and so does the export."
-            )
+        for name, own in (("action", saved.action_space), ("observation", saved.policy_space)):
+            if _have_other_bounds(own, spaces.read_space(saved[f"{name}_space"], f"the {name} space")):
+                report.notes.append(
+                    f"The model was given other {name} bounds after its policy was made. `predict` still "
+                    "has the policy's, and so does the export."
+                )
         return decision
 
     name = saved.algorithm(algorithm) + " (SimBa)" * ("Simba" in actor.kind)
     return Network(name, forward, [None] * actor.has_cnn, one_hot=False)
 
 
-def _has_other_bounds(saved: Saved) -> bool:
-    own, given = saved.action_space, saved.get("action_space")
-    if not (isinstance(own, spaces.Box) and spaces.space_kind(given) == "Box"):
+def _have_other_bounds(a: spaces.Space, b: spaces.Space) -> bool:
+    if not (isinstance(a, spaces.Box) and isinstance(b, spaces.Box)):
         return False
-    return not all(np.array_equal(getattr(own, it), as_array(given[it], it)) for it in ("low", "high"))
+    return not (np.array_equal(a.low, b.low) and np.array_equal(a.high, b.high))
 
 
 def _observation(entries: dict[Key, Entry], for_cnn: bool, report: Report) -> Value:
