@@ -29,6 +29,7 @@ _CALLS = {
     "custom_vjp_call", "custom_vjp_call_jaxpr",
 }  # fmt: skip
 _RANDOM = {"random_bits", "random_gamma", "rng_bit_generator", "rng_uniform", "threefry2x32"}
+_BATCH_NORMS = {"flax.linen": "BatchNorm", "flax.nnx": "BatchNorm", "sbx.common.jax_layers": "BatchRenorm"}
 _ACTIVATIONS_FILE = inspect.getfile(jax.nn.gelu)
 _ACTIVATIONS: dict[str, Callable[..., Value]] = {
     name: getattr(activations, name)
@@ -118,9 +119,9 @@ def _line(equation: Any) -> str:
 
 
 def _in_batch_norm(codes: Iterable[CodeType]) -> bool:
-    """Whether a stack passes through one of Flax's batch norms."""
-    packages = filter(None, map(sys.modules.get, ("flax.linen", "flax.nnx")))
-    calls = [inspect.unwrap(package.BatchNorm.__call__).__code__ for package in packages]
+    """Whether a stack passes through a batch norm."""
+    classes = [getattr(sys.modules.get(module), name, None) for module, name in _BATCH_NORMS.items()]
+    calls = [inspect.unwrap(kind.__call__).__code__ for kind in classes if kind is not None]
     return any(code is call for code in codes for call in calls)
 
 

@@ -46,18 +46,27 @@ def _call_marked(run: Callable[..., Any], code: Any, /, *args: Any, **kwargs: An
     graph = code.inlined_graph
     torch._C._jit_pass_inline_fork_wait(graph)  # type: ignore[attr-defined]
     torch._C._jit_pass_inline(graph)
-    reads = [node for node in graph.findAllNodes("prim::tolist") if not _is_marked(node)]
+    readers = graph.findAllNodes("prim::tolist")
+    # A call through an interface is not inlined, so all that it is given counts as read.
+    if (calls := graph.findAllNodes("prim::CallMethod")) and _any_reads(getattr(code, "owner", None)):
+        readers += calls
+    reads = [(node, x) for node in readers for x in node.inputs() if _is_unmarked_tensor(x)]
     if not reads:
         return run(code, *args, **kwargs)
-    for read in reads:
-        tensor = read.inputsAt(0)
-        mark = graph.create(f"aten::{TOLIST}", [tensor]).insertBefore(read)
-        read.replaceInput(0, mark.output().setType(tensor.type()))
+    for node, tensor in reads:
+        mark = graph.create(f"aten::{TOLIST}", [tensor]).insertBefore(node)
+        node.replaceInputWith(tensor, mark.output().setType(tensor.type()))
     if isinstance(code, torch.ScriptMethod):
         args = (code.owner, *args)
     rest = [kwargs.get(argument.name, argument.default_value) for argument in code.schema.arguments]
     return torch._C._create_function_from_graph("marked", graph)(*args, *rest[len(args) :])
 
 
-def _is_marked(read: Any) -> bool:
-    return bool(read.inputsAt(0).node().kind() == f"aten::{TOLIST}")
+def _is_unmarked_tensor(value: Any) -> bool:
+    return isinstance(value.type(), torch.TensorType) and value.node().kind() != f"aten::{TOLIST}"
+
+
+def _any_reads(root: Any) -> bool:
+    modules = {module for module, *_ in attributes(root)} if root is not None else ()
+    methods = (module._get_method(name) for module in modules for name in module._method_names())
+    return any(method.inlined_graph.findAllNodes("prim::tolist") for method in methods)

@@ -1,10 +1,12 @@
 """Traces torch code on one sample with `make_fx`, and lowers the record to values."""
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -72,17 +74,25 @@ def _record(function: Function, examples: Sequence[torch.Tensor]) -> fx.GraphMod
 
     # The first call fills caches, and leaves behind whatever the second one must not read.
     watched(*(x.clone() for x in examples))
-    through_compiled_code = torch._dynamo.config.patch(error_on_nested_fx_trace=False)
-    with (
-        threads.sparing_global_generators(refuse=True),
-        fx.traceback.preserve_node_meta(),
-        through_compiled_code,
-    ):
+    with threads.sparing_global_generators(refuse=True), _recording():
         record = make_fx(watched, _error_on_data_dependent_ops=False)(*(x.clone() for x in examples))
     watch.check_constants(list(_constants(record).values()))
     if len(record.graph.nodes) > limits.NODES:
         raise GraphError(f"it takes more than {limits.NODES:,} operations, which is the limit")
     return record
+
+
+@contextlib.contextmanager
+def _recording() -> Iterator[None]:
+    """Nodes keep their lines, and code under `torch.compile` runs as written, in this thread or any other."""
+    config, name = torch._dynamo.config, "error_on_nested_fx_trace"
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(fx.traceback.preserve_node_meta())
+        stack.enter_context(config.patch({name: False}))
+        # In later releases a patch holds for one thread, while all threads see that there is a trace.
+        if hasattr(setting := config._config[name], "default"):  # type: ignore[attr-defined]
+            stack.enter_context(mock.patch.object(setting, "default", False))
+        yield
 
 
 def _constants(record: fx.GraphModule) -> dict[fx.Node, torch.Tensor]:
@@ -103,7 +113,7 @@ def _functional(record: fx.GraphModule, examples: Sequence[torch.Tensor]) -> tup
         known = dict(zip(held, tensors[len(examples) :], strict=True))
         return fx.Interpreter(record).run(*copies, initial_env=known)
 
-    with fx.traceback.preserve_node_meta():
+    with _recording():
         program = make_fx(torch.func.functionalize(replay), _decompositions())(*examples, *constants)
     return program, constants
 

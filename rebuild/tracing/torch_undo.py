@@ -15,6 +15,8 @@ from rebuild.tracing.torch_watch import is_random, storages, written_by
 class Undo(TorchDispatchMode):
     """It goes op by op, since a snapshot would also take back another thread's training step and draws."""
 
+    supports_higher_order_operators = True
+
     def __init__(self, stack: contextlib.ExitStack, belongings: Belongings) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._stack, self._assigns_data = stack, belongings.assigns("data")
@@ -37,6 +39,8 @@ class Undo(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            return func(*args, **kwargs)
         if func._schema.is_mutable or "batch_norm" in func.name():
             for key in storages(written_by(func, args, kwargs)).keys() & self._guarded.keys():
                 storage = self._guarded.pop(key)

@@ -69,6 +69,12 @@ class Watch:
             selection = torch_masks.select(args[0], args[1], self._is_data, self._refuse_shape)
             if selection is not None:
                 return selection
+        elif name == "tensor_split":
+            self._check_read(
+                refusals.branch,
+                "the indices of tensor_split",
+                (args[1:], kwargs.get("tensor_indices_or_sections")),
+            )
         classes = (*args[1:2], kwargs.get("num_classes", -1))[0] if name == "one_hot" else -1
         self._checking_range = classes != -1 and torch_checks.lets_errors_out(_frames())
         self._function = name
@@ -83,6 +89,9 @@ class Watch:
             self._checking_range, self._function = False, ""
 
     def run_op(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if isinstance(op, torch._ops.HigherOrderOperator):
+            refusal = refusals.branch if op.name() in ("cond", "while_loop") else refusals.unknown_op
+            self._refuse(refusal(f"torch's {op.name()}", _line()))
         name, line = op.overloadpacket.__name__, _line()
         read = {} if name in SHAPE_ONLY else storages((args, kwargs))
         written = storages(written_by(op, args, kwargs))
@@ -167,6 +176,8 @@ class _Functions(TorchFunctionMode):
 
 
 class _Ops(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, watch: Watch) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._watch = watch

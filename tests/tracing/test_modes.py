@@ -9,6 +9,7 @@ import pytest
 import torch
 from flax import nnx
 from jax import numpy as jnp
+from sbx.common.jax_layers import BatchRenorm
 from torch import nn
 
 import rebuild
@@ -98,8 +99,8 @@ def batch_only():
     return nn.BatchNorm1d(3, track_running_stats=False)
 
 
-def linen_norm(**settings):
-    norm = linen.BatchNorm(use_running_average=False)
+def linen_norm(kind=linen.BatchNorm, **settings):
+    norm = kind(use_running_average=False)
     variables = norm.init(jax.random.key(0), jnp.ones((2, 3)))
     return lambda x: jax.tree.leaves(norm.apply(variables, x, **settings))[0]
 
@@ -131,6 +132,7 @@ SEQUENCE = OBS.T[None]
         ),
         (linen_norm, jnp.ones((1, 3))),
         (lambda: linen_norm(mutable="batch_stats"), jnp.ones((1, 3))),
+        (lambda: linen_norm(BatchRenorm, mutable="batch_stats"), jnp.ones((1, 3))),
         (lambda: jax.jit(linen_norm(mutable="batch_stats")), jnp.ones((1, 5, 3))),
         (lambda: functools.partial(nnx_norm(), use_running_average=False), jnp.ones((1, 3))),
         (lambda: merged_norm(copy=True), jnp.ones((1, 3))),

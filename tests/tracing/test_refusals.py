@@ -133,6 +133,7 @@ TORCH = [
     (lambda x: torch.conv_transpose1d(x[None], torch.ones(1, 1, 2)), r"aten.convolution \(transposed"),
     (lambda x: x / len(x[x > 0]), "aten.index .whose result's shape depends on the data"),
     (lambda x: x if x.sum() < 1e9 else -x, "branches on its data"),
+    (lambda x: torch.cond(x.sum() < 1e9, torch.sin, torch.cos, (x,)), r"branches on its data.*torch's cond"),
     (lambda x: x * float(x.max()), "branches on its data"),
     (lambda x: x * torch.equal(x, X), r"branches on its data.*aten.equal"),
     (lambda x: nn.functional.one_hot(x.argmax(1)), "branches on its data"),
@@ -141,6 +142,7 @@ TORCH = [
     (lambda x: torch.tensor(x[:, :2].tolist()), "Tensor.tolist"),
     (lambda x: torch.tensor([[x[0, 0], x[0, 1]]]), "torch.tensor of a list"),
     (lambda x: x + 1e-9 * torch.FloatTensor([x[0, 0]]), "reads it into Python"),
+    (lambda x: x.tensor_split(1 + (x[0, :1] > 1e9), 1)[0].sum(1), "indices of tensor_split"),
     (lambda x: x + 1e-9 * torch.randn(3), r"samples \(aten.randn"),
     (lambda x: torch.distributions.Categorical(logits=x).sample(), r"samples \(aten.multinomial"),
     (lambda x: nn.functional.dropout(x, 1e-6), r"samples \(aten.bernoulli"),
@@ -188,6 +190,30 @@ def stopping_by_item(x):
     return 0 * x if x[0, 0].item() > 1e9 else x
 
 
+class Stopping(nn.Module):
+    def forward(self, x):
+        return stopping(x)
+
+
+def behind_an_interface():
+    @torch.jit.interface
+    class Layer(nn.Module):
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            pass
+
+    class Outer(nn.Module):
+        layer: Layer
+
+        def __init__(self):
+            super().__init__()
+            self.layer = Stopping()
+
+        def forward(self, x):
+            return self.layer.forward(x)
+
+    return torch.jit.script(Outer())
+
+
 class Guard(nn.Module):
     def __init__(self):
         super().__init__()
@@ -206,6 +232,7 @@ class Guard(nn.Module):
         (lambda: torch.jit.script(stopping_aside), "tolist in TorchScript"),
         (lambda: nn.Sequential(nn.Tanh(), torch.jit.script(Guard())), "tolist in TorchScript"),
         (lambda: torch.jit.freeze(torch.jit.script(Guard().eval())).forward, "tolist in TorchScript"),
+        (behind_an_interface, "tolist in TorchScript"),
         (lambda: torch.jit.script(stopping_by_item), "branches on its data"),
     ],
 )

@@ -298,11 +298,12 @@ class Learner:
 
     def __init__(self):
         self.eager, self.script, self.nnx = nn.Dropout(), torch.jit.script(nn.Dropout()), NnxActor()
+        self.compiled = torch.compile(nn.Dropout(), backend="eager")
         self.seen, self.steps, self.gain = [], 0, 2.0
 
     def step(self):
         ones = torch.ones(64)
-        drops = [bool((module(ones) == 0).any()) for module in (self.eager, self.script)]
+        drops = [bool((module(ones) == 0).any()) for module in (self.eager, self.script, self.compiled)]
         self.nnx.act(OBS)
         self.seen.append((all(drops), random.random(), np.random.rand(), torch.rand(()).item()))
         self.steps += 1
@@ -320,6 +321,7 @@ def test_another_thread_trains_on_undisturbed(example, elsewhere):
         return x * learner.gain
 
     steps = itertools.repeat(step)
+    step()
     rebuild.extract(act, example=example)
     step()
     is_training, *draws = zip(*learner.seen, strict=True)
