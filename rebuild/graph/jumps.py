@@ -19,10 +19,11 @@ _TRIALS = 4
 _NOISE = 4 * float(np.finfo(np.float32).eps)
 _MARGIN = 4
 
-_SUMS = ops.Linear | ops.Conv2d | ops.Matmul | ops.AvgPool2d | ops.ReduceSum
-_APPROXIMATE = (
+# Ops whose last bits depend on the library, the chip and the compiler.
+SUMS = ops.Linear | ops.Conv2d | ops.Matmul | ops.AvgPool2d | ops.ReduceSum
+APPROXIMATE = (
     ops.LayerNorm | ops.Softmax | ops.Elu | ops.Gelu | ops.Silu | ops.Mish | ops.Softplus | ops.Tanh
-    | ops.Sigmoid | ops.Exp | ops.Log | ops.Sqrt | ops.Erf | ops.Sin | ops.Cos | ops.Pow
+    | ops.Sigmoid | ops.Exp | ops.Log | ops.Erf | ops.Sin | ops.Cos | ops.Pow
 )  # fmt: skip
 _EXTREMES = ops.Relu | ops.Maximum | ops.Minimum | ops.Clip | ops.ReduceMax | ops.MaxPool2d
 """Like a sum, these may give a zero either sign."""
@@ -58,7 +59,7 @@ def _leeway(graph: Graph, row: Sequence[Array], port: Output) -> Array | float:
                 noise = rng.standard_normal((_TRIALS, *result.shape[1:]), np.float32)
                 noise *= _NOISE * np.nan_to_num(size[0], posinf=0)
                 result = result + np.concatenate([np.zeros_like(noise[:1]), noise, -noise])
-            if isinstance(node, _SUMS | _EXTREMES):
+            if isinstance(node, SUMS | _EXTREMES):
                 result = np.concatenate([result[:-1], np.where(result[-1:] == 0, -result[-1:], result[-1:])])
             values[node.name] = result
         trials = values[port.value].astype(np.float64)
@@ -74,7 +75,7 @@ def _jumps(node: ops.Op, operands: Sequence[Array], trials: Array) -> bool:
 
 def _size_of_error(graph: Graph, node: ops.Op, operands: Sequence[Array], result: Array) -> Array | None:
     """What the node's rounding error is proportional to, or None if all libraries round it alike."""
-    if isinstance(node, _SUMS):
+    if isinstance(node, SUMS):
         if not isinstance(node, ops.AvgPool2d) and not any((x % 1).any() for x in operands):
             return None
         # A sum's error follows the size of its terms, however small they leave the result.
@@ -84,8 +85,13 @@ def _size_of_error(graph: Graph, node: ops.Op, operands: Sequence[Array], result
         x, weight, _ = operands
         error: Array = np.abs(x * weight) / np.sqrt(x.var(-1, keepdims=True) + node.epsilon) + np.abs(result)
         return error
+    if isinstance(node, ops.Gelu):
+        # Its gate is one plus a number that may be near minus one.
+        size: Array = np.abs(operands[0])
+        return size
     if isinstance(node, ops.Div):
         # XLA takes the reciprocal of a divisor that serves several elements.
         divisor = graph.types[node.inputs[1]]
         return np.abs(result) if not divisor.constant and divisor.size < result[0].size else None
-    return np.abs(result) if isinstance(node, _APPROXIMATE) else None
+    # A root may stand for an `rsqrt` or a `hypot` of the library, which is approximate.
+    return np.abs(result) if isinstance(node, APPROXIMATE | ops.Sqrt) else None

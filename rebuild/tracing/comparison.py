@@ -30,8 +30,8 @@ _CAUSES = (
     "call to call, an overridden predict, or float64."
 )
 _AT_A_JUMP = (
-    "Such inputs lie right at a jump of `//`, `%`, `floor` or a comparison, where float64 and float32 can "
-    "fall on different sides. Compute that step in float32, or move the jump off the round numbers."
+    "Such inputs lie right at a jump of `//`, `%`, `floor` or a comparison, where float64 or a fused step "
+    "such as `lerp` can fall on the other side. Use plain float32, or move the jump off the round numbers."
 )
 _BREAK_TIES = "Use a stable sort, such as `argsort(stable=True)`, or add a small offset for each position."
 _TIES = (

@@ -64,7 +64,8 @@ def lower(equation: Any, args: list[Any]) -> list[Value]:
         raise NoRule("on integers")
     operands = [as_operand(arg) for arg in args if isinstance(arg, Value) or np.size(arg)]
     named = {key: item for key, item in settings.items() if key in _parameters(name)}
-    result = (_ON_INTEGERS.get(name, RULES[name]) if "int" in dtype else RULES[name])(*operands, **named)
+    rules = _ON_INTEGERS if "int" in dtype and name in _ON_INTEGERS else RULES
+    result = rules[name](*operands, **named)
     if name in _MAY_GIVE_MINUS_ZERO and "int" in dtype:
         result = arithmetic.without_minus_zero(result)
     if name in _MAY_OVERFLOW:
@@ -81,7 +82,17 @@ def _convert(x: Value, source: str, target: str) -> Value:
     if "float" in source and target in ("uint8", "int8", "uint16", "int16", "uint32"):
         # Unlike torch, JAX stops at the ends of the type.
         return x.clip(np.iinfo(target).min, np.iinfo(target).max).cast("int64").cast("float32")
-    return arithmetic.convert(x, source, target)
+    return truth(x) if source == "bool" else arithmetic.convert(x, source, target)
+
+
+def _multiply(a: Value, b: Value) -> Value:
+    """XLA takes a product with a bool of the same shape for a choice, which gives no minus zero or NaN."""
+    for mask, x in ((a, b), (b, a)):
+        cast = mask.operands[0] if isinstance(mask.op, ops.Reshape) else mask
+        is_bool = isinstance(cast.op, ops.Cast) and cast.operands[0].dtype == "bool"
+        if is_bool and mask.size == math.prod(np.broadcast_shapes(a.shape, b.shape)):
+            return choose(mask, x, 0.0)
+    return a * b
 
 
 def _divide(a: Value, b: Value) -> Value:
@@ -266,7 +277,7 @@ def _split(x: Value, sizes: Sequence[int], axis: int) -> list[Value]:
     return x.split([int(size) for size in sizes], axis)
 
 
-_ON_INTEGERS: dict[str, Callable[..., Value]] = {
+_ON_INTEGERS: dict[str, Callable[..., Any]] = {
     # JAX has results for a division by zero.
     "div": lambda a, b: choose(truth(b), arithmetic.truncate(a / (b + equal(b, 0.0))), -1.0),
     "rem": lambda a, b: choose(truth(b), arithmetic.fmod(a, b + equal(b, 0.0)), a),
@@ -287,7 +298,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "add": Value.__add__,
     "add_any": Value.__add__,
     "sub": Value.__sub__,
-    "mul": Value.__mul__,
+    "mul": _multiply,
     "div": _divide,
     "rem": arithmetic.fmod,
     "max": arithmetic.maximum,

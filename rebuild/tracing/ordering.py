@@ -31,20 +31,20 @@ class Order:
             mine, others = key.reshape(self._outer, self._size, 1, -1), self._rows(key)
             ahead = less(others, mine) + equal(mine, others) * ahead
         self._chosen = equal(self._rows(ahead.sum(2)), np.arange(count).reshape(count, 1, 1))
+        # NaN has no rank, and must not be lost.
+        self._nan = self._rows(keys[0]).clip(0.0, 0.0).sum(2)
 
     def indices(self) -> Value:
         positions = constant(np.arange(self._size)[:, None], _OPEN_ORDER if self._is_open else "")
-        return (self._chosen * positions).sum(2)
+        return (self._chosen * positions).sum(2) + self._nan
 
     def of_key(self, key: Value) -> Value:
-        rows = self._rows(key)
-        # NaN has no rank, and must not be lost.
-        return (choose(self._chosen, rows, 0.0) + rows.clip(0.0, 0.0)).sum(2)
+        return choose(self._chosen, self._rows(key), 0.0).sum(2) + self._nan
 
     def of_other(self, x: Value) -> Value:
         """The elements of x that lie where those of the keys do."""
         zero = constant(0.0, _OPEN_ORDER if self._is_open else "")
-        return choose(self._chosen, self._rows(x), zero).sum(2)
+        return choose(self._chosen, self._rows(x), zero).sum(2) + self._nan
 
     def _rows(self, x: Value) -> Value:
         return x.reshape(self._outer, 1, self._size, -1)

@@ -12,10 +12,10 @@ from typing import Any, NoReturn
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-_LIBRARY = torch.library.Library("rebuild", "FRAGMENT")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library("rebuild", "FRAGMENT")
 # Only the lowering can tell whether two masks are computed alike, so the record must hold the question.
-_LIBRARY.define("same_mask(Tensor mask, Tensor other) -> Tensor")  # type: ignore[no-untyped-call]
-_LIBRARY.impl("same_mask", lambda mask, other: mask.clone(), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+_LIBRARY.define("same_mask(Tensor mask, Tensor other) -> Tensor")
+_LIBRARY.impl("same_mask", lambda mask, other: mask.clone(), "CompositeExplicitAutograd")
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 _OPERATORS = {
@@ -151,7 +151,7 @@ def _is_pointwise(name: str) -> bool:
     if name in _EACH_ELEMENT or not _OPERATORS.isdisjoint((name, f"__{name}__")):
         return True
     # Of `max` and `min`, only some forms are.
-    packet = None if name in ("max", "min") else getattr(torch.ops.aten, name, None)
+    packet: Any = None if name in ("max", "min") else getattr(torch.ops.aten, name, None)
     overloads = packet.overloads() if hasattr(packet, "overloads") else ()
     return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in overloads)
 

@@ -30,6 +30,7 @@ def torch_steps(x):
         "remainders": [a % 0.1, a % -0.8, a.fmod(0.8), 3 % one, a % one, a.fmod(one)],
         "integers": [whole // 7, whole % -3, whole.fmod(7), (-whole).float().atan2(-1 - b.abs()).sign()],
         "quotients": [(a / 0.1).floor(), torch.div(torch.tensor(21.0), one).floor(), (a * 3 / 3).floor()],
+        "reciprocals": [(41 / (one * 41)).floor(), ((1 / one) * a).floor()],
         "rounding": [a.round(), a.trunc(), a.ceil(), a.round(decimals=1), a.round(decimals=-1)],
         "zeros": [a.signbit(), a.round().signbit(), a.trunc().signbit(), moved.signbit(), b.copysign(a)],
         "sectors": [(near[:, :1].atan2(sign * near[:, 1:]) / (torch.pi / 4)).floor() for sign in (1, -1)],
@@ -54,7 +55,7 @@ def jax_steps(x):
         "integers": [whole // b.astype(int), whole % b.astype(int), a.astype("uint8"), a.astype("int8")],
         "quotients": [jnp.floor(a / 0.3), jnp.floor(a / 7)],
         "rounding": [jnp.round(a), lax.round(a), jnp.trunc(a)],
-        "zeros": [jnp.sign(jnp.arctan2(a, -b)), jnp.hypot(a, b) > 0],
+        "zeros": [jnp.sign(jnp.arctan2(a, -b)), jnp.arctan2((a > 1) * a, (b > 1) * b) > 1.6],
         "buckets": [jnp.searchsorted(jnp.array(EDGES), a), jnp.digitize(a, jnp.array(EDGES))],
         "ties": [
             jnp.argsort(three, descending=True),
@@ -64,16 +65,18 @@ def jax_steps(x):
     }
 
 
-def extracted(steps, convert, join):
+def extracted(steps, convert, join, compile=lambda act: act):
     """The policy with all steps side by side, the library's own results, and each column's name."""
 
-    def act(x):
-        return join([y.reshape(len(x), -1) * 1.0 for parts in steps(x).values() for y in parts], 1)
+    names = []
 
-    widths = {name: sum(y.reshape(-1).shape[0] for y in it) for name, it in steps(convert(PAIRS[:1])).items()}
-    run = act if convert is torch.tensor else jax.jit(act)
+    def act(x):
+        parts = [(name, y.reshape(len(x), -1) * 1.0) for name, results in steps(x).items() for y in results]
+        names[:] = [name for name, y in parts for _ in range(y.shape[1])]
+        return join([y for _, y in parts], 1)
+
     policy = rebuild.extract(act, example=convert([[0.33, 0.71]]))
-    return policy, np.asarray(run(convert(PAIRS))), np.repeat(list(widths), list(widths.values()))
+    return policy, np.asarray(compile(act)(convert(PAIRS))), names
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +95,7 @@ def test_steps_fall_as_in_torch(from_torch):
 
 
 def test_steps_fall_as_in_jax():
-    policy, expected, names = extracted(jax_steps, jnp.asarray, jnp.concatenate)
+    policy, expected, names = extracted(jax_steps, jnp.asarray, jnp.concatenate, jax.jit)
     assert_same(policy.predict(PAIRS)[0], expected, names)
 
 
@@ -108,12 +111,14 @@ def test_steps_fall_as_in_torch_in_c(from_torch, tmp_path):
     assert_same(compiled(policy._bundle.graph, tmp_path / "c", "-O0")([PAIRS])[0], expected, names)
 
 
-def test_fast_math_moves_no_quotient(tmp_path):
+@pytest.mark.parametrize("width", ["portable", "baseline", "avx2"])
+def test_fast_math_moves_no_quotient(width, tmp_path):
     def act(x):
-        return torch.cat([x // 0.2, x % 0.1, (x / 7).floor(), x.long() // 7, x.round()], 1)
+        in_range = [(x * 3).tanh().abs() <= 1, (x * 3).sigmoid() <= 1]
+        return torch.cat([x // 0.2, x % 0.1, (x / 7).floor(), x.long() // 7, x.round(), *in_range], 1)
 
     graph = rebuild.extract(act, example=torch.ones(1, 2))._bundle.graph
-    run = compiled(graph, tmp_path / "c", "-O2", "-ffast-math", *width_flags("avx2"))
+    run = compiled(graph, tmp_path / "c", "-O1", "-ffast-math", *width_flags(width))
     rows = PAIRS[(np.abs(PAIRS) <= 1000).all(1)]
     np.testing.assert_array_equal(run([rows])[0], act(torch.tensor(rows)))
 

@@ -388,6 +388,9 @@ def test_wrapped_modules(wrap):
 
 
 def test_nan_in_the_observation_reaches_the_action():
-    for function in (torch.sign, torch.round, torch.atan, lambda x: x.sort().values):
+    for function in (torch.sign, torch.round, torch.atan, lambda x: x.sort().values, lambda x: x // 0.2):
         policy = rebuild.extract(function, example=torch.ones(1, 2))
         assert np.isnan(policy.predict(np.float32([np.nan, 1]))[0]).any()
+    for function in (torch.argsort, lambda x: torch.bucketize(x, W[0].sort().values)):
+        with pytest.raises(rebuild.InputError, match="NaN"):
+            rebuild.extract(function, example=torch.ones(1, 2)).predict(np.float32([np.nan, 1]))

@@ -142,6 +142,13 @@ def _cast(tape: Tape, node: ops.Cast, x: Operand) -> str:
     return tape.cast(x, node.to)
 
 
+def _divide(tape: Tape, node: ops.Div, a: Operand, b: Operand) -> str:
+    if node.name in tape.precision.magnified and a.array is not None and np.array_equal(a.array, 1):
+        # The optimiser would make `(1 / b) * c` into `c / b`, which rounds differently.
+        return tape("Div", -1.0, tape("Mul", b, -1.0))
+    return tape("Div", a, b)
+
+
 def _fmod(tape: Tape, node: ops.Fmod, a: Operand, b: Operand) -> str:
     if not tape.for_barracuda:
         return tape("Mod", a, b, fmod=1)
@@ -251,7 +258,7 @@ OPERATORS: dict[type[ops.Op], Callable[..., str]] = {
     ops.Add: _same("Add"),
     ops.Sub: _same("Sub"),
     ops.Mul: _same("Mul"),
-    ops.Div: _same("Div"),
+    ops.Div: _divide,
     ops.Fmod: _fmod,
     ops.Pow: _same("Pow"),
     ops.Maximum: _same("Max"),

@@ -40,15 +40,15 @@ INLINE vec v_relu(vec x) {
 
 INLINE vec v_tanh(vec x) {
     const vec e = v_expm1(x + x);
-    return e / (e + 2.0f);
+    return divide(e, e + 2.0f);
 }
 
 INLINE vec v_sigmoid(vec x) {
-    return 1.0f / (1.0f + v_exp(-x));
+    return divide(splat(1.0f), 1.0f + v_exp(-x));
 }
 
 INLINE vec v_silu(vec x) {
-    return x / (1.0f + v_exp(-x));
+    return divide(x, 1.0f + v_exp(-x));
 }
 
 INLINE vec v_elu(vec x, float alpha) {

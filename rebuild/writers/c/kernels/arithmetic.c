@@ -35,15 +35,7 @@ KERNEL void op_mul(float *y, OPERAND(a), OPERAND(b), int n) {
 }
 
 KERNEL void op_div(float *y, OPERAND(a), OPERAND(b), int n) {
-#if defined(__FAST_MATH__)
-    /* The compiler would multiply by a reciprocal, and 21 / 7 could fall short of 3. */
-    for (int i = 0; i < n; i++) {
-        const volatile float divisor = b_is_row ? b_row[i] : b_single;
-        y[i] = (a_is_row ? a_row[i] : a_single) / divisor;
-    }
-#else
-    FOR_VECTORS(n, store(y + i, AT(a) / AT(b)));
-#endif
+    FOR_VECTORS(n, store(y + i, divide(AT(a), AT(b))));
 }
 
 FUNCTION void op_fmod(float *y, OPERAND(a), OPERAND(b), int n) {

@@ -32,7 +32,7 @@ KERNEL void op_softmax(float *y, const float *x, int n) {
     const float most = op_reduce_max(x, n);
     FOR_VECTORS(n, store(y + i, v_exp(load_first(x + i, m) - most)));
     const float total = op_reduce_sum(y, n);
-    FOR_VECTORS(n, store(y + i, load_first(y + i, m) / total));
+    FOR_VECTORS(n, store(y + i, divide(load_first(y + i, m), splat(total))));
 }
 
 KERNEL void op_layer_norm(float *y, const float *x, const float *weight, const float *bias, float epsilon, int n) {

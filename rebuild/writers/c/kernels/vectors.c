@@ -126,6 +126,22 @@ INLINE vec mul_add(vec a, vec b, vec c) {
 #endif
 }
 
+/* a / b. -ffast-math would multiply by a rough reciprocal: 21 / 7 could fall short of 3, and a tanh pass 1. */
+INLINE vec divide(vec a, vec b) {
+#if !defined(__FAST_MATH__)
+    return a / b;
+#elif LANES > 4
+    __asm__("vdivps {%2, %1, %0|%0, %1, %2}" : "=v"(a) : "v"(a), "v"(b));
+    return a;
+#elif LANES == 4 && defined(__x86_64__)
+    __asm__("divps {%1, %0|%0, %1}" : "+x"(a) : "x"(b));
+    return a;
+#else
+    const volatile vec divisor = b;
+    return a / divisor;
+#endif
+}
+
 INLINE vec if_less(vec a, vec b, vec then, vec otherwise) {
 #if LANES == 1
     return a < b ? then : otherwise;
