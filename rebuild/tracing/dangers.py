@@ -73,7 +73,7 @@ def _is_built_in(normaliser: Any, stored: set[bytes]) -> bool:
 def _rsl_rl_objects() -> list[Any]:
     """Its models, normalisers and runners. A network does not know what holds it."""
     packages = [sys.modules.get(f"rsl_rl.{name}") for name in ("models", "modules", "runners")]
-    classes = [
+    classes: list[Any] = [
         item for package in packages if package for item in vars(package).values() if isinstance(item, type)
     ]
     classes = [kind for kind in classes if kind.__module__.startswith("rsl_rl")]

@@ -42,7 +42,8 @@ def trace(function: Function, inputs: Sequence[Value], examples: Sequence[Array]
 
     Floating-point results are float32, and the others int64.
     """
-    clones, changes = Clones(), []
+    clones = Clones()
+    changes: list[tuple[str, Any, Any]] = []
 
     def watched(*arrays: Any) -> list[Any]:
         with clones.standing_in():
@@ -76,7 +77,9 @@ def runner(function: Function) -> Callable[..., list[Array]]:
     @jax.jit  # type: ignore[untyped-decorator]
     def compiled(*arrays: Any) -> Sequence[Any]:
         with clones.standing_in():
-            return function(*arrays)
+            results = function(*arrays)
+            # These clones are fresh too, so only a second call shows a change from call to call.
+            return function(*arrays) if clones.are_in_use() else results
 
     def run(*arrays: Array) -> list[Array]:
         with _refusing(), jax.default_matmul_precision("float32"):

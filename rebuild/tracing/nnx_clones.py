@@ -41,6 +41,9 @@ class Clones:
                 object.__setattr__(node, "__dict__", attributes)
             self._originals.clear()
 
+    def are_in_use(self) -> bool:
+        return bool(self._originals)
+
     def changes(self) -> Iterator[tuple[str, Any, Any]]:
         """The name, the old and the new value of each array that the code has replaced in a clone."""
         for clone, before in self._clones:

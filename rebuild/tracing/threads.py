@@ -59,7 +59,8 @@ def _sparing(name: str, refuse: bool) -> Iterator[None]:
         return call
 
     draws = [key for key in module.__all__ if hasattr(generator, key) and not key.endswith("state")]
-    with mock.patch.multiple(module, **{key: noted(getattr(module, key)) for key in draws}):
+    replacements: dict[str, Any] = {key: noted(getattr(module, key)) for key in draws}
+    with mock.patch.multiple(module, **replacements):
         state = get_state()
         try:
             yield

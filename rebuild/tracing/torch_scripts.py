@@ -35,16 +35,16 @@ def attributes(module: Any) -> Iterator[tuple[Any, str, Any]]:
 def showing_every_read() -> Iterator[None]:
     """Inside the block, scripts run op by op, without fused kernels, and `tolist` shows as an op."""
     with (
-        torch.jit.optimized_execution(False),
+        torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
         threads.wrapping(torch.ScriptMethod, "__call__", _call_marked),
-        threads.wrapping(torch.ScriptFunction, "__call__", _call_marked),  # type: ignore[attr-defined]
+        threads.wrapping(torch.ScriptFunction, "__call__", _call_marked),
     ):
         yield
 
 
 def _call_marked(run: Callable[..., Any], code: Any, /, *args: Any, **kwargs: Any) -> Any:
     graph = code.inlined_graph
-    torch._C._jit_pass_inline_fork_wait(graph)  # type: ignore[attr-defined]
+    torch._C._jit_pass_inline_fork_wait(graph)
     torch._C._jit_pass_inline(graph)
     readers = graph.findAllNodes("prim::tolist")
     # A call through an interface is not inlined, so all that it is given counts as read.

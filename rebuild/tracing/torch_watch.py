@@ -70,11 +70,7 @@ class Watch:
             if selection is not None:
                 return selection
         elif name == "tensor_split":
-            self._check_read(
-                refusals.branch,
-                "the indices of tensor_split",
-                (args[1:], kwargs.get("tensor_indices_or_sections")),
-            )
+            self._check_read(refusals.branch, "the indices of tensor_split", (args[1:], kwargs))
         classes = (*args[1:2], kwargs.get("num_classes", -1))[0] if name == "one_hot" else -1
         self._checking_range = classes != -1 and torch_checks.lets_errors_out(_frames())
         self._function = name
@@ -90,8 +86,8 @@ class Watch:
 
     def run_op(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if isinstance(op, torch._ops.HigherOrderOperator):
-            refusal = refusals.branch if op.name() in ("cond", "while_loop") else refusals.unknown_op
-            self._refuse(refusal(f"torch's {op.name()}", _line()))
+            kind = refusals.branch if op.name() in ("cond", "while_loop") else refusals.unknown_op
+            self._refuse(kind(f"torch's {op.name()}", _line()))
         name, line = op.overloadpacket.__name__, _line()
         read = {} if name in SHAPE_ONLY else storages((args, kwargs))
         written = storages(written_by(op, args, kwargs))
@@ -124,13 +120,11 @@ class Watch:
             # A view of a weight is no data, even if the op that gave it also read data.
             self._data |= {key: item for key, item in (results | written).items() if key in self._made}
         drawn = [refusals.sampling(f"aten.{name}", line)] if is_random(op, args, kwargs) else []
-        for refusal in drawn or [self._drawn[key] for key in read if key in self._drawn][:1]:
-            self._drawn |= dict.fromkeys(results | written, refusal)
-            self._data |= results | written
         batched = [refusals.batch_statistics(line)] if is_batched else []
-        for refusal in batched or [self._batched[key] for key in read if key in self._batched][:1]:
-            self._batched |= dict.fromkeys(results | written, refusal)
-            self._data |= results | written
+        for tainted, own in ((self._drawn, drawn), (self._batched, batched)):
+            for refusal in own or [tainted[key] for key in read if key in tainted][:1]:
+                tainted |= dict.fromkeys(results | written, refusal)
+                self._data |= results | written
         return result
 
     def check_results(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -146,7 +140,9 @@ class Watch:
     def _is_batch_norm_in_training(self, name: str, op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         # Instance norm is a view and then the same op. In a script, only that order shows it.
         is_instance_norm = self._function == "instance_norm" if self._function else self._last_op == "view"
-        return "batch_norm" in name and _by_name(op, args, kwargs).get("training") and not is_instance_norm
+        return (
+            "batch_norm" in name and not is_instance_norm and bool(_by_name(op, args, kwargs).get("training"))
+        )
 
     def _check_read(self, refusal: Callable[[str, str], UnsupportedError], op: str, tensors: Any) -> None:
         for key in storages(tensors):

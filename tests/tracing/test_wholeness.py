@@ -130,6 +130,20 @@ def test_what_an_nnx_module_remembers_is_not_lost_with_its_clone(method):
     assert nnx_contents(memory) == before
 
 
+def test_a_python_counter_in_an_nnx_module_may_count_but_not_steer():
+    memory = NnxMemory()
+    memory.calls = 0
+
+    def count():
+        memory.calls += 1
+        return memory.calls
+
+    rebuild.extract(lambda x: x * bool(count()), example=JAX_X)
+    with pytest.raises(rebuild.UnsupportedError, match="differs from the live one"):
+        rebuild.extract(lambda x: x * count(), example=JAX_X)
+    assert memory.calls == 0
+
+
 @pytest.mark.parametrize("kind", [nnx.Variable, jax.new_ref])
 def test_a_bare_mutable_array_is_not_written_to(kind):
     steps = kind(jnp.zeros(()))
