@@ -36,7 +36,7 @@ HEADS = {
 def test_it_sees_a_small_fault_behind_an_action_that_never_changes(tmp_path, head):
     graph = network(HEADS[head])
     assert compiled(graph, tmp_path / "sound").self_test() == 0
-    assert faulty(graph, tmp_path / "c", "e / (e + 2.0f)", "e / (e + 2.01f)").self_test() == 1
+    assert faulty(graph, tmp_path / "c", "e, e + 2.0f", "e, e + 2.01f").self_test() == 1
 
 
 @pytest.mark.parametrize(
