@@ -42,6 +42,7 @@ class Setting:
     actions: Any = None
     """The spec of the actions, if known."""
     notes: list[str] = field(default_factory=list)
+    general_notes: list[str] = field(default_factory=list)
 
     def add(
         self, key: Key, shape: Sequence[int], dtype: torch.dtype, space: ports.Space | None = None

@@ -73,7 +73,7 @@ def _route(loaded: Loaded) -> Callable[[Any, Options], Bundle]:
     if loaded.library == "benchmarl":
         from rebuild.tracing import benchmarl
 
-        return benchmarl.extract
+        return benchmarl.extract_reloaded
     if loaded.origin is None:
         require_torchrl()
         from rebuild.tracing import torchrl

@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 from torchrl import data as specs
 from torchrl.envs.utils import ExplorationType, set_exploration_type
+from torchrl.modules import set_recurrent_mode
 
 from rebuild.bundle import Bundle, Provenance
 from rebuild.errors import UnsupportedError
@@ -18,11 +19,13 @@ from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, Array, Type
 from rebuild.graph.values import Value
 from rebuild.readers.options import Options
+from rebuild.readers.torchrl.action_key import note_action
 from rebuild.readers.torchrl.distributions import ONE_HOT
 from rebuild.readers.torchrl.flow import Flow, Need
 from rebuild.readers.torchrl.modules import Key, shown
 from rebuild.tracing import comparison, one_hot
 from rebuild.tracing.environments import IS_INIT, Setting, as_keys, space_of
+from rebuild.tracing.keys import can_be_split, state_keys
 from rebuild.tracing.refusals import running_their_code
 from rebuild.tracing.tidying import sources_of, tidy
 from rebuild.tracing.torch_modules import device_of, evaluating, is_patched
@@ -44,24 +47,33 @@ _FURTHER = {
 class LivePolicy:
     def __init__(self, module: Any, action: Key, setting: Setting, options: Options) -> None:
         self._module, self._action, self._setting, self._options = module, action, setting, options
-        self._reads = as_keys(module.in_keys)
+        self._reads, self._states = as_keys(module.in_keys), state_keys(module)
         self._tracer = Tracer(device_of(module) or "cpu")
         self._flow = Flow(options)
         """The one that made the latest graph."""
         self._is_traced = False
 
     def extract(
-        self, read: Callable[[], Bundle], provenance: Provenance, guess: Callable[[], None]
+        self, read: Callable[[], Bundle], provenance: Provenance, guess: Callable[[str], None]
     ) -> Bundle:
-        """`read` must pass its flow to `write_transforms`. `guess` fills in the setting before a trace."""
+        """`read` must pass its flow to `write_transforms`.
+
+        `guess` fills in the setting before a trace, and is told why the policy could not be read.
+        """
+        refusal = ""
 
         def read_if_stock() -> Bundle:
-            if is_patched(self._module, own_hooks=("torchrl.", "tensordict.")):
-                raise UnsupportedError("The policy has hooks or replaced methods.")
-            return read()
+            nonlocal refusal
+            try:
+                if is_patched(self._module, own_hooks=("torchrl.", "tensordict.")):
+                    raise UnsupportedError("The policy has hooks or replaced methods.")
+                return read()
+            except UnsupportedError as error:
+                refusal = error.problem
+                raise
 
         def trace() -> Bundle:
-            guess()
+            guess(refusal)
             with running_their_code(_ADVICE), _always_projecting(self._module):
                 return self._trace(provenance)
 
@@ -90,6 +102,7 @@ class LivePolicy:
         with (
             evaluating(self._module, *self._setting.transforms),
             set_exploration_type(ExplorationType.DETERMINISTIC),
+            set_recurrent_mode(False),
         ):
             yield
 
@@ -97,6 +110,7 @@ class LivePolicy:
         self._flow = flow
         flow.report.built_in += [type(transform).__name__ for transform in self._setting.transforms]
         flow.report.notes += self._setting.notes
+        flow.report.general_notes += self._setting.general_notes
 
     def _transformed(self, tensors: Tensors, keys: Sequence[Key]) -> list[torch.Tensor]:
         data = self._setting.tensordict(tensors, 1)
@@ -109,17 +123,17 @@ class LivePolicy:
             shape = (*self._setting.groups.get(key[:-1], ()), 1)
             data.set(key, torch.full((rows, *shape), starts, device=self._tracer.device))
         module = self._module
-        if set(self._reads) - set(as_keys(data.keys(True))) - set(self._carried(module.out_keys)):
+        if set(self._reads) - set(as_keys(data.keys(True))) - set(self._states) and can_be_split(module):
             # What is missing may be for a critic in the same sequence.
             with contextlib.suppress(AttributeError, ValueError):
-                module = module.select_subsequence(out_keys=[self._action, *self._next_keys(module.out_keys)])
+                module = module.select_subsequence(out_keys=[self._action, *self._states.values()])
         return module(data)
 
-    def _next_keys(self, keys: Any) -> list[Key]:
-        return [key for key in as_keys(keys) if key[0] == "next" and key[1:] in self._reads]
-
-    def _carried(self, keys: Any) -> list[Key]:
-        return [key[1:] for key in self._next_keys(keys)]
+    def _next_state(self, data: Any) -> dict[Key, torch.Tensor]:
+        """By the keys that it is read from. A module may write more under "next" than it declares."""
+        written = as_keys(data.keys(True, True))
+        states = {key[1:]: key for key in written if key[0] == "next" and key[1:] in self._reads}
+        return {read: data.get(write) for read, write in (states | self._states).items() if write in written}
 
     def _fillers(self, rows: int) -> dict[Key, torch.Tensor]:
         """Every entry of the setting as zeros, or as true."""
@@ -147,9 +161,7 @@ class LivePolicy:
     def _trace(self, provenance: Provenance) -> Bundle:
         self._is_traced, setting, group = True, self._setting, self._action[:-1]
         first = self._call(self._fillers(1))
-        state = {
-            key: torch.zeros_like(first.get(("next", *key))) for key in self._carried(first.keys(True, True))
-        }
+        state = {key: torch.zeros_like(tensor) for key, tensor in self._next_state(first).items()}
         names = list(self._options.further_outputs(self._available(first), "This policy"))
         stand_ins, results = self._traced(lambda tensors: self._outputs(tensors, names, list(state)), state)
         if sizes := self._one_hot_sizes(first, results[0]):
@@ -166,7 +178,9 @@ class LivePolicy:
         flow = Flow(replace(self._options, obs_shape=None), setting.entries)
         self._begin(flow)
         flow.report.built_in.append("the policy's own code, traced")
-        flow.report.notes += [ONE_HOT] * bool(sizes)
+        flow.report.notes += note_action(self._action)
+        if sizes:
+            flow.report.notes.append(ONE_HOT)
         flow.name_inputs(map(flow.entry, observed), group)
         need = Need(layout="chw" if self._options.channels_last else None)
         inputs = {key: flow.entry(key).get(need) for key in observed}
@@ -180,8 +194,12 @@ class LivePolicy:
 
     def _outputs(self, tensors: Tensors, names: Sequence[str], carried: Sequence[Key]) -> list[torch.Tensor]:
         data = self._call(tensors)
-        state = [data.get(("next", *key)) for key in carried]
-        return [data.get(self._action), *self._further(tensors, data, names), *state]
+        state = self._next_state(data)
+        return [
+            data.get(self._action),
+            *self._further(tensors, data, names),
+            *(state[key] for key in carried),
+        ]
 
     def _further(self, tensors: Tensors, data: Any, names: Sequence[str], starts: bool = False) -> list[Any]:
         results = {name: data.get(key) for name, key in self._available(data).items()}
@@ -260,7 +278,7 @@ class LivePolicy:
                     torch.tensor(feed, device=device).permute(0, *(axis + 1 for axis in axes)).contiguous()
                 )
             data = self._call(tensors, rows, starts)
-            state = {key: data.get(("next", *key)) for key in self._carried(data.keys(True, True))}
+            state = self._next_state(data)
             if state and not graph.state:
                 raise UnsupportedError(f"The policy carries {shown(next(iter(state)))} from step to step.")
             results = [

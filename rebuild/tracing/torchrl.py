@@ -13,10 +13,10 @@ from rebuild.readers.options import Options
 from rebuild.readers.torchrl.modules import Key, shown
 from rebuild.readers.torchrl.policy import Environment, read_policy
 from rebuild.tracing.environments import IS_INIT, Setting, as_keys, from_environment, from_example
+from rebuild.tracing.keys import action_key, is_tolerant, state_keys
 from rebuild.tracing.refusals import running_their_code
 from rebuild.tracing.tensordicts import MASKS, LivePolicy
 
-_NOT_ACTIONS = ("loc", "scale", "logits", "probs", "action_value", "state_value", "state_action_value")
 _NO_ENVIRONMENT = (
     "With no environment, its transforms are not built in, such as ObservationNorm, VecNorm, ToTensorImage "
     "and CatFrames. The export takes the observation as it is after them."
@@ -28,17 +28,27 @@ def extract(policy: Any, options: Options, env: Any = None, example: Any = None)
     options.allow_only("a TorchRL policy", "outputs", "obs_shape", "agents", "group", "channels_last")
     # As TorchRL's collectors treat a plain module.
     module = policy if hasattr(policy, "in_keys") else TensorDictModule(policy, ["observation"], ["action"])
-    reads, writes = as_keys(module.in_keys), as_keys(module.out_keys)
-    observed = [key for key in reads if key[-1:] != IS_INIT and ("next", *key) not in writes]
+    reads, states = as_keys(module.in_keys), state_keys(module)
+    observed = [key for key in reads if key[-1:] != IS_INIT and key not in states]
     setting = _setting(env, example, reads, observed, options)
-    live = LivePolicy(module, _action_key(writes, options.group), setting, options)
+    live = LivePolicy(module, action_key(module, options.group), setting, options)
 
     def read() -> Bundle:
+        if (
+            setting.entries
+            and is_tolerant(module)
+            and not set(observed) <= {*setting.entries, *setting.transformed}
+        ):
+            raise UnsupportedError("Only a call shows which modules partial_tolerant skips.")
         return read_policy(inert(policy), options, Environment(setting.entries, live.write_transforms))
 
-    def guess() -> None:
-        if not setting.entries:
+    def guess(refusal: str) -> None:
+        if setting.entries:
+            return
+        try:
             _fill_in(setting, module, observed, options)
+        except OptionError as error:
+            raise OptionError(f"{refusal} {error.problem}".strip(), error.advice) from None
 
     return live.extract(read, Provenance("TorchRL", type(policy).__name__), guess)
 
@@ -54,7 +64,7 @@ def inert(live: Any) -> Any:
 
 def _setting(env: Any, example: Any, reads: list[Key], observed: list[Key], options: Options) -> Setting:
     if env is None and example is None:
-        return Setting(notes=[_NO_ENVIRONMENT])
+        return Setting(general_notes=[_NO_ENVIRONMENT])
     if env is not None and example is not None:
         raise OptionError("`env` and `example` contradict each other.", "Give only one.")
     options.allow_only("a policy with `env` or `example`", "outputs", "group", "channels_last")
@@ -62,31 +72,8 @@ def _setting(env: Any, example: Any, reads: list[Key], observed: list[Key], opti
         if env is not None:
             return from_environment(env, reads)
         setting = from_example(example, observed)
-    setting.notes.append(_NO_ENVIRONMENT)
+    setting.general_notes.append(_NO_ENVIRONMENT)
     return setting
-
-
-def _action_key(writes: list[Key], group: str | None) -> Key:
-    written = [key for key in writes if key[0] not in ("next", "_")]
-    keys = [key for key in written if "action" in key]
-    groups = [key[0] for key in keys if len(key) > 1]
-    if not keys:
-        keys = [key for key in written if key[-1] not in (*_NOT_ACTIONS, "chosen_action_value")]
-        keys = [key for key in keys if not key[-1].endswith("log_prob")][-1:]
-    if not keys:
-        problem = f"The module writes no action, only {', '.join(map(shown, written)) or 'nothing'}."
-        raise UnsupportedError(problem, "Give the whole policy, with its ProbabilisticActor or QValueModule.")
-    chosen = [key for key in keys if group is None or (key[0] == group and group in groups)]
-    if len(chosen) == 1:
-        return chosen[0]
-    if not chosen or (group is None and len(set(groups)) == len(keys)):
-        problem = "has several groups" if chosen else f"has no group {group!r}"
-        advice = f"Choose one with --group: {', '.join(groups)}." if groups else "Leave out --group."
-        raise OptionError(f"The policy {problem}.", advice)
-    problem = f"The policy writes several actions: {', '.join(map(shown, chosen))}."
-    raise UnsupportedError(
-        problem, "An export has one action: trace a function that joins them, with example=."
-    )
 
 
 def _fill_in(setting: Setting, module: Any, observed: list[Key], options: Options) -> None:

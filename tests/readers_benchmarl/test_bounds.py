@@ -1,9 +1,12 @@
 import io
 import pickle
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import vmas
 from benchmarl.environments import PettingZooTask, VmasTask
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,6 +14,7 @@ from torchrl.modules import TanhNormal
 
 import rebuild
 from rebuild.containers import pickles, torch_files
+from rebuild.readers.benchmarl import scenarios
 from rebuild.readers.benchmarl.bounds import settle
 from rebuild.readers.benchmarl.buffer import Buffer
 from rebuild.readers.benchmarl.tasks import Task
@@ -51,8 +55,34 @@ def test_the_table_of_tasks_agrees_with_the_real_environment(member, changes):
     for group in real.group_map(env):
         assert list(real.observation_spec(env)[group].keys(True, True)) == ["observation"]
         space = real.action_spec(env)[group, "action"].space
+        if not changes:
+            assert not known.sign_of_another_scenario(space.low.shape[-1])
         for ours, theirs in zip(known.bounds(space.low.shape[-1]), (space.low, space.high), strict=True):
             np.testing.assert_array_equal(np.broadcast_to(ours.astype(np.float32), theirs.shape), theirs)
+
+
+def test_the_table_of_settings_agrees_with_vmas():
+    assert set(scenarios.VMAS) == {task.name.lower() for task in VmasTask}
+    for name, known in scenarios.VMAS.items():
+        source = next(Path(vmas.__file__).parent.glob(f"scenarios/**/{name}.py")).read_text()
+        assert set(re.findall(r'kwargs\.(?:pop|get)\(\s*"(\w+)"', source)) == set(known.split()), name
+
+
+@pytest.mark.parametrize(
+    ("member", "changes", "width", "words"),
+    [
+        (VmasTask.NAVIGATION, {"config": {"u_range": 0.4}}, 2, "has 'u_range'"),
+        (VmasTask.NAVIGATION, {"get_env_fun": print}, 2, "get_env_fun of its own"),
+        (VmasTask.NAVIGATION, {}, 3, "3 elements"),
+        (PettingZooTask.SIMPLE_PUSH, {"config": {"task": "simple_push_v3", "N": 2}}, 5, "has 'N'"),
+        (PettingZooTask.SIMPLE_PUSH, {}, 2, "2 elements"),
+    ],
+)
+def test_another_scenario_under_a_stock_name_gets_no_bounds(member, changes, width, words):
+    task = member.get_from_yaml()
+    vars(task).update(changes)
+    with pytest.raises(rebuild.OptionError, match=f"(?s){words}.*--action-low"):
+        settle((3, width), Task(pickles.loads(pickle.dumps(task), "task")), None, Options(), Report())
 
 
 def test_a_task_setting_reaches_the_action(tmp_path):

@@ -8,12 +8,13 @@ import tracemalloc
 import pytest
 import torch
 from benchmarl import models
-from benchmarl.algorithms import IqlConfig
+from benchmarl.algorithms import IqlConfig, algorithm_config_registry
 from benchmarl.environments import VmasTask
 from torch import nn
-from torch_geometric.nn import GCNConv, GraphConv
+from torch_geometric.nn import GATv2Conv, GCNConv, GraphConv
 
 import rebuild
+from rebuild.readers.benchmarl import configs
 from tests.readers_benchmarl.oracle import algorithm, check, checkpoint_of, configured, mlp, train
 from tests.readers_benchmarl.toy import BOUNDS, Toy
 
@@ -30,6 +31,11 @@ class OwnAlgorithm(IqlConfig):
 
 class Swish(nn.SiLU):
     pass
+
+
+def changed(config, **fields):
+    vars(config).update(fields)
+    return config
 
 
 @pytest.fixture(scope="module")
@@ -117,6 +123,19 @@ def test_an_experiment_that_saved_nothing(folder):
         ({"model": models.GnnConfig("full", False, GCNConv)}, "GCNConv is not supported"),
         ({"model": models.GnnConfig("full", False, GraphConv, {"aggr": "median"})}, "aggr='median'"),
         ({"model": models.GnnConfig("full", False, GraphConv, {"flow": "target_to_source"})}, "flow="),
+        ({"model": models.GnnConfig("full", False, GATv2Conv, Swish())}, "gnn_kwargs is .* not a plain dict"),
+        ({"model": mlp(num_cells=8)}, "num_cells is 8"),
+        ({"model": mlp(activation_kwargs={"gain": 2})}, "does not know: 'gain'"),
+        ({"model": mlp(norm_class=nn.LayerNorm, norm_kwargs={"gain": 2})}, "LayerNorm with gain=2"),
+        ({"model": mlp(num_feature_dims=2)}, "does not fit the observation.*cannot take"),
+        ({"model": changed(mlp(), get_model=print)}, "replaced get_model"),
+        (
+            {"model": changed(models.MlpConfig.__new__(models.MlpConfig), skip=True, **vars(mlp()))},
+            "skip=True",
+        ),
+        ({"model": changed(models.SequenceModelConfig([mlp()], []), model_configs=[])}, "is empty"),
+        ({"model": models.EnsembleModelConfig({"rivals": mlp()})}, "nothing for the group 'agents'"),
+        ({"model": models.GnnConfig("full", False, GraphConv, position_key="pos")}, "is called 'pos'"),
     ],
 )
 def test_a_config_that_is_unknown_or_of_another_run(folder, changes, words):
@@ -137,6 +156,90 @@ def test_a_config_that_is_unknown_or_of_another_run(folder, changes, words):
 def test_an_option_that_does_not_fit(experiment, options, words):
     with pytest.raises(rebuild.OptionError, match=f"(?s){words}"):
         rebuild.extract(experiment.folder_name, **options)
+
+
+def test_a_field_of_the_user_is_read_past_and_named(experiment, folder):
+    edit_config(folder, model=changed(mlp(), label="small"))
+    rebuilt, stock = rebuild.extract(folder), rebuild.extract(experiment.folder_name)
+    assert rebuilt.describe()["fingerprint"] == stock.describe()["fingerprint"]
+    (note,) = set(rebuilt.notes) - set(stock.notes)
+    assert "ignores, MlpConfig.label." in note
+
+
+def test_the_table_lists_the_fields_of_every_config():
+    for cls in {*algorithm_config_registry.values(), *models.model_config_registry.values()}:
+        assert {field.name for field in dataclasses.fields(cls)} <= set(configs._FIELDS[cls.__name__].split())
+
+
+def without_groups(saved):
+    del saved["loss_agents"]
+
+
+def without_actions(saved):
+    del saved["buffer_agents"]["_storage"]["_storage"]["agents"]["action"]
+
+
+def with_another_first_layer(saved):
+    loss = {key.replace(".mlp.", ".cnn."): value for key, value in saved["loss_agents"].items()}
+    saved.update(loss_agents=loss, buffer_agents=None)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (without_groups, "no group"),
+        (without_actions, "has no actions"),
+        (with_another_first_layer, "first layer"),
+    ],
+)
+def test_a_checkpoint_that_lacks_a_part(folder, change, words):
+    edit_checkpoint(folder, change)
+    with pytest.raises(rebuild.CheckpointError, match=words):
+        rebuild.extract(folder / "checkpoints" / "checkpoint_16.pt", agents=3)
+
+
+def test_a_config_of_fewer_parts(folder):
+    (folder / "config.pkl").write_bytes(pickle.dumps(Toy()) * 2)
+    with pytest.raises(rebuild.CheckpointError, match="holds 2 objects"):
+        rebuild.extract(folder)
+
+
+def test_too_many_agents_for_a_graph(folder):
+    def as_graph(saved):
+        loss = saved["loss_agents"]
+        loss["actor_network_params.module.0.module.0.gnns.0.lin_root.weight"] = torch.ones(1, 1)
+        saved["buffer_agents"] = None
+
+    edit_checkpoint(folder, as_graph)
+    edit_config(folder, model=models.GnnConfig("full", False, GraphConv))
+    with pytest.raises(rebuild.CheckpointError, match="graph of 5000 agents"):
+        rebuild.extract(folder, agents=5000)
+
+
+def test_settings_that_benchmarl_cannot_run(tmp_path):
+    pooling = configured(models.DeepsetsConfig, local_nn_num_cells=[], global_nn_num_cells=[])
+    graph = models.GnnConfig("full", False, GATv2Conv, {"heads": 2, "concat": False})
+    task, model = Toy({("observation",): (2, 3)}), models.SequenceModelConfig([pooling, graph], [4])
+    folder = train(tmp_path, task, algorithm("iql"), model).folder_name
+    graph.gnn_kwargs["concat"] = True
+    edit_config(folder, model=models.SequenceModelConfig([pooling, graph], [4]))
+    with pytest.raises(rebuild.CheckpointError, match="concatenates several heads"):
+        rebuild.extract(folder)
+    edit_config(folder, model=models.SequenceModelConfig([changed(pooling, aggr="median"), graph], [4]))
+    with pytest.raises(rebuild.UnsupportedError, match="aggr='median'"):
+        rebuild.extract(folder)
+
+
+def test_a_sign_of_another_scenario_is_outweighed_only_by_the_buffer(folder):
+    task = VmasTask.SIMPLE_SPREAD.get_from_yaml()
+    task.config["top_speed"] = 0.4
+    edit_config(folder, task=task)
+    assert any("reproduce" in note for note in rebuild.extract(folder).notes)
+    edit_checkpoint(folder, lambda saved: saved.update(buffer_agents=None))
+    with pytest.raises(rebuild.OptionError, match=r"(?s)another scenario.*'top_speed'.*--action-low"):
+        rebuild.extract(folder, agents=3)
+    rebuilt = rebuild.extract(folder, agents=3, action_low=-0.5, action_high=0.5)
+    assert rebuilt.describe()["outputs"][0]["space"]["high"] == 0.5
 
 
 def test_bounds_do_not_apply_to_a_discrete_action(tmp_path):

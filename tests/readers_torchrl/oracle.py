@@ -1,9 +1,12 @@
 """Saves a real TorchRL policy, and compares what rebuild reads with what the policy does."""
 
+import enum
+
 import numpy as np
 import torch
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
+from torchrl import envs
 from torchrl.envs.utils import ExplorationType, set_exploration_type, step_mdp
 
 import rebuild
@@ -30,6 +33,19 @@ def random(*shape, seed=1):
 def wrap(net, reads="observation", writes="action"):
     keys = [keys if isinstance(keys, list) else [keys] for keys in (reads, writes)]
     return TensorDictModule(net, *keys)
+
+
+Interpolation = enum.Enum(
+    "Interpolation", {name: name for name in ("nearest", "nearest-exact", "bilinear", "bicubic", "lanczos")}
+)
+
+
+def resize(rows, columns, mode="bilinear"):
+    """A Resize as it is saved. Its constructor and its call need torchvision, which the tests do without."""
+    transform = envs.Resize.__new__(envs.Resize)
+    envs.Transform.__init__(transform, ["pixels"], ["pixels"])
+    transform.w, transform.h, transform.interpolation = rows, columns, Interpolation(mode)
+    return transform
 
 
 def extract(policy, folder, **options):

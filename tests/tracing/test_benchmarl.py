@@ -9,7 +9,8 @@ from benchmarl import models
 from benchmarl.environments import VmasTask
 from tensordict import TensorDict
 from torch_geometric.nn import GATv2Conv
-from torchrl.envs import ObservationNorm
+from torchrl.data import Bounded
+from torchrl.envs import ObservationNorm, VmasEnv
 from torchrl.envs.utils import ExplorationType, set_exploration_type
 from torchrl.modules import NoisyLinear
 
@@ -112,3 +113,24 @@ def test_trust_code_builds_in_a_tasks_transforms_and_leaves_the_folder_alone(cli
     torch.save(saved, checkpoint)
     with pytest.raises(rebuild.CheckpointError, match="BenchMARL failed to load"):
         rebuild.extract(checkpoint, trust_code=True)
+
+
+@pytest.mark.parametrize(("has_buffer", "words"), [(True, "not those of training"), (False, "'top_speed'")])
+def test_trust_code_does_not_give_another_scenario_the_stock_bounds(has_buffer, words, tmp_path, monkeypatch):
+    task = VmasTask.SIMPLE_SPREAD.get_from_yaml()
+    task.config["top_speed"] = 0.4
+
+    def slower():
+        env = VmasEnv("simple_spread", num_envs=2, max_steps=5)
+        spec = env.full_action_spec_unbatched.clone()
+        spec["agents", "action"] = Bounded(-0.4, 0.4, (3, 2))
+        env.full_action_spec_unbatched = spec
+        return env
+
+    with monkeypatch.context() as patch:
+        patch.setattr(type(task), "get_env_fun", lambda *args, **kwargs: slower)
+        changes = {"exclude_buffer_from_checkpoint": not has_buffer, "evaluation_episodes": 2}
+        experiment = train(tmp_path, task, algorithm("ippo"), **changes)
+    assert rebuild.extract(experiment).describe()["outputs"][0]["space"]["high"] == pytest.approx(0.4)
+    with pytest.raises(rebuild.OptionError, match=f"(?s){words}.*--action-low"):
+        rebuild.extract(experiment.folder_name, trust_code=True)

@@ -203,9 +203,9 @@ def test_a_recurrent_masked_policy(net):
     assert_plays_alike(rebuild.extract(policy), policy, env)
 
 
-@pytest.mark.parametrize("distribution", [modules.TruncatedNormal, torch.distributions.Bernoulli])
+@pytest.mark.parametrize("distribution", [torch.distributions.Laplace, torch.distributions.Bernoulli])
 def test_distributions_that_no_reader_knows(distribution):
-    is_normal, env = distribution is modules.TruncatedNormal, Noise(observation=Unbounded(4))
+    is_normal, env = distribution is torch.distributions.Laplace, Noise(observation=Unbounded(4))
     net = nn.Sequential(stock(4, 4), NormalParamExtractor()) if is_normal else stock(4, 2)
     keys = ["loc", "scale"] if is_normal else ["logits"]
     policy = modules.ProbabilisticActor(
@@ -331,3 +331,55 @@ def test_a_state_that_does_not_start_at_zero_is_refused():
     step = TensorDictModule(starts_at_one, ["observation", "h", "is_init"], ["action", ("next", "h")])
     with pytest.raises(rebuild.UnsupportedError, match="differs from the live one"):
         rebuild.extract(step, example={"observation": torch.ones(1, 2), "h": torch.zeros(1, 2)})
+
+
+def linear(reads, writes):
+    return disturb(TensorDictModule(nn.Linear(4, 4), [reads], [writes]))
+
+
+def assert_acts_alike(policy, key="observation", **known):
+    obs = torch.randn(9, 4, generator=torch.Generator().manual_seed(0))
+    rebuilt = rebuild.extract(policy, example={key: obs[:1]}, **known)
+    assert_close(rebuilt.predict(obs.numpy())[0], act(policy, TensorDict({key: obs.clone()}, [9]))["action"])
+
+
+def test_the_example_chooses_among_the_tasks_of_a_tolerant_policy():
+    policy = TensorDictSequential(linear("stand", "action"), linear("walk", "action"), partial_tolerant=True)
+    for task in ("stand", "walk"):
+        assert_acts_alike(policy, task)
+    with pytest.raises(rebuild.OptionError, match=r"(?s)partial_tolerant.*example="):
+        rebuild.extract(policy)
+
+
+def test_views_and_repeats_that_no_file_settles_are_traced():
+    block = linear("h", "h")
+    parts = {
+        "first": linear("observation", "h"), "block1": block, "block2": block,
+        "skip": TensorDictModule(nn.Identity(), ["h"], ["skip"]),
+        "relu": TensorDictModule(nn.ReLU(inplace=True), ["h"], ["positive"]),
+        "head": linear("skip", "action"),
+    }  # fmt: skip
+    assert_acts_alike(TensorDictSequential(parts))
+
+
+def test_a_hook_is_not_lost_with_a_critic_that_lacks_its_input():
+    policy = TensorDictSequential(linear("observation", "action"), linear("privileged", "state_value"))
+    policy.register_forward_hook(lambda module, inputs, data: data.set("action", -data["action"]))
+    with pytest.raises(rebuild.UnsupportedError, match="all the entries that it reads"):
+        rebuild.extract(policy, example={"observation": torch.ones(1, 4)})
+
+
+@pytest.mark.parametrize("reshapes", [False, True])
+def test_the_recurrent_policy_of_the_export_tutorial(reshapes):
+    keys = {"in_keys": ["observation", "h", "c"], "out_keys": ["features", "h", "c"]}
+    parts = [modules.LSTMModule(4, 4, 2, **keys).make_python_based(), linear("features", "action")]
+    if reshapes:
+        parts.insert(0, envs.BatchSizeTransform(reshape_fn=lambda data: data.unsqueeze(0)))
+        parts.append(envs.BatchSizeTransform(reshape_fn=lambda data: data.squeeze(0)))
+    policy = disturb(TensorDictSequential(*parts).select_out_keys("action", "h", "c"))
+    rebuilt, state, data = rebuild.extract(policy), None, TensorDict({"is_init": torch.tensor(False)})
+    assert is_traced(rebuilt) == reshapes
+    for obs in torch.randn(3, 4, generator=torch.Generator().manual_seed(0)):
+        data = act(policy, data.set("observation", obs))
+        action, state = rebuilt.predict(obs.numpy(), state)
+        assert_close(action, data["action"])

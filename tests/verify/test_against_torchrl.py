@@ -62,6 +62,18 @@ def two_groups_in_float64():
     return TensorDictSequential(*groups).double()
 
 
+def state_under_its_own_key():
+    cell = GRUModule(
+        4, 6, in_keys=["observation", "h"], out_keys=["features", "h"], default_recurrent_mode=True
+    )
+    return TensorDictSequential(cell, TensorDictModule(mlp(6, 2), ["features"], ["action"]))
+
+
+def control_then_value():
+    keys = ("control", "state_value")
+    return TensorDictSequential(*(TensorDictModule(mlp(3, 1), ["observation"], [key]) for key in keys))
+
+
 def plain_cnn():
     return torch.nn.Sequential(torch.nn.Conv2d(3, 2, 3), torch.nn.Flatten(-3), torch.nn.Linear(40, 2))
 
@@ -71,6 +83,8 @@ def plain_cnn():
     [
         (squashed, {}),
         (recurrent, {}),
+        (state_under_its_own_key, {}),
+        (control_then_value, {}),
         (masked_one_hot, {}),
         (oddly_named_mask, {}),
         (two_groups_in_float64, {"group": "a"}),

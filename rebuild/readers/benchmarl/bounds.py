@@ -44,14 +44,26 @@ def settle(
         raise OptionError(f"Of the action bounds {origin}, a lower one is not below its upper one.", _GIVE)
     if not np.isfinite([bounds.low, bounds.high]).all():
         raise OptionError(f"The action bounds {origin} must be finite.", _GIVE)
-    try:
-        evidence = (
-            _check(bounds, buffer) if buffer else "The checkpoint has no replay buffer to check them against."
-        )
-    except _ContradictedError as error:
-        raise OptionError(f"The action bounds {origin} are not those of training: {error}.", _GIVE) from None
+    sign = task.sign_of_another_scenario(shape[-1]) if options.action_low is None else ""
+    evidence = confirm(bounds, origin, buffer, sign, _GIVE)
     report.notes.append(f"BenchMARL does not save action bounds, so they are those {origin}. {evidence}")
     return bounds
+
+
+def confirm(bounds: Bounds, origin: str, buffer: Buffer | None, sign: str, advice: str) -> str:
+    """What the buffer says of the bounds. With a `sign` of another scenario, it has to prove them."""
+    try:
+        proof = _check(bounds, buffer) if buffer else ""
+    except _ContradictedError as error:
+        raise OptionError(f"The action bounds {origin} are not those of training: {error}.", advice) from None
+    if proof:
+        return proof
+    if sign:
+        problem = f"The action bounds {origin} may not apply. The task seems to run another scenario: {sign}."
+        raise OptionError(problem, advice)
+    if buffer:
+        return "The replay buffer's actions are within them, but it cannot show whether they are too wide."
+    return "The checkpoint has no replay buffer to check them against."
 
 
 def _parsed(given: Any, flag: str, shape: tuple[int, ...]) -> Array:
@@ -72,6 +84,7 @@ class _ContradictedError(Exception):
 
 @np.errstate(all="ignore")
 def _check(bounds: Bounds, buffer: Buffer) -> str:
+    """How the buffer proves the bounds, if it does."""
     action = buffer.sample("action")
     slack = 1e-5 * np.maximum(np.abs(action), bounds.radius)
     if (outside := np.argwhere((action < bounds.low - slack) | (action > bounds.high + slack))).size:
@@ -85,7 +98,7 @@ def _check(bounds: Bounds, buffer: Buffer) -> str:
         return "They reproduce the log-probabilities in the replay buffer."
     if "param" in buffer and _is_where_noise_was_clipped(bounds, action, buffer.sample("param"), slack):
         return "The replay buffer's actions were clipped at exactly these."
-    return "The replay buffer's actions are within them, but it cannot show whether they are too wide."
+    return ""
 
 
 def _explains_log_probs(bounds: Bounds, action: Array, buffer: Buffer) -> bool:

@@ -1,6 +1,7 @@
 """A group's saved replay buffer: the only record of its agents, its observation's keys and its mask."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -65,3 +66,9 @@ class Buffer:
         rows = min(-(-_STEPS_READ // max(1, math.prod(self._batch[1:]))), self._filled)
         ends = [tensor.rows(0, rows), tensor.rows(max(rows, self._filled - rows), self._filled)]
         return np.concatenate(ends).reshape(-1, *self.shape(name)).astype(np.float64)
+
+
+def buffer_of(checkpoint: Mapping[str, Any], group: str) -> Buffer | None:
+    """None where it was left out, or was still empty."""
+    saved = checkpoint.get(f"buffer_{group}")
+    return Buffer(saved, group) if saved is not None and saved["_storage"]["_len"] else None

@@ -7,7 +7,7 @@ from rebuild.bundle import Bundle
 from rebuild.containers.records import expect
 from rebuild.errors import CheckpointError, GraphError, OptionError, UnsupportedError
 from rebuild.readers.benchmarl import bounds
-from rebuild.readers.benchmarl.buffer import Buffer
+from rebuild.readers.benchmarl.buffer import Buffer, buffer_of
 from rebuild.readers.benchmarl.configs import SAME_RUN, read_configs
 from rebuild.readers.benchmarl.files import Saved
 from rebuild.readers.benchmarl.policy import Group, Specs
@@ -26,8 +26,7 @@ def read_experiment(saved: Saved, options: Options) -> Bundle:
         [key[5:] for key in map(str, saved.checkpoint) if key.startswith("loss_")], options.group
     )
     group = Group(configs, name, expect(saved.checkpoint[f"loss_{name}"], dict, "a loss"))
-    task, stored = Task(configs.task), saved.checkpoint.get(f"buffer_{name}")
-    buffer = None if stored is None else Buffer(stored, name)
+    task, buffer = Task(configs.task), buffer_of(saved.checkpoint, name)
     notes: tuple[str, ...] = saved.notes
     if not task.suite:
         notes += (

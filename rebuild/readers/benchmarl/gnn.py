@@ -15,6 +15,7 @@ from rebuild.graph.activations import leaky_relu
 from rebuild.graph.layers import linear
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value, apply, concat, matmul, where
+from rebuild.readers.benchmarl.configs import keywords
 from rebuild.readers.benchmarl.weights import Weights
 from rebuild.readers.report import TRUST_CODE
 from rebuild.readers.torchrl.modules import Key, Module, kind_of, refuse
@@ -99,7 +100,7 @@ def forward(config: Module, weights: Weights, is_shared: bool, inputs: Mapping[K
 
 
 def _settings(config: Module) -> dict[str, Any]:
-    given = dict(config.get("gnn_kwargs") or {})
+    given = keywords(config.get("gnn_kwargs"), "gnn_kwargs")
     return _ARGUMENTS[kind_of(config["gnn_class"])] | given
 
 

@@ -10,7 +10,7 @@ from rebuild.containers.records import describe
 from rebuild.errors import CheckpointError, GraphError, UnsupportedError
 from rebuild.graph.values import Value, concat
 from rebuild.readers.benchmarl import gnn
-from rebuild.readers.benchmarl.configs import SAME_RUN, as_config
+from rebuild.readers.benchmarl.configs import SAME_RUN, as_config, fields_of, keywords
 from rebuild.readers.benchmarl.weights import Network, Weights
 from rebuild.readers.report import TRUST_CODE
 from rebuild.readers.torchrl import recurrent
@@ -45,6 +45,14 @@ class Model:
             return len({name.split(".")[1] for name in names})
         return self.weights.tensors[self.weights.prefix + names[0]].shape[0]
 
+    @property
+    def has_dropout(self) -> bool:
+        config = self.config
+        if config.kind == _GNN:
+            return bool(keywords(config.get("gnn_kwargs"), "gnn_kwargs").get("dropout"))
+        is_layer = any("Dropout" in describe(it) for name, it in config.settings.items() if "_class" in name)
+        return is_layer or bool(config.get("dropout") and config.integer("n_layers") > 1)
+
     def input_width(self) -> int:
         for name in _FIRST_WEIGHTS:
             if name in self.weights:
@@ -57,26 +65,28 @@ class Model:
         return Network.mlp(self.config, prefix, self.weights.under("mlp.params"), not self.is_shared)
 
 
-def stages(config: Module, weights: Weights, is_shared: bool) -> list[Model]:
+def stages(config: Module, weights: Weights, is_shared: bool, unknown: list[str]) -> list[Model]:
+    """`unknown` collects the fields that no rule knows."""
+    parts = [(config, weights)]
     if config.kind == "benchmarl.SequenceModelConfig":
-        configs = [as_config(part) for part in config["model_configs"]]
-        found = [
-            Model(part, weights.under(f"models.module.{i}"), is_shared) for i, part in enumerate(configs)
-        ]
-    else:
-        found = [Model(config, weights, is_shared)]
-    if not found:
+        configs = fields_of(config, unknown)["model_configs"]
+        parts = [(as_config(part), weights.under(f"models.module.{i}")) for i, part in enumerate(configs)]
+    if not parts:
         raise CheckpointError("The sequence of models in config.pkl is empty.", SAME_RUN)
-    for model in found:
-        if model.config.kind not in (*_MODELS, _GNN):
-            refuse(model.config.cls, "The model")
-        if model.config.kind == _GNN:
-            gnn.check_supported(model.config)
-    return found
+    for part, _ in parts:
+        if part.kind not in (*_MODELS, _GNN):
+            refuse(part.cls, "The model")
+        if part.kind == _GNN:
+            gnn.check_supported(part)
+    return [Model(fields_of(part, unknown), own, is_shared) for part, own in parts]
 
 
 def forward(models: list[Model], inputs: Inputs, flow: Flow) -> Value:
     for model in models:
+        if model.has_dropout:
+            flow.report.notes.append(
+                "BenchMARL leaves dropout on even when it evaluates. The export has none."
+            )
         if (kind := model.config.kind) == _GNN:
             _require_ranks(inputs, 2)
             y = gnn.forward(model.config, model.weights, model.is_shared, inputs)
@@ -116,8 +126,6 @@ def _recurrent(name: str, model: Model, inputs: Inputs, flow: Flow) -> Value:
     for layer in range(depth):
         weights = model.weights.under(f"{name}.params.{name}s.{layer}")
         x = recurrent.cell(flow.builder, name == "lstm", x, weights.array, config["bias"])
-    if config["dropout"] and depth > 1:
-        flow.report.notes.append("BenchMARL leaves dropout on even when it evaluates. The export has none.")
     return model.network("mlp_")(x)
 
 

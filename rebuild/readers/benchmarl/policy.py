@@ -10,11 +10,11 @@ from rebuild.errors import CheckpointError, OptionError
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value
 from rebuild.readers.benchmarl import models
-from rebuild.readers.benchmarl.configs import SAME_RUN, Configs
+from rebuild.readers.benchmarl.configs import SAME_RUN, Configs, fields_of
 from rebuild.readers.benchmarl.weights import Weights
 from rebuild.readers.options import Options
 from rebuild.readers.report import Report
-from rebuild.readers.torchrl import heads, networks
+from rebuild.readers.torchrl import attributes, heads, networks
 from rebuild.readers.torchrl.flow import Flow, Need, Observation
 from rebuild.readers.torchrl.heads import Bounds, Head
 from rebuild.readers.torchrl.modules import Key, refuse
@@ -67,6 +67,8 @@ class Group:
     def __init__(self, configs: Configs, name: str, loss: Mapping[str, Any]) -> None:
         self.name, self._config = name, configs.algorithm_of(name)
         self._algorithm = _ALGORITHMS.get(self._config.kind) or refuse(self._config.cls, "The algorithm")
+        self._unknown: list[str] = []
+        self._config = fields_of(self._config, self._unknown)
         prefix = f"{self._algorithm.networks[0]}."
         # `compile=True` wraps a model in one more module.
         saved = {key.replace("._orig_mod.", "."): value for key, value in loss.items()}
@@ -80,10 +82,11 @@ class Group:
             raise CheckpointError(problem, SAME_RUN)
         self._weights = Weights(tensors, prefix + "module.0." * (1 + self._is_gaussian))
         is_shared = configs.is_on("share_policy_params")
-        self.models = models.stages(configs.model_of(name), self._weights, is_shared)
+        self.models = models.stages(configs.model_of(name), self._weights, is_shared, self._unknown)
 
     def bundle(self, specs: Specs, options: Options, notes: tuple[str, ...] = ()) -> Bundle:
         flow = Flow(options, specs.observations, report=Report(notes=list(notes)))
+        flow.report.notes += attributes.note_unknown(self._unknown)
         if specs.transform:
             specs.transform(flow)
         entries = {key: flow.entry(key) for key in specs.keys or specs.observations}
@@ -133,8 +136,7 @@ def _dense(name: str, saved: Any) -> Tensor:
 
 
 def _bounds(specs: Specs, action: Value, report: Report) -> Bounds:
-    if specs.bounds is None:
-        raise CheckpointError("The policy is continuous, and the group's action is not.", SAME_RUN)
+    assert specs.bounds is not None, "a live policy is continuous only where its action is"
     return specs.bounds(action.shape, report) if callable(specs.bounds) else Bounds.of(*specs.bounds, action)
 
 

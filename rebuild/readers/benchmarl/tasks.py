@@ -6,20 +6,12 @@ from typing import Any
 import numpy as np
 
 from rebuild.containers.arrays import as_float
-from rebuild.containers.records import Record
+from rebuild.containers.records import Record, describe
 from rebuild.graph.ports import Array
+from rebuild.readers.benchmarl import scenarios
 from rebuild.readers.torchrl.modules import kind_of
 
-_MPE = (
-    "simple_adversary", "simple_crypto", "simple_push", "simple_reference", "simple_speaker_listener",
-    "simple_spread", "simple_tag", "simple_world_comm",
-)  # fmt: skip
-_VMAS = (
-    *_MPE, "balance", "ball_passage", "ball_trajectory", "buzz_wire", "discovery", "dispersion", "dropout",
-    "flocking", "football", "give_way", "joint_passage", "joint_passage_size", "multi_give_way", "navigation",
-    "passage", "reverse_transport", "sampling", "transport", "wheel", "wind_flocking",
-)  # fmt: skip
-_VMAS_WITH_SPEECH = ("simple_crypto", "simple_reference", "simple_speaker_listener", "simple_world_comm")
+_WITH_SPEECH = ("simple_crypto", "simple_reference", "simple_speaker_listener", "simple_world_comm")
 
 
 class Task:
@@ -29,16 +21,17 @@ class Task:
         is_readable = is_object and isinstance(saved.get("config"), dict)
         self._kind = kind_of(saved.callee) if is_readable else ""
         self._settings = dict(saved["config"]) if is_readable else {}
+        self._has_own_environment = is_object and "get_env_fun" in saved.attributes
 
     @property
     def suite(self) -> str:
         """The library of a built-in task that has no environment transforms. Empty for any other."""
-        if self._kind == "benchmarl.VmasClass" and self.name in _VMAS:
+        if self._kind == "benchmarl.VmasClass" and self.name in scenarios.VMAS:
             return "VMAS"
         # It is this setting, not the name, that picks the environment.
         named = re.fullmatch(r"(?:mpe/|sisl/)?(\w+)_v\d+", str(self._settings.get("task")))
         if self._kind == "benchmarl.PettingZooClass" and named and named[1] == self.name:
-            return "PettingZoo" if self.name in (*_MPE, "multiwalker", "waterworld") else ""
+            return "PettingZoo" if self.name in (*scenarios.MPE, "multiwalker", "waterworld") else ""
         return "SMACv2" if self._kind == "benchmarl.Smacv2Class" else ""
 
     @property
@@ -50,15 +43,34 @@ class Task:
     def is_masked(self) -> bool:
         return self.suite == "SMACv2"
 
+    def sign_of_another_scenario(self, width: int) -> str:
+        """What shows that `get_env_fun` was replaced, as BenchMARL's notebook teaches, if anything does.
+
+        `width` is that of one agent's continuous action.
+        """
+        if self.suite == "VMAS":
+            known = f"{scenarios.VMAS_ENVIRONMENT} {scenarios.VMAS[self.name]}"
+            fits = width == 2 or self.name in (*_WITH_SPEECH, "football")
+        elif self.suite and self.name in scenarios.MPE:
+            known = f"{scenarios.MPE_ENVIRONMENT} {scenarios.MPE[self.name]}"
+            fits = width == 5 or self.name in _WITH_SPEECH
+        else:
+            return ""
+        if self._has_own_environment:
+            return "it has a get_env_fun of its own"
+        if foreign := [key for key in self._settings if key not in known.split()]:
+            return f"its config has {describe(foreign[0])}, which the stock scenario does not take"
+        return "" if fits else f"its action has {width} elements, unlike the stock scenario's"
+
     def bounds(self, width: int) -> tuple[Array, Array] | None:
         """Those of one agent's continuous action."""
-        if self.suite == "PettingZoo" and self.name in _MPE:
+        if self.suite == "PettingZoo" and self.name in scenarios.MPE:
             return np.zeros(width), np.ones(width)
         if self.suite != "VMAS":
             return None
         high = np.full(width, self._vmas_range())
         # After the two forces come the words that an agent can say.
-        return np.where((np.arange(width) >= 2) & (self.name in _VMAS_WITH_SPEECH), 0.0, -high), high
+        return np.where((np.arange(width) >= 2) & (self.name in _WITH_SPEECH), 0.0, -high), high
 
     def _vmas_range(self) -> float:
         def setting(name: str, default: float) -> float:

@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rebuild.containers.records import Global, as_partial, describe, expect
+from rebuild.containers.records import Global, as_partial, describe
 from rebuild.containers.torch_files import Tensor
 from rebuild.errors import CheckpointError, UnsupportedError
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value
 from rebuild.readers import torch_activations
-from rebuild.readers.benchmarl.configs import SAME_RUN
+from rebuild.readers.benchmarl.configs import SAME_RUN, keywords
 from rebuild.readers.report import TRUST_CODE
-from rebuild.readers.torchrl import layers, networks
+from rebuild.readers.torchrl import attributes, layers, networks
 from rebuild.readers.torchrl.modules import Module, integers, kind_of, refuse
 
 _LINEAR = Global("torch.nn.modules.linear", "Linear")
@@ -123,14 +123,17 @@ class Network:
     def _add_configured(self, config: Module, name: str, depth: int) -> None:
         if (cls := config.get(f"{name}_class")) is None:
             return
-        settings = expect(_at_depth(config.get(f"{name}_kwargs") or {}, depth), dict, f"{name}_kwargs")
+        settings = keywords(_at_depth(config.get(f"{name}_kwargs") or None, depth), f"{name}_kwargs")
         if (partial := as_partial(cls)) and not partial.args:
             cls, settings = partial.function, partial.keywords | settings
         if torch_activations.is_activation(cls):
             torch_activations.from_call(cls, (), settings)  # It refuses arguments that it does not know.
         elif kind_of(cls) not in (*_NORMS, *layers.INERT, "nn.PReLU"):
             refuse(cls, f"The {name}_class")
-        self._add(Module(cls, settings))
+        layer = Module(cls, {key: it for key, it in settings.items() if key not in ("device", "dtype")})
+        for setting in attributes.unknown(layer) if layer.kind != "nn.Identity" else ():
+            attributes.refuse_setting(layer, setting)
+        self._add(layer)
 
 
 def _sizes(saved: Any) -> Sequence[int]:

@@ -1,16 +1,19 @@
 """The distributions of a ProbabilisticActor, by their deterministic sample."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from rebuild.containers.arrays import find_array
 from rebuild.containers.records import describe
+from rebuild.containers.torch_files import as_tensor
 from rebuild.errors import UnsupportedError
 from rebuild.graph import layers, ops
 from rebuild.graph.activations import log_sigmoid, tanh
-from rebuild.graph.ports import Array, MultiBinary
+from rebuild.graph.ports import Array, Box, MultiBinary
 from rebuild.graph.values import Value, apply, constant, elementwise
 from rebuild.readers.report import TRUST_CODE
 from rebuild.readers.torchrl import heads
@@ -19,6 +22,10 @@ from rebuild.readers.torchrl.heads import Bounds, Head
 from rebuild.readers.torchrl.modules import Key, kind_of, numbers, refuse
 
 ONE_HOT = "TorchRL's action is one-hot. The export gives its index."
+
+_TRUNCATED = ("torchrl.TruncatedNormal", "tensordict.TruncatedNormal")
+_LEAST = 1e-6
+"""The smallest scale, and the smallest probability, that a TruncatedNormal works with."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,18 @@ class Call:
     settings: Mapping[str, Any]
     mask: Key | None
     flow: Flow
+    takes_means: bool
+    """Whether tensordict is 0.7 or later. Before, it took the mode of a distribution with bounds."""
+
+    @property
+    def reads(self) -> list[Entry]:
+        uses_scale = "log_std" in self.flow.options.outputs or kind_of(self.cls) in _TRUNCATED
+        return [entry for name, entry in self.entries.items() if name != "scale" or uses_scale]
+
+    @property
+    def gives_view(self) -> bool:
+        rule = _RULES.get(kind_of(self.cls))
+        return rule is not None and rule.head in (_normal, _DELTA.head)
 
     def value(self, name: str) -> Value:
         if name in self.entries:
@@ -39,7 +58,11 @@ class Call:
         return constant(self.array(name, 0))
 
     def array(self, name: str, default: float) -> Array:
-        return numbers(self.settings.get(name, default), f"{name} of {self.cls.name}")
+        saved = self.settings.get(name, default)
+        if as_tensor(saved) is None and find_array(saved) is None:
+            problem = f"A {self.cls.name} with {name}={describe(saved)} is not supported."
+            raise UnsupportedError(problem, TRUST_CODE)
+        return numbers(saved, f"{name} of {self.cls.name}")
 
     def bounds(self, x: Value) -> Bounds:
         low, high = ("min", "max") if {"min", "max"} & set(self.settings) else ("low", "high")
@@ -63,9 +86,13 @@ def deterministic(call: Call) -> Head:
     if unknown:
         problem = f"A {call.cls.name} with the argument {describe(unknown[0])} is not supported."
         raise UnsupportedError(problem, TRUST_CODE)
-    if "OneHot" in call.cls.name:
-        call.flow.report.notes.append(ONE_HOT)
-    return rule.head(call)
+    return one_hot(rule.head(call), call.flow) if "OneHot" in call.cls.name else rule.head(call)
+
+
+def one_hot(head: Head, flow: Flow) -> Head:
+    flow.report.notes.append(ONE_HOT)
+    flow.one_hot.add(head.action)
+    return head
 
 
 def _normal(call: Call) -> Head:
@@ -78,8 +105,7 @@ def _tanh_normal(call: Call) -> Head:
     loc = call.value("loc")
     bounds = call.bounds(loc)
     if call.array("tanh_loc", False):
-        upscale = heads.fitted(call.array("upscale", 5.0), loc, "an upscale")
-        loc = heads.shifted(tanh(loc / upscale) * upscale, bounds)
+        loc = heads.shifted(_limited(call, loc), bounds)
     elif {"min", "max"} & set(call.settings) and bounds.middle.any():
         raise UnsupportedError(
             "The TanhNormal has `min` and `max` that are not centred on zero. TorchRL 0.4 and 0.5 act "
@@ -88,6 +114,43 @@ def _tanh_normal(call: Call) -> Head:
         )
     action = heads.squashed(loc, bounds, call.flow.report, bool(call.array("safe_tanh", True)))
     return Head(action, bounds.box, heads.gaussian_outputs(loc, lambda: call.value("scale")))
+
+
+def _limited(call: Call, loc: Value) -> Value:
+    upscale = heads.fitted(call.array("upscale", 5.0), loc, "an upscale")
+    return tanh(loc / upscale) * upscale
+
+
+def _truncated_normal(call: Call) -> Head:
+    """The mean, step by step as TorchRL has it: its clamps decide the action where loc is far outside."""
+    loc, scale = call.value("loc"), call.value("scale").clip(_LEAST, np.inf)
+    if call.array("tanh_loc", False):
+        loc = _limited(call, loc)
+    ends = ("a", "b") if "a" in call.settings else ("low", "high")
+    bounds = Bounds.of(call.array(ends[0], -1.0), call.array(ends[1], 1.0), loc)
+    # No graph holds infinity, and a bound this far away does the same.
+    limits = [(np.clip(bound, -1e12, 1e12) - loc) / scale for bound in (bounds.low, bounds.high)]
+    below_low, below_high = (
+        ((apply(ops.Erf, z * math.sqrt(0.5)) + 1.0) * 0.5).clip(_LEAST, 1 - _LEAST) for z in limits
+    )
+    at_low, at_high = (apply(ops.Exp, z * z * -0.5) * (2 * math.pi) ** -0.5 for z in limits)
+    mean = (at_low - at_high) / (below_high - below_low).clip(_LEAST, 1 - _LEAST) * scale + loc
+    call.flow.report.built_in.append("mean of the truncated normal")
+    call.flow.report.notes.append(
+        "Where loc lies more than three scales outside its bounds, a TruncatedNormal's mean is imprecise in "
+        "float32, in TorchRL and in the export. From about five on, both leave the bounds."
+    )
+    return Head(mean, None, heads.gaussian_outputs(loc, lambda: scale))
+
+
+def _beta(call: Call) -> Head:
+    if not call.takes_means:
+        problem = "Before tensordict 0.7 the action of a Beta is its mode, which is not supported."
+        raise UnsupportedError(problem, TRUST_CODE)
+    alpha, beta = call.value("concentration1"), call.value("concentration0")
+    call.flow.report.built_in.append("mean of the Beta distribution")
+    mean = alpha / (alpha + beta)
+    return Head(mean, Box.between(np.zeros(mean.shape), np.ones(mean.shape)))
 
 
 def _tanh_delta(call: Call) -> Head:
@@ -102,7 +165,10 @@ def _bernoulli(call: Call) -> Head:
 
 def _categorical(call: Call) -> Head:
     logits = apply(ops.Log, call.value("probs")) if "probs" in call.entries else call.value("logits")
-    if kind_of(call.cls) == "torchrl.OneHotCategorical" and logits.shape[-1] == 1:
+    if (
+        kind_of(call.cls) in ("torchrl.OneHotCategorical", "tensordict.OneHotCategorical")
+        and logits.shape[-1] == 1
+    ):
         logits = logits.reshape(*logits.shape[:-1])
     if call.mask is None:
         return heads.greedy(logits, call.flow.report)
@@ -131,6 +197,9 @@ _RULES = {
     "torchrl.TanhNormal": _Rule(
         _tanh_normal, "loc scale", f"{_BOUNDS} scale upscale tanh_loc event_dims safe_tanh"
     ),
+    "torchrl.TruncatedNormal": _Rule(_truncated_normal, "loc scale", "low high scale upscale tanh_loc"),
+    "tensordict.TruncatedNormal": _Rule(_truncated_normal, "loc scale", "a b scale"),
+    "distributions.Beta": _Rule(_beta, "concentration1 concentration0", "concentration1 concentration0"),
     "torchrl.TanhDelta": _Rule(_tanh_delta, "param", f"{_BOUNDS} event_dims atol rtol safe"),
     "torchrl.IndependentNormal": _Rule(_normal, "loc scale", "scale upscale tanh_loc event_dim"),
     "distributions.Normal": _Rule(_normal, "loc scale", "scale"),

@@ -5,9 +5,9 @@ and the layer that first uses an observation can tell its shape, which the file 
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from rebuild.errors import CheckpointError, GraphError, OptionError, UnsupportedError
 from rebuild.graph.builder import Builder
@@ -15,7 +15,7 @@ from rebuild.graph.ports import DType, Layout, Space
 from rebuild.graph.values import Value
 from rebuild.readers.options import Options
 from rebuild.readers.report import TRUST_CODE, Report
-from rebuild.readers.torchrl.modules import MOST_KEYS, Key, shown
+from rebuild.readers.torchrl.modules import MOST_KEYS, Key, Module, shown
 
 LIVE = "pass the live policy to `rebuild.extract`"
 
@@ -38,15 +38,23 @@ class Need:
     layout: Layout | None = None
     """Set for an image."""
     dtype: DType = "float32"
+    is_integer: bool = False
+    """TorchRL holds it as integers, whatever type the export takes."""
     agents: int | None = None
     tentative: bool = False
     """The reader has another way to find the width, should the entry not know it."""
 
 
-class Entry(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Entry:
     get: Callable[[Need], Value]
     sources: frozenset[Key]
     """The observations that it is computed from."""
+    memory: frozenset[object] = frozenset()
+    """Entries that have any of this in common may be views of one tensor."""
+    keeps_type: bool = False
+    """TorchRL holds it in the type of its sources, and not as floats whatever they are."""
+    is_observation: bool = False
 
 
 class _WidthUnknownError(Exception):
@@ -62,10 +70,23 @@ class Flow:
     report: Report = field(default_factory=Report)
     entries: dict[Key, Entry] = field(default_factory=dict)
     """Those that were written, with the latest last."""
+    removed: set[Key] = field(default_factory=set)
+    """Those of them that a later module took out of the tensordict."""
+    reads: list[tuple[Key, Entry]] = field(default_factory=list)
+    """All that modules have read, in their order."""
+    states: dict[Key, tuple[Key, Entry]] = field(default_factory=dict)
+    """For the key of each recurrent state, where its module left the next one."""
     agents: dict[Key, int] = field(default_factory=dict)
     """The number of agents, by the key of their group."""
     inputs: dict[Key, Value] = field(default_factory=dict)
     """The observations that were asked for."""
+    one_hot: set[Value] = field(default_factory=set)
+    """The indices that stand for one-hot vectors."""
+    integers: set[Key] = field(default_factory=set)
+    """The observations that were asked for, and that TorchRL holds as integers."""
+    byte_casts: int = 0
+    """How many transforms so far have cast every uint8 entry."""
+    _observed: dict[Key, Entry] = field(default_factory=dict)
     _names: dict[Key, str | None] = field(default_factory=dict)
     _masks: dict[Key, Value] = field(default_factory=dict)
     _shape_is_used: bool = False
@@ -73,18 +94,39 @@ class Flow:
 
     def entry(self, key: Key) -> Entry:
         """The entry as it is now. One that nothing has written is an observation."""
-        return self.entries.get(key) or Entry(lambda need: self._input(key, need), frozenset([key]))
+        for group in (key[:length] for length in range(1, len(key))):
+            if group in self.entries and not self.entries[group].is_observation:
+                problem = f"A module writes all of {shown(group)} at once, and {shown(key)} is read from it."
+                return _refusing(key, problem, TRUST_CODE)
+        if key not in self.entries and key not in self._observed:
+            own = frozenset([key])
+            get = functools.partial(self._input, key)
+            self._observed[key] = Entry(get, own, own, keeps_type=True, is_observation=True)
+        entry = self.entries.get(key) or self._observed[key]
+        self.reads.append((key, entry))
+        return entry
 
     def set(self, key: Key, entry: Entry) -> None:
         self.entries.pop(key, None)
         self.entries[key] = entry
+        self.removed.discard(key)
 
     def write(
-        self, keys: Sequence[Key], reads: Iterable[Entry], compute: Callable[[Need], Sequence[Value]]
+        self,
+        keys: Sequence[Key],
+        reads: Sequence[Entry],
+        compute: Callable[[Need], Sequence[Value]],
+        is_view: bool = False,
+        keeps_type: bool = False,
     ) -> None:
-        """Set `keys` to the results of `compute`, which runs at most once and asks for all of `reads`."""
+        """Set `keys` to the results of `compute`, which runs at most once and asks for all of `reads`.
+
+        `is_view` says that torch may give the tensors that it was given, or views of them.
+        """
         results: list[Value] = []
         sources = frozenset(key for entry in reads for key in entry.sources)
+        shared = frozenset(part for entry in reads for part in entry.memory) if is_view else None
+        keeps_type &= all(entry.keeps_type for entry in reads)
 
         if len(sources) > MOST_KEYS:
             raise CheckpointError(f"The policy is past the limit of {MOST_KEYS} observations.")
@@ -101,7 +143,7 @@ class Flow:
 
         for index, key in enumerate(keys):
             if key != ("_",):
-                self.set(key, Entry(getter(index), sources))
+                self.set(key, Entry(getter(index), sources, shared or frozenset([object()]), keeps_type))
 
     def map(
         self,
@@ -109,18 +151,66 @@ class Flow:
         target: Key,
         function: Callable[[Value], Value],
         before: Callable[[Need], Need] = lambda need: need,
+        is_view: bool = False,
+        keeps_type: bool = False,
     ) -> None:
         """Write a function of one entry. `before` turns a need for its result into one for its input."""
         entry = self.entry(source)
-        self.write([target], [entry], lambda need: [function(entry.get(before(need)))])
+        self.write([target], [entry], lambda need: [function(entry.get(before(need)))], is_view, keeps_type)
 
-    def forbid(self, key: Key, problem: str) -> None:
+    def forbid(self, key: Key, problem: str, advice: str = TRUST_CODE) -> None:
         """Refuse the policy, should it turn out to need this entry."""
+        self.entries[key] = _refusing(key, problem, advice)
 
-        def get(need: Need) -> Value:
+    def overwrite(self, entry: Entry) -> None:
+        """An in-place activation changes this entry's tensor, under every key that holds a view of it."""
+        for key, other in (self._observed | self.entries).items():
+            if other.memory & entry.memory:
+                self.forbid(key, f"An in-place activation overwrites {shown(key)}, which is read again.")
+                if other.is_observation and other.sources == {key}:
+                    self.removed.add(key)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[tuple[dict[Key, Entry], dict[Key, Entry | None]]]:
+        """Fills in, at its end, what the block first read under each key, and what its writes replaced."""
+        before, start = dict(self.entries), len(self.reads)
+        reads: dict[Key, Entry] = {}
+        replaced: dict[Key, Entry | None] = {}
+        yield reads, replaced
+        reads.update(reversed(self.reads[start:]))
+        replaced.update(
+            {key: before.get(key) for key, it in self.entries.items() if it is not before.get(key)}
+        )
+
+    @contextlib.contextmanager
+    def optional(self, setting: str, may_lose_entries: bool = False) -> Iterator[None]:
+        """Around a module that TorchRL skips if a key is missing, which leaves the entries before it.
+
+        That is of no account if it has its keys whenever they do, or if the export takes the keys of both.
+        """
+        removed = frozenset(self.removed)
+        with self.watching() as (reads, replaced):
+            yield
+        needs = {source for entry in reads.values() for source in entry.sources}
+        may_lose_entries |= not removed.isdisjoint(reads)
+        for key, old in replaced.items():
+            if old and (
+                may_lose_entries
+                or not (needs <= old.sources or needs | old.sources <= self.entries[key].sources)
+            ):
+                self.forbid(
+                    key,
+                    f"With {setting}, which module writes {shown(key)} depends on the entries that the "
+                    "environment gives, and the file does not record those.",
+                    f"Save the modules of one task alone, or {LIVE} with env= or example=.",
+                )
+
+    def plain(self, x: Value, reader: Module) -> Value:
+        """x, for a module that must see the very numbers that TorchRL has."""
+        if x in self.one_hot:
+            problem = f"A {reader.name} reads a discrete action that is one-hot, which is not supported."
             raise UnsupportedError(problem, TRUST_CODE)
-
-        self.set(key, Entry(get, frozenset()))
+        return x
 
     def side_by_side(self, entries: Sequence[Entry], need: Need) -> list[Value]:
         """Entries that are about to be joined on their last axis, given what is known of the whole."""
@@ -161,7 +251,7 @@ class Flow:
             raise OptionError(problem, "Leave it out.")
 
     def _input(self, key: Key, need: Need) -> Value:
-        if ("next", *key) in self.entries:
+        if ("next", *key) in self.entries or key in self.states:
             problem = (
                 f"The policy carries {shown(key)} from step to step outside an LSTMModule or a GRUModule."
             )
@@ -183,6 +273,8 @@ class Flow:
             if flip:
                 self.report.built_in.append("image transposed to channels first")
             self.inputs[key] = value.transpose(*range(value.rank - 3), -1, -3, -2) if flip else value
+            if value.dtype != "float32" or (need.is_integer and key not in self.observations):
+                self.integers.add(key)
         return self.inputs[key]
 
     def _deduced(self, key: Key, need: Need) -> Observation:
@@ -207,6 +299,13 @@ class Flow:
             raise OptionError(problem, f"--obs-shape can give only one shape, so {LIVE}.")
         example = {"chw": "3,84,84 for channels, height and width", "hwc": "84,84,3", None: "17"}[need.layout]
         raise OptionError(problem, f"Give it with --obs-shape, such as --obs-shape {example}.")
+
+
+def _refusing(key: Key, problem: str, advice: str) -> Entry:
+    def get(need: Need) -> Value:
+        raise UnsupportedError(problem, advice)
+
+    return Entry(get, frozenset([key]))
 
 
 def _short_name(key: Key, group: Key) -> str:

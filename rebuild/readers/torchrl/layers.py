@@ -6,17 +6,16 @@ batch, as it does the agents in a ConvNet, or under vmap.
 
 import math
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
-from rebuild.containers.records import describe
 from rebuild.errors import GraphError, UnsupportedError
 from rebuild.graph import activations, layers, ops
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value, apply, gather, matmul
 from rebuild.readers import torch_activations
-from rebuild.readers.report import TRUST_CODE
+from rebuild.readers.torchrl.attributes import refuse_setting
 from rebuild.readers.torchrl.modules import Module
 
 Layer = Callable[[Module, Value, int], Value]
@@ -52,11 +51,6 @@ def weight_name(module: Module) -> str:
     return "weight_mu" if module.kind == "torchrl.NoisyLinear" else "weight"
 
 
-def _refuse_setting(module: Module, setting: str) -> NoReturn:
-    problem = f"A {module.name} with {setting}={describe(module[setting])} is not supported."
-    raise UnsupportedError(problem, TRUST_CODE)
-
-
 def _activation(module: Module, x: Value, lead: int) -> Value:
     settings = dict(module.settings)
     if settings.get("dim") is not None:
@@ -72,8 +66,6 @@ def _linear(module: Module, x: Value, lead: int) -> Value:
 
 
 def _embedding(module: Module, x: Value, lead: int) -> Value:
-    if module.get("max_norm") is not None:
-        _refuse_setting(module, "max_norm")
     return gather(module.array("weight"), x)
 
 
@@ -141,7 +133,7 @@ def _group_norm(module: Module, x: Value, lead: int) -> Value:
 
 
 def _instance_norm(module: Module, x: Value, lead: int) -> Value:
-    if module.has("running_mean"):
+    if module.get("track_running_stats"):
         return _batch_norm(module, x, x.rank - 3)
     return _in_groups(module, x, x.rank - 3, x.shape[-3])
 
@@ -177,7 +169,9 @@ def _conv(module: Module, x: Value, lead: int) -> Value:
             (0, 0) if module["padding"] == "valid" else (0, *module.integers("padding", axes))[-2:]
         ) * 2
     if (mode := module.get("padding_mode", "zeros")) != "zeros":
-        for axis, sides in ((-2, padding[::2]), (-1, padding[1::2])):
+        # torch settles these in the constructor, and does not look at `padding` again.
+        amounts = (*module.integers("_reversed_padding_repeated_twice"), 0, 0)
+        for axis, sides in ((-2, amounts[2:4]), (-1, amounts[:2])):
             if (max(sides) > x.shape[axis] and mode != "replicate") or max(sides) > 1 << 12:
                 raise GraphError(f"a padding of {max(sides)} is too large for {x.type}")
             x = gather(x, np.pad(np.arange(x.shape[axis]), sides, _PADDING_MODES[mode]), axis)
@@ -189,9 +183,7 @@ def _conv(module: Module, x: Value, lead: int) -> Value:
 
 def _max_pool(module: Module, x: Value, lead: int) -> Value:
     if module.integers("dilation", 2) != (1, 1):
-        _refuse_setting(module, "dilation")
-    if module["return_indices"]:
-        _refuse_setting(module, "return_indices")
+        refuse_setting(module, "dilation")
     kernel, stride, before = (module.integers(name, 2) for name in ("kernel_size", "stride", "padding"))
     after = list(before)
     if module["ceil_mode"]:
@@ -206,29 +198,21 @@ def _max_pool(module: Module, x: Value, lead: int) -> Value:
 
 def _avg_pool(module: Module, x: Value, lead: int) -> Value:
     kernel, stride, padding = (module.integers(name, 2) for name in ("kernel_size", "stride", "padding"))
-    for setting in ("ceil_mode", "divisor_override"):
-        if module.get(setting):
-            _refuse_setting(module, setting)
     if any(padding) and not module["count_include_pad"]:
-        _refuse_setting(module, "count_include_pad")
+        refuse_setting(module, "count_include_pad")
     return apply(ops.AvgPool2d, x, kernel=kernel, stride=stride, padding=padding * 2)
 
 
 def _adaptive_pool(module: Module, x: Value, lead: int) -> Value:
-    if module.get("return_indices"):
-        _refuse_setting(module, "return_indices")
-    wanted = (
-        module["output_size"]
-        if isinstance(module["output_size"], tuple | list)
-        else [module["output_size"]] * 2
-    )
+    saved = module["output_size"]
+    wanted = saved if isinstance(saved, tuple | list) and None in saved else module.integers("output_size", 2)
     sizes = [(size, size if out is None else out) for size, out in zip(x.shape[-2:], wanted, strict=True)]
     is_max = module.kind == "nn.AdaptiveMaxPool2d"
     if all(size % out == 0 for size, out in sizes):
         kernel = tuple(size // out for size, out in sizes)
         return apply(ops.MaxPool2d if is_max else ops.AvgPool2d, x, kernel=kernel, stride=kernel)
     if is_max or any(size * out > 1 << 22 for size, out in sizes):
-        _refuse_setting(module, "output_size")
+        refuse_setting(module, "output_size")
     rows, columns = (_window_means(size, out) for size, out in sizes)
     return layers.linear(matmul(rows, x), columns)
 

@@ -19,6 +19,8 @@ Key = tuple[str, ...]
 
 MOST_KEYS = 256
 
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+
 # Classes move between a package's modules from one release to the next, so only the package counts.
 _FAMILIES = {
     "torch.nn.modules.": "nn",
@@ -60,7 +62,9 @@ class Module:
 
     @property
     def kind(self) -> str:
-        return kind_of(self.cls)
+        kind = kind_of(self.cls)
+        # Before 0.15 this one keeps its class after its first run.
+        return "torchrl.NoisyLinear" if kind == "torchrl.NoisyLazyLinear" else kind
 
     @property
     def name(self) -> str:
@@ -82,7 +86,8 @@ class Module:
         return integers(self[setting], f"{setting} of {self.name}", repeat)
 
     def number(self, setting: str, default: float) -> float:
-        return as_float(self.get(setting, default), f"{setting} of {self.name}")
+        what = f"{setting} of {self.name}"
+        return as_float(self.array(setting) if self.has(setting) else self.get(setting, default), what)
 
     def child(self, name: str) -> Module:
         if name not in self.children:
@@ -124,15 +129,9 @@ class Module:
         """With those that `select_out_keys` hides."""
         return self.keys("_out_keys", "out_keys")
 
+    @property
     def hooks(self) -> list[Any]:
-        """The forward hooks. Whatever else can change a call to a module is refused here."""
-        if "forward" in self.settings:
-            refuse_custom(f"The replaced forward method of a {self.name}")
-        if self.name.startswith("Lazy") and self.kind:
-            problem = f"The policy holds a {self.name} that never ran, and so has no weights."
-            raise CheckpointError(problem, "Run the policy once before you save it.")
-        for hook in self.get("_forward_pre_hooks", {}).values():
-            refuse_custom(f"The hook {describe(hook)} on a {self.name}")
+        """Those that run after `forward`."""
         return list(self.get("_forward_hooks", {}).values())
 
     def walk(self) -> Iterator[Module]:
@@ -171,7 +170,11 @@ def read_module(saved: Any) -> Module:
             limit = f"{limits.NODES:,} modules and tensors, or {limits.NESTING} levels"
             raise CheckpointError(f"The saved module is past the limit of {limit}.")
         if kind_of(record.callee) == "dynamo.OptimizedModule":  # What torch.compile wraps a module in.
-            return read(record.args[0] if record.args else settings["_modules"]["_orig_mod"], depth + 1)
+            wrapped = read(record.args[0] if record.args else settings["_modules"]["_orig_mod"], depth + 1)
+            hooks = {
+                name: {**wrapped.get(name, {}), **settings[name]} for name in _HOOKS if settings.get(name)
+            }
+            return replace(wrapped, settings={**wrapped.settings, **hooks}) if hooks else wrapped
         # `TensorDict.to_module` can leave weights as plain attributes.
         held = {**settings.get("_parameters", {}), **settings.get("_buffers", {}), **settings}
         tensors = {name: tensor for name, value in held.items() if (tensor := as_tensor(value))}
@@ -206,6 +209,8 @@ def leaves(tree: Any, branches: Callable[[Any], Mapping[Any, Any] | None], what:
 
 def as_key(saved: Any) -> Key:
     parts = saved if isinstance(saved, tuple) else (saved,)
+    # A key that is joined to its group's as `(group, key)` may be a tuple itself.
+    parts = tuple(name for part in parts for name in (part if isinstance(part, tuple) else (part,)))
     if not (0 < len(parts) <= limits.NESTING and all(isinstance(part, str) for part in parts)):
         raise CheckpointError(f"{describe(saved)} is not the key of a tensordict.", UNEXPECTED)
     return parts

@@ -9,12 +9,12 @@ import numpy as np
 from rebuild import limits
 from rebuild.containers.records import Global, Record, describe, is_call
 from rebuild.containers.torch_files import Tensor, as_tensor
-from rebuild.errors import GraphError
+from rebuild.errors import CheckpointError, GraphError, UnsupportedError
 from rebuild.graph import activations, ops
 from rebuild.graph.values import Value, apply, concat, constant, elementwise, stack, where
 from rebuild.readers import torch_activations
-from rebuild.readers.report import refuse_custom
-from rebuild.readers.torchrl import layers
+from rebuild.readers.report import TRUST_CODE, refuse_custom
+from rebuild.readers.torchrl import attributes, layers
 from rebuild.readers.torchrl.flow import Need
 from rebuild.readers.torchrl.modules import Module, leaves, refuse, tensordict_entries
 
@@ -35,16 +35,16 @@ _KEEP_SHAPE = (
     *layers.INERT, "nn.PReLU", "nn.LayerNorm", "nn.RMSNorm", "nn.GroupNorm", "nn.BatchNorm1d",
     "nn.BatchNorm2d", "nn.InstanceNorm2d", "torchrl.BatchRenorm1d",
 )  # fmt: skip
+_VIEWS = (
+    *layers.INERT, "nn.Flatten", "nn.Unflatten", "torchrl.SquashDims", "torchrl.SqueezeLayer",
+    "torchrl.Squeeze2dLayer", "tensordict.NormalParamExtractor", "tensordict.AddStateIndependentNormalScale",
+)  # fmt: skip
 
 
 def forward(module: Module, inputs: Values, lead: int = 0) -> Values:
     """The results of `module(*inputs)`. See `layers` for `lead`."""
-    layer = layers.find(module)
-    if layer is None and module.kind not in _NETWORKS:
-        refuse(module.cls, "The module")
-    for hook in module.hooks():
-        refuse_custom(f"The hook {describe(hook)} on a {module.name}")
-    if layer is None:
+    _check(module)
+    if (layer := layers.find(module)) is None:
         return _NETWORKS[module.kind](module, inputs, lead)
     return [layer(module, _one(inputs), lead)]
 
@@ -88,21 +88,45 @@ def need_of(module: Module, after: Need) -> Need:
 def check_known(module: Module) -> None:
     """Refuse an unknown layer now, rather than ask for a shape that would not help."""
     for layer in _in_order(module):
-        layer.hooks()
-        if layers.find(layer) is None and layer.kind not in _NETWORKS:
-            refuse(layer.cls, "The module")
+        _check(layer)
+
+
+def _check(module: Module) -> None:
+    if "Lazy" in module.name and module.kind and module.get("_forward_pre_hooks"):
+        problem = f"The policy holds a {module.name} that never ran, and so has no weights."
+        raise CheckpointError(problem, "Run the policy once before you save it.")
+    if layers.find(module) is None and module.kind not in _NETWORKS:
+        refuse(module.cls, "The module")
+    attributes.check_plain(module)
 
 
 def overwrites_input(module: Module) -> bool:
     """Whether it starts with an in-place activation, which other readers of its input then see too."""
-    passing = (*layers.INERT, "nn.Flatten", "nn.Unflatten", "torchrl.SquashDims")
-    first = next((layer for layer in _in_order(module) if layer.kind not in passing), None)
-    return first is not None and first.get("inplace") is True
+    copying = (layer for layer in _in_order(module) if layer.kind not in _VIEWS)
+    return _is_in_place(next(copying, module))
+
+
+def gives_view(module: Module) -> bool:
+    """Whether a result may share its memory with an input."""
+    return all(layer.kind in _VIEWS or _is_in_place(layer) for layer in _in_order(module))
+
+
+def _is_in_place(layer: Module) -> bool:
+    return torch_activations.is_activation(layer.cls) and bool(layer.get("inplace"))
+
+
+def _beside_others(module: Module, name: str, x: Value, lead: int) -> Value:
+    """A child's result, for an input that the module goes on to use."""
+    if overwrites_input(module.child(name)):
+        problem = f"The {name} of a {module.name} starts with an in-place activation, which is not supported."
+        raise UnsupportedError(problem, TRUST_CODE)
+    return call(module.child(name), x, lead)
 
 
 def scale_of(raw: Value, mapping: Any, least: float = 1e-4) -> Value:
     """A Gaussian's deviation. `mapping` is a name, as TorchRL takes it, or what it made of one."""
     if isinstance(mapping, Module) and mapping.kind == "tensordict.biased_softplus":
+        attributes.check_plain(mapping)
         scale = activations.softplus(raw + mapping.number("bias", 0)) + mapping.number("min_val", 0)
     elif (name := _mapping_name(mapping)).startswith("biased_softplus"):
         given = [float(part) for part in name.split("_")[2:]]
@@ -177,13 +201,14 @@ def _conv_net(module: Module, inputs: Values, lead: int) -> Values:
 
 def _dueling(module: Module, inputs: Values, lead: int) -> Values:
     features = call(module.child("features"), _one(inputs), lead)
-    advantage, value = (call(module.child(name), features, lead) for name in ("advantage", "value"))
+    advantage = _beside_others(module, "advantage", features, lead)
+    value = call(module.child("value"), features, lead)
     return [value + advantage - advantage.mean(keepdims=True)]
 
 
 def _ddpg_cnn(module: Module, inputs: Values, lead: int) -> Values:
     hidden = call(module.child("convnet"), _one(inputs), lead)
-    return [call(module.child("mlp"), hidden, lead), hidden]
+    return [_beside_others(module, "mlp", hidden, lead), hidden]
 
 
 def _squash(module: Module, inputs: Values, lead: int) -> Values:
@@ -233,7 +258,7 @@ def _multi_agent(module: Module, inputs: Values, lead: int) -> Values:
 
 
 def _is_centralized(module: Module) -> bool:
-    return bool(module["centralised" if "centralised" in module.settings else "centralized"])
+    return bool(module["centralized" if "centralized" in module.settings else "centralised"])
 
 
 def _template(module: Module) -> Module:

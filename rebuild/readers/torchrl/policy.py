@@ -10,12 +10,13 @@ from rebuild.errors import GraphError, OptionError, UnsupportedError
 from rebuild.graph.graph import Graph
 from rebuild.graph.values import Value
 from rebuild.readers.options import Options
-from rebuild.readers.torchrl import layers
+from rebuild.readers.report import TRUST_CODE
+from rebuild.readers.torchrl import attributes, layers
+from rebuild.readers.torchrl.action_key import choose_action, note_action
 from rebuild.readers.torchrl.flow import Flow, Need, Observation
 from rebuild.readers.torchrl.modules import Key, Module, read_module, shown
 from rebuild.readers.torchrl.steps import Steps, takes_tensordict
 
-_NOT_ACTIONS = ("loc", "scale", "logits", "probs", "action_value", "state_value", "state_action_value")
 _WRAPPER = Global("tensordict.nn.common", "TensorDictModule")
 
 
@@ -36,7 +37,7 @@ def read_policy(saved: Any, options: Options, environment: Environment | None = 
     module, environment = read_module(saved), environment or Environment()
     flow = Flow(options, environment.observations)
     if environment.transform is None:
-        flow.report.notes.append(
+        flow.report.general_notes.append(
             "A TorchRL policy does not record its environment's transforms, such as ObservationNorm, "
             "VecNorm, ToTensorImage and CatFrames. The export takes the observation as it is after them, and "
             "gives the action as it is before their inverses."
@@ -49,7 +50,8 @@ def read_policy(saved: Any, options: Options, environment: Environment | None = 
         graph = _build(steps, _action_key(steps))
     except GraphError as error:
         if not flow.inputs or environment.observations:
-            raise
+            problem = f"The policy's modules do not fit together: {error.problem}."
+            raise UnsupportedError(problem, TRUST_CODE) from None
         shapes = ", ".join(f"{shown(key)} of shape {list(x.shape)}" for key, x in flow.inputs.items())
         problem = f"The policy does not fit the observation {shapes}: {error.problem}."
         raise OptionError(
@@ -68,31 +70,11 @@ def _wrapped(net: Module, flow: Flow) -> Module:
 
 
 def _action_key(steps: Steps) -> Key:
-    flow, group = steps.flow, steps.flow.options.group
-    written = [key for key in flow.entries if key[0] != "next"]
-    keys = [key for key in written if "action" in key] or [key for key in written if key in steps.chosen]
-    if not keys:
-        if not written or written[-1][-1] in _NOT_ACTIONS:
-            raise UnsupportedError(
-                f"The saved module writes no action, only {', '.join(map(shown, written)) or 'nothing'}.",
-                "Save the whole policy, with its ProbabilisticActor or QValueModule.",
-            )
-        keys = written[-1:]
-    groups = [key[0] for key in keys if len(key) > 1]
-    if group is not None and group not in groups:
-        advice = f"Choose one with --group: {', '.join(groups)}." if groups else "Leave out --group."
-        raise OptionError(f"The policy has no group {group!r}.", advice)
-    keys = [key for key in keys if group in (None, key[0])]
-    if len(keys) > 1:
-        problem = f"The policy writes several actions: {', '.join(map(shown, keys))}."
-        if group is None and len(set(groups)) == len(keys):
-            raise OptionError(problem, f"Choose one with --group: {', '.join(groups)}.")
-        raise UnsupportedError(problem, "An export has one action: save a policy for each.")
-    if keys[0][-1] != "action":
-        flow.report.notes.append(
-            f"The policy writes no 'action', so {shown(keys[0])} is given as the action."
-        )
-    return keys[0]
+    flow = steps.flow
+    written = [key for key in flow.entries if key not in flow.removed and key not in flow.states]
+    key = choose_action(written, steps.chosen, {key for key, _ in flow.reads}, flow.options.group)
+    flow.report.notes += note_action(key)
+    return key
 
 
 def _build(steps: Steps, key: Key) -> Graph:
@@ -109,8 +91,9 @@ def _build(steps: Steps, key: Key) -> Graph:
 
 
 def _module_notes(module: Module) -> list[str]:
-    notes = []
     parts = list(module.walk())
+    known = [part for part in parts if attributes.is_listed(part)]
+    notes = attributes.note_unknown([f"{it.name}.{name}" for it in known for name in attributes.unknown(it)])
     modal = (
         *layers.INERT[1:],
         "torchrl.NoisyLinear",

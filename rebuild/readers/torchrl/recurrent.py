@@ -7,9 +7,9 @@ from rebuild.graph import layers
 from rebuild.graph.builder import Builder
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value
-from rebuild.readers.report import TRUST_CODE
+from rebuild.readers.torchrl import attributes
 from rebuild.readers.torchrl.flow import Flow, Need
-from rebuild.readers.torchrl.modules import Module, refuse, shown
+from rebuild.readers.torchrl.modules import Key, Module, refuse, shown
 
 _WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
@@ -19,26 +19,42 @@ def run(flow: Flow, module: Module) -> None:
     (source, *reads), (target, *writes) = module.in_keys, module.out_keys
     entry, rnn = flow.entry(source), module.child("lstm" if is_lstm else "gru")
     for read, write in zip(reads[: 1 + is_lstm], writes, strict=True):
-        if write != ("next", *read) or read in flow.entries:
+        if write not in (read, ("next", *read)) or read in flow.entries:
             raise UnsupportedError(
                 f"The state {shown(read)} of a {module.name} is not the one that it wrote at the last step.",
-                "Give each recurrent module state keys of its own, and write each under 'next'.",
+                "Give each recurrent module state keys of its own, and write each back or under 'next'.",
             )
         for key in (read, write):
             flow.forbid(key, f"Another module reads the state {shown(key)} of a {module.name}.")
+        flow.states[read] = write, flow.entries[write]
 
     def step(need: Need) -> list[Value]:
         if rnn.kind not in ("nn.LSTM", "nn.GRU", "torchrl.LSTM", "torchrl.GRU"):
             refuse(rnn.cls, "The module")
-        if rnn.hooks() or rnn["bidirectional"] or rnn.get("proj_size"):
-            problem = f"An {module.name} that is bidirectional, or has proj_size or hooks, is not supported."
-            raise UnsupportedError(problem, TRUST_CODE)
+        attributes.check_plain(rnn)
+        _check_carried(flow, module, reads[: 1 + is_lstm])
+        if module.get("_recurrent_mode"):
+            flow.report.notes.append(
+                f"The {module.name} was saved in recurrent mode, where a batch holds an episode's steps. The "
+                "export takes one step at a time, as under `set_recurrent_mode(False)`."
+            )
         x = entry.get(Need(width=rnn.integer("input_size"), agents=need.agents))
         for layer in range(rnn.integer("num_layers")):
             x = cell(flow.builder, is_lstm, x, lambda name: rnn.array(f"{name}_l{layer}"), rnn["bias"])  # noqa: B023
         return [x]
 
     flow.write([target], [entry], step)
+
+
+def _check_carried(flow: Flow, module: Module, states: list[Key]) -> None:
+    """Once every module has run: the next step must find the state as this one left it."""
+    for write, left in (flow.states[key] for key in states):
+        if flow.entries.get(write) is not left or write in flow.removed:
+            raise UnsupportedError(
+                f"The state {shown(write)} of a {module.name} is overwritten, or dropped as by "
+                "select_out_keys, before the next step.",
+                "Save the policy so that it gives its state unchanged.",
+            )
 
 
 def cell(builder: Builder, is_lstm: bool, x: Value, array: Callable[[str], Array], has_bias: bool) -> Value:

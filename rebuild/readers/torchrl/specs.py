@@ -1,6 +1,7 @@
 """The specs that TorchRL's modules keep of their outputs."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from rebuild.containers.records import Record, class_name, expect
 from rebuild.errors import UnsupportedError
@@ -19,10 +20,14 @@ _CHOICES = (
 
 def of_outputs(module: Module) -> Mapping[Key, Record]:
     """The spec of each output that has one."""
-    found = leaves(
-        module.get("_spec"), lambda spec: spec and spec.get("_specs"), f"The spec of a {module.name}"
-    )
+    found = leaves(module.get("_spec"), _branches, f"The spec of a {module.name}")
     return {key: expect(spec, Record, "a spec") for key, spec in found.items() if spec is not None}
+
+
+def _branches(spec: Any) -> Mapping[Any, Any] | None:
+    """A stack of specs has a list of them, and counts as one."""
+    inner = spec.get("_specs") if isinstance(spec, Record) else None
+    return inner if isinstance(inner, dict) else None
 
 
 def shape_of(spec: Record) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rebuild.containers.records import Record, describe, expect
+from rebuild.containers.records import Global, Record, as_partial, describe
 from rebuild.containers.torch_files import Tensor, as_tensor
 from rebuild.errors import UnsupportedError
 from rebuild.graph import ops
@@ -12,7 +12,7 @@ from rebuild.graph.activations import log_softmax
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value, apply
 from rebuild.readers.report import TRUST_CODE, refuse_custom
-from rebuild.readers.torchrl import distributions, heads, networks, recurrent, specs
+from rebuild.readers.torchrl import attributes, distributions, heads, networks, recurrent, sequences, specs
 from rebuild.readers.torchrl.flow import Entry, Flow, Need
 from rebuild.readers.torchrl.heads import Bounds, Head
 from rebuild.readers.torchrl.modules import (
@@ -36,37 +36,53 @@ class Steps:
     """The keys that a module treated as an action."""
 
     def run(self, module: Module) -> None:
+        if module.kind not in TRANSFORMS and module.kind not in _STEPS:
+            refuse(module.cls, "The module")
+        if _STEPS.get(module.kind) is not Steps._network:  # That one is checked only if it is needed.
+            attributes.check(module)
         if module.kind in TRANSFORMS:
             TRANSFORMS[module.kind](self.flow, module)
-        elif module.kind in _STEPS:
-            _STEPS[module.kind](self, module)
         else:
-            refuse(module.cls, "The module")
+            _STEPS[module.kind](self, module)
         self._run_hooks(module)
 
     def head_of(self, action: Value) -> Head:
         return self.heads.get(action) or Head(action)
 
     def _run_hooks(self, module: Module) -> None:
-        for hook in module.hooks():
+        for hook in module.hooks:
             if kind_of(hook) == "torchrl._forward_hook_safe_action":
                 for key, spec in specs.of_outputs(module).items():
                     self._project(key, spec)
-            elif not (isinstance(hook, Record) and kind_of(hook.callee) == "tensordict._OutKeysSelect"):
+            elif isinstance(hook, Record) and kind_of(hook.callee) == "tensordict._OutKeysSelect":
+                # Before 0.15 it removes what other modules wrote, too.
+                owner = next(part for part in module.walk() if "td_module" not in part.children)
+                keys = map(as_key, hook["source"]) if hook.get("source") else self.flow.entries
+                self.flow.removed.update(set(keys) - {*owner.in_keys, *map(as_key, hook["out_keys"])})
+            else:
                 refuse_custom(f"The hook {describe(hook)} on a {module.name}")
 
     def _project(self, key: Key, spec: Record) -> None:
+        def project(x: Value) -> Value:
+            return self._kept(specs.project(self.head_of(x), spec, self.flow.report))
+
         if bounds := specs.bounds_of(spec):
             self._note_agents(key, bounds[0])
-        self.flow.map(key, key, lambda x: self._kept(specs.project(self.head_of(x), spec, self.flow.report)))
+        # A stack of specs stands for all the entries of a group.
+        for written in [
+            it for it in self.flow.entries if it[: len(key)] == key and it not in self.flow.removed
+        ]:
+            self.flow.map(written, written, project, is_view=True)
 
     def _kept(self, head: Head) -> Value:
         self.heads[head.action] = head
         return head.action
 
-    def _choose(self, key: Key, reads: Sequence[Entry], head: Callable[[Need], Head]) -> None:
+    def _choose(
+        self, key: Key, reads: Sequence[Entry], head: Callable[[Need], Head], is_view: bool = False
+    ) -> None:
         self.chosen.append(key)
-        self.flow.write([key], reads, lambda need: [self._kept(head(need))])
+        self.flow.write([key], reads, lambda need: [self._kept(head(need))], is_view)
 
     def _note_agents(self, action: Key, low: Tensor | Array | None) -> None:
         """A group's bounds tell its size, where its network is a plain one that takes any number."""
@@ -79,24 +95,7 @@ class Steps:
         return key
 
     def _sequence(self, module: Module) -> None:
-        parts = list(module.child("module").children.values())
-        if module.child("module").kind == "nn.ModuleDict":  # It is run by `children()`, which skips repeats.
-            parts = list({id(part.settings): part for part in parts}.values())
-        if "_det_part" in module.children and not module.get("return_composite"):
-            parts = [module.child("_det_part"), parts[-1]]
-        hides = module.get("_select_before_return") and module.get("inplace") is True
-        before = dict(self.flow.entries) if hides else {}
-        for part in parts:
-            # When an earlier module has written the sample, the distribution only scores it.
-            if part.kind in _PROBABILISTIC and module.get("_requires_sample") is False:
-                self._run_hooks(part)
-            else:
-                self.run(part)
-        if hides:
-            for key in set(self.flow.entries) - set(module.out_keys):
-                self.flow.entries.pop(key)
-                if key in before:
-                    self.flow.set(key, before[key])
+        sequences.run(self.flow, module, self.run, self._run_hooks)
 
     def _wrapper(self, module: Module) -> None:
         self.run(module.child("td_module"))
@@ -114,18 +113,14 @@ class Steps:
         entries, net = [flow.entry(key) for key in reads], module.children.get("module")
 
         def compute(need: Need) -> Sequence[Value]:
+            attributes.check(module)
             if net is None:
                 refuse_custom(f"The function that a {module.name} wraps to write {shown(writes[0])}")
-            if (
-                module.get("method") not in (None, "forward")
-                or module.get("method_kwargs")
-                or module.get("_kwargs")
-            ):
-                problem = f"A {module.name} that names a method or keyword arguments is not supported."
-                raise UnsupportedError(problem, TRUST_CODE)
             networks.check_known(net)
             values = flow.side_by_side(entries, networks.need_of(net, need))
-            if net.kind != "nn.Identity" and any(x in self.heads and x.dtype == "int64" for x in values):
+            if net.kind != "nn.Identity" and any(
+                flow.plain(x, net) in self.heads and x.dtype == "int64" for x in values
+            ):
                 raise UnsupportedError(
                     f"A {net.name} reads a discrete action, which is not supported.", TRUST_CODE
                 )
@@ -136,35 +131,34 @@ class Steps:
         for part in net.walk() if net else ():
             if part.kind in networks.MULTI_AGENT:
                 flow.agents.update({key[:-1]: part.integer("n_agents") for key in (*reads, *writes)})
-        if net and len(reads) == 1 and networks.overwrites_input(net):
-            flow.forbid(
-                reads[0], f"An in-place activation overwrites {shown(reads[0])}, which is read again."
-            )
-        flow.write(writes, entries, compute)
+        # Only an MLP takes several tensors and goes on with them, and it joins them in a copy.
+        is_joined = net is not None and net.kind == "torchrl.MLP" and len(reads) > 1
+        if net and entries and not is_joined and networks.overwrites_input(net):
+            flow.overwrite(entries[0])
+        is_view = net is not None and not is_joined and networks.gives_view(net)
+        flow.write(writes, entries, compute, is_view, keeps_type=is_view)
 
     def _dropout(self, module: Module) -> None:
         self.flow.set(module.out_keys[0], self.flow.entry(module.in_keys[0]))
 
     def _probabilistic(self, module: Module) -> None:
-        cls, writes = module["distribution_class"], module.all_out_keys
+        cls, settings = _distribution(module)
+        writes = module.all_out_keys
         if "log_prob_key" in module.settings:  # Old releases list it among the samples.
             writes = [key for key in writes if key != as_key(module["log_prob_key"])]
         if len(writes) != 1 or kind_of(cls) == "tensordict.CompositeDistribution":
             refuse(cls, "The distribution")
-        if module.get("num_samples") is not None:
-            raise UnsupportedError("A distribution with num_samples is not supported.", TRUST_CODE)
         keys = {name[-1]: key for name, key in zip(module.keys("dist_keys"), module.in_keys, strict=True)}
         mask = self._mask_key(keys.pop("mask")) if "mask" in keys else None
         entries = {name: self.flow.entry(key) for name, key in keys.items()}
-        settings = _distribution_settings(module)
         self._note_agents(writes[0], as_tensor(settings.get("low")))
-        call = distributions.Call(cls, entries, settings, mask, self.flow)
-        reads = [
-            entry
-            for name, entry in entries.items()
-            if name != "scale" or "log_std" in self.flow.options.outputs
-        ]
-        self._choose(writes[0], reads, lambda need: distributions.deterministic(call))
+        settings = {name: value for name, value in settings.items() if name not in entries}
+        call = distributions.Call(
+            cls, entries, settings, mask, self.flow, "_log_prob_keys" in module.settings
+        )
+        if module.get("return_log_prob") and (key := module.get("_log_prob_key", module.get("log_prob_key"))):
+            self.flow.forbid(as_key(key), f"A module reads the log-probability {shown(as_key(key))}.")
+        self._choose(writes[0], call.reads, lambda need: distributions.deterministic(call), call.gives_view)
 
     def _q_value(self, module: Module) -> None:
         flow, (action, *others), space = self.flow, module.out_keys, module["action_space"]
@@ -178,23 +172,22 @@ class Steps:
                 masked = " and a mask" if mask_key else ""
                 problem = f"A {module.name} with the action space {describe(space)}{masked} is not supported."
                 raise UnsupportedError(problem, TRUST_CODE)
+            # TorchRL's own are methods, which are pickled as calls of getattr or by their dotted names.
+            chooser = module.get("action_func_mapping", {}).get(space)
+            if as_partial(chooser) or (isinstance(chooser, Global) and not kind_of(chooser)):
+                refuse_custom(f"The function {describe(chooser)} in a {module.name}")
             scores = entry.get(Need())
             if is_distributional:
                 scores = (apply(ops.Exp, scores) * module.array("support").reshape(-1, 1)).sum(-2)
             sizes = module.integers("var_nums") if space == "mult_one_hot" else ()
             if sizes and isinstance(module["var_nums"], int):
                 sizes *= scores.shape[-1] // sizes[0]
-            if space != "categorical":
-                flow.report.notes.append(distributions.ONE_HOT)
             mask = flow.mask(mask_key, scores.shape) if mask_key else None
             best = heads.greedy(scores, flow.report, mask, heads.LOWEST, sizes)
+            if space != "categorical":
+                return distributions.one_hot(best, flow)
             spec = specs.of_outputs(module).get(action)
-            if (
-                module.get("strict_shape") == "auto"
-                and space == "categorical"
-                and spec
-                and specs.shape_of(spec)[-1:] == (1,)
-            ):
+            if module.get("strict_shape") == "auto" and spec and specs.shape_of(spec)[-1:] == (1,):
                 return replace(best, action=best.action.reshape(*best.action.shape, 1))
             return best
 
@@ -227,16 +220,19 @@ class Steps:
         recurrent.run(self.flow, module)
 
 
-def _distribution_settings(module: Module) -> Mapping[str, Any]:
-    """A dict, or a tensordict so that the bounds move between devices with the policy."""
+def _distribution(module: Module) -> tuple[Any, Mapping[str, Any]]:
+    """The class and its keywords, which may be in a tensordict so that they move between devices."""
     held = module.children.get("distribution_kwargs")
-    saved = held["_param_td"] if held else module["distribution_kwargs"]
-    return expect(
-        saved if isinstance(saved, dict) else tensordict_entries(saved), dict, "distribution_kwargs"
-    )
+    saved = held.get("_param_td", held.cls) if held else module["distribution_kwargs"]
+    settings = saved if isinstance(saved, dict) else tensordict_entries(saved)
+    if settings is None:
+        raise UnsupportedError(f"distribution_kwargs in a {describe(saved)} are not supported.", TRUST_CODE)
+    cls = module["distribution_class"]
+    if (partial := as_partial(cls)) and not partial.args:
+        return partial.function, partial.keywords | dict(settings)
+    return cls, settings
 
 
-_PROBABILISTIC = ("tensordict.ProbabilisticTensorDictModule", "torchrl.SafeProbabilisticModule")
 _STEPS: dict[str, Callable[[Steps, Module], None]] = {
     **dict.fromkeys(
         ("tensordict.TensorDictModule", "torchrl.SafeModule", "torchrl.Actor", "torchrl.ValueOperator"),
@@ -262,7 +258,7 @@ _STEPS: dict[str, Callable[[Steps, Module], None]] = {
         ("torchrl.EGreedyModule", "torchrl.AdditiveGaussianModule", "torchrl.OrnsteinUhlenbeckProcessModule"),
         Steps._exploration,
     ),
-    **dict.fromkeys(_PROBABILISTIC, Steps._probabilistic),
+    **dict.fromkeys(sequences.PROBABILISTIC, Steps._probabilistic),
     **dict.fromkeys(("torchrl.QValueModule", "torchrl.DistributionalQValueModule"), Steps._q_value),
     **dict.fromkeys(("torchrl.LSTMModule", "torchrl.GRUModule"), Steps._recurrent),
     "torchrl.DistributionalDQNnet": Steps._log_softmax,

@@ -1,31 +1,68 @@
 """TorchRL's transforms, where they are modules of the policy."""
 
+import contextlib
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from rebuild.containers.records import Global
 from rebuild.errors import UnsupportedError
 from rebuild.graph.layers import standardize
-from rebuild.graph.ports import Layout
 from rebuild.graph.values import Value, concat, constant
 from rebuild.readers.report import TRUST_CODE
+from rebuild.readers.torchrl import images
 from rebuild.readers.torchrl.flow import Flow, Need
 from rebuild.readers.torchrl.heads import fitted
 from rebuild.readers.torchrl.layers import merged, sample_axis
-from rebuild.readers.torchrl.modules import Module
+from rebuild.readers.torchrl.modules import Key, Module
+
+
+def _pairs(module: Module) -> list[tuple[Key, Key]]:
+    """Each source and its target. A cast settles its targets only when it is first asked for them."""
+    has_targets = module.get("_out_keys", module.get("out_keys")) is not None
+    return list(zip(module.in_keys, module.out_keys if has_targets else module.in_keys, strict=True))
+
+
+def _if_present(flow: Flow, module: Module) -> contextlib.AbstractContextManager[None]:
+    return (
+        flow.optional("missing_tolerance") if module.get("_missing_tolerance") else contextlib.nullcontext()
+    )
 
 
 def _each(
     flow: Flow,
     module: Module,
     function: Callable[[Value], Value],
-    before: Callable[[Need], Need] = lambda need: Need(agents=need.agents),
+    before: Callable[[Need], Need],
+    is_view: bool = True,
+    keeps_type: bool = False,
 ) -> None:
-    """Apply `function` to each of the transform's entries. By default, it tells nothing of their shapes."""
-    for source, target in zip(module.in_keys, module.out_keys, strict=True):
-        flow.map(source, target, function, before)
+    """Apply `function` to each of the transform's entries."""
+    for source, target in _pairs(module):
+        with _if_present(flow, module):
+            flow.map(source, target, function, before, is_view, keeps_type)
+
+
+def _move(flow: Flow, module: Module, function: Callable[[Value], Value]) -> None:
+    """A transform that only moves elements. It tells nothing of its entries' shapes."""
+    _each(
+        flow,
+        module,
+        lambda x: function(flow.plain(x, module)),
+        lambda need: Need(is_integer=need.is_integer, agents=need.agents),
+        keeps_type=True,
+    )
+
+
+def _image(rule: Callable[[images.Image, Need], Value], flow: Flow, module: Module) -> None:
+    def write(target: Key, image: images.Image) -> None:
+        keeps_type = rule is not images.to_tensor_image or module.get("dtype") == images.BYTES
+        flow.write([target], [image.entry], lambda need: [rule(image, need)], True, keeps_type)
+
+    for source, target in _pairs(module):
+        with _if_present(flow, module):
+            write(target, images.Image(flow, module, flow.entry(source), flow.byte_casts))
 
 
 def _from_end(module: Module, setting: str, rank: int) -> int:
@@ -37,17 +74,19 @@ def _from_end(module: Module, setting: str, rank: int) -> int:
 
 def _observation_norm(flow: Flow, module: Module) -> None:
     def normalize(x: Value) -> Value:
+        x = flow.plain(x, module).cast("float32")
         loc, scale = (fitted(module.array(name), x, "an ObservationNorm") for name in ("loc", "scale"))
         flow.report.built_in.append("ObservationNorm")
         if module.array("standard_normal"):
-            return standardize(x.cast("float32"), loc, scale)
-        return x.cast("float32") * constant(scale, "obs_scale") + constant(loc, "obs_loc")
+            return standardize(x, loc, scale)
+        return x * constant(scale, "obs_scale") + constant(loc, "obs_loc")
 
     def before(need: Need) -> Need:
         shape = module.array("loc").shape
-        return replace(need, width=shape[-1]) if need.tentative and shape[-1:] > (1,) else need
+        width = shape[-1] if need.tentative and shape[-1:] > (1,) else need.width
+        return replace(need, width=width, is_integer=False)
 
-    _each(flow, module, normalize, before)
+    _each(flow, module, normalize, before, is_view=False)
 
 
 def _clip(flow: Flow, module: Module) -> None:
@@ -57,37 +96,15 @@ def _clip(flow: Flow, module: Module) -> None:
             for name, none in (("low", -np.inf), ("high", np.inf))
         )
         flow.report.built_in.append("ClipTransform")
+        x = flow.plain(x, module).cast("float32")
         return x.clip(fitted(low, x, "a ClipTransform"), fitted(high, x, "a ClipTransform"))
 
-    _each(flow, module, clip, lambda need: need)
-
-
-def _to_tensor_image(flow: Flow, module: Module) -> None:
-    def convert(x: Value) -> Value:
-        is_scaled = module["from_int"] or (module["from_int"] is None and x.dtype != "float32")
-        x = x.cast("float32")
-        if not module.get("shape_tolerant") or x.shape[-1] == 3:
-            x = x.transpose(*range(x.rank - 3), -1, -3, -2)
-        flow.report.built_in.append("ToTensorImage")
-        return x / 255.0 if is_scaled else x
-
-    layout: Layout | None = None if module.get("shape_tolerant") else "hwc"
-    _each(flow, module, convert, lambda need: Need(layout=layout, dtype="uint8", agents=need.agents))
-
-
-def _gray_scale(flow: Flow, module: Module) -> None:
-    def convert(x: Value) -> Value:
-        flow.report.built_in.append("GrayScale")
-        if x.shape[-3] == 1:
-            return x
-        return (x * np.array([0.2989, 0.587, 0.114]).reshape(3, 1, 1)).sum(-3, keepdims=True)
-
-    _each(flow, module, convert, lambda need: Need(layout="chw", agents=need.agents))
+    _each(flow, module, clip, lambda need: replace(need, is_integer=False), is_view=False)
 
 
 def _flatten(flow: Flow, module: Module) -> None:
     ends = ("_first_dim", "_last_dim")
-    _each(flow, module, lambda x: merged(x, *(_from_end(module, end, x.rank) for end in ends)))
+    _move(flow, module, lambda x: merged(x, *(_from_end(module, end, x.rank) for end in ends)))
 
 
 def _unsqueeze(flow: Flow, module: Module) -> None:
@@ -95,7 +112,7 @@ def _unsqueeze(flow: Flow, module: Module) -> None:
         axis = _from_end(module, "_dim", x.rank + 1)
         return x.reshape(*x.shape[:axis], 1, *x.shape[axis:])
 
-    _each(flow, module, unsqueeze)
+    _move(flow, module, unsqueeze)
 
 
 def _squeeze(flow: Flow, module: Module) -> None:
@@ -103,32 +120,37 @@ def _squeeze(flow: Flow, module: Module) -> None:
         axis = _from_end(module, "_dim", x.rank)
         return x.select(0, axis) if x.shape[axis] == 1 else x
 
-    _each(flow, module, squeeze)
+    _move(flow, module, squeeze)
 
 
 def _permute(flow: Flow, module: Module) -> None:
     dims = module.integers("dims")
-    _each(flow, module, lambda x: x.transpose(*range(x.rank - len(dims)), *dims))
+    _move(flow, module, lambda x: x.transpose(*range(x.rank - len(dims)), *dims))
 
 
 def _cast(flow: Flow, module: Module) -> None:
-    if module["dtype_out"] not in (Global("torch", "float32"), Global("torch", "float64")):
+    if module["dtype_out"] not in images.FLOATS:
         raise UnsupportedError(f"A {module.name} to {module['dtype_out']} is not supported.", TRUST_CODE)
-    is_bytes = module["dtype_in"] == Global("torch", "uint8")
-    if module.get("_in_keys") is not None:
-        _each(
-            flow,
-            module,
-            lambda x: x.cast("float32"),
-            lambda need: replace(need, dtype="uint8") if is_bytes else need,
-        )
+    is_bytes, is_integer = module["dtype_in"] == images.BYTES, "int" in str(module["dtype_in"])
+    if module.get("_in_keys") is None:  # It casts every entry of that type.
+        flow.byte_casts += is_bytes
+        return
+
+    def cast(x: Value) -> Value:
+        y = x.cast("float32")
+        if x in flow.one_hot:
+            flow.one_hot.add(y)
+        return y
+
+    def before(need: Need) -> Need:
+        return replace(need, dtype="uint8" if is_bytes else need.dtype, is_integer=is_integer)
+
+    _each(flow, module, cast, before)
 
 
 def _cat_tensors(flow: Flow, module: Module) -> None:
-    if not module["_initialized"] or module["unsqueeze_if_oor"]:
-        raise UnsupportedError(
-            "A CatTensors with no in_keys, or with unsqueeze_if_oor, is not supported.", TRUST_CODE
-        )
+    if not module["_initialized"]:
+        raise UnsupportedError("A CatTensors with no in_keys is not supported.", TRUST_CODE)
     entries = [flow.entry(key) for key in module.in_keys]
 
     def join(need: Need) -> list[Value]:
@@ -136,22 +158,33 @@ def _cat_tensors(flow: Flow, module: Module) -> None:
             parts = flow.side_by_side(entries, need)
         else:
             parts = [entry.get(replace(need, tentative=False)) for entry in entries]
+        parts = [flow.plain(part, module) for part in parts]
         if any(part.dtype == "float32" for part in parts):
             parts = [part.cast("float32") for part in parts]
         return [concat(parts, _from_end(module, "dim", parts[0].rank))]
 
-    flow.write(module.out_keys, entries, join)
+    if module.get("_del_keys"):
+        flow.removed.update(module.in_keys)
+    flow.write(module.out_keys, entries, join, keeps_type=True)
 
 
 def _rename(flow: Flow, module: Module) -> None:
-    _each(flow, module, lambda x: x, lambda need: need)
+    """A key may be that of a whole group."""
+    for source, target in _pairs(module):
+        keys = [source, *(key for key in flow.entries if key[: len(source)] == source != key)]
+        with _if_present(flow, module):
+            for key in keys:
+                flow.set(target + key[len(source) :], flow.entry(key))
+        if not module.get("create_copy"):
+            flow.removed.update(keys)
 
 
 TRANSFORMS: dict[str, Callable[[Flow, Module], None]] = {
     "torchrl.ObservationNorm": _observation_norm,
     "torchrl.ClipTransform": _clip,
-    "torchrl.ToTensorImage": _to_tensor_image,
-    "torchrl.GrayScale": _gray_scale,
+    "torchrl.ToTensorImage": functools.partial(_image, images.to_tensor_image),
+    "torchrl.GrayScale": functools.partial(_image, images.gray_scale),
+    "torchrl.Resize": functools.partial(_image, images.resize),
     "torchrl.FlattenObservation": _flatten,
     "torchrl.UnsqueezeTransform": _unsqueeze,
     "torchrl.SqueezeTransform": _squeeze,

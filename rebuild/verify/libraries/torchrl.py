@@ -9,6 +9,7 @@ import torch
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.envs.utils import ExplorationType, set_exploration_type
+from torchrl.modules import set_recurrent_mode
 
 from rebuild.errors import OptionError
 from rebuild.graph.graph import Graph
@@ -17,6 +18,7 @@ from rebuild.readers.options import Options
 from rebuild.readers.torchrl.modules import Key
 from rebuild.tracing import one_hot
 from rebuild.tracing.environments import IS_INIT, as_keys
+from rebuild.tracing.keys import action_key, can_be_split, state_keys
 from rebuild.tracing.loading import Loaded
 from rebuild.verify.actors import Step
 from rebuild.verify.libraries.benchmarl import Transforms, choose_group
@@ -47,10 +49,9 @@ class TorchRL:
                 "The library applied the task's transforms. A bundle has them built in only if it was "
                 "extracted with --trust-code, or from the live experiment."
             )
-        self._action = _action_key(path, as_keys(module.out_keys), group)
+        self._action = action_key(module, group)
         self._module = _acting_part(module, self._action).eval()
-        written = as_keys(self._module.out_keys)
-        self._carried = [key[1:] for key in written if key[0] == "next"] or list(self._zero_state)
+        self._carried = {key: ("next", *key) for key in self._zero_state} | state_keys(self._module)
         self._inputs = self._match_inputs(path)
         self._double = any(weight.dtype == torch.float64 for weight in self._module.parameters())
 
@@ -68,7 +69,7 @@ class TorchRL:
                 raise
             self._channels_last = True
             data = self._call(step)
-        self._state, self._starts = {key: data[("next", *key)] for key in self._carried}, False
+        self._state, self._starts = {read: data[write] for read, write in self._carried.items()}, False
         scores = (data.get((*self._action[:-1], name), None) for name in one_hot.SCORES)
         chosen_from = next((entry for entry in scores if entry is not None), None)
         return one_hot.as_exported(self._graph.action, data[self._action], chosen_from).numpy()
@@ -86,7 +87,7 @@ class TorchRL:
         data[IS_INIT] = torch.full((rows, 1), self._starts)
         for key, state in self._state.items():
             data[key] = state
-        with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
+        with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC), set_recurrent_mode(False):
             return self._module(data)
 
     def _group_policy(self, experiment: Any, group: str) -> Any:
@@ -128,21 +129,11 @@ def _with_keys(module: Any) -> Any:
     return TensorDictModule(module, ["observation"], ["action"])
 
 
-def _action_key(path: Path, written: list[Key], group: str | None) -> Key:
-    written = [key for key in written if key[0] != "next" and not key[-1].endswith("log_prob")]
-    actions = [key for key in written if key[-1] == "action"] or written[-1:]
-    chosen = [key for key in actions if group in (None, key[0])]
-    if len(chosen) != 1:
-        problem = f"has no group {group!r}" if group else "has several groups"
-        raise OptionError(
-            f"{path} {problem}.", f"Its actions are {', '.join(map('.'.join, actions))}: use --group."
-        )
-    return chosen[0]
-
-
 def _acting_part(module: Any, action: Key) -> Any:
     """The module, without a critic or another group that would need inputs of its own."""
     if not isinstance(module, TensorDictSequential) or isinstance(module.module, torch.nn.ModuleDict):
+        return module
+    if not can_be_split(module):
         return module
     part = TensorDictSequential(*module.module).select_subsequence(
         out_keys=[action[0] if len(action) == 1 else action]
