@@ -130,7 +130,8 @@ def _filter_weights(size: int, out: int, kernel: Callable[[Array], Array]) -> Ar
 
 def _cubic(x: Array) -> Array:
     """Keys' kernel with a = -0.5."""
-    return np.where(x < 1, 1 + x * x * (1.5 * x - 2.5), -0.5 * (x - 1) * np.minimum(x - 2, 0) ** 2)
+    near, far = 1 + x * x * (1.5 * x - 2.5), -0.5 * (x - 1) * np.minimum(x - 2, 0) ** 2
+    return np.asarray(np.where(x < 1, near, far))
 
 
 _FILTERS: dict[str, Callable[[Array], Array]] = {
