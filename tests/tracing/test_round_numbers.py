@@ -121,6 +121,7 @@ def test_fast_math_moves_no_quotient(width, tmp_path):
     run = compiled(graph, tmp_path / "c", "-O1", "-ffast-math", *width_flags(width))
     rows = PAIRS[(np.abs(PAIRS) <= 1000).all(1)]
     np.testing.assert_array_equal(run([rows])[0], act(torch.tensor(rows)))
+    assert np.float32(1e-38) / np.float32(100) > 0, "Loading the library made Python flush small numbers."
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -123,7 +124,9 @@ def _compile(header: Path) -> list[Callable[..., int]]:
                 f"{source} does not compile: {cause}", "Check CC and CFLAGS, or run `rebuild c` again."
             )
         try:
-            loaded = ctypes.CDLL(str(library))
+            # A library built with -ffast-math makes the thread that loads it flush small numbers to zero.
+            with ThreadPoolExecutor(1) as other_thread:
+                loaded = other_thread.submit(ctypes.CDLL, str(library)).result()
             return [
                 loaded[it] for it in (f"{name}_act", f"{name}_reset", f"{name}_self_test", "rebuild_words")
             ]
