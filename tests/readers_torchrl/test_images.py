@@ -78,6 +78,7 @@ def test_the_pixel_policy_of_the_export_tutorial(tmp_path):
 BYTES = {
     "gray-then-cast": lambda: [turned(), envs.GrayScale(), cast(**PIXELS)],
     "gray-then-cast-of-all": lambda: [turned(), envs.GrayScale(), cast()],
+    "gray-moved-then-cast": lambda: [turned(), envs.GrayScale(), turned(), cast(**PIXELS)],
     "cast-then-gray": lambda: [cast(**PIXELS), turned(), envs.GrayScale()],
     "cast-of-all-then-gray": lambda: [cast(), turned(), envs.GrayScale()],
     "cast-of-all-stops-scaling": lambda: [cast(), envs.ToTensorImage()],
@@ -85,6 +86,7 @@ BYTES = {
     "gray-then-scaled": lambda: [turned(), envs.GrayScale(), envs.ToTensorImage(shape_tolerant=True)],
     "resized-then-gray": lambda: [turned(), resize(4, 5, "nearest"), envs.GrayScale(), cast(**PIXELS)],
     "bytes-kept": lambda: [envs.ToTensorImage(False, dtype=torch.uint8), envs.GrayScale(), cast(**PIXELS)],
+    "clipped-then-gray": lambda: [envs.ClipTransform(high=200, **PIXELS), turned(), envs.GrayScale(), cast()],
     "clipped-is-float": lambda: [envs.ClipTransform(high=200, **PIXELS), envs.ToTensorImage()],
 }
 
@@ -93,6 +95,8 @@ BYTES = {
 def test_transforms_that_depend_on_the_type(name, tmp_path):
     rebuilt = check(shown(*BYTES[name]()), tmp_path, pixels(16, 9, 3), "pixels", obs_shape=(16, 9, 3))
     assert not any("type of the pixels" in note for note in rebuilt.notes)
+    takes_floats = name in ("cast-of-all-then-gray", "moved-then-scaled", "clipped-then-gray")
+    assert rebuilt.describe()["inputs"][0]["dtype"] == ("float32" if takes_floats else "uint8")
 
 
 def test_pixels_whose_type_nothing_shows(tmp_path):

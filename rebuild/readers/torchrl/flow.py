@@ -38,8 +38,10 @@ class Need:
     layout: Layout | None = None
     """Set for an image."""
     dtype: DType = "float32"
-    is_integer: bool = False
-    """TorchRL holds it as integers, whatever type the export takes."""
+    held_as: DType = "float32"
+    """The type that TorchRL holds it in, whatever type the export takes."""
+    takes_bytes: bool = False
+    """If that is uint8, the export takes uint8 in place of `dtype`."""
     agents: int | None = None
     tentative: bool = False
     """The reader has another way to find the width, should the entry not know it."""
@@ -273,7 +275,7 @@ class Flow:
             if flip:
                 self.report.built_in.append("image transposed to channels first")
             self.inputs[key] = value.transpose(*range(value.rank - 3), -1, -3, -2) if flip else value
-            if value.dtype != "float32" or (need.is_integer and key not in self.observations):
+            if value.dtype != "float32" or (need.held_as != "float32" and key not in self.observations):
                 self.integers.add(key)
         return self.inputs[key]
 
@@ -285,15 +287,16 @@ class Flow:
         agents = stated or self.agents.get(key[:-1]) or self.agents.get(key[:1])
         lead, given = (agents,) if agents else (), self.options.obs_shape
         is_alone = len(self._names) == 1
+        dtype: DType = "uint8" if need.takes_bytes and need.held_as == "uint8" else need.dtype
         if need.tentative and not need.width:
             raise _WidthUnknownError
         if given is not None and (is_alone or need.layout or not (need.width or self._shape_is_used)):
             self._shape_is_used = True
             # The shape may leave out the agents, where it is certain that they are there.
             has_lead = len(given) > (3 if need.layout else 1) and tuple(given[:1]) == lead
-            return Observation((*(lead if stated and not has_lead else ()), *given), need.dtype)
+            return Observation((*(lead if stated and not has_lead else ()), *given), dtype)
         if need.width is not None or need.dtype == "int64":
-            return Observation((*lead, *([need.width] if need.width is not None else [])), need.dtype)
+            return Observation((*lead, *([need.width] if need.width is not None else [])), dtype)
         problem = f"The file does not record the shape of the observation {shown(key)}."
         if given is not None:
             raise OptionError(problem, f"--obs-shape can give only one shape, so {LIVE}.")

@@ -38,8 +38,8 @@ class Image:
 
     def channels_first(self, after: Need) -> Value:
         """For a transform that keeps the type, which may therefore show only later."""
-        is_integer = after.is_integer or self.flow.byte_casts > self.casts
-        return self.get(Need(layout="chw", is_integer=is_integer, agents=after.agents))
+        held_as = "uint8" if self.flow.byte_casts > self.casts else after.held_as
+        return self.get(Need(layout="chw", held_as=held_as, takes_bytes=True, agents=after.agents))
 
     @property
     def is_integer(self) -> bool:
@@ -64,7 +64,7 @@ class Image:
 def to_tensor_image(image: Image, after: Need) -> Value:
     module = image.transform
     layout: Layout | None = None if module.get("shape_tolerant") else "hwc"
-    x = image.get(Need(layout=layout, dtype="uint8", is_integer=True, agents=after.agents))
+    x = image.get(Need(layout=layout, dtype="uint8", held_as="uint8", agents=after.agents))
     is_scaled = image.is_integer if module["from_int"] is None else module["from_int"]
     stays_bytes = module.get("dtype") == BYTES and image.is_integer and not is_scaled
     if module.get("dtype", FLOATS[0]) not in FLOATS and not stays_bytes:

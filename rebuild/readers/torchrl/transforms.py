@@ -9,6 +9,7 @@ import numpy as np
 
 from rebuild.errors import UnsupportedError
 from rebuild.graph.layers import standardize
+from rebuild.graph.ports import DType
 from rebuild.graph.values import Value, concat, constant
 from rebuild.readers.report import TRUST_CODE
 from rebuild.readers.torchrl import images
@@ -50,7 +51,7 @@ def _move(flow: Flow, module: Module, function: Callable[[Value], Value]) -> Non
         flow,
         module,
         lambda x: function(flow.plain(x, module)),
-        lambda need: Need(is_integer=need.is_integer, agents=need.agents),
+        lambda need: Need(held_as=need.held_as, takes_bytes=need.takes_bytes, agents=need.agents),
         keeps_type=True,
     )
 
@@ -84,7 +85,7 @@ def _observation_norm(flow: Flow, module: Module) -> None:
     def before(need: Need) -> Need:
         shape = module.array("loc").shape
         width = shape[-1] if need.tentative and shape[-1:] > (1,) else need.width
-        return replace(need, width=width, is_integer=False)
+        return replace(need, width=width, held_as="float32")
 
     _each(flow, module, normalize, before, is_view=False)
 
@@ -99,7 +100,7 @@ def _clip(flow: Flow, module: Module) -> None:
         x = flow.plain(x, module).cast("float32")
         return x.clip(fitted(low, x, "a ClipTransform"), fitted(high, x, "a ClipTransform"))
 
-    _each(flow, module, clip, lambda need: replace(need, is_integer=False), is_view=False)
+    _each(flow, module, clip, lambda need: replace(need, held_as="float32"), is_view=False)
 
 
 def _flatten(flow: Flow, module: Module) -> None:
@@ -131,7 +132,8 @@ def _permute(flow: Flow, module: Module) -> None:
 def _cast(flow: Flow, module: Module) -> None:
     if module["dtype_out"] not in images.FLOATS:
         raise UnsupportedError(f"A {module.name} to {module['dtype_out']} is not supported.", TRUST_CODE)
-    is_bytes, is_integer = module["dtype_in"] == images.BYTES, "int" in str(module["dtype_in"])
+    is_bytes = module["dtype_in"] == images.BYTES
+    held_as: DType = "uint8" if is_bytes else "int64" if "int" in str(module["dtype_in"]) else "float32"
     if module.get("_in_keys") is None:  # It casts every entry of that type.
         flow.byte_casts += is_bytes
         return
@@ -143,7 +145,7 @@ def _cast(flow: Flow, module: Module) -> None:
         return y
 
     def before(need: Need) -> Need:
-        return replace(need, dtype="uint8" if is_bytes else need.dtype, is_integer=is_integer)
+        return replace(need, dtype="uint8" if is_bytes else need.dtype, held_as=held_as)
 
     _each(flow, module, cast, before)
 
