@@ -1,5 +1,8 @@
 """Every way in which `rebuild` says no."""
 
+import contextlib
+from collections.abc import Iterator
+
 _LONGEST_LINE = 1200
 
 
@@ -52,3 +55,25 @@ def _line(text: str) -> str:
     if len(text) > _LONGEST_LINE:
         text = f"{text[: _LONGEST_LINE // 2]} ... {text[-_LONGEST_LINE // 2 :]}"
     return printable(text)
+
+
+class NoRule(Exception):
+    """Raised by a lowering rule for a use of its op that it does not cover. The text names that use."""
+
+
+@contextlib.contextmanager
+def blaming(kind: type[RebuildError], problem: str, advice: str = "") -> Iterator[None]:
+    """Other people's code may raise anything. Say whose failure it is, with the original as its cause."""
+    try:
+        yield
+    except RebuildError:
+        raise
+    except Exception as error:
+        raise kind(f"{problem} ({cause(error)}).", advice) from error
+
+
+def cause(error: Exception) -> str:
+    text = str(error).strip()
+    # TorchScript puts its own traceback in front of the cause.
+    detail = text.splitlines()[-1] if "Traceback" in text else " ".join(text.split())
+    return f"{type(error).__name__}: {detail[:600]}"

@@ -11,7 +11,7 @@ from rebuild import readers, writers
 from rebuild.errors import OptionError
 from rebuild.graph import feeds, reference
 from rebuild.graph.ports import ACTION, NEXT_STATE, Array
-from rebuild.readers.options import Options
+from rebuild.options import Options
 
 if TYPE_CHECKING:
     import torch
@@ -153,12 +153,12 @@ def extract(
         return Policy(readers.read_checkpoint(Path(source), options))
 
     with _TURN:
-        from rebuild.tracing import live
+        from rebuild.live import routes
 
         if not is_path:
-            return Policy(live.extract_live(source, options, example, state, env))
-        live.refuse_keywords("a checkpoint", example=example, state=state, env=env)
-        return Policy(live.extract_trusted(Path(source), options))
+            return Policy(routes.extract_live(source, options, example, state, env))
+        routes.refuse_keywords("a checkpoint", example=example, state=state, env=env)
+        return Policy(routes.extract_trusted(Path(source), options))
 
 
 def load(path: StrPath) -> Policy:

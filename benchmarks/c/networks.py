@@ -8,7 +8,8 @@ import numpy as np
 
 import rebuild
 from rebuild.bundle import Bundle, Provenance
-from rebuild.graph import activations, layers, ops, ports, reference
+from rebuild.compose import activations, layers
+from rebuild.graph import ops, ports, reference
 from rebuild.graph.builder import Builder
 from rebuild.graph.graph import Graph
 

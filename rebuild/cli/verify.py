@@ -43,7 +43,7 @@ def verify(
     """
     import msgspec
 
-    from rebuild.readers.options import Options
+    from rebuild.options import Options
     from rebuild.verify import run
 
     if against is not None and not options["trust_code"]:
@@ -72,7 +72,7 @@ def verify(
 def _independent(source: Path, options: dict[str, Any]) -> "Policy":
     """The policy to hold against the library. --trust-code is given for the checkpoint of --against alone."""
     from rebuild.bundle import is_bundle
-    from rebuild.readers.report import TRUST_CODE
+    from rebuild.readers.common.notes import TRUST_CODE
 
     taken = ("trust_code", *(_FOR_THE_LIBRARY if is_bundle(source) else ()))
     try:

@@ -11,8 +11,8 @@ from rebuild.bundle import Bundle
 from rebuild.containers.records import UNEXPECTED
 from rebuild.containers.source import Source
 from rebuild.errors import CheckpointError, GraphError, RebuildError
+from rebuild.options import Options
 from rebuild.readers import foreign
-from rebuild.readers.options import Options
 
 # Each has `read(source, options)`, which gives None for another library's checkpoint. They are asked in this
 # order, and imported only then, since start-up is most of the time that `extract` takes.

@@ -1,1 +1,1 @@
-"""Live policies, and checkpoints whose code the user trusts. Only here is anyone else's code run."""
+"""Turns torch or JAX code into values of a graph. It knows no reinforcement-learning library."""

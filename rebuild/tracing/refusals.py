@@ -7,27 +7,28 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from rebuild.errors import GraphError, RebuildError, UnsupportedError
+from rebuild.errors import GraphError, RebuildError, UnsupportedError, blaming, cause
 
-_OURS = str(Path(__file__).parent)
-_PACKAGE = f"{Path(_OURS).parent}{os.sep}"
+_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
+_CALLERS = (f"{_PACKAGE}tracing{os.sep}", f"{_PACKAGE}live{os.sep}")
+"""The folders whose code calls a policy's code."""
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _FRAMEWORKS = {"torch", "jax", "jaxlib", "numpy", "tensordict"}
-
-
-class NoRule(Exception):
-    """Raised by a lowering rule for a use of its op that it does not cover. The text names that use."""
 
 
 def is_installed(file: str) -> bool:
     return file.startswith((*_INSTALLED, "<frozen")) or "site-packages" in file
 
 
+def calls_policies(file: str) -> bool:
+    return file.startswith(_CALLERS)
+
+
 def users_line(frames: Iterable[tuple[str, int]]) -> str:
     """`file:line` in the user's own code or else in their library, from frames that run inside out."""
     library = ""
     for file, line in frames:
-        if file.startswith(_OURS):
+        if calls_policies(file):
             break
         if not is_installed(file):
             return f"{file}:{line}"
@@ -88,17 +89,6 @@ def our_failure(error: Exception) -> UnsupportedError:
 
 
 @contextlib.contextmanager
-def blaming(kind: type[RebuildError], problem: str, advice: str = "") -> Iterator[None]:
-    """Other people's code may raise anything. Say whose failure it is, with the original as its cause."""
-    try:
-        yield
-    except RebuildError:
-        raise
-    except Exception as error:
-        raise kind(f"{problem} ({cause(error)}).", advice) from error
-
-
-@contextlib.contextmanager
 def running_their_code(advice: str, failed: str = "The policy failed when it was called") -> Iterator[None]:
     with blaming(UnsupportedError, failed, advice), _owning_up(_is_in_our_code):
         yield
@@ -124,15 +114,8 @@ def _owning_up(is_ours: Callable[[Exception], bool]) -> Iterator[None]:
 def _is_in_our_code(error: Exception) -> bool:
     """Whether the last of our frames is one that works on graphs, and so calls none of their code."""
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
-    last = Path([file for file in files if file.startswith(_PACKAGE)][-1])
-    return str(last.parent) != _OURS or last.stem in ("one_hot", "patterns", "tidying")
-
-
-def cause(error: Exception) -> str:
-    text = str(error).strip()
-    # TorchScript puts its own traceback in front of the cause.
-    detail = text.splitlines()[-1] if "Traceback" in text else " ".join(text.split())
-    return f"{type(error).__name__}: {detail[:600]}"
+    last = [file for file in files if file.startswith(_PACKAGE)][-1]
+    return not calls_policies(last) or last.endswith("one_hot.py")
 
 
 def _at(line: str) -> str:

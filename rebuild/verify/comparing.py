@@ -6,14 +6,13 @@ from functools import cache, partial
 
 import numpy as np
 
-from rebuild.errors import ExportError, RebuildError
+from rebuild.checking.actors import Actor, Episode, Outputs, Stateless, joined, play
+from rebuild.checking.agreement import Agreement, compare, saturated, varying
+from rebuild.checking.drift import drifted_rows
+from rebuild.errors import ExportError, RebuildError, blaming
 from rebuild.graph import reference
-from rebuild.graph.agreement import Agreement, compare, saturated, varying
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, Array, Output
-from rebuild.tracing.refusals import blaming
-from rebuild.verify.actors import Actor, Episode, Outputs, Stateless, joined, play
-from rebuild.verify.drift import drifted_rows
 from rebuild.verify.report import BUNDLE, LIBRARY, Comparison, Problem, Report, Sample
 
 

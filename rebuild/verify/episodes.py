@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rebuild.errors import OptionError
+from rebuild.checking.actors import Actor, Episode
+from rebuild.checking.agreement import UNBOUNDED
+from rebuild.errors import OptionError, blaming
 from rebuild.graph import feeds
-from rebuild.graph.agreement import UNBOUNDED
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, Array, Input, Port
-from rebuild.tracing.loading import importing_from_here
-from rebuild.tracing.refusals import blaming
-from rebuild.verify.actors import Actor, Episode
+from rebuild.live.loading import importing_from_here
 from rebuild.verify.comparing import Comparer
 from rebuild.verify.report import BUNDLE
 

@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rebuild.bundle import Bundle, is_bundle
+from rebuild.checking.actors import Actor, Stateless
 from rebuild.containers.archive import ZIP_MAGIC
-from rebuild.errors import ExportError
+from rebuild.errors import ExportError, blaming
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array
 from rebuild.output import PT2_MARKS, ZIP_STAMP
-from rebuild.tracing.refusals import blaming
-from rebuild.verify.actors import Actor, Stateless
 
 _KINDS = "An export is a TorchScript, .pt2 or ONNX file, or a folder from `rebuild c` or `rebuild pytorch`."
 _PACKAGES = {"onnx": "onnx onnxruntime", "onnxruntime": "onnx onnxruntime", "torch": "torch"}

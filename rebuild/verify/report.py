@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from rebuild.graph.agreement import Agreement
+from rebuild.checking.agreement import Agreement
 
 Verdict = Literal["match", "mismatch", "inconclusive", "not compared"]
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from rebuild.bundle import Bundle
+from rebuild.checking.agreement import TOLERANCE
 from rebuild.errors import ExportError, UnsupportedError
-from rebuild.graph.agreement import TOLERANCE
-from rebuild.readers.options import Options
+from rebuild.options import Options
 from rebuild.verify.comparing import Comparer
 from rebuild.verify.episodes import open_environment, run_episodes
 from rebuild.verify.exports import open_export
-from rebuild.verify.libraries import open_library
+from rebuild.verify.library import open_library
 from rebuild.verify.report import BUNDLE, LIBRARY, Report
 from rebuild.verify.samples import draw_samples
 

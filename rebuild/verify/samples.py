@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from rebuild.graph import samples
+from rebuild.checking import samples
+from rebuild.checking.actors import Episode
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Input
-from rebuild.verify.actors import Episode
 
 _MOST_ROWS, _FEWEST_ROWS = 256, 32
 _ELEMENTS = 1 << 20

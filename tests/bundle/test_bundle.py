@@ -12,8 +12,8 @@ import rebuild
 from rebuild import bundle
 from rebuild.graph import ops
 from tests.support.graphs import bundle_of, op_graph, random_graph
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 SCHEMA = ROOT / "architectures" / "bundle.schema.json"
 
 

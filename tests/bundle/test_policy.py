@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import rebuild
+from tests.support.paths import PENDULUM
 
-CHECKPOINT = Path(__file__).parents[2] / "examples" / "sbx_td3.zip"
 MASKED = Path(__file__).with_name("format_1") / "sb3_maskable_ppo_multidiscrete"
 
 
@@ -29,13 +29,13 @@ MASKED = Path(__file__).with_name("format_1") / "sb3_maskable_ppo_multidiscrete"
 )
 def test_an_option_of_the_wrong_kind(name, value):
     with pytest.raises(rebuild.OptionError, match=f"{name} must be"):
-        rebuild.extract(CHECKPOINT, **{name: value})
+        rebuild.extract(PENDULUM, **{name: value})
 
 
 @pytest.mark.parametrize("format, setting", [("c", {"opset": 9}), ("onnx", {"name": "arm"})])
 def test_a_setting_of_another_format(format, setting, tmp_path):
     with pytest.raises(rebuild.OptionError, match=f"does not apply to the {format} format"):
-        rebuild.extract(CHECKPOINT).export(tmp_path / "out", format, **setting)
+        rebuild.extract(PENDULUM).export(tmp_path / "out", format, **setting)
 
 
 @pytest.mark.parametrize("forbidden", [-np.inf, np.nan, 0.5])
@@ -55,4 +55,4 @@ def test_a_name_too_long_for_the_file_system(opener):
 
 def test_a_vecnormalize_object_with_a_checkpoint():
     with pytest.raises(rebuild.OptionError, match="goes with a live model"):
-        rebuild.extract(CHECKPOINT, vecnormalize=SimpleNamespace(normalize_obs=abs))
+        rebuild.extract(PENDULUM, vecnormalize=SimpleNamespace(normalize_obs=abs))

@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 import rebuild
+from tests.support.paths import PENDULUM, PENDULUM_ACTIONS
 
-SBX = Path(__file__).parents[2] / "examples" / "sbx_td3.zip"
-RECORDED = Path(__file__).parents[1] / "examples" / "sbx_td3_recorded.npz"
+RECORDED = PENDULUM_ACTIONS
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ def test_a_copy_of_a_policy_is_the_same_policy(folder):
 
 
 def test_a_saved_module_acts_in_another_process_and_can_be_saved_again(tmp_path):
-    module = copy.deepcopy(rebuild.extract(SBX).to_torch())
+    module = copy.deepcopy(rebuild.extract(PENDULUM).to_torch())
     torch.save(module.double(), tmp_path / "module.pt")
     script = f"""
 import numpy as np, torch

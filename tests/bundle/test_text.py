@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import rebuild
 from rebuild.bundle import Bundle, Provenance
-from rebuild.graph import layers
+from rebuild.compose import layers
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import concat, constant
 from rebuild.verify.exports import open_export

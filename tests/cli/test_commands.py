@@ -11,12 +11,11 @@ import rebuild
 from rebuild import bundle
 from rebuild.graph.builder import Builder
 from tests.support.graphs import bundle_of
-
-SBX = Path(__file__).parents[2] / "examples" / "sbx_td3.zip"
+from tests.support.paths import PENDULUM
 
 
 def test_extract_prints_a_summary_and_the_next_command(cli):
-    status, printed, error = cli("extract", SBX)
+    status, printed, error = cli("extract", PENDULUM)
     assert (status, error) == (0, "")
     for words in (
         "SBX TD3",
@@ -33,9 +32,9 @@ def test_extract_prints_a_summary_and_the_next_command(cli):
 
 @pytest.mark.parametrize("flags", [[], ["--json"]])
 def test_inspect_shows_the_same_for_a_checkpoint_and_its_bundle(flags, cli):
-    direct = cli("inspect", SBX, *flags)
+    direct = cli("inspect", PENDULUM, *flags)
     assert not os.listdir()
-    cli("extract", SBX)
+    cli("extract", PENDULUM)
     assert cli("inspect", "bundle", *flags) == direct
     if flags:
         assert [node["op"] for node in json.loads(direct[1])["nodes"]][-3:] == ["linear", "tanh", "mul"]
@@ -47,7 +46,7 @@ def test_inspect_shows_the_same_for_a_checkpoint_and_its_bundle(flags, cli):
     "command, output", [("torchscript", "policy.torchscript.pt"), ("pytorch", "policy_torch")]
 )
 def test_an_exporter_takes_a_checkpoint_and_its_options(command, output, cli):
-    status, printed, _ = cli(command, SBX, "--no-vecnormalize")
+    status, printed, _ = cli(command, PENDULUM, "--no-vecnormalize")
     assert (status, os.listdir()) == (0, [output])
     assert "SBX TD3" in printed
 
@@ -59,17 +58,17 @@ def test_an_exporter_takes_a_checkpoint_and_its_options(command, output, cli):
         (["torchscript", "missing"], 1, "missing does not exist.\nGive a checkpoint, or a bundle"),
         (["torchscript", "x" * 300], 1, "x does not exist"),
         (["extract", "bundle"], 1, "is a bundle already"),
-        (["extract", SBX, "--group", "agents"], 1, "--group does not apply"),
-        (["extract", SBX, "--vecnormalize", "x.pkl"], 1, "x.pkl is missing.\nGive the file that"),
-        (["extract", SBX, "--vecnormalize", "x.pkl", "--no-vecnormalize"], 1, "contradict"),
+        (["extract", PENDULUM, "--group", "agents"], 1, "--group does not apply"),
+        (["extract", PENDULUM, "--vecnormalize", "x.pkl"], 1, "x.pkl is missing.\nGive the file that"),
+        (["extract", PENDULUM, "--vecnormalize", "x.pkl", "--no-vecnormalize"], 1, "contradict"),
         (["torchscript", "bundle", "--channels-last"], 1, "applies to a checkpoint"),
         (["extract"], 2, "Missing argument"),
-        (["extract", SBX, "--obs-shape", "3x84"], 2, "3,84,84"),
+        (["extract", PENDULUM, "--obs-shape", "3x84"], 2, "3,84,84"),
         (["convert"], 2, "No such command"),
     ],
 )
 def test_an_error_is_two_plain_lines(arguments, status, words, cli):
-    cli("extract", SBX)
+    cli("extract", PENDULUM)
     got, printed, error = cli(*arguments)
     assert (got, printed, os.listdir()) == (status, "", ["bundle"])
     assert words in error
@@ -104,7 +103,7 @@ def test_a_missing_torch_is_named(command, tmp_path):
         "import sys; sys.modules['torch'] = None; from rebuild.cli import main; sys.exit(main(sys.argv[1:]))"
     )
     done = subprocess.run(
-        [sys.executable, "-c", script, command, SBX], cwd=tmp_path, capture_output=True, text=True
+        [sys.executable, "-c", script, command, PENDULUM], cwd=tmp_path, capture_output=True, text=True
     )
     assert (done.returncode, done.stderr.splitlines()[1]) == (1, "Run `pip install torch`.")
 
@@ -128,17 +127,17 @@ def test_long_work_shows_progress_on_a_terminal(tmp_path):
 
 
 def test_an_export_in_the_wrong_place_is_named_as_one(cli):
-    cli("extract", SBX)
+    cli("extract", PENDULUM)
     cli("c", "bundle")
     assert "rebuild verify BUNDLE EXPORT" in cli("verify", "policy_c")[2]
     assert "Give its folder, policy_c" in cli("verify", "bundle", "policy_c/policy.c")[2]
 
 
 def test_a_second_policy_in_a_c_folder_is_remarked_on(cli):
-    assert "no longer" not in cli("c", SBX, "--name", "arm")[1]
-    assert "now builds leg, and no longer arm" in cli("c", SBX, "--name", "leg")[1]
+    assert "no longer" not in cli("c", PENDULUM, "--name", "arm")[1]
+    assert "now builds leg, and no longer arm" in cli("c", PENDULUM, "--name", "leg")[1]
 
 
 def test_a_name_that_suggests_another_format_is_remarked_on(cli):
-    assert "its name suggests torchscript" in cli("onnx", SBX, "-o", "policy.pt")[1]
-    assert "suggests" not in cli("onnx", SBX)[1]
+    assert "its name suggests torchscript" in cli("onnx", PENDULUM, "-o", "policy.pt")[1]
+    assert "suggests" not in cli("onnx", PENDULUM)[1]

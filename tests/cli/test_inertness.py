@@ -12,8 +12,8 @@ import pytest
 import stable_baselines3 as sb3
 
 from tests.support.baselines import make_env, make_model, save
+from tests.support.paths import PENDULUM
 
-SBX = Path(__file__).parents[2] / "examples" / "sbx_td3.zip"
 FRAMEWORKS = {
     *("torch", "jax", "jaxlib", "flax", "gym", "gymnasium", "cloudpickle", "rich", "onnx"),
     *("sbx", "stable_baselines3", "sb3_contrib", "torchrl", "tensordict", "benchmarl", "ray"),
@@ -28,7 +28,7 @@ class CreatesAFile:
 @pytest.fixture(params=["sbx", "sb3"])
 def checkpoint(request, tmp_path):
     if request.param == "sbx":
-        return SBX, None
+        return PENDULUM, None
     (tmp_path / "run").mkdir()
     path, options = save(make_model(sb3.PPO, "MlpPolicy", make_env(clip_obs=3)), tmp_path / "run")
     return path, options["vecnormalize"]
@@ -69,5 +69,5 @@ def test_a_pickle_that_would_create_a_file_creates_none(checkpoint, place, cli, 
     arguments = {"statistics": ["model.zip", "--vecnormalize", "payload.pkl"], "file": ["payload.pkl"]}
     status, _, error = cli("extract", *arguments.get(place, ["model.zip"]))
     assert not (tmp_path / "created").exists()
-    never_decoded = place == "policy_class" and checkpoint[0] == SBX
+    never_decoded = place == "policy_class" and checkpoint[0] == PENDULUM
     assert status == (0 if never_decoded else 1), error

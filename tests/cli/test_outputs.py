@@ -15,8 +15,8 @@ import torch
 import rebuild
 from rebuild import bundle
 from tests.support.graphs import bundle_of, random_graph
+from tests.support.paths import PENDULUM
 
-SBX = Path(__file__).parents[2] / "examples" / "sbx_td3.zip"
 COMMANDS = ["extract", "torchscript", "pytorch", "pt2", "onnx", "c"]
 
 
@@ -26,25 +26,25 @@ def snapshot(folder="."):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_an_earlier_output_is_replaced_and_anything_else_needs_force(command, cli):
-    assert cli(command, SBX, "-o", "deep/down/out")[0] == 0
-    assert cli(command, SBX, "-o", "deep/down/out")[0] == 0
+    assert cli(command, PENDULUM, "-o", "deep/down/out")[0] == 0
+    assert cli(command, PENDULUM, "-o", "deep/down/out")[0] == 0
     assert os.listdir("deep/down") == ["out"]
 
     Path("mine").write_text("my notes")
-    status, _, error = cli(command, SBX, "-o", "mine")
+    status, _, error = cli(command, PENDULUM, "-o", "mine")
     assert (status, Path("mine").read_text()) == (1, "my notes")
     assert "--force" in error
-    assert cli(command, SBX, "-o", "mine", "--force")[0] == 0
+    assert cli(command, PENDULUM, "-o", "mine", "--force")[0] == 0
 
 
 def test_no_other_file_in_a_folder_is_ever_removed(cli):
     Path("bundle").mkdir()
     Path("bundle/notes.txt").write_text("mine")
-    assert cli("extract", SBX)[0] == 1
-    assert cli("extract", SBX, "--force")[0] == 0
-    assert cli("extract", SBX)[0] == 0
+    assert cli("extract", PENDULUM)[0] == 1
+    assert cli("extract", PENDULUM, "--force")[0] == 0
+    assert cli("extract", PENDULUM)[0] == 0
     assert Path("bundle/notes.txt").read_text() == "mine"
-    assert cli("torchscript", SBX, "-o", "bundle", "--force")[0] == 1
+    assert cli("torchscript", PENDULUM, "-o", "bundle", "--force")[0] == 1
     assert sorted(os.listdir("bundle")) == ["architecture.json", "notes.txt", "weights.safetensors"]
 
 
@@ -53,11 +53,11 @@ def test_no_other_file_in_a_folder_is_ever_removed(cli):
     "target", ["model.zip", "other", "weights.pt", "stats.pkl", "unpacked", "unpacked/data", "link"]
 )
 def test_a_checkpoint_is_never_replaced(command, target, cli):
-    shutil.copy(SBX, "model.zip")
-    shutil.copy(SBX, "other")
+    shutil.copy(PENDULUM, "model.zip")
+    shutil.copy(PENDULUM, "other")
     torch.save({"weight": torch.ones(2)}, "weights.pt")
     Path("stats.pkl").write_bytes(pickle.dumps({}))
-    zipfile.ZipFile(SBX).extractall("unpacked")
+    zipfile.ZipFile(PENDULUM).extractall("unpacked")
     Path("link").symlink_to("model.zip")
     before = snapshot()
     assert cli(command, "model.zip", "-o", target, "--force")[0] == 1
@@ -67,7 +67,7 @@ def test_a_checkpoint_is_never_replaced(command, target, cli):
 @pytest.mark.parametrize("command", ["torchscript", "pytorch"])
 @pytest.mark.parametrize("target", ["bundle/weights.safetensors", "bundle/architecture.json"])
 def test_a_bundle_is_never_overwritten_by_its_own_export(command, target, cli):
-    cli("extract", SBX)
+    cli("extract", PENDULUM)
     before = snapshot()
     assert cli(command, "bundle", "-o", target, "--force")[0] == 1
     assert snapshot() == before
@@ -76,7 +76,7 @@ def test_a_bundle_is_never_overwritten_by_its_own_export(command, target, cli):
 def test_files_get_the_usual_permissions(cli):
     Path("plain").touch()
     Path("folder").mkdir()
-    cli("extract", SBX)
+    cli("extract", PENDULUM)
     for ours, usual in (("bundle", "folder"), ("bundle/weights.safetensors", "plain")):
         assert stat.S_IMODE(Path(ours).stat().st_mode) == stat.S_IMODE(Path(usual).stat().st_mode)
 
@@ -96,7 +96,7 @@ def test_a_failure_at_any_step_changes_nothing(call, earlier, cli, monkeypatch):
             return real(*arguments)
 
         monkeypatch.setattr(call, failing)
-        status, _, error = cli("extract", SBX, "-o", "out/bundle")
+        status, _, error = cli("extract", PENDULUM, "-o", "out/bundle")
         if status == 0:
             break
         assert "No space left" in error
@@ -136,7 +136,7 @@ def test_an_interrupt_right_after_any_step_changes_nothing(call, cli, monkeypatc
                 raise KeyboardInterrupt
 
         monkeypatch.setattr(os, call, interrupted)
-        if cli("extract", SBX)[0] == 0:
+        if cli("extract", PENDULUM)[0] == 0:
             break
         assert snapshot() == before
     assert step > 1
@@ -149,5 +149,5 @@ def test_a_pt2_file_in_the_layout_of_torch_2_7(ours, cli):
             old.writestr(name, "{}")
         if ours:
             old.writestr("extra_files/rebuild.json", "{}")
-    assert cli("onnx", SBX, "-o", "policy.pt2")[0] == (0 if ours else 1)
-    assert cli("onnx", SBX, "-o", "policy.pt2", "--force")[0] == 0
+    assert cli("onnx", PENDULUM, "-o", "policy.pt2")[0] == (0 if ours else 1)
+    assert cli("onnx", PENDULUM, "-o", "policy.pt2", "--force")[0] == 0

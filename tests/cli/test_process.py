@@ -4,12 +4,12 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-SBX = Path(__file__).parents[2] / "examples" / "sbx_td3.zip"
-EXTRACT = f"'{sys.executable}' -m rebuild extract '{SBX}'"
+from tests.support.paths import PENDULUM
+
+EXTRACT = f"'{sys.executable}' -m rebuild extract '{PENDULUM}'"
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ from rebuild.cli import run
 os.fsync = lambda file: signal.raise_signal({stop:d})
 sys.exit(run())
 """
-    return subprocess.run([sys.executable, "-c", script, "c", SBX, "-o", "out/c"], cwd=folder).returncode
+    return subprocess.run([sys.executable, "-c", script, "c", PENDULUM, "-o", "out/c"], cwd=folder).returncode
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGHUP])

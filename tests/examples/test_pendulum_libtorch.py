@@ -1,15 +1,13 @@
 import os
 import shutil
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import rebuild
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
+from tests.support.paths import EXAMPLES, PENDULUM_ACTIONS
 
 
 def run(*command, stdin=None):
@@ -33,7 +31,7 @@ def test_the_cpp_example_matches_sbx_and_balances_the_pendulum(tmp_path):
     )
     run("cmake", "--build", build, "--target", "pendulum_libtorch")
 
-    recorded = np.load(Path(__file__).with_name("sbx_td3_recorded.npz"))
+    recorded = np.load(PENDULUM_ACTIONS)
     observations = "\n".join(" ".join(map(str, row)) for row in recorded["obs"])
     actions = run(build / "pendulum_libtorch", exported, "--act", stdin=observations)
     np.testing.assert_allclose(np.array(actions.split(), float), recorded["action"][:, 0], rtol=0, atol=5e-5)

@@ -20,15 +20,15 @@ import numpy as np
 
 import rebuild
 from rebuild import bundle
+from rebuild.checking.samples import sample_inputs
 from rebuild.cli import main
 from rebuild.containers import msgpacks, pickles, torch_files
 from rebuild.containers.arrays import as_array
 from rebuild.containers.records import Global, Record, describe
 from rebuild.graph import ops, reference
-from rebuild.graph.samples import sample_inputs
 from tests.support.graphs import bundle_of, op_graph, random_graph
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 ODD = [
     *(None, True, False, 0, 1, -1, 2, 3, 7, 255, 2**16, 2**24, 2**31, 2**62, -(2**63), 10**400),
     *(0.0, -0.5, 1e-45, 1e38, 1e300, float("inf"), float("-inf"), float("nan")),

@@ -9,7 +9,7 @@ import pytest
 
 from rebuild.containers.records import Global, Record
 from rebuild.errors import CheckpointError
-from rebuild.readers.spaces import read_leaf
+from rebuild.readers.common.spaces import read_leaf
 from tests.fuzz.targets import TARGETS, Choices
 
 SEEDS = {

@@ -16,7 +16,14 @@ from gymnasium import spaces
 
 from rebuild import limits
 
-PPO = Path(__file__).parents[1] / "baselines" / "old_releases" / "sb3-v1-6-ppo-shared-net" / "model.zip"
+PPO = (
+    Path(__file__).parents[1]
+    / "readers"
+    / "baselines"
+    / "old_releases"
+    / "sb3-v1-6-ppo-shared-net"
+    / "model.zip"
+)
 RUN = (
     "import resource, sys; resource.setrlimit(resource.RLIMIT_DATA, (500_000_000,) * 2)\n"
     "from rebuild.cli import main; sys.exit(main(sys.argv[1:]))"

@@ -7,9 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rebuild
+from rebuild.checking import samples
+from rebuild.checking.agreement import compare
+from rebuild.compose import activations, layers
 from rebuild.errors import GraphError
-from rebuild.graph import activations, layers, ops, ports, reference, samples
-from rebuild.graph.agreement import compare
+from rebuild.graph import ops, ports, reference
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import concat, constant, gather, matmul, stack
 from tests.support.graphs import bundle_of, op_graph

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from tests import generated
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("architectures/*.md")]
 
 

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from rebuild.graph import activations, layers, ops, ports
+from rebuild.compose import activations, layers
+from rebuild.graph import ops, ports
 from rebuild.graph.builder import Builder
 from rebuild.graph.graph import Graph
 from rebuild.graph.values import where
@@ -19,7 +20,7 @@ from rebuild.writers import c
 from rebuild.writers.c.runner import CompiledPolicy
 from tests.support.graphs import bundle_of, op_graph
 
-PROGRAMS = Path(__file__).parents[1] / "c" / "programs"
+PROGRAMS = Path(__file__).parents[1] / "writers" / "c" / "programs"
 STRICT = ("-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Werror")
 
 # The flags that select each vector width, and what the processor must have for it.

@@ -3,7 +3,8 @@
 import numpy as np
 
 from rebuild.bundle import Bundle, Provenance
-from rebuild.graph import activations, layers, ops, ports
+from rebuild.compose import activations, layers
+from rebuild.graph import ops, ports
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import apply, concat, constant, elementwise, gather, matmul, one_hot, where
 

@@ -15,7 +15,7 @@ from rebuild.containers import pickles
 from rebuild.containers.arrays import as_array
 from rebuild.containers.records import Global, Record
 
-FIXTURES = Path(__file__).parents[1] / "rllib" / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "readers" / "rllib" / "fixtures"
 MODULE = "learner_group/learner/rl_module/default_policy/"
 INBOUND = "env_runner/env_to_module_connector/"
 OUTBOUND = "env_runner/module_to_env_connector/"

@@ -14,8 +14,8 @@ from jax import numpy as jnp
 from torch import nn
 
 import rebuild
+from rebuild.passes.simplify import tidy
 from rebuild.tracing.refusals import running_their_code
-from rebuild.tracing.tidying import tidy
 
 X = torch.ones(1, 3)
 

@@ -20,7 +20,7 @@ from jax import numpy as jnp
 from torch import nn
 
 import rebuild
-from tests.tracing.exports import assert_close, disturb
+from tests.support.exports import assert_close, disturb
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 

@@ -22,8 +22,8 @@ from rebuild.graph.graph import Graph
 from rebuild.policy import Policy
 from tests.support import baselines
 from tests.support.graphs import bundle_of
+from tests.support.paths import PENDULUM
 
-PENDULUM = Path(__file__).parents[2] / "examples/sbx_td3.zip"
 AGAINST = ("--against", "model.zip", "--trust-code")
 SMALL = {"policy_kwargs": {"net_arch": [12]}}
 

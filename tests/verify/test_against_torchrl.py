@@ -10,8 +10,8 @@ from torchrl.envs import ObservationNorm
 from torchrl.modules import MLP, GRUModule, ProbabilisticActor, QValueModule, TanhNormal
 
 import rebuild
-from tests.readers_benchmarl import oracle
-from tests.readers_benchmarl.toy import BOUNDS, Toy
+from tests.readers.benchmarl import oracle
+from tests.readers.benchmarl.toy import BOUNDS, Toy
 
 FIXTURES = Path(__file__).with_name("fixtures")
 AGAINST = ("--against", "policy.pt", "--trust-code")

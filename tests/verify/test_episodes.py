@@ -17,8 +17,8 @@ from sb3_contrib import MaskablePPO, RecurrentPPO
 import rebuild
 from rebuild.verify import episodes
 from tests.support import baselines
+from tests.support.paths import PENDULUM
 
-PENDULUM = Path(__file__).parents[2] / "examples/sbx_td3.zip"
 OBSERVATION, TORQUE = spaces.Box(-np.float32([1, 1, 8]), np.float32([1, 1, 8])), spaces.Box(-2, 2, (1,))
 
 

@@ -5,13 +5,15 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
+from rebuild.checking import samples
+from rebuild.checking.agreement import compare
+from rebuild.checking.exports import check_export
+from rebuild.compose import activations, layers
 from rebuild.errors import ExportError
-from rebuild.graph import activations, layers, ops, ports, reference, samples
-from rebuild.graph.agreement import compare
+from rebuild.graph import ops, ports, reference
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import apply, concat, where
 from rebuild.policy import Policy
-from rebuild.writers.checking import check_export
 from tests.support.graphs import bundle_of
 
 

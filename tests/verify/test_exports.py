@@ -12,12 +12,13 @@ import pytest
 import torch
 from onnx import numpy_helper
 
-from rebuild.graph import activations, layers, ports
+from rebuild.compose import activations, layers
+from rebuild.graph import ports
 from rebuild.graph.builder import Builder
 from rebuild.policy import Policy
 from tests.support.graphs import bundle_of, random_graph
+from tests.support.paths import PENDULUM
 
-PENDULUM = Path(__file__).parents[2] / "examples/sbx_td3.zip"
 EXPORTS = {"p.pt": "torchscript", "p.pt2": "pt2", "p.onnx": "onnx", "c": "c", "module": "pytorch"}
 
 

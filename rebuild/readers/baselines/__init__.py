@@ -2,14 +2,14 @@
 
 from rebuild.bundle import Bundle
 from rebuild.containers.source import Source
+from rebuild.options import Options
 from rebuild.readers.baselines import run_folder
 from rebuild.readers.baselines.assembly import assemble
 from rebuild.readers.baselines.locating import Place, locate, place_of
 from rebuild.readers.baselines.network import Network
 from rebuild.readers.baselines.policy_file import read_policy_file
 from rebuild.readers.baselines.saved import Saved
-from rebuild.readers.options import Options
-from rebuild.readers.report import Report
+from rebuild.readers.common.notes import Report
 
 OPTIONS = ("vecnormalize", "no_vecnormalize", "channels_last", "outputs")
 

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rebuild.compose import activations
 from rebuild.errors import GraphError, UnsupportedError
-from rebuild.graph import activations, ports
+from rebuild.graph import ports
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value, concat, constant
-from rebuild.readers import spaces
-from rebuild.readers.report import Report
+from rebuild.readers.common import spaces
+from rebuild.readers.common.notes import Report
 
 
 def port_space(space: spaces.Leaf, report: Report) -> ports.Space:

@@ -3,17 +3,18 @@
 import numpy as np
 
 from rebuild.bundle import Bundle, Provenance
+from rebuild.compose import layers
 from rebuild.errors import OptionError, printable
-from rebuild.graph import layers, ports
+from rebuild.graph import ports
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, concat
-from rebuild.readers import spaces
+from rebuild.options import Options
 from rebuild.readers.baselines import actions
 from rebuild.readers.baselines.network import Entry, Network
 from rebuild.readers.baselines.saved import GOAL_KEYS, Saved
 from rebuild.readers.baselines.vecnormalize import Key, Statistics, VecNormalize, by_key, is_image
-from rebuild.readers.options import Options
-from rebuild.readers.report import Report
+from rebuild.readers.common import spaces
+from rebuild.readers.common.notes import Report
 
 _WRAPPERS = (
     "A checkpoint does not record environment wrappers, such as frame stacking or action rescaling. "

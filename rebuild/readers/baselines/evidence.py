@@ -13,10 +13,10 @@ import numpy as np
 
 from rebuild.errors import OptionError, RebuildError
 from rebuild.graph.ports import Array
-from rebuild.readers import spaces
 from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.baselines.vecnormalize import Key, VecNormalize, arrays_by_key, by_key
-from rebuild.readers.report import Report
+from rebuild.readers.common import spaces
+from rebuild.readers.common.notes import Report
 
 REPRODUCED = 0.01
 """The error, in standard deviations, that a few more steps of training can explain."""

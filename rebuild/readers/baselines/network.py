@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value
-from rebuild.readers import spaces
 from rebuild.readers.baselines.vecnormalize import Key
-from rebuild.readers.report import Report
+from rebuild.readers.common import spaces
+from rebuild.readers.common.notes import Report
 
 
 class Entry(NamedTuple):

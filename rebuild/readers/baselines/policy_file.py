@@ -8,8 +8,8 @@ from rebuild.containers import pickles, torch_files
 from rebuild.containers.records import Global, Record, describe, expect
 from rebuild.containers.source import Source
 from rebuild.errors import CheckpointError, UnsupportedError
-from rebuild.readers import spaces
 from rebuild.readers.baselines.saved import SavedPolicy
+from rebuild.readers.common import spaces
 
 _MODEL = "Give the zip that `model.save()` wrote, or load the policy and call rebuild.extract(policy)."
 _NOT_SETTINGS = ("observation_space", "action_space", "lr_schedule", "features_dim", "features_extractor")

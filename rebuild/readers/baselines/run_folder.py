@@ -7,13 +7,13 @@ from typing import NoReturn
 
 from rebuild.containers.archive import read_file
 from rebuild.errors import OptionError
+from rebuild.options import Options
 from rebuild.readers.baselines import nearby, vecnormalize, zoo
 from rebuild.readers.baselines.evidence import Evidence
 from rebuild.readers.baselines.locating import Place
 from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.baselines.vecnormalize import VecNormalize
-from rebuild.readers.options import Options
-from rebuild.readers.report import Report
+from rebuild.readers.common.notes import Report
 
 _CHECKPOINT = re.compile(r"(.*)_(\d+_steps)")
 _MOST_NEARBY_FOLDERS = 50

@@ -13,7 +13,7 @@ from rebuild.containers.archive import Archive
 from rebuild.containers.arrays import as_array
 from rebuild.containers.records import UNEXPECTED, Global, Record, expect
 from rebuild.errors import CheckpointError, UnsupportedError
-from rebuild.readers import spaces
+from rebuild.readers.common import spaces
 
 VERSION_MEMBER = "_stable_baselines3_version"
 GOAL_KEYS = ("observation", "desired_goal")

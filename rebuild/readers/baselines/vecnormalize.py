@@ -11,7 +11,7 @@ from rebuild.containers.damage import LFS_POINTER
 from rebuild.containers.records import Record, class_name, describe, expect, is_call
 from rebuild.errors import CheckpointError, OptionError, UnsupportedError
 from rebuild.graph.ports import Array
-from rebuild.readers import spaces
+from rebuild.readers.common import spaces
 
 Key = str | None
 """A key of a Dict observation, or None for a plain observation."""

@@ -2,8 +2,8 @@
 
 from rebuild.bundle import Bundle
 from rebuild.containers.source import Source
+from rebuild.options import Options
 from rebuild.readers.benchmarl import files
-from rebuild.readers.options import Options
 
 
 def read(source: Source, options: Options) -> Bundle | None:

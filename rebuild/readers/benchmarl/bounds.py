@@ -7,10 +7,10 @@ import numpy as np
 from rebuild.containers.records import describe
 from rebuild.errors import OptionError
 from rebuild.graph.ports import Array
+from rebuild.options import Options
 from rebuild.readers.benchmarl.buffer import Buffer
 from rebuild.readers.benchmarl.tasks import Task
-from rebuild.readers.options import Options
-from rebuild.readers.report import Report
+from rebuild.readers.common.notes import Report
 from rebuild.readers.torchrl.heads import Bounds
 
 _GIVE = (

@@ -6,13 +6,13 @@ from typing import Any
 from rebuild.bundle import Bundle
 from rebuild.containers.records import expect
 from rebuild.errors import CheckpointError, GraphError, OptionError, UnsupportedError
+from rebuild.options import Options
 from rebuild.readers.benchmarl import bounds
 from rebuild.readers.benchmarl.buffer import Buffer, buffer_of
 from rebuild.readers.benchmarl.configs import SAME_RUN, read_configs
 from rebuild.readers.benchmarl.files import Saved
 from rebuild.readers.benchmarl.policy import Group, Specs
 from rebuild.readers.benchmarl.tasks import Task
-from rebuild.readers.options import Options
 from rebuild.readers.torchrl.flow import Observation
 from rebuild.readers.torchrl.modules import Key, shown
 

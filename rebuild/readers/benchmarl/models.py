@@ -12,7 +12,7 @@ from rebuild.graph.values import Value, concat
 from rebuild.readers.benchmarl import gnn
 from rebuild.readers.benchmarl.configs import SAME_RUN, as_config, fields_of, keywords
 from rebuild.readers.benchmarl.weights import Network, Weights
-from rebuild.readers.report import TRUST_CODE
+from rebuild.readers.common.notes import TRUST_CODE
 from rebuild.readers.torchrl import recurrent
 from rebuild.readers.torchrl.flow import Flow
 from rebuild.readers.torchrl.modules import Key, Module, refuse, shown

@@ -9,11 +9,11 @@ from rebuild.containers.torch_files import Tensor, as_tensor, is_tensor
 from rebuild.errors import CheckpointError, OptionError
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value
+from rebuild.options import Options
 from rebuild.readers.benchmarl import models
 from rebuild.readers.benchmarl.configs import SAME_RUN, Configs, fields_of
 from rebuild.readers.benchmarl.weights import Weights
-from rebuild.readers.options import Options
-from rebuild.readers.report import Report
+from rebuild.readers.common.notes import Report
 from rebuild.readers.torchrl import attributes, heads, networks
 from rebuild.readers.torchrl.flow import Flow, Need, Observation
 from rebuild.readers.torchrl.heads import Bounds, Head

@@ -9,6 +9,8 @@ from msgspec import UNSET
 from rebuild.bundle import Bundle, Provenance
 from rebuild.containers.archive import read_file
 from rebuild.containers.source import Source
+from rebuild.options import Options
+from rebuild.readers.common.notes import Report
 from rebuild.readers.described.form import Descriptor
 from rebuild.readers.described.normaliser import Normaliser
 from rebuild.readers.described.omissions import omissions
@@ -16,8 +18,6 @@ from rebuild.readers.described.parsing import Mistake, parse
 from rebuild.readers.described.replay import Replay
 from rebuild.readers.described.tensors import Tensors
 from rebuild.readers.described.weights import is_safetensors, read_weights
-from rebuild.readers.options import Options
-from rebuild.readers.report import Report
 
 _MOST_UNUSED = 40
 

@@ -6,7 +6,8 @@ import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from rebuild.bundle import Provenance
-from rebuild.graph import activations, ops
+from rebuild.compose import activations
+from rebuild.graph import ops
 from rebuild.graph.ports import DType, Layout, Role, Shape, Size, Space
 
 PREVIOUS = "_"

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from msgspec import UNSET
 
+from rebuild.compose import layers
 from rebuild.errors import GraphError
-from rebuild.graph import layers, ops, values
+from rebuild.graph import ops, values
 from rebuild.graph.builder import Builder
 from rebuild.graph.ports import Array, DType
 from rebuild.graph.values import Value, apply, computed, constant

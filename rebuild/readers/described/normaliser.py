@@ -3,12 +3,12 @@
 from rebuild.containers.source import Source
 from rebuild.errors import OptionError
 from rebuild.graph.values import Value
+from rebuild.options import Options
 from rebuild.readers.baselines import assembly, run_folder
 from rebuild.readers.baselines.locating import locate
 from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.baselines.vecnormalize import Key, Statistics
-from rebuild.readers.options import Options
-from rebuild.readers.report import Report
+from rebuild.readers.common.notes import Report
 
 
 class Normaliser:

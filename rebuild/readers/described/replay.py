@@ -12,13 +12,13 @@ from rebuild.graph.builder import Builder
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, NEXT_STATE, Array, DType, Role
 from rebuild.graph.values import Value
+from rebuild.options import Options
 from rebuild.readers.described import form, nodes
 from rebuild.readers.described.form import PREVIOUS
 from rebuild.readers.described.nodes import Operand
 from rebuild.readers.described.normaliser import Normaliser
 from rebuild.readers.described.parsing import Mistake, nearest
 from rebuild.readers.described.tensors import Tensors
-from rebuild.readers.options import Options
 
 _INFINITIES = ("inf", "-inf")
 _ROLES: dict[str, Role] = {"obs": "observation", "action_mask": "action_mask", "state": "state"}

@@ -19,7 +19,7 @@ from rebuild.containers.records import Record, class_name, describe, identity
 from rebuild.containers.source import Source
 from rebuild.errors import CheckpointError, OptionError
 from rebuild.readers import foreign
-from rebuild.readers.report import Report
+from rebuild.readers.common.notes import Report
 from rebuild.readers.rllib import layout
 
 _KINDS = "--architecture takes .pt, .safetensors, .npz, msgpack and pickle files, SB3 zips and RLlib folders."

@@ -4,8 +4,8 @@ from rebuild.bundle import Bundle, Provenance
 from rebuild.containers.source import Source
 from rebuild.errors import OptionError
 from rebuild.graph.builder import Builder
-from rebuild.readers.options import Options
-from rebuild.readers.report import Report
+from rebuild.options import Options
+from rebuild.readers.common.notes import Report
 from rebuild.readers.rllib import layout
 
 _LAST_KNOWN_RELEASE = (2, 61)

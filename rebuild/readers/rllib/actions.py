@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rebuild.compose import activations
 from rebuild.errors import GraphError
-from rebuild.graph import activations, ports
+from rebuild.graph import ports
 from rebuild.graph.values import Value, constant, stack
-from rebuild.readers.report import Report
+from rebuild.readers.common.notes import Report
+from rebuild.readers.common.spaces import Box, Discrete, Leaf, MultiDiscrete
 from rebuild.readers.rllib.saved import refuse
-from rebuild.readers.spaces import Box, Discrete, Leaf, MultiDiscrete
 
 
 class Action(NamedTuple):

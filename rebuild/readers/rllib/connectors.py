@@ -9,14 +9,14 @@ from rebuild.containers.records import Record, describe, expect
 from rebuild.errors import CheckpointError, UnsupportedError
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, concat
-from rebuild.readers.report import Report
+from rebuild.readers.common.notes import Report
+from rebuild.readers.common.spaces import Box, Leaf, read_leaf, space_kind
 from rebuild.readers.rllib import observations, spaces
 from rebuild.readers.rllib.actions import Delivery
 from rebuild.readers.rllib.layout import CONSTRUCTOR, WHOLE, Checkpoint, listed
 from rebuild.readers.rllib.observations import Filter, Part, Parts
 from rebuild.readers.rllib.saved import DESCRIBE, ray_name, refuse, refuse_custom, refuse_early_stack
 from rebuild.readers.rllib.spaces import Tree
-from rebuild.readers.spaces import Box, Leaf, read_leaf, space_kind
 
 T = TypeVar("T")
 

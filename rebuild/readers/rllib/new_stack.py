@@ -4,19 +4,19 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from rebuild.compose import activations, layers
 from rebuild.containers.arrays import as_int
 from rebuild.containers.records import Record, describe, expect
 from rebuild.errors import CheckpointError, UnsupportedError
-from rebuild.graph import activations, layers
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value
-from rebuild.readers.report import Report
+from rebuild.readers.common.notes import Report
+from rebuild.readers.common.spaces import Box, Discrete
 from rebuild.readers.rllib import actions, connectors, networks, spaces
 from rebuild.readers.rllib.actions import Action
 from rebuild.readers.rllib.layout import MODULES, WHOLE, Checkpoint
 from rebuild.readers.rllib.networks import Weights
 from rebuild.readers.rllib.saved import DESCRIBE, ray_name, refuse, refuse_custom, refuse_early_stack
-from rebuild.readers.spaces import Box, Discrete
 
 Config = Mapping[str, Any]
 

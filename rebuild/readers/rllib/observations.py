@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rebuild.compose import layers
 from rebuild.containers.arrays import Array, as_float, as_int
 from rebuild.containers.records import UNEXPECTED, Record, expect
 from rebuild.errors import CheckpointError, UnsupportedError
-from rebuild.graph import layers, ports
+from rebuild.graph import ports
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, concat, one_hot
-from rebuild.readers.report import Report
+from rebuild.readers.common.notes import Report
+from rebuild.readers.common.spaces import Box, Discrete, Leaf, MultiBinary, MultiDiscrete
 from rebuild.readers.rllib.saved import array_of, refuse
 from rebuild.readers.rllib.spaces import Path, Tree
-from rebuild.readers.spaces import Box, Discrete, Leaf, MultiBinary, MultiDiscrete
 
 _ADDED_TO_STD = 1e-6
 

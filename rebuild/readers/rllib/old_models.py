@@ -3,15 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rebuild.compose import activations
 from rebuild.containers.arrays import as_int
 from rebuild.errors import GraphError
-from rebuild.graph import activations
 from rebuild.graph.values import Value, concat
+from rebuild.readers.common.spaces import Box, Discrete, MultiDiscrete
 from rebuild.readers.rllib import networks
 from rebuild.readers.rllib.networks import Weights
 from rebuild.readers.rllib.observations import Part
 from rebuild.readers.rllib.saved import refuse
-from rebuild.readers.spaces import Box, Discrete, MultiDiscrete
 
 Config = Mapping[str, Any]
 

@@ -5,13 +5,13 @@ from typing import Any
 
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, concat
-from rebuild.readers.report import Report
+from rebuild.readers.common.notes import Report
+from rebuild.readers.common.spaces import Box, Discrete, MultiDiscrete
 from rebuild.readers.rllib import observations, old_models, spaces
 from rebuild.readers.rllib.networks import Weights
 from rebuild.readers.rllib.observations import Filter, Part, Parts
 from rebuild.readers.rllib.saved import refuse
 from rebuild.readers.rllib.spaces import Tree
-from rebuild.readers.spaces import Box, Discrete, MultiDiscrete
 
 Config = Mapping[str, Any]
 

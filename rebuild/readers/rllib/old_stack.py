@@ -11,7 +11,8 @@ from rebuild.errors import CheckpointError
 from rebuild.graph.builder import Builder
 from rebuild.graph.ports import DType
 from rebuild.graph.values import Value, concat, constant
-from rebuild.readers.report import Report
+from rebuild.readers.common.notes import Report
+from rebuild.readers.common.spaces import Box, Discrete, Leaf
 from rebuild.readers.rllib import actions, observations, old_models, spaces
 from rebuild.readers.rllib.actions import Action, Delivery
 from rebuild.readers.rllib.layout import WHOLE, Checkpoint
@@ -19,7 +20,6 @@ from rebuild.readers.rllib.networks import Weights
 from rebuild.readers.rllib.observations import Filter, Part
 from rebuild.readers.rllib.old_observations import Observation
 from rebuild.readers.rllib.saved import ray_name, refuse, refuse_custom
-from rebuild.readers.spaces import Box, Discrete, Leaf
 
 Config = Mapping[str, Any]
 

@@ -11,8 +11,16 @@ from rebuild import limits
 from rebuild.containers.arrays import as_int, checked_shape, whole
 from rebuild.containers.records import describe, expect, is_call
 from rebuild.errors import CheckpointError, UnsupportedError
+from rebuild.readers.common.spaces import (
+    Box,
+    Discrete,
+    Leaf,
+    MultiBinary,
+    MultiDiscrete,
+    read_leaf,
+    space_kind,
+)
 from rebuild.readers.rllib.saved import array_of, refuse
-from rebuild.readers.spaces import Box, Discrete, Leaf, MultiBinary, MultiDiscrete, read_leaf, space_kind
 
 Path = tuple[str, ...]
 """The Dict keys and Tuple positions that lead to a leaf. Empty for a space that is itself one."""

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rebuild.errors import CheckpointError, UnsupportedError
-from rebuild.readers.report import Report
+from rebuild.readers.common.notes import Report
 from rebuild.readers.rllib import connectors, old_stack
 from rebuild.readers.rllib.layout import Checkpoint
 from rebuild.readers.rllib.observations import Filter

@@ -7,7 +7,7 @@ from rebuild.containers import torch_files
 from rebuild.containers.archive import Archive
 from rebuild.containers.source import Source
 from rebuild.errors import UnsupportedError
-from rebuild.readers.options import Options
+from rebuild.options import Options
 from rebuild.readers.torchrl.modules import is_module
 
 _WHOLE = (

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from rebuild.containers.records import class_name, describe
 from rebuild.errors import UnsupportedError
-from rebuild.readers.report import TRUST_CODE, refuse_custom
+from rebuild.readers.common.notes import TRUST_CODE, refuse_custom
 from rebuild.readers.torchrl.modules import Module
 
 _EVERY_MODULE = """

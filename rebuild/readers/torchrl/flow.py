@@ -13,8 +13,8 @@ from rebuild.errors import CheckpointError, GraphError, OptionError, Unsupported
 from rebuild.graph.builder import Builder
 from rebuild.graph.ports import DType, Layout, Space
 from rebuild.graph.values import Value
-from rebuild.readers.options import Options
-from rebuild.readers.report import TRUST_CODE, Report
+from rebuild.options import Options
+from rebuild.readers.common.notes import TRUST_CODE, Report
 from rebuild.readers.torchrl.modules import MOST_KEYS, Key, Module, shown
 
 LIVE = "pass the live policy to `rebuild.extract`"

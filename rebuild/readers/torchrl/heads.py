@@ -7,12 +7,12 @@ import numpy as np
 import numpy.typing as npt
 
 from rebuild import limits
+from rebuild.compose.activations import tanh
 from rebuild.errors import CheckpointError, GraphError, OptionError
 from rebuild.graph import ops
-from rebuild.graph.activations import tanh
 from rebuild.graph.ports import Array, Box, Discrete, MultiDiscrete, Space
 from rebuild.graph.values import Value, apply, constant, stack, where
-from rebuild.readers.report import Report
+from rebuild.readers.common.notes import Report
 
 LOWEST = float(np.finfo(np.float32).min)
 """What QValueModule gives a masked action."""

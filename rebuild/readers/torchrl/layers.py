@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from rebuild.compose import activations, layers
 from rebuild.errors import GraphError, UnsupportedError
-from rebuild.graph import activations, layers, ops
+from rebuild.graph import ops
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value, apply, gather, matmul
-from rebuild.readers import torch_activations
+from rebuild.readers.common import torch_activations
 from rebuild.readers.torchrl.attributes import refuse_setting
 from rebuild.readers.torchrl.modules import Module
 

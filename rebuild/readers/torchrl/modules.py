@@ -12,7 +12,7 @@ from rebuild.containers.records import UNEXPECTED, Global, Record, class_name, d
 from rebuild.containers.torch_files import Tensor, as_tensor, is_tensor
 from rebuild.errors import CheckpointError, UnsupportedError
 from rebuild.graph.ports import Array
-from rebuild.readers.report import TRUST_CODE, refuse_custom
+from rebuild.readers.common.notes import TRUST_CODE, refuse_custom
 
 Key = tuple[str, ...]
 """The key of a tensordict's entry. A plain one has one part."""

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from rebuild import limits
+from rebuild.compose import activations
 from rebuild.containers.records import Global, Record, describe, is_call
 from rebuild.containers.torch_files import Tensor, as_tensor
 from rebuild.errors import CheckpointError, GraphError, UnsupportedError
-from rebuild.graph import activations, ops
+from rebuild.graph import ops
 from rebuild.graph.values import Value, apply, concat, constant, elementwise, stack, where
-from rebuild.readers import torch_activations
-from rebuild.readers.report import TRUST_CODE, refuse_custom
+from rebuild.readers.common import torch_activations
+from rebuild.readers.common.notes import TRUST_CODE, refuse_custom
 from rebuild.readers.torchrl import attributes, layers
 from rebuild.readers.torchrl.flow import Need
 from rebuild.readers.torchrl.modules import Module, leaves, refuse, tensordict_entries

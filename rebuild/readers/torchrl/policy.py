@@ -9,8 +9,8 @@ from rebuild.containers.records import Global
 from rebuild.errors import GraphError, OptionError, UnsupportedError
 from rebuild.graph.graph import Graph
 from rebuild.graph.values import Value
-from rebuild.readers.options import Options
-from rebuild.readers.report import TRUST_CODE
+from rebuild.options import Options
+from rebuild.readers.common.notes import TRUST_CODE
 from rebuild.readers.torchrl import attributes, layers
 from rebuild.readers.torchrl.action_key import choose_action, note_action
 from rebuild.readers.torchrl.flow import Flow, Need, Observation

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from rebuild.compose import layers
 from rebuild.errors import UnsupportedError
-from rebuild.graph import layers
 from rebuild.graph.builder import Builder
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rebuild.checking.agreement import TOLERANCE
+from rebuild.checking.samples import sample_inputs
 from rebuild.errors import InputError
 from rebuild.graph import ops, portable, reference
-from rebuild.graph.agreement import TOLERANCE
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array
-from rebuild.graph.samples import sample_inputs
 
 _CANDIDATES, _EXAMPLES = 24, 4
 _LARGE_INPUT = 4096

@@ -6,9 +6,9 @@ import onnx
 import onnxruntime
 
 from rebuild.bundle import Bundle
+from rebuild.checking.exports import PLEASE_REPORT, check_export
 from rebuild.errors import ExportError, OptionError
 from rebuild.output import staged_file
-from rebuild.writers.checking import PLEASE_REPORT, check_export
 from rebuild.writers.onnx import runtime
 from rebuild.writers.onnx.model import build_model
 from rebuild.writers.onnx.tape import BARRACUDA_OPSET

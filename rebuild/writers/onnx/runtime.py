@@ -9,9 +9,9 @@ import onnx
 import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
+from rebuild.checking.exports import Runner
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array
-from rebuild.writers.checking import Runner
 from rebuild.writers.onnx.model import input_names, with_opset
 
 ERRORS: tuple[type[Exception], ...] = tuple(

@@ -6,8 +6,8 @@ import textwrap
 from pathlib import Path
 
 from rebuild.bundle import Bundle, encode_tensors
+from rebuild.checking.exports import check_export
 from rebuild.output import STAMP, staged_folder
-from rebuild.writers.checking import check_export
 from rebuild.writers.pytorch.module import runner
 from rebuild.writers.pytorch.source import argument, module_source
 

@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 from rebuild.bundle import Bundle
+from rebuild.checking.exports import Runner
 from rebuild.errors import ExportError
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array
-from rebuild.writers.checking import Runner
 from rebuild.writers.pytorch.source import IMPORTS, module_source
 
 

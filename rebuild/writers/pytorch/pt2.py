@@ -14,9 +14,9 @@ import torch
 from torch import nn
 
 from rebuild.bundle import Bundle
+from rebuild.checking.exports import check_export
 from rebuild.graph.graph import Graph
 from rebuild.output import ZIP_STAMP, staged_file
-from rebuild.writers.checking import check_export
 from rebuild.writers.pytorch.module import arguments, build_module, refuse_keys, runner
 
 

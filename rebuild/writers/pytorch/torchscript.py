@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from rebuild.bundle import Bundle
+from rebuild.checking.exports import check_export
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import NEXT_STATE, Input
 from rebuild.output import ZIP_STAMP, staged_file
-from rebuild.writers.checking import check_export
 from rebuild.writers.pytorch import adapters
 from rebuild.writers.pytorch.module import build_module, execute, refuse_keys, runner
 from rebuild.writers.pytorch.source import IMPORTS, argument, method, signature, text

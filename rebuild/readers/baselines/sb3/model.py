@@ -3,20 +3,20 @@
 from collections.abc import Iterator
 from typing import Any
 
+from rebuild.compose import activations, layers
+from rebuild.compose.activations import Activation
 from rebuild.containers import torch_files
 from rebuild.containers.arrays import as_float
 from rebuild.containers.records import Global, as_partial, describe, expect
 from rebuild.errors import GraphError, UnsupportedError
-from rebuild.graph import activations, layers
-from rebuild.graph.activations import Activation
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value, concat, one_hot
-from rebuild.readers import spaces, torch_activations
 from rebuild.readers.baselines.actions import equal_runs
 from rebuild.readers.baselines.network import Entry
 from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.baselines.vecnormalize import Key, by_key, is_image
-from rebuild.readers.report import TRUST_CODE, Report, refuse_custom
+from rebuild.readers.common import spaces, torch_activations
+from rebuild.readers.common.notes import TRUST_CODE, Report, refuse_custom
 
 # Every argument that a stock policy has had. Another one would be from a release that may act otherwise.
 _SETTINGS = {

@@ -6,20 +6,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rebuild.compose import activations, layers
+from rebuild.compose.activations import Activation
 from rebuild.containers.arrays import as_float
 from rebuild.containers.records import Global, describe, expect
 from rebuild.errors import GraphError, UnsupportedError
-from rebuild.graph import activations, layers, ops
-from rebuild.graph.activations import Activation
+from rebuild.graph import ops
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, apply, constant, elementwise, where
-from rebuild.readers import spaces
 from rebuild.readers.baselines import actions
 from rebuild.readers.baselines.network import Decision, Entry, Network
 from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.baselines.sb3.model import Model
 from rebuild.readers.baselines.vecnormalize import Key
-from rebuild.readers.report import TRUST_CODE, Report, refuse_custom
+from rebuild.readers.common import spaces
+from rebuild.readers.common.notes import TRUST_CODE, Report, refuse_custom
 
 _MASKED_LOGIT = -1e8
 _LOG_STD_BOUNDS = (-20.0, 2.0)

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from rebuild import limits
+from rebuild.compose import activations as act
+from rebuild.compose.activations import Activation
 from rebuild.containers.arrays import as_float
 from rebuild.containers.records import Global, Record, as_partial, describe, identity, is_call
-from rebuild.graph import activations as act
 from rebuild.graph import ops
-from rebuild.graph.activations import Activation
 from rebuild.graph.values import Value, apply
-from rebuild.readers.report import refuse_custom
+from rebuild.readers.common.notes import refuse_custom
 
 _Known = tuple[Callable[..., Value], dict[str, float]]
 """A function, and the keywords that it may be given, in order, with their defaults."""

@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 
+from rebuild.compose import activations
 from rebuild.containers.arrays import as_float
 from rebuild.containers.records import Global, Record, class_name, describe, expect, identity
 from rebuild.errors import UnsupportedError
-from rebuild.graph import activations
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, concat, constant
-from rebuild.readers import spaces
 from rebuild.readers.baselines import actions
 from rebuild.readers.baselines.network import Decision, Entry, Network
 from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.baselines.sbx.activations import read_activation
 from rebuild.readers.baselines.sbx.flax import Scope
 from rebuild.readers.baselines.vecnormalize import Key
-from rebuild.readers.report import TRUST_CODE, Report, refuse_custom
+from rebuild.readers.common import spaces
+from rebuild.readers.common.notes import TRUST_CODE, Report, refuse_custom
 
 _POLICIES = {
     "sbx.td3.policies.TD3Policy": "TD3",

@@ -1,0 +1,1 @@
+"""Inputs on which to run a policy, and the rules by which two runs agree."""

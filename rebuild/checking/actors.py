@@ -1,0 +1,67 @@
+"""The one way in which every form of a policy is driven: reset it, then step it."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from rebuild.checking.exports import Runner
+from rebuild.graph.graph import Graph
+from rebuild.graph.ports import NEXT_STATE, Array
+
+Step = list[Array]
+"""One batch for each input but the state."""
+
+Episode = list[Step]
+"""Steps with the same number of rows, from a reset on."""
+
+Outputs = dict[str, Array]
+
+
+class Actor(Protocol):
+    """It keeps its own state, as it would when deployed."""
+
+    def reset(self, rows: int) -> None:
+        """Start this many episodes."""
+
+    def step(self, step: Step) -> Outputs:
+        """At least the action, with a row for each episode."""
+
+
+class Stateless:
+    """An actor made of something that takes its state as an argument, and returns the next."""
+
+    def __init__(
+        self, graph: Graph, run: Runner, initial_state: Callable[[int], Array] | None = None
+    ) -> None:
+        self._graph, self._run, self._initial_state = graph, run, initial_state
+        self.state: list[Array] = []
+        """The last feed of the next step. Empty for a feed-forward policy."""
+
+    def reset(self, rows: int) -> None:
+        if port := self._graph.state:
+            initial = self._initial_state
+            self.state = [initial(rows) if initial else np.zeros((rows, *port.shape), np.float32)]
+
+    def step(self, step: Step) -> Outputs:
+        names = [port.name for port in self._graph.outputs]
+        results = self._run([*step, *self.state])
+        if len(results) != len(names):
+            raise ValueError(f"it gives {len(results)} results, and the bundle {len(names)}")
+        outputs = dict(zip(names, results, strict=True))
+        if self._graph.state:
+            self.state = [outputs[NEXT_STATE]]
+        return outputs
+
+
+def play(actor: Actor, episodes: Sequence[Episode]) -> Outputs:
+    """Each output, with the rows of all steps one after another."""
+    steps: list[Outputs] = []
+    for episode in episodes:
+        actor.reset(len(episode[0][0]))
+        steps += map(actor.step, episode)
+    return joined(steps)
+
+
+def joined(steps: Sequence[Outputs]) -> Outputs:
+    return {name: np.concatenate([outputs[name] for outputs in steps]) for name in steps[0]}

@@ -1,0 +1,122 @@
+"""Layers and cells, as ops or compositions of ops. Weights are in PyTorch's layouts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from rebuild.compose.activations import sigmoid, tanh
+from rebuild.errors import GraphError
+from rebuild.graph import ops
+from rebuild.graph.builder import Builder
+from rebuild.graph.ports import Array
+from rebuild.graph.values import Operand, Value, apply, as_value, constant, matmul
+
+
+def linear(x: Value, weight: Operand, bias: Operand | None = None) -> Value:
+    """A weight of [out, in] or, for an x of [..., agents, in], one for each agent: [agents, out, in]."""
+    weight = as_value(weight)
+    if weight.rank != 3:
+        return apply(ops.Linear, x, weight, *([] if bias is None else [bias]))
+    y = matmul(x.reshape(*x.shape[:-1], 1, x.shape[-1]), weight.transpose(0, 2, 1)).flatten(-2)
+    return y if bias is None else y + bias
+
+
+def conv2d(
+    x: Value,
+    weight: Operand,
+    bias: Operand | None = None,
+    *,
+    stride: Sequence[int] = (1, 1),
+    padding: Sequence[int] = (0, 0, 0, 0),
+    dilation: Sequence[int] = (1, 1),
+    groups: int = 1,
+) -> Value:
+    """`padding` is top, left, bottom, right."""
+    return apply(
+        ops.Conv2d,
+        x,
+        weight,
+        *([] if bias is None else [bias]),
+        stride=tuple(map(int, stride)),
+        padding=tuple(map(int, padding)),
+        dilation=tuple(map(int, dilation)),
+        groups=int(groups),
+    )
+
+
+def layer_norm(x: Value, weight: Operand | None, bias: Operand | None, epsilon: float) -> Value:
+    """Over the last axis."""
+    weight = np.ones(x.shape[-1:]) if weight is None else weight
+    bias = np.zeros(x.shape[-1:]) if bias is None else bias
+    return apply(ops.LayerNorm, x, weight, bias, epsilon=float(epsilon))
+
+
+def batch_norm(x: Value, mean: Array, variance: Array, weight: Array, bias: Array, epsilon: float) -> Value:
+    """With running statistics, whose shape must broadcast against x."""
+    with np.errstate(all="ignore"):
+        scale = weight / np.sqrt(variance.astype(np.float64) + epsilon)
+    return (x - constant(mean, "norm_mean")) * constant(scale, "norm_scale") + constant(bias, "norm_shift")
+
+
+def standardize(x: Value, mean: npt.ArrayLike, std: npt.ArrayLike) -> Value:
+    """`(x - mean) / std`, as exact as float64 statistics are."""
+    mean, std = np.asarray(mean, np.float64), np.asarray(std, np.float64)
+    high = constant(mean, "obs_mean")
+    x = x - high
+    # Where a mean is large beside its deviation, what float32 drops of it would move the action.
+    with np.errstate(all="ignore"):
+        rest = mean - np.asarray(high.array)
+    if np.any(np.abs(rest) > 2e-7 * np.abs(std)):
+        x = x - constant(rest, "obs_mean_rest")
+    return x / constant(std, "obs_std")
+
+
+def recurrent(builder: Builder, x: Value, weights: Sequence[Any], *, is_lstm: bool) -> Value:
+    """One LSTM or GRU layer, which keeps its h and then its c in the builder's state."""
+    h = builder.state(*x.shape[:-1], as_value(weights[1]).shape[-1])
+    if is_lstm:
+        c = builder.state(*h.shape)
+        next_h, next_c = lstm_cell(x, h, c, *weights)
+        builder.update(c, next_c)
+    else:
+        next_h = gru_cell(x, h, *weights)
+    builder.update(h, next_h)
+    return next_h
+
+
+def lstm_cell(
+    x: Value,
+    h: Value,
+    c: Value,
+    weight_ih: Operand,
+    weight_hh: Operand,
+    bias_ih: Operand | None = None,
+    bias_hh: Operand | None = None,
+) -> tuple[Value, Value]:
+    """The next h and c. The gates are in the order input, forget, cell, output."""
+    i, f, g, o = _gates(linear(x, weight_ih, bias_ih) + linear(h, weight_hh, bias_hh), 4, c)
+    c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+    return sigmoid(o) * tanh(c), c
+
+
+def gru_cell(
+    x: Value,
+    h: Value,
+    weight_ih: Operand,
+    weight_hh: Operand,
+    bias_ih: Operand | None = None,
+    bias_hh: Operand | None = None,
+) -> Value:
+    """The next h. The gates are in the order reset, update, new."""
+    x_reset, x_update, x_new = _gates(linear(x, weight_ih, bias_ih), 3, h)
+    h_reset, h_update, h_new = _gates(linear(h, weight_hh, bias_hh), 3, h)
+    new = tanh(x_new + sigmoid(x_reset + h_reset) * h_new)
+    return new + sigmoid(x_update + h_update) * (h - new)
+
+
+def _gates(joined: Value, count: int, state: Value) -> list[Value]:
+    if joined.shape[-1] != count * state.shape[-1]:
+        raise GraphError(f"{joined.type} is not {count} gates for a state of {state.type}")
+    return joined.chunk(count)

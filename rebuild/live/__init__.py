@@ -1,0 +1,1 @@
+"""All that runs a library: live policies, and checkpoints whose code the user trusts."""

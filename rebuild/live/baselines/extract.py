@@ -1,0 +1,286 @@
+"""Live Stable-Baselines3, sb3-contrib and SBX models: read like their files if stock, else traced."""
+
+import copy
+import functools
+import io
+import pickle
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rebuild.bundle import Bundle
+from rebuild.containers.archive import Zip, read_file
+from rebuild.errors import OptionError, UnsupportedError
+from rebuild.graph.builder import Builder
+from rebuild.graph.graph import Graph
+from rebuild.graph.ports import ACTION, NEXT_STATE, Array
+from rebuild.graph.values import Value
+from rebuild.live import comparison
+from rebuild.live.baselines.actors import Actor, SbxActor, TorchActor
+from rebuild.live.baselines.wrappers import vec_envs, wrapper_notes
+from rebuild.live.loading import describe_policy, load_vecnormalize
+from rebuild.options import Options
+from rebuild.readers import baselines, refusing_surprises
+from rebuild.readers.baselines import actions, run_folder, vecnormalize
+from rebuild.readers.baselines.assembly import assemble
+from rebuild.readers.baselines.evidence import Evidence
+from rebuild.readers.baselines.locating import Place
+from rebuild.readers.baselines.network import Decision, Entry, Network
+from rebuild.readers.baselines.saved import Saved
+from rebuild.readers.baselines.vecnormalize import Key, VecNormalize, by_key, is_image
+from rebuild.readers.common import spaces
+from rebuild.readers.common.notes import Report
+from rebuild.tracing.refusals import running_their_code
+from rebuild.tracing.torch.modules import evaluating, is_patched
+
+_ROWS = 256
+_CALLER = 5
+"""How far up the stack the call of `rebuild.extract` is, for a warning."""
+_ADVICE = "Its `predict` must work as the library's does, by way of `_predict` on tensors."
+_SAVED = {
+    "_last_obs", "_last_original_obs", "action_space", "buffer_size", "cg_max_steps", "clip_range", "key",
+    "num_timesteps", "observation_space", "policy", "policy_class", "policy_delay", "policy_kwargs",
+    "replay_buffer_class", "target_noise_clip", "use_sde",
+}  # fmt: skip
+"""What the readers look at. Whatever else a user has hung on a model may not pickle."""
+_FAMILIES = {
+    "RecurrentActorCriticPolicy": "RecurrentPPO", "MaskableActorCriticPolicy": "MaskablePPO",
+    "ActorCriticPolicy": "A2C", "QRDQNPolicy": "QR-DQN",
+    **{f"{name}Policy": name for name in ("ARS", "CrossQ", "DQN", "PPO", "SAC", "TD3", "TQC")},
+}  # fmt: skip
+
+Normalise = Callable[[Any], Any]
+
+
+def extract_model(model: Any, options: Options) -> Bundle:
+    options.allow_only(f"a {type(model).__name__} model", *baselines.OPTIONS)
+    with running_their_code("`model.save` must work.", "Could not save the model in memory"):
+        file = io.BytesIO()
+        model.save(file, exclude=set(vars(model)) - _SAVED)
+    return _extract_live(model.policy, model.predict, Saved(Zip(file, "The model")), model.get_env(), options)
+
+
+def extract_policy(policy: Any, options: Options) -> Bundle:
+    options.allow_only(f"a {type(policy).__name__}", *baselines.OPTIONS)
+    with running_their_code("They must be Gymnasium's own.", "Could not save the policy's spaces in memory"):
+        saved = describe_policy(policy, "The policy")
+    return _extract_live(policy, policy.predict, saved, None, options)
+
+
+def extract_file(place: Place, saved: Saved, policy: Any, options: Options) -> Bundle:
+    """`policy` is what the library made of the file."""
+    report = Report()
+    with refusing_surprises(Path(saved.label)):
+        options.allow_only(f"a checkpoint of {saved.library}", *baselines.OPTIONS)
+        statistics = run_folder.survey(place, saved, options, report)
+    normalise = _normalising(None) if statistics is None else _library_normalising(place, statistics, options)
+    return _extract(policy, policy.predict, saved, options, statistics, normalise, report)
+
+
+def _extract_live(
+    policy: Any, predict: Callable[..., Any], saved: Saved, env: Any, options: Options
+) -> Bundle:
+    report, evidence = Report(), Evidence(saved)
+    live = _live_normaliser(env, evidence, options, report)
+    statistics: VecNormalize | None
+    if live is not None:
+        with running_their_code("Its `save` must work.", "Could not save the VecNormalize in memory"):
+            pickled = pickle.dumps(live)
+        label = "the model's environment" if options.vecnormalize is None else "the given VecNormalize"
+        statistics, normalise = vecnormalize.parse(pickled, label), live.normalize_obs
+    else:
+        statistics = (
+            None if options.vecnormalize is None else run_folder.read_given(Path(options.vecnormalize))
+        )
+        normalise = _normalising(statistics)
+    is_own = live in vec_envs(env) and _trained_in(env, saved)
+    if statistics is not None and (not is_own or (statistics.is_fresh and live.training)):
+        evidence.check(statistics, report)
+    left_out = wrapper_notes(env, options.channels_last, bool(statistics and statistics.statistics))
+    report.notes[:0] = left_out
+    bundle = _extract(policy, predict, saved, options, statistics, normalise, report)
+    for note in left_out:
+        warnings.warn(note, stacklevel=_CALLER)
+    return bundle
+
+
+def _live_normaliser(env: Any, evidence: Evidence, options: Options, report: Report) -> Any:
+    """The VecNormalize object to build in, if there is one."""
+    found = [wrapper for wrapper in vec_envs(env) if "norm_obs" in vars(wrapper)]
+    if options.vecnormalize is not None:
+        return options.vecnormalize if hasattr(options.vecnormalize, "normalize_obs") else None
+    if options.no_vecnormalize:
+        if found or evidence.used:
+            report.notes.append(
+                "The model has a VecNormalize that is not built in: unless it normalised only rewards, you "
+                "must normalise each observation yourself."
+            )
+        return None
+    if len(found := [wrapper for wrapper in found if wrapper.norm_obs] or found[:1]) > 1:
+        raise UnsupportedError(
+            "The model's environment normalises observations twice.",
+            "Pass vecnormalize=False and normalise them yourself.",
+        )
+    if found:
+        return found[0]
+    saved = evidence.saved
+    if evidence.used and saved.is_off_policy and _trained_in(env, saved):
+        report.notes.append(
+            "The model's last observation looks normalised, but its environment has no VecNormalize, and "
+            "none is built in. If it was trained under one, extract again with vecnormalize=FILE."
+        )
+    elif evidence.used:
+        raise OptionError(
+            "The model was trained under VecNormalize, and has none in its environment now.",
+            "Pass vecnormalize=FILE or the object, or vecnormalize=False if it normalised no observation.",
+        )
+    elif evidence.used is None and (
+        env is None or (saved.get("num_timesteps") and not _trained_in(env, saved))
+    ):
+        evidence.note_unknown(report, "extract again with vecnormalize=FILE.")
+    return None
+
+
+def _trained_in(env: Any, saved: Saved) -> bool:
+    """`load` and `set_env` discard the last observation, unless they are told not to."""
+    return env is not None and saved.data.get("_last_obs") is not None
+
+
+def _library_normalising(place: Place, statistics: VecNormalize, options: Options) -> Normalise:
+    """The library's own code, on the file that the reader chose."""
+    file = Path(statistics.label)
+    if options.vecnormalize is None:
+        pickled = place.around.read(file.relative_to(place.shown("")).as_posix())
+    else:
+        pickled = read_file(Path(options.vecnormalize))
+    normalise: Normalise = load_vecnormalize(pickled, file).normalize_obs
+    return normalise
+
+
+def _normalising(statistics: VecNormalize | None) -> Normalise:
+    """For a file that is not trusted, and so is not for the library to unpickle."""
+
+    def normalise(obs: Any, key: Key = None) -> Any:
+        if isinstance(obs, dict):
+            return {key: normalise(entry, key) for key, entry in obs.items()}
+        of = statistics and statistics.statistics.get(key)
+        return of.normalise(obs) if of else obs
+
+    return normalise
+
+
+def _extract(
+    policy: Any,
+    predict: Callable[..., Any],
+    saved: Saved,
+    options: Options,
+    statistics: VecNormalize | None,
+    normalise: Normalise,
+    report: Report,
+) -> Bundle:
+    def assembled(network: Network) -> Bundle:
+        return assemble(saved, network, options, statistics, copy.deepcopy(report))
+
+    def read() -> Bundle:
+        # A live policy alone has no settings to read, so this fails and it is traced.
+        if is_patched(policy):
+            raise UnsupportedError("The policy has hooks or replaced methods.")
+        return assembled(baselines.read_network(saved))
+
+    def trace() -> Bundle:
+        with running_their_code(_ADVICE):
+            return assembled(_traced_network(actor, saved, options))
+
+    def check(graph: Graph) -> bool:
+        oracle = functools.partial(_live_outputs, graph, saved, actor, predict, normalise)
+        tells = comparison.check(graph, oracle, _ROWS)
+        if not (tells or (_is_stock(predict) and _is_stock(policy.predict))):
+            raise UnsupportedError(
+                "The policy has a `predict` of its own, which no trace sees. Its action was the same, or at "
+                "its bounds, on nearly every input, so a comparison cannot show what that code does.",
+                _ADVICE,
+            )
+        return tells
+
+    with evaluating(policy):
+        actor = SbxActor(policy) if saved.is_sbx else TorchActor(policy)
+        return comparison.read_or_trace(read, trace, check)
+
+
+def _is_stock(method: Callable[..., Any]) -> bool:
+    # By its globals, since a wrapper may have copied its `__module__`.
+    module = getattr(method, "__globals__", {}).get("__name__", "")
+    return module.partition(".")[0] in ("stable_baselines3", "sb3_contrib", "sbx")
+
+
+def _traced_network(actor: Actor, saved: Saved, options: Options) -> Network:
+    policy, space = actor.policy, saved.action_space
+    family = next(
+        (_FAMILIES[base.__name__] for base in type(policy).__mro__ if base.__name__ in _FAMILIES), ""
+    )
+    algorithm = saved.algorithm(family) if family else type(policy).__name__
+
+    def forward(builder: Builder, entries: dict[Key, Entry], report: Report) -> Decision:
+        report.built_in.append("the policy's own code, traced")
+        names = list(options.further_outputs(dict.fromkeys(actor.further), f"This {algorithm} policy"))
+        masks = [builder.action_mask([actor.mask_size])] if actor.mask_size else []
+        pieces = [builder.state(size) for size in actor.state_sizes(names)]
+        inputs = [*(entry.value for entry in entries.values()), *masks, *pieces]
+        examples = [np.zeros((1, *x.shape), x.dtype) for x in inputs]
+        examples = [~example if example.dtype == bool else example for example in examples]
+        action, *rest = actor.trace(actor.step(list(entries), names), inputs, examples)
+        for piece, update in zip(pieces, rest[len(names) :], strict=True):
+            builder.update(piece, update.reshape(*piece.shape))
+        further = {
+            name: functools.partial(value.reshape, *(space.shape if name in ("mean", "log_std") else [-1]))
+            for name, value in zip(names, rest, strict=False)
+        }
+        return Decision(_final_action(action, policy.squash_output, space, saved.is_sbx, report), further)
+
+    leaves = by_key(saved.policy_space)
+    # Where no entry is an image by its type, --channels-last can only mean those with three axes.
+    turned = list(leaves) if options.channels_last and not any(map(is_image, leaves.values())) else []
+    is_contrib = not saved.is_sbx and any("sb3_contrib" in base.__module__ for base in type(policy).__mro__)
+    library = "sb3-contrib" if is_contrib or algorithm == "TRPO" else ""
+    return Network(algorithm, forward, turned, one_hot=not saved.is_sbx, library=library)
+
+
+def _final_action(x: Value, is_squashed: bool, space: spaces.Leaf, is_sbx: bool, report: Report) -> Value:
+    """What `predict` does in NumPy, after `_predict`."""
+    if not isinstance(space, spaces.Box):
+        return x.reshape(*space.shape).cast("int64")
+    if not is_squashed:
+        return actions.clipped(x, space, report)
+    return actions.unscaled(x.clip(-1.0, 1.0) if is_sbx else x, space, report)
+
+
+def _live_outputs(
+    graph: Graph,
+    saved: Saved,
+    actor: Actor,
+    predict: Callable[..., Any],
+    normalise: Normalise,
+    feeds: Sequence[Array],
+) -> dict[str, Array]:
+    """The action and the state from the library's own `predict`, and further outputs from `step`."""
+    leaves, fed = by_key(saved.policy_space), dict(zip(graph.inputs, feeds, strict=True))
+    raw: dict[Key, Array] = {}
+    for port in graph.observations:
+        key = port.name if graph.takes_dict else None
+        is_turned = port.layout == "hwc" and (port.shape != leaves[key].shape or len(set(port.shape)) == 1)
+        raw[key] = fed[port].transpose(0, 3, 1, 2) if is_turned else fed[port]
+    obs = normalise(raw if graph.takes_dict else raw[None])
+
+    names = [port.name for port in graph.outputs if port.name not in (ACTION, NEXT_STATE)]
+    masks = [fed[graph.mask]] if graph.mask else []
+    pieces = np.split(fed[graph.state], np.cumsum(actor.state_sizes(names))[:-1], 1) if graph.state else []
+    outputs, states = {}, []
+    if names:
+        entries = [obs[key] for key in leaves] if graph.takes_dict else [obs]
+        _, *rest = actor.runner(actor.step(list(leaves), names))(*entries, *masks, *pieces)
+        outputs, states = dict(zip(names, rest, strict=False)), rest[len(names) :]
+    outputs[ACTION], own = actor.predict(predict, obs, masks, pieces)
+    return outputs | ({NEXT_STATE: np.concatenate([*own, *states[len(own) :]], 1)} if pieces else {})

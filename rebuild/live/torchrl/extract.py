@@ -1,0 +1,110 @@
+"""Live TorchRL policies: read like their files if stock, and otherwise traced."""
+
+import io
+from typing import Any
+
+import torch
+from tensordict.nn import TensorDictModule
+
+from rebuild.bundle import Bundle, Provenance
+from rebuild.containers import torch_files
+from rebuild.errors import OptionError, UnsupportedError
+from rebuild.live.torchrl.environments import IS_INIT, Setting, as_keys, from_environment, from_example
+from rebuild.live.torchrl.keys import action_key, is_tolerant, state_keys
+from rebuild.live.torchrl.tensordicts import MASKS, LivePolicy
+from rebuild.options import Options
+from rebuild.readers.torchrl.modules import Key, shown
+from rebuild.readers.torchrl.policy import Environment, read_policy
+from rebuild.tracing.refusals import running_their_code
+
+_NO_ENVIRONMENT = (
+    "With no environment, its transforms are not built in, such as ObservationNorm, VecNorm, ToTensorImage "
+    "and CatFrames. The export takes the observation as it is after them."
+)
+_GIVE_SHAPE = "Give it with --obs-shape or, in Python, pass env= or example= to rebuild.extract."
+
+
+def extract(policy: Any, options: Options, env: Any = None, example: Any = None) -> Bundle:
+    options.allow_only("a TorchRL policy", "outputs", "obs_shape", "agents", "group", "channels_last")
+    # As TorchRL's collectors treat a plain module.
+    module = policy if hasattr(policy, "in_keys") else TensorDictModule(policy, ["observation"], ["action"])
+    reads, states = as_keys(module.in_keys), state_keys(module)
+    observed = [key for key in reads if key[-1:] != IS_INIT and key not in states]
+    setting = _setting(env, example, reads, observed, options)
+    live = LivePolicy(module, action_key(module, options.group), setting, options)
+
+    def read() -> Bundle:
+        if (
+            setting.entries
+            and is_tolerant(module)
+            and not set(observed) <= {*setting.entries, *setting.transformed}
+        ):
+            raise UnsupportedError("Only a call shows which modules partial_tolerant skips.")
+        return read_policy(inert(policy), options, Environment(setting.entries, live.write_transforms))
+
+    def guess(refusal: str) -> None:
+        if setting.entries:
+            return
+        try:
+            _fill_in(setting, module, observed, options)
+        except OptionError as error:
+            raise OptionError(f"{refusal} {error.problem}".strip(), error.advice) from None
+
+    return live.extract(read, Provenance("TorchRL", type(policy).__name__), guess)
+
+
+def inert(live: Any) -> Any:
+    """What a reader would find in the file that `torch.save` writes."""
+    file = io.BytesIO()
+    with running_their_code("", "The policy cannot be pickled"):
+        torch.save(live, file)
+    file.seek(0)
+    return torch_files.load(file, "the policy")
+
+
+def _setting(env: Any, example: Any, reads: list[Key], observed: list[Key], options: Options) -> Setting:
+    if env is None and example is None:
+        return Setting(general_notes=[_NO_ENVIRONMENT])
+    if env is not None and example is not None:
+        raise OptionError("`env` and `example` contradict each other.", "Give only one.")
+    options.allow_only("a policy with `env` or `example`", "outputs", "group", "channels_last")
+    with running_their_code("Check that it works with the policy.", "Could not read `env` or `example`"):
+        if env is not None:
+            return from_environment(env, reads)
+        setting = from_example(example, observed)
+    setting.general_notes.append(_NO_ENVIRONMENT)
+    return setting
+
+
+def _fill_in(setting: Setting, module: Any, observed: list[Key], options: Options) -> None:
+    """The one observation's shape from the options or else the first layer, and a mask's from the last."""
+    masks = [key for key in observed if key[-1] in MASKS]
+    if len(observed) - len(masks) != 1:
+        raise OptionError(
+            f"The policy must be traced, and the shapes of {', '.join(map(shown, observed))} are not known.",
+            "In Python, pass env= or example= to rebuild.extract.",
+        )
+    (key,), parts = set(observed) - set(masks), list(module.modules())
+    agents = options.agents or next((part.n_agents for part in parts if hasattr(part, "n_agents")), None)
+    lead, shape = (agents,) if agents else (), tuple(options.obs_shape or ())
+    if not shape:
+        shape = (_width(parts, key, "in_features", "input_size", "n_agent_inputs"),)
+        setting.notes.append(
+            f"The observation is taken to have {shape[0]} elements, as the first layer does. If it has "
+            "another shape, extract again with --obs-shape."
+        )
+    setting.add(key, shape if len(shape) > 1 and shape[:1] == lead else (*lead, *shape), torch.float32)
+    for mask in masks:
+        setting.add(mask, (*lead, _width(parts[::-1], mask, "out_features", "n_agent_outputs")), torch.bool)
+    if agents and len(key) > 1:
+        setting.groups[key[:1]] = lead
+
+
+def _width(parts: list[Any], key: Key, *names: str) -> int:
+    """The size that the first of these modules to have weights records under one of `names`."""
+    for part in parts:
+        if sizes := [size for name in names if isinstance(size := vars(part).get(name), int)]:
+            return sizes[0]
+        if part._parameters:
+            break
+    raise OptionError(f"The policy must be traced, and the shape of {shown(key)} is not known.", _GIVE_SHAPE)

@@ -1,0 +1,48 @@
+"""Which entries of a live TorchRL policy's tensordict are its action and its state."""
+
+from typing import Any
+
+from tensordict.nn import ProbabilisticTensorDictModule, TensorDictSequential
+from torchrl import modules
+
+from rebuild.live.torchrl.environments import as_keys
+from rebuild.readers.torchrl.action_key import choose_action
+from rebuild.readers.torchrl.modules import Key
+
+_HEADS = (
+    ProbabilisticTensorDictModule, modules.QValueModule, modules.TanhModule, modules.EGreedyModule,
+    modules.AdditiveGaussianModule, modules.OrnsteinUhlenbeckProcessModule,
+)  # fmt: skip
+_LIBRARIES = ("tensordict.", "torchrl.")
+
+
+def action_key(policy: Any, group: str | None) -> Key:
+    parts, states = list(policy.modules()), state_keys(policy)
+    heads = [key for part in parts if isinstance(part, _HEADS) for key in as_keys(part.out_keys)[:1]]
+    read = {key for part in parts for key in as_keys(getattr(part, "in_keys", ()))}
+    return choose_action([key for key in as_keys(policy.out_keys) if key not in states], heads, read, group)
+
+
+def state_keys(policy: Any) -> dict[Key, Key]:
+    """For each entry that the policy carries from step to step, the key under which it gives the next one."""
+    reads, writes = as_keys(policy.in_keys), as_keys(policy.out_keys)
+    states = {key[1:]: key for key in writes if key[0] == "next" and key[1:] in reads}
+    for part in policy.modules():
+        if isinstance(part, modules.LSTMModule | modules.GRUModule):
+            pairs = zip(as_keys(part.in_keys)[1:], as_keys(part.out_keys)[1:], strict=False)
+            states |= {read: write for read, write in pairs if read == write and write in writes}
+    return states
+
+
+def is_tolerant(policy: Any) -> bool:
+    """Whether it skips the modules whose keys are missing."""
+    return any(vars(part).get("partial_tolerant") for part in policy.modules())
+
+
+def can_be_split(policy: Any) -> bool:
+    """Whether `select_subsequence` keeps its action: that builds new sequences, with no hooks or settings."""
+    sequences = [part for part in policy.modules() if isinstance(part, TensorDictSequential)]
+    return not is_tolerant(policy) and not any(
+        part._forward_hooks or part._forward_pre_hooks or not part.forward.__module__.startswith(_LIBRARIES)
+        for part in sequences
+    )

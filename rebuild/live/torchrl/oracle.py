@@ -1,0 +1,148 @@
+"""A TorchRL module, or one group's policy in a BenchMARL experiment, acting deterministically."""
+
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule, TensorDictSequential
+from torchrl.envs.utils import ExplorationType, set_exploration_type
+from torchrl.modules import set_recurrent_mode
+
+from rebuild.checking.actors import Step
+from rebuild.errors import OptionError
+from rebuild.graph.graph import Graph
+from rebuild.graph.ports import Array
+from rebuild.live.benchmarl.oracle import Transforms, choose_group
+from rebuild.live.loading import Loaded
+from rebuild.live.torchrl import one_hot
+from rebuild.live.torchrl.environments import IS_INIT, as_keys
+from rebuild.live.torchrl.keys import action_key, can_be_split, state_keys
+from rebuild.options import Options
+from rebuild.readers.torchrl.modules import Key
+
+
+class TorchRL:
+    def __init__(self, path: Path, loaded: Loaded, graph: Graph, options: Options) -> None:
+        self._graph, self._starts, self._channels_last = graph, True, False
+        self._agents: dict[str, int] = {}
+        self._zero_state: dict[Key, Any] = {}
+        self._state: dict[Key, Any] = {}
+        self.notes: list[str] = []
+        self.doubts: list[str] = []
+        self._transforms: Transforms | None = None
+        options.allow_only(str(path), "group")
+        if loaded.library == "benchmarl":
+            group: str | None = choose_group(path, loaded.live, graph, options.group)
+            module = self._group_policy(loaded.live, str(group))
+            subject = f"The policy of the group {group!r}, which benchmarl {version('benchmarl')} reloaded"
+            self._transforms = Transforms.of(path, loaded.live.test_env, str(group))
+        else:
+            group, module = options.group, _with_keys(loaded.live)
+            subject = f"The {type(loaded.live).__name__}, which torchrl {version('torchrl')} loaded"
+        self.description = f"{subject} from {path}, in evaluation mode with deterministic exploration."
+        if self._transforms:
+            self.description += f" The task's transforms come first: {self._transforms}."
+            self.doubts.append(
+                "The library applied the task's transforms. A bundle has them built in only if it was "
+                "extracted with --trust-code, or from the live experiment."
+            )
+        self._action = action_key(module, group)
+        self._module = _acting_part(module, self._action).eval()
+        self._carried = {key: ("next", *key) for key in self._zero_state} | state_keys(self._module)
+        self._inputs = self._match_inputs(path)
+        self._double = any(weight.dtype == torch.float64 for weight in self._module.parameters())
+
+    def reset(self, rows: int) -> None:
+        # TorchRL's own cells start from zeros when their state is missing.
+        self._state = {key: zero.new_zeros(rows, *zero.shape) for key, zero in self._zero_state.items()}
+        self._starts = True
+
+    def act(self, step: Step) -> Array:
+        try:
+            data = self._call(step)
+        except RuntimeError:
+            # A module does not state its layout. If it cannot take the bundle's images, they may be turned.
+            if self._channels_last or all(feed.ndim < 4 for feed in step):
+                raise
+            self._channels_last = True
+            data = self._call(step)
+        self._state, self._starts = {read: data[write] for read, write in self._carried.items()}, False
+        scores = (data.get((*self._action[:-1], name), None) for name in one_hot.SCORES)
+        chosen_from = next((entry for entry in scores if entry is not None), None)
+        return one_hot.as_exported(self._graph.action, data[self._action], chosen_from).numpy()
+
+    def _call(self, step: Step) -> Any:
+        rows = len(step[0])
+        data = TensorDict(
+            {group: TensorDict({}, [rows, count]) for group, count in self._agents.items()}, [rows]
+        )
+        for key, feed in zip(self._inputs, step, strict=True):
+            x = torch.tensor(np.moveaxis(feed, -1, -3) if self._channels_last and feed.ndim >= 4 else feed)
+            data[key] = x.double() if self._double and x.is_floating_point() else x
+        if self._transforms:
+            data = self._transforms(data)
+        data[IS_INIT] = torch.full((rows, 1), self._starts)
+        for key, state in self._state.items():
+            data[key] = state
+        with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC), set_recurrent_mode(False):
+            return self._module(data)
+
+    def _group_policy(self, experiment: Any, group: str) -> Any:
+        policy, specs = experiment.group_policies[group], experiment.test_env.full_observation_spec_unbatched
+        self._agents[group] = len(experiment.group_map[group])
+        hidden = [key for key in as_keys(policy.in_keys) if key[-1].startswith("_hidden")]
+        self._zero_state = {key: specs[key].zero() for key in hidden}
+        return policy
+
+    def _match_inputs(self, path: Path) -> list[Key]:
+        """The module's key for each input but the state. Any other key is missing, which it may not mind."""
+        graph = self._graph
+        keys = [key for key in as_keys(self._module.in_keys) if key not in (IS_INIT, *self._carried)]
+        if self._transforms:
+            keys = self._transforms.sources(keys)
+        # A mask may have any name, but is read after the observation.
+        keys.sort(key=lambda key: ("mask" in key[-1], key[-1] == "action_mask"))
+        if graph.takes_dict:
+            found = [key for port in graph.observations for key in keys if port.name in _public_names(key)]
+        else:
+            found = keys[:1]
+        others = [key for key in keys if key not in found]
+        found += others[-1:] if graph.mask else []
+        names = [port.name for port in graph.inputs if port.role != "state"]
+        if len(found) != len(names):
+            raise OptionError(
+                f"{path} reads {['.'.join(key) for key in keys]}, and the bundle takes {names}.",
+                "Give the checkpoint that the bundle was extracted from.",
+            )
+        return found
+
+
+def _with_keys(module: Any) -> Any:
+    """A plain module, as TorchRL's collectors would call it."""
+    if hasattr(module, "in_keys"):
+        return module
+    if isinstance(module, torch.nn.Sequential) and all(hasattr(part, "in_keys") for part in module):
+        return TensorDictSequential(*module)
+    return TensorDictModule(module, ["observation"], ["action"])
+
+
+def _acting_part(module: Any, action: Key) -> Any:
+    """The module, without a critic or another group that would need inputs of its own."""
+    if not isinstance(module, TensorDictSequential) or isinstance(module.module, torch.nn.ModuleDict):
+        return module
+    if not can_be_split(module):
+        return module
+    part = TensorDictSequential(*module.module).select_subsequence(
+        out_keys=[action[0] if len(action) == 1 else action]
+    )
+    return part if set(as_keys(part.in_keys)) < set(as_keys(module.in_keys)) else module
+
+
+def _public_names(key: Key) -> set[str]:
+    """With and without its first part, which may be a group, and with and without `observation`."""
+    tails = [key, key[1:]]
+    tails += [tuple(part for part in tail if part != "observation") for tail in tails]
+    return set(map(".".join, tails))

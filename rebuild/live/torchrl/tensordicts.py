@@ -1,0 +1,306 @@
+"""A module that takes a tensordict: how to call it, trace it, and compare a graph with it."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+from unittest import mock
+
+import torch
+from torchrl import data as specs
+from torchrl.envs.utils import ExplorationType, set_exploration_type
+from torchrl.modules import set_recurrent_mode
+
+from rebuild.bundle import Bundle, Provenance
+from rebuild.errors import UnsupportedError
+from rebuild.graph import ops, ports
+from rebuild.graph.graph import Graph
+from rebuild.graph.ports import ACTION, Array, Type
+from rebuild.graph.values import Value
+from rebuild.live import comparison
+from rebuild.live.torchrl import one_hot
+from rebuild.live.torchrl.environments import IS_INIT, Setting, as_keys, space_of
+from rebuild.live.torchrl.keys import can_be_split, state_keys
+from rebuild.options import Options
+from rebuild.passes.simplify import sources_of, tidy
+from rebuild.readers.torchrl.action_key import note_action
+from rebuild.readers.torchrl.distributions import ONE_HOT
+from rebuild.readers.torchrl.flow import Flow, Need
+from rebuild.readers.torchrl.modules import Key, shown
+from rebuild.tracing.refusals import running_their_code
+from rebuild.tracing.torch.modules import device_of, evaluating, is_patched
+from rebuild.tracing.torch.tracer import Tracer
+
+Tensors = Mapping[Key, torch.Tensor]
+
+_ROWS = 64
+_ADVICE = "Check that env=, example= or --obs-shape gives it all the entries that it reads, in their shapes."
+MASKS = ("action_mask", "mask")
+_FURTHER = {
+    "scores": one_hot.SCORES,
+    "mean": ("loc",),
+    "log_std": ("scale",),
+    "value": ("state_value",),
+}
+
+
+class LivePolicy:
+    def __init__(self, module: Any, action: Key, setting: Setting, options: Options) -> None:
+        self._module, self._action, self._setting, self._options = module, action, setting, options
+        self._reads, self._states = as_keys(module.in_keys), state_keys(module)
+        self._tracer = Tracer(device_of(module) or "cpu")
+        self._flow = Flow(options)
+        """The one that made the latest graph."""
+        self._is_traced = False
+
+    def extract(
+        self, read: Callable[[], Bundle], provenance: Provenance, guess: Callable[[str], None]
+    ) -> Bundle:
+        """`read` must pass its flow to `write_transforms`.
+
+        `guess` fills in the setting before a trace, and is told why the policy could not be read.
+        """
+        refusal = ""
+
+        def read_if_stock() -> Bundle:
+            nonlocal refusal
+            try:
+                if is_patched(self._module, own_hooks=("torchrl.", "tensordict.")):
+                    raise UnsupportedError("The policy has hooks or replaced methods.")
+                return read()
+            except UnsupportedError as error:
+                refusal = error.problem
+                raise
+
+        def trace() -> Bundle:
+            guess(refusal)
+            with running_their_code(_ADVICE), _always_projecting(self._module):
+                return self._trace(provenance)
+
+        with self._deterministic():
+            return comparison.read_or_trace(read_if_stock, trace, self._check)
+
+    def write_transforms(self, flow: Flow) -> None:
+        """Put the environment's transforms, traced, in front of a policy that a reader is about to read."""
+        self._begin(flow)
+        keys = [key for key in self._setting.transformed if key != IS_INIT]
+        if not keys:
+            return
+        with running_their_code(_ADVICE):
+            stand_ins, results = self._traced(lambda tensors: self._transformed(tensors, keys), {})
+        raw = {key: flow.entry(key) for key in stand_ins}
+
+        def compute(result: Value, used: list[Key], need: Need) -> list[Value]:
+            return tidy([result], {stand_ins[key]: raw[key].get(Need()) for key in used})
+
+        for key, result in zip(keys, results, strict=True):
+            used = [key for key, stand_in in stand_ins.items() if stand_in in sources_of([result])]
+            flow.write([key], [raw[key] for key in used], functools.partial(compute, result, used))
+
+    @contextlib.contextmanager
+    def _deterministic(self) -> Iterator[None]:
+        with (
+            evaluating(self._module, *self._setting.transforms),
+            set_exploration_type(ExplorationType.DETERMINISTIC),
+            set_recurrent_mode(False),
+        ):
+            yield
+
+    def _begin(self, flow: Flow) -> None:
+        self._flow = flow
+        flow.report.built_in += [type(transform).__name__ for transform in self._setting.transforms]
+        flow.report.notes += self._setting.notes
+        flow.report.general_notes += self._setting.general_notes
+
+    def _transformed(self, tensors: Tensors, keys: Sequence[Key]) -> list[torch.Tensor]:
+        data = self._setting.tensordict(tensors, 1)
+        return [data.get(key) for key in keys]
+
+    def _call(self, tensors: Tensors, rows: int = 1, starts: bool = False) -> Any:
+        data = self._setting.tensordict(tensors, rows)
+        # An export has no such input: its caller zeroes the state instead.
+        for key in {IS_INIT, *(key for key in self._reads if key[-1:] == IS_INIT)}:
+            shape = (*self._setting.groups.get(key[:-1], ()), 1)
+            data.set(key, torch.full((rows, *shape), starts, device=self._tracer.device))
+        module = self._module
+        if set(self._reads) - set(as_keys(data.keys(True))) - set(self._states) and can_be_split(module):
+            # What is missing may be for a critic in the same sequence.
+            with contextlib.suppress(AttributeError, ValueError):
+                module = module.select_subsequence(out_keys=[self._action, *self._states.values()])
+        return module(data)
+
+    def _next_state(self, data: Any) -> dict[Key, torch.Tensor]:
+        """By the keys that it is read from. A module may write more under "next" than it declares."""
+        written = as_keys(data.keys(True, True))
+        states = {key[1:]: key for key in written if key[0] == "next" and key[1:] in self._reads}
+        return {read: data.get(write) for read, write in (states | self._states).items() if write in written}
+
+    def _fillers(self, rows: int) -> dict[Key, torch.Tensor]:
+        """Every entry of the setting as zeros, or as true."""
+        return {
+            key: torch.full(
+                (rows, *entry.shape), dtype == torch.bool, dtype=dtype, device=self._tracer.device
+            )
+            for key, entry in self._setting.entries.items()
+            if key[-1:] != IS_INIT and (dtype := self._setting.dtypes[key])
+        }
+
+    def _traced(
+        self, function: Callable[[Tensors], list[torch.Tensor]], state: Tensors
+    ) -> tuple[dict[Key, Value], list[Value]]:
+        """Stand-ins for all entries, as only the trace shows which are used, and the unbatched results."""
+        examples = {key: tensor.cpu().numpy() for key, tensor in {**self._fillers(1), **state}.items()}
+        stand_ins = {key: Value(Type("float32", example.shape[1:])) for key, example in examples.items()}
+        results = self._tracer.trace(
+            lambda *tensors: function(dict(zip(examples, tensors, strict=True))),
+            list(stand_ins.values()),
+            list(examples.values()),
+        )
+        return stand_ins, [result.reshape(*result.shape[1:]) for result in results]
+
+    def _trace(self, provenance: Provenance) -> Bundle:
+        self._is_traced, setting, group = True, self._setting, self._action[:-1]
+        first = self._call(self._fillers(1))
+        state = {key: torch.zeros_like(tensor) for key, tensor in self._next_state(first).items()}
+        names = list(self._options.further_outputs(self._available(first), "This policy"))
+        stand_ins, results = self._traced(lambda tensors: self._outputs(tensors, names, list(state)), state)
+        if sizes := self._one_hot_sizes(first, results[0]):
+            results[0] = one_hot.traced_indices(results[0], sizes)
+        used = [key for key, stand_in in stand_ins.items() if stand_in in sources_of(results)]
+        mask = self._mask([key for key in used if key not in state])
+        observed = [key for key in used if key != mask and key not in state]
+        if undeclared := [key for key in observed if key in setting.left_raw and key not in self._reads]:
+            problem = f"The policy reads {shown(undeclared[0])}, which is not among its in_keys."
+            raise UnsupportedError(problem, "Add it there, so that its transforms are built in.")
+        if not observed:
+            raise UnsupportedError("The policy's action depends on no observation.", _ADVICE)
+
+        flow = Flow(replace(self._options, obs_shape=None), setting.entries)
+        self._begin(flow)
+        flow.report.built_in.append("the policy's own code, traced")
+        flow.report.notes += note_action(self._action)
+        if sizes:
+            flow.report.notes.append(ONE_HOT)
+        flow.name_inputs(map(flow.entry, observed), group)
+        need = Need(layout="chw" if self._options.channels_last else None)
+        inputs = {key: flow.entry(key).get(need) for key in observed}
+        inputs |= {mask: flow.mask(mask, stand_ins[mask].shape)} if mask else {}
+        inputs |= {key: flow.builder.state(*stand_ins[key].shape) for key in state}
+        action, *rest = tidy(results, {stand_ins[key]: value for key, value in inputs.items()})
+        for key, update in zip(state, rest[len(names) :], strict=True):
+            flow.builder.update(inputs[key], update)
+        graph = flow.builder.finish(action, self._space(action, sizes), dict(zip(names, rest, strict=False)))
+        return flow.report.bundle(graph, provenance)
+
+    def _outputs(self, tensors: Tensors, names: Sequence[str], carried: Sequence[Key]) -> list[torch.Tensor]:
+        data = self._call(tensors)
+        state = self._next_state(data)
+        return [
+            data.get(self._action),
+            *self._further(tensors, data, names),
+            *(state[key] for key in carried),
+        ]
+
+    def _further(self, tensors: Tensors, data: Any, names: Sequence[str], starts: bool = False) -> list[Any]:
+        results = {name: data.get(key) for name, key in self._available(data).items()}
+        if "scores" in names and (mask := self._mask(list(tensors))):
+            # A QValueModule overwrites the scores with the masked ones.
+            unmasked = self._call({**tensors, mask: torch.ones_like(tensors[mask])}, len(data), starts)
+            results["scores"] = unmasked.get(self._available(data)["scores"])
+        return [results[name].log() if name == "log_std" else results[name] for name in names]
+
+    def _available(self, data: Any) -> dict[str, Key]:
+        present, group = as_keys(data.keys(True, True)), self._action[:-1]
+        return {
+            name: (*group, last)
+            for name, lasts in _FURTHER.items()
+            for last in lasts
+            if (*group, last) in present
+        }
+
+    def _mask(self, keys: Sequence[Key]) -> Key | None:
+        masks = ((*group, name) for name in MASKS for group in (self._action[:-1], ()))
+        return next(
+            (key for key in masks if key in keys and self._setting.dtypes.get(key) == torch.bool), None
+        )
+
+    def _spec(self) -> Any:
+        for composite in (self._setting.actions, getattr(self._module, "spec", None)):
+            if isinstance(composite, specs.Composite) and self._action in as_keys(composite.keys(True, True)):
+                return composite[self._action]
+        return None
+
+    def _scores(self, data: Any) -> Any:
+        key = self._available(data).get("scores")
+        return key and data.get(key)
+
+    def _one_hot_sizes(self, data: Any, traced: Value) -> list[int]:
+        """The lengths of the one-hot vectors that make up the action. Empty for any other action."""
+        spec, action, scores = self._spec(), data.get(self._action), self._scores(data)
+        if isinstance(spec, specs.MultiOneHot):
+            return [int(size) for size in spec.nvec]
+        sizes = list(action.shape[-1:])
+        if spec is not None:
+            return sizes if isinstance(spec, specs.OneHot) else []
+        # A single 1 may be chance, so the trace must show a choice too. The comparison then tests every row.
+        fits = (
+            scores is not None
+            and scores.shape == action.shape
+            and traced.rank
+            and one_hot.picks_the_best(traced)
+        )
+        return sizes if fits and (one_hot.indices(action, sizes, scores) >= 0).all() else []
+
+    def _space(self, action: Value, sizes: Sequence[int]) -> ports.Space | None:
+        if sizes:
+            many = tuple(sizes) * (action.size // len(sizes))
+            return ports.Discrete(sizes[0]) if len(sizes) == 1 else ports.MultiDiscrete(many)
+        spec = self._spec()
+        return space_of(spec) if spec is not None and tuple(spec.shape) == action.shape else None
+
+    def _check(self, graph: Graph) -> bool:
+        """Each side keeps its own state through a short episode, so that its layout does not matter."""
+        flow, device = self._flow, self._tracer.device
+        by_name = {flow._names[key] or "obs": key for key in flow.inputs}
+        keys = [*(by_name[port.name] for port in graph.observations), *flow._masks]
+        # A reader's further outputs follow the library's distributions, which the tensordict does not show.
+        names = [port.name for port in graph.outputs if port.name in _FURTHER and self._is_traced]
+        state: dict[Key, torch.Tensor] | None = None
+
+        def oracle(feeds: Sequence[Array]) -> dict[str, Array]:
+            nonlocal state
+            rows, starts = len(feeds[0]), state is None
+            tensors = self._fillers(rows) | (state or {})
+            for key, feed in zip(keys, feeds, strict=False):
+                turn = flow.inputs[key].op if key in flow.inputs else None
+                axes = turn.axes if isinstance(turn, ops.Transpose) else range(feed.ndim - 1)
+                tensors[key] = (
+                    torch.tensor(feed, device=device).permute(0, *(axis + 1 for axis in axes)).contiguous()
+                )
+            data = self._call(tensors, rows, starts)
+            state = self._next_state(data)
+            if state and not graph.state:
+                raise UnsupportedError(f"The policy carries {shown(next(iter(state)))} from step to step.")
+            results = [
+                one_hot.as_exported(graph.action, data.get(self._action), self._scores(data)),
+                *self._further(tensors, data, names, starts),
+            ]
+            return {
+                name: result.cpu().numpy() for name, result in zip([ACTION, *names], results, strict=True)
+            }
+
+        return comparison.check_episode(graph, oracle, _ROWS)
+
+
+@contextlib.contextmanager
+def _always_projecting(module: Any) -> Iterator[None]:
+    """With safe=True, an output is projected onto its spec if it lies outside. That is a branch on the data,
+    and a needless one, as projecting leaves any other output as it is."""
+    with contextlib.ExitStack() as patches:
+        if any(getattr(part, "safe", False) for part in module.modules()):
+            for kind in (specs.Bounded, specs.Categorical):
+                patches.enter_context(mock.patch.object(kind, "is_in", lambda spec, value: False))
+            # This one projects by sampling, so a deterministic policy's output is inside already.
+            patches.enter_context(mock.patch.object(specs.OneHot, "is_in", lambda spec, value: True))
+        yield

@@ -1,0 +1,1 @@
+"""Rewrites of a computation, which hold for every source and every target."""

@@ -1,0 +1,1 @@
+"""What readers share: weights, observations, action heads and notes."""

@@ -1,0 +1,84 @@
+"""The real library as the reference. The bundle gives it only names and shapes, and never a number."""
+
+import contextlib
+import io
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from rebuild.checking.actors import Outputs, Step
+from rebuild.errors import CheckpointError, OptionError, blaming
+from rebuild.graph.graph import Graph
+from rebuild.graph.ports import ACTION, Array
+from rebuild.live.loading import Loaded, LoadingError, load_checkpoint, require_torchrl
+from rebuild.options import Options
+
+_NOT_THE_BUNDLE = "This says nothing against the bundle. Use the library versions that saved the checkpoint."
+
+
+class _Policy(Protocol):
+    description: str
+    notes: list[str]
+    """What a match would not show."""
+    doubts: list[str]
+    """What might explain a mismatch, other than a wrong bundle."""
+
+    def reset(self, rows: int) -> None: ...
+
+    def act(self, step: Step) -> Array: ...
+
+
+@dataclass
+class Library:
+    """An actor whose action is in the bundle's type, and whose failures are reported as the library's."""
+
+    path: Path
+    graph: Graph
+    policy: _Policy
+
+    def reset(self, rows: int) -> None:
+        self.policy.reset(rows)
+
+    def step(self, step: Step) -> Outputs:
+        port = self.graph.action
+        with blaming(CheckpointError, f"The library loaded {self.path}, but failed to act", _NOT_THE_BUNDLE):
+            action = self.policy.act([feed.copy() for feed in step])
+        if action.shape[1:] != port.shape or (port.dtype == "int64" and not np.all(action % 1 == 0)):
+            raise OptionError(
+                f"The action of {self.path} is {action.dtype}{list(action.shape[1:])}, and that of the "
+                f"bundle is {port.type}.",
+                "Give the checkpoint that the bundle was extracted from.",
+            )
+        return {ACTION: action.astype(port.dtype)}
+
+
+@contextlib.contextmanager
+def open_library(path: Path, graph: Graph, options: Options) -> Iterator[Library]:
+    with contextlib.ExitStack() as stack:
+        # Whatever it prints would spoil the JSON.
+        stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        try:
+            loaded = stack.enter_context(load_checkpoint(path))
+        except LoadingError as error:
+            advice = f"Nothing was compared, and this says nothing against the bundle. {error.advice}"
+            raise CheckpointError(error.problem, advice) from error
+        with blaming(CheckpointError, f"The library failed to load {path}", _NOT_THE_BUNDLE):
+            policy = _policy(path, loaded, graph, options)
+        yield Library(path, graph, policy)
+
+
+def _policy(path: Path, loaded: Loaded, graph: Graph, options: Options) -> _Policy:
+    if loaded.library in ("sb3", "sbx"):
+        from rebuild.live.baselines.oracle import Baselines
+
+        return Baselines(path, loaded, graph, options)
+    require_torchrl()
+    from rebuild.live.torchrl.oracle import TorchRL
+
+    return TorchRL(path, loaded, graph, options)

@@ -1,0 +1,253 @@
+"""`to_torch()`, policy.py and the TorchScript file."""
+
+import json
+import runpy
+import subprocess
+import sys
+import warnings
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import rebuild
+from rebuild.bundle import Bundle, Provenance
+from rebuild.checking.samples import sample_inputs
+from rebuild.compose import layers
+from rebuild.graph import ops, ports, reference
+from rebuild.graph.builder import Builder
+from rebuild.graph.values import concat, one_hot, where
+from rebuild.writers.pytorch import pt2, spelling, torchscript
+from rebuild.writers.pytorch.module import arguments, runner
+from tests.support.graphs import bundle_of, random_graph
+from tests.support.paths import PENDULUM, PENDULUM_ACTIONS
+
+RECORDED = np.load(PENDULUM_ACTIONS)
+OBS, ACTIONS = torch.from_numpy(RECORDED["obs"]), torch.from_numpy(RECORDED["action"])
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+
+
+def scripted(policy, folder):
+    policy.export(folder / "policy.pt")
+    return torchscript.load(folder / "policy.pt")
+
+
+def close(got, expected):
+    torch.testing.assert_close(got, torch.as_tensor(expected), rtol=0, atol=5e-5)
+
+
+@pytest.fixture(scope="module")
+def td3():
+    return rebuild.extract(PENDULUM)
+
+
+@pytest.fixture(scope="module")
+def everything():
+    """A Dict with an image and an index, a mask, state and a further output."""
+    b, rng = Builder(), np.random.default_rng(0)
+    image = (
+        b.observation("uint8", (2, 3, 4), ports.Box(0, 255), key="image", layout="chw").cast("float32")
+        / 255.0
+    )
+    mode = one_hot(b.observation("int64", (), ports.Discrete(3), key="mode"), 3)
+    x, h = concat([image.flatten(), mode, b.observation("float32", (2,), key="speed")]), b.state(5)
+    scores = layers.gru_cell(x, h, rng.normal(size=(15, 29)) / 4, rng.normal(size=(15, 5)))
+    b.update(h, scores)
+    action = where(b.action_mask((5,)), scores, -1e8).argmax()
+    graph = b.finish(action, ports.Discrete(5), {"scores": scores})
+    return rebuild.Policy(bundle_of(graph)), arguments(graph, sample_inputs(graph, 8, rng))
+
+
+def test_the_module_prints_like_a_hand_written_one(td3):
+    expected = nn.Sequential(
+        nn.Linear(3, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1), nn.Tanh()
+    )
+    assert repr(td3.to_torch().net) == repr(expected)
+
+
+def test_making_the_module_leaves_the_random_generator_and_the_policy_alone(td3):
+    before = torch.get_rng_state()
+    td3.to_torch().net[0].weight.zero_()
+    assert torch.equal(torch.get_rng_state(), before)
+    close(td3.to_torch()(OBS), ACTIONS)
+
+
+def test_the_module_moves_to_another_device(everything):
+    policy, (obs, mask, _) = everything
+    module = policy.to_torch().to("meta")
+    results = module({key: x.to("meta") for key, x in obs.items()}, mask.to("meta"), module.initial_state(8))
+    assert [result.device.type for result in results] == ["meta"] * 3
+
+
+def test_the_module_refuses_the_other_layout(everything):
+    policy, (obs, mask, state) = everything
+    with pytest.raises(ValueError, match=r"image must be a batch of shape \[2, 3, 4\]"):
+        policy.to_torch()(obs | {"image": obs["image"].permute(0, 2, 3, 1)}, mask, state)
+
+
+@pytest.mark.parametrize("form", ["to_torch", "script", "trace", "pytorch", "pt2"])
+def test_floats_are_refused_where_whole_numbers_are_declared(form, tmp_path):
+    builder = Builder()
+    image = builder.observation("uint8", (2,), ports.Box(0, 255), key="image").cast("float32") / 255.0
+    room = builder.observation("int64", (1,), ports.MultiDiscrete((3,)), key="room").cast("float32")
+    policy = rebuild.Policy(bundle_of(builder.finish(concat([image, room]))))
+    if form in ("pytorch", "pt2"):
+        policy.export(tmp_path / "out", form)
+    module = {
+        "to_torch": policy.to_torch,
+        "script": lambda: torch.jit.script(policy.to_torch()),
+        "trace": lambda: lambda obs: torch.jit.trace(policy.to_torch(), (obs,))(obs),
+        "pytorch": lambda: runpy.run_path(str(tmp_path / "out/policy.py"))["load"](),
+        "pt2": lambda: pt2.load(tmp_path / "out"),
+    }[form]()
+    obs = {"image": torch.tensor([[0, 255]], dtype=torch.uint8), "room": torch.tensor([[2]])}
+    close(module(obs), [[0.0, 1.0, 2.0]])
+    for key in obs:
+        with pytest.raises((ValueError, RuntimeError, torch.jit.Error), match=r"not floats|dtype mismatch"):
+            module(obs | {key: obs[key] / 255})
+
+
+def test_the_checks_do_not_stop_torch_export_or_compile(everything):
+    policy, given = everything
+    module = policy.to_torch()
+    exported = [torch.export.export(module, given, strict=strict).module() for strict in (False, True)]
+    for other in (*exported, torch.compile(module, fullgraph=True, backend="eager")):
+        close(other(*given)[0], module(*given)[0])
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 10**6))
+def test_a_trace_of_any_module_serves_other_batch_sizes(seed):
+    graph = random_graph(seed)
+    feeds = sample_inputs(graph, 7, np.random.default_rng(seed))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", torch.jit.TracerWarning)
+        traced = torch.jit.trace(
+            rebuild.Policy(bundle_of(graph)).to_torch(), arguments(graph, [x[:1] for x in feeds])
+        )
+    for got, expected in zip(runner(graph, traced)(feeds), reference.run(graph, feeds), strict=True):
+        assert got.flags.c_contiguous
+        np.testing.assert_allclose(
+            got, expected, rtol=0, atol=5e-5 * max(1, np.abs(expected).max()), strict=True
+        )
+
+
+def test_both_exports_run_where_rebuild_cannot_be_imported(td3, tmp_path):
+    td3.export(tmp_path / "policy_torch", format="pytorch")
+    td3.export(tmp_path / "policy.pt")
+    assert len((tmp_path / "policy_torch" / "policy.py").read_text().splitlines()) < 70
+    script = (
+        "import sys; sys.modules['rebuild'] = None; import torch; from policy_torch import policy\n"
+        f"for module in policy.load(), torch.jit.load('policy.pt'):\n"
+        f"    print(module(torch.tensor({OBS[:1].tolist()})).item())"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    close(torch.tensor([*map(float, printed.split())]), ACTIONS[0].expand(2))
+
+
+def test_torchscript_answers_in_kind(td3, tmp_path):
+    module = scripted(td3, tmp_path)
+    for rows in (0, slice(0, 1), slice(0, 3), slice(None)):
+        close(module(OBS[rows]), ACTIONS[rows])
+        close(module(OBS[rows].double()), ACTIONS[rows])
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (4,), (3, 1), (2, 4), (1, 1, 3)])
+def test_torchscript_names_the_shape_that_it_expects(td3, shape, tmp_path):
+    with pytest.raises(torch.jit.Error, match=r"obs must have shape \[3\] or \[batch, 3\], not"):
+        scripted(td3, tmp_path)(torch.zeros(shape))
+
+
+def test_torchscript_takes_what_predict_takes(everything, tmp_path):
+    policy, (obs, mask, state) = everything
+    module, turned = scripted(policy, tmp_path), obs | {"image": obs["image"].permute(0, 2, 3, 1).double()}
+    for rows, state_rows in ((slice(None), slice(None)), (2, 2), (2, slice(2, 3))):
+        expected = policy.run({key: x[rows] for key, x in obs.items()}, state[rows], None, mask[rows])
+        for given_obs in (obs, turned):
+            action, scores, after = module(
+                {k: x[rows] for k, x in given_obs.items()}, mask[rows], state[state_rows]
+            )
+            close(action, expected["action"])
+            close(scores, expected["scores"])
+            close(after, expected["next_state"].reshape(state[state_rows].shape))
+    close(module.initial_state(3), torch.zeros(3, 5))
+
+
+@pytest.mark.parametrize(
+    "change, words",
+    [
+        (lambda obs: obs | {"image": obs["image"] / 255}, "whole numbers from 0 to 255"),
+        (lambda obs: obs | {"mode": obs["mode"] + 0.5}, "whole numbers"),
+        (lambda obs: obs | {"mode": obs["mode"] + 3}, "out of range|smaller than num_classes"),
+        (lambda obs: obs | {"speed": obs["speed"] * np.nan}, "NaN"),
+        (lambda obs: obs | {"speed": obs["speed"][:1]}, "batch sizes|rows"),
+        (lambda obs: {"image": obs["image"]}, "lacks.*mode"),
+    ],
+)
+def test_predict_and_torchscript_refuse_what_would_give_a_wrong_action(everything, change, words, tmp_path):
+    policy, (obs, mask, state) = everything
+    with pytest.raises(rebuild.InputError, match=words):
+        policy.predict(change(obs), state, None, mask)
+    with pytest.raises((torch.jit.Error, RuntimeError), match=words):
+        scripted(policy, tmp_path)(change(obs), mask, state)
+
+
+def test_torchscript_carries_its_description(td3, tmp_path):
+    module = scripted(td3, tmp_path)
+    assert json.loads(module.describe()) == td3.describe()
+    assert (
+        json.loads(zipfile.ZipFile(tmp_path / "policy.pt").read("archive/extra/rebuild.json"))
+        == td3.describe()
+    )
+
+
+def test_policy_py_carries_its_description(td3, tmp_path):
+    td3.export(tmp_path / "out", "pytorch")
+    assert json.loads(runpy.run_path(str(tmp_path / "out/policy.py"))["DESCRIPTION"]) == td3.describe()
+
+
+def test_a_deprecated_torch_jit_makes_no_noise(td3, tmp_path, monkeypatch, recwarn):
+    for name in ("script", "save", "load", "export"):
+
+        def deprecated(*arguments, real=getattr(torch.jit, name), **keywords):  # noqa: B008
+            warnings.warn("going away", FutureWarning, stacklevel=2)
+            return real(*arguments, **keywords)
+
+        monkeypatch.setattr(torch.jit, name, deprecated)
+    td3.export(tmp_path / "policy.pt")
+    assert not recwarn.list
+
+
+@pytest.mark.parametrize("format", ["torchscript", "pytorch"])
+def test_an_export_that_differs_from_the_reference_is_not_put_in_place(td3, format, tmp_path, monkeypatch):
+    monkeypatch.setitem(spelling.LAYERS, ops.Relu, lambda node, x: "nn.LeakyReLU(0.001)")
+    with pytest.raises(rebuild.ExportError, match="does not match the NumPy reference"):
+        td3.export(tmp_path / "out", format)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("format", ["torchscript", "pytorch"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        '"""\nraise SystemExit #',
+        "a'b\"c\\",
+        "coding: utf-7 +AAo-raise",
+        "{0} é 観 \x1b 😀",
+        "state",
+        "class",
+        "",
+    ],
+)
+def test_text_from_a_checkpoint_stays_text(format, text, tmp_path):
+    builder = Builder()
+    graph = builder.finish(builder.observation("float32", (2,), key=text) * 2.0)
+    policy = rebuild.Policy(Bundle(graph, Provenance(text, text), (text,), (text,)))
+    policy.export(tmp_path / "out", format)
+    module = torchscript.load(tmp_path / "out") if format == "torchscript" else policy.to_torch()
+    close(module({text: torch.ones(1, 2)}), torch.full((1, 2), 2.0))
