@@ -65,7 +65,7 @@ def metered() -> Iterator[None]:
         _allowance.reset(token)
 
 
-def earn(bytes_read: int) -> None:
+def credit_bytes(bytes_read: int) -> None:
     if left := _allowance.get():
         left.elements += ELEMENTS_PER_BYTE * bytes_read
 

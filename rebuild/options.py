@@ -70,7 +70,7 @@ class Options:
             flags = ", ".join(f"--{name.replace('_', '-')}" for name in extra)
             raise OptionError(f"{flags} does not apply to {subject}.", "Leave it out.")
 
-    def further_outputs(self, available: Mapping[str, T], subject: str) -> dict[str, T]:
+    def chosen_outputs(self, available: Mapping[str, T], subject: str) -> dict[str, T]:
         """Those of the `available` outputs that --outputs asks for, in its order."""
         names = [name for name in self.outputs if name != "action"]
         if unknown := [name for name in names if name not in available]:

@@ -65,7 +65,7 @@ def with_part(name, part):
 def contents():
     return {
         "architectures/bundle.schema.json": json_schema(bundle.Descriptor),
-        "architectures/descriptor.schema.json": json_schema(form.Descriptor),
+        "architectures/descriptor.schema.json": json_schema(form.DescribedPolicy),
         "docs/bundle.md": with_part("docs/bundle.md", op_table()),
         "docs/security.md": with_part("docs/security.md", limit_table()),
     }

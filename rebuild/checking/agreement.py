@@ -76,7 +76,7 @@ def varying(port: Output, actions: Array) -> Array:
     return _in_row(_distance(actions, usual) > TOLERANCE * _scale(port, actions))
 
 
-def telling(port: Output, actions: Array) -> Array:
+def informative_rows(port: Output, actions: Array) -> Array:
     """The rows in which agreement is evidence, since a wrong network would hardly give that action."""
     return np.asarray(varying(port, actions) & ~saturated(port, actions, None))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from rebuild.checking.agreement import compare
-from rebuild.checking.samples import sample_inputs, with_telling_rows
+from rebuild.checking.samples import sample_inputs, with_informative_rows
 from rebuild.errors import ExportError
 from rebuild.graph import reference
 from rebuild.graph.graph import Graph
@@ -20,7 +20,9 @@ PLEASE_REPORT = "Nothing was written. This is a fault in rebuild: please report 
 def check_export(graph: Graph, run: Runner, what: str) -> None:
     """Raise ExportError unless `run` agrees with the NumPy reference, on a batch and on a single row."""
     rng = np.random.default_rng(0)
-    batch = with_telling_rows(graph, sample_inputs(graph, 16 if graph.elements < 1 << 22 else 4, rng), rng)
+    batch = with_informative_rows(
+        graph, sample_inputs(graph, 16 if graph.elements < 1 << 22 else 4, rng), rng
+    )
     expected = reference.run(graph, batch)
     alone = run([feed[:1] for feed in batch])
     for port, together, first, wanted in zip(graph.outputs, run(batch), alone, expected, strict=True):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from rebuild.checking.agreement import UNBOUNDED, telling
+from rebuild.checking.agreement import UNBOUNDED, informative_rows
 from rebuild.errors import InputError
 from rebuild.graph import ops, reference
 from rebuild.graph.graph import Graph
@@ -36,7 +36,7 @@ def sample_inputs(graph: Graph, rows: int, rng: np.random.Generator) -> list[Arr
     return feeds
 
 
-def with_telling_rows(graph: Graph, feeds: Sequence[Array], rng: np.random.Generator) -> list[Array]:
+def with_informative_rows(graph: Graph, feeds: Sequence[Array], rng: np.random.Generator) -> list[Array]:
     """`feeds`, and more rows if the action is saturated or the same on nearly all of these."""
     feeds, rows = list(feeds), len(feeds[0])
     actions = reference.run(graph, feeds)[0]
@@ -46,13 +46,13 @@ def with_telling_rows(graph: Graph, feeds: Sequence[Array], rng: np.random.Gener
         lambda port: near_zero(port, rows, rng),
     ]
     for draw in draws * 2:
-        if telling(graph.action, actions).sum() >= ENOUGH:
+        if informative_rows(graph.action, actions).sum() >= ENOUGH:
             break
         more = [draw(port) for port in graph.inputs]
         # The policy need not be defined everywhere.
         with contextlib.suppress(InputError):
             joined = np.concatenate([actions, reference.run(graph, more)[0]])
-            found = np.flatnonzero(telling(graph.action, joined)[len(actions) :])[: 2 * ENOUGH]
+            found = np.flatnonzero(informative_rows(graph.action, joined)[len(actions) :])[: 2 * ENOUGH]
             feeds = [np.concatenate([feed, new[found]]) for feed, new in zip(feeds, more, strict=True)]
             actions = np.concatenate([actions, joined[len(actions) + found]])
     return feeds

@@ -18,14 +18,14 @@ def list_instead(path: Path, options: dict[str, Any], as_json: bool, refusal: Re
     from rebuild.readers import refusing_surprises, with_implied_suffix
     from rebuild.readers.described.weights import read_weights
 
-    is_the_way = "--architecture" in refusal.advice
-    if "architecture" in options or not (is_the_way or isinstance(refusal, UnsupportedError)):
+    needs_descriptor = "--architecture" in refusal.advice
+    if "architecture" in options or not (needs_descriptor or isinstance(refusal, UnsupportedError)):
         raise refusal
     try:
         with refusing_surprises(path), Source(with_implied_suffix(path)) as source:
             weights = read_weights(source, options.get("module"))
     except RebuildError as error:
-        raise (error if is_the_way and isinstance(error, DamagedError) else refusal) from None
+        raise (error if needs_descriptor and isinstance(error, DamagedError) else refusal) from None
 
     if not (tensors := weights.tensors):
         raise refusal
@@ -39,7 +39,7 @@ def list_instead(path: Path, options: dict[str, Any], as_json: bool, refusal: Re
             ["tensor", "dtype", "shape"],
             ([name, it.dtype, str(list(it.shape))] for name, it in tensors.items()),
         )
-        notes = [refusal.problem, *notes] if is_the_way else notes
+        notes = [refusal.problem, *notes] if needs_descriptor else notes
         click.echo(
             labelled(
                 ("Tensors", [f"{len(tensors):,}, with {elements:,} elements"]),
@@ -47,5 +47,5 @@ def list_instead(path: Path, options: dict[str, Any], as_json: bool, refusal: Re
                 ("Next", ["name them in a descriptor, and pass it with --architecture FILE"]),
             )
         )
-    if not is_the_way:
+    if not needs_descriptor:
         raise refusal

@@ -14,7 +14,7 @@ from rebuild.errors import OptionError, UnsupportedError, printable
 
 if TYPE_CHECKING:
     from rebuild.policy import Policy
-    from rebuild.verify.report import Comparison, Report
+    from rebuild.verify.report import OutputScore, Report
 
 _FOR_THE_LIBRARY = ("vecnormalize", "no_vecnormalize", "group")
 
@@ -111,7 +111,7 @@ def _print(report: "Report") -> None:
     click.echo(labelled(("Notes", notes), ("Result", [f"{report.verdict}: {report.conclusion}"])))
 
 
-def _row(it: "Comparison") -> list[str]:
+def _row(it: "OutputScore") -> list[str]:
     result = f"MISMATCH: {', '.join(it.wrong_in)}" if it.wrong else it.verdict
     agreement = f"{it.rows - it.wrong - it.near_ties} of {it.rows}"
     return [

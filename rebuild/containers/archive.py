@@ -244,4 +244,4 @@ def _is_litter(name: str) -> bool:
 def _admit(what: str, size: int, most: int) -> None:
     if size > most:
         raise CheckpointError(f"{what} has {size:,} bytes, which is past the limit of {most:,}.")
-    limits.earn(size)
+    limits.credit_bytes(size)

@@ -172,7 +172,7 @@ def load(file: IO[bytes], label: str) -> Any:
         raise CheckpointError(
             f"{label} has {size:,} bytes, which is past the limit of {limits.MEMBER_BYTES:,}."
         )
-    limits.earn(size)
+    limits.credit_bytes(size)
     file.seek(0)
     return _load_stream(io.BytesIO(file.read()), label)
 

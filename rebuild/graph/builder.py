@@ -66,10 +66,10 @@ class Builder:
         self._next_state[piece] = value
 
     def finish(
-        self, action: Value, space: Space | None = None, further: Mapping[str, Value] | None = None
+        self, action: Value, space: Space | None = None, extra_outputs: Mapping[str, Value] | None = None
     ) -> Graph:
         """The graph that computes `action`, the `further` outputs and the next state."""
-        results = {ACTION: action, **(further or {})}
+        results = {ACTION: action, **(extra_outputs or {})}
         inputs = dict(sorted(self._inputs.items(), key=lambda it: (it[1].role == "action_mask", it[1].name)))
         if self._next_state:
             pieces = [value.flatten() for value in self._next_state.values() if value is not None]

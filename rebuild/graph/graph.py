@@ -91,7 +91,7 @@ class Graph:
         return users
 
     @cached_property
-    def choices(self) -> dict[str, tuple[str, ...]]:
+    def nan_checks(self) -> dict[str, tuple[str, ...]]:
         """The nodes that would turn NaN into a plausible result, each with the operands that must hold none.
 
         Every target refuses a NaN there. They are each arg-max, each cast of a float to an integer, and each
@@ -99,14 +99,14 @@ class Graph:
         is one that looks for broken numbers on purpose.
         """
         given_out = self._given_out()
-        choices = {}
+        nan_checks = {}
         for node in self.nodes:
             result = self.types[node.name].dtype
             floats = tuple(name for name in self._computed(node) if self.types[name].dtype == "float32")
             is_answer = result == "bool" and node.name in given_out and not self._tests_soundness(node)
             if floats and (result == "int64" or is_answer):
-                choices[node.name] = floats
-        return choices
+                nan_checks[node.name] = floats
+        return nan_checks
 
     def unsound_tensor(self) -> str | None:
         """The name of a tensor that holds NaN, or infinity where that makes no sense."""

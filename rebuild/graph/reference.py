@@ -37,7 +37,7 @@ def evaluate(
 
 def check_choice(graph: Graph, node: ops.Op, values: Mapping[str, Array]) -> None:
     """Raise InputError if the node would make a discrete choice from NaN."""
-    for name in graph.choices.get(node.name, ()):
+    for name in graph.nan_checks.get(node.name, ()):
         _without_nan(values[name])
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from rebuild.bundle import Bundle
 from rebuild.checking import agreement, jumps
-from rebuild.checking.samples import ENOUGH, levelled, rounded, sample_inputs, with_telling_rows
+from rebuild.checking.samples import ENOUGH, levelled, rounded, sample_inputs, with_informative_rows
 from rebuild.compose import ordering
 from rebuild.errors import CheckpointError, InputError, UnsupportedError
 from rebuild.graph import reference
@@ -62,7 +62,7 @@ def check(graph: Graph, oracle: Oracle, rows: int, examples: Sequence[Array] = (
 
     for batch in _round_batches(graph, feeds):
         _compare_at_jumps(graph, in_their_precision, batch)
-    return _tells(graph, actions)
+    return _is_informative(graph, actions)
 
 
 def check_episode(graph: Graph, oracle: Oracle, rows: int) -> bool:
@@ -79,7 +79,7 @@ def check_episode(graph: Graph, oracle: Oracle, rows: int) -> bool:
     half = len(state) // 2
     mixed = [np.concatenate([a[:half], b[half:]]) for a, b in zip(level, plain, strict=True)]
     _compare_at_jumps(graph, oracle, mixed, once=True)
-    return _tells(graph, np.concatenate(actions))
+    return _is_informative(graph, np.concatenate(actions))
 
 
 def read_or_trace(
@@ -104,8 +104,8 @@ def checked(traced: Bundle, check: Callable[[Graph], bool]) -> Bundle:
     return replace(traced, notes=(*notes, *traced.notes))
 
 
-def _tells(graph: Graph, actions: Array) -> bool:
-    return bool(agreement.telling(graph.action, actions).sum() >= ENOUGH)
+def _is_informative(graph: Graph, actions: Array) -> bool:
+    return bool(agreement.informative_rows(graph.action, actions).sum() >= ENOUGH)
 
 
 def _compare(graph: Graph, oracle: Oracle, feeds: list[Array]) -> list[Array]:
@@ -199,7 +199,7 @@ def _inputs(graph: Graph, rows: int, examples: Sequence[Array]) -> list[Array]:
     for port, feed, example in zip(graph.inputs, feeds, examples, strict=False):
         # With no space to go by, only the example shows where real observations lie.
         feed[::2] = _around(port, example.reshape(port.shape), len(feed[::2]), rng)
-    return with_telling_rows(graph, _answerable(graph, feeds), rng)
+    return with_informative_rows(graph, _answerable(graph, feeds), rng)
 
 
 def _around(port: Input, example: Array, rows: int, rng: np.random.Generator) -> Array:

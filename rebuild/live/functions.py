@@ -19,7 +19,7 @@ from rebuild.graph.ports import ACTION, NEXT_STATE, Array
 from rebuild.graph.values import Value
 from rebuild.live import comparison, dangers
 from rebuild.options import Options
-from rebuild.readers.common.notes import Report
+from rebuild.readers.common.notes import Notes
 from rebuild.tracing.belongings import Belongings
 from rebuild.tracing.refusals import running_our_code, running_their_code
 
@@ -31,7 +31,7 @@ _NOTE = (
     "such as normalising or clipping, must be done around the export too."
 )
 
-Path = tuple[Any, ...]
+TreePath = tuple[Any, ...]
 
 
 def extract(function: Any, example: Any, state: Any, options: Options) -> Bundle:
@@ -43,8 +43,8 @@ def extract(function: Any, example: Any, state: Any, options: Options) -> Bundle
             "`state` must be floating-point zeros, with which every export starts an episode.",
             "If the policy starts from another state, add that inside the function and subtract it again.",
         )
-    builder, report = Builder(), Report(general_notes=[_NOTE])
-    entries = _declare(builder, observations, options, report)
+    builder, notes = Builder(), Notes(general=[_NOTE])
+    entries = _declare(builder, observations, options, notes)
     pieces = [builder.state(memory.size) for memory in memories]
     examples = [*observations.values(), *memories]
 
@@ -53,7 +53,7 @@ def extract(function: Any, example: Any, state: Any, options: Options) -> Bundle
         arguments = [_refilled(tree, given) for tree in (example, state) if tree is not None]
         return _results(function(*arguments), state)
 
-    report.built_in.append("the policy's own code, traced")
+    notes.built_in.append("the policy's own code, traced")
     belongings = Belongings(function)
     with running_our_code(), _framework(function, example, belongings) as framework:
         with running_their_code(framework.advice):
@@ -61,14 +61,14 @@ def extract(function: Any, example: Any, state: Any, options: Options) -> Bundle
         for piece, update in zip(pieces, updates, strict=True):
             builder.update(piece, update.reshape(*piece.shape))
         graph = builder.finish(action.select(0) if action.shape[:1] == (1,) else action)
-        report.notes += dangers.missing_normaliser(graph, _torch_modules(belongings))
+        notes.specific += dangers.missing_normaliser(graph, _torch_modules(belongings))
         if belongings.has_drawn():
-            report.notes.append(dangers.OWN_GENERATOR)
-        bundle = report.bundle(graph, Provenance(framework.name, "traced code", framework.versions))
+            notes.specific.append(dangers.OWN_GENERATOR)
+        bundle = notes.bundle(graph, Provenance(framework.name, "traced code", framework.versions))
         oracle = functools.partial(_live_outputs, framework.runner(flat), entries, examples)
         given = [entry.example for entry in _as_ports(entries)]
         bundle = comparison.checked(bundle, lambda graph: comparison.check(graph, oracle, _ROWS, given))
-    for note in report.notes:
+    for note in notes.specific:
         warnings.warn(note, stacklevel=4)
     return bundle
 
@@ -148,14 +148,14 @@ class _Entry:
     value: Value
     example: Array
     """In the input's own layout."""
-    is_turned: bool
+    is_transposed: bool
 
     def to_theirs(self, feed: Array) -> Array:
-        return np.ascontiguousarray(feed.transpose(0, 3, 1, 2)) if self.is_turned else feed
+        return np.ascontiguousarray(feed.transpose(0, 3, 1, 2)) if self.is_transposed else feed
 
 
 def _declare(
-    builder: Builder, examples: Mapping[Path, Array], options: Options, report: Report
+    builder: Builder, examples: Mapping[TreePath, Array], options: Options, notes: Notes
 ) -> list[_Entry]:
     if not examples or not all(isinstance(part, str) for path in examples for part in path):
         raise OptionError(
@@ -173,12 +173,14 @@ def _declare(
             "uint8" if example.dtype == np.uint8 else "int64" if example.dtype.kind in "iu" else "float32"
         )
         space = ports.MultiBinary() if example.dtype == bool else None
-        if is_turned := options.channels_last and example.ndim == 4:
+        if is_transposed := options.channels_last and example.ndim == 4:
             example = example.transpose(0, 2, 3, 1)
-            report.built_in.append("images turned from channel-last to channel-first")
-        x = builder.observation(dtype, example.shape[1:], space, key=key, layout="hwc" if is_turned else None)
-        entries.append(_Entry(key, x.transpose(2, 0, 1) if is_turned else x, example, is_turned))
-    if options.channels_last and not any(entry.is_turned for entry in entries):
+            notes.built_in.append("images turned from channel-last to channel-first")
+        x = builder.observation(
+            dtype, example.shape[1:], space, key=key, layout="hwc" if is_transposed else None
+        )
+        entries.append(_Entry(key, x.transpose(2, 0, 1) if is_transposed else x, example, is_transposed))
+    if options.channels_last and not any(entry.is_transposed for entry in entries):
         raise OptionError("--channels-last does not apply: the observation holds no image.", "Leave it out.")
     return entries
 
@@ -206,7 +208,7 @@ def _results(returned: Any, state: Any) -> list[Any]:
     return [action, *pieces]
 
 
-def _leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def _leaves(tree: Any, path: TreePath = ()) -> Iterator[tuple[TreePath, Any]]:
     if len(path) > limits.NESTING:
         raise OptionError(f"`example` or `state` is nested more than {limits.NESTING} deep.")
     if isinstance(tree, Mapping | tuple | list):

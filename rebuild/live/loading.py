@@ -263,7 +263,7 @@ def _whole(module: Any, source: Source) -> Loaded:
     return Loaded("sbx" if saved.is_sbx else "sb3", policy, (place_of(source), saved))
 
 
-def _load_experiment(source: Source, found: files.Saved) -> Any:
+def _load_experiment(source: Source, found: files.ExperimentFiles) -> Any:
     # Reloading rewrites config.pkl and starts logs, so it gets a copy.
     scratch = Path(source.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
     copy = scratch / "experiment" / "checkpoints" / "checkpoint.pt"

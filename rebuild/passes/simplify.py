@@ -21,21 +21,21 @@ _ALONG_AXIS = ops.Reduction | ops.Slice | ops.Concat | ops.Gather
 _BROADCASTING = ops.Binary | ops.Where | ops.Clip
 
 
-def tidy(results: Sequence[Value], inputs: Mapping[Value, Value]) -> list[Value]:
+def simplify(results: Sequence[Value], inputs: Mapping[Value, Value]) -> list[Value]:
     """The same results, with each key of `inputs` replaced by its value, which has the same shape."""
     # What one round recovers lets the next one find more, such as the bias after a moved transpose.
     for _ in range(2):
-        tidier = _Tidier()
+        simplifier = _Simplifier()
         new = {old: value if old is value else value.cast("float32") for old, value in inputs.items()}
         for value in sorted(sources_of(results, inputs) - set(inputs), key=lambda value: value.serial):
-            new[value] = tidier.rebuilt(value, [new[operand] for operand in value.operands])
+            new[value] = simplifier.rebuilt(value, [new[operand] for operand in value.operands])
         results, inputs = [new[value] for value in results], {value: value for value in inputs.values()}
     return list(results)
 
 
 def are_alike(a: Value, b: Value) -> bool:
     """Whether they are computed in the same way from the same inputs."""
-    first, second = (x.operands[0] if isinstance(x.op, ops.Reshape) else x for x in tidy([a, b], {}))
+    first, second = (x.operands[0] if isinstance(x.op, ops.Reshape) else x for x in simplify([a, b], {}))
     return first is second and a.shape == b.shape
 
 
@@ -49,7 +49,7 @@ def sources_of(results: Sequence[Value], boundary: Collection[Value] = ()) -> se
     return seen
 
 
-class _Tidier:
+class _Simplifier:
     def __init__(self) -> None:
         self._known: dict[Hashable, Value] = {}
         self._keys: dict[Value, Hashable] = {}

@@ -22,7 +22,7 @@ import numpy as np
 from rebuild.tracing import threads
 from rebuild.tracing.refusals import is_installed
 
-Undo = Callable[[], Any]
+Restore = Callable[[], Any]
 
 _FRAMEWORKS = {"flax", "jax", "jaxlib", "numpy", "rebuild", "torch", *sys.stdlib_module_names}
 """Their code is not searched, which would lead everywhere."""
@@ -135,7 +135,7 @@ class Belongings:
         if not _is_library(function.__globals__):
             yield from ((key, function.__globals__.get(key)) for key in own.used)
 
-    def _undoing_assignments(self, item: Any) -> Iterator[Undo]:
+    def _undoing_assignments(self, item: Any) -> Iterator[Restore]:
         assigned, kind, attributes = self._names.assigned, type(item), _attributes(item)
         if issubclass(kind, types.ModuleType) and _is_library(attributes):
             return
@@ -155,7 +155,7 @@ class Belongings:
                     yield functools.partial(slot.__set__, item, _slot(slot, item))
 
 
-def undoing_contents(item: Any) -> Iterator[Undo]:
+def undoing_contents(item: Any) -> Iterator[Restore]:
     """What gives a container or an array the items back that it has now. Nothing for any other object."""
     if type(item) is np.ndarray and item.flags.writeable:
         yield functools.partial(np.copyto, item, item.copy())
@@ -182,7 +182,7 @@ def _refill(container: Any, items: list[Any]) -> None:
         (container.update if isinstance(container, set) else container.extend)(items)
 
 
-def _undoing_entries(table: dict[str, Any], keys: set[str]) -> Undo:
+def _undoing_entries(table: dict[str, Any], keys: set[str]) -> Restore:
     entries = {key: table[key] for key in keys.intersection(table)}
 
     def undo() -> None:

@@ -13,7 +13,7 @@ from rebuild.errors import ExportError, RebuildError, blaming
 from rebuild.graph import reference
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, Array, Output
-from rebuild.verify.report import BUNDLE, LIBRARY, Comparison, Problem, Report, Sample
+from rebuild.verify.report import BUNDLE, LIBRARY, OutputScore, Problem, Report, Sample
 
 
 class Comparer:
@@ -23,7 +23,7 @@ class Comparer:
         self.exports: dict[str, Actor] = {}
         self._actions: list[tuple[str, Array]] = []
         self._scores_vary = False
-        self._comparisons: dict[tuple[str, str], Comparison] = {}
+        self._comparisons: dict[tuple[str, str], OutputScore] = {}
 
     def judge(self, sample: str, episodes: Sequence[Episode], actions: Array | None = None) -> None:
         """Add episodes to a sample. `actions` are the reference's, if it has played them already."""
@@ -50,7 +50,7 @@ class Comparer:
         def score(subject: str, port: Output, got: Array) -> None:
             # A library gives only the action.
             to_library = self.library is not None and port.name == ACTION
-            fresh = Comparison(subject, port.name, LIBRARY if to_library else BUNDLE)
+            fresh = OutputScore(subject, port.name, LIBRARY if to_library else BUNDLE)
             result = agreement(port, got, actions if to_library else ours[port.name])
             self._comparisons.setdefault((subject, port.name), fresh).add(sample, result)
 

@@ -19,7 +19,7 @@ class Sample(Struct):
     """Rows in which every element of the reference's action is at a bound, or is not a number."""
 
 
-class Comparison(Struct):
+class OutputScore(Struct):
     """One output of one subject, over all samples."""
 
     subject: str
@@ -61,7 +61,7 @@ class Report(Struct, kw_only=True):
     reference_description: str
     tolerance: float
     samples: list[Sample] = []
-    comparisons: list[Comparison] = []
+    comparisons: list[OutputScore] = []
     returns: dict[str, list[float]] = {}
     problems: list[Problem] = []
     notes: list[str] = []

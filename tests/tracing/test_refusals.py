@@ -14,7 +14,7 @@ from jax import numpy as jnp
 from torch import nn
 
 import rebuild
-from rebuild.passes.simplify import tidy
+from rebuild.passes.simplify import simplify
 from rebuild.tracing.refusals import running_their_code
 
 X = torch.ones(1, 3)
@@ -281,7 +281,7 @@ def test_our_own_error_is_not_blamed_on_the_example(step, example, monkeypatch):
 
 def test_our_own_error_is_told_apart_where_their_code_runs_too():
     with pytest.raises(rebuild.UnsupportedError, match=r"^rebuild failed"), running_their_code("Theirs."):
-        tidy([None], {})
+        simplify([None], {})
 
 
 def test_a_module_whose_eval_fails():

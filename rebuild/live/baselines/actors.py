@@ -12,13 +12,13 @@ import numpy as np
 import torch
 
 from rebuild.graph.ports import Array
-from rebuild.readers.baselines.vecnormalize import Key
+from rebuild.readers.baselines.vecnormalize import DictKey
 from rebuild.tracing.torch.tracer import Tracer
 
-Step = Callable[..., list[Any]]
+StepFunction = Callable[..., list[Any]]
 
 
-class TorchActor:
+class FlatTorchPolicy:
     def __init__(self, policy: Any) -> None:
         self.policy, tracer = policy, Tracer(policy.device)
         self.trace, self.runner = tracer.trace, tracer.runner
@@ -28,7 +28,7 @@ class TorchActor:
         is_masked = is_a(policy, "MaskableActorCriticPolicy")
         self.mask_size = _logit_count(policy.action_space) if is_masked else 0
         is_continuous = is_a(policy.action_space, "Box")
-        self.further = [
+        self.extra_outputs = [
             *(["scores"] if not is_continuous and (self._head or self._q_values) else []),
             *(["mean", "log_std"] if is_continuous and self._head else []),
             *(["value"] if hasattr(policy, "predict_values") else []),
@@ -41,22 +41,22 @@ class TorchActor:
         layers, _, size = self.policy.lstm_hidden_state_shape
         return [size] * (2 * layers * (2 if "value" in names and self.policy.lstm_critic is not None else 1))
 
-    def step(self, keys: Sequence[Key], names: Sequence[str]) -> Step:
+    def step(self, keys: Sequence[DictKey], names: Sequence[str]) -> StepFunction:
         def step(*tensors: torch.Tensor) -> list[torch.Tensor]:
             obs = tensors[0] if keys == [None] else dict(zip(keys, tensors, strict=False))
             rest = tensors[len(keys) :]
             with self._keeping_logits() as logits:
                 action, states = self._act(obs, rest)
-            further = {}
+            extra_outputs = {}
             if "scores" in names:
-                further["scores"] = self._q_values(obs) if self._q_values else logits[0]
+                extra_outputs["scores"] = self._q_values(obs) if self._q_values else logits[0]
             if {"mean", "log_std"} & set(names):
                 normal = self._head.distribution  # type: ignore[union-attr]
-                further |= {"mean": normal.loc, "log_std": normal.scale.log()}
+                extra_outputs |= {"mean": normal.loc, "log_std": normal.scale.log()}
             if "value" in names:
-                further["value"], critic_states = self._value(obs, rest)
+                extra_outputs["value"], critic_states = self._value(obs, rest)
                 states += critic_states
-            return [action, *(further[name] for name in names), *states]
+            return [action, *(extra_outputs[name] for name in names), *states]
 
         return step
 
@@ -113,7 +113,7 @@ class TorchActor:
                 head.proba_distribution = replaced
 
 
-class SbxActor:
+class FlatSbxPolicy:
     mask_size = 0
 
     def __init__(self, policy: Any) -> None:
@@ -121,12 +121,12 @@ class SbxActor:
 
         self.policy, self.trace, self.runner = policy, jax_trace.trace, jax_trace.runner
         own = ["mean", "log_std"] if is_a(policy.action_space, "Box") else ["scores"]
-        self.further = [] if is_a(policy, "TD3Policy") else own + ["value"] * is_a(policy, "PPOPolicy")
+        self.extra_outputs = [] if is_a(policy, "TD3Policy") else own + ["value"] * is_a(policy, "PPOPolicy")
 
     def state_sizes(self, names: Sequence[str]) -> list[int]:
         return []
 
-    def step(self, keys: Sequence[Key], names: Sequence[str]) -> Step:
+    def step(self, keys: Sequence[DictKey], names: Sequence[str]) -> StepFunction:
         from jax import numpy as jnp
 
         def step(*arrays: Any) -> list[Any]:
@@ -169,7 +169,7 @@ class SbxActor:
         return jnp.concatenate(parts, axis=1) if parts else inner.logits
 
 
-Actor = TorchActor | SbxActor
+FlatPolicy = FlatTorchPolicy | FlatSbxPolicy
 
 
 def is_a(value: Any, name: str) -> bool:

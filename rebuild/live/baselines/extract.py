@@ -19,7 +19,7 @@ from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, NEXT_STATE, Array
 from rebuild.graph.values import Value
 from rebuild.live import comparison
-from rebuild.live.baselines.actors import Actor, SbxActor, TorchActor
+from rebuild.live.baselines.actors import FlatPolicy, FlatSbxPolicy, FlatTorchPolicy
 from rebuild.live.baselines.wrappers import vec_envs, wrapper_notes
 from rebuild.live.loading import describe_policy, load_vecnormalize
 from rebuild.options import Options
@@ -28,11 +28,11 @@ from rebuild.readers.baselines import actions, run_folder, vecnormalize
 from rebuild.readers.baselines.assembly import assemble
 from rebuild.readers.baselines.evidence import Evidence
 from rebuild.readers.baselines.locating import Place
-from rebuild.readers.baselines.network import Decision, Entry, Network
+from rebuild.readers.baselines.network import Decision, Network, Observed
 from rebuild.readers.baselines.saved import Saved
-from rebuild.readers.baselines.vecnormalize import Key, VecNormalize, by_key, is_image
+from rebuild.readers.baselines.vecnormalize import DictKey, VecNormalize, by_key, is_image
 from rebuild.readers.common import spaces
-from rebuild.readers.common.notes import Report
+from rebuild.readers.common.notes import Notes
 from rebuild.tracing.refusals import running_their_code
 from rebuild.tracing.torch.modules import evaluating, is_patched
 
@@ -72,19 +72,19 @@ def extract_policy(policy: Any, options: Options) -> Bundle:
 
 def extract_file(place: Place, saved: Saved, policy: Any, options: Options) -> Bundle:
     """`policy` is what the library made of the file."""
-    report = Report()
+    notes = Notes()
     with refusing_surprises(Path(saved.label)):
         options.allow_only(f"a checkpoint of {saved.library}", *baselines.OPTIONS)
-        statistics = run_folder.survey(place, saved, options, report)
+        statistics = run_folder.find_vecnormalize(place, saved, options, notes)
     normalise = _normalising(None) if statistics is None else _library_normalising(place, statistics, options)
-    return _extract(policy, policy.predict, saved, options, statistics, normalise, report)
+    return _extract(policy, policy.predict, saved, options, statistics, normalise, notes)
 
 
 def _extract_live(
     policy: Any, predict: Callable[..., Any], saved: Saved, env: Any, options: Options
 ) -> Bundle:
-    report, evidence = Report(), Evidence(saved)
-    live = _live_normaliser(env, evidence, options, report)
+    notes, evidence = Notes(), Evidence(saved)
+    live = _live_normaliser(env, evidence, options, notes)
     statistics: VecNormalize | None
     if live is not None:
         with running_their_code("Its `save` must work.", "Could not save the VecNormalize in memory"):
@@ -98,23 +98,23 @@ def _extract_live(
         normalise = _normalising(statistics)
     is_own = live in vec_envs(env) and _trained_in(env, saved)
     if statistics is not None and (not is_own or (statistics.is_fresh and live.training)):
-        evidence.check(statistics, report)
+        evidence.check(statistics, notes)
     left_out = wrapper_notes(env, options.channels_last, bool(statistics and statistics.statistics))
-    report.notes[:0] = left_out
-    bundle = _extract(policy, predict, saved, options, statistics, normalise, report)
+    notes.specific[:0] = left_out
+    bundle = _extract(policy, predict, saved, options, statistics, normalise, notes)
     for note in left_out:
         warnings.warn(note, stacklevel=_CALLER)
     return bundle
 
 
-def _live_normaliser(env: Any, evidence: Evidence, options: Options, report: Report) -> Any:
+def _live_normaliser(env: Any, evidence: Evidence, options: Options, notes: Notes) -> Any:
     """The VecNormalize object to build in, if there is one."""
     found = [wrapper for wrapper in vec_envs(env) if "norm_obs" in vars(wrapper)]
     if options.vecnormalize is not None:
         return options.vecnormalize if hasattr(options.vecnormalize, "normalize_obs") else None
     if options.no_vecnormalize:
         if found or evidence.used:
-            report.notes.append(
+            notes.specific.append(
                 "The model has a VecNormalize that is not built in: unless it normalised only rewards, you "
                 "must normalise each observation yourself."
             )
@@ -128,7 +128,7 @@ def _live_normaliser(env: Any, evidence: Evidence, options: Options, report: Rep
         return found[0]
     saved = evidence.saved
     if evidence.used and saved.is_off_policy and _trained_in(env, saved):
-        report.notes.append(
+        notes.specific.append(
             "The model's last observation looks normalised, but its environment has no VecNormalize, and "
             "none is built in. If it was trained under one, extract again with vecnormalize=FILE."
         )
@@ -140,7 +140,7 @@ def _live_normaliser(env: Any, evidence: Evidence, options: Options, report: Rep
     elif evidence.used is None and (
         env is None or (saved.get("num_timesteps") and not _trained_in(env, saved))
     ):
-        evidence.note_unknown(report, "extract again with vecnormalize=FILE.")
+        evidence.note_unknown(notes, "extract again with vecnormalize=FILE.")
     return None
 
 
@@ -163,7 +163,7 @@ def _library_normalising(place: Place, statistics: VecNormalize, options: Option
 def _normalising(statistics: VecNormalize | None) -> Normalise:
     """For a file that is not trusted, and so is not for the library to unpickle."""
 
-    def normalise(obs: Any, key: Key = None) -> Any:
+    def normalise(obs: Any, key: DictKey = None) -> Any:
         if isinstance(obs, dict):
             return {key: normalise(entry, key) for key, entry in obs.items()}
         of = statistics and statistics.statistics.get(key)
@@ -179,10 +179,10 @@ def _extract(
     options: Options,
     statistics: VecNormalize | None,
     normalise: Normalise,
-    report: Report,
+    notes: Notes,
 ) -> Bundle:
     def assembled(network: Network) -> Bundle:
-        return assemble(saved, network, options, statistics, copy.deepcopy(report))
+        return assemble(saved, network, options, statistics, copy.deepcopy(notes))
 
     def read() -> Bundle:
         # A live policy alone has no settings to read, so this fails and it is traced.
@@ -196,17 +196,17 @@ def _extract(
 
     def check(graph: Graph) -> bool:
         oracle = functools.partial(_live_outputs, graph, saved, actor, predict, normalise)
-        tells = comparison.check(graph, oracle, _ROWS)
-        if not (tells or (_is_stock(predict) and _is_stock(policy.predict))):
+        is_informative = comparison.check(graph, oracle, _ROWS)
+        if not (is_informative or (_is_stock(predict) and _is_stock(policy.predict))):
             raise UnsupportedError(
                 "The policy has a `predict` of its own, which no trace sees. Its action was the same, or at "
                 "its bounds, on nearly every input, so a comparison cannot show what that code does.",
                 _ADVICE,
             )
-        return tells
+        return is_informative
 
     with evaluating(policy):
-        actor = SbxActor(policy) if saved.is_sbx else TorchActor(policy)
+        actor = FlatSbxPolicy(policy) if saved.is_sbx else FlatTorchPolicy(policy)
         return comparison.read_or_trace(read, trace, check)
 
 
@@ -216,16 +216,16 @@ def _is_stock(method: Callable[..., Any]) -> bool:
     return module.partition(".")[0] in ("stable_baselines3", "sb3_contrib", "sbx")
 
 
-def _traced_network(actor: Actor, saved: Saved, options: Options) -> Network:
+def _traced_network(actor: FlatPolicy, saved: Saved, options: Options) -> Network:
     policy, space = actor.policy, saved.action_space
     family = next(
         (_FAMILIES[base.__name__] for base in type(policy).__mro__ if base.__name__ in _FAMILIES), ""
     )
     algorithm = saved.algorithm(family) if family else type(policy).__name__
 
-    def forward(builder: Builder, entries: dict[Key, Entry], report: Report) -> Decision:
-        report.built_in.append("the policy's own code, traced")
-        names = list(options.further_outputs(dict.fromkeys(actor.further), f"This {algorithm} policy"))
+    def forward(builder: Builder, entries: dict[DictKey, Observed], notes: Notes) -> Decision:
+        notes.built_in.append("the policy's own code, traced")
+        names = list(options.chosen_outputs(dict.fromkeys(actor.extra_outputs), f"This {algorithm} policy"))
         masks = [builder.action_mask([actor.mask_size])] if actor.mask_size else []
         pieces = [builder.state(size) for size in actor.state_sizes(names)]
         inputs = [*(entry.value for entry in entries.values()), *masks, *pieces]
@@ -234,44 +234,48 @@ def _traced_network(actor: Actor, saved: Saved, options: Options) -> Network:
         action, *rest = actor.trace(actor.step(list(entries), names), inputs, examples)
         for piece, update in zip(pieces, rest[len(names) :], strict=True):
             builder.update(piece, update.reshape(*piece.shape))
-        further = {
+        extra_outputs = {
             name: functools.partial(value.reshape, *(space.shape if name in ("mean", "log_std") else [-1]))
             for name, value in zip(names, rest, strict=False)
         }
-        return Decision(_final_action(action, policy.squash_output, space, saved.is_sbx, report), further)
+        return Decision(
+            _final_action(action, policy.squash_output, space, saved.is_sbx, notes), extra_outputs
+        )
 
     leaves = by_key(saved.policy_space)
     # Where no entry is an image by its type, --channels-last can only mean those with three axes.
-    turned = list(leaves) if options.channels_last and not any(map(is_image, leaves.values())) else []
+    transposed = list(leaves) if options.channels_last and not any(map(is_image, leaves.values())) else []
     is_contrib = not saved.is_sbx and any("sb3_contrib" in base.__module__ for base in type(policy).__mro__)
     library = "sb3-contrib" if is_contrib or algorithm == "TRPO" else ""
-    return Network(algorithm, forward, turned, one_hot=not saved.is_sbx, library=library)
+    return Network(algorithm, forward, transposed, one_hot=not saved.is_sbx, library=library)
 
 
-def _final_action(x: Value, is_squashed: bool, space: spaces.Leaf, is_sbx: bool, report: Report) -> Value:
+def _final_action(x: Value, is_squashed: bool, space: spaces.Leaf, is_sbx: bool, notes: Notes) -> Value:
     """What `predict` does in NumPy, after `_predict`."""
     if not isinstance(space, spaces.Box):
         return x.reshape(*space.shape).cast("int64")
     if not is_squashed:
-        return actions.clipped(x, space, report)
-    return actions.unscaled(x.clip(-1.0, 1.0) if is_sbx else x, space, report)
+        return actions.clipped(x, space, notes)
+    return actions.unscaled(x.clip(-1.0, 1.0) if is_sbx else x, space, notes)
 
 
 def _live_outputs(
     graph: Graph,
     saved: Saved,
-    actor: Actor,
+    actor: FlatPolicy,
     predict: Callable[..., Any],
     normalise: Normalise,
     feeds: Sequence[Array],
 ) -> dict[str, Array]:
     """The action and the state from the library's own `predict`, and further outputs from `step`."""
     leaves, fed = by_key(saved.policy_space), dict(zip(graph.inputs, feeds, strict=True))
-    raw: dict[Key, Array] = {}
+    raw: dict[DictKey, Array] = {}
     for port in graph.observations:
         key = port.name if graph.takes_dict else None
-        is_turned = port.layout == "hwc" and (port.shape != leaves[key].shape or len(set(port.shape)) == 1)
-        raw[key] = fed[port].transpose(0, 3, 1, 2) if is_turned else fed[port]
+        is_transposed = port.layout == "hwc" and (
+            port.shape != leaves[key].shape or len(set(port.shape)) == 1
+        )
+        raw[key] = fed[port].transpose(0, 3, 1, 2) if is_transposed else fed[port]
     obs = normalise(raw if graph.takes_dict else raw[None])
 
     names = [port.name for port in graph.outputs if port.name not in (ACTION, NEXT_STATE)]

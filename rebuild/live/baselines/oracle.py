@@ -19,7 +19,7 @@ from rebuild.options import Options
 from rebuild.readers.baselines import run_folder, zoo
 from rebuild.readers.baselines.evidence import Evidence
 from rebuild.readers.baselines.locating import Place
-from rebuild.readers.common.notes import Report
+from rebuild.readers.common.notes import Notes
 
 _CHOOSE = "Pass --vecnormalize FILE, or --no-vecnormalize if observations were not normalised."
 _FORGONE = (
@@ -40,7 +40,7 @@ class Baselines:
 
         assert loaded.origin is not None
         place, saved = loaded.origin
-        evidence, config, saved_by = Evidence(saved), zoo.Config(place), saved.version
+        evidence, config, saved_by = Evidence(saved), zoo.RunConfig(place), saved.version
         used = config.normalises or evidence.used
         self.notes: list[str] = []
         file, self._normaliser = self._choose_normaliser(path, place, evidence, used, options)
@@ -71,12 +71,13 @@ class Baselines:
         ports = graph.observations
         shapes = _statistics_shapes(self._normaliser)
         obs = {
-            port.name: _turned(port, x, shapes.get(port.name)) for port, x in zip(ports, step, strict=False)
+            port.name: _transposed(port, x, shapes.get(port.name))
+            for port, x in zip(ports, step, strict=False)
         }
         if self._normaliser is not None:
             normalise = self._normaliser.normalize_obs
             obs = normalise(obs) if graph.takes_dict else {"obs": normalise(obs["obs"])}
-        obs = {port.name: _turned(port, obs[port.name], self._spaces[port.name].shape) for port in ports}
+        obs = {port.name: _transposed(port, obs[port.name], self._spaces[port.name].shape) for port in ports}
         mask = {"action_masks": step[-1]} if graph.mask else {}
         action, self._state = self._policy.predict(
             obs if graph.takes_dict else obs["obs"], self._state, self._starts, deterministic=True, **mask
@@ -145,7 +146,7 @@ def _check(file: Path, evidence: Evidence) -> None:
     """A match under statistics that the zip contradicts would mean nothing."""
     # The library can load a subclass, which the reader cannot.
     with contextlib.suppress(UnsupportedError):
-        evidence.check(run_folder.read_given(file), Report())
+        evidence.check(run_folder.read_given(file), Notes())
 
 
 def _by_port(space: Any, graph: Graph) -> dict[str, Any]:
@@ -166,7 +167,7 @@ def _takes(port: Input, shape: tuple[int, ...]) -> bool:
     return shape == port.shape or (port.other_layout is not None and shape == port.other_layout[0])
 
 
-def _turned(port: Input, images: Array, shape: tuple[int, ...] | None) -> Array:
+def _transposed(port: Input, images: Array, shape: tuple[int, ...] | None) -> Array:
     """A batch in whichever of an image's two layouts has this shape."""
     if shape is None or images.shape[1:] == shape or port.other_layout is None:
         return images

@@ -48,17 +48,19 @@ def extract(experiment: Any, options: Options) -> Bundle:
     group = choose_group(list(experiment.group_map), options.group)
     module = experiment.group_policies[group]
     with running_their_code("Check that it can evaluate.", "Could not read the experiment's environment"):
-        setting = from_environment(experiment.test_env, as_keys(module.in_keys))
+        input_spec = from_environment(experiment.test_env, as_keys(module.in_keys))
     # A checkpoint records no spaces or layouts, and the graph must be the one that it gives.
-    setting.entries = {key: replace(entry, space=None, layout=None) for key, entry in setting.entries.items()}
-    live = LivePolicy(module, (group, "action"), setting, options)
+    input_spec.entries = {
+        key: replace(entry, space=None, layout=None) for key, entry in input_spec.entries.items()
+    }
+    live = LivePolicy(module, (group, "action"), input_spec, options)
 
     def read() -> Bundle:
         configs = inert([experiment.algorithm_config, experiment.model_config, experiment.config])
         policy = Group(Configs(None, *configs), group, inert(experiment.losses[group].state_dict()))
         space, masks = experiment.action_spec[group, "action"].space, experiment.action_mask_spec
         specs = Specs(
-            setting.entries,
+            input_spec.entries,
             is_masked=masks is not None and group in masks.keys(),  # noqa: SIM118
             bounds=(space.low.cpu().numpy(), space.high.cpu().numpy()) if hasattr(space, "low") else None,
             transform=live.write_transforms,

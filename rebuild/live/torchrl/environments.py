@@ -26,7 +26,7 @@ _AFTER_THEM = (
 
 
 @dataclass
-class Setting:
+class InputSpec:
     """The tensordict that a policy is given, for one sample."""
 
     entries: dict[Key, Observation] = field(default_factory=dict)
@@ -73,30 +73,30 @@ def as_keys(keys: Iterable[Any] | None) -> list[Key]:
     return list(dict.fromkeys((key,) if isinstance(key, str) else tuple(key) for key in keys or ()))
 
 
-def from_example(example: Any, reads: Sequence[Key]) -> Setting:
+def from_example(example: Any, reads: Sequence[Key]) -> InputSpec:
     if not isinstance(example, Mapping):
         if len(reads) != 1:
             problem = f"The policy reads {', '.join(map(shown, reads))}, and `example` is one tensor."
             raise OptionError(problem, "Give a TensorDict with a batch size of [1].")
         example = {reads[0]: example}
     data = example if hasattr(example, "batch_size") else TensorDict(dict(example), [])
-    setting = Setting()
+    input_spec = InputSpec()
     for key in as_keys(data.keys(True)):
         item = data.get(key)
         if key[0] == "next" or not (torch.is_tensor(item) or isinstance(item, TensorDict)):
             continue
         if isinstance(item, TensorDict):
-            setting.groups[key] = tuple(item.batch_size[1:])
+            input_spec.groups[key] = tuple(item.batch_size[1:])
         elif item.shape[:1] == (1,):
-            setting.add(key, item.shape[1:], item.dtype)
+            input_spec.add(key, item.shape[1:], item.dtype)
         else:
             problem = f"{shown(key)} in `example` has shape {list(item.shape)}, and no batch axis of one."
             raise OptionError(problem, "Use data.unsqueeze(0) for one step, or data[:1] for a batch.")
-    setting.groups = dict(sorted(setting.groups.items()))
-    return setting
+    input_spec.groups = dict(sorted(input_spec.groups.items()))
+    return input_spec
 
 
-def from_environment(env: Any, reads: Sequence[Key]) -> Setting:
+def from_environment(env: Any, reads: Sequence[Key]) -> InputSpec:
     """The entries of `env`, and those of its transforms that the keys `reads` pass through."""
     if not isinstance(env, envs.EnvBase):
         raise OptionError(f"`env` is a {type(env).__name__}.", "Give the policy's TorchRL environment.")
@@ -107,7 +107,7 @@ def from_environment(env: Any, reads: Sequence[Key]) -> Setting:
     written = {key for transform in used for key in as_keys(transform.out_keys)}
     is_opaque = any(not transform.out_keys or _ignores_keys(transform) for transform in used)
     skipped = [transform for transform in chain if transform not in used and not is_input(transform)]
-    setting = Setting(
+    input_spec = InputSpec(
         transforms=used,
         transformed=[key for key in reads if key in written or is_opaque],
         left_raw={key for transform in skipped for key in as_keys(transform.out_keys)},
@@ -115,11 +115,11 @@ def from_environment(env: Any, reads: Sequence[Key]) -> Setting:
         notes=_notes(base, chain, as_keys(env.action_keys)),
     )
     for spec in (base.full_observation_spec_unbatched, base.full_reward_spec_unbatched):
-        _add_specs(setting, spec, as_keys(spec.keys(True)))
-    later = [key for key in as_keys(final.keys(True)) if key not in setting.entries and key not in written]
-    _add_specs(setting, final, later)
-    setting.groups = dict(sorted(setting.groups.items()))
-    return setting
+        _add_specs(input_spec, spec, as_keys(spec.keys(True)))
+    later = [key for key in as_keys(final.keys(True)) if key not in input_spec.entries and key not in written]
+    _add_specs(input_spec, final, later)
+    input_spec.groups = dict(sorted(input_spec.groups.items()))
+    return input_spec
 
 
 def space_of(spec: Any) -> ports.Space | None:
@@ -134,15 +134,15 @@ def space_of(spec: Any) -> ports.Space | None:
     return None
 
 
-def _add_specs(setting: Setting, composite: Any, keys: Iterable[Key]) -> None:
+def _add_specs(input_spec: InputSpec, composite: Any, keys: Iterable[Key]) -> None:
     for key in keys:
         spec = composite[key]
         if spec is None or isinstance(spec, specs.NonTensor) or min(spec.shape, default=1) < 1:
             continue
         if isinstance(spec, specs.Composite):
-            setting.groups.setdefault(key, tuple(spec.shape))
+            input_spec.groups.setdefault(key, tuple(spec.shape))
         else:
-            setting.add(key, spec.shape, spec.dtype, space_of(spec))
+            input_spec.add(key, spec.shape, spec.dtype, space_of(spec))
 
 
 def _flattened(transform: Any) -> list[Any]:

@@ -9,12 +9,12 @@ from tensordict.nn import TensorDictModule
 from rebuild.bundle import Bundle, Provenance
 from rebuild.containers import torch_files
 from rebuild.errors import OptionError, UnsupportedError
-from rebuild.live.torchrl.environments import IS_INIT, Setting, as_keys, from_environment, from_example
+from rebuild.live.torchrl.environments import IS_INIT, InputSpec, as_keys, from_environment, from_example
 from rebuild.live.torchrl.keys import action_key, is_tolerant, state_keys
 from rebuild.live.torchrl.tensordicts import MASKS, LivePolicy
 from rebuild.options import Options
 from rebuild.readers.torchrl.modules import Key, shown
-from rebuild.readers.torchrl.policy import Environment, read_policy
+from rebuild.readers.torchrl.policy import LiveInputs, read_policy
 from rebuild.tracing.refusals import running_their_code
 
 _NO_ENVIRONMENT = (
@@ -30,23 +30,23 @@ def extract(policy: Any, options: Options, env: Any = None, example: Any = None)
     module = policy if hasattr(policy, "in_keys") else TensorDictModule(policy, ["observation"], ["action"])
     reads, states = as_keys(module.in_keys), state_keys(module)
     observed = [key for key in reads if key[-1:] != IS_INIT and key not in states]
-    setting = _setting(env, example, reads, observed, options)
-    live = LivePolicy(module, action_key(module, options.group), setting, options)
+    input_spec = _input_spec(env, example, reads, observed, options)
+    live = LivePolicy(module, action_key(module, options.group), input_spec, options)
 
     def read() -> Bundle:
         if (
-            setting.entries
+            input_spec.entries
             and is_tolerant(module)
-            and not set(observed) <= {*setting.entries, *setting.transformed}
+            and not set(observed) <= {*input_spec.entries, *input_spec.transformed}
         ):
             raise UnsupportedError("Only a call shows which modules partial_tolerant skips.")
-        return read_policy(inert(policy), options, Environment(setting.entries, live.write_transforms))
+        return read_policy(inert(policy), options, LiveInputs(input_spec.entries, live.write_transforms))
 
     def guess(refusal: str) -> None:
-        if setting.entries:
+        if input_spec.entries:
             return
         try:
-            _fill_in(setting, module, observed, options)
+            _fill_in(input_spec, module, observed, options)
         except OptionError as error:
             raise OptionError(f"{refusal} {error.problem}".strip(), error.advice) from None
 
@@ -62,21 +62,21 @@ def inert(live: Any) -> Any:
     return torch_files.load(file, "the policy")
 
 
-def _setting(env: Any, example: Any, reads: list[Key], observed: list[Key], options: Options) -> Setting:
+def _input_spec(env: Any, example: Any, reads: list[Key], observed: list[Key], options: Options) -> InputSpec:
     if env is None and example is None:
-        return Setting(general_notes=[_NO_ENVIRONMENT])
+        return InputSpec(general_notes=[_NO_ENVIRONMENT])
     if env is not None and example is not None:
         raise OptionError("`env` and `example` contradict each other.", "Give only one.")
     options.allow_only("a policy with `env` or `example`", "outputs", "group", "channels_last")
     with running_their_code("Check that it works with the policy.", "Could not read `env` or `example`"):
         if env is not None:
             return from_environment(env, reads)
-        setting = from_example(example, observed)
-    setting.general_notes.append(_NO_ENVIRONMENT)
-    return setting
+        input_spec = from_example(example, observed)
+    input_spec.general_notes.append(_NO_ENVIRONMENT)
+    return input_spec
 
 
-def _fill_in(setting: Setting, module: Any, observed: list[Key], options: Options) -> None:
+def _fill_in(input_spec: InputSpec, module: Any, observed: list[Key], options: Options) -> None:
     """The one observation's shape from the options or else the first layer, and a mask's from the last."""
     masks = [key for key in observed if key[-1] in MASKS]
     if len(observed) - len(masks) != 1:
@@ -89,15 +89,17 @@ def _fill_in(setting: Setting, module: Any, observed: list[Key], options: Option
     lead, shape = (agents,) if agents else (), tuple(options.obs_shape or ())
     if not shape:
         shape = (_width(parts, key, "in_features", "input_size", "n_agent_inputs"),)
-        setting.notes.append(
+        input_spec.notes.append(
             f"The observation is taken to have {shape[0]} elements, as the first layer does. If it has "
             "another shape, extract again with --obs-shape."
         )
-    setting.add(key, shape if len(shape) > 1 and shape[:1] == lead else (*lead, *shape), torch.float32)
+    input_spec.add(key, shape if len(shape) > 1 and shape[:1] == lead else (*lead, *shape), torch.float32)
     for mask in masks:
-        setting.add(mask, (*lead, _width(parts[::-1], mask, "out_features", "n_agent_outputs")), torch.bool)
+        input_spec.add(
+            mask, (*lead, _width(parts[::-1], mask, "out_features", "n_agent_outputs")), torch.bool
+        )
     if agents and len(key) > 1:
-        setting.groups[key[:1]] = lead
+        input_spec.groups[key[:1]] = lead
 
 
 def _width(parts: list[Any], key: Key, *names: str) -> int:

@@ -20,19 +20,19 @@ from rebuild.graph.ports import ACTION, Array, Type
 from rebuild.graph.values import Value
 from rebuild.live import comparison
 from rebuild.live.torchrl import one_hot
-from rebuild.live.torchrl.environments import IS_INIT, Setting, as_keys, space_of
+from rebuild.live.torchrl.environments import IS_INIT, InputSpec, as_keys, space_of
 from rebuild.live.torchrl.keys import can_be_split, state_keys
 from rebuild.options import Options
-from rebuild.passes.simplify import sources_of, tidy
+from rebuild.passes.simplify import simplify, sources_of
 from rebuild.readers.torchrl.action_key import note_action
 from rebuild.readers.torchrl.distributions import ONE_HOT
-from rebuild.readers.torchrl.flow import Flow, Need
+from rebuild.readers.torchrl.flow import Flow, ShapeHint
 from rebuild.readers.torchrl.modules import Key, shown
 from rebuild.tracing.refusals import running_their_code
 from rebuild.tracing.torch.modules import device_of, evaluating, is_patched
 from rebuild.tracing.torch.tracer import Tracer
 
-Tensors = Mapping[Key, torch.Tensor]
+TensorsByKey = Mapping[Key, torch.Tensor]
 
 _ROWS = 64
 _ADVICE = "Check that env=, example= or --obs-shape gives it all the entries that it reads, in their shapes."
@@ -46,8 +46,8 @@ _FURTHER = {
 
 
 class LivePolicy:
-    def __init__(self, module: Any, action: Key, setting: Setting, options: Options) -> None:
-        self._module, self._action, self._setting, self._options = module, action, setting, options
+    def __init__(self, module: Any, action: Key, input_spec: InputSpec, options: Options) -> None:
+        self._module, self._action, self._input_spec, self._options = module, action, input_spec, options
         self._reads, self._states = as_keys(module.in_keys), state_keys(module)
         self._tracer = Tracer(device_of(module) or "cpu")
         self._flow = Flow(options)
@@ -84,15 +84,15 @@ class LivePolicy:
     def write_transforms(self, flow: Flow) -> None:
         """Put the environment's transforms, traced, in front of a policy that a reader is about to read."""
         self._begin(flow)
-        keys = [key for key in self._setting.transformed if key != IS_INIT]
+        keys = [key for key in self._input_spec.transformed if key != IS_INIT]
         if not keys:
             return
         with running_their_code(_ADVICE):
             stand_ins, results = self._traced(lambda tensors: self._transformed(tensors, keys), {})
         raw = {key: flow.entry(key) for key in stand_ins}
 
-        def compute(result: Value, used: list[Key], need: Need) -> list[Value]:
-            return tidy([result], {stand_ins[key]: raw[key].get(Need()) for key in used})
+        def compute(result: Value, used: list[Key], hint: ShapeHint) -> list[Value]:
+            return simplify([result], {stand_ins[key]: raw[key].get(ShapeHint()) for key in used})
 
         for key, result in zip(keys, results, strict=True):
             used = [key for key, stand_in in stand_ins.items() if stand_in in sources_of([result])]
@@ -101,7 +101,7 @@ class LivePolicy:
     @contextlib.contextmanager
     def _deterministic(self) -> Iterator[None]:
         with (
-            evaluating(self._module, *self._setting.transforms),
+            evaluating(self._module, *self._input_spec.transforms),
             set_exploration_type(ExplorationType.DETERMINISTIC),
             set_recurrent_mode(False),
         ):
@@ -109,19 +109,19 @@ class LivePolicy:
 
     def _begin(self, flow: Flow) -> None:
         self._flow = flow
-        flow.report.built_in += [type(transform).__name__ for transform in self._setting.transforms]
-        flow.report.notes += self._setting.notes
-        flow.report.general_notes += self._setting.general_notes
+        flow.notes.built_in += [type(transform).__name__ for transform in self._input_spec.transforms]
+        flow.notes.specific += self._input_spec.notes
+        flow.notes.general += self._input_spec.general_notes
 
-    def _transformed(self, tensors: Tensors, keys: Sequence[Key]) -> list[torch.Tensor]:
-        data = self._setting.tensordict(tensors, 1)
+    def _transformed(self, tensors: TensorsByKey, keys: Sequence[Key]) -> list[torch.Tensor]:
+        data = self._input_spec.tensordict(tensors, 1)
         return [data.get(key) for key in keys]
 
-    def _call(self, tensors: Tensors, rows: int = 1, starts: bool = False) -> Any:
-        data = self._setting.tensordict(tensors, rows)
+    def _call(self, tensors: TensorsByKey, rows: int = 1, starts: bool = False) -> Any:
+        data = self._input_spec.tensordict(tensors, rows)
         # An export has no such input: its caller zeroes the state instead.
         for key in {IS_INIT, *(key for key in self._reads if key[-1:] == IS_INIT)}:
-            shape = (*self._setting.groups.get(key[:-1], ()), 1)
+            shape = (*self._input_spec.groups.get(key[:-1], ()), 1)
             data.set(key, torch.full((rows, *shape), starts, device=self._tracer.device))
         module = self._module
         if set(self._reads) - set(as_keys(data.keys(True))) - set(self._states) and can_be_split(module):
@@ -142,12 +142,12 @@ class LivePolicy:
             key: torch.full(
                 (rows, *entry.shape), dtype == torch.bool, dtype=dtype, device=self._tracer.device
             )
-            for key, entry in self._setting.entries.items()
-            if key[-1:] != IS_INIT and (dtype := self._setting.dtypes[key])
+            for key, entry in self._input_spec.entries.items()
+            if key[-1:] != IS_INIT and (dtype := self._input_spec.dtypes[key])
         }
 
     def _traced(
-        self, function: Callable[[Tensors], list[torch.Tensor]], state: Tensors
+        self, function: Callable[[TensorsByKey], list[torch.Tensor]], state: TensorsByKey
     ) -> tuple[dict[Key, Value], list[Value]]:
         """Stand-ins for all entries, as only the trace shows which are used, and the unbatched results."""
         examples = {key: tensor.cpu().numpy() for key, tensor in {**self._fillers(1), **state}.items()}
@@ -160,40 +160,42 @@ class LivePolicy:
         return stand_ins, [result.reshape(*result.shape[1:]) for result in results]
 
     def _trace(self, provenance: Provenance) -> Bundle:
-        self._is_traced, setting, group = True, self._setting, self._action[:-1]
+        self._is_traced, input_spec, group = True, self._input_spec, self._action[:-1]
         first = self._call(self._fillers(1))
         state = {key: torch.zeros_like(tensor) for key, tensor in self._next_state(first).items()}
-        names = list(self._options.further_outputs(self._available(first), "This policy"))
+        names = list(self._options.chosen_outputs(self._available(first), "This policy"))
         stand_ins, results = self._traced(lambda tensors: self._outputs(tensors, names, list(state)), state)
         if sizes := self._one_hot_sizes(first, results[0]):
             results[0] = one_hot.traced_indices(results[0], sizes)
         used = [key for key, stand_in in stand_ins.items() if stand_in in sources_of(results)]
         mask = self._mask([key for key in used if key not in state])
         observed = [key for key in used if key != mask and key not in state]
-        if undeclared := [key for key in observed if key in setting.left_raw and key not in self._reads]:
+        if undeclared := [key for key in observed if key in input_spec.left_raw and key not in self._reads]:
             problem = f"The policy reads {shown(undeclared[0])}, which is not among its in_keys."
             raise UnsupportedError(problem, "Add it there, so that its transforms are built in.")
         if not observed:
             raise UnsupportedError("The policy's action depends on no observation.", _ADVICE)
 
-        flow = Flow(replace(self._options, obs_shape=None), setting.entries)
+        flow = Flow(replace(self._options, obs_shape=None), input_spec.entries)
         self._begin(flow)
-        flow.report.built_in.append("the policy's own code, traced")
-        flow.report.notes += note_action(self._action)
+        flow.notes.built_in.append("the policy's own code, traced")
+        flow.notes.specific += note_action(self._action)
         if sizes:
-            flow.report.notes.append(ONE_HOT)
+            flow.notes.specific.append(ONE_HOT)
         flow.name_inputs(map(flow.entry, observed), group)
-        need = Need(layout="chw" if self._options.channels_last else None)
-        inputs = {key: flow.entry(key).get(need) for key in observed}
+        hint = ShapeHint(layout="chw" if self._options.channels_last else None)
+        inputs = {key: flow.entry(key).get(hint) for key in observed}
         inputs |= {mask: flow.mask(mask, stand_ins[mask].shape)} if mask else {}
         inputs |= {key: flow.builder.state(*stand_ins[key].shape) for key in state}
-        action, *rest = tidy(results, {stand_ins[key]: value for key, value in inputs.items()})
+        action, *rest = simplify(results, {stand_ins[key]: value for key, value in inputs.items()})
         for key, update in zip(state, rest[len(names) :], strict=True):
             flow.builder.update(inputs[key], update)
         graph = flow.builder.finish(action, self._space(action, sizes), dict(zip(names, rest, strict=False)))
-        return flow.report.bundle(graph, provenance)
+        return flow.notes.bundle(graph, provenance)
 
-    def _outputs(self, tensors: Tensors, names: Sequence[str], carried: Sequence[Key]) -> list[torch.Tensor]:
+    def _outputs(
+        self, tensors: TensorsByKey, names: Sequence[str], carried: Sequence[Key]
+    ) -> list[torch.Tensor]:
         data = self._call(tensors)
         state = self._next_state(data)
         return [
@@ -202,7 +204,9 @@ class LivePolicy:
             *(state[key] for key in carried),
         ]
 
-    def _further(self, tensors: Tensors, data: Any, names: Sequence[str], starts: bool = False) -> list[Any]:
+    def _further(
+        self, tensors: TensorsByKey, data: Any, names: Sequence[str], starts: bool = False
+    ) -> list[Any]:
         results = {name: data.get(key) for name, key in self._available(data).items()}
         if "scores" in names and (mask := self._mask(list(tensors))):
             # A QValueModule overwrites the scores with the masked ones.
@@ -222,11 +226,11 @@ class LivePolicy:
     def _mask(self, keys: Sequence[Key]) -> Key | None:
         masks = ((*group, name) for name in MASKS for group in (self._action[:-1], ()))
         return next(
-            (key for key in masks if key in keys and self._setting.dtypes.get(key) == torch.bool), None
+            (key for key in masks if key in keys and self._input_spec.dtypes.get(key) == torch.bool), None
         )
 
     def _spec(self) -> Any:
-        for composite in (self._setting.actions, getattr(self._module, "spec", None)):
+        for composite in (self._input_spec.actions, getattr(self._module, "spec", None)):
             if isinstance(composite, specs.Composite) and self._action in as_keys(composite.keys(True, True)):
                 return composite[self._action]
         return None

@@ -9,7 +9,7 @@ from rebuild.readers.baselines.locating import Place, locate, place_of
 from rebuild.readers.baselines.network import Network
 from rebuild.readers.baselines.policy_file import read_policy_file
 from rebuild.readers.baselines.saved import Saved
-from rebuild.readers.common.notes import Report
+from rebuild.readers.common.notes import Notes
 
 OPTIONS = ("vecnormalize", "no_vecnormalize", "channels_last", "outputs")
 
@@ -18,11 +18,11 @@ def read(source: Source, options: Options) -> Bundle | None:
     found = find(source)
     if found is None:
         return None
-    (place, saved), report = found, Report()
+    (place, saved), notes = found, Notes()
     options.allow_only(f"a checkpoint of {saved.library}", *OPTIONS)
     network = read_network(saved)
-    vecnormalize = run_folder.survey(place, saved, options, report)
-    return assemble(saved, network, options, vecnormalize, report)
+    vecnormalize = run_folder.find_vecnormalize(place, saved, options, notes)
+    return assemble(saved, network, options, vecnormalize, notes)
 
 
 def find(source: Source) -> tuple[Place, Saved] | None:

@@ -11,20 +11,20 @@ from rebuild.graph import ports
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value, concat, constant
 from rebuild.readers.common import spaces
-from rebuild.readers.common.notes import Report
+from rebuild.readers.common.notes import Notes
 
 
-def port_space(space: spaces.Leaf, report: Report) -> ports.Space:
+def port_space(space: spaces.Leaf, notes: Notes) -> ports.Space:
     if isinstance(space, spaces.Box):
         if space.dtype.kind != "f":
-            report.notes.append(
+            notes.specific.append(
                 f"The action space is {space.dtype}, but `predict` does not round, nor does this."
             )
         return space.port_space()
     if isinstance(space, spaces.MultiBinary):
         return ports.MultiBinary()
     if space.start:
-        report.notes.append(
+        notes.specific.append(
             f"The action space starts at {space.start}, but `predict` counts from 0, and so does the export."
         )
     return ports.Discrete(space.n) if isinstance(space, spaces.Discrete) else ports.MultiDiscrete(space.nvec)
@@ -36,12 +36,12 @@ def box(space: spaces.Leaf) -> spaces.Box:
     return space
 
 
-def squashed(mean: Value, space: spaces.Box, report: Report) -> Value:
-    report.built_in.append("tanh squashing")
-    return unscaled(activations.tanh(mean), space, report)
+def squashed(mean: Value, space: spaces.Box, notes: Notes) -> Value:
+    notes.built_in.append("tanh squashing")
+    return unscaled(activations.tanh(mean), space, notes)
 
 
-def unscaled(x: Value, space: spaces.Box, report: Report) -> Value:
+def unscaled(x: Value, space: spaces.Box, notes: Notes) -> Value:
     """[-1, 1] mapped onto the bounds."""
     low, high = space.low.astype(np.float64), space.high.astype(np.float64)
     with np.errstate(all="ignore"):
@@ -52,31 +52,31 @@ def unscaled(x: Value, space: spaces.Box, report: Report) -> Value:
             "The policy rescales its actions to bounds that are infinite, which gives NaN."
         )
     if np.any(half < 0):
-        report.notes.append(
+        notes.specific.append(
             f"The distance between the action bounds overflows {space.dtype}, so `predict` gives actions "
             "outside them. So does the export."
         )
     x = x.reshape(*space.shape)
     if np.all(low == -1) and np.all(high == 1):
         return x
-    report.built_in.append("rescaling to the action bounds")
+    notes.built_in.append("rescaling to the action bounds")
     if np.all(low == -half):
         return x * _bound(half, "action_scale")
     # From the lower bound, not the middle, so that a saturated action is exactly that bound.
     return (x + 1.0) * _bound(half, "action_scale") + _bound(low, "action_low")
 
 
-def clipped(mean: Value, space: spaces.Box, report: Report) -> Value:
+def clipped(mean: Value, space: spaces.Box, notes: Notes) -> Value:
     mean = mean.reshape(*space.shape)
     if np.isinf(space.low).all() and np.isinf(space.high).all():
         return mean
-    report.built_in.append("clipping to the action bounds")
+    notes.built_in.append("clipping to the action bounds")
     return mean.clip(_bound(space.low, "action_low"), _bound(space.high, "action_high"))
 
 
-def best(scores: Value, space: spaces.Leaf, report: Report) -> Value:
+def best(scores: Value, space: spaces.Leaf, notes: Notes) -> Value:
     """The arg-max of each block of scores. A MultiBinary action has two scores for each bit."""
-    report.built_in.append("arg-max")
+    notes.built_in.append("arg-max")
     if isinstance(space, spaces.Discrete):
         return scores.reshape(space.n).argmax()
     if isinstance(space, spaces.Box):

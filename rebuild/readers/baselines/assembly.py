@@ -10,11 +10,11 @@ from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, concat
 from rebuild.options import Options
 from rebuild.readers.baselines import actions
-from rebuild.readers.baselines.network import Entry, Network
+from rebuild.readers.baselines.network import Network, Observed
 from rebuild.readers.baselines.saved import GOAL_KEYS, Saved
-from rebuild.readers.baselines.vecnormalize import Key, Statistics, VecNormalize, by_key, is_image
+from rebuild.readers.baselines.vecnormalize import DictKey, Statistics, VecNormalize, by_key, is_image
 from rebuild.readers.common import spaces
-from rebuild.readers.common.notes import Report
+from rebuild.readers.common.notes import Notes
 
 _WRAPPERS = (
     "A checkpoint does not record environment wrappers, such as frame stacking or action rescaling. "
@@ -23,21 +23,21 @@ _WRAPPERS = (
 
 
 def assemble(
-    saved: Saved, network: Network, options: Options, vecnormalize: VecNormalize | None, report: Report
+    saved: Saved, network: Network, options: Options, vecnormalize: VecNormalize | None, notes: Notes
 ) -> Bundle:
     builder = Builder()
-    entries = _observe(builder, saved, network, options, vecnormalize, report)
+    entries = _observe(builder, saved, network, options, vecnormalize, notes)
     if saved.observation_space is not saved.policy_space:
         joined = concat([entries[key].value for key in GOAL_KEYS])
-        entries = {None: Entry(joined, by_key(saved.policy_space)[None])}
-        report.built_in.append("observation and desired_goal joined, as HER did before 1.1")
-    decision = network.forward(builder, entries, report)
-    chosen = options.further_outputs(decision.further, f"This {network.algorithm} policy")
-    further = {name: build() for name, build in chosen.items()}
-    graph = builder.finish(decision.action, actions.port_space(saved.action_space, report), further)
-    report.general_notes += [*saved.unrecorded, _WRAPPERS]
+        entries = {None: Observed(joined, by_key(saved.policy_space)[None])}
+        notes.built_in.append("observation and desired_goal joined, as HER did before 1.1")
+    decision = network.forward(builder, entries, notes)
+    chosen = options.chosen_outputs(decision.extra_outputs, f"This {network.algorithm} policy")
+    extra_outputs = {name: build() for name, build in chosen.items()}
+    graph = builder.finish(decision.action, actions.port_space(saved.action_space, notes), extra_outputs)
+    notes.general += [*saved.unrecorded, _WRAPPERS]
     versions = {"stable-baselines3": printable(saved.version)} if saved.version else {}
-    return report.bundle(graph, Provenance(network.library or saved.library, network.algorithm, versions))
+    return notes.bundle(graph, Provenance(network.library or saved.library, network.algorithm, versions))
 
 
 def _observe(
@@ -46,30 +46,30 @@ def _observe(
     network: Network,
     options: Options,
     vecnormalize: VecNormalize | None,
-    report: Report,
-) -> dict[Key, Entry]:
+    notes: Notes,
+) -> dict[DictKey, Observed]:
     if vecnormalize:
         vecnormalize.require_fit(saved.observation_space)
         if not vecnormalize.statistics:
-            report.notes.append("This VecNormalize has norm_obs off, so observations are not normalised.")
+            notes.specific.append("This VecNormalize has norm_obs off, so observations are not normalised.")
     entries, has_image = {}, False
     for key, space in by_key(saved.observation_space).items():
         hidden = vecnormalize is not None and key in vecnormalize.hidden_images
         layout = _layout(space, key in network.convolved, hidden)
         has_image |= layout is not None
-        dtype, accepted = ("uint8", ports.Box(0, 255)) if hidden else _port(space, network.one_hot, report)
+        dtype, accepted = ("uint8", ports.Box(0, 255)) if hidden else _port(space, network.one_hot, notes)
         if layout == "chw" and options.channels_last:
             shape = (*space.shape[1:], space.shape[0])
             if isinstance(space, spaces.Box) and not hidden:
                 accepted = ports.Box.between(space.low.transpose(1, 2, 0), space.high.transpose(1, 2, 0))
             x = builder.observation(dtype, shape, accepted, key=key, layout="hwc").transpose(2, 0, 1)
-            report.built_in.append("images turned from channel-last to channel-first")
+            notes.built_in.append("images turned from channel-last to channel-first")
         else:
             x = builder.observation(dtype, space.shape, accepted, key=key, layout=layout)
         if vecnormalize and key in vecnormalize.statistics:
-            x = normalise(x, vecnormalize.statistics[key], key, report)
-            _note_doubts(space, key, vecnormalize, report)
-        entries[key] = Entry(x, space)
+            x = normalise(x, vecnormalize.statistics[key], key, notes)
+            _note_doubts(space, key, vecnormalize, notes)
+        entries[key] = Observed(x, space)
     if options.channels_last and not has_image:
         raise OptionError("--channels-last does not apply: the observation holds no image.", "Leave it out.")
     return entries
@@ -82,13 +82,13 @@ def _layout(space: spaces.Leaf, convolved: bool, hidden: bool) -> ports.Layout |
     return None if not hidden else "chw" if np.argmin(space.shape) == 0 else "hwc"
 
 
-def _port(space: spaces.Leaf, one_hot: bool, report: Report) -> tuple[ports.DType, ports.Space]:
+def _port(space: spaces.Leaf, one_hot: bool, notes: Notes) -> tuple[ports.DType, ports.Space]:
     if isinstance(space, spaces.Box):
         return "uint8" if space.dtype == np.uint8 else "float32", space.port_space()
     if isinstance(space, spaces.MultiBinary):
         return "float32", ports.MultiBinary()
     if space.start and one_hot:
-        report.notes.append(
+        notes.specific.append(
             "A discrete observation space does not start at 0, but the library one-hot encodes each value as "
             "it is. So does the export: a value must be from 0 to n - 1."
         )
@@ -97,24 +97,24 @@ def _port(space: spaces.Leaf, one_hot: bool, report: Report) -> tuple[ports.DTyp
     return "int64", ports.MultiDiscrete(space.nvec, () if one_hot else space.start)
 
 
-def normalise(x: Value, statistics: Statistics, key: Key, report: Report) -> Value:
+def normalise(x: Value, statistics: Statistics, key: DictKey, notes: Notes) -> Value:
     mean, std, clip = statistics.mean, statistics.std, statistics.clip
     if mean.shape != x.shape:
         mean, std = mean.transpose(2, 0, 1), std.transpose(2, 0, 1)
-    report.built_in.append(f"VecNormalize{'' if key is None else f' on {key!r}'}, clipped to +-{clip:g}")
+    notes.built_in.append(f"VecNormalize{'' if key is None else f' on {key!r}'}, clipped to +-{clip:g}")
     return layers.standardize(x.cast("float32"), mean, std).clip(-clip, clip)
 
 
-def _note_doubts(space: spaces.Leaf, key: Key, vecnormalize: VecNormalize, report: Report) -> None:
+def _note_doubts(space: spaces.Leaf, key: DictKey, vecnormalize: VecNormalize, notes: Notes) -> None:
     statistics, theirs = vecnormalize.statistics[key], vecnormalize.space.get(key)
     if not (isinstance(space, spaces.Box) and isinstance(theirs, spaces.Box)):
         return
     what = "The observation" if key is None else f"The entry {key!r}"
     if np.float64 in (space.dtype, theirs.dtype):
-        report.note_rounding(what, statistics.mean, statistics.std)
+        notes.note_rounding(what, statistics.mean, statistics.std)
     bounded = np.isfinite(space.low).any() and space.shape == theirs.shape
     if bounded and not (np.allclose(space.low, theirs.low) and np.allclose(space.high, theirs.high)):
-        report.notes.append(
+        notes.specific.append(
             f"{what} has other bounds in the VecNormalize file than in the model. Check that both are from "
             "the same run."
         )

@@ -14,9 +14,9 @@ import numpy as np
 from rebuild.errors import OptionError, RebuildError
 from rebuild.graph.ports import Array
 from rebuild.readers.baselines.saved import Saved
-from rebuild.readers.baselines.vecnormalize import Key, VecNormalize, arrays_by_key, by_key
+from rebuild.readers.baselines.vecnormalize import DictKey, VecNormalize, arrays_by_key, by_key
 from rebuild.readers.common import spaces
-from rebuild.readers.common.notes import Report
+from rebuild.readers.common.notes import Notes
 
 REPRODUCED = 0.01
 """The error, in standard deviations, that a few more steps of training can explain."""
@@ -46,17 +46,17 @@ class Evidence:
             return True
         return False if data.get("num_timesteps") and "_last_original_obs" in data else None
 
-    def note_unknown(self, report: Report, advice: str) -> None:
+    def note_unknown(self, notes: Notes, advice: str) -> None:
         """For a model that gets no statistics, and does not show whether it needs them."""
         sizes = ((np.abs(seen).max(), np.abs(raw).max()) for seen, raw in self._pairs.values())
         if any(seen <= _DEFAULT_CLIP and raw > 2 * _DEFAULT_CLIP for seen, raw in sizes):
-            report.notes.append(
+            notes.specific.append(
                 "The last observation that the policy saw is far smaller than the raw one saved with it, as "
                 f"under VecNormalize or when an episode ends. None is built in. If one was used, {advice}"
             )
         else:
             subject = "This checkpoint" if "num_timesteps" in self.saved.data else "A policy alone"
-            report.general_notes.append(
+            notes.general.append(
                 f"{subject} cannot show whether VecNormalize was used, and none is built in. If it was used, "
                 f"{advice}"
             )
@@ -96,7 +96,7 @@ class Evidence:
             "they have norm_obs off, and its observations were normalised" if self._shows_normalising else ""
         )
 
-    def check(self, file: VecNormalize, report: Report) -> None:
+    def check(self, file: VecNormalize, notes: Notes) -> None:
         """Refuse statistics that the zip contradicts, and note those that it gives reason to doubt."""
         label, steps = self.saved.label, self.saved.data.get("num_timesteps")
         if contradiction := self.contradiction(file):
@@ -106,14 +106,14 @@ class Evidence:
                 "pass --no-vecnormalize.",
             )
         if self.used is False:
-            report.notes.append("A VecNormalize is built in, but the model was last trained without one.")
+            notes.specific.append("A VecNormalize is built in, but the model was last trained without one.")
         elif self.saved.is_off_policy and 10 * REPRODUCED < (error := self.error(file)) < math.inf:
-            report.notes.append(
+            notes.specific.append(
                 f"The given VecNormalize misses the model's last observation by {error:.2g} standard "
                 "deviations. Check that it is from the same run, and from about the same step."
             )
         elif file.statistics and isinstance(steps, int) and 1 < 10 * file.count < steps:
-            report.notes.append(
+            notes.specific.append(
                 f"The given VecNormalize has seen only {file.count:,.0f} observations, and the model "
                 f"{steps:,}. Check that it is the training environment's."
             )
@@ -130,7 +130,7 @@ class Evidence:
             if seen.shape == raw.shape and seen.dtype in given
         )
 
-    def _leaves_space(self, key: Key, seen: Array, raw: Array) -> bool:
+    def _leaves_space(self, key: DictKey, seen: Array, raw: Array) -> bool:
         """Whether only the first lies outside. If both do, the environment ignores its bounds."""
         space = self._spaces.get(key)
         if not isinstance(space, spaces.Box) or space.shape != seen.shape[1:]:
@@ -143,7 +143,7 @@ class Evidence:
         return outside(seen) and not outside(raw)
 
     @cached_property
-    def _spaces(self) -> dict[Key, spaces.Leaf]:
+    def _spaces(self) -> dict[DictKey, spaces.Leaf]:
         """The environment's. A descriptor can stand in for a space that is not supported."""
         with contextlib.suppress(RebuildError):
             return by_key(spaces.read_space(self.saved["observation_space"], "the observation space"))
@@ -156,7 +156,7 @@ class Evidence:
                 return f"their shape is {theirs}, and the raw observation that it saved has {list(shape)}"
         return ""
 
-    def _distance(self, obs: dict[Key, Array]) -> float:
+    def _distance(self, obs: dict[DictKey, Array]) -> float:
         """The root mean square of the differences from the policy's last observation."""
         if not obs or any(
             key not in self._seen or self._seen[key].shape != x.shape for key, x in obs.items()
@@ -166,7 +166,7 @@ class Evidence:
         distance = float(np.sqrt(np.mean(np.concatenate(differences) ** 2)))
         return math.inf if math.isnan(distance) else distance
 
-    def _observation(self, name: str) -> dict[Key, Array]:
+    def _observation(self, name: str) -> dict[DictKey, Array]:
         """The policy does not depend on it, so one that cannot be read only shows nothing."""
         with contextlib.suppress(RebuildError, ValueError, TypeError):
             return arrays_by_key(self.saved.get(name))

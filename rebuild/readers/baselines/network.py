@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value
-from rebuild.readers.baselines.vecnormalize import Key
+from rebuild.readers.baselines.vecnormalize import DictKey
 from rebuild.readers.common import spaces
-from rebuild.readers.common.notes import Report
+from rebuild.readers.common.notes import Notes
 
 
-class Entry(NamedTuple):
+class Observed(NamedTuple):
     """The observation, or one entry of it, as the library's `predict` gets it: after VecNormalize."""
 
     value: Value
@@ -20,16 +20,16 @@ class Entry(NamedTuple):
 
 class Decision(NamedTuple):
     action: Value
-    further: Mapping[str, Callable[[], Value]] = {}
+    extra_outputs: Mapping[str, Callable[[], Value]] = {}
     """What --outputs may ask for. Each is built only then, so that a critic is otherwise never read."""
 
 
 @dataclass(frozen=True)
 class Network:
     algorithm: str
-    forward: Callable[[Builder, dict[Key, Entry], Report], Decision]
+    forward: Callable[[Builder, dict[DictKey, Observed], Notes], Decision]
     """The entries come in the stored order of the space."""
-    convolved: Collection[Key] = field(default_factory=tuple)
+    convolved: Collection[DictKey] = field(default_factory=tuple)
     """The entries that a CNN takes as channel-first images."""
     one_hot: bool = True
     """Whether discrete observations are one-hot encoded, which ignores where their space starts."""

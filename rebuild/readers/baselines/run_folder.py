@@ -13,7 +13,7 @@ from rebuild.readers.baselines.evidence import Evidence
 from rebuild.readers.baselines.locating import Place
 from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.baselines.vecnormalize import VecNormalize
-from rebuild.readers.common.notes import Report
+from rebuild.readers.common.notes import Notes
 
 _CHECKPOINT = re.compile(r"(.*)_(\d+_steps)")
 _MOST_NEARBY_FOLDERS = 50
@@ -23,12 +23,12 @@ _CHOOSE = (
 )
 
 
-def survey(place: Place, saved: Saved, options: Options, report: Report) -> VecNormalize | None:
+def find_vecnormalize(place: Place, saved: Saved, options: Options, notes: Notes) -> VecNormalize | None:
     """The statistics to build in. Refuses wherever it cannot be sure whether there should be some."""
-    config, evidence = zoo.Config(place), Evidence(saved)
-    report.notes += config.wrapper_notes()
-    chosen = _choose(place, evidence, config.normalises or evidence.used, options, report)
-    report.notes += config.damage
+    config, evidence = zoo.RunConfig(place), Evidence(saved)
+    notes.specific += config.wrapper_notes()
+    chosen = _choose(place, evidence, config.normalises or evidence.used, options, notes)
+    notes.specific += config.damage
     return chosen
 
 
@@ -39,44 +39,44 @@ def read_given(path: Path) -> VecNormalize:
 
 
 def _choose(
-    place: Place, evidence: Evidence, used: bool | None, options: Options, report: Report
+    place: Place, evidence: Evidence, used: bool | None, options: Options, notes: Notes
 ) -> VecNormalize | None:
     if options.vecnormalize is not None:
         given = read_given(Path(options.vecnormalize))
-        evidence.check(given, report)
+        evidence.check(given, notes)
         return given
     if options.no_vecnormalize:
         if used:
-            report.notes.append(
+            notes.specific.append(
                 "Training ran under VecNormalize, but --no-vecnormalize was given: unless it normalised only "
                 "rewards, you must normalise each observation yourself."
             )
         return None
-    if used is not False and (name := _by_layout(place, report)):
+    if used is not False and (name := _by_layout(place, notes)):
         return vecnormalize.parse(place.around.read(name), place.shown(name))
     if used:
         _refuse_forgotten(place, evidence)
-    _look_around(place, evidence, report)
+    _look_around(place, evidence, notes)
     if used is None:
-        evidence.note_unknown(report, "extract again with --vecnormalize FILE.")
+        evidence.note_unknown(notes, "extract again with --vecnormalize FILE.")
     return None
 
 
-def _by_layout(place: Place, report: Report) -> str | None:
+def _by_layout(place: Place, notes: Notes) -> str | None:
     """The statistics file that can only belong to this model."""
     if step := _CHECKPOINT.fullmatch(place.stem):
         name = f"{step[1]}_vecnormalize_{step[2]}.pkl"
         if place.folder + name in place.around:
-            report.notes.append(
+            notes.specific.append(
                 f"Found {name}, which CheckpointCallback saved at the same step, and used it."
             )
             return place.folder + name
     run = zoo.env_folder(place)
     if run is None or f"{run}vecnormalize.pkl" not in place.around:
         return None
-    report.notes.append(f"Found RL Zoo's {run.removeprefix(place.folder)}vecnormalize.pkl, and used it.")
+    notes.specific.append(f"Found RL Zoo's {run.removeprefix(place.folder)}vecnormalize.pkl, and used it.")
     if run != f"{place.folder}{place.stem}/":
-        report.notes.append(
+        notes.specific.append(
             "RL Zoo keeps one VecNormalize file for a whole run, so its statistics may be from a later step "
             "than this model. RL Zoo itself runs the model with them."
         )
@@ -102,7 +102,7 @@ def _refuse_forgotten(place: Place, evidence: Evidence) -> NoReturn:
     raise OptionError(f"{problem} Nearby: {nearby.listed(found, evidence)}." if found else problem, advice)
 
 
-def _look_around(place: Place, evidence: Evidence, report: Report) -> None:
+def _look_around(place: Place, evidence: Evidence, notes: Notes) -> None:
     """For a model that does not show a need for statistics: refuse it if some seem to be its own."""
     label = evidence.saved.label
     zoo_like = [folder for folder in place.subfolders() if f"{folder}args.yml" in place.around]
@@ -122,7 +122,7 @@ def _look_around(place: Place, evidence: Evidence, report: Report) -> None:
     if above:
         # Without their folder, so that the bundle does not depend on where the run lies.
         names = nearby.listed([replace(it, shown=it.name.rpartition("/")[2]) for it in above], evidence)
-        report.notes.append(
+        notes.specific.append(
             f"One folder up lie VecNormalize statistics that fit: {names}. Nothing in the checkpoint speaks "
             "for them, so none is built in. If they are this run's, extract again with --vecnormalize."
         )

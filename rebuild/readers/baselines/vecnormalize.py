@@ -13,7 +13,7 @@ from rebuild.errors import CheckpointError, OptionError, UnsupportedError
 from rebuild.graph.ports import Array
 from rebuild.readers.common import spaces
 
-Key = str | None
+DictKey = str | None
 """A key of a Dict observation, or None for a plain observation."""
 
 
@@ -30,16 +30,16 @@ class Statistics:
 @dataclass(frozen=True, eq=False)
 class VecNormalize:
     label: str
-    statistics: dict[Key, Statistics]
+    statistics: dict[DictKey, Statistics]
     """Empty if only rewards are normalised."""
-    space: dict[Key, spaces.Leaf]
-    hidden_images: frozenset[Key]
+    space: dict[DictKey, spaces.Leaf]
+    hidden_images: frozenset[DictKey]
     """The entries that are uint8 images, although VecNormalize gave them a float32 space."""
     count: float
     """How many observations it has seen."""
     is_fresh: bool
     """Whether every mean is still 0 and every variance 1."""
-    last_raw: dict[Key, Array]
+    last_raw: dict[DictKey, Array]
     """The last batch of observations that it was given, if any."""
 
     def misfit(self, space: spaces.Space) -> str:
@@ -50,8 +50,8 @@ class VecNormalize:
                 return f"they are for {_keys(self.statistics)}, and the policy takes {_keys(leaves)}"
             leaf, shape = leaves[key], statistics.mean.shape
             # Before 1.7 an image stayed one, and could be made channel-first after it was normalised.
-            turned = is_image(leaf) and shape == (*leaf.shape[1:], leaf.shape[0])
-            if shape != leaf.shape and not turned:
+            transposed = is_image(leaf) and shape == (*leaf.shape[1:], leaf.shape[0])
+            if shape != leaf.shape and not transposed:
                 what = "the observation" if key is None else repr(key)
                 return f"their shape is {list(shape)}, and that of {what} is {list(leaf.shape)}"
         return ""
@@ -65,7 +65,7 @@ class VecNormalize:
             )
 
 
-def by_key(space: spaces.Space) -> dict[Key, spaces.Leaf]:
+def by_key(space: spaces.Space) -> dict[DictKey, spaces.Leaf]:
     return {**space} if isinstance(space, dict) else {None: space}  # type: ignore[dict-item]
 
 
@@ -100,7 +100,7 @@ def parse(data: bytes, label: str) -> VecNormalize:
     space = by_key(spaces.read_space(saved["observation_space"], f"the observation space in {label}"))
     clip, epsilon = as_float(saved["clip_obs"], "clip_obs"), as_float(saved["epsilon"], "epsilon")
     running = {key: expect(it, Record, "obs_rms") for key, it in _by_key(saved.get("obs_rms")).items()}
-    keys: list[Key] = []
+    keys: list[DictKey] = []
     if saved["norm_obs"]:
         if not running:
             raise CheckpointError(f"{label} normalises observations, but holds no statistics.")
@@ -118,17 +118,17 @@ def parse(data: bytes, label: str) -> VecNormalize:
     )
 
 
-def arrays_by_key(saved: Any) -> dict[Key, Array]:
+def arrays_by_key(saved: Any) -> dict[DictKey, Array]:
     """A saved batch of observations, without any entry that is not plain numbers."""
     found = {key: find_array(value) for key, value in _by_key(saved).items()}
     return {key: array for key, array in found.items() if isinstance(array, np.ndarray) and array.size}
 
 
-def _by_key(saved: Any) -> dict[Key, Any]:
+def _by_key(saved: Any) -> dict[DictKey, Any]:
     return saved if isinstance(saved, dict) else {} if saved is None else {None: saved}
 
 
-def _listed(keys: Any) -> list[Key]:
+def _listed(keys: Any) -> list[DictKey]:
     """VecNormalize takes any collection of keys. Under protocol 3 a set is saved as a call on a list."""
     if is_call(keys, "builtins", "set", "frozenset"):
         keys = keys.args[0]
@@ -159,5 +159,5 @@ def _hides_image(space: spaces.Leaf, clip: float, last_raw: Array | None) -> boo
     return bool((space.low == np.float32(-clip)).all() and (space.high == np.float32(clip)).all())
 
 
-def _keys(entries: dict[Key, Any]) -> str:
+def _keys(entries: dict[DictKey, Any]) -> str:
     return "a plain observation" if None in entries else f"the keys {list(entries)}"

@@ -29,7 +29,7 @@ def _is_env_folder(place: Place, folder: str) -> bool:
     return any(name in place.around for name in names)
 
 
-class Config:
+class RunConfig:
     """The hyperparameters of the run, with every scalar as text. There are none if it is not RL Zoo's."""
 
     def __init__(self, place: Place) -> None:

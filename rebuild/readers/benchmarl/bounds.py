@@ -8,9 +8,9 @@ from rebuild.containers.records import describe
 from rebuild.errors import OptionError
 from rebuild.graph.ports import Array
 from rebuild.options import Options
-from rebuild.readers.benchmarl.buffer import Buffer
+from rebuild.readers.benchmarl.buffer import ReplayBuffer
 from rebuild.readers.benchmarl.tasks import Task
-from rebuild.readers.common.notes import Report
+from rebuild.readers.common.notes import Notes
 from rebuild.readers.torchrl.heads import Bounds
 
 _GIVE = (
@@ -20,8 +20,8 @@ _GIVE = (
 _ROUNDING = 2.0**-22
 
 
-def settle(
-    shape: tuple[int, ...], task: Task, buffer: Buffer | None, options: Options, report: Report
+def resolve_bounds(
+    task: Task, buffer: ReplayBuffer | None, options: Options, shape: tuple[int, ...], notes: Notes
 ) -> Bounds:
     """The user's bounds, or else the task's, as far as the buffer bears them out."""
     if (options.action_low is None) != (options.action_high is None):
@@ -46,11 +46,11 @@ def settle(
         raise OptionError(f"The action bounds {origin} must be finite.", _GIVE)
     sign = task.sign_of_another_scenario(shape[-1]) if options.action_low is None else ""
     evidence = confirm(bounds, origin, buffer, sign, _GIVE)
-    report.notes.append(f"BenchMARL does not save action bounds, so they are those {origin}. {evidence}")
+    notes.specific.append(f"BenchMARL does not save action bounds, so they are those {origin}. {evidence}")
     return bounds
 
 
-def confirm(bounds: Bounds, origin: str, buffer: Buffer | None, sign: str, advice: str) -> str:
+def confirm(bounds: Bounds, origin: str, buffer: ReplayBuffer | None, sign: str, advice: str) -> str:
     """What the buffer says of the bounds. With a `sign` of another scenario, it has to prove them."""
     try:
         proof = _check(bounds, buffer) if buffer else ""
@@ -83,7 +83,7 @@ class _ContradictedError(Exception):
 
 
 @np.errstate(all="ignore")
-def _check(bounds: Bounds, buffer: Buffer) -> str:
+def _check(bounds: Bounds, buffer: ReplayBuffer) -> str:
     """How the buffer proves the bounds, if it does."""
     action = buffer.sample("action")
     slack = 1e-5 * np.maximum(np.abs(action), bounds.radius)
@@ -101,7 +101,7 @@ def _check(bounds: Bounds, buffer: Buffer) -> str:
     return ""
 
 
-def _explains_log_probs(bounds: Bounds, action: Array, buffer: Buffer) -> bool:
+def _explains_log_probs(bounds: Bounds, action: Array, buffer: ReplayBuffer) -> bool:
     """Whether every agent has TanhNormal samples that prove its bounds."""
     loc, scale = buffer.sample("loc"), buffer.sample("scale")
     saved = buffer.sample("log_prob").reshape(action.shape[:2])

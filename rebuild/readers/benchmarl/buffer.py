@@ -22,7 +22,7 @@ _STEPS_READ = 512
 """From each end of the buffer."""
 
 
-class Buffer:
+class ReplayBuffer:
     def __init__(self, saved: Any, group: str) -> None:
         storage = saved["_storage"]
         found = leaves(
@@ -68,7 +68,7 @@ class Buffer:
         return np.concatenate(ends).reshape(-1, *self.shape(name)).astype(np.float64)
 
 
-def buffer_of(checkpoint: Mapping[str, Any], group: str) -> Buffer | None:
+def buffer_of(checkpoint: Mapping[str, Any], group: str) -> ReplayBuffer | None:
     """None where it was left out, or was still empty."""
     saved = checkpoint.get(f"buffer_{group}")
-    return Buffer(saved, group) if saved is not None and saved["_storage"]["_len"] else None
+    return ReplayBuffer(saved, group) if saved is not None and saved["_storage"]["_len"] else None

@@ -1,5 +1,6 @@
 """Works out a group's specs from a saved experiment, which records none."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,9 +9,9 @@ from rebuild.containers.records import expect
 from rebuild.errors import CheckpointError, GraphError, OptionError, UnsupportedError
 from rebuild.options import Options
 from rebuild.readers.benchmarl import bounds
-from rebuild.readers.benchmarl.buffer import Buffer, buffer_of
+from rebuild.readers.benchmarl.buffer import ReplayBuffer, buffer_of
 from rebuild.readers.benchmarl.configs import SAME_RUN, read_configs
-from rebuild.readers.benchmarl.files import Saved
+from rebuild.readers.benchmarl.files import ExperimentFiles
 from rebuild.readers.benchmarl.policy import Group, Specs
 from rebuild.readers.benchmarl.tasks import Task
 from rebuild.readers.torchrl.flow import Observation
@@ -19,7 +20,7 @@ from rebuild.readers.torchrl.modules import Key, shown
 _LIVE = "Restore the experiment and call `rebuild.extract(experiment)`, or pass --trust-code."
 
 
-def read_experiment(saved: Saved, options: Options) -> Bundle:
+def read_experiment(saved: ExperimentFiles, options: Options) -> Bundle:
     options.allow_only("a BenchMARL checkpoint", "outputs", "group", "agents", "action_low", "action_high")
     configs = read_configs(saved.config)
     name = choose_group(
@@ -38,7 +39,7 @@ def read_experiment(saved: Saved, options: Options) -> Bundle:
         specs = Specs(
             observations,
             "action_mask" in buffer if buffer else task.is_masked,
-            lambda shape, report: bounds.settle(shape, task, buffer, options, report),
+            functools.partial(bounds.resolve_bounds, task, buffer, options),
         )
         bundle = group.bundle(specs, options, notes + _order_notes(observations))
         if _order_notes(observations) and configs.is_on("collect_with_grad"):
@@ -83,7 +84,7 @@ def choose_group(names: Sequence[str], wanted: str | None) -> str:
 
 
 def _observations(
-    group: Group, task: Task, buffer: Buffer | None, options: Options
+    group: Group, task: Task, buffer: ReplayBuffer | None, options: Options
 ) -> list[dict[Key, Observation]]:
     """What the model may take. These differ in width, so at most one fits."""
     if buffer is None and not task.is_flat:

@@ -16,7 +16,7 @@ _CHECKPOINT = re.compile(r"(?P<experiment>(?:.*?/)??)(?:checkpoints/)?checkpoint
 
 
 @dataclass(frozen=True)
-class Saved:
+class ExperimentFiles:
     checkpoint: dict[Any, Any]
     config: bytes
     file: Callable[[], IO[bytes]]
@@ -24,7 +24,7 @@ class Saved:
     notes: tuple[str, ...] = ()
 
 
-def find(source: Source) -> Saved | None:
+def find(source: Source) -> ExperimentFiles | None:
     path = source.path
     if path.name == CONFIG and (path.parent / "checkpoints").is_dir():
         return find(source.open(path.parent))
@@ -35,7 +35,9 @@ def find(source: Source) -> Saved | None:
     if not _is_checkpoint(archive):
         return None
     checkpoint = torch_files.load_archive(archive)
-    return Saved(checkpoint, _config_near(path.absolute().parent, path.resolve().parent), lambda: source.file)
+    return ExperimentFiles(
+        checkpoint, _config_near(path.absolute().parent, path.resolve().parent), lambda: source.file
+    )
 
 
 def _is_checkpoint(archive: Archive) -> bool:
@@ -57,7 +59,7 @@ def _config_near(*folders: Path) -> bytes:
     )
 
 
-def _in_folder(archive: Archive, path: Path) -> Saved | None:
+def _in_folder(archive: Archive, path: Path) -> ExperimentFiles | None:
     experiments: dict[str, list[tuple[int, str]]] = {}
     for match in filter(None, map(_CHECKPOINT.fullmatch, archive.names())):
         experiments.setdefault(match["experiment"], []).append((int(match["frames"]), match[0]))
@@ -82,4 +84,4 @@ def _in_folder(archive: Archive, path: Path) -> Saved | None:
     else:
         config = _config_near(*([path.resolve() / folder] if path.is_dir() else []))
     latest = f"Of {len(checkpoints)} checkpoints, the latest was read: the one at {frames:,} frames."
-    return Saved(checkpoint, config, lambda: file, (latest,) if len(checkpoints) > 1 else ())
+    return ExperimentFiles(checkpoint, config, lambda: file, (latest,) if len(checkpoints) > 1 else ())

@@ -11,7 +11,7 @@ from rebuild.errors import CheckpointError, GraphError, UnsupportedError
 from rebuild.graph.values import Value, concat
 from rebuild.readers.benchmarl import gnn
 from rebuild.readers.benchmarl.configs import SAME_RUN, as_config, fields_of, keywords
-from rebuild.readers.benchmarl.weights import Network, Weights
+from rebuild.readers.benchmarl.weights import Sequential, Weights
 from rebuild.readers.common.notes import TRUST_CODE
 from rebuild.readers.torchrl import recurrent
 from rebuild.readers.torchrl.flow import Flow
@@ -29,7 +29,7 @@ _FIRST_WEIGHTS = (
 
 
 @dataclass(frozen=True)
-class Model:
+class Stage:
     """One stage of a policy's model."""
 
     config: Module
@@ -61,11 +61,11 @@ class Model:
             "The policy's first layer is not one that takes this task's observation.", SAME_RUN
         )
 
-    def network(self, prefix: str) -> Network:
-        return Network.mlp(self.config, prefix, self.weights.under("mlp.params"), not self.is_shared)
+    def network(self, prefix: str) -> Sequential:
+        return Sequential.mlp(self.config, prefix, self.weights.under("mlp.params"), not self.is_shared)
 
 
-def stages(config: Module, weights: Weights, is_shared: bool, unknown: list[str]) -> list[Model]:
+def stages(config: Module, weights: Weights, is_shared: bool, unknown: list[str]) -> list[Stage]:
     """`unknown` collects the fields that no rule knows."""
     parts = [(config, weights)]
     if config.kind == "benchmarl.SequenceModelConfig":
@@ -78,13 +78,13 @@ def stages(config: Module, weights: Weights, is_shared: bool, unknown: list[str]
             refuse(part.cls, "The model")
         if part.kind == _GNN:
             gnn.check_supported(part)
-    return [Model(fields_of(part, unknown), own, is_shared) for part, own in parts]
+    return [Stage(fields_of(part, unknown), own, is_shared) for part, own in parts]
 
 
-def forward(models: list[Model], inputs: Inputs, flow: Flow) -> Value:
+def forward(models: list[Stage], inputs: Inputs, flow: Flow) -> Value:
     for model in models:
         if model.has_dropout:
-            flow.report.notes.append(
+            flow.notes.specific.append(
                 "BenchMARL leaves dropout on even when it evaluates. The export has none."
             )
         if (kind := model.config.kind) == _GNN:
@@ -106,20 +106,20 @@ def _of_rank(inputs: Inputs, rank: int) -> list[Value]:
     return [x for x in inputs.values() if x.rank == rank]
 
 
-def _mlp(model: Model, inputs: Inputs, flow: Flow) -> Value:
+def _mlp(model: Stage, inputs: Inputs, flow: Flow) -> Value:
     _require_ranks(inputs, 1 + as_int(model.config.get("num_feature_dims", 1), "num_feature_dims"))
     return model.network("")(concat([x.flatten(1) for x in inputs.values()]))
 
 
-def _cnn(model: Model, inputs: Inputs, flow: Flow) -> Value:
+def _cnn(model: Stage, inputs: Inputs, flow: Flow) -> Value:
     _require_ranks(inputs, 2, 4)
     images = concat(_of_rank(inputs, 4)).transpose(0, 3, 1, 2)
-    features = Network.cnn(model.config, model.weights.under("cnn.params"), not model.is_shared)(images)
-    flow.report.built_in.append("images transposed to channels first, not scaled")
+    features = Sequential.cnn(model.config, model.weights.under("cnn.params"), not model.is_shared)(images)
+    flow.notes.built_in.append("images transposed to channels first, not scaled")
     return model.network("mlp_")(concat([features.flatten(1), *_of_rank(inputs, 2)]))
 
 
-def _recurrent(name: str, model: Model, inputs: Inputs, flow: Flow) -> Value:
+def _recurrent(name: str, model: Stage, inputs: Inputs, flow: Flow) -> Value:
     _require_ranks(inputs, 2)
     x, config = concat(list(inputs.values())), model.config
     depth = config.integer("n_layers")
@@ -129,13 +129,13 @@ def _recurrent(name: str, model: Model, inputs: Inputs, flow: Flow) -> Value:
     return model.network("mlp_")(x)
 
 
-def _deep_sets(model: Model, inputs: Inputs, flow: Flow) -> Value:
+def _deep_sets(model: Stage, inputs: Inputs, flow: Flow) -> Value:
     _require_ranks(inputs, 2, 3)
     sets, vectors = concat(_of_rank(inputs, 3)), _of_rank(inputs, 2)
 
     def apply(index: int, sets: Value, vectors: list[Value]) -> Value:
         local, joint = (
-            Network.mlp(
+            Sequential.mlp(
                 model.config, f"{name}_", model.weights.under(f"local_deepsets.{index}.{name}"), False
             )
             for name in ("local_nn", "global_nn")
@@ -166,7 +166,7 @@ def _pooled(members: Value, how: object) -> Value:
 
 
 _GNN = "benchmarl.GnnConfig"
-_MODELS: dict[str, Callable[[Model, Inputs, Flow], Value]] = {
+_MODELS: dict[str, Callable[[Stage, Inputs, Flow], Value]] = {
     "benchmarl.MlpConfig": _mlp,
     "benchmarl.CnnConfig": _cnn,
     "benchmarl.GruConfig": functools.partial(_recurrent, "gru"),

@@ -13,9 +13,9 @@ from rebuild.options import Options
 from rebuild.readers.benchmarl import models
 from rebuild.readers.benchmarl.configs import SAME_RUN, Configs, fields_of
 from rebuild.readers.benchmarl.weights import Weights
-from rebuild.readers.common.notes import Report
+from rebuild.readers.common.notes import Notes
 from rebuild.readers.torchrl import attributes, heads, networks
-from rebuild.readers.torchrl.flow import Flow, Need, Observation
+from rebuild.readers.torchrl.flow import Flow, Observation, ShapeHint
 from rebuild.readers.torchrl.heads import Bounds, Head
 from rebuild.readers.torchrl.modules import Key, refuse
 
@@ -53,7 +53,7 @@ class Specs:
     observations: Mapping[Key, Observation]
     """The raw entries, by whole keys such as `("agents", "observation")`, with the agents first."""
     is_masked: bool
-    bounds: tuple[Array, Array] | Callable[[tuple[int, ...], Report], Bounds] | None = None
+    bounds: tuple[Array, Array] | Callable[[tuple[int, ...], Notes], Bounds] | None = None
     """The low and high of a continuous action, or what finds them for an action of some shape."""
     transform: Callable[[Flow], None] | None = None
     """Writes the environment's transforms into the flow."""
@@ -85,48 +85,50 @@ class Group:
         self.models = models.stages(configs.model_of(name), self._weights, is_shared, self._unknown)
 
     def bundle(self, specs: Specs, options: Options, notes: tuple[str, ...] = ()) -> Bundle:
-        flow = Flow(options, specs.observations, report=Report(notes=list(notes)))
-        flow.report.notes += attributes.note_unknown(self._unknown)
+        flow = Flow(options, specs.observations, notes=Notes(specific=list(notes)))
+        flow.notes.specific += attributes.note_unknown(self._unknown)
         if specs.transform:
             specs.transform(flow)
         entries = {key: flow.entry(key) for key in specs.keys or specs.observations}
         flow.name_inputs(entries.values(), (self.name,))
-        inputs = {key: entry.get(Need()).cast("float32") for key, entry in entries.items()}
+        inputs = {key: entry.get(ShapeHint()).cast("float32") for key, entry in entries.items()}
         output = models.forward(self.models, inputs, flow)
         self._weights.check_all_used()
         if any(name.endswith(("running_mean", "weight_sigma")) for name in self._weights.tensors):
-            flow.report.notes.append(
+            flow.notes.specific.append(
                 "BenchMARL evaluates in training mode. Here, batch norm and noisy layers act as after eval()."
             )
         head = self._head(output, specs, flow)
-        further = options.further_outputs(head.further, f"This {self._algorithm.name} policy")
-        graph = flow.builder.finish(head.action, head.space, {name: get() for name, get in further.items()})
-        return flow.report.bundle(graph, Provenance("BenchMARL", self._algorithm.name))
+        extra_outputs = options.chosen_outputs(head.extra_outputs, f"This {self._algorithm.name} policy")
+        graph = flow.builder.finish(
+            head.action, head.space, {name: get() for name, get in extra_outputs.items()}
+        )
+        return flow.notes.bundle(graph, Provenance("BenchMARL", self._algorithm.name))
 
     def _head(self, output: Value, specs: Specs, flow: Flow) -> Head:
-        report = flow.report
+        notes = flow.notes
         if self._algorithm.networks == _DDPG:
-            bounds = _bounds(specs, output, report)
+            bounds = _bounds(specs, output, notes)
             if self._config["use_tanh_mapping"]:
-                return heads.tanh_delta(output, bounds, report)
-            return Head(heads.clipped(output, bounds, report), bounds.box)
+                return heads.tanh_delta(output, bounds, notes)
+            return Head(heads.clipped(output, bounds, notes), bounds.box)
         if not self._is_gaussian:
             _refuse_bounds(flow.options, "a discrete action")
             mask = flow.mask((self.name, "action_mask"), output.shape) if specs.is_masked else None
-            return heads.greedy(output, report, mask, self._algorithm.masked_score)
+            return heads.greedy(output, notes, mask, self._algorithm.masked_score)
         loc, raw_scale = output.chunk(2)
-        further = heads.gaussian_outputs(
+        extra_outputs = heads.gaussian_outputs(
             loc, lambda: networks.scale_of(raw_scale, self._config["scale_mapping"])
         )
         if self._config["use_tanh_normal"]:
-            bounds = _bounds(specs, loc, report)
-            return Head(heads.squashed(loc, bounds, report), bounds.box, further)
+            bounds = _bounds(specs, loc, notes)
+            return Head(heads.squashed(loc, bounds, notes), bounds.box, extra_outputs)
         _refuse_bounds(flow.options, "a policy with use_tanh_normal off, which never looks at them")
-        report.notes.append(
+        notes.specific.append(
             "With use_tanh_normal off, BenchMARL's action is not bounded, and neither is the export's. "
             "VMAS clips it inside the environment."
         )
-        return Head(loc, None, further)
+        return Head(loc, None, extra_outputs)
 
 
 def _dense(name: str, saved: Any) -> Tensor:
@@ -135,9 +137,9 @@ def _dense(name: str, saved: Any) -> Tensor:
     return tensor
 
 
-def _bounds(specs: Specs, action: Value, report: Report) -> Bounds:
+def _bounds(specs: Specs, action: Value, notes: Notes) -> Bounds:
     assert specs.bounds is not None, "a live policy is continuous only where its action is"
-    return specs.bounds(action.shape, report) if callable(specs.bounds) else Bounds.of(*specs.bounds, action)
+    return specs.bounds(action.shape, notes) if callable(specs.bounds) else Bounds.of(*specs.bounds, action)
 
 
 def _refuse_bounds(options: Options, subject: str) -> None:

@@ -65,7 +65,7 @@ class Weights:
             )
 
 
-class Network:
+class Sequential:
     """A `torch.nn.Sequential`, as TorchRL's MLP and ConvNet put one together."""
 
     def __init__(self, weights: Weights, is_stacked: bool) -> None:
@@ -74,7 +74,7 @@ class Network:
         self._tensors: dict[str, Tensor] = {}
 
     @classmethod
-    def mlp(cls, config: Module, prefix: str, weights: Weights, is_stacked: bool) -> "Network":
+    def mlp(cls, config: Module, prefix: str, weights: Weights, is_stacked: bool) -> "Sequential":
         """From the fields of `config` that start with `prefix`."""
         net, layer = cls(weights, is_stacked), config.get(f"{prefix}layer_class", _LINEAR)
         if kind_of(layer) not in layers.LINEAR:
@@ -87,7 +87,7 @@ class Network:
         return net
 
     @classmethod
-    def cnn(cls, config: Module, weights: Weights, is_stacked: bool) -> "Network":
+    def cnn(cls, config: Module, weights: Weights, is_stacked: bool) -> "Sequential":
         net = cls(weights, is_stacked)
         for depth, width in enumerate(_sizes(config["cnn_num_cells"])):
             stride, padding = (_at_depth(config[f"cnn_{name}"], depth) for name in ("strides", "paddings"))

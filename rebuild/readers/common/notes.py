@@ -14,19 +14,19 @@ TRUST_CODE = "If you trust the file, pass --trust-code to load it with its libra
 
 
 @dataclass
-class Report:
+class Notes:
     built_in: list[str] = field(default_factory=list)
     """Short phrases for the steps around the network, in the order in which they happen."""
-    notes: list[str] = field(default_factory=list)
+    specific: list[str] = field(default_factory=list)
     """Whole sentences on what this policy shows in particular: a danger, or a quirk of its library."""
-    general_notes: list[str] = field(default_factory=list)
+    general: list[str] = field(default_factory=list)
     """What no policy of this kind records. These come last, so that they hide no warning."""
 
     def note_rounding(self, what: str, mean: Array, std: Array) -> None:
         """Say so if a normaliser makes it matter that a float64 observation is rounded to float32."""
         rounding = float(np.max(np.abs(mean) / std)) * 2.0**-24
         if rounding > 1e-5:
-            self.notes.append(
+            self.specific.append(
                 f"{what} is float64, and exports take float32. One element varies so little around its mean "
                 f"that this rounding can move it by {rounding:.0e} standard deviations, and the action too."
             )
@@ -39,7 +39,7 @@ class Report:
             )
         built_in, notes = (
             tuple(dict.fromkeys(map(printable, texts)))
-            for texts in (self.built_in, self.notes + self.general_notes)
+            for texts in (self.built_in, self.specific + self.general)
         )
         return Bundle(graph, provenance, built_in, notes)
 

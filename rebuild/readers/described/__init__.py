@@ -10,8 +10,8 @@ from rebuild.bundle import Bundle, Provenance
 from rebuild.containers.archive import read_file
 from rebuild.containers.source import Source
 from rebuild.options import Options
-from rebuild.readers.common.notes import Report
-from rebuild.readers.described.form import Descriptor
+from rebuild.readers.common.notes import Notes
+from rebuild.readers.described.form import DescribedPolicy
 from rebuild.readers.described.normaliser import Normaliser
 from rebuild.readers.described.omissions import omissions
 from rebuild.readers.described.parsing import Mistake, parse
@@ -24,10 +24,10 @@ _MOST_UNUSED = 40
 
 def read(source: Source, options: Options) -> Bundle:
     assert options.architecture is not None
-    path, report = Path(options.architecture), Report()
+    path, notes = Path(options.architecture), Notes()
     try:
         descriptor = parse(path)
-        normaliser = Normaliser(source, options, report)
+        normaliser = Normaliser(source, options, notes)
         options.allow_only("a described network", "architecture", "module", "outputs", *normaliser.options)
         weights = read_weights(source, options.module)
         _check_hash(descriptor, source)
@@ -36,28 +36,28 @@ def read(source: Source, options: Options) -> Bundle:
     except Mistake as mistake:
         raise mistake.in_file(path) from None
 
-    report.built_in += descriptor.built_in
+    notes.built_in += descriptor.built_in
     standardizes = any(node.op == "standardize" for node in descriptor.nodes)
-    report.notes[:0] = omissions(weights.tensors, tensors.used, standardizes)
-    report.notes += [*descriptor.notes, *weights.notes]
-    report.general_notes += weights.general_notes
+    notes.specific[:0] = omissions(weights.tensors, tensors.used, standardizes)
+    notes.specific += [*descriptor.notes, *weights.notes]
+    notes.general += weights.general_notes
     provenance = descriptor.provenance
     if provenance is UNSET:
         provenance = Provenance("described", "network")
-        report.built_in += [] if descriptor.built_in else ["what the descriptor lists"]
-        report.general_notes.append(
+        notes.built_in += [] if descriptor.built_in else ["what the descriptor lists"]
+        notes.general.append(
             "The weights cannot confirm the descriptor's activations, scaling or bounds: compare some "
             "actions with those of the original."
         )
     if unused := tensors.unused():
         more = f" and {len(unused) - _MOST_UNUSED} more" if len(unused) > _MOST_UNUSED else ""
-        report.notes.append(
+        notes.specific.append(
             f"The descriptor leaves these tensors unused: {', '.join(unused[:_MOST_UNUSED])}{more}."
         )
-    return replace(report.bundle(graph, provenance), metadata=descriptor.metadata)
+    return replace(notes.bundle(graph, provenance), metadata=descriptor.metadata)
 
 
-def _check_hash(descriptor: Descriptor, source: Source) -> None:
+def _check_hash(descriptor: DescribedPolicy, source: Source) -> None:
     """A bundle's hash is that of a safetensors file, and says nothing of the same weights in another form."""
     if descriptor.weights_sha256 is UNSET or not is_safetensors(source):
         return

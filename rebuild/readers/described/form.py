@@ -14,7 +14,7 @@ PREVIOUS = "_"
 
 Signed = Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)]
 # Not tuples of fixed length: beside a bounded int in a union, those crash msgspec's garbage collection.
-Pair = Size | Annotated[tuple[Size, ...], Meta(min_length=2, max_length=2)]
+SizeOrPair = Size | Annotated[tuple[Size, ...], Meta(min_length=2, max_length=2)]
 Sides = ops.Index | Annotated[tuple[ops.Index, ...], Meta(min_length=4, max_length=4)]
 Epsilon = Annotated[float, Meta(ge=0, le=1e38)]
 
@@ -23,17 +23,17 @@ class _Strict(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     pass
 
 
-class Tensor(_Strict, frozen=True, kw_only=True):
+class TensorName(_Strict, frozen=True, kw_only=True):
     """A tensor of the file. A transposed one ends in [in, out], as Flax, Haiku and Keras store kernels."""
 
     tensor: str
     transposed: bool = False
 
 
-Operand = str | float | list[Any] | Tensor
+DescribedOperand = str | float | list[Any] | TensorName
 
 
-class Input(_Strict, frozen=True, kw_only=True):
+class DescribedInput(_Strict, frozen=True, kw_only=True):
     """`obs`, an entry of a Dict observation, `action_mask` or `state`. Nodes use its `value` or name."""
 
     name: str = "obs"
@@ -45,7 +45,7 @@ class Input(_Strict, frozen=True, kw_only=True):
     layout: Layout | None = None
 
 
-class Output(_Strict, frozen=True, kw_only=True):
+class DescribedOutput(_Strict, frozen=True, kw_only=True):
     """`action`, a further output or `next_state`. A dtype or shape that is given is checked."""
 
     name: str
@@ -57,7 +57,7 @@ class Output(_Strict, frozen=True, kw_only=True):
 
 class Node(_Strict, frozen=True, kw_only=True, tag_field="op"):
     name: str | UnsetType = UNSET
-    inputs: tuple[Operand, ...] = (PREVIOUS,)
+    inputs: tuple[DescribedOperand, ...] = (PREVIOUS,)
     comment: str = ""
 
     @property
@@ -76,13 +76,13 @@ Field = tuple[Any, ...]
 
 _LAYER: Field = ("layer", str | UnsetType, UNSET)
 _AXIS: Field = ("axis", Signed, -1)
-_STRIDE, _KERNEL = ("stride", Pair), ("kernel", Pair)
+_STRIDE, _KERNEL = ("stride", SizeOrPair), ("kernel", SizeOrPair)
 _PADDING: Field = ("padding", Sides | Literal["same"], 0)
 
 # Where an op's attributes differ from a bundle's. What libraries disagree on has no default.
 _RELAXED: dict[str, list[Field]] = {
     "linear": [_LAYER],
-    "conv2d": [_LAYER, (*_STRIDE, 1), _PADDING, ("dilation", Pair, 1)],
+    "conv2d": [_LAYER, (*_STRIDE, 1), _PADDING, ("dilation", SizeOrPair, 1)],
     "layer_norm": [_LAYER],
     "max_pool2d": [_KERNEL, _STRIDE, _PADDING],
     "avg_pool2d": [_KERNEL, _STRIDE, _PADDING],
@@ -141,7 +141,7 @@ NODE_TYPES = {
 AnyNode: Any = Union[tuple(NODE_TYPES.values())]  # noqa: UP007
 
 
-class Descriptor(_Strict, frozen=True, kw_only=True):
+class DescribedPolicy(_Strict, frozen=True, kw_only=True):
     """A policy as a list of nodes over one sample, which name the tensors in a file of weights."""
 
     schema: str = msgspec.field(name="$schema", default="")
@@ -151,8 +151,8 @@ class Descriptor(_Strict, frozen=True, kw_only=True):
     provenance: Provenance | UnsetType = UNSET
     built_in: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    inputs: Annotated[tuple[Input, ...], Meta(min_length=1)]
+    inputs: Annotated[tuple[DescribedInput, ...], Meta(min_length=1)]
     nodes: tuple[AnyNode, ...]
-    outputs: tuple[Output, ...] | UnsetType = UNSET
+    outputs: tuple[DescribedOutput, ...] | UnsetType = UNSET
     weights_sha256: str | UnsetType = UNSET
     metadata: dict[str, Any] = msgspec.field(default_factory=dict)

@@ -14,7 +14,7 @@ from rebuild.graph.ports import Array, DType
 from rebuild.graph.values import Value, apply, computed, constant
 from rebuild.readers.described import form
 
-Operand = Value | Array
+ValueOrArray = Value | Array
 """An array is a float64 tensor of the file, or numbers in the descriptor, not yet rounded to float32."""
 
 _ARITIES: dict[str, Sequence[int]] = {
@@ -24,7 +24,7 @@ _ARITIES: dict[str, Sequence[int]] = {
 _BROADCASTING = (ops.Binary, ops.Where, ops.Matmul)
 
 
-def compute(builder: Builder, op: str, operands: Sequence[Operand], settings: dict[str, Any]) -> Value:
+def compute(builder: Builder, op: str, operands: Sequence[ValueOrArray], settings: dict[str, Any]) -> Value:
     """The result of one node, or a GraphError."""
     _check_arity(op, len(operands))
     if op in _ON_ARRAYS:
@@ -39,7 +39,7 @@ def compute(builder: Builder, op: str, operands: Sequence[Operand], settings: di
     return apply(ops.OPS[op], *given, **settings)
 
 
-def as_value(operand: Operand) -> Value:
+def as_value(operand: ValueOrArray) -> Value:
     if isinstance(operand, Value):
         return operand
     kinds: dict[str, DType] = {"f": "float32", "b": "bool"}
@@ -59,7 +59,7 @@ def _check_arity(op: str, count: int) -> None:
         raise GraphError(f"it takes {wanted} inputs, not {count}")
 
 
-def _stored(operand: Operand, what: str, shape: tuple[int, ...]) -> Array:
+def _stored(operand: ValueOrArray, what: str, shape: tuple[int, ...]) -> Array:
     """Statistics or scales: one for all elements or one for each, perhaps with a batch axis of one."""
     array = operand.array if isinstance(operand, Value) else operand
     if array is None:
@@ -70,7 +70,7 @@ def _stored(operand: Operand, what: str, shape: tuple[int, ...]) -> Array:
         raise GraphError(f"its {what} of shape {list(array.shape)} does not fit {list(shape)}") from None
 
 
-def _standardize(x: Value, mean: Operand, std: Operand) -> Value:
+def _standardize(x: Value, mean: ValueOrArray, std: ValueOrArray) -> Value:
     for what, operand in (("mean", mean), ("std", std)):
         _stored(operand, what, x.shape)
     # Not the broadcast ones, which would store a number for each pixel of an image.
@@ -78,13 +78,13 @@ def _standardize(x: Value, mean: Operand, std: Operand) -> Value:
     return layers.standardize(x, *(array[0] if array.ndim > x.rank else array for array in arrays))
 
 
-def _layer_norm(x: Value, weight: Operand, bias: Operand, epsilon: float) -> Value:
+def _layer_norm(x: Value, weight: ValueOrArray, bias: ValueOrArray, epsilon: float) -> Value:
     return layers.layer_norm(
         x, _stored(weight, "weight", x.shape[-1:]), _stored(bias, "bias", x.shape[-1:]), epsilon
     )
 
 
-def _batch_norm(x: Value, *tensors: Operand, epsilon: float) -> Value:
+def _batch_norm(x: Value, *tensors: ValueOrArray, epsilon: float) -> Value:
     mean, variance, weight, bias = (
         _stored(tensor, what, x.shape[:1]).reshape(-1, *(1,) * (x.rank - 1))
         for tensor, what in zip(tensors, ("mean", "variance", "weight", "bias"), strict=True)
@@ -92,7 +92,7 @@ def _batch_norm(x: Value, *tensors: Operand, epsilon: float) -> Value:
     return layers.batch_norm(x, mean, variance, weight, bias, epsilon)
 
 
-def _gather(x: Value, indices: Operand, axis: int) -> Value:
+def _gather(x: Value, indices: ValueOrArray, axis: int) -> Value:
     array = indices.array if isinstance(indices, Value) else indices
     if array is None:
         return values.gather(x, indices, axis)

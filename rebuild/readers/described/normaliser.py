@@ -7,28 +7,28 @@ from rebuild.options import Options
 from rebuild.readers.baselines import assembly, run_folder
 from rebuild.readers.baselines.locating import locate
 from rebuild.readers.baselines.saved import Saved
-from rebuild.readers.baselines.vecnormalize import Key, Statistics
-from rebuild.readers.common.notes import Report
+from rebuild.readers.baselines.vecnormalize import DictKey, Statistics
+from rebuild.readers.common.notes import Notes
 
 
 class Normaliser:
     """Holds a Stable-Baselines3 zip to the rules of its own reader. It does nothing for any other file."""
 
-    def __init__(self, source: Source, options: Options, report: Report) -> None:
+    def __init__(self, source: Source, options: Options, notes: Notes) -> None:
         self.options: tuple[str, ...] = ()
         """The names of the options that it takes."""
-        self._unapplied: dict[Key, Statistics] = {}
-        self._report = report
+        self._unapplied: dict[DictKey, Statistics] = {}
+        self._notes = notes
         archive = source.archive
         if archive is not None and "policy.pth" in archive and (place := locate(source)):
             self.options = ("vecnormalize", "no_vecnormalize")
-            found = run_folder.survey(place, Saved(place.members, place.prefix), options, report)
+            found = run_folder.find_vecnormalize(place, Saved(place.members, place.prefix), options, notes)
             self._unapplied = dict(found.statistics) if found else {}
 
-    def apply(self, key: Key, x: Value) -> Value:
+    def apply(self, key: DictKey, x: Value) -> Value:
         if key not in self._unapplied or self._unapplied[key].mean.shape != x.shape:
             return x
-        return assembly.normalise(x, self._unapplied.pop(key), key, self._report)
+        return assembly.normalise(x, self._unapplied.pop(key), key, self._notes)
 
     def check_all_applied(self) -> None:
         for key, statistics in self._unapplied.items():

@@ -15,7 +15,7 @@ from rebuild.bundle import VERSION
 from rebuild.containers.archive import read_file
 from rebuild.containers.records import describe
 from rebuild.errors import BundleError, CheckpointError
-from rebuild.readers.described.form import Descriptor
+from rebuild.readers.described.form import DescribedPolicy
 
 _MANUAL = "The format is in docs/architecture.md, and architectures/ has descriptors to copy."
 _NEAREST = 4
@@ -42,7 +42,7 @@ def nearest(name: str, known: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(longer + alike))[:_NEAREST]
 
 
-def parse(path: Path) -> Descriptor:
+def parse(path: Path) -> DescribedPolicy:
     try:
         # Given bytes, json sees to a byte-order mark, and to the UTF-16 that PowerShell writes.
         data = json.loads(
@@ -60,7 +60,7 @@ def parse(path: Path) -> Descriptor:
     if isinstance(data, dict) and type(data.get("version")) is int and data["version"] > VERSION:
         raise Mistake("version", f"{describe(data['version'])} is newer than {VERSION}", "Upgrade rebuild.")
     try:
-        descriptor = msgspec.convert(data, Descriptor)
+        descriptor = msgspec.convert(data, DescribedPolicy)
     except msgspec.ValidationError as error:
         raise _explained(str(error), data) from None
     if len(descriptor.nodes) > limits.NODES:
@@ -91,7 +91,7 @@ def _explained(message: str, data: Any) -> Mistake:
     if not wrong:
         return Mistake(where, problem[0].lower() + problem[1:])
     steps = [int(step) if step.isdecimal() else step for step in re.findall(r"\w+", where)]
-    known = _known_names(inspect.type_info(Descriptor), data, steps)
+    known = _known_names(inspect.type_info(DescribedPolicy), data, steps)
     if "field" in wrong[1]:
         where, problem = f"{where}.{wrong[2]}".lstrip("."), "there is no such field"
     else:

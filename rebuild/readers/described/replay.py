@@ -15,7 +15,7 @@ from rebuild.graph.values import Value
 from rebuild.options import Options
 from rebuild.readers.described import form, nodes
 from rebuild.readers.described.form import PREVIOUS
-from rebuild.readers.described.nodes import Operand
+from rebuild.readers.described.nodes import ValueOrArray
 from rebuild.readers.described.normaliser import Normaliser
 from rebuild.readers.described.parsing import Mistake, nearest
 from rebuild.readers.described.tensors import Tensors
@@ -36,7 +36,7 @@ class Replay:
         self._constants: dict[tuple[str, bool], Value] = {}
         self._state: Value | None = None
 
-    def graph(self, descriptor: form.Descriptor, options: Options) -> Graph:
+    def graph(self, descriptor: form.DescribedPolicy, options: Options) -> Graph:
         for index, port in enumerate(descriptor.inputs):
             self._input(port, f"inputs[{index}]")
         self._normaliser.check_all_applied()
@@ -47,7 +47,7 @@ class Replay:
             self._names[PREVIOUS] = observations[0]
         for index, node in enumerate(descriptor.nodes):
             self._node(node, f"nodes[{index}]")
-        outputs = (form.Output(name=ACTION),) if descriptor.outputs is UNSET else descriptor.outputs
+        outputs = (form.DescribedOutput(name=ACTION),) if descriptor.outputs is UNSET else descriptor.outputs
         results = self._outputs(outputs)
         for index, node in enumerate(descriptor.nodes):
             if len(descriptor.inputs) + index not in self._read:
@@ -56,13 +56,13 @@ class Replay:
         action = results.pop(ACTION)
         stated = next(output for output in outputs if output.name == ACTION)
         space = _evident_space(action) if stated.space is None and stated.dtype is UNSET else stated.space
-        further = options.further_outputs(results, "The descriptor") if options.outputs else results
+        extra_outputs = options.chosen_outputs(results, "The descriptor") if options.outputs else results
         try:
-            return self._builder.finish(action, space, further)
+            return self._builder.finish(action, space, extra_outputs)
         except GraphError as error:
             raise Mistake("", error.problem) from None
 
-    def _input(self, port: form.Input, where: str) -> None:
+    def _input(self, port: form.DescribedInput, where: str) -> None:
         role, builder = _role(port), self._builder
         usual: DType = "int64" if isinstance(port.space, ports.Discrete | ports.MultiDiscrete) else "float32"
         usual = "bool" if role == "action_mask" else usual
@@ -86,7 +86,7 @@ class Replay:
 
     def _node(self, node: form.Node, where: str) -> None:
         operands = [self._operand(given, f"{where}.inputs[{i}]") for i, given in enumerate(node.inputs)]
-        names = [it.tensor if isinstance(it, form.Tensor) else it for it in node.inputs]
+        names = [it.tensor if isinstance(it, form.TensorName) else it for it in node.inputs]
         layer = getattr(node, "layer", UNSET)
         if layer is UNSET:
             result = self._computed(node, operands, names, where)
@@ -103,7 +103,7 @@ class Replay:
         self._define(node.name, result, f"{where}.name")
         self._names[PREVIOUS] = len(self._results) - 1
 
-    def _layer_tensors(self, op: str, members: Sequence[str | None], where: str) -> list[Operand]:
+    def _layer_tensors(self, op: str, members: Sequence[str | None], where: str) -> list[ValueOrArray]:
         """A norm that lacks its weight or bias scales by 1 and shifts by 0. Other layers just do without."""
         stand_ins = [None, None, 1.0, 0.0][-len(members) :] if op.endswith("norm") else [None] * len(members)
         return [
@@ -112,7 +112,7 @@ class Replay:
             if name is not None or stand_in is not None
         ]
 
-    def _computed(self, node: form.Node, operands: list[Operand], names: list[Any], where: str) -> Value:
+    def _computed(self, node: form.Node, operands: list[ValueOrArray], names: list[Any], where: str) -> Value:
         try:
             result = nodes.compute(self._builder, node.op, operands, node.settings)
         except GraphError as error:
@@ -122,7 +122,7 @@ class Replay:
         return result
 
     def _misfit(
-        self, op: str, error: GraphError, operands: list[Operand], names: list[Any], where: str
+        self, op: str, error: GraphError, operands: list[ValueOrArray], names: list[Any], where: str
     ) -> Mistake:
         given = [name for name in names if isinstance(name, str) and name not in self._names]
         given = [name for name in given if name in self._tensors]
@@ -139,8 +139,8 @@ class Replay:
             return Mistake(where, problem, self._tensors.suggest_weights(given[0], rank, shape[axis]))
         return Mistake(where, problem, self._tensors.suggest(given[-1]) if given else "")
 
-    def _operand(self, given: form.Operand, where: str) -> Operand:
-        if isinstance(given, form.Tensor):
+    def _operand(self, given: form.DescribedOperand, where: str) -> ValueOrArray:
+        if isinstance(given, form.TensorName):
             return self._tensor(given.tensor, given.transposed, f"{where}.tensor")
         if not isinstance(given, str) or given in _INFINITIES:
             return _literal(given, where)
@@ -158,7 +158,7 @@ class Replay:
             )
         return self._tensor(given, False, where)
 
-    def _tensor(self, name: str, transposed: bool, where: str) -> Operand:
+    def _tensor(self, name: str, transposed: bool, where: str) -> ValueOrArray:
         if (name, transposed) not in self._constants:
             array = self._tensors.take(name, where, transposed)
             if array.dtype == np.float64:
@@ -173,7 +173,7 @@ class Replay:
             self._names[name] = len(self._results)
         self._results.append(value)
 
-    def _outputs(self, outputs: Sequence[form.Output]) -> dict[str, Value]:
+    def _outputs(self, outputs: Sequence[form.DescribedOutput]) -> dict[str, Value]:
         """All but the next state, which goes to the builder."""
         results: dict[str, Value] = {}
         for index, port in enumerate(outputs):
@@ -202,7 +202,7 @@ class Replay:
         return results
 
 
-def _role(port: form.Input) -> Role:
+def _role(port: form.DescribedInput) -> Role:
     return _ROLES.get(port.name, "entry") if port.role is UNSET else port.role
 
 

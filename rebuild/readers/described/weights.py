@@ -19,7 +19,7 @@ from rebuild.containers.records import Record, class_name, describe, identity
 from rebuild.containers.source import Source
 from rebuild.errors import CheckpointError, OptionError
 from rebuild.readers import foreign
-from rebuild.readers.common.notes import Report
+from rebuild.readers.common.notes import Notes
 from rebuild.readers.rllib import layout
 
 _KINDS = "--architecture takes .pt, .safetensors, .npz, msgpack and pickle files, SB3 zips and RLlib folders."
@@ -65,11 +65,11 @@ def is_safetensors(source: Source) -> bool:
 
 def read_weights(source: Source, module: str | None) -> WeightsFile:
     """`module` chooses among the policies of an RLlib checkpoint."""
-    report = Report()
+    notes = Notes()
     if (checkpoint := layout.find(source)) is not None:
         from rebuild.readers.rllib.weights import saved_weights
 
-        tree = saved_weights(checkpoint, module, report)
+        tree = saved_weights(checkpoint, module, notes)
     elif module is not None:
         raise OptionError("--module applies only to an RLlib checkpoint.", "Leave it out.")
     else:
@@ -84,7 +84,7 @@ def read_weights(source: Source, module: str | None) -> WeightsFile:
         tensors.setdefault(name, tensor)
     if not tensors and not is_safetensors(source):
         raise CheckpointError(f"{source.path} holds no named tensors.", _KINDS)
-    return WeightsFile(tensors, tuple(report.notes), tuple(report.general_notes))
+    return WeightsFile(tensors, tuple(notes.specific), tuple(notes.general))
 
 
 def _load(source: Source) -> Any:

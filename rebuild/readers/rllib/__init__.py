@@ -5,7 +5,7 @@ from rebuild.containers.source import Source
 from rebuild.errors import OptionError
 from rebuild.graph.builder import Builder
 from rebuild.options import Options
-from rebuild.readers.common.notes import Report
+from rebuild.readers.common.notes import Notes
 from rebuild.readers.rllib import layout
 
 _LAST_KNOWN_RELEASE = (2, 61)
@@ -20,24 +20,24 @@ def read(source: Source, options: Options) -> Bundle | None:
     # RLlib's images are channels-last already.
     options.allow_only("an RLlib checkpoint", "module", "outputs", "channels_last")
     name = checkpoint.choose(options.module)
-    builder, report = Builder(), Report(notes=list(checkpoint.notes))
+    builder, notes = Builder(), Notes(specific=list(checkpoint.notes))
     if checkpoint.is_old_stack(name):
-        algorithm, action = old_stack.build(checkpoint, name, builder, report)
+        algorithm, action = old_stack.build(checkpoint, name, builder, notes)
     else:
-        algorithm, action = new_stack.build(checkpoint, checkpoint.policies[name], builder, report)
+        algorithm, action = new_stack.build(checkpoint, checkpoint.policies[name], builder, notes)
 
-    report.general_notes.append(
+    notes.general.append(
         "Environment wrappers, such as frame stacking or scaling, are not in the checkpoint: give "
         "observations as the wrapped environment gave them to RLlib."
     )
     if checkpoint.release is not None and checkpoint.release > _LAST_KNOWN_RELEASE:
-        report.notes.append(
+        notes.specific.append(
             f"Ray {checkpoint.ray_version} is read by the rules of Ray 2.61, the latest that rebuild knows. "
             "Compare some actions with RLlib's own."
         )
-    further = options.further_outputs(action.further, f"This RLlib {algorithm} policy")
+    extra_outputs = options.chosen_outputs(action.extra_outputs, f"This RLlib {algorithm} policy")
     versions = {"ray": checkpoint.ray_version} if checkpoint.ray_version else {}
-    graph = builder.finish(action.value, action.space, further)
+    graph = builder.finish(action.value, action.space, extra_outputs)
     if options.channels_last and all(len(port.shape) != 3 for port in graph.observations):
         raise OptionError("--channels-last does not apply: the observation holds no image.", "Leave it out.")
-    return report.bundle(graph, Provenance("RLlib", algorithm, versions))
+    return notes.bundle(graph, Provenance("RLlib", algorithm, versions))

@@ -10,7 +10,7 @@ from rebuild.compose import activations
 from rebuild.errors import GraphError
 from rebuild.graph import ports
 from rebuild.graph.values import Value, constant, stack
-from rebuild.readers.common.notes import Report
+from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.spaces import Box, Discrete, Leaf, MultiDiscrete
 from rebuild.readers.rllib.saved import refuse
 
@@ -18,12 +18,12 @@ from rebuild.readers.rllib.saved import refuse
 class Action(NamedTuple):
     value: Value
     space: ports.Space
-    further: dict[str, Value]
+    extra_outputs: dict[str, Value]
     """What --outputs can add."""
 
 
 @dataclass(frozen=True)
-class Delivery:
+class ActionScaling:
     """What happens to an action between the policy and the environment."""
 
     space: Leaf
@@ -31,56 +31,58 @@ class Delivery:
     clip: bool
 
 
-def choose(logits: Value, space: Leaf, report: Report, *, means_only: bool, squash: bool = False) -> Action:
+def choose(logits: Value, space: Leaf, notes: Notes, *, means_only: bool, squash: bool = False) -> Action:
     """The policy's own action with explore=False, given the inputs of its distribution.
 
     Those of a Gaussian are the means and then, unless they are free parameters, the log deviations.
     """
     if isinstance(space, Discrete | MultiDiscrete) and space.start:
-        report.notes.append("Actions count from 0, as RLlib's do: it ignores the start of the action space.")
+        notes.specific.append(
+            "Actions count from 0, as RLlib's do: it ignores the start of the action space."
+        )
     if isinstance(space, Discrete):
         _require_width(logits, space.n)
-        report.built_in.append("the best-scoring action")
+        notes.built_in.append("the best-scoring action")
         return Action(logits.argmax(), ports.Discrete(space.n), {"scores": logits})
     if isinstance(space, MultiDiscrete):
-        return _categories(logits, space.nvec, space.shape, report)
+        return _categories(logits, space.nvec, space.shape, notes)
     assert isinstance(space, Box)
     size = math.prod(space.shape)
     if space.dtype.kind == "i":
         count = int(space.high.max()) - int(space.low.min()) + 1
         _require_width(logits, count * size)
-        return _categories(logits, (count,) * size, space.shape, report)
+        return _categories(logits, (count,) * size, space.shape, notes)
     if space.dtype.kind != "f":
         refuse(f"An action space of {space.dtype}")
     _require_width(logits, size if means_only else 2 * size)
     mean = logits.slice(0, size).reshape(*space.shape)
-    report.built_in.append("the tanh of the mean" if squash else "the mean of the distribution")
+    notes.built_in.append("the tanh of the mean" if squash else "the mean of the distribution")
     return Action(activations.tanh(mean) if squash else mean, ports.Box(), {"mean": mean})
 
 
-def deliver(action: Action, delivery: Delivery, report: Report) -> Action:
-    space = delivery.space
+def scale(action: Action, scaling: ActionScaling, notes: Notes) -> Action:
+    space = scaling.space
     if not isinstance(space, Box):
         return action
     is_integer = space.dtype.kind == "i"
     x = action.value.cast("float32")
     bounded = bool(np.isfinite(space.low).all() and np.isfinite(space.high).all())
-    rescales = delivery.normalize and bounded and space.dtype.name in ("float32", "float64")
+    rescales = scaling.normalize and bounded and space.dtype.name in ("float32", "float64")
     if rescales:
         x = _rescaled(x, space)
-        report.built_in.append("rescaling from [-1, 1] to the action bounds")
-    elif delivery.normalize and is_integer:
+        notes.built_in.append("rescaling from [-1, 1] to the action bounds")
+    elif scaling.normalize and is_integer:
         x = x + constant(space.low, "action_low")
-    if rescales or delivery.clip:
+    if rescales or scaling.clip:
         x = x.clip(constant(space.low, "action_low"), constant(space.high, "action_high"))
-        report.built_in.append("clipping to the action bounds")
+        notes.built_in.append("clipping to the action bounds")
         port = space.port_space()
     else:
         port = ports.Box()
         if not is_integer and np.isfinite([space.low, space.high]).any():
-            why = "an infinite bound turns off" if delivery.normalize and not bounded else "the settings omit"
-            report.notes.append(f"Actions can leave their bounds, as in RLlib, where {why} clipping.")
-    return Action(x.cast("int64") if is_integer else x, port, action.further)
+            why = "an infinite bound turns off" if scaling.normalize and not bounded else "the settings omit"
+            notes.specific.append(f"Actions can leave their bounds, as in RLlib, where {why} clipping.")
+    return Action(x.cast("int64") if is_integer else x, port, action.extra_outputs)
 
 
 def _rescaled(x: Value, space: Box) -> Value:
@@ -93,9 +95,9 @@ def _rescaled(x: Value, space: Box) -> Value:
     return (x + 1.0) * constant(span / 2, "action_half_range") + constant(space.low, "action_low")
 
 
-def _categories(logits: Value, counts: tuple[int, ...], shape: tuple[int, ...], report: Report) -> Action:
+def _categories(logits: Value, counts: tuple[int, ...], shape: tuple[int, ...], notes: Notes) -> Action:
     _require_width(logits, sum(counts))
-    report.built_in.append("the best-scoring choice for each part of the action")
+    notes.built_in.append("the best-scoring choice for each part of the action")
     best = stack([scores.argmax() for scores in logits.split(counts)])
     return Action(best.reshape(*shape), ports.MultiDiscrete(counts), {"scores": logits})
 

@@ -9,10 +9,10 @@ from rebuild.containers.records import Record, describe, expect
 from rebuild.errors import CheckpointError, UnsupportedError
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, concat
-from rebuild.readers.common.notes import Report
+from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.spaces import Box, Leaf, read_leaf, space_kind
 from rebuild.readers.rllib import observations, spaces
-from rebuild.readers.rllib.actions import Delivery
+from rebuild.readers.rllib.actions import ActionScaling
 from rebuild.readers.rllib.layout import CONSTRUCTOR, WHOLE, Checkpoint, listed
 from rebuild.readers.rllib.observations import Filter, Part, Parts
 from rebuild.readers.rllib.saved import DESCRIBE, ray_name, refuse, refuse_custom, refuse_early_stack
@@ -39,7 +39,7 @@ class Flatten:
 
     dropped: tuple[str, ...]
 
-    def kept(self, leaves: Mapping[spaces.Path, T]) -> list[T]:
+    def kept(self, leaves: Mapping[spaces.LeafPath, T]) -> list[T]:
         return [leaf for path, leaf in leaves.items() if not (path and path[0] in self.dropped)]
 
 
@@ -56,22 +56,22 @@ class Route:
 
     observation: Tree
     steps: tuple[Flatten | Filter | Stack, ...]
-    delivery: Delivery
+    scaling: ActionScaling
 
-    def observe(self, builder: Builder, report: Report) -> Value:
+    def observe(self, builder: Builder, notes: Notes) -> Value:
         """Declare the inputs, and give what the module sees."""
         has_images = not any(isinstance(step, Flatten) for step in self.steps)
-        parts = observations.declare(builder, self.observation, report, has_images)
+        parts = observations.declare(builder, self.observation, notes, has_images)
         for step in self.steps:
             if isinstance(step, Flatten):
                 flat = concat([observations.encoded(part, False).flatten() for part in step.kept(parts)])
                 parts = {(): Part.of_floats(flat)}
-                report.built_in.append("flattening of the observation")
+                notes.built_in.append("flattening of the observation")
             elif isinstance(step, Stack):
                 parts = {(): Part.of_floats(_stacked(builder, _only(parts), step.frames))}
-                report.built_in.append(f"stacking of the last {step.frames} frames, kept in the state")
+                notes.built_in.append(f"stacking of the last {step.frames} frames, kept in the state")
             else:
-                parts = step(parts, report)
+                parts = step(parts, notes)
         return _only(parts)
 
     def shape(self) -> tuple[int, ...] | None:
@@ -90,10 +90,10 @@ class Route:
             (path, spaces.signature(x, bounds=False)) for path, x in self.observation.leaves.items()
         )
         steps = tuple(step.signature() if isinstance(step, Filter) else step for step in self.steps)
-        return leaves, steps, spaces.signature(self.delivery.space)
+        return leaves, steps, spaces.signature(self.scaling.space)
 
 
-def read_route(checkpoint: Checkpoint, observation: Tree, action: Leaf, report: Report) -> Route:
+def read_route(checkpoint: Checkpoint, observation: Tree, action: Leaf, notes: Notes) -> Route:
     """The route of the module that has these spaces."""
     runner = _runner(checkpoint)
     if runner is None:
@@ -104,7 +104,7 @@ def read_route(checkpoint: Checkpoint, observation: Tree, action: Leaf, report: 
             refuse_custom(f"The env runner {describe(cls)}")
     (raw, _), inbound = _pipeline(checkpoint, runner + _INBOUND)
     (_, final), outbound = _pipeline(checkpoint, runner + _OUTBOUND)
-    delivery = _delivery(outbound, action)
+    scaling = _action_scaling(outbound, action)
     transforms = _transforms(inbound)
     filters = read_filters(checkpoint) if "MeanStdFilter" in transforms else {}
     is_multi_agent = any(name == "AgentToModuleMapping" for name, _ in inbound)
@@ -116,7 +116,7 @@ def read_route(checkpoint: Checkpoint, observation: Tree, action: Leaf, report: 
         steps = _steps(transforms, filters, agent)
         seen = spaces.from_record(raw, "the observation space") if transforms else observation
         space = action if final is None else spaces.action_leaf(spaces.from_record(final, "the action space"))
-        return Route(seen, steps, replace(delivery, space=space))
+        return Route(seen, steps, replace(scaling, space=space))
 
     if not is_multi_agent:
         return route(None, raw, final)
@@ -128,7 +128,7 @@ def read_route(checkpoint: Checkpoint, observation: Tree, action: Leaf, report: 
     routes = {agent: route(agent, raw["spaces"][agent], final["spaces"][agent]) for agent in agents}
     shape = observation.only.shape if observation.only else None
     routes = {agent: it for agent, it in routes.items() if it.shape() == shape}
-    return _common_route(routes, action, report)
+    return _common_route(routes, action, notes)
 
 
 def read_filters(checkpoint: Checkpoint) -> dict[Any, Filter]:
@@ -205,21 +205,21 @@ def _steps(
     return tuple(steps)
 
 
-def _delivery(outbound: list[tuple[str, dict[str, Any]]], action: Leaf) -> Delivery:
-    delivery = Delivery(action, normalize=False, clip=False)
+def _action_scaling(outbound: list[tuple[str, dict[str, Any]]], action: Leaf) -> ActionScaling:
+    scaling = ActionScaling(action, normalize=False, clip=False)
     for name, settings in outbound:
         if name == "NormalizeAndClipActions":
             # Each starts again from the module's own action, so the last one that does anything decides.
             if settings["normalize_actions"] or settings["clip_actions"]:
-                delivery = _exclusive(action, settings)
+                scaling = _exclusive(action, settings)
         elif name not in _PLUMBING:
             refuse(f"The connector {name}")
-    return delivery
+    return scaling
 
 
-def _exclusive(action: Leaf, settings: Mapping[str, Any]) -> Delivery:
+def _exclusive(action: Leaf, settings: Mapping[str, Any]) -> ActionScaling:
     normalize = bool(settings["normalize_actions"])
-    return Delivery(action, normalize, clip=bool(settings["clip_actions"]) and not normalize)
+    return ActionScaling(action, normalize, clip=bool(settings["clip_actions"]) and not normalize)
 
 
 def _acts_alike(saved: Any, action: Leaf) -> bool:
@@ -230,13 +230,13 @@ def _acts_alike(saved: Any, action: Leaf) -> bool:
     return own.shape == action.shape if isinstance(own, Box) else own == action
 
 
-def _common_route(routes: dict[Any, Route], action: Leaf, report: Report) -> Route:
+def _common_route(routes: dict[Any, Route], action: Leaf, notes: Notes) -> Route:
     """Which agents a module plays is decided by code, so all that it might play must be treated alike."""
     if not routes:
         raise UnsupportedError("The spaces of no agent fit this module.", DESCRIBE)
     own = spaces.signature(action)
     likely = {
-        agent: it for agent, it in routes.items() if spaces.signature(it.delivery.space) == own
+        agent: it for agent, it in routes.items() if spaces.signature(it.scaling.space) == own
     } or routes
     if len({route.signature() for route in likely.values()}) > 1:
         raise UnsupportedError(
@@ -245,7 +245,7 @@ def _common_route(routes: dict[Any, Route], action: Leaf, report: Report) -> Rou
             DESCRIBE,
         )
     if len(likely) < len(routes):
-        report.notes.append(
+        notes.specific.append(
             f"Actions have the module's own bounds, which are those of {listed(likely)}. "
             "RLlib would give an agent with other bounds another action."
         )

@@ -10,7 +10,7 @@ from rebuild.containers.records import Record, describe, expect
 from rebuild.errors import CheckpointError, UnsupportedError
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value
-from rebuild.readers.common.notes import Report
+from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.spaces import Box, Discrete
 from rebuild.readers.rllib import actions, connectors, networks, spaces
 from rebuild.readers.rllib.actions import Action
@@ -61,7 +61,7 @@ _IRRELEVANT = re.compile(
 )
 
 
-def build(checkpoint: Checkpoint, folder: str, builder: Builder, report: Report) -> tuple[str, Action]:
+def build(checkpoint: Checkpoint, folder: str, builder: Builder, notes: Notes) -> tuple[str, Action]:
     """The name of the algorithm, and the action of the module in `folder`."""
     _check_surroundings(checkpoint, folder)
     cls, _, keywords = checkpoint.constructor(folder)
@@ -74,23 +74,23 @@ def build(checkpoint: Checkpoint, folder: str, builder: Builder, report: Report)
         refuse(f"use_lstm in {cls.name}", "that module does not pass its state on")
     space = spaces.action_leaf(spaces.from_record(keywords["action_space"], "the action space"))
     observation = spaces.from_record(keywords["observation_space"], "the observation space")
-    route = connectors.read_route(checkpoint, observation, space, report)
+    route = connectors.read_route(checkpoint, observation, space, notes)
 
     weights = Weights(checkpoint.state(f"{folder}module_state"))
-    x = _encode(builder, weights, family, config, route.observe(builder, report))
+    x = _encode(builder, weights, family, config, route.observe(builder, notes))
     logits = _head(weights, family.head, config, x)
     if family.head == "af" and isinstance(space, Discrete):
         logits = _q_values(weights, config, x, logits.reshape(space.n, -1), family is _RAINBOW)
-    action = actions.choose(logits, space, report, means_only=f"{family.head}.log_std" in weights)
+    action = actions.choose(logits, space, notes, means_only=f"{family.head}.log_std" in weights)
     weights.check_used(_IRRELEVANT)
     if family is _SAC and isinstance(space, Box):
-        report.notes.append(
+        notes.specific.append(
             "With explore=False, SAC on RLlib's new API stack applies no tanh to the mean, although it "
             "squashes its samples in training. This policy does the same."
         )
     algorithm = ray_name(checkpoint.constructor("")[0], "algorithms")
     algorithm = algorithm or cls.name.removeprefix("Default").removesuffix("TorchRLModule")
-    return algorithm, actions.deliver(action, route.delivery, report)
+    return algorithm, actions.scale(action, route.scaling, notes)
 
 
 def _check_surroundings(checkpoint: Checkpoint, folder: str) -> None:

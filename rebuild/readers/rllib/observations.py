@@ -13,10 +13,10 @@ from rebuild.errors import CheckpointError, UnsupportedError
 from rebuild.graph import ports
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, concat, one_hot
-from rebuild.readers.common.notes import Report
+from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.spaces import Box, Discrete, Leaf, MultiBinary, MultiDiscrete
 from rebuild.readers.rllib.saved import array_of, refuse
-from rebuild.readers.rllib.spaces import Path, Tree
+from rebuild.readers.rllib.spaces import LeafPath, Tree
 
 _ADDED_TO_STD = 1e-6
 
@@ -33,16 +33,16 @@ class Part(NamedTuple):
         return cls(value, Box(-bound, bound, np.dtype("float32")))
 
 
-Parts = dict[Path, Part]
+Parts = dict[LeafPath, Part]
 
 
-def declare(builder: Builder, tree: Tree, report: Report, has_images: bool) -> Parts:
+def declare(builder: Builder, tree: Tree, notes: Notes, has_images: bool) -> Parts:
     """The graph's inputs. Those that are not indices come back as float32."""
     keys = [".".join(path) for path in tree.leaves]
     if not keys or len(set(keys)) < len(keys):
         raise UnsupportedError("The observation space is empty, or two of its nested keys read the same.")
     if any(len(path) > 1 or path[0].isdecimal() for path in tree.leaves if path):
-        report.notes.append(
+        notes.specific.append(
             "The observation is one flat dict: a Tuple's entries are named by position, and nested names are "
             "joined with a dot."
         )
@@ -125,20 +125,20 @@ class Filter:
         arrays = tuple((one.mean.tobytes(), one.std.tobytes()) for one in self.moments)
         return arrays, self.centres, self.scales, self.clip
 
-    def __call__(self, parts: Parts, report: Report) -> Parts:
+    def __call__(self, parts: Parts, notes: Notes) -> Parts:
         if len(self.moments) != len(parts):
             raise CheckpointError("The statistics of MeanStdFilter do not fit the observation.", UNEXPECTED)
-        report.built_in.append("MeanStdFilter" + (f", clipped at {self.clip:g}" if self.clip else ""))
-        report.notes.append(
+        notes.built_in.append("MeanStdFilter" + (f", clipped at {self.clip:g}" if self.clip else ""))
+        notes.specific.append(
             "MeanStdFilter is frozen at the saved statistics. RLlib goes on updating them when it samples, "
             "even with explore=False."
         )
         return {
-            path: self._filtered(part, moments, report)
+            path: self._filtered(part, moments, notes)
             for (path, part), moments in zip(parts.items(), self.moments, strict=True)
         }
 
-    def _filtered(self, part: Part, moments: Moments, report: Report) -> Part:
+    def _filtered(self, part: Part, moments: Moments, notes: Notes) -> Part:
         x, space = part
         if isinstance(space, Discrete | MultiDiscrete):
             return part
@@ -152,7 +152,7 @@ class Filter:
         if not moments.mean.shape == moments.std.shape == x.shape:
             raise CheckpointError("The statistics of MeanStdFilter do not fit the observation.", UNEXPECTED)
         if space.dtype == np.float64:
-            report.note_rounding("The observation", moments.mean, moments.std)
+            notes.note_rounding("The observation", moments.mean, moments.std)
         x = layers.standardize(x, moments.mean if self.centres else 0.0, moments.std if self.scales else 1.0)
         return Part(x.clip(-self.clip, self.clip) if self.clip else x, space)
 

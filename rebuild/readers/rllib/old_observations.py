@@ -5,7 +5,7 @@ from typing import Any
 
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, concat
-from rebuild.readers.common.notes import Report
+from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.spaces import Box, Discrete, MultiDiscrete
 from rebuild.readers.rllib import observations, old_models, spaces
 from rebuild.readers.rllib.networks import Weights
@@ -18,21 +18,21 @@ Config = Mapping[str, Any]
 _ATARI_SCREEN, _ATARI_RAM = (210, 160, 3), (128,)
 
 
-class Observation:
+class Preprocessing:
     """The observation on its way to the model."""
 
-    def __init__(self, builder: Builder, saved: Config, connectors: list[str] | None, report: Report) -> None:
-        self._report = report
+    def __init__(self, builder: Builder, saved: Config, connectors: list[str] | None, notes: Notes) -> None:
+        self._notes = notes
         what = "the observation space"
         self._model_space = spaces.from_dict(saved["space"], what).only
         self._raw = spaces.from_dict(saved.get("original_space", saved)["space"], what)
         self._preprocessed = (
             "original_space" in saved if connectors is None else "ObsPreprocessorConnector" in connectors
         )
-        self._parts = observations.declare(builder, self._raw, report, has_images=True)
+        self._parts = observations.declare(builder, self._raw, notes, has_images=True)
         self._flat: Value | None = None
         if self._preprocessed:
-            self._parts = _preprocess(self._parts, self._raw, report)
+            self._parts = _preprocess(self._parts, self._raw, notes)
             if self._raw.only is None:
                 self._flat = concat([part.value.flatten() for part in self._parts.values()])
 
@@ -40,9 +40,9 @@ class Observation:
         if filter is None:
             return
         if self._flat is None:
-            self._parts = filter(self._parts, self._report)
+            self._parts = filter(self._parts, self._notes)
             return
-        self._flat = filter({(): Part.of_floats(self._flat)}, self._report)[()].value
+        self._flat = filter({(): Part.of_floats(self._flat)}, self._notes)[()].value
         pieces = self._flat.split([part.value.size for part in self._parts.values()])
         self._parts = {
             path: Part.of_floats(piece.reshape(*part.value.shape))
@@ -63,23 +63,23 @@ class Observation:
         return old_models.complex_input(weights, prefix, config, parts, has_outputs)
 
 
-def _preprocess(parts: Parts, raw: Tree, report: Report) -> Parts:
+def _preprocess(parts: Parts, raw: Tree, notes: Notes) -> Parts:
     if not raw.was_sorted:
         refuse(
             "A Dict observation whose keys are not sorted",
             "the old API stack orders them by the type of dict that the environment returns",
         )
     if raw.only is None:
-        report.built_in.append("flattening of the observation")
+        notes.built_in.append("flattening of the observation")
 
     def one(part: Part) -> Part:
         if isinstance(part.space, Discrete | MultiDiscrete):
-            report.built_in.append("one-hot encoding")
+            notes.built_in.append("one-hot encoding")
             return Part.of_floats(observations.encoded(part, True))
         if part.space.shape == _ATARI_SCREEN:
             refuse("An observation of shape [210, 160, 3]", "RLlib resizes it as an Atari screen")
         if part.space.shape == _ATARI_RAM:
-            report.notes.append(
+            notes.specific.append(
                 "RLlib takes any observation of shape [128] for Atari memory, and maps it to "
                 "(x - 128) / 128. This policy does the same."
             )

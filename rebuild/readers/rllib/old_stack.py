@@ -11,14 +11,14 @@ from rebuild.errors import CheckpointError
 from rebuild.graph.builder import Builder
 from rebuild.graph.ports import DType
 from rebuild.graph.values import Value, concat, constant
-from rebuild.readers.common.notes import Report
+from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.spaces import Box, Discrete, Leaf
 from rebuild.readers.rllib import actions, observations, old_models, spaces
-from rebuild.readers.rllib.actions import Action, Delivery
+from rebuild.readers.rllib.actions import Action, ActionScaling
 from rebuild.readers.rllib.layout import WHOLE, Checkpoint
 from rebuild.readers.rllib.networks import Weights
 from rebuild.readers.rllib.observations import Filter, Part
-from rebuild.readers.rllib.old_observations import Observation
+from rebuild.readers.rllib.old_observations import Preprocessing
 from rebuild.readers.rllib.saved import ray_name, refuse, refuse_custom
 
 Config = Mapping[str, Any]
@@ -47,7 +47,7 @@ _IRRELEVANT = re.compile(
 )
 
 
-def build(checkpoint: Checkpoint, name: str, builder: Builder, report: Report) -> tuple[str, Action]:
+def build(checkpoint: Checkpoint, name: str, builder: Builder, notes: Notes) -> tuple[str, Action]:
     """The name of the algorithm, and the action of the policy with this id."""
     state = checkpoint.state(f"{checkpoint.policies[name]}policy_state")
     if "policy_spec" not in state:
@@ -61,11 +61,11 @@ def build(checkpoint: Checkpoint, name: str, builder: Builder, report: Report) -
     connectors = _connectors(state)
 
     weights = Weights(expect(state["weights"], dict, "the policy's weights"))
-    seen = Observation(builder, spec["observation_space"], connectors, report)
+    seen = Preprocessing(builder, spec["observation_space"], connectors, notes)
     seen.filter(read_filter(checkpoint, name, state))
     if model.get("use_lstm"):
         action = _recurrent(
-            builder, weights, model, seen.through_model(weights, "", model, False), space, report
+            builder, weights, model, seen.through_model(weights, "", model, False), space, notes
         )
     else:
         prefix = "action_model." if is_sac else ""
@@ -74,13 +74,13 @@ def build(checkpoint: Checkpoint, name: str, builder: Builder, report: Report) -
             logits = old_models.q_values(weights, config, logits, space.n)
         means_only = f"{prefix}_append_free_log_std.log_std" in weights
         squash = is_sac and bool(config["normalize_actions"])
-        action = actions.choose(logits, space, report, means_only=means_only, squash=squash)
+        action = actions.choose(logits, space, notes, means_only=means_only, squash=squash)
     weights.check_used(_IRRELEVANT)
     if config.get("_is_atari") and config.get("preprocessor_pref") == "deepmind":
-        report.notes.append(
+        notes.specific.append(
             "RLlib wrapped this Atari game itself: give frames as `wrap_deepmind` returns them."
         )
-    return algorithm, actions.deliver(action, _delivery(space, config, connectors), report)
+    return algorithm, actions.scale(action, _action_scaling(space, config, connectors), notes)
 
 
 def read_filter(checkpoint: Checkpoint, name: str, state: Config) -> Filter | None:
@@ -163,21 +163,21 @@ def _connectors(state: Config) -> list[str] | None:
     return names
 
 
-def _delivery(space: Leaf, config: Config, connectors: list[str] | None) -> Delivery:
+def _action_scaling(space: Leaf, config: Config, connectors: list[str] | None) -> ActionScaling:
     if connectors is not None:
-        return Delivery(
+        return ActionScaling(
             space, "NormalizeActionsConnector" in connectors, "ClipActionsConnector" in connectors
         )
     normalize = bool(config["normalize_actions"])
-    return Delivery(space, normalize, bool(config["clip_actions"]) and not normalize)
+    return ActionScaling(space, normalize, bool(config["clip_actions"]) and not normalize)
 
 
 def _recurrent(
-    builder: Builder, weights: Weights, model: Config, x: Value, space: Leaf, report: Report
+    builder: Builder, weights: Weights, model: Config, x: Value, space: Leaf, notes: Notes
 ) -> Action:
     def act(x: Value) -> Action:
         logits = weights.linear(weights.lstm(builder, x, "lstm"), "_logits_branch._model.0")
-        return actions.choose(logits, space, report, means_only=False)
+        return actions.choose(logits, space, notes, means_only=False)
 
     if not model.get("lstm_use_prev_action"):
         return act(x)
@@ -191,5 +191,5 @@ def _recurrent(
     action = act(concat([x, difference if isinstance(space, Box) else difference + first]))
     previous = observations.encoded(Part(action.value, space), False).cast("float32").flatten()
     builder.update(difference, previous if isinstance(space, Box) else previous - first)
-    report.built_in.append("the previous action, kept in the state")
+    notes.built_in.append("the previous action, kept in the state")
     return action

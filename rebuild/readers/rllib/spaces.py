@@ -22,7 +22,7 @@ from rebuild.readers.common.spaces import (
 )
 from rebuild.readers.rllib.saved import array_of, refuse
 
-Path = tuple[str, ...]
+LeafPath = tuple[str, ...]
 """The Dict keys and Tuple positions that lead to a leaf. Empty for a space that is itself one."""
 
 _MOST_LEAVES = 2000
@@ -30,7 +30,7 @@ _MOST_LEAVES = 2000
 
 @dataclass(frozen=True)
 class Tree:
-    leaves: dict[Path, Leaf]
+    leaves: dict[LeafPath, Leaf]
     """In the order in which RLlib flattens them: by position, and by sorted key."""
     was_sorted: bool = True
     """Whether every Dict was saved in that order."""
@@ -81,7 +81,7 @@ def signature(leaf: Leaf, bounds: bool = True) -> object:
 def _tree(saved: Any, what: str, parts_of: Callable[[Any], Any], leaf_of: Callable[[Any, str], Leaf]) -> Tree:
     visited, was_sorted = 0, True
 
-    def walk(space: Any, path: Path) -> Iterator[tuple[Path, Leaf]]:
+    def walk(space: Any, path: LeafPath) -> Iterator[tuple[LeafPath, Leaf]]:
         nonlocal visited, was_sorted
         visited += 1
         if visited > _MOST_LEAVES or len(path) > limits.NESTING:

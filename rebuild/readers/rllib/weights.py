@@ -3,7 +3,7 @@
 from typing import Any
 
 from rebuild.errors import CheckpointError, UnsupportedError
-from rebuild.readers.common.notes import Report
+from rebuild.readers.common.notes import Notes
 from rebuild.readers.rllib import connectors, old_stack
 from rebuild.readers.rllib.layout import Checkpoint
 from rebuild.readers.rllib.observations import Filter
@@ -11,15 +11,15 @@ from rebuild.readers.rllib.observations import Filter
 _FILTER = "observation_filter"
 
 
-def saved_weights(checkpoint: Checkpoint, module: str | None, report: Report) -> dict[Any, Any]:
+def saved_weights(checkpoint: Checkpoint, module: str | None, notes: Notes) -> dict[Any, Any]:
     """One policy's weights with its filter's statistics. The notes say what the descriptor must see to."""
     name = checkpoint.choose(module)
     folder, is_old = checkpoint.policies[name], checkpoint.is_old_stack(name)
     state = checkpoint.state(f"{folder}{'policy' if is_old else 'module'}_state")
     weights = state["weights"] if is_old else state
     tree = dict(weights if isinstance(weights, dict) else enumerate(weights))
-    report.notes += checkpoint.notes
-    report.general_notes.append(
+    notes.specific += checkpoint.notes
+    notes.general.append(
         "RLlib's preprocessors and connectors, and so its rescaling of actions, are built in only as far as "
         "the descriptor spells them out."
     )
@@ -30,14 +30,14 @@ def saved_weights(checkpoint: Checkpoint, module: str | None, report: Report) ->
             else connectors.read_filters(checkpoint)
         )
     except (UnsupportedError, CheckpointError) as refusal:
-        report.notes.insert(0, refusal.problem)
+        notes.specific.insert(0, refusal.problem)
         return tree
     for agent, found in filters.items():
         if found is not None:
             tree[_FILTER if agent is None else f"{_FILTER}.{agent}"] = _statistics(found)
             formula = ("x - mean" if found.centres else "x") + (", divided by std" if found.scales else "")
             clip = f", clipped to [-{found.clip:g}, {found.clip:g}]" if found.clip else ""
-            report.notes.append(
+            notes.specific.append(
                 f"The policy was trained with a MeanStdFilter ({_FILTER}.*): {formula}{clip}."
             )
     return tree

@@ -18,7 +18,7 @@ from rebuild.graph.ports import Array, Box, MultiBinary
 from rebuild.graph.values import Value, apply, constant, elementwise
 from rebuild.readers.common.notes import TRUST_CODE
 from rebuild.readers.torchrl import heads
-from rebuild.readers.torchrl.flow import Entry, Flow, Need
+from rebuild.readers.torchrl.flow import Entry, Flow, ShapeHint
 from rebuild.readers.torchrl.heads import Bounds, Head
 from rebuild.readers.torchrl.modules import Key, kind_of, numbers, refuse
 
@@ -53,7 +53,7 @@ class Call:
 
     def value(self, name: str) -> Value:
         if name in self.entries:
-            return self.entries[name].get(Need())
+            return self.entries[name].get(ShapeHint())
         if name not in self.settings:
             raise UnsupportedError(f"The {self.cls.name} is given no {name!r}.", TRUST_CODE)
         return constant(self.array(name, 0))
@@ -91,7 +91,7 @@ def deterministic(call: Call) -> Head:
 
 
 def one_hot(head: Head, flow: Flow) -> Head:
-    flow.report.notes.append(ONE_HOT)
+    flow.notes.specific.append(ONE_HOT)
     flow.one_hot.add(head.action)
     return head
 
@@ -113,7 +113,7 @@ def _tanh_normal(call: Call) -> Head:
             "differently on those, and the file does not record its version.",
             TRUST_CODE,
         )
-    action = heads.squashed(loc, bounds, call.flow.report, bool(call.array("safe_tanh", True)))
+    action = heads.squashed(loc, bounds, call.flow.notes, bool(call.array("safe_tanh", True)))
     return Head(action, bounds.box, heads.gaussian_outputs(loc, lambda: call.value("scale")))
 
 
@@ -136,8 +136,8 @@ def _truncated_normal(call: Call) -> Head:
     )
     at_low, at_high = (apply(ops.Exp, z * z * -0.5) * (2 * math.pi) ** -0.5 for z in limits)
     mean = (at_low - at_high) / (below_high - below_low).clip(_LEAST, 1 - _LEAST) * scale + loc
-    call.flow.report.built_in.append("mean of the truncated normal")
-    call.flow.report.notes.append(
+    call.flow.notes.built_in.append("mean of the truncated normal")
+    call.flow.notes.specific.append(
         "Where loc lies more than three scales outside its bounds, a TruncatedNormal's mean is imprecise in "
         "float32, in TorchRL and in the export. From about five on, both leave the bounds."
     )
@@ -149,14 +149,14 @@ def _beta(call: Call) -> Head:
         problem = "Before tensordict 0.7 the action of a Beta is its mode, which is not supported."
         raise UnsupportedError(problem, TRUST_CODE)
     alpha, beta = call.value("concentration1"), call.value("concentration0")
-    call.flow.report.built_in.append("mean of the Beta distribution")
+    call.flow.notes.built_in.append("mean of the Beta distribution")
     mean = alpha / (alpha + beta)
     return Head(mean, Box.between(np.zeros(mean.shape), np.ones(mean.shape)))
 
 
 def _tanh_delta(call: Call) -> Head:
     x = call.value("param")
-    return heads.tanh_delta(x, call.bounds(x), call.flow.report, bool(call.array("safe", True)))
+    return heads.tanh_delta(x, call.bounds(x), call.flow.notes, bool(call.array("safe", True)))
 
 
 def _bernoulli(call: Call) -> Head:
@@ -172,11 +172,11 @@ def _categorical(call: Call) -> Head:
     ):
         logits = logits.reshape(*logits.shape[:-1])
     if call.mask is None:
-        return heads.greedy(logits, call.flow.report)
+        return heads.greedy(logits, call.flow.notes)
     filler = float(call.array("neg_inf", -np.inf))
     if "probs" in call.entries and np.isfinite(filler):
         raise UnsupportedError(f"A {call.cls.name} with both probs and neg_inf is not supported.", TRUST_CODE)
-    return heads.greedy(logits, call.flow.report, call.flow.mask(call.mask, logits.shape), filler)
+    return heads.greedy(logits, call.flow.notes, call.flow.mask(call.mask, logits.shape), filler)
 
 
 def _ordinal(call: Call) -> Head:
@@ -185,7 +185,7 @@ def _ordinal(call: Call) -> Head:
         raise UnsupportedError(f"An {call.cls.name} of more than {1 << 12} actions is not supported.")
     up_to = np.tri(scores.shape[-1])
     logits = layers.linear(log_sigmoid(scores), up_to) + layers.linear(log_sigmoid(-scores), 1 - up_to)
-    return heads.greedy(logits, call.flow.report)
+    return heads.greedy(logits, call.flow.notes)
 
 
 _BOUNDS = "low high min max"

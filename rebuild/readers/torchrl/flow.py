@@ -14,7 +14,7 @@ from rebuild.graph.builder import Builder
 from rebuild.graph.ports import DType, Layout, Space
 from rebuild.graph.values import Value
 from rebuild.options import Options
-from rebuild.readers.common.notes import TRUST_CODE, Report
+from rebuild.readers.common.notes import TRUST_CODE, Notes
 from rebuild.readers.torchrl.modules import MOST_KEYS, Key, Module, shown
 
 LIVE = "pass the live policy to `rebuild.extract`"
@@ -31,7 +31,7 @@ class Observation:
 
 
 @dataclass(frozen=True)
-class Need:
+class ShapeHint:
     """What the reader of an entry knows about it."""
 
     width: int | None = None
@@ -49,7 +49,7 @@ class Need:
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    get: Callable[[Need], Value]
+    get: Callable[[ShapeHint], Value]
     sources: frozenset[Key]
     """The observations that it is computed from."""
     memory: frozenset[object] = frozenset()
@@ -69,7 +69,7 @@ class Flow:
     observations: Mapping[Key, Observation] = field(default_factory=dict)
     """Those whose type is known."""
     builder: Builder = field(default_factory=Builder)
-    report: Report = field(default_factory=Report)
+    notes: Notes = field(default_factory=Notes)
     entries: dict[Key, Entry] = field(default_factory=dict)
     """Those that were written, with the latest last."""
     removed: set[Key] = field(default_factory=set)
@@ -117,7 +117,7 @@ class Flow:
         self,
         keys: Sequence[Key],
         reads: Sequence[Entry],
-        compute: Callable[[Need], Sequence[Value]],
+        compute: Callable[[ShapeHint], Sequence[Value]],
         is_view: bool = False,
         keeps_type: bool = False,
     ) -> None:
@@ -133,10 +133,10 @@ class Flow:
         if len(sources) > MOST_KEYS:
             raise CheckpointError(f"The policy is past the limit of {MOST_KEYS} observations.")
 
-        def getter(index: int) -> Callable[[Need], Value]:
-            def get(need: Need) -> Value:
+        def getter(index: int) -> Callable[[ShapeHint], Value]:
+            def get(hint: ShapeHint) -> Value:
                 if not results:
-                    results.extend(compute(need))
+                    results.extend(compute(hint))
                 if len(results) < len(keys):
                     raise GraphError(f"a module gives {len(results)} tensors for {len(keys)} keys")
                 return results[index]
@@ -152,13 +152,13 @@ class Flow:
         source: Key,
         target: Key,
         function: Callable[[Value], Value],
-        before: Callable[[Need], Need] = lambda need: need,
+        before: Callable[[ShapeHint], ShapeHint] = lambda hint: hint,
         is_view: bool = False,
         keeps_type: bool = False,
     ) -> None:
         """Write a function of one entry. `before` turns a need for its result into one for its input."""
         entry = self.entry(source)
-        self.write([target], [entry], lambda need: [function(entry.get(before(need)))], is_view, keeps_type)
+        self.write([target], [entry], lambda hint: [function(entry.get(before(hint)))], is_view, keeps_type)
 
     def forbid(self, key: Key, problem: str, advice: str = TRUST_CODE) -> None:
         """Refuse the policy, should it turn out to need this entry."""
@@ -214,19 +214,19 @@ class Flow:
             raise UnsupportedError(problem, TRUST_CODE)
         return x
 
-    def side_by_side(self, entries: Sequence[Entry], need: Need) -> list[Value]:
+    def side_by_side(self, entries: Sequence[Entry], hint: ShapeHint) -> list[Value]:
         """Entries that are about to be joined on their last axis, given what is known of the whole."""
         if len(entries) == 1:
-            return [entries[0].get(need)]
+            return [entries[0].get(hint)]
         values: dict[int, Value] = {}
         for index, entry in enumerate(entries):
             with contextlib.suppress(_WidthUnknownError):
-                values[index] = entry.get(Need(agents=need.agents, tentative=True))
+                values[index] = entry.get(ShapeHint(agents=hint.agents, tentative=True))
         for index, entry in enumerate(entries):
             if index not in values:
-                is_last = need.width and len(values) == len(entries) - 1
-                rest = (need.width or 0) - sum(value.shape[-1] for value in values.values())
-                values[index] = entry.get(Need(width=rest if is_last else None, agents=need.agents))
+                is_last = hint.width and len(values) == len(entries) - 1
+                rest = (hint.width or 0) - sum(value.shape[-1] for value in values.values())
+                values[index] = entry.get(ShapeHint(width=rest if is_last else None, agents=hint.agents))
         return [values[index] for index in range(len(entries))]
 
     def mask(self, key: Key, shape: Sequence[int]) -> Value:
@@ -234,7 +234,7 @@ class Flow:
             if self._masks:
                 raise UnsupportedError("The policy takes several action masks.", TRUST_CODE)
             self._masks[key] = self.builder.action_mask(shape)
-            self.report.built_in.append("action mask")
+            self.notes.built_in.append("action mask")
         return self._masks[key]
 
     def name_inputs(self, entries: Iterable[Entry], group: Key) -> None:
@@ -252,15 +252,15 @@ class Flow:
             problem = "--obs-shape does not apply: the shape of each of the policy's observations is known."
             raise OptionError(problem, "Leave it out.")
 
-    def _input(self, key: Key, need: Need) -> Value:
+    def _input(self, key: Key, hint: ShapeHint) -> Value:
         if ("next", *key) in self.entries or key in self.states:
             problem = (
                 f"The policy carries {shown(key)} from step to step outside an LSTMModule or a GRUModule."
             )
             raise UnsupportedError(problem, TRUST_CODE)
         if key not in self.inputs:
-            known = self.observations.get(key) or self._deduced(key, need)
-            shape, layout = known.shape, (known.layout or need.layout) if len(known.shape) >= 3 else None
+            known = self.observations.get(key) or self._deduced(key, hint)
+            shape, layout = known.shape, (known.layout or hint.layout) if len(known.shape) >= 3 else None
             self._has_image |= layout is not None
             flip = self.options.channels_last and layout == "chw"
             if flip:
@@ -273,39 +273,39 @@ class Flow:
                 layout=layout if len(shape) == 3 else None,
             )
             if flip:
-                self.report.built_in.append("image transposed to channels first")
+                self.notes.built_in.append("image transposed to channels first")
             self.inputs[key] = value.transpose(*range(value.rank - 3), -1, -3, -2) if flip else value
-            if value.dtype != "float32" or (need.held_as != "float32" and key not in self.observations):
+            if value.dtype != "float32" or (hint.held_as != "float32" and key not in self.observations):
                 self.integers.add(key)
         return self.inputs[key]
 
-    def _deduced(self, key: Key, need: Need) -> Observation:
-        if need.agents and self.options.agents not in (None, need.agents):
-            problem = f"--agents is {self.options.agents}, but the policy has {need.agents} agents."
+    def _deduced(self, key: Key, hint: ShapeHint) -> Observation:
+        if hint.agents and self.options.agents not in (None, hint.agents):
+            problem = f"--agents is {self.options.agents}, but the policy has {hint.agents} agents."
             raise OptionError(problem, "Leave it out.")
-        stated = self.options.agents or need.agents
+        stated = self.options.agents or hint.agents
         agents = stated or self.agents.get(key[:-1]) or self.agents.get(key[:1])
         lead, given = (agents,) if agents else (), self.options.obs_shape
         is_alone = len(self._names) == 1
-        dtype: DType = "uint8" if need.takes_bytes and need.held_as == "uint8" else need.dtype
-        if need.tentative and not need.width:
+        dtype: DType = "uint8" if hint.takes_bytes and hint.held_as == "uint8" else hint.dtype
+        if hint.tentative and not hint.width:
             raise _WidthUnknownError
-        if given is not None and (is_alone or need.layout or not (need.width or self._shape_is_used)):
+        if given is not None and (is_alone or hint.layout or not (hint.width or self._shape_is_used)):
             self._shape_is_used = True
             # The shape may leave out the agents, where it is certain that they are there.
-            has_lead = len(given) > (3 if need.layout else 1) and tuple(given[:1]) == lead
+            has_lead = len(given) > (3 if hint.layout else 1) and tuple(given[:1]) == lead
             return Observation((*(lead if stated and not has_lead else ()), *given), dtype)
-        if need.width is not None or need.dtype == "int64":
-            return Observation((*lead, *([need.width] if need.width is not None else [])), dtype)
+        if hint.width is not None or hint.dtype == "int64":
+            return Observation((*lead, *([hint.width] if hint.width is not None else [])), dtype)
         problem = f"The file does not record the shape of the observation {shown(key)}."
         if given is not None:
             raise OptionError(problem, f"--obs-shape can give only one shape, so {LIVE}.")
-        example = {"chw": "3,84,84 for channels, height and width", "hwc": "84,84,3", None: "17"}[need.layout]
+        example = {"chw": "3,84,84 for channels, height and width", "hwc": "84,84,3", None: "17"}[hint.layout]
         raise OptionError(problem, f"Give it with --obs-shape, such as --obs-shape {example}.")
 
 
 def _refusing(key: Key, problem: str, advice: str) -> Entry:
-    def get(need: Need) -> Value:
+    def get(hint: ShapeHint) -> Value:
         raise UnsupportedError(problem, advice)
 
     return Entry(get, frozenset([key]))

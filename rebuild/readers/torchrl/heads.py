@@ -12,7 +12,7 @@ from rebuild.errors import CheckpointError, GraphError, OptionError
 from rebuild.graph import ops
 from rebuild.graph.ports import Array, Box, Discrete, MultiDiscrete, Space
 from rebuild.graph.values import Value, apply, constant, stack, where
-from rebuild.readers.common.notes import Report
+from rebuild.readers.common.notes import Notes
 
 LOWEST = float(np.finfo(np.float32).min)
 """What QValueModule gives a masked action."""
@@ -24,7 +24,7 @@ TANH_LIMIT = 1 - 1e-6
 class Head:
     action: Value
     space: Space | None = None
-    further: dict[str, Callable[[], Value]] = field(default_factory=dict)
+    extra_outputs: dict[str, Callable[[], Value]] = field(default_factory=dict)
     """What --outputs can ask for."""
 
 
@@ -67,16 +67,16 @@ def fitted(saved: npt.ArrayLike, x: Value, what: str) -> Array:
     return array
 
 
-def squashed(x: Value, bounds: Bounds, report: Report, safe: bool = True) -> Value:
+def squashed(x: Value, bounds: Bounds, notes: Notes, safe: bool = True) -> Value:
     """The tanh of x, stretched over the bounds. A safe one stays just inside them."""
     if not np.isfinite([bounds.low, bounds.high]).all():
         raise CheckpointError("The policy rescales a tanh to infinite bounds, so its actions would be NaN.")
     y = tanh(x).clip(-TANH_LIMIT, TANH_LIMIT) if safe else tanh(x)
-    report.built_in.append("tanh")
+    notes.built_in.append("tanh")
     if (bounds.radius != 1).any():
         y = y * constant(bounds.radius, "action_radius")
     if (bounds.radius != 1).any() or bounds.middle.any():
-        report.built_in.append("rescaling to the action bounds")
+        notes.built_in.append("rescaling to the action bounds")
     return shifted(y, bounds)
 
 
@@ -84,18 +84,18 @@ def shifted(x: Value, bounds: Bounds) -> Value:
     return x + constant(bounds.middle, "action_middle") if bounds.middle.any() else x
 
 
-def clipped(x: Value, bounds: Bounds, report: Report) -> Value:
-    report.built_in.append("clipping to the action bounds")
+def clipped(x: Value, bounds: Bounds, notes: Notes) -> Value:
+    notes.built_in.append("clipping to the action bounds")
     return x.clip(constant(bounds.low, "action_low"), constant(bounds.high, "action_high"))
 
 
-def tanh_delta(x: Value, bounds: Bounds, report: Report, safe: bool = True) -> Head:
+def tanh_delta(x: Value, bounds: Bounds, notes: Notes, safe: bool = True) -> Head:
     if bounds.middle.any():
-        report.notes.append(
+        notes.specific.append(
             "TorchRL's TanhDelta adds the middle of the action bounds before the tanh as well as after it. "
             "The export does the same."
         )
-    return Head(squashed(shifted(x, bounds), bounds, report, safe), bounds.box)
+    return Head(squashed(shifted(x, bounds), bounds, notes, safe), bounds.box)
 
 
 def gaussian_outputs(loc: Value, scale: Callable[[], Value]) -> dict[str, Callable[[], Value]]:
@@ -104,7 +104,7 @@ def gaussian_outputs(loc: Value, scale: Callable[[], Value]) -> dict[str, Callab
 
 def greedy(
     scores: Value,
-    report: Report,
+    notes: Notes,
     mask: Value | None = None,
     filler: float = -np.inf,
     sizes: Sequence[int] = (),
@@ -112,15 +112,15 @@ def greedy(
     """The best action, where a masked one scores `filler`. With `sizes`, the best of each part."""
     allowed = scores if mask is None else where(mask, scores, filler)
     if mask is not None and filler > LOWEST:
-        report.notes.append(
+        notes.specific.append(
             f"A masked action gets the logit {filler:g}, as in training, so it is chosen if every allowed "
             "action scores lower."
         )
-    report.built_in.append("argmax")
-    further: dict[str, Callable[[], Value]] = {"scores": lambda: scores}
+    notes.built_in.append("argmax")
+    extra_outputs: dict[str, Callable[[], Value]] = {"scores": lambda: scores}
     if not sizes:
-        return Head(allowed.argmax(), Discrete(scores.shape[-1]), further)
+        return Head(allowed.argmax(), Discrete(scores.shape[-1]), extra_outputs)
     if len(sizes) * (scores.size // scores.shape[-1]) > limits.NODES:
         raise GraphError(f"an action has more than {limits.NODES:,} parts, which is the limit")
     action = stack([part.argmax() for part in allowed.split(sizes)], -1)
-    return Head(action, MultiDiscrete(tuple(sizes) * (action.size // len(sizes))), further)
+    return Head(action, MultiDiscrete(tuple(sizes) * (action.size // len(sizes))), extra_outputs)

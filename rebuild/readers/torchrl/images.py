@@ -13,7 +13,7 @@ from rebuild.graph.ports import Array, Layout
 from rebuild.graph.values import Value, apply, gather, matmul
 from rebuild.readers.common.notes import TRUST_CODE
 from rebuild.readers.torchrl.attributes import refuse_setting
-from rebuild.readers.torchrl.flow import Entry, Flow, Need
+from rebuild.readers.torchrl.flow import Entry, Flow, ShapeHint
 from rebuild.readers.torchrl.modules import Module
 
 FLOATS = (Global("torch", "float32"), Global("torch", "float64"))
@@ -30,17 +30,17 @@ class Image:
     casts: int
     """The flow's `byte_casts` before the transform."""
 
-    def get(self, need: Need) -> Value:
-        x = self.entry.get(need).cast("float32")
+    def get(self, hint: ShapeHint) -> Value:
+        x = self.entry.get(hint).cast("float32")
         if x.rank < 3:
             raise GraphError(f"a {self.transform.name} takes an image of three axes, not {x.type}")
-        self.flow.report.built_in.append(self.transform.name)
+        self.flow.notes.built_in.append(self.transform.name)
         return x
 
-    def channels_first(self, after: Need) -> Value:
+    def channels_first(self, after: ShapeHint) -> Value:
         """For a transform that keeps the type, which may therefore show only later."""
         held_as = "uint8" if self.flow.byte_casts > self.casts else after.held_as
-        return self.get(Need(layout="chw", held_as=held_as, takes_bytes=True, agents=after.agents))
+        return self.get(ShapeHint(layout="chw", held_as=held_as, takes_bytes=True, agents=after.agents))
 
     @property
     def is_integer(self) -> bool:
@@ -50,7 +50,7 @@ class Image:
     def is_rounded(self) -> bool:
         """Whether TorchRL rounds what it computes from the pixels. Where nothing shows it, a note says so."""
         if self._is_as_observed and not self.entry.sources <= {*self.flow.observations, *self.flow.integers}:
-            self.flow.report.notes.append(
+            self.flow.notes.specific.append(
                 f"The file does not show the type of the pixels that {self.transform.name} is given, so they "
                 "are taken for floats. If they were uint8, TorchRL rounded its result: pass the live policy "
                 "and env= to `rebuild.extract`."
@@ -62,10 +62,10 @@ class Image:
         return self.entry.keeps_type and not self.casts
 
 
-def to_tensor_image(image: Image, after: Need) -> Value:
+def to_tensor_image(image: Image, after: ShapeHint) -> Value:
     module = image.transform
     layout: Layout | None = None if module.get("shape_tolerant") else "hwc"
-    x = image.get(Need(layout=layout, dtype="uint8", held_as="uint8", agents=after.agents))
+    x = image.get(ShapeHint(layout=layout, dtype="uint8", held_as="uint8", agents=after.agents))
     is_scaled = image.is_integer if module["from_int"] is None else module["from_int"]
     stays_bytes = module.get("dtype") == BYTES and image.is_integer and not is_scaled
     if module.get("dtype", FLOATS[0]) not in FLOATS and not stays_bytes:
@@ -75,7 +75,7 @@ def to_tensor_image(image: Image, after: Need) -> Value:
     return x / 255.0 if is_scaled else x
 
 
-def gray_scale(image: Image, after: Need) -> Value:
+def gray_scale(image: Image, after: ShapeHint) -> Value:
     x = image.channels_first(after)
     if x.shape[-3] == 1:
         return x
@@ -86,7 +86,7 @@ def gray_scale(image: Image, after: Need) -> Value:
     return apply(ops.Floor, red * 0.2989 + green * 0.587 + blue * 0.114)
 
 
-def resize(image: Image, after: Need) -> Value:
+def resize(image: Image, after: ShapeHint) -> Value:
     x, module = image.channels_first(after), image.transform
     sizes = [(x.shape[-2], module.integer("w")), (x.shape[-1], module.integer("h"))]  # w counts the rows.
     if all(size == out for size, out in sizes):

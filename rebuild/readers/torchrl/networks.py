@@ -16,7 +16,7 @@ from rebuild.graph.values import Value, apply, concat, constant, elementwise, st
 from rebuild.readers.common import torch_activations
 from rebuild.readers.common.notes import TRUST_CODE, refuse_custom
 from rebuild.readers.torchrl import attributes, layers
-from rebuild.readers.torchrl.flow import Need
+from rebuild.readers.torchrl.flow import ShapeHint
 from rebuild.readers.torchrl.modules import Module, leaves, refuse, tensordict_entries
 
 Values = Sequence[Value]
@@ -67,22 +67,22 @@ def per_agent(net: Module, tensors: Mapping[str, Tensor], x: Value) -> Value:
     return stack([call(net.with_tensors(tensors, agent), x.select(agent)) for agent in range(agents)])
 
 
-def need_of(module: Module, after: Need) -> Need:
+def hint_of(module: Module, after: ShapeHint) -> ShapeHint:
     """What the first layers tell of a module's input. `after` is what is known of its output."""
     for layer in _in_order(module):
         if layer.kind in MULTI_AGENT:
-            inner, agents = need_of(_template(layer), Need()), layer.integer("n_agents")
+            inner, agents = hint_of(_template(layer), ShapeHint()), layer.integer("n_agents")
             width = inner.width // agents if inner.width and _is_centralized(layer) else inner.width
             return replace(inner, width=width, agents=agents)
         if layer.kind in layers.LINEAR:
             weight = layer.tensors.get(layers.weight_name(layer))
-            return Need(width=weight.shape[-1] if weight else None)
+            return ShapeHint(width=weight.shape[-1] if weight else None)
         if layer.kind in ("nn.Conv2d", "nn.MaxPool2d", "nn.AvgPool2d", "nn.AdaptiveAvgPool2d"):
-            return Need(layout="chw")
+            return ShapeHint(layout="chw")
         if layer.kind == "nn.Embedding":
-            return Need(dtype="int64")
+            return ShapeHint(dtype="int64")
         if not (layer.kind in _KEEP_SHAPE or torch_activations.is_activation(layer.cls)):
-            return Need()
+            return ShapeHint()
     return after
 
 

@@ -13,7 +13,7 @@ from rebuild.options import Options
 from rebuild.readers.common.notes import TRUST_CODE
 from rebuild.readers.torchrl import attributes, layers
 from rebuild.readers.torchrl.action_key import choose_action, note_action
-from rebuild.readers.torchrl.flow import Flow, Need, Observation
+from rebuild.readers.torchrl.flow import Flow, Observation, ShapeHint
 from rebuild.readers.torchrl.modules import Key, Module, read_module, shown
 from rebuild.readers.torchrl.steps import Steps, takes_tensordict
 
@@ -21,7 +21,7 @@ _WRAPPER = Global("tensordict.nn.common", "TensorDictModule")
 
 
 @dataclass(frozen=True)
-class Environment:
+class LiveInputs:
     """What a live environment knows, and a file does not."""
 
     observations: Mapping[Key, Observation] = field(default_factory=dict)
@@ -31,13 +31,13 @@ class Environment:
     note says that they are left out."""
 
 
-def read_policy(saved: Any, options: Options, environment: Environment | None = None) -> Bundle:
+def read_policy(saved: Any, options: Options, environment: LiveInputs | None = None) -> Bundle:
     """The policy in the inert tree of a module that `torch.save` wrote."""
     options.allow_only("a TorchRL policy", "outputs", "obs_shape", "agents", "group", "channels_last")
-    module, environment = read_module(saved), environment or Environment()
+    module, environment = read_module(saved), environment or LiveInputs()
     flow = Flow(options, environment.observations)
     if environment.transform is None:
-        flow.report.general_notes.append(
+        flow.notes.general.append(
             "A TorchRL policy does not record its environment's transforms, such as ObservationNorm, "
             "VecNorm, ToTensorImage and CatFrames. The export takes the observation as it is after them, and "
             "gives the action as it is before their inverses."
@@ -57,13 +57,13 @@ def read_policy(saved: Any, options: Options, environment: Environment | None = 
         raise OptionError(
             problem, "Give the shape that the policy was trained on with --obs-shape."
         ) from None
-    flow.report.notes += _module_notes(module)
-    return flow.report.bundle(graph, Provenance("TorchRL", module.name))
+    flow.notes.specific += _module_notes(module)
+    return flow.notes.bundle(graph, Provenance("TorchRL", module.name))
 
 
 def _wrapped(net: Module, flow: Flow) -> Module:
     """What TorchRL's collectors make of a plain module."""
-    flow.report.notes.append(
+    flow.notes.specific.append(
         "The file holds a plain torch module with no action head, so its output is given as the action."
     )
     return Module(_WRAPPER, {"in_keys": ["observation"], "out_keys": ["action"]}, children={"module": net})
@@ -73,7 +73,7 @@ def _action_key(steps: Steps) -> Key:
     flow = steps.flow
     written = [key for key in flow.entries if key not in flow.removed and key not in flow.states]
     key = choose_action(written, steps.chosen, {key for key, _ in flow.reads}, flow.options.group)
-    flow.report.notes += note_action(key)
+    flow.notes.specific += note_action(key)
     return key
 
 
@@ -81,13 +81,13 @@ def _build(steps: Steps, key: Key) -> Graph:
     flow, options = steps.flow, steps.flow.options
     action, value = flow.entry(key), flow.entries.get((*key[:-1], "state_value"))
     flow.name_inputs([action, *([value] if value and "value" in options.outputs else [])], key[:-1])
-    head = steps.head_of(action.get(Need()))
-    available: dict[str, Callable[[], Value]] = dict(head.further)
+    head = steps.head_of(action.get(ShapeHint()))
+    available: dict[str, Callable[[], Value]] = dict(head.extra_outputs)
     if value:
-        available["value"] = lambda: value.get(Need())
-    further = {name: get() for name, get in options.further_outputs(available, "This policy").items()}
+        available["value"] = lambda: value.get(ShapeHint())
+    extra_outputs = {name: get() for name, get in options.chosen_outputs(available, "This policy").items()}
     flow.check_options_were_used()
-    return flow.builder.finish(head.action, head.space, further)
+    return flow.builder.finish(head.action, head.space, extra_outputs)
 
 
 def _module_notes(module: Module) -> list[str]:

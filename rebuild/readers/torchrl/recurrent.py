@@ -8,7 +8,7 @@ from rebuild.graph.builder import Builder
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value
 from rebuild.readers.torchrl import attributes
-from rebuild.readers.torchrl.flow import Flow, Need
+from rebuild.readers.torchrl.flow import Flow, ShapeHint
 from rebuild.readers.torchrl.modules import Key, Module, refuse, shown
 
 _WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
@@ -28,17 +28,17 @@ def run(flow: Flow, module: Module) -> None:
             flow.forbid(key, f"Another module reads the state {shown(key)} of a {module.name}.")
         flow.states[read] = write, flow.entries[write]
 
-    def step(need: Need) -> list[Value]:
+    def step(hint: ShapeHint) -> list[Value]:
         if rnn.kind not in ("nn.LSTM", "nn.GRU", "torchrl.LSTM", "torchrl.GRU"):
             refuse(rnn.cls, "The module")
         attributes.check_plain(rnn)
         _check_carried(flow, module, reads[: 1 + is_lstm])
         if module.get("_recurrent_mode"):
-            flow.report.notes.append(
+            flow.notes.specific.append(
                 f"The {module.name} was saved in recurrent mode, where a batch holds an episode's steps. The "
                 "export takes one step at a time, as under `set_recurrent_mode(False)`."
             )
-        x = entry.get(Need(width=rnn.integer("input_size"), agents=need.agents))
+        x = entry.get(ShapeHint(width=rnn.integer("input_size"), agents=hint.agents))
         for layer in range(rnn.integer("num_layers")):
             x = cell(flow.builder, is_lstm, x, lambda name: rnn.array(f"{name}_l{layer}"), rnn["bias"])  # noqa: B023
         return [x]

@@ -6,7 +6,7 @@ from typing import Any
 from rebuild.containers.records import Record, class_name, expect
 from rebuild.errors import UnsupportedError
 from rebuild.graph.ports import Array, Discrete, MultiDiscrete
-from rebuild.readers.common.notes import TRUST_CODE, Report
+from rebuild.readers.common.notes import TRUST_CODE, Notes
 from rebuild.readers.torchrl import heads
 from rebuild.readers.torchrl.heads import Bounds, Head
 from rebuild.readers.torchrl.modules import Key, Module, integers, kind_of, leaves, numbers
@@ -40,12 +40,12 @@ def bounds_of(spec: Record) -> tuple[Array, Array] | None:
     return numbers(spec["space"]["_low"], "a bound"), numbers(spec["space"]["_high"], "a bound")
 
 
-def project(head: Head, spec: Record, report: Report) -> Head:
+def project(head: Head, spec: Record, notes: Notes) -> Head:
     """What a module with `safe=True` makes of its output."""
     kind = kind_of(spec.callee)
     if (saved := bounds_of(spec)) and head.action.dtype == "float32":
         bounds = Bounds.of(*saved, head.action)
-        return Head(heads.clipped(head.action, bounds, report), bounds.box, head.further)
+        return Head(heads.clipped(head.action, bounds, notes), bounds.box, head.extra_outputs)
     if spec.get("mask") is None:
         fits = isinstance(head.space, Discrete) and kind in _CHOICES and head.space.n <= spec["space"]["n"]
         if (

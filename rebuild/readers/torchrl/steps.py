@@ -13,7 +13,7 @@ from rebuild.graph.ports import Array
 from rebuild.graph.values import Value, apply
 from rebuild.readers.common.notes import TRUST_CODE, refuse_custom
 from rebuild.readers.torchrl import attributes, distributions, heads, networks, recurrent, sequences, specs
-from rebuild.readers.torchrl.flow import Entry, Flow, Need
+from rebuild.readers.torchrl.flow import Entry, Flow, ShapeHint
 from rebuild.readers.torchrl.heads import Bounds, Head
 from rebuild.readers.torchrl.modules import (
     Key,
@@ -64,7 +64,7 @@ class Steps:
 
     def _project(self, key: Key, spec: Record) -> None:
         def project(x: Value) -> Value:
-            return self._kept(specs.project(self.head_of(x), spec, self.flow.report))
+            return self._kept(specs.project(self.head_of(x), spec, self.flow.notes))
 
         if bounds := specs.bounds_of(spec):
             self._note_agents(key, bounds[0])
@@ -79,10 +79,10 @@ class Steps:
         return head.action
 
     def _choose(
-        self, key: Key, reads: Sequence[Entry], head: Callable[[Need], Head], is_view: bool = False
+        self, key: Key, reads: Sequence[Entry], head: Callable[[ShapeHint], Head], is_view: bool = False
     ) -> None:
         self.chosen.append(key)
-        self.flow.write([key], reads, lambda need: [self._kept(head(need))], is_view)
+        self.flow.write([key], reads, lambda hint: [self._kept(head(hint))], is_view)
 
     def _note_agents(self, action: Key, low: Tensor | Array | None) -> None:
         """A group's bounds tell its size, where its network is a plain one that takes any number."""
@@ -112,12 +112,12 @@ class Steps:
         flow, reads, writes = self.flow, module.in_keys, module.all_out_keys
         entries, net = [flow.entry(key) for key in reads], module.children.get("module")
 
-        def compute(need: Need) -> Sequence[Value]:
+        def compute(hint: ShapeHint) -> Sequence[Value]:
             attributes.check(module)
             if net is None:
                 refuse_custom(f"The function that a {module.name} wraps to write {shown(writes[0])}")
             networks.check_known(net)
-            values = flow.side_by_side(entries, networks.need_of(net, need))
+            values = flow.side_by_side(entries, networks.hint_of(net, hint))
             if net.kind != "nn.Identity" and any(
                 flow.plain(x, net) in self.heads and x.dtype == "int64" for x in values
             ):
@@ -158,7 +158,7 @@ class Steps:
         )
         if module.get("return_log_prob") and (key := module.get("_log_prob_key", module.get("log_prob_key"))):
             self.flow.forbid(as_key(key), f"A module reads the log-probability {shown(as_key(key))}.")
-        self._choose(writes[0], call.reads, lambda need: distributions.deterministic(call), call.gives_view)
+        self._choose(writes[0], call.reads, lambda hint: distributions.deterministic(call), call.gives_view)
 
     def _q_value(self, module: Module) -> None:
         flow, (action, *others), space = self.flow, module.out_keys, module["action_space"]
@@ -166,7 +166,7 @@ class Steps:
         mask_key = None if mask_key is None else self._mask_key(as_key(mask_key))
         is_distributional = module.kind == "torchrl.DistributionalQValueModule"
 
-        def head(need: Need) -> Head:
+        def head(hint: ShapeHint) -> Head:
             supported = ("categorical", "one_hot", *(() if is_distributional else ("mult_one_hot",)))
             if space not in supported or (is_distributional and mask_key):
                 masked = " and a mask" if mask_key else ""
@@ -176,14 +176,14 @@ class Steps:
             chooser = module.get("action_func_mapping", {}).get(space)
             if as_partial(chooser) or (isinstance(chooser, Global) and not kind_of(chooser)):
                 refuse_custom(f"The function {describe(chooser)} in a {module.name}")
-            scores = entry.get(Need())
+            scores = entry.get(ShapeHint())
             if is_distributional:
                 scores = (apply(ops.Exp, scores) * module.array("support").reshape(-1, 1)).sum(-2)
             sizes = module.integers("var_nums") if space == "mult_one_hot" else ()
             if sizes and isinstance(module["var_nums"], int):
                 sizes *= scores.shape[-1] // sizes[0]
             mask = flow.mask(mask_key, scores.shape) if mask_key else None
-            best = heads.greedy(scores, flow.report, mask, heads.LOWEST, sizes)
+            best = heads.greedy(scores, flow.notes, mask, heads.LOWEST, sizes)
             if space != "categorical":
                 return distributions.one_hot(best, flow)
             spec = specs.of_outputs(module).get(action)
@@ -203,12 +203,12 @@ class Steps:
 
     def _tanh(self, module: Module) -> None:
         def squash(entry: Entry, key: Key) -> None:
-            def head(need: Need) -> Head:
-                x = entry.get(need)
+            def head(hint: ShapeHint) -> Head:
+                x = entry.get(hint)
                 low, high = (module.array(f"{'_'.join(key)}_{end}") for end in ("low", "high"))
                 bounds = Bounds.of(low, high, x)
-                action = heads.squashed(x, bounds, self.flow.report, bool(module["clamp"]))
-                return Head(action, bounds.box, self.head_of(x).further)
+                action = heads.squashed(x, bounds, self.flow.notes, bool(module["clamp"]))
+                return Head(action, bounds.box, self.head_of(x).extra_outputs)
 
             self._note_agents(key, module.tensors.get(f"{'_'.join(key)}_low"))
             self._choose(key, [entry], head)

@@ -13,7 +13,7 @@ from rebuild.graph.ports import DType
 from rebuild.graph.values import Value, concat, constant
 from rebuild.readers.common.notes import TRUST_CODE
 from rebuild.readers.torchrl import images
-from rebuild.readers.torchrl.flow import Flow, Need
+from rebuild.readers.torchrl.flow import Flow, ShapeHint
 from rebuild.readers.torchrl.heads import fitted
 from rebuild.readers.torchrl.layers import merged, sample_axis
 from rebuild.readers.torchrl.modules import Key, Module
@@ -35,7 +35,7 @@ def _each(
     flow: Flow,
     module: Module,
     function: Callable[[Value], Value],
-    before: Callable[[Need], Need],
+    before: Callable[[ShapeHint], ShapeHint],
     is_view: bool = True,
     keeps_type: bool = False,
 ) -> None:
@@ -51,15 +51,15 @@ def _move(flow: Flow, module: Module, function: Callable[[Value], Value]) -> Non
         flow,
         module,
         lambda x: function(flow.plain(x, module)),
-        lambda need: Need(held_as=need.held_as, takes_bytes=need.takes_bytes, agents=need.agents),
+        lambda hint: ShapeHint(held_as=hint.held_as, takes_bytes=hint.takes_bytes, agents=hint.agents),
         keeps_type=True,
     )
 
 
-def _image(rule: Callable[[images.Image, Need], Value], flow: Flow, module: Module) -> None:
+def _image(rule: Callable[[images.Image, ShapeHint], Value], flow: Flow, module: Module) -> None:
     def write(target: Key, image: images.Image) -> None:
         keeps_type = rule is not images.to_tensor_image or module.get("dtype") == images.BYTES
-        flow.write([target], [image.entry], lambda need: [rule(image, need)], True, keeps_type)
+        flow.write([target], [image.entry], lambda hint: [rule(image, hint)], True, keeps_type)
 
     for source, target in _pairs(module):
         with _if_present(flow, module):
@@ -77,15 +77,15 @@ def _observation_norm(flow: Flow, module: Module) -> None:
     def normalize(x: Value) -> Value:
         x = flow.plain(x, module).cast("float32")
         loc, scale = (fitted(module.array(name), x, "an ObservationNorm") for name in ("loc", "scale"))
-        flow.report.built_in.append("ObservationNorm")
+        flow.notes.built_in.append("ObservationNorm")
         if module.array("standard_normal"):
             return standardize(x, loc, scale)
         return x * constant(scale, "obs_scale") + constant(loc, "obs_loc")
 
-    def before(need: Need) -> Need:
+    def before(hint: ShapeHint) -> ShapeHint:
         shape = module.array("loc").shape
-        width = shape[-1] if need.tentative and shape[-1:] > (1,) else need.width
-        return replace(need, width=width, held_as="float32")
+        width = shape[-1] if hint.tentative and shape[-1:] > (1,) else hint.width
+        return replace(hint, width=width, held_as="float32")
 
     _each(flow, module, normalize, before, is_view=False)
 
@@ -96,11 +96,11 @@ def _clip(flow: Flow, module: Module) -> None:
             module.array(name) if module.has(name) else none
             for name, none in (("low", -np.inf), ("high", np.inf))
         )
-        flow.report.built_in.append("ClipTransform")
+        flow.notes.built_in.append("ClipTransform")
         x = flow.plain(x, module).cast("float32")
         return x.clip(fitted(low, x, "a ClipTransform"), fitted(high, x, "a ClipTransform"))
 
-    _each(flow, module, clip, lambda need: replace(need, held_as="float32"), is_view=False)
+    _each(flow, module, clip, lambda hint: replace(hint, held_as="float32"), is_view=False)
 
 
 def _flatten(flow: Flow, module: Module) -> None:
@@ -144,8 +144,8 @@ def _cast(flow: Flow, module: Module) -> None:
             flow.one_hot.add(y)
         return y
 
-    def before(need: Need) -> Need:
-        return replace(need, dtype="uint8" if is_bytes else need.dtype, held_as=held_as)
+    def before(hint: ShapeHint) -> ShapeHint:
+        return replace(hint, dtype="uint8" if is_bytes else hint.dtype, held_as=held_as)
 
     _each(flow, module, cast, before)
 
@@ -155,11 +155,11 @@ def _cat_tensors(flow: Flow, module: Module) -> None:
         raise UnsupportedError("A CatTensors with no in_keys is not supported.", TRUST_CODE)
     entries = [flow.entry(key) for key in module.in_keys]
 
-    def join(need: Need) -> list[Value]:
+    def join(hint: ShapeHint) -> list[Value]:
         if module.integer("dim") == -1:
-            parts = flow.side_by_side(entries, need)
+            parts = flow.side_by_side(entries, hint)
         else:
-            parts = [entry.get(replace(need, tentative=False)) for entry in entries]
+            parts = [entry.get(replace(hint, tentative=False)) for entry in entries]
         parts = [flow.plain(part, module) for part in parts]
         if any(part.dtype == "float32" for part in parts):
             parts = [part.cast("float32") for part in parts]

@@ -16,13 +16,13 @@ from rebuild.compose import activations, arithmetic
 from rebuild.errors import GraphError, NoRule, UnsupportedError
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value, stack
-from rebuild.passes.simplify import tidy
+from rebuild.passes.simplify import simplify
 from rebuild.tracing import refusals, threads
 from rebuild.tracing.jax import rules
 from rebuild.tracing.jax.nnx_clones import Clones
 from rebuild.tracing.jax.rules import as_operand
 
-Function = Callable[..., Sequence[Any]]
+JaxFunction = Callable[..., Sequence[Any]]
 
 _CALLS = {
     "jit", "pjit", "closed_call", "core_call", "checkpoint", "remat", "remat2", "custom_jvp_call",
@@ -37,7 +37,7 @@ _ACTIVATIONS: dict[str, Callable[..., Value]] = {
 } | {"hard_tanh": activations.hardtanh}
 
 
-def trace(function: Function, inputs: Sequence[Value], examples: Sequence[Array]) -> list[Value]:
+def trace(function: JaxFunction, inputs: Sequence[Value], examples: Sequence[Array]) -> list[Value]:
     """What `function` computes from `inputs`, which hold as many elements as the examples that it takes.
 
     Floating-point results are float32, and the others int64.
@@ -66,10 +66,10 @@ def trace(function: Function, inputs: Sequence[Value], examples: Sequence[Array]
             as_operand(result) if "float" in kind.dtype.name else as_operand(result).cast("int64")
             for result, kind in list(zip(lowered, record.out_avals, strict=True))[len(changes) :]
         ]
-        return tidy(results, {x: x for x in inputs})
+        return simplify(results, {x: x for x in inputs})
 
 
-def runner(function: Function) -> Callable[..., list[Array]]:
+def runner(function: JaxFunction) -> Callable[..., list[Array]]:
     """`function` as JAX runs it, on NumPy arrays."""
     clones = Clones()
 

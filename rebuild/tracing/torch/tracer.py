@@ -21,12 +21,12 @@ from rebuild.compose import arithmetic
 from rebuild.errors import GraphError, NoRule, RebuildError, UnsupportedError
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value
-from rebuild.passes.simplify import tidy
+from rebuild.passes.simplify import simplify
 from rebuild.tracing import refusals, threads
 from rebuild.tracing.torch import index_rules, rules
 from rebuild.tracing.torch.watch import SHAPE_ONLY, Watch, is_random
 
-Function = Callable[..., Sequence[torch.Tensor]]
+TorchFunction = Callable[..., Sequence[torch.Tensor]]
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,9 @@ class Tracer:
 
     device: torch.device | str
 
-    def trace(self, function: Function, inputs: Sequence[Value], examples: Sequence[Array]) -> list[Value]:
+    def trace(
+        self, function: TorchFunction, inputs: Sequence[Value], examples: Sequence[Array]
+    ) -> list[Value]:
         """What `function` computes from `inputs`, which hold as many elements as the examples that it takes.
 
         Floating-point results are float32, and the others int64.
@@ -54,9 +56,9 @@ class Tracer:
             sources = [
                 x.cast("float32").reshape(*like.shape) for x, like in zip(inputs, examples, strict=True)
             ]
-            return tidy(_lower(program.graph, [*sources, *constants]), {x: x for x in inputs})
+            return simplify(_lower(program.graph, [*sources, *constants]), {x: x for x in inputs})
 
-    def runner(self, function: Function) -> Callable[..., list[Array]]:
+    def runner(self, function: TorchFunction) -> Callable[..., list[Array]]:
         """`function` on NumPy arrays."""
         return lambda *arrays: [x.detach().cpu().numpy().copy() for x in function(*self._tensors(arrays))]
 
@@ -64,7 +66,7 @@ class Tracer:
         return [torch.tensor(np.ascontiguousarray(array), device=self.device) for array in arrays]
 
 
-def _record(function: Function, examples: Sequence[torch.Tensor]) -> fx.GraphModule:
+def _record(function: TorchFunction, examples: Sequence[torch.Tensor]) -> fx.GraphModule:
     watch = Watch()
 
     def watched(*tensors: torch.Tensor) -> list[torch.Tensor]:

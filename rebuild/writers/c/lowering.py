@@ -14,7 +14,7 @@ from rebuild.writers.c import packing
 from rebuild.writers.c.interface import Interface
 from rebuild.writers.c.literals import number
 from rebuild.writers.c.program import Plan, Program
-from rebuild.writers.c.views import Place, View, inverse, loops, merged, padded, row_loops, row_major
+from rebuild.writers.c.views import Cursor, View, inverse, loops, merged, padded, row_loops, row_major
 
 _FEWEST_SPARSE_INPUTS = 32
 _KEEP_ZEROS = ops.Reshape | ops.Transpose | ops.Slice | ops.Concat | ops.MaxPool2d
@@ -65,7 +65,7 @@ class _Lowering:
     def lower(self, node: ops.Op) -> None:
         self.program.comment = f"{node.name} {list(self.graph.types[node.name].shape)}"
         # The arg-max kernel finds NaN by itself.
-        for name in () if isinstance(node, ops.Argmax) else self.graph.choices.get(node.name, ()):
+        for name in () if isinstance(node, ops.Argmax) else self.graph.nan_checks.get(node.name, ()):
             self._refuse_nan(self.program.contiguous(self.values[name]))
         self.values[node.name] = LOWERINGS[type(node)](self, node)
         keeps_zeros = isinstance(node, _KEEP_ZEROS) and self._mostly_zero.intersection(node.inputs)
@@ -227,13 +227,13 @@ class _Lowering:
         return self._map(f"op_{node.kind()}", self._first(node))
 
     def _map(self, kernel: str, source: View, *settings: str) -> View:
-        def call(y: Place, x: Place, count: int) -> str:
+        def call(y: Cursor, x: Cursor, count: int) -> str:
             return f"{kernel}({', '.join([y.pointer, x.pointer, *settings])}, {count});"
 
         return self._elementwise([source], source.shape, call, steps=(1,))
 
     def arithmetic(self, node: ops.Op) -> View:
-        def call(y: Place, *places: Place, count: int) -> str:
+        def call(y: Cursor, *places: Cursor, count: int) -> str:
             return f"op_{node.kind()}({y.pointer}, {', '.join(map(_operand, places))}, {count});"
 
         return self._elementwise(list(map(self._view, node.inputs)), self._shape(node), call, steps=(0, 1))
@@ -277,7 +277,7 @@ class _Lowering:
         source = self.program.in_rows(self._first(node).moved(node.axis, -1))
         result = self.program.buffer(self._shape(node), is_int=isinstance(node, ops.Argmax))
 
-        def statement(y: Place, x: Place) -> str:
+        def statement(y: Cursor, x: Cursor) -> str:
             assignment = f"{y.element} = op_{node.kind()}({x.pointer}, {source.shape[-1]})"
             return f"if (({assignment}) < 0) {self._on_nan}" if result.is_int else f"{assignment};"
 
@@ -337,7 +337,7 @@ class _Lowering:
         return result
 
 
-def _operand(place: Place) -> str:
+def _operand(place: Cursor) -> str:
     if (value := place.view.single_value()) is not None:
         return f"same({number(value)})"
     return f"each({place.pointer})" if place.step else f"same({place.element})"

@@ -39,7 +39,7 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Step:
+class Statement:
     lines: list[str]
     comment: str = ""
 
@@ -48,7 +48,7 @@ class Step:
 class Plan:
     """A finished forward pass."""
 
-    steps: list[Step]
+    steps: list[Statement]
     constants: dict[str, Array]
     slots: list[Slot]
     kept: Slot | None
@@ -62,12 +62,12 @@ class Program:
     names: Namer
     comment: str = ""
     """Goes beside the next step."""
-    _steps: list[Step] = field(default_factory=list)
+    _steps: list[Statement] = field(default_factory=list)
     _buffers: dict[str, Buffer] = field(default_factory=dict)
     _constants: dict[str, Array] = field(default_factory=dict)
 
     def add(self, *lines: str) -> None:
-        self._steps.append(Step(list(lines), self.comment))
+        self._steps.append(Statement(list(lines), self.comment))
         self.comment = ""
 
     def buffer(self, shape: Sequence[int], is_int: bool = False, may_overwrite: Iterable[View] = ()) -> View:
@@ -125,7 +125,9 @@ class Program:
             for before, slot in itertools.pairwise(alike):
                 slot.offset = before.offset + before.capacity
         steps = [
-            Step([_BUFFER.sub(lambda found: slots[found[0]].name, line) for line in step.lines], step.comment)
+            Statement(
+                [_BUFFER.sub(lambda found: slots[found[0]].name, line) for line in step.lines], step.comment
+            )
             for step in self._steps
         ]
         words = {word for step in steps for line in step.lines for word in re.findall(r"\w+", line)}

@@ -21,7 +21,7 @@ _FINGERPRINT = re.compile(rb'^#define \w+_FINGERPRINT "([0-9a-f]{64})"', re.MULT
 _PROBLEMS = {1: "An input or a result holds NaN.", 2: "An index is out of range."}
 
 
-class Export(NamedTuple):
+class PolicyHeader(NamedTuple):
     """One policy in a folder."""
 
     header: Path
@@ -29,14 +29,14 @@ class Export(NamedTuple):
     """That of the bundle that it came from."""
 
 
-def exports_in(folder: Path) -> list[Export]:
+def exports_in(folder: Path) -> list[PolicyHeader]:
     """The policies in a folder. There are several if they were written with different names."""
     found = (
         (path, _FINGERPRINT.search(path.read_bytes()))
         for path in sorted(folder.glob("*.h"))
         if path.is_file()
     )
-    return [Export(header, match[1].decode()) for header, match in found if match]
+    return [PolicyHeader(header, match[1].decode()) for header, match in found if match]
 
 
 class CompiledPolicy:

@@ -37,7 +37,7 @@ class View:
 
     @property
     def pointer(self) -> str:
-        return Place(self, "").pointer
+        return Cursor(self, "").pointer
 
     @property
     def step(self) -> int:
@@ -105,7 +105,7 @@ class View:
 
 
 @dataclass(frozen=True)
-class Place:
+class Cursor:
     """Where a view is inside a loop."""
 
     view: View
@@ -160,7 +160,7 @@ def merged(views: Sequence[View]) -> list[View]:
 def row_loops(views: Sequence[View], statement: Callable[..., str]) -> list[str]:
     """Like `loops`, for each row. The views must have one shape but for their last axis."""
 
-    def for_rows(*places: Place) -> str:
+    def for_rows(*places: Cursor) -> str:
         return statement(
             *(replace(at, step=view.strides[-1]) for at, view in zip(places, views, strict=True))
         )
@@ -173,9 +173,9 @@ def loops(views: Sequence[View], statement: Callable[..., str]) -> list[str]:
     views = merged(views)
     axes = list(zip(_COUNTERS, views[0].shape, strict=False)) if views[0].size > 1 else []
 
-    def place(view: View) -> Place:
+    def place(view: View) -> Cursor:
         terms = zip((counter for counter, _ in axes), view.strides, strict=False)
-        return Place(view, " + ".join(i if step == 1 else f"{i} * {step}" for i, step in terms if step))
+        return Cursor(view, " + ".join(i if step == 1 else f"{i} * {step}" for i, step in terms if step))
 
     lines = [*(f"for (int {i} = 0; {i} < {size}; {i}++)" for i, size in axes), statement(*map(place, views))]
     return ["    " * depth + line for depth, line in enumerate(lines)]

@@ -11,20 +11,20 @@ from collections.abc import Callable
 import numpy as np
 
 from rebuild.graph.ports import Output
-from rebuild.writers.onnx.tape import Input, Operand, Tape
+from rebuild.writers.onnx.tape import Argument, Recorded, Tape
 
 NO_ACTION = -(2**31)
 """Not -1, which Python would take as the last index. It survives runtimes that hold integers in 32 bits."""
 
 
-def require_numbers(tape: Tape, x: Operand) -> None:
+def require_numbers(tape: Tape, x: Recorded) -> None:
     """A row in which x holds NaN is faulty."""
     if not x.sound:
         # Of magnitudes, since infinities are fair, and those of opposite signs would add up to NaN.
         tape.requirements.append(tape("Greater", _row_sums(tape, tape("Abs", x), x.type.shape), -1.0))
 
 
-def require_indices(tape: Tape, indices: Operand, size: int) -> str:
+def require_indices(tape: Tape, indices: Recorded, size: int) -> str:
     """A row with an index out of range is faulty. Gives the indices, with 0 for each such one."""
     # As floats, which every runtime can compare. They hold any index that fits in memory.
     number = tape.cast(indices, "float32")
@@ -50,7 +50,7 @@ def guarded_outputs(tape: Tape) -> list[str]:
     return [guarded(port, result) for port, result in results]
 
 
-def keeping_nan(tape: Tape, x: Operand, largest: str, pool: Callable[[str], str]) -> str:
+def keeping_nan(tape: Tape, x: Recorded, largest: str, pool: Callable[[str], str]) -> str:
     """`largest`, with NaN wherever it stems from a NaN in x, which a runtime's maximum may skip.
 
     `pool` sums the elements that each element of the result stems from.
@@ -60,7 +60,7 @@ def keeping_nan(tape: Tape, x: Operand, largest: str, pool: Callable[[str], str]
     return tape("Where", tape("Greater", pool(tape("Abs", x)), -1.0), largest, math.nan)
 
 
-def is_number(tape: Tape, x: Input) -> str:
+def is_number(tape: Tape, x: Argument) -> str:
     return tape("Greater", tape("Abs", x), -1.0)
 
 

@@ -26,7 +26,7 @@ def build_model(bundle: Bundle, opset: int) -> onnx.ModelProto:
     tape = Tape(graph, opset, inputs)
     for node in graph.nodes:
         tape.record(node, OPERATORS[type(node)])
-        for name in graph.choices.get(node.name, ()):
+        for name in graph.nan_checks.get(node.name, ()):
             require_numbers(tape, tape.operand(name))
     tape.name_outputs(guarded_outputs(tape))
     body = helper.make_graph(

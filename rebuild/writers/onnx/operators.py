@@ -12,7 +12,7 @@ import numpy as np
 from rebuild.errors import UnsupportedError
 from rebuild.graph import ops
 from rebuild.writers.onnx.guards import is_number, keeping_nan, require_indices
-from rebuild.writers.onnx.tape import Input, Operand, Tape, integers
+from rebuild.writers.onnx.tape import Argument, Recorded, Tape, integers
 
 _BARRACUDA_TRANSPOSE_AXES = 6
 _QUOTIENT_BITS = 40
@@ -22,20 +22,20 @@ def _same(operator: str) -> Callable[..., str]:
     return lambda tape, node, *operands: tape(operator, *operands)
 
 
-def _on_last_axes(tape: Tape, node: ops.Op, x: Operand, count: int, layer: Callable[[str], str]) -> str:
+def _on_last_axes(tape: Tape, node: ops.Op, x: Recorded, count: int, layer: Callable[[str], str]) -> str:
     """A layer that takes `count` axes after the batch. Any others join the batch for the while."""
     if x.type.rank == count:
         return layer(x.name)
     return tape.reshape(layer(tape.reshape(x, x.type.shape[-count:])), tape.graph.types[node.name].shape)
 
 
-def _linear(tape: Tape, node: ops.Linear, x: Operand, weight: Operand, bias: Operand | None = None) -> str:
+def _linear(tape: Tape, node: ops.Linear, x: Recorded, weight: Recorded, bias: Recorded | None = None) -> str:
     # Before opset 11, Gemm cannot go without a bias.
     shift = np.zeros(weight.type.shape[0], np.float32) if bias is None else bias
     return _on_last_axes(tape, node, x, 1, lambda rows: tape("Gemm", rows, weight, shift, transB=1))
 
 
-def _conv2d(tape: Tape, node: ops.Conv2d, x: Operand, *weights: Operand) -> str:
+def _conv2d(tape: Tape, node: ops.Conv2d, x: Recorded, *weights: Recorded) -> str:
     _, channels, *kernel = weights[0].type.shape
     window = {
         "kernel_shape": kernel,
@@ -69,7 +69,7 @@ def _average(tape: Tape, node: ops.Pool, images: str) -> str:
     return tape("AveragePool", images, kernel_shape=node.kernel, strides=node.stride)
 
 
-def _max_pool2d(tape: Tape, node: ops.MaxPool2d, x: Operand) -> str:
+def _max_pool2d(tape: Tape, node: ops.MaxPool2d, x: Recorded) -> str:
     def pool(images: str) -> str:
         largest = tape("MaxPool", images, kernel_shape=node.kernel, strides=node.stride, pads=node.padding)
         return keeping_nan(tape, x._replace(name=images), largest, lambda y: _average(tape, node, y))
@@ -77,7 +77,7 @@ def _max_pool2d(tape: Tape, node: ops.MaxPool2d, x: Operand) -> str:
     return _on_last_axes(tape, node, x, 3, pool)
 
 
-def _layer_norm(tape: Tape, node: ops.LayerNorm, x: Operand, weight: Operand, bias: Operand) -> str:
+def _layer_norm(tape: Tape, node: ops.LayerNorm, x: Recorded, weight: Recorded, bias: Recorded) -> str:
     axis = x.type.rank
     if tape.opset >= 17:
         return tape("LayerNormalization", x, weight, bias, axis=axis, epsilon=float(node.epsilon))
@@ -87,7 +87,7 @@ def _layer_norm(tape: Tape, node: ops.LayerNorm, x: Operand, weight: Operand, bi
     return tape("Add", tape("Mul", standard, weight), bias)
 
 
-def _tanh(tape: Tape, node: ops.Tanh, x: Operand) -> str:
+def _tanh(tape: Tape, node: ops.Tanh, x: Recorded) -> str:
     quick = tape("Tanh", x)
     if node.name in tape.precision.magnified:
         # This rises steadily to 1, where the quick one wavers around it.
@@ -99,13 +99,13 @@ def _tanh(tape: Tape, node: ops.Tanh, x: Operand) -> str:
     return tape("Clip", quick, min=-1.0, max=1.0) if node.name in tape.precision.given_out else quick
 
 
-def _sigmoid(tape: Tape, node: ops.Op, x: Operand) -> str:
+def _sigmoid(tape: Tape, node: ops.Op, x: Recorded) -> str:
     if node.name not in tape.precision.magnified:
         return tape("Sigmoid", x)
     return tape("Div", 1.0, tape("Add", tape("Exp", tape("Mul", x, -1.0)), 1.0))
 
 
-def _elu(tape: Tape, node: ops.Elu, x: Operand) -> str:
+def _elu(tape: Tape, node: ops.Elu, x: Recorded) -> str:
     quick = tape("Elu", x, alpha=float(node.alpha))
     if node.name not in tape.precision.magnified:
         return quick
@@ -115,7 +115,7 @@ def _elu(tape: Tape, node: ops.Elu, x: Operand) -> str:
     return tape("Where", tape("And", tape("Less", x, 0.0), tape("Greater", x, -1.0)), small, quick)
 
 
-def _gelu(tape: Tape, node: ops.Gelu, x: Operand) -> str:
+def _gelu(tape: Tape, node: ops.Gelu, x: Recorded) -> str:
     if node.form == "erf":
         gate = tape("Erf", tape("Div", x, math.sqrt(2)))
     else:
@@ -124,14 +124,14 @@ def _gelu(tape: Tape, node: ops.Gelu, x: Operand) -> str:
     return tape("Mul", tape("Mul", x, tape("Add", gate, 1.0)), 0.5)
 
 
-def _softplus(tape: Tape, node: ops.Op, x: Operand) -> str:
+def _softplus(tape: Tape, node: ops.Op, x: Recorded) -> str:
     if not tape.for_barracuda:
         return tape("Softplus", x)
     # This never takes exp of a large number, and from 20 on float32 cannot tell softplus(x) from x.
     return tape("Max", tape("Softplus", tape("Min", x, 20.0)), x)
 
 
-def _cast(tape: Tape, node: ops.Cast, x: Operand) -> str:
+def _cast(tape: Tape, node: ops.Cast, x: Recorded) -> str:
     """Barracuda's Cast does nothing, so any change of value is made before it."""
     if node.to == "bool" and x.type.dtype != "bool":
         number = x if x.type.dtype == "float32" else tape.cast(x, "float32")
@@ -142,14 +142,14 @@ def _cast(tape: Tape, node: ops.Cast, x: Operand) -> str:
     return tape.cast(x, node.to)
 
 
-def _divide(tape: Tape, node: ops.Div, a: Operand, b: Operand) -> str:
+def _divide(tape: Tape, node: ops.Div, a: Recorded, b: Recorded) -> str:
     if node.name in tape.precision.magnified and a.array is not None and np.array_equal(a.array, 1):
         # The optimiser would make `(1 / b) * c` into `c / b`, which rounds differently.
         return tape("Div", -1.0, tape("Mul", b, -1.0))
     return tape("Div", a, b)
 
 
-def _fmod(tape: Tape, node: ops.Fmod, a: Operand, b: Operand) -> str:
+def _fmod(tape: Tape, node: ops.Fmod, a: Recorded, b: Recorded) -> str:
     if not tape.for_barracuda:
         return tape("Mod", a, b, fmod=1)
     # Opset 9 has no Mod. In binary long division every subtraction is exact.
@@ -161,7 +161,7 @@ def _fmod(tape: Tape, node: ops.Fmod, a: Operand, b: Operand) -> str:
     return tape("Mul", signed, tape("Where", tape("Less", rest, size), rest, math.nan))
 
 
-def _where(tape: Tape, node: ops.Where, condition: Operand, a: Operand, b: Operand) -> str:
+def _where(tape: Tape, node: ops.Where, condition: Recorded, a: Recorded, b: Recorded) -> str:
     if node.name not in tape.precision.divisors or a.array is not None:
         return tape("Where", condition, a, b)
     # Only the last operand keeps its minus zero. The optimiser would undo a Not.
@@ -169,7 +169,7 @@ def _where(tape: Tape, node: ops.Where, condition: Operand, a: Operand, b: Opera
     return tape("Mul", tape("Where", opposite, 1.0, a), tape("Where", condition, 1.0, b))
 
 
-def _equal(tape: Tape, node: ops.Equal, a: Operand, b: Operand) -> str:
+def _equal(tape: Tape, node: ops.Equal, a: Recorded, b: Recorded) -> str:
     if tape.opset >= 11:
         return tape("Equal", a, b)
     # Until then, Equal takes no floats.
@@ -177,7 +177,7 @@ def _equal(tape: Tape, node: ops.Equal, a: Operand, b: Operand) -> str:
     return tape("And", tape("Not", apart), tape("And", is_number(tape, a), is_number(tape, b)))
 
 
-def _clip(tape: Tape, node: ops.Clip, x: Operand, low: Operand, high: Operand) -> str:
+def _clip(tape: Tape, node: ops.Clip, x: Recorded, low: Recorded, high: Recorded) -> str:
     lows, highs = np.unique(np.asarray(low.array)), np.unique(np.asarray(high.array))
     # Clip takes one number for each bound.
     if lows.size == highs.size == 1 and -math.inf < lows[0] <= highs[0] < math.inf:
@@ -186,13 +186,13 @@ def _clip(tape: Tape, node: ops.Clip, x: Operand, low: Operand, high: Operand) -
     return above if (highs == math.inf).all() else tape("Min", above, high)
 
 
-def _reduce_max(tape: Tape, node: ops.ReduceMax, x: Operand) -> str:
+def _reduce_max(tape: Tape, node: ops.ReduceMax, x: Recorded) -> str:
     axis = node.axis + 1
     largest = tape.reduce("ReduceMax", x, axis)
     return keeping_nan(tape, x, largest, lambda sizes: tape.reduce("ReduceSum", sizes, axis))
 
 
-def _softmax(tape: Tape, node: ops.Softmax, x: Operand) -> str:
+def _softmax(tape: Tape, node: ops.Softmax, x: Recorded) -> str:
     axis = node.axis + 1
     if tape.opset >= 13 or axis == x.type.rank:
         return tape("Softmax", x, axis=axis)
@@ -201,7 +201,7 @@ def _softmax(tape: Tape, node: ops.Softmax, x: Operand) -> str:
     return tape("Div", powers, tape.reduce("ReduceSum", powers, axis, keepdims=True))
 
 
-def _transpose(tape: Tape, node: ops.Transpose, x: Operand) -> str:
+def _transpose(tape: Tape, node: ops.Transpose, x: Recorded) -> str:
     if tape.for_barracuda and x.type.rank + 1 > _BARRACUDA_TRANSPOSE_AXES:
         raise UnsupportedError(
             f"Opset 9 is kept to what Unity's Barracuda imports, and the transpose {node.name!r} has "
@@ -211,21 +211,21 @@ def _transpose(tape: Tape, node: ops.Transpose, x: Operand) -> str:
     return tape("Transpose", x, perm=[0, *(axis + 1 for axis in node.axes)])
 
 
-def _broadcast(tape: Tape, node: ops.Broadcast, x: Operand) -> str:
-    shape: Input = integers(1, *node.shape)
+def _broadcast(tape: Tape, node: ops.Broadcast, x: Recorded) -> str:
+    shape: Argument = integers(1, *node.shape)
     if x.type.constant:
         shape = tape.slice(tape("Shape", tape.first_input), 0, 0, 1)
         shape = tape("Concat", shape, integers(*node.shape), axis=0) if node.shape else shape
     return tape("Expand", x, shape)
 
 
-def _gather(tape: Tape, node: ops.Gather, x: Operand, indices: Operand) -> str:
+def _gather(tape: Tape, node: ops.Gather, x: Recorded, indices: Recorded) -> str:
     if indices.type.constant:
         return tape("Gather", x, indices, axis=node.axis + 1)
     return tape("Gather", x, require_indices(tape, indices, x.type.shape[0]), axis=0)
 
 
-def _one_hot(tape: Tape, node: ops.OneHot, indices: Operand) -> str:
+def _one_hot(tape: Tape, node: ops.OneHot, indices: Recorded) -> str:
     inside = require_indices(tape, indices, node.depth)
     return tape("OneHot", inside, integers(node.depth), np.array([0, 1], np.float32))
 

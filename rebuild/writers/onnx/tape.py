@@ -32,7 +32,7 @@ _HARMLESS = (
 )  # fmt: skip
 
 
-class Operand(NamedTuple):
+class Recorded(NamedTuple):
     name: str
     type: Type
     array: Array | None = None
@@ -41,7 +41,7 @@ class Operand(NamedTuple):
     """Whether it is known to hold no NaN."""
 
 
-Input = Operand | str | Array | float
+Argument = Recorded | str | Array | float
 """A string names a tensor that is on the tape. An array or a number is stored."""
 
 
@@ -56,22 +56,22 @@ class Tape:
         self._stem = ""
         self._stored: dict[str, Array] = {}
         self._operands = {
-            port.value: Operand(name, port.type, sound=port.dtype != "float32")
+            port.value: Recorded(name, port.type, sound=port.dtype != "float32")
             for port, name in zip(graph.inputs, input_names, strict=True)
         }
         for name, tensor in graph.tensors.items():
             finite = bool(np.isfinite(tensor).all())
-            self._operands[name] = Operand(self._store(tensor, name), graph.types[name], tensor, finite)
+            self._operands[name] = Recorded(self._store(tensor, name), graph.types[name], tensor, finite)
 
     @property
     def for_barracuda(self) -> bool:
         return self.opset == BARRACUDA_OPSET
 
     @property
-    def first_input(self) -> Operand:
+    def first_input(self) -> Recorded:
         return self._operands[self.graph.inputs[0].value]
 
-    def operand(self, name: str) -> Operand:
+    def operand(self, name: str) -> Recorded:
         """An input, a tensor or a recorded node of the graph."""
         return self._operands[name]
 
@@ -84,9 +84,9 @@ class Tape:
         type = self.graph.types[node.name]
         sound = type.dtype != "float32" or (harmless and all(operand.sound for operand in operands))
         result = spell(self, node, *operands)
-        self._operands[node.name] = Operand(result, type, sound=sound)
+        self._operands[node.name] = Recorded(result, type, sound=sound)
 
-    def __call__(self, operator: str, *inputs: Input, **attributes: Any) -> str:
+    def __call__(self, operator: str, *inputs: Argument, **attributes: Any) -> str:
         """Add one operator, written as in opset 9, and give the name of its result."""
         since, moved = _MOVED_TO_INPUTS.get(operator, (0, ()))
         if self.opset >= since:
@@ -96,17 +96,17 @@ class Tape:
         self.nodes.append(helper.make_node(operator, names, [result], result, **attributes))
         return result
 
-    def reshape(self, x: Input, shape: Sequence[int]) -> str:
+    def reshape(self, x: Argument, shape: Sequence[int]) -> str:
         """Rows of this shape, as many as there are."""
         return self("Reshape", x, integers(-1, *shape))
 
-    def slice(self, x: Input, axis: int, start: int, stop: int) -> str:
+    def slice(self, x: Argument, axis: int, start: int, stop: int) -> str:
         return self("Slice", x, starts=integers(start), ends=integers(stop), axes=integers(axis))
 
-    def reduce(self, operator: str, x: Input, axis: int, keepdims: bool = False) -> str:
+    def reduce(self, operator: str, x: Argument, axis: int, keepdims: bool = False) -> str:
         return self(operator, x, axes=integers(axis), keepdims=int(keepdims))
 
-    def cast(self, x: Input, to: str) -> str:
+    def cast(self, x: Argument, to: str) -> str:
         return self("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(to)))
 
     def name_outputs(self, results: Sequence[str]) -> None:
@@ -127,8 +127,8 @@ class Tape:
         used = {name for node in self.nodes for name in node.input}
         return [numpy_helper.from_array(array, name) for name, array in self._stored.items() if name in used]
 
-    def _name_of(self, input: Input) -> str:
-        if isinstance(input, Operand | str):
+    def _name_of(self, input: Argument) -> str:
+        if isinstance(input, Recorded | str):
             return input if isinstance(input, str) else input.name
         array = input if isinstance(input, np.ndarray) else np.array(input, np.float32)
         return self._store(array, f"{self._stem}_constant")

@@ -13,7 +13,7 @@ from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Input, Output
 from rebuild.writers.names import Namer
 from rebuild.writers.pytorch import spelling
-from rebuild.writers.pytorch.spelling import Code, Operand
+from rebuild.writers.pytorch.spelling import Code, Term
 
 IMPORTS = "import torch\nimport torch.nn.functional as F\nfrom torch import Tensor, nn\n"
 
@@ -62,7 +62,7 @@ def module_source(graph: Graph, check_inputs: bool = True) -> ModuleSource:
     writer = _Writer(graph)
     forward = writer.forward()
     whole = [port for port in graph.observations if port.dtype != "float32"]
-    helpers = _NO_NAN * bool(graph.choices)
+    helpers = _NO_NAN * bool(graph.nan_checks)
     if check_inputs:
         helpers = _CHECK + _CHECK_WHOLE * bool(whole) + helpers
         forward = [
@@ -190,20 +190,20 @@ class _Writer:
         operands = (
             self._operand(name, may_be_number=not isinstance(node, ops.Broadcast)) for name in node.inputs
         )
-        if node.name in self.graph.choices:
+        if node.name in self.graph.nan_checks:
             operands = (x if x.type.constant else x._replace(code=Code(f"_no_nan({x})")) for x in operands)
         return spelling.EXPRESSIONS[type(node)](node, *operands)
 
-    def _operand(self, name: str, may_be_number: bool = False) -> Operand:
+    def _operand(self, name: str, may_be_number: bool = False) -> Term:
         type = self.graph.types[name]
         if may_be_number and type.constant and type.dtype == "float32" and not type.shape:
             value = float(self.graph.tensors[name])
-            return Operand(Code(spelling.number(value)), type, value)
+            return Term(Code(spelling.number(value)), type, value)
         if name not in self._code:
             attribute = self._attributes.fresh(name)
             self.add_buffer(attribute, self.graph.tensors[name])
             self._code[name] = Code(f"self.{attribute}")
-        return Operand(self._code[name], type)
+        return Term(self._code[name], type)
 
     def _bind(self, node: ops.Op, code: Code, operands: Sequence[str]) -> None:
         """Keep a short expression for its one user to inline. Write out any other as a statement."""

@@ -22,7 +22,7 @@ class Code(NamedTuple):
         return self.text if self.binding >= binding else f"({self.text})"
 
 
-class Operand(NamedTuple):
+class Term(NamedTuple):
     code: Code
     type: Type
     number: float | None = None
@@ -57,24 +57,24 @@ def _infix(symbol: str, binding: int) -> Callable[..., Code]:
     return lambda node, a, b: Code(f"{a.code.at(binding)} {symbol} {b.code.at(binding + 1)}", binding)
 
 
-def _as_tensor(a: Operand, like: Operand) -> Operand:
+def _as_tensor(a: Term, like: Term) -> Term:
     return a if a.number is None else a._replace(code=Code(f"torch.full_like({like}, {a})"))
 
 
-def _divide(node: ops.Div, a: Operand, b: Operand) -> Code:
+def _divide(node: ops.Div, a: Term, b: Term) -> Code:
     # torch takes `number / x` as `number * (1 / x)`, which rounds twice.
     return _infix("/", PRODUCT)(node, a if a.number == 1 else _as_tensor(a, b), b)
 
 
 def _extreme(function: str, bound: str) -> Callable[..., Code]:
-    def spell(node: ops.Op, a: Operand, b: Operand) -> Code:
+    def spell(node: ops.Op, a: Term, b: Term) -> Code:
         a, b = (b, a) if a.number is not None else (a, b)
         return Code(f"{function}({a}, {b})" if b.number is None else f"{a.dot}.clamp({bound}={b})")
 
     return spell
 
 
-def _clip(node: ops.Clip, x: Operand, low: Operand, high: Operand) -> Code:
+def _clip(node: ops.Clip, x: Term, low: Term, high: Term) -> Code:
     if (low.number is None) == (high.number is None) and math.inf not in (high.number, -(low.number or 0)):
         return Code(f"{x.dot}.clamp({low}, {high})")
     # One call cannot mix a number with a tensor.
@@ -82,12 +82,12 @@ def _clip(node: ops.Clip, x: Operand, low: Operand, high: Operand) -> Code:
     return Code(x.dot + above + ("" if high.number == math.inf else f".clamp(max={high})"))
 
 
-def _reshape(node: ops.Reshape, x: Operand) -> Code:
+def _reshape(node: ops.Reshape, x: Term) -> Code:
     flattens = len(node.shape) == 1 and x.type.rank > 1
     return Code(f"{x.dot}.flatten(1)" if flattens else f"{x.dot}.reshape({_listed([-1, *node.shape])})")
 
 
-def _gather(node: ops.Gather, x: Operand, indices: Operand) -> Code:
+def _gather(node: ops.Gather, x: Term, indices: Term) -> Code:
     if indices.type.constant:
         return Code(f"{x.dot}.index_select({node.axis + 1}, {indices})")
     # Not table[indices], which would take a negative index from the end.
@@ -202,7 +202,7 @@ def is_plain_layer(node: ops.Op, x: Type) -> bool:
     return type(node) in LAYERS
 
 
-def layer_call(node: ops.Op, layer: str, x: Operand) -> Code:
+def layer_call(node: ops.Op, layer: str, x: Term) -> Code:
     """The call of a layer, with the padding and the leading axes that the layer cannot see to itself."""
     if not isinstance(node, ops.Conv2d | ops.Pool):
         return Code(f"{layer}({x})")

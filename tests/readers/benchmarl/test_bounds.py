@@ -16,10 +16,10 @@ import rebuild
 from rebuild.containers import pickles, torch_files
 from rebuild.options import Options
 from rebuild.readers.benchmarl import scenarios
-from rebuild.readers.benchmarl.bounds import settle
-from rebuild.readers.benchmarl.buffer import Buffer
+from rebuild.readers.benchmarl.bounds import resolve_bounds
+from rebuild.readers.benchmarl.buffer import ReplayBuffer
 from rebuild.readers.benchmarl.tasks import Task
-from rebuild.readers.common.notes import Report
+from rebuild.readers.common.notes import Notes
 from tests.readers.benchmarl.oracle import algorithm, check, train
 from tests.readers.benchmarl.toy import BOUNDS, HIGH, LOW, Toy
 
@@ -82,7 +82,7 @@ def test_another_scenario_under_a_stock_name_gets_no_bounds(member, changes, wid
     task = member.get_from_yaml()
     vars(task).update(changes)
     with pytest.raises(rebuild.OptionError, match=f"(?s){words}.*--action-low"):
-        settle((3, width), Task(pickles.loads(pickle.dumps(task), "task")), None, Options(), Report())
+        resolve_bounds((3, width), Task(pickles.loads(pickle.dumps(task), "task")), None, Options(), Notes())
 
 
 def test_a_task_setting_reaches_the_action(tmp_path):
@@ -176,6 +176,6 @@ def test_true_bounds_are_never_refused_however_saturated_or_sharp_the_policy(
         {"_storage": {"_storage": {"team": team, "next": {"done": torch.zeros(steps, 1)}}, "_len": steps}},
         file,
     )
-    buffer = Buffer(torch_files.load(file, "buffer"), "team")
-    bounds = settle((2, 3), Task(None), buffer, Options(action_low=low, action_high=high), Report())
+    buffer = ReplayBuffer(torch_files.load(file, "buffer"), "team")
+    bounds = resolve_bounds((2, 3), Task(None), buffer, Options(action_low=low, action_high=high), Notes())
     assert (bounds.low == np.float32(low)).all()

@@ -12,11 +12,11 @@ from rebuild.errors import GraphError, UnsupportedError
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value, concat, one_hot
 from rebuild.readers.baselines.actions import equal_runs
-from rebuild.readers.baselines.network import Entry
+from rebuild.readers.baselines.network import Observed
 from rebuild.readers.baselines.saved import Saved
-from rebuild.readers.baselines.vecnormalize import Key, by_key, is_image
+from rebuild.readers.baselines.vecnormalize import DictKey, by_key, is_image
 from rebuild.readers.common import spaces, torch_activations
-from rebuild.readers.common.notes import TRUST_CODE, Report, refuse_custom
+from rebuild.readers.common.notes import TRUST_CODE, Notes, refuse_custom
 
 # Every argument that a stock policy has had. Another one would be from a release that may act otherwise.
 _SETTINGS = {
@@ -91,15 +91,15 @@ class Model:
             x = self.linear(x, f"{name}.{index}") if pending else self._batch_renorm(x, f"{name}.{index}")
             index += 1
 
-    def convolved(self, extractor: str) -> list[Key]:
+    def convolved(self, extractor: str) -> list[DictKey]:
         """The entries of the observation that this features extractor has a CNN for."""
         keys = by_key(self.saved.policy_space)
         return [key for key in keys if f"{_branch(extractor, key)}.cnn.0.weight" in self]
 
-    def features(self, entries: dict[Key, Entry], extractor: str, report: Report) -> Value:
+    def features(self, entries: dict[DictKey, Observed], extractor: str, notes: Notes) -> Value:
         convolved, parts = self.convolved(extractor), []
         for key, entry in entries.items():
-            x = preprocess(entry, bool(self.settings.get("normalize_images", True)), report)
+            x = preprocess(entry, bool(self.settings.get("normalize_images", True)), notes)
             parts.append(self._nature_cnn(x, _branch(extractor, key)) if key in convolved else x.flatten())
         return concat(parts)
 
@@ -132,23 +132,23 @@ class Model:
         return layers.batch_norm(x, mean, variance, scale, bias, epsilon)
 
 
-def preprocess(entry: Entry, normalize_images: bool, report: Report) -> Value:
+def preprocess(entry: Observed, normalize_images: bool, notes: Notes) -> Value:
     """The library's `preprocess_obs`: what every features extractor is given."""
     x, space = entry
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        report.built_in.append("one-hot encoding")
+        notes.built_in.append("one-hot encoding")
         if isinstance(space, spaces.Discrete):
             return one_hot(x, space.n)
         runs = equal_runs(space.nvec)
         parts = x.flatten().split([count for count, _ in runs])
         return concat([one_hot(part, size).flatten() for part, (_, size) in zip(parts, runs, strict=True)])
     if normalize_images and is_image(space):
-        report.built_in.append("pixels divided by 255")
+        notes.built_in.append("pixels divided by 255")
         return x.cast("float32") / 255.0
     return x.cast("float32")
 
 
-def _branch(extractor: str, key: Key) -> str:
+def _branch(extractor: str, key: DictKey) -> str:
     return extractor if key is None else f"{extractor}.extractors.{key}"
 
 

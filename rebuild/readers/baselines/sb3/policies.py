@@ -15,12 +15,12 @@ from rebuild.graph import ops
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, apply, constant, elementwise, where
 from rebuild.readers.baselines import actions
-from rebuild.readers.baselines.network import Decision, Entry, Network
+from rebuild.readers.baselines.network import Decision, Network, Observed
 from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.baselines.sb3.model import Model
-from rebuild.readers.baselines.vecnormalize import Key
+from rebuild.readers.baselines.vecnormalize import DictKey
 from rebuild.readers.common import spaces
-from rebuild.readers.common.notes import TRUST_CODE, Report, refuse_custom
+from rebuild.readers.common.notes import TRUST_CODE, Notes, refuse_custom
 
 _MASKED_LOGIT = -1e8
 _LOG_STD_BOUNDS = (-20.0, 2.0)
@@ -30,13 +30,13 @@ _CRITIC_PARTS = (
     "log_std", "sde_features_extractor.",
 )  # fmt: skip
 
-Entries = dict[Key, Entry]
+Entries = dict[DictKey, Observed]
 
 
-def _actor_critic(model: Model, builder: Builder, entries: Entries, report: Report) -> Decision:
+def _actor_critic(model: Model, builder: Builder, entries: Entries, notes: Notes) -> Decision:
     extractor = _extractor(model)
-    features = model.features(entries, extractor, report)
-    memory = _lstm(model, builder, features, "lstm_actor", report)
+    features = model.features(entries, extractor, notes)
+    memory = _lstm(model, builder, features, "lstm_actor", notes)
     shared = model.sequential(memory, "mlp_extractor.shared_net", activate_last=True)
     latent = model.sequential(shared, "mlp_extractor.policy_net", activate_last=True)
     out = model.linear(latent, "action_net")
@@ -46,12 +46,12 @@ def _actor_critic(model: Model, builder: Builder, entries: Entries, report: Repo
     def value() -> Value:
         x = features
         if not model.settings.get("share_features_extractor", True) and model.has("vf_features_extractor."):
-            x = model.features(entries, "vf_features_extractor", report)
+            x = model.features(entries, "vf_features_extractor", notes)
         if model.has("lstm_critic.") or model.has("critic."):
             x = (
                 model.linear(x, "critic")
                 if model.has("critic.")
-                else _lstm(model, builder, x, "lstm_critic", report)
+                else _lstm(model, builder, x, "lstm_critic", notes)
             )
             x = model.sequential(x, "mlp_extractor.shared_net", activate_last=True)
         elif x is features:
@@ -61,7 +61,7 @@ def _actor_critic(model: Model, builder: Builder, entries: Entries, report: Repo
     space = model.saved.action_space
     if not isinstance(space, spaces.Box):
         maskable = ".maskable." in model.policy_class.module
-        action = discrete_action(out, space, builder if maskable else None, report)
+        action = discrete_action(out, space, builder if maskable else None, notes)
         return Decision(action, {"scores": lambda: out, "value": value})
 
     def log_std() -> Value:
@@ -70,34 +70,34 @@ def _actor_critic(model: Model, builder: Builder, entries: Entries, report: Repo
 
     use_sde = bool(model.saved.get("use_sde"))
     if not model.settings.get("squash_output"):
-        action = actions.clipped(out, space, report)
+        action = actions.clipped(out, space, notes)
     elif use_sde:
-        action = actions.squashed(out, space, report)
+        action = actions.squashed(out, space, notes)
     else:
-        report.notes.append(
+        notes.specific.append(
             "With squash_output but no gSDE, as releases before 2.2 allow, `predict` rescales with no "
             "tanh and no clipping. So does the export: actions can leave their bounds."
         )
-        action = actions.unscaled(out, space, report)
+        action = actions.unscaled(out, space, notes)
     return Decision(action, {"mean": lambda: out.reshape(*space.shape), "log_std": log_std, "value": value})
 
 
-def discrete_action(logits: Value, space: spaces.Leaf, masked: Builder | None, report: Report) -> Value:
+def discrete_action(logits: Value, space: spaces.Leaf, masked: Builder | None, notes: Notes) -> Value:
     """The mode of a discrete distribution. With `masked`, the policy gains an action mask."""
     if masked:
-        report.built_in.append("the action mask")
-        return actions.best(where(masked.action_mask(logits.shape), logits, _MASKED_LOGIT), space, report)
+        notes.built_in.append("the action mask")
+        return actions.best(where(masked.action_mask(logits.shape), logits, _MASKED_LOGIT), space, notes)
     if isinstance(space, spaces.MultiBinary):
-        report.built_in.append("each bit set where its logit is positive")
+        notes.built_in.append("each bit set where its logit is positive")
         return elementwise(ops.Less, 0.0, logits.reshape(*space.shape)).cast("int64")
-    return actions.best(logits, space, report)
+    return actions.best(logits, space, notes)
 
 
 def _extractor(model: Model) -> str:
     return "pi_features_extractor" if model.has("pi_features_extractor.") else "features_extractor"
 
 
-def _lstm(model: Model, builder: Builder, x: Value, name: str, report: Report) -> Value:
+def _lstm(model: Model, builder: Builder, x: Value, name: str, notes: Notes) -> Value:
     if ".recurrent." not in model.policy_class.module:
         return x
     settings = expect(model.settings.get("lstm_kwargs") or {}, dict, "lstm_kwargs")
@@ -107,7 +107,7 @@ def _lstm(model: Model, builder: Builder, x: Value, name: str, report: Report) -
         raise UnsupportedError(f"The LSTM has the setting {describe(odd[0])}, which rebuild does not know.")
     if not model.has(f"{name}."):
         raise GraphError(f"policy.pth has no {name}")
-    report.built_in.append("the LSTM, whose state the caller keeps, and zeroes when an episode starts")
+    notes.built_in.append("the LSTM, whose state the caller keeps, and zeroes when an episode starts")
     for weights in model.lstm_layers(name):
         x = layers.recurrent(builder, x, weights, is_lstm=True)
     return x
@@ -125,13 +125,13 @@ def _sde_log_std(model: Model, latent: Value, name: str, mean: Value) -> Value:
     return apply(ops.Log, variance + _SDE_EPSILON) * 0.5
 
 
-def _sac(model: Model, builder: Builder, entries: Entries, report: Report) -> Decision:
+def _sac(model: Model, builder: Builder, entries: Entries, notes: Notes) -> Decision:
     space = actions.box(model.saved.action_space)
-    features = model.features(entries, "actor.features_extractor", report)
+    features = model.features(entries, "actor.features_extractor", notes)
     latent = model.sequential(features, "actor.latent_pi", activate_last=True)
     if "actor.mu.0.weight" in model:
         bound = as_float(model.settings.get("clip_mean", 2.0), "clip_mean")
-        report.built_in.append(f"gSDE's clipping of the mean to +-{bound:g}")
+        notes.built_in.append(f"gSDE's clipping of the mean to +-{bound:g}")
         mean = model.linear(latent, "actor.mu.0").clip(-bound, bound)
     else:
         mean = model.linear(latent, "actor.mu")
@@ -142,46 +142,46 @@ def _sac(model: Model, builder: Builder, entries: Entries, report: Report) -> De
             return _sde_log_std(model, latent, "actor.log_std", mean).reshape(*space.shape)
         return model.linear(latent, "actor.log_std").clip(*_LOG_STD_BOUNDS).reshape(*space.shape)
 
-    further = {"mean": lambda: mean.reshape(*space.shape), "log_std": log_std}
-    return Decision(actions.squashed(mean, space, report), further)
+    extra_outputs = {"mean": lambda: mean.reshape(*space.shape), "log_std": log_std}
+    return Decision(actions.squashed(mean, space, notes), extra_outputs)
 
 
-def _td3(model: Model, builder: Builder, entries: Entries, report: Report) -> Decision:
-    out = model.sequential(model.features(entries, "actor.features_extractor", report), "actor.mu", False)
+def _td3(model: Model, builder: Builder, entries: Entries, notes: Notes) -> Decision:
+    out = model.sequential(model.features(entries, "actor.features_extractor", notes), "actor.mu", False)
     model.require_all_used("critic", "features_extractor.", "actor_target.")
-    return Decision(actions.squashed(out, actions.box(model.saved.action_space), report))
+    return Decision(actions.squashed(out, actions.box(model.saved.action_space), notes))
 
 
-def _dqn(model: Model, builder: Builder, entries: Entries, report: Report) -> Decision:
+def _dqn(model: Model, builder: Builder, entries: Entries, notes: Notes) -> Decision:
     space, net = (
         model.saved.action_space,
         "quantile_net" if ".qrdqn." in model.policy_class.module else "q_net",
     )
     q_values = model.sequential(
-        model.features(entries, f"{net}.features_extractor", report), f"{net}.{net}", False
+        model.features(entries, f"{net}.features_extractor", notes), f"{net}.{net}", False
     )
     model.require_all_used(f"{net}_target.", "features_extractor.")
     if net == "quantile_net" and isinstance(space, spaces.Discrete):
-        report.built_in.append("the mean over quantiles")
+        notes.built_in.append("the mean over quantiles")
         q_values = q_values.reshape(-1, space.n).mean(0)
-    return Decision(actions.best(q_values, space, report), {"scores": lambda: q_values})
+    return Decision(actions.best(q_values, space, notes), {"scores": lambda: q_values})
 
 
-def _ars(model: Model, builder: Builder, entries: Entries, report: Report) -> Decision:
-    x, space = model.features(entries, "features_extractor", report), model.saved.action_space
+def _ars(model: Model, builder: Builder, entries: Entries, notes: Notes) -> Decision:
+    x, space = model.features(entries, "features_extractor", notes), model.saved.action_space
     bare = "action_net.weight" in model
     out = model.linear(x, "action_net") if bare else model.sequential(x, "action_net", activate_last=False)
     model.require_all_used()
     if not isinstance(space, spaces.Box):
-        return Decision(actions.best(out, space, report), {"scores": lambda: out})
+        return Decision(actions.best(out, space, notes), {"scores": lambda: out})
     is_mlp = model.policy_class.name == "ARSPolicy"
     if model.settings.get("squash_output", is_mlp):
-        return Decision(actions.squashed(out, space, report))
+        return Decision(actions.squashed(out, space, notes))
     if is_mlp and ars_always_squashes(model.saved.version):
-        report.notes.append("Before 1.7 ARS applied tanh even with squash_output off. The export does too.")
-        report.built_in.append("tanh")
+        notes.specific.append("Before 1.7 ARS applied tanh even with squash_output off. The export does too.")
+        notes.built_in.append("tanh")
         out = activations.tanh(out)
-    return Decision(actions.clipped(out, space, report))
+    return Decision(actions.clipped(out, space, notes))
 
 
 def ars_always_squashes(version: str) -> bool:
@@ -198,7 +198,7 @@ def ars_always_squashes(version: str) -> bool:
 class _Family(NamedTuple):
     algorithm: str
     classes: tuple[str, ...]
-    forward: Callable[[Model, Builder, Entries, Report], Decision]
+    forward: Callable[[Model, Builder, Entries, Notes], Decision]
     extractor: str = ""
     activation: Activation = activations.relu
 
@@ -238,7 +238,7 @@ def read_network(saved: Saved) -> Network:
     model = Model(saved, cls, family.activation)
     return Network(
         saved.algorithm(family.algorithm),
-        lambda builder, entries, report: family.forward(model, builder, entries, report),
+        lambda builder, entries, notes: family.forward(model, builder, entries, notes),
         model.convolved(family.extractor or _extractor(model)),
         library="sb3-contrib" if cls.module.startswith("sb3_contrib") or "cg_max_steps" in saved.data else "",
     )

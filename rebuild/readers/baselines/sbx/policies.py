@@ -13,13 +13,13 @@ from rebuild.errors import UnsupportedError
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, concat, constant
 from rebuild.readers.baselines import actions
-from rebuild.readers.baselines.network import Decision, Entry, Network
+from rebuild.readers.baselines.network import Decision, Network, Observed
 from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.baselines.sbx.activations import read_activation
 from rebuild.readers.baselines.sbx.flax import Scope
-from rebuild.readers.baselines.vecnormalize import Key
+from rebuild.readers.baselines.vecnormalize import DictKey
 from rebuild.readers.common import spaces
-from rebuild.readers.common.notes import TRUST_CODE, Report, refuse_custom
+from rebuild.readers.common.notes import TRUST_CODE, Notes, refuse_custom
 
 _POLICIES = {
     "sbx.td3.policies.TD3Policy": "TD3",
@@ -90,13 +90,13 @@ def read_network(saved: Saved) -> Network:
     algorithm = _POLICIES[class_name(policy)]
     actor = _Module(policy, "qf_state" if algorithm == "DQN" else "actor_state", _FORWARD, "actor")
 
-    def forward(builder: Builder, entries: dict[Key, Entry], report: Report) -> Decision:
-        x = _observation(entries, actor.has_cnn, report)
-        decision = _FORWARD[actor.kind](actor, x, policy, saved.action_space, report)
+    def forward(builder: Builder, entries: dict[DictKey, Observed], notes: Notes) -> Decision:
+        x = _observation(entries, actor.has_cnn, notes)
+        decision = _FORWARD[actor.kind](actor, x, policy, saved.action_space, notes)
         actor.scope.require_all_used()
         for name, own in (("action", saved.action_space), ("observation", saved.policy_space)):
             if _have_other_bounds(own, spaces.read_space(saved[f"{name}_space"], f"the {name} space")):
-                report.notes.append(
+                notes.specific.append(
                     f"The model was given other {name} bounds after its policy was made. `predict` still "
                     "has the policy's, and so does the export."
                 )
@@ -112,17 +112,19 @@ def _have_other_bounds(a: spaces.Space, b: spaces.Space) -> bool:
     return not (np.array_equal(a.low, b.low) and np.array_equal(a.high, b.high))
 
 
-def _observation(entries: dict[Key, Entry], for_cnn: bool, report: Report) -> Value:
+def _observation(entries: dict[DictKey, Observed], for_cnn: bool, notes: Notes) -> Value:
     """SBX has none of Stable-Baselines3's preprocessing: every entry goes in as its raw numbers."""
     for key, entry in entries.items():
         if key is not None and isinstance(entry.space, spaces.Discrete):
             raise UnsupportedError(f"SBX's `predict` fails on a Dict with a Discrete entry, as {key!r} is.")
     values = [entry.value.cast("float32") for entry in entries.values()]
     if for_cnn:
-        report.built_in.append("pixels divided by 255")
+        notes.built_in.append("pixels divided by 255")
         return concat(values, 0) / 255.0
     if any(entry.value.dtype != "float32" for entry in entries.values()):
-        report.notes.append("SBX gives an MLP raw numbers, neither one-hot nor divided by 255. So does this.")
+        notes.specific.append(
+            "SBX gives an MLP raw numbers, neither one-hot nor divided by 255. So does this."
+        )
     return concat([value.flatten() for value in values])
 
 
@@ -166,15 +168,15 @@ def _ppo_network(module: _Module, x: Value) -> Value:
     return module.scope.dense(_mlp(module, x))
 
 
-def _tanh_action(mean: Value, policy: Record, space: spaces.Leaf, report: Report) -> Value:
+def _tanh_action(mean: Value, policy: Record, space: spaces.Leaf, notes: Notes) -> Value:
     if policy["_squash_output"]:
-        return actions.squashed(mean, actions.box(space), report)
-    report.built_in.append("tanh squashing")
-    return actions.clipped(activations.tanh(mean), actions.box(space), report)
+        return actions.squashed(mean, actions.box(space), notes)
+    notes.built_in.append("tanh squashing")
+    return actions.clipped(activations.tanh(mean), actions.box(space), notes)
 
 
-def _td3(actor: _Module, x: Value, policy: Record, space: spaces.Leaf, report: Report) -> Decision:
-    return Decision(_tanh_action(actor.scope.dense(_mlp(actor, x)), policy, space, report))
+def _td3(actor: _Module, x: Value, policy: Record, space: spaces.Leaf, notes: Notes) -> Decision:
+    return Decision(_tanh_action(actor.scope.dense(_mlp(actor, x)), policy, space, notes))
 
 
 def _squashed_gaussian(
@@ -183,19 +185,19 @@ def _squashed_gaussian(
     x: Value,
     policy: Record,
     space: spaces.Leaf,
-    report: Report,
+    notes: Notes,
 ) -> Decision:
     x = trunk(actor, x)
     mean, log_std = actor.scope.dense(x), actor.scope.dense(x)
     low, high = (as_float(actor.fields[name], name) for name in ("log_std_min", "log_std_max"))
-    further = {
+    extra_outputs = {
         "mean": lambda: mean.reshape(*space.shape),
         "log_std": lambda: log_std.clip(low, high).reshape(*space.shape),
     }
-    return Decision(_tanh_action(mean, policy, space, report), further)
+    return Decision(_tanh_action(mean, policy, space, notes), extra_outputs)
 
 
-def _ppo(actor: _Module, x: Value, policy: Record, space: spaces.Leaf, report: Report) -> Decision:
+def _ppo(actor: _Module, x: Value, policy: Record, space: spaces.Leaf, notes: Notes) -> Decision:
     def value() -> Value:
         critic = _Module(policy, "vf_state", ["sbx.ppo.policies.Critic"], "critic")
         result = _ppo_network(critic, x)
@@ -204,21 +206,21 @@ def _ppo(actor: _Module, x: Value, policy: Record, space: spaces.Leaf, report: R
 
     out = _ppo_network(actor, x)
     if not isinstance(space, spaces.Box):
-        return Decision(actions.best(out, space, report), {"scores": lambda: out, "value": value})
+        return Decision(actions.best(out, space, notes), {"scores": lambda: out, "value": value})
     log_std = constant(actor.scope.param("log_std"), "log_std").reshape(*space.shape)
-    further = {"mean": lambda: out.reshape(*space.shape), "log_std": lambda: log_std, "value": value}
+    extra_outputs = {"mean": lambda: out.reshape(*space.shape), "log_std": lambda: log_std, "value": value}
     if not policy["_squash_output"]:
-        return Decision(actions.clipped(out, space, report), further)
+        return Decision(actions.clipped(out, space, notes), extra_outputs)
     if not (np.all(space.low == -1) and np.all(space.high == 1)):
-        report.notes.append(
+        notes.specific.append(
             "Before SBX 0.20, PPO's `predict` clips to [-1, 1] and rescales to the bounds, while training "
             "only clipped to the bounds. The export follows `predict`, which is not what the agent learned."
         )
-    report.built_in.append("clipping to [-1, 1]")
-    return Decision(actions.unscaled(out.clip(-1.0, 1.0), space, report), further)
+    notes.built_in.append("clipping to [-1, 1]")
+    return Decision(actions.unscaled(out.clip(-1.0, 1.0), space, notes), extra_outputs)
 
 
-def _dqn(network: _Module, x: Value, policy: Record, space: spaces.Leaf, report: Report) -> Decision:
+def _dqn(network: _Module, x: Value, policy: Record, space: spaces.Leaf, notes: Notes) -> Decision:
     if network.has_cnn:
         # Before 0.23 the convolutions are the module's own layers.
         own = network.kind.endswith("NatureCNN")
@@ -226,11 +228,11 @@ def _dqn(network: _Module, x: Value, policy: Record, space: spaces.Leaf, report:
     else:
         x = _mlp(network, x)
     q_values = network.scope.dense(x)
-    return Decision(actions.best(q_values, space, report), {"scores": lambda: q_values})
+    return Decision(actions.best(q_values, space, notes), {"scores": lambda: q_values})
 
 
 _sac = functools.partial(_squashed_gaussian, _mlp)
-_FORWARD: dict[str, Callable[[_Module, Value, Record, spaces.Leaf, Report], Decision]] = {
+_FORWARD: dict[str, Callable[[_Module, Value, Record, spaces.Leaf, Notes], Decision]] = {
     "sbx.td3.policies.Actor": _td3,
     "sbx.sac.policies.Actor": _sac,
     "sbx.tqc.policies.Actor": _sac,
