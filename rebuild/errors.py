@@ -1,7 +1,9 @@
 """Every way in which `rebuild` says no."""
 
 import contextlib
-from collections.abc import Iterator
+import enum
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 _LONGEST_LINE = 1200
 
@@ -11,11 +13,34 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
+def listed(names: Sequence[str], most: int = 12) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+Remedy = enum.Enum("Remedy", "DESCRIPTOR TRUST_CODE DOWNLOAD CAST OTHER_WEIGHT")
+"""The ways forward that our own code acts on."""
+
+
+class Advice(NamedTuple):
+    """A way forward, in words for the user and as data for the program."""
+
+    text: str
+    remedy: Remedy | None
+
+
+DOWNLOAD = Advice("Copy or download the file again.", Remedy.DOWNLOAD)
+TRUST_CODE = Advice(
+    "If you trust the file, pass --trust-code to load it with its library and trace its code.",
+    Remedy.TRUST_CODE,
+)
+
+
 class RebuildError(Exception):
     """The base of all errors. Its text is the cause and, on a second line, the way forward."""
 
-    def __init__(self, problem: str, advice: str = "") -> None:
-        self.problem, self.advice = _line(problem), _line(advice)
+    def __init__(self, problem: str, advice: str | Advice = "") -> None:
+        text, self.remedy = advice if isinstance(advice, Advice) else (advice, None)
+        self.problem, self.advice = _line(problem), _line(text)
         super().__init__(self.problem, self.advice)
 
     def __str__(self) -> str:
@@ -40,6 +65,14 @@ class BundleError(RebuildError):
 
 class GraphError(BundleError):
     """Nodes, tensors and ports do not fit together."""
+
+    op = ""
+
+    def within(self, op: str) -> "GraphError":
+        """The same fault, said to lie in a node of this kind."""
+        error = GraphError(self.problem if op == self.op else f"{op}: {self.problem}")
+        error.op, error.remedy = op, self.remedy
+        return error
 
 
 class InputError(RebuildError, ValueError):

@@ -1,74 +1,92 @@
-"""What the user can tell a reader that a checkpoint does not record."""
+"""The table of the options of `rebuild extract`: what the user can tell that a checkpoint does not record."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from numbers import Integral
 from typing import Any, TypeVar
 
 from rebuild.errors import OptionError
 
 T = TypeVar("T")
+StrPath = str | os.PathLike[str]
 
 
-def _is_size(value: Any) -> bool:
+def _is_size(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
 
 
-_FLAG = (lambda it: isinstance(it, bool), "True or False")
-_PATH = (lambda it: isinstance(it, str | os.PathLike), "a path")
-_NAME = (lambda it: isinstance(it, str), "a name")
-_KINDS: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "vecnormalize": (lambda it: _PATH[0](it) or hasattr(it, "normalize_obs"), "a path or a VecNormalize"),
-    "no_vecnormalize": _FLAG,
-    "channels_last": _FLAG,
-    "outputs": (
-        lambda it: isinstance(it, Sequence) and all(isinstance(x, str) for x in it),
-        "a list of names",
+_KINDS: dict[str, tuple[Callable[[object], bool], str]] = {
+    "flag": (lambda it: isinstance(it, bool), "True or False"),
+    "path": (lambda it: isinstance(it, str | os.PathLike), "a path"),
+    "statistics": (
+        lambda it: _KINDS["path"][0](it) or hasattr(it, "normalize_obs"),
+        "a path or a VecNormalize",
     ),
-    "group": _NAME,
-    "module": _NAME,
-    "agents": (_is_size, "a positive integer"),
-    "obs_shape": (lambda it: isinstance(it, Sequence) and all(map(_is_size, it)), "a list of sizes"),
-    "architecture": _PATH,
-    "trust_code": _FLAG,
+    "name": (lambda it: isinstance(it, str), "a name"),
+    "names": (lambda it: isinstance(it, Sequence) and all(isinstance(x, str) for x in it), "a list of names"),
+    "size": (_is_size, "a positive integer"),
+    "shape": (lambda it: isinstance(it, Sequence) and all(map(_is_size, it)), "a list of sizes"),
+    "numbers": (lambda it: True, ""),  # Only the reader knows which shapes fit.
 }
+
+
+def _option(kind: str, help: str) -> Any:
+    return field(default={"flag": False, "names": ()}.get(kind), metadata={"kind": kind, "help": help})
 
 
 @dataclass(frozen=True)
 class Options:
-    """The options of `rebuild extract`. One that is left out is None, false or empty."""
+    """Each is a flag of the commands and a keyword of `extract`. One that is left out is false or empty."""
 
-    vecnormalize: str | os.PathLike[str] | None = None
-    no_vecnormalize: bool = False
-    channels_last: bool = False
-    outputs: Sequence[str] = ()
-    group: str | None = None
-    module: str | None = None
-    agents: int | None = None
-    obs_shape: Sequence[int] | None = None
-    action_low: Any = None
-    action_high: Any = None
-    architecture: str | os.PathLike[str] | None = None
-    trust_code: bool = False
+    vecnormalize: StrPath | None = _option("statistics", "SB3, SBX: the model's statistics.")
+    no_vecnormalize: bool = _option("flag", "SB3, SBX: observations were not normalised.")
+    channels_last: bool = _option("flag", "Take images as height, width, channels.")
+    outputs: Sequence[str] = _option("names", "Return more: action,scores,mean,log_std,value.")
+    group: str | None = _option("name", "BenchMARL, TorchRL: the group of agents to read.")
+    module: str | None = _option("name", "RLlib: the module or policy to read.")
+    agents: int | None = _option("size", "The number of agents, if unrecorded.")
+    obs_shape: Sequence[int] | None = _option("shape", "The observation's shape, if unrecorded.")
+    action_low: Any = _option("numbers", "Lower action bound: a number or a JSON list.")
+    action_high: Any = _option("numbers", "Upper action bound: a number or a JSON list.")
+    architecture: StrPath | None = _option("path", "A descriptor for a file of bare weights.")
+    trust_code: bool = _option(
+        "flag", "Load the checkpoint with its library. This runs the file's code: you must trust it."
+    )
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":
+        """From the arguments of `extract`, which has two shorthands."""
+        given = {option.name: keywords[option.name] for option in fields(cls)}
+        if given["vecnormalize"] is True:
+            raise OptionError(
+                "vecnormalize=True does not say where the statistics are.", "Pass the file's path."
+            )
+        if given["vecnormalize"] is False:
+            given |= {"vecnormalize": None, "no_vecnormalize": True}
+        outputs = given["outputs"]
+        outputs = [name.strip() for name in outputs.split(",")] if isinstance(outputs, str) else outputs or ()
+        return cls(**given | {"outputs": outputs})
 
     def __post_init__(self) -> None:
         # The text "false" is true, and must not switch on trust_code.
-        for name, (fits, wanted) in _KINDS.items():
-            if (value := getattr(self, name)) is not None and not fits(value):
-                raise OptionError(f"{name} must be {wanted}, not {value!r}.")
+        for option in fields(self):
+            fits, wanted = _KINDS[option.metadata["kind"]]
+            if (value := getattr(self, option.name)) is not None and not fits(value):
+                raise OptionError(f"{option.name} must be {wanted}, not {value!r}.")
         if self.vecnormalize is not None and self.no_vecnormalize:
             raise OptionError("--vecnormalize and --no-vecnormalize contradict each other.", "Give only one.")
 
-    def given(self) -> list[str]:
-        """The names of the options that were set."""
-        return [field.name for field in fields(self) if _is_given(getattr(self, field.name))]
-
     def allow_only(self, subject: str, *names: str) -> None:
         """Refuse any other option, since ignoring it would hide a misunderstanding."""
-        if extra := [name for name in self.given() if name not in names]:
-            flags = ", ".join(f"--{name.replace('_', '-')}" for name in extra)
-            raise OptionError(f"{flags} does not apply to {subject}.", "Leave it out.")
+        if extra := [name for name in given(vars(self)) if name not in names]:
+            raise OptionError(f"{flags(extra)} does not apply to {subject}.", "Leave it out.")
+
+    def check_channels_last(self, has_image: bool) -> None:
+        if self.channels_last and not has_image:
+            raise OptionError(
+                "--channels-last does not apply: the observation holds no image.", "Leave it out."
+            )
 
     def chosen_outputs(self, available: Mapping[str, T], subject: str) -> dict[str, T]:
         """Those of the `available` outputs that --outputs asks for, in its order."""
@@ -79,5 +97,14 @@ class Options:
         return {name: available[name] for name in names}
 
 
-def _is_given(value: Any) -> bool:
-    return not (value is None or value is False or (isinstance(value, tuple | list) and not value))
+def given(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that were not left out."""
+    return {
+        name: value
+        for name, value in options.items()
+        if not (value is None or value is False or (isinstance(value, tuple | list) and not value))
+    }
+
+
+def flags(names: Iterable[str]) -> str:
+    return ", ".join(f"--{name.replace('_', '-')}" for name in names)

@@ -11,12 +11,11 @@ from rebuild import readers, writers
 from rebuild.errors import OptionError
 from rebuild.graph import feeds, reference
 from rebuild.graph.ports import ACTION, NEXT_STATE, Array
-from rebuild.options import Options
+from rebuild.options import Options, StrPath
 
 if TYPE_CHECKING:
     import torch
 
-StrPath = str | os.PathLike[str]
 
 _TURN = threading.RLock()
 """Traces and exports wait for each other, since torch keeps their state for the whole process."""
@@ -128,22 +127,7 @@ def extract(
     - `state` is the zero state of a recurrent one, which is called as `fn(obs, state) -> (action, state)`.
     - `env` is a TorchRL policy's environment, whose observation transforms are built in.
     """
-    if vecnormalize is True:
-        raise OptionError("vecnormalize=True does not say where the statistics are.", "Pass the file's path.")
-    options = Options(
-        vecnormalize=None if vecnormalize is False else vecnormalize,
-        no_vecnormalize=vecnormalize is False or no_vecnormalize,
-        channels_last=channels_last,
-        outputs=[name.strip() for name in outputs.split(",")] if isinstance(outputs, str) else outputs or (),
-        group=group,
-        module=module,
-        agents=agents,
-        obs_shape=obs_shape,
-        action_low=action_low,
-        action_high=action_high,
-        architecture=architecture,
-        trust_code=trust_code,
-    )
+    options = Options.from_keywords(locals())
     is_path = isinstance(source, str | os.PathLike)
     if is_path and hasattr(vecnormalize, "normalize_obs"):
         raise OptionError(
@@ -153,11 +137,12 @@ def extract(
         return Policy(readers.read_checkpoint(Path(source), options))
 
     with _TURN:
-        from rebuild.live import routes
+        from rebuild.live import loading, routes
 
+        keywords = loading.Keywords(example, state, env)
         if not is_path:
-            return Policy(routes.extract_live(source, options, example, state, env))
-        routes.refuse_keywords("a checkpoint", example=example, state=state, env=env)
+            return Policy(routes.extract_live(source, options, keywords))
+        keywords.allow_only("a checkpoint")
         return Policy(routes.extract_trusted(Path(source), options))
 
 

@@ -1,7 +1,7 @@
 """The one way in which every form of a policy is driven: reset it, then step it."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -52,6 +52,13 @@ class Stateless:
         if self._graph.state:
             self.state = [outputs[NEXT_STATE]]
         return outputs
+
+
+class Export(NamedTuple):
+    description: dict[str, Any] | None
+    """What it says of the bundle that it came from, if anything."""
+    start: Callable[[], Actor]
+    """Call it only if the inputs and outputs are the bundle's."""
 
 
 def play(actor: Actor, episodes: Sequence[Episode]) -> Outputs:

@@ -3,12 +3,14 @@
 import json
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 import rebuild
+from rebuild.options import Options, flags, given
 
 if TYPE_CHECKING:
     from rebuild.policy import Policy
@@ -32,42 +34,26 @@ def _numbers(text: str) -> Any:
         raise ValueError(f"{text!r} is not a number or a JSON list of numbers.") from None
 
 
-_EXTRACT_OPTIONS = (
-    click.option("--vecnormalize", type=PATH, metavar="FILE", help="SB3, SBX: the model's statistics."),
-    click.option("--no-vecnormalize", is_flag=True, help="SB3, SBX: observations were not normalised."),
-    click.option("--channels-last", is_flag=True, help="Take images as height, width, channels."),
-    click.option("--outputs", metavar="NAMES", help="Return more: action,scores,mean,log_std,value."),
-    click.option("--group", metavar="NAME", help="BenchMARL, TorchRL: the group of agents to read."),
-    click.option("--module", metavar="NAME", help="RLlib: the module or policy to read."),
-    click.option(
-        "--agents", type=click.IntRange(min=1), metavar="N", help="The number of agents, if unrecorded."
-    ),
-    click.option(
-        "--obs-shape", type=_shape, metavar="3,84,84", help="The observation's shape, if unrecorded."
-    ),
-    click.option(
-        "--action-low", type=_numbers, metavar="X", help="Lower action bound: a number or a JSON list."
-    ),
-    click.option(
-        "--action-high", type=_numbers, metavar="X", help="Upper action bound: a number or a JSON list."
-    ),
-    click.option(
-        "--architecture", type=PATH, metavar="FILE", help="A descriptor for a file of bare weights."
-    ),
-    click.option(
-        "--trust-code",
-        is_flag=True,
-        help="Load the checkpoint with its library. This runs the file's code: you must trust it.",
-    ),
-)
+_SPELLINGS: dict[str, dict[str, Any]] = {
+    "flag": {"is_flag": True},
+    "path": {"type": PATH, "metavar": "FILE"},
+    "statistics": {"type": PATH, "metavar": "FILE"},
+    "name": {"metavar": "NAME"},
+    "names": {"metavar": "NAMES"},
+    "size": {"type": click.IntRange(min=1), "metavar": "N"},
+    "shape": {"type": _shape, "metavar": "3,84,84"},
+    "numbers": {"type": _numbers, "metavar": "X"},
+}
+"""How each kind of option is written on the command line."""
 
 force_option = click.option("--force", is_flag=True, help="Replace something that rebuild did not write.")
 
 
 def extract_options(command: F) -> F:
     """Add the options that apply wherever a checkpoint is taken."""
-    for option in reversed(_EXTRACT_OPTIONS):
-        command = option(command)
+    for option in reversed(fields(Options)):
+        spelling = _SPELLINGS[option.metadata["kind"]]
+        command = click.option(flags([option.name]), help=option.metadata["help"], **spelling)(command)
     return command
 
 
@@ -75,11 +61,6 @@ def output_option(default: str) -> Callable[[F], F]:
     return click.option(
         "-o", "--output", type=PATH, default=default, show_default=True, help="Where to write."
     )
-
-
-def given(options: dict[str, Any]) -> dict[str, Any]:
-    """The options that were on the command line."""
-    return {name: value for name, value in options.items() if value is not None and value is not False}
 
 
 def open_policy(source: Path, options: dict[str, Any]) -> tuple["Policy", bool]:
@@ -92,8 +73,8 @@ def open_policy(source: Path, options: dict[str, Any]) -> tuple["Policy", bool]:
         raise rebuild.CheckpointError(f"{source} does not exist.", advice)
     if not is_bundle(source):
         return rebuild.extract(source, **given(options)), True
-    if flags := [f"--{name.replace('_', '-')}" for name in given(options)]:
-        problem = f"{', '.join(flags)} applies to a checkpoint, and {source} is a bundle."
+    if extra := flags(given(options)):
+        problem = f"{extra} applies to a checkpoint, and {source} is a bundle."
         raise rebuild.OptionError(problem, "Pass it to `rebuild extract`.")
     return rebuild.load(source), False
 
@@ -102,13 +83,8 @@ def protect_inputs(written: Sequence[Path], source: Path, options: dict[str, Any
     """Refuse to write over a file that this very command reads, even with --force."""
     from rebuild.bundle import DESCRIPTOR_FILE, WEIGHTS_FILE
 
-    read = [
-        source,
-        source / DESCRIPTOR_FILE,
-        source / WEIGHTS_FILE,
-        options["architecture"],
-        options["vecnormalize"],
-    ]
+    read = [source, source / DESCRIPTOR_FILE, source / WEIGHTS_FILE]
+    read += [value for value in options.values() if isinstance(value, Path)]
     for path in written:
-        if os.path.isfile(path) and any(it and os.path.isfile(it) and path.samefile(it) for it in read):  # noqa: PTH113
+        if os.path.isfile(path) and any(os.path.isfile(it) and path.samefile(it) for it in read):  # noqa: PTH113
             raise rebuild.ExportError(f"{path} is an input of this command.", "Choose another path with -o.")

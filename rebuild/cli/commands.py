@@ -2,24 +2,24 @@
 
 import json
 import shlex
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
 import rebuild
+from rebuild import writers
 from rebuild.cli.arguments import (
     PATH,
     extract_options,
     force_option,
-    given,
     open_policy,
     output_option,
     protect_inputs,
 )
 from rebuild.cli.progress import progress
 from rebuild.cli.verify import verify
+from rebuild.options import flags, given
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]}, invoke_without_command=True)
@@ -57,7 +57,11 @@ def extract(checkpoint: Path, output: Path, force: bool, **options: Any) -> None
         policy = rebuild.extract(checkpoint, **given(options))
         policy.save(output, force=force)
     click.echo(summary(policy._bundle))
-    then = [f"rebuild torchscript {shlex.quote(str(output))}", "or c, onnx, pt2 or pytorch in its place"]
+    *others, last = sorted(writers.TARGETS.keys() - {"torchscript"})
+    then = [
+        f"rebuild torchscript {shlex.quote(str(output))}",
+        f"or {', '.join(others)} or {last} in its place",
+    ]
     click.echo(labelled(("Wrote", [f"{output}/"]), ("Next", then)))
 
 
@@ -83,64 +87,31 @@ def inspect(source: Path, as_json: bool, **options: Any) -> None:
         summary.print_nodes(policy._bundle.graph)
 
 
-def _exporter(default_output: str) -> Callable[[Callable[..., None]], click.Command]:
-    """Make a command with the arguments that every exporter takes."""
+def _add_exporter(format: str, target: writers.Target) -> None:
+    @cli.command(format, help=target.help)
+    @click.argument("source", type=PATH, metavar="BUNDLE|CHECKPOINT")
+    @output_option(target.default_output)
+    @extract_options
+    @force_option
+    def export(source: Path, output: Path, force: bool, **options: Any) -> None:
+        from rebuild.cli.summary import labelled, summary
 
-    def decorate(function: Callable[..., None]) -> click.Command:
-        function = output_option(default_output)(extract_options(force_option(function)))
-        return cli.command()(click.argument("source", type=PATH, metavar="BUNDLE|CHECKPOINT")(function))
+        settings = {name: options.pop(name) for name in target.settings}
+        protect_inputs([output], source, options)
+        with progress(f"Reading {source}") as say:
+            policy, extracted = open_policy(source, options)
+            say(f"Writing {output}")
+            remark = writers.export(policy._bundle, output, format, force, **settings)
+        if extracted:
+            click.echo(summary(policy._bundle))
+        click.echo(
+            labelled(("Wrote", [f"{output}/" if output.is_dir() else str(output), *remark.splitlines()]))
+        )
 
-    return decorate
-
-
-def _export(
-    format: str, settings: dict[str, Any], source: Path, output: Path, force: bool, **options: Any
-) -> None:
-    from rebuild import writers
-    from rebuild.cli.summary import labelled, summary
-
-    protect_inputs([output], source, options)
-    with progress(f"Reading {source}") as say:
-        policy, extracted = open_policy(source, options)
-        say(f"Writing {output}")
-        remark = writers.export(policy._bundle, output, format, force, **settings)
-    if extracted:
-        click.echo(summary(policy._bundle))
-    click.echo(labelled(("Wrote", [f"{output}{'/' * output.is_dir()}", *(remark or "").splitlines()])))
-
-
-@_exporter("policy.torchscript.pt")
-def torchscript(**arguments: Any) -> None:
-    """Write a TorchScript file, which needs only libtorch."""
-    _export("torchscript", {}, **arguments)
+    for name, (default, help) in target.settings.items():
+        export.params.append(click.Option([flags([name])], default=default, show_default=True, help=help))
 
 
-@_exporter("policy_torch")
-def pytorch(**arguments: Any) -> None:
-    """Write a readable policy.py, which needs only torch and safetensors."""
-    _export("pytorch", {}, **arguments)
-
-
-@_exporter("policy.pt2")
-def pt2(**arguments: Any) -> None:
-    """Write a torch.export program with a dynamic batch."""
-    _export("pt2", {}, **arguments)
-
-
-@_exporter("policy.onnx")
-@click.option(
-    "--opset", type=int, default=15, show_default=True, help="From 9, which suits Unity's Barracuda."
-)
-def onnx(opset: int, **arguments: Any) -> None:
-    """Write an ONNX model with a dynamic batch."""
-    _export("onnx", {"opset": opset}, **arguments)
-
-
-@_exporter("policy_c")
-@click.option("--name", default="policy", show_default=True, help="Starts every file name and C identifier.")
-def c(name: str, **arguments: Any) -> None:
-    """Write dependency-free C99, with a C++ header."""
-    _export("c", {"name": name}, **arguments)
-
-
+for _name, _target in writers.TARGETS.items():
+    _add_exporter(_name, _target)
 cli.add_command(verify)

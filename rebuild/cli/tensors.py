@@ -7,25 +7,24 @@ from typing import Any
 
 import click
 
-from rebuild.errors import RebuildError, UnsupportedError
+from rebuild.errors import RebuildError, Remedy, UnsupportedError
 
 
 def list_instead(path: Path, options: dict[str, Any], as_json: bool, refusal: RebuildError) -> None:
     """List the file's tensors. Unless a descriptor is the refusal's way forward, raise it all the same."""
     from rebuild.cli.summary import labelled, print_table
-    from rebuild.containers.damage import DamagedError
     from rebuild.containers.source import Source
     from rebuild.readers import refusing_surprises, with_implied_suffix
     from rebuild.readers.described.weights import read_weights
 
-    needs_descriptor = "--architecture" in refusal.advice
+    needs_descriptor = refusal.remedy is Remedy.DESCRIPTOR
     if "architecture" in options or not (needs_descriptor or isinstance(refusal, UnsupportedError)):
         raise refusal
     try:
         with refusing_surprises(path), Source(with_implied_suffix(path)) as source:
             weights = read_weights(source, options.get("module"))
     except RebuildError as error:
-        raise (error if needs_descriptor and isinstance(error, DamagedError) else refusal) from None
+        raise (error if needs_descriptor and error.remedy is Remedy.DOWNLOAD else refusal) from None
 
     if not (tensors := weights.tensors):
         raise refusal

@@ -10,7 +10,7 @@ import click
 
 from rebuild.cli.arguments import PATH, extract_options, open_policy
 from rebuild.cli.progress import progress
-from rebuild.errors import OptionError, UnsupportedError, printable
+from rebuild.errors import OptionError, Remedy, UnsupportedError, printable
 
 if TYPE_CHECKING:
     from rebuild.policy import Policy
@@ -72,13 +72,12 @@ def verify(
 def _independent(source: Path, options: dict[str, Any]) -> "Policy":
     """The policy to hold against the library. --trust-code is given for the checkpoint of --against alone."""
     from rebuild.bundle import is_bundle
-    from rebuild.readers.common.notes import TRUST_CODE
 
     taken = ("trust_code", *(_FOR_THE_LIBRARY if is_bundle(source) else ()))
     try:
         return open_policy(source, {name: value for name, value in options.items() if name not in taken})[0]
     except UnsupportedError as error:
-        if TRUST_CODE not in error.advice:
+        if error.remedy is not Remedy.TRUST_CODE:
             raise
         advice = (
             "--trust-code is for --against here. Run `rebuild extract --trust-code`, and verify its bundle."

@@ -13,9 +13,9 @@ from typing import IO, Any, Protocol
 
 from rebuild import limits
 from rebuild.containers.damage import damaged
+from rebuild.containers.kinds import file_kind
 from rebuild.errors import CheckpointError
 
-ZIP_MAGIC = b"PK\x03\x04"
 HEAD_BYTES = 4096
 _ZIP_ERRORS = (
     zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, ValueError, OverflowError, RuntimeError,
@@ -160,7 +160,7 @@ class Zip:
     def open(self, name: str) -> IO[bytes]:
         # A zip has checksums of its own. Anything else is read whole, to be checked against ours.
         window = self._window(name)
-        if window is None or _read_stretch(window, 0, len(ZIP_MAGIC)) != ZIP_MAGIC:
+        if window is None or file_kind(_read_stretch(window, 0, HEAD_BYTES)) != "zip":
             return io.BytesIO(self.read(name))
         window.seek(0)
         return window

@@ -25,12 +25,6 @@ _SIZES = {
 }  # fmt: skip
 
 
-def starts_a_map(head: bytes) -> bool:
-    """Whether these first bytes can be those of a map that is not empty."""
-    is_png_or_hdf5 = head.startswith((b"\x89PNG", b"\x89HDF"))
-    return bool(head) and (0x81 <= head[0] <= 0x8F or head[0] in (0xDE, 0xDF)) and not is_png_or_hdf5
-
-
 def loads(data: bytes, what: str) -> Any:
     """Plain data and NumPy arrays. An array of objects or records stays as it was written."""
     limits.spend(opcodes=_count_values(data))

@@ -1,12 +1,17 @@
-"""A path that the user gave, opened once for every reader to look at."""
+"""A path that the user gave, opened and parsed once for every reader to look at."""
 
 import contextlib
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
-from rebuild.containers.archive import HEAD_BYTES, ZIP_MAGIC, Archive, Folder, Zip
+from rebuild.containers import torch_files
+from rebuild.containers.archive import HEAD_BYTES, Archive, Folder, Zip, read_file
+from rebuild.containers.kinds import TORCH_PICKLE, Kind, file_kind, torch_kind
 from rebuild.errors import CheckpointError
+
+_PARSERS = {"pickle": "pickles", "msgpack": "msgpacks", "safetensors": "safetensors_files"}
 
 
 class Source(contextlib.ExitStack):
@@ -36,7 +41,36 @@ class Source(contextlib.ExitStack):
         """The members, if this is a folder or a zip."""
         if self.path.is_dir():
             return Folder(self.path, self)
-        return Zip(self.file, str(self.path)) if self.head.startswith(ZIP_MAGIC) else None
+        return Zip(self.file, str(self.path)) if file_kind(self.head) == "zip" else None
+
+    @cached_property
+    def kind(self) -> Kind:
+        if self.archive is None:
+            return file_kind(self.head)
+        if self.path.is_dir():
+            return torch_kind(self.archive) or "folder"
+        is_npz = any(name.endswith(".npy") for name in self.archive.names())
+        return torch_kind(self.archive) or ("npz" if is_npz else "zip")
+
+    @cached_property
+    def pickle_head(self) -> bytes:
+        """The first bytes of a torch file's pickle, by which a reader can know its own without parsing it."""
+        if self.kind != "torch":
+            return b""
+        return self.head if self.archive is None else self.archive.read_part(TORCH_PICKLE, 0, HEAD_BYTES)
+
+    @cached_property
+    def tree(self) -> Any:
+        """The one object that the file holds, as inert data. None if it is not of a kind that holds one."""
+        label = str(self.path)
+        if self.kind in ("torch", "torchscript"):
+            archive = self.archive
+            return (
+                torch_files.load(self.file, label) if archive is None else torch_files.load_archive(archive)
+            )
+        if self.kind not in _PARSERS:
+            return None
+        return import_module(f"{__package__}.{_PARSERS[self.kind]}").loads(read_file(self.path), label)
 
     def open(self, path: Path) -> "Source":
         """Another file or folder, to be closed with this one."""

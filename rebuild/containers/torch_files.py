@@ -11,14 +11,12 @@ import numpy as np
 
 from rebuild import limits
 from rebuild.containers import pickles
-from rebuild.containers.archive import ZIP_MAGIC, Archive, Zip
+from rebuild.containers.archive import Archive, Zip
 from rebuild.containers.arrays import Array, Unreadable, checked_shape, from_bfloat16
-from rebuild.containers.damage import LFS_POINTER, damaged
+from rebuild.containers.damage import damaged
+from rebuild.containers.kinds import TORCH_PICKLE, file_kind
 from rebuild.containers.records import UNEXPECTED, Global, Record, class_name, describe, expect, is_call
 from rebuild.errors import CheckpointError, UnsupportedError
-
-STREAM_MAGIC = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19."
-"""Within the first bytes of the stream form."""
 
 _STORAGES = {
     "FloatStorage": "<f4", "DoubleStorage": "<f8", "HalfStorage": "<f2", "BFloat16Storage": "<u2",
@@ -162,10 +160,10 @@ def load(file: IO[bytes], label: str) -> Any:
     """The object in a torch file, inert. The file must stay open while tensors are read."""
     file.seek(0)
     head = file.read(32)
-    if head.startswith(ZIP_MAGIC):
+    if (kind := file_kind(head)) == "zip":
         return load_archive(Zip(file, label))
-    if STREAM_MAGIC not in head:
-        if not head or head.startswith(LFS_POINTER):
+    if kind != "torch":
+        if kind in ("empty", "lfs pointer"):
             raise damaged(label, "torch file", head)
         raise CheckpointError(f"{label} is not in a format that `torch.save` writes.", UNEXPECTED)
     if (size := file.seek(0, io.SEEK_END)) > limits.MEMBER_BYTES:
@@ -188,7 +186,7 @@ def load_archive(archive: Archive) -> Any:
         return archive.read_part(f"data/{key}", start, size)
 
     return pickles.loads(
-        archive.read("data.pkl"), archive.label, lambda saved: _storage(saved, read, read_part)
+        archive.read(TORCH_PICKLE), archive.label, lambda saved: _storage(saved, read, read_part)
     )
 
 

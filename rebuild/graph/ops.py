@@ -22,7 +22,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from rebuild import limits
-from rebuild.errors import GraphError
+from rebuild.errors import Advice, GraphError, Remedy
 from rebuild.graph.ports import Shape, Size, Type
 
 Index = Annotated[int, Meta(ge=0, le=2**31 - 1)]
@@ -35,19 +35,27 @@ def _snake_case(name: str) -> str:
     return re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
 
 
-def _require(holds: object, problem: str) -> None:
+def _require(holds: object, problem: str, remedy: Remedy | None = None) -> None:
     if not holds:
-        raise GraphError(problem)
+        raise GraphError(problem, Advice("", remedy))
 
 
 def _require_float(*operands: Type) -> None:
     for operand in operands:
-        _require(operand.dtype == "float32", f"takes float32, not {operand}")
+        _require(operand.dtype == "float32", f"takes float32, not {operand}", Remedy.CAST)
 
 
-def _require_stored(operand: Type, what: str, shape: tuple[int, ...]) -> None:
-    _require(operand.constant, f"its {what} must be a stored tensor")
-    _require(operand.shape == shape, f"its {what} must have shape {list(shape)}, not {list(operand.shape)}")
+def _require_stored(operand: Type, what: str, shape: tuple[int, ...], remedy: Remedy | None = None) -> None:
+    _require(operand.constant, f"its {what} must be a stored tensor", remedy)
+    _require(
+        operand.shape == shape, f"its {what} must have shape {list(shape)}, not {list(operand.shape)}", remedy
+    )
+
+
+def _require_layer(x: Type, weight: Type, bias: list[Type], shape: tuple[int, ...]) -> None:
+    _require_stored(weight, f"weight, for an input of {x},", shape, Remedy.OTHER_WEIGHT)
+    for operand in bias:
+        _require_stored(operand, "bias", shape[:1])
 
 
 def _require_axis(operand: Type, axis: int) -> None:
@@ -119,9 +127,7 @@ class Linear(Op, frozen=True):
         x, weight, *bias = operands
         _require_float(*operands)
         _require(x.rank >= 1 and weight.rank == 2, f"cannot apply a weight of {weight} to {x}")
-        _require_stored(weight, f"weight, for an input of {x},", (weight.shape[0], x.shape[-1]))
-        for operand in bias:
-            _require_stored(operand, "bias", weight.shape[:1])
+        _require_layer(x, weight, bias, (weight.shape[0], x.shape[-1]))
         return Type("float32", (*x.shape[:-1], weight.shape[0]))
 
 
@@ -143,9 +149,7 @@ class Conv2d(Op, frozen=True, kw_only=True):
         channels, (out, _, *kernel) = x.shape[-3], weight.shape
         _require(min(self.groups, *self.dilation) >= 1, "has bad groups or dilation")
         _require(channels % self.groups == out % self.groups == 0, "its groups do not divide its channels")
-        _require_stored(weight, f"weight, for an input of {x},", (out, channels // self.groups, *kernel))
-        for operand in bias:
-            _require_stored(operand, "bias", (out,))
+        _require_layer(x, weight, bias, (out, channels // self.groups, *kernel))
         span = tuple((size - 1) * step + 1 for size, step in zip(kernel, self.dilation, strict=True))
         return Type("float32", (*x.shape[:-3], out, *_windows(x, span, self.stride, self.padding)))
 

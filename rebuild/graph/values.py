@@ -196,7 +196,7 @@ def apply(op: type[ops.Op], *operands: Operand, **attributes: Any) -> Value:
         result = node.result_type(*types)
         check_size(result)
     except GraphError as error:
-        raise GraphError(f"{op.kind()}: {error.problem}") from None
+        raise error.within(op.kind()) from None
     if not folds:
         return Value(result, node, values)
     arrays = [cast(Array, v.array)[None if b else ...] for v, b in zip(values, batched, strict=True)]
@@ -232,7 +232,7 @@ def matmul(a: Operand, b: Operand) -> Value:
 def concat(parts: Sequence[Operand], axis: int = -1) -> Value:
     values = [as_value(part) for part in parts]
     if not values:
-        raise GraphError("concat: there is nothing to join")
+        raise GraphError("there is nothing to join").within("concat")
     if len(values) == 1:
         return values[0]
     if not all(value.type.constant for value in values):

@@ -1,96 +1,90 @@
-"""Chooses the route for a live object, or for a checkpoint whose code is trusted."""
+"""Chooses the library for a live object, or for a checkpoint whose code is trusted.
 
-import functools
-import sys
-from collections.abc import Callable
+Each library's package has three modules. `load` imports no library, and has `owns(source, keywords)` and
+`load(source)`. `extract` has `extract(live, options, keywords)` and `extract_loaded(loaded, options)`.
+`oracle` has `Oracle(loaded, graph, options)`, for `verify --against`.
+"""
+
+import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, cast
 
+from rebuild import libraries
 from rebuild.bundle import Bundle
-from rebuild.errors import OptionError
-from rebuild.live.loading import Loaded, as_policy, load_checkpoint, require_torchrl
+from rebuild.containers.source import Source
+from rebuild.errors import OptionError, UnsupportedError
+from rebuild.libraries import Library
+from rebuild.live.loading import PACKAGES, Keywords, Loaded, importing_from_here
 from rebuild.options import Options
+from rebuild.readers import with_implied_suffix
+
+_LIVE = tuple(library for library in libraries.LIBRARIES if library.is_live)
 
 
-def extract_live(source: Any, options: Options, example: Any, state: Any, env: Any) -> Bundle:
+def extract_live(source: Any, options: Options, keywords: Keywords) -> Bundle:
     # A live object's code is the caller's own, so it is trusted whether they say so or not.
     options = replace(options, trust_code=False)
-    keywords = {"example": example, "state": state, "env": env}
-    if _is(source, "stable_baselines3.common.base_class", "BaseAlgorithm"):
-        from rebuild.live.baselines import extract as baselines
-
-        refuse_keywords("a Stable-Baselines3 or SBX model", **keywords)
-        return baselines.extract_model(source, options)
-    if (policy := as_policy(source)) is not None:
-        from rebuild.live.baselines import extract as baselines
-
-        # Its spaces say all that an example could.
-        refuse_keywords("a Stable-Baselines3 or SBX policy", state=state, env=env)
-        return baselines.extract_policy(policy, options)
-    if _is(source, "benchmarl.experiment", "Experiment"):
-        from rebuild.live.benchmarl import extract as benchmarl
-
-        refuse_keywords("a BenchMARL experiment", **keywords)
-        return benchmarl.extract(source, options)
-    if _is_torchrl(source, example, env):
-        require_torchrl()
-        from rebuild.live.torchrl import extract as torchrl
-
-        refuse_keywords("a TorchRL policy", state=state)
-        return torchrl.extract(source, options, env, example)
+    if library := _owner(source, keywords):
+        return cast(Bundle, part(library, "extract").extract(source, options, keywords))
     if not callable(source):
         raise OptionError(
             f"rebuild.extract cannot take a {type(source).__name__}.",
             "Give a checkpoint's path, a live model, or a function from the observation to the action.",
         )
-    if example is None:
+    if keywords.example is None:
         raise OptionError(
             "A module or a function does not say what it takes.",
             "Pass example=obs, with a batch axis of one, or env=env for a policy in a TorchRL environment.",
         )
     from rebuild.live import functions
 
-    refuse_keywords("a function or module that is traced with `example`", env=env)
-    return functions.extract(source, example, state, options)
+    keywords.allow_only("a function or module that is traced with `example`", "example", "state")
+    return functions.extract(source, keywords.example, keywords.state, options)
 
 
 def extract_trusted(path: Path, options: Options) -> Bundle:
     """Load the checkpoint with its library, which runs its code, and take the live route."""
     if options.architecture is not None:
         raise OptionError("--architecture and --trust-code contradict each other.", "Give only one.")
-    options = replace(options, trust_code=False)
-    with load_checkpoint(path) as loaded:
-        return _route(loaded)(loaded.live, options)
+    with load_checkpoint(path) as (library, loaded):
+        return cast(
+            Bundle, part(library, "extract").extract_loaded(loaded, replace(options, trust_code=False))
+        )
 
 
-def refuse_keywords(subject: str, **keywords: Any) -> None:
-    if given := [name for name, value in keywords.items() if value is not None]:
-        raise OptionError(f"`{given[0]}` does not apply to {subject}.", "Leave it out.")
+@contextlib.contextmanager
+def load_checkpoint(path: Path) -> Iterator[tuple[Library, Loaded]]:
+    """The whole policy in the file, or an error. Inside the block, the current folder is importable."""
+    with importing_from_here(), Source(with_implied_suffix(path)) as source:
+        for library in _LIVE:
+            if loaded := part(library, "load").load(source):
+                # `torch.save` can write any library's module.
+                yield _owner(loaded.live, Keywords()) or library, loaded
+                return
+        raise OptionError(
+            f"--trust-code does not apply to {source.path}: it loads only checkpoints of "
+            f"{libraries.names(_LIVE)}.",
+            "Leave it out, and rebuild reads the file or says what it is. A custom RLlib model needs "
+            "--architecture FILE.",
+        )
 
 
-def _route(loaded: Loaded) -> Callable[[Any, Options], Bundle]:
-    if loaded.library == "benchmarl":
-        from rebuild.live.benchmarl import extract as benchmarl
-
-        return benchmarl.extract_reloaded
-    if loaded.origin is None:
-        require_torchrl()
-        from rebuild.live.torchrl import extract as torchrl
-
-        return torchrl.extract
-    from rebuild.live.baselines import extract as baselines
-
-    return functools.partial(baselines.extract_file, *loaded.origin)
+def part(library: Library, name: str) -> ModuleType:
+    try:
+        return import_module(f"{__package__}.{library.package}.{name}")
+    except ModuleNotFoundError as error:
+        if (missing := (error.name or "").partition(".")[0]) not in PACKAGES:
+            raise
+        raise UnsupportedError(
+            f"This policy is run by {library.names[0]}, and {missing} is not installed.",
+            f"Run `pip install {PACKAGES[missing]}`. In Python, rebuild.extract(function, example=obs) needs "
+            "only torch.",
+        ) from error
 
 
-def _is_torchrl(source: Any, example: Any, env: Any) -> bool:
-    if not _is(source, "torch.nn", "Module"):
-        return False
-    takes_tensordict = hasattr(source, "in_keys") and hasattr(source, "out_keys")
-    return takes_tensordict or (env is not None and example is None)
-
-
-def _is(source: Any, module: str, name: str) -> bool:
-    """Without importing a library that the caller has not."""
-    return module in sys.modules and isinstance(source, getattr(sys.modules[module], name))
+def _owner(source: Any, keywords: Keywords) -> Library | None:
+    return next((library for library in _LIVE if part(library, "load").owns(source, keywords)), None)

@@ -11,21 +11,25 @@ from rebuild.bundle import Bundle
 from rebuild.containers.records import UNEXPECTED
 from rebuild.containers.source import Source
 from rebuild.errors import CheckpointError, GraphError, RebuildError
+from rebuild.libraries import LIBRARIES
 from rebuild.options import Options
-from rebuild.readers import foreign
-
-# Each has `read(source, options)`, which gives None for another library's checkpoint. They are asked in this
-# order, and imported only then, since start-up is most of the time that `extract` takes.
-_READERS = ("baselines", "rllib", "benchmarl", "torchrl")
 
 
 def read_checkpoint(path: Path, options: Options) -> Bundle:
     """Recognise the kind of checkpoint at `path`, and read it."""
     with refusing_surprises(path), Source(with_implied_suffix(path)) as source:
-        for name in _READERS if options.architecture is None else ("described",):
-            bundle: Bundle | None = import_module(f"{__name__}.{name}").read(source, options)
-            if bundle is not None:
+        if options.architecture is not None:
+            from rebuild.readers import described
+
+            return described.read(source, options)
+        for library in LIBRARIES:
+            reader = import_module(f"{__name__}.{library.package}")
+            if (found := reader.recognise(source)) is not None:
+                options.allow_only(f"a checkpoint of {' or '.join(library.names)}", *library.options)
+                bundle: Bundle = reader.read(found, options)
                 return bundle
+        from rebuild.readers.common import foreign
+
         raise foreign.explain(source)
 
 

@@ -14,13 +14,16 @@ from rebuild.checking.actors import Outputs, Step
 from rebuild.errors import CheckpointError, OptionError, blaming
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, Array
-from rebuild.live.loading import Loaded, LoadingError, load_checkpoint, require_torchrl
+from rebuild.live.loading import LoadingError
+from rebuild.live.routes import load_checkpoint, part
 from rebuild.options import Options
 
 _NOT_THE_BUNDLE = "This says nothing against the bundle. Use the library versions that saved the checkpoint."
 
 
-class _Policy(Protocol):
+class Oracle(Protocol):
+    """What each package of `rebuild.live` offers."""
+
     description: str
     notes: list[str]
     """What a match would not show."""
@@ -33,12 +36,12 @@ class _Policy(Protocol):
 
 
 @dataclass
-class Library:
+class LibraryActor:
     """An actor whose action is in the bundle's type, and whose failures are reported as the library's."""
 
     path: Path
     graph: Graph
-    policy: _Policy
+    policy: Oracle
 
     def reset(self, rows: int) -> None:
         self.policy.reset(rows)
@@ -57,28 +60,17 @@ class Library:
 
 
 @contextlib.contextmanager
-def open_library(path: Path, graph: Graph, options: Options) -> Iterator[Library]:
+def open_library(path: Path, graph: Graph, options: Options) -> Iterator[LibraryActor]:
     with contextlib.ExitStack() as stack:
         # Whatever it prints would spoil the JSON.
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         try:
-            loaded = stack.enter_context(load_checkpoint(path))
+            library, loaded = stack.enter_context(load_checkpoint(path))
         except LoadingError as error:
             advice = f"Nothing was compared, and this says nothing against the bundle. {error.advice}"
             raise CheckpointError(error.problem, advice) from error
         with blaming(CheckpointError, f"The library failed to load {path}", _NOT_THE_BUNDLE):
-            policy = _policy(path, loaded, graph, options)
-        yield Library(path, graph, policy)
-
-
-def _policy(path: Path, loaded: Loaded, graph: Graph, options: Options) -> _Policy:
-    if loaded.library in ("sb3", "sbx"):
-        from rebuild.live.baselines.oracle import Baselines
-
-        return Baselines(path, loaded, graph, options)
-    require_torchrl()
-    from rebuild.live.torchrl.oracle import TorchRL
-
-    return TorchRL(path, loaded, graph, options)
+            policy = part(library, "oracle").Oracle(loaded, graph, options)
+        yield LibraryActor(path, graph, policy)

@@ -7,6 +7,7 @@ from pathlib import Path
 from rebuild.bundle import Bundle
 from rebuild.checking.agreement import TOLERANCE
 from rebuild.errors import ExportError, UnsupportedError
+from rebuild.libraries import LIBRARIES
 from rebuild.options import Options
 from rebuild.verify.comparing import Comparer
 from rebuild.verify.episodes import open_environment, run_episodes
@@ -31,9 +32,11 @@ def verify(
 ) -> Report:
     """`options` tell how to load `against`, and `say` is told what is going on."""
     graph = bundle.graph
-    if against is not None and bundle.provenance.library == "RLlib":
+    origin = bundle.provenance.library
+    if against is not None and any(origin in it.names and not it.is_live for it in LIBRARIES):
         raise UnsupportedError(
-            "--against cannot load RLlib's checkpoints.", "Leave it out, and judge the policy by --env ID."
+            f"--against cannot load {origin}'s checkpoints.",
+            "Leave it out, and judge the policy by --env ID.",
         )
     with contextlib.ExitStack() as stack:
         environment = library = None

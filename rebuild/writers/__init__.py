@@ -2,33 +2,55 @@
 
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
 
-from rebuild.bundle import Bundle
 from rebuild.errors import ExportError, OptionError
+
+if TYPE_CHECKING:
+    from rebuild.bundle import Bundle
 
 
 class Target(NamedTuple):
     module: str
-    """Has `write(bundle, path, force, **settings)`. Imported only when used, since torch is slow to load."""
+    """Has `write(bundle, path, force, **settings)` and, for `verify`, `open_export(path, bundle)`."""
+    help: str
+    default_output: str
+    packages: str
+    """What to install if the module cannot be imported."""
     suffixes: tuple[str, ...] = ()
-    settings: tuple[str, ...] = ()
+    """For a target that is one file, whose kind has the target's name."""
+    folder_mark: str = ""
+    """For a target that is a folder: a pattern that one of its files matches."""
+    settings: dict[str, tuple[int | str, str]] = {}  # noqa: RUF012
+    """The default and the help of each."""
 
 
 TARGETS = {
-    "torchscript": Target("pytorch.torchscript", (".pt", ".pth", ".ts", ".jit")),
-    "pytorch": Target("pytorch.folder"),
-    "pt2": Target("pytorch.pt2", (".pt2",)),
-    "onnx": Target("onnx", (".onnx",), ("opset",)),
-    "c": Target("c", settings=("name",)),
-}
+    "torchscript": Target(
+        "pytorch.torchscript", "Write a TorchScript file, which needs only libtorch.",
+        "policy.torchscript.pt", "torch", (".pt", ".pth", ".ts", ".jit"),
+    ),
+    "pytorch": Target(
+        "pytorch.folder", "Write a readable policy.py, which needs only torch and safetensors.",
+        "policy_torch", "torch", folder_mark="policy.py",
+    ),
+    "pt2": Target(
+        "pytorch.pt2", "Write a torch.export program with a dynamic batch.", "policy.pt2", "torch", (".pt2",)
+    ),
+    "onnx": Target(
+        "onnx", "Write an ONNX model with a dynamic batch.", "policy.onnx", "onnx onnxruntime", (".onnx",),
+        settings={"opset": (15, "From 9, which suits Unity's Barracuda.")},
+    ),
+    "c": Target(
+        "c", "Write dependency-free C99, with a C++ header.", "policy_c", "", folder_mark="*.[ch]",
+        settings={"name": ("policy", "Starts every file name and C identifier.")},
+    ),
+}  # fmt: skip
 
 
-def export(bundle: Bundle, path: Path, format: str | None, force: bool, **settings: Any) -> str | None:
-    """Write `bundle` in this format, or in the one that the path's suffix stands for.
-
-    A writer may return a few words on what it made.
-    """
+def export(bundle: "Bundle", path: Path, format: str | None, force: bool, **settings: int | str) -> str:
+    """Write `bundle` in this format, or in the one that the path's suffix stands for, and say what was made."""
     by_suffix = {suffix: name for name, target in TARGETS.items() for suffix in target.suffixes}
     name = format or by_suffix.get(path.suffix.lower())
     if name not in TARGETS:
@@ -36,15 +58,19 @@ def export(bundle: Bundle, path: Path, format: str | None, force: bool, **settin
             f"There is no format {format!r}." if format else f"The name {path} does not tell the format."
         )
         raise OptionError(problem, f"Pass format= as one of: {', '.join(TARGETS)}.")
-    if extra := [setting for setting in settings if setting not in TARGETS[name].settings]:
+    defaults = {setting: default for setting, (default, _) in TARGETS[name].settings.items()}
+    if extra := [setting for setting in settings if setting not in defaults]:
         raise OptionError(f"{extra[0]} does not apply to the {name} format.", "Leave it out.")
-    try:
-        writer = import_module(f"{__name__}.{TARGETS[name].module}")
-    except ImportError as error:
-        packages = "onnx onnxruntime" if name == "onnx" else "torch"
-        problem = f"The {name} target needs the package {error.name}, which could not be imported."
-        raise ExportError(problem, f"Run `pip install {packages}`.") from None
-    remark: str | None = writer.write(bundle, path, force, **settings)
+    remark: str = writer(name).write(bundle, path, force, **defaults | settings)
     if (suggested := by_suffix.get(path.suffix.lower(), name)) != name:
-        return f"{remark or ''}\nIt is in the {name} format, although its name suggests {suggested}.".lstrip()
+        return f"{remark}\nIt is in the {name} format, although its name suggests {suggested}."
     return remark
+
+
+def writer(name: str) -> ModuleType:
+    """Imported only when it is used, since torch is slow to load."""
+    try:
+        return import_module(f"{__name__}.{TARGETS[name].module}")
+    except ImportError as error:
+        problem = f"The {name} target needs the package {error.name}, which could not be imported."
+        raise ExportError(problem, f"Run `pip install {TARGETS[name].packages}`.") from None

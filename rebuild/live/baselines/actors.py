@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from rebuild.graph.ports import Array
+from rebuild.live.loading import is_a
 from rebuild.readers.baselines.vecnormalize import DictKey
 from rebuild.tracing.torch.tracer import Tracer
 
@@ -170,11 +171,6 @@ class FlatSbxPolicy:
 
 
 FlatPolicy = FlatTorchPolicy | FlatSbxPolicy
-
-
-def is_a(value: Any, name: str) -> bool:
-    """By name, since the class may be Gym's or Gymnasium's, or be in a package that is not installed."""
-    return any(base.__name__ == name for base in type(value).__mro__)
 
 
 def _q_function(policy: Any) -> Callable[[Any], torch.Tensor] | None:

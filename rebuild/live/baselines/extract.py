@@ -18,10 +18,12 @@ from rebuild.graph.builder import Builder
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, NEXT_STATE, Array
 from rebuild.graph.values import Value
+from rebuild.libraries import BASELINES
 from rebuild.live import comparison
 from rebuild.live.baselines.actors import FlatPolicy, FlatSbxPolicy, FlatTorchPolicy
+from rebuild.live.baselines.load import as_policy, describe_policy, is_model, load_vecnormalize, policy_of
 from rebuild.live.baselines.wrappers import vec_envs, wrapper_notes
-from rebuild.live.loading import describe_policy, load_vecnormalize
+from rebuild.live.loading import Keywords, Loaded
 from rebuild.options import Options
 from rebuild.readers import baselines, refusing_surprises
 from rebuild.readers.baselines import actions, run_folder, vecnormalize
@@ -55,26 +57,31 @@ _FAMILIES = {
 Normalise = Callable[[Any], Any]
 
 
-def extract_model(model: Any, options: Options) -> Bundle:
-    options.allow_only(f"a {type(model).__name__} model", *baselines.OPTIONS)
+def extract(source: Any, options: Options, keywords: Keywords) -> Bundle:
+    if not is_model(source):
+        policy = as_policy(source)
+        # Its spaces say all that an example could.
+        keywords.allow_only("a Stable-Baselines3 or SBX policy", "example")
+        options.allow_only(f"a {type(policy).__name__}", *BASELINES.options)
+        with running_their_code(
+            "They must be Gymnasium's own.", "Could not save the policy's spaces in memory"
+        ):
+            saved = describe_policy(policy, "The policy")
+        return _extract_live(policy, policy.predict, saved, None, options)
+    keywords.allow_only("a Stable-Baselines3 or SBX model")
+    options.allow_only(f"a {type(source).__name__} model", *BASELINES.options)
     with running_their_code("`model.save` must work.", "Could not save the model in memory"):
         file = io.BytesIO()
-        model.save(file, exclude=set(vars(model)) - _SAVED)
-    return _extract_live(model.policy, model.predict, Saved(Zip(file, "The model")), model.get_env(), options)
+        source.save(file, exclude=set(vars(source)) - _SAVED)
+    return _extract_live(
+        source.policy, source.predict, Saved(Zip(file, "The model")), source.get_env(), options
+    )
 
 
-def extract_policy(policy: Any, options: Options) -> Bundle:
-    options.allow_only(f"a {type(policy).__name__}", *baselines.OPTIONS)
-    with running_their_code("They must be Gymnasium's own.", "Could not save the policy's spaces in memory"):
-        saved = describe_policy(policy, "The policy")
-    return _extract_live(policy, policy.predict, saved, None, options)
-
-
-def extract_file(place: Place, saved: Saved, policy: Any, options: Options) -> Bundle:
-    """`policy` is what the library made of the file."""
-    notes = Notes()
+def extract_loaded(loaded: Loaded, options: Options) -> Bundle:
+    (policy, place, saved), notes = policy_of(loaded), Notes()
     with refusing_surprises(Path(saved.label)):
-        options.allow_only(f"a checkpoint of {saved.library}", *baselines.OPTIONS)
+        options.allow_only(f"a checkpoint of {saved.library}", *BASELINES.options)
         statistics = run_folder.find_vecnormalize(place, saved, options, notes)
     normalise = _normalising(None) if statistics is None else _library_normalising(place, statistics, options)
     return _extract(policy, policy.predict, saved, options, statistics, normalise, notes)

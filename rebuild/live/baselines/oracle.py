@@ -13,8 +13,9 @@ from rebuild.containers.archive import read_file
 from rebuild.errors import OptionError, UnsupportedError
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Input
+from rebuild.live.baselines.load import load_vecnormalize, policy_of
 from rebuild.live.baselines.statistics import likeliest, nearby_normalisers, normalisers_above
-from rebuild.live.loading import Loaded, load_vecnormalize
+from rebuild.live.loading import Loaded
 from rebuild.options import Options
 from rebuild.readers.baselines import run_folder, zoo
 from rebuild.readers.baselines.evidence import Evidence
@@ -29,23 +30,21 @@ _FORGONE = (
 _SAME_CHECKPOINT = "Give the checkpoint that the bundle was extracted from."
 
 
-class Baselines:
-    def __init__(self, path: Path, loaded: Loaded, graph: Graph, options: Options) -> None:
-        self._policy, self._graph = loaded.live, graph
+class Oracle:
+    def __init__(self, loaded: Loaded, graph: Graph, options: Options) -> None:
+        (self._policy, place, saved), path, self._graph = policy_of(loaded), loaded.source.path, graph
         self._state: Any = None
         self._starts = np.ones(0, bool)
         options.allow_only(str(path), "vecnormalize", "no_vecnormalize")
         self._spaces = _by_port(self._policy.observation_space, graph)
         self._check_inputs(path)
 
-        assert loaded.origin is not None
-        place, saved = loaded.origin
         evidence, config, saved_by = Evidence(saved), zoo.RunConfig(place), saved.version
         used = config.normalises or evidence.used
         self.notes: list[str] = []
         file, self._normaliser = self._choose_normaliser(path, place, evidence, used, options)
 
-        package = "sbx-rl" if loaded.library == "sbx" else "stable-baselines3"
+        package = "sbx-rl" if saved.is_sbx else "stable-baselines3"
         self.description = (
             f"{type(self._policy).__name__}.predict of {package} {version(package)}, loaded from {path}, "
             + (f"after VecNormalize.normalize_obs from {file}." if file else "with no VecNormalize.")

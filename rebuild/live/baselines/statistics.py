@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rebuild.errors import CheckpointError
-from rebuild.live.loading import load_vecnormalize
+from rebuild.live.baselines.load import load_vecnormalize
 from rebuild.readers.baselines import nearby
 from rebuild.readers.baselines.evidence import Evidence
 from rebuild.readers.baselines.locating import Place

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from rebuild.live.baselines.actors import is_a
+from rebuild.live.loading import is_a
 
 _LIBRARIES = ("gym", "gymnasium", "stable_baselines3")
 _BASES = ("Wrapper", "VectorWrapper")

@@ -6,6 +6,7 @@ from typing import Any
 
 from rebuild.bundle import Bundle, Provenance
 from rebuild.containers import torch_files
+from rebuild.live.loading import Keywords, Loaded
 from rebuild.live.torchrl.environments import as_keys, from_environment
 from rebuild.live.torchrl.extract import inert
 from rebuild.live.torchrl.tensordicts import LivePolicy
@@ -26,9 +27,10 @@ _FROM_FILE = (
 )
 
 
-def extract_reloaded(experiment: Any, options: Options) -> Bundle:
+def extract_loaded(loaded: Loaded, options: Options) -> Bundle:
     """Reloading builds the environment anew, and a stock one where the training script had replaced it."""
-    bundle = extract(experiment, options)
+    experiment = loaded.live
+    bundle = extract(experiment, options, Keywords())
     group = choose_group(list(experiment.group_map), options.group)
     space, algorithm = experiment.action_spec[group, "action"].space, experiment.algorithm_config
     algorithm = getattr(algorithm, "algorithm_configs_map", {}).get(group, algorithm)
@@ -43,7 +45,8 @@ def extract_reloaded(experiment: Any, options: Options) -> Bundle:
     return bundle
 
 
-def extract(experiment: Any, options: Options) -> Bundle:
+def extract(experiment: Any, options: Options, keywords: Keywords) -> Bundle:
+    keywords.allow_only("a BenchMARL experiment")
     options.allow_only("a BenchMARL experiment that has its environment", "outputs", "group", "channels_last")
     group = choose_group(list(experiment.group_map), options.group)
     module = experiment.group_policies[group]

@@ -1,6 +1,6 @@
-"""What a BenchMARL experiment has around a policy: its groups, and its task's transforms."""
+"""One group's policy in a BenchMARL experiment, behind its task's transforms."""
 
-from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -8,58 +8,65 @@ import torch
 
 from rebuild.errors import OptionError, UnsupportedError
 from rebuild.graph.graph import Graph
-from rebuild.live.torchrl.environments import as_keys, is_input, remembers, unwrapped
+from rebuild.live.loading import Loaded
+from rebuild.live.torchrl import oracle
+from rebuild.live.torchrl.environments import after_transforms, as_keys, is_input, remembers, unwrapped
 from rebuild.readers.torchrl.modules import Key
 
 
-@dataclass(frozen=True)
-class Transforms:
-    """All of them are applied, where a trace picks those that it takes the policy to need."""
+class Oracle(oracle.Oracle):
+    """It applies all of the task's transforms, where a trace picks those that it takes the policy to need."""
 
-    chain: list[Any]
-    blank: Any
-    """One step of the bare environment, in zeros."""
-    observed: list[Key]
-    """The group's entries in it."""
+    def _open(self, loaded: Loaded, group: str | None) -> tuple[Any, str]:
+        experiment, path = loaded.live, loaded.source.path
+        group = _choose_group(path, experiment, self._graph, group)
+        policy, specs = experiment.group_policies[group], experiment.test_env.full_observation_spec_unbatched
+        self._agents[group] = len(experiment.group_map[group])
+        hidden = [key for key in as_keys(policy.in_keys) if key[-1].startswith("_hidden")]
+        self._zero_state = {key: specs[key].zero() for key in hidden}
+        subject = f"The policy of the group {group!r}, which benchmarl {version('benchmarl')} reloaded"
+        self.description = f"{subject} from {path}, {oracle.MODE}."
 
-    @classmethod
-    def of(cls, path: Path, env: Any, group: str) -> "Transforms | None":
-        base, chain = unwrapped(env)
-        chain = [transform.eval() for transform in chain if not is_input(transform)]
-        if names := [type(transform).__name__ for transform in chain if remembers(transform)]:
+        base, chain = unwrapped(experiment.test_env)
+        self._chain = [transform.eval() for transform in chain if not is_input(transform)]
+        if names := [type(transform).__name__ for transform in self._chain if remembers(transform)]:
             raise UnsupportedError(
                 f"The task of {path} has a {names[0]}, whose result depends on earlier observations.",
                 "No bundle has that built in, so it cannot act like the library. Leave out --against.",
             )
-        if not chain:
-            return None
-        keys = as_keys(base.full_observation_spec.keys(True, True))
-        return cls(
-            chain, base.fake_tensordict().reshape(-1)[0]["next"], [key for key in keys if key[0] == group]
-        )
+        if self._chain:
+            self._blank = base.fake_tensordict().reshape(-1)[0]["next"]
+            keys = as_keys(base.full_observation_spec.keys(True, True))
+            self._observed = [key for key in keys if key[0] == group]
+            listed = ", ".join(type(transform).__name__ for transform in self._chain)
+            self.description += f" The task's transforms come first: {listed}."
+            self.doubts.append(
+                "The library applied the task's transforms. A bundle has them built in only if it was "
+                "extracted with --trust-code, or from the live experiment."
+            )
+        return policy, group
 
-    def __str__(self) -> str:
-        return ", ".join(type(transform).__name__ for transform in self.chain)
-
-    def sources(self, reads: list[Key]) -> list[Key]:
-        """The bare environment's entries, with the likeliest sources of the keys `reads` first."""
-        for transform in reversed(self.chain):
+    def _sources(self, reads: list[Key]) -> list[Key]:
+        if not self._chain:
+            return reads
+        # The likeliest come first.
+        for transform in reversed(self._chain):
             if set(as_keys(transform.out_keys)) & set(reads):
                 reads = [*as_keys(transform.in_keys), *reads]
-        present = as_keys(self.blank.keys(True, True))
-        return [key for key in as_keys([*reads, *self.observed]) if key in present]
+        present = as_keys(self._blank.keys(True, True))
+        return [key for key in as_keys([*reads, *self._observed]) if key in present]
 
     @torch.no_grad()
-    def __call__(self, given: Any) -> Any:
-        data = self.blank.expand(len(given)).clone()
+    def _transformed(self, given: Any) -> Any:
+        if not self._chain:
+            return given
+        data = self._blank.expand(len(given)).clone()
         for key, entry in given.items(True, True):
             data[key] = entry.to(data[key].dtype)
-        for transform in self.chain:
-            data = transform._step(data.empty(), data)
-        return data
+        return after_transforms(self._chain, data)
 
 
-def choose_group(path: Path, experiment: Any, graph: Graph, given: str | None) -> str:
+def _choose_group(path: Path, experiment: Any, graph: Graph, given: str | None) -> str:
     groups = list(experiment.group_map)
     fitting = [group for group in groups if given in (None, group)]
     if len(fitting) > 1:

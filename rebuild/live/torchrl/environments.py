@@ -12,6 +12,7 @@ from torchrl import envs
 
 from rebuild.errors import OptionError, UnsupportedError
 from rebuild.graph import ports
+from rebuild.live.loading import is_a
 from rebuild.readers.torchrl.flow import Observation
 from rebuild.readers.torchrl.modules import Key, shown
 
@@ -63,10 +64,14 @@ class InputSpec:
             data.set(key, TensorDict({}, [rows, *shape]))
         for key, tensor in tensors.items():
             data.set(key, tensor.to(self.dtypes.get(key, tensor.dtype)))
-        for transform in self.transforms:
-            # The last step's data is left empty, so that a transform which needs it fails.
-            data = transform._step(data.empty(), data)
-        return data
+        return after_transforms(self.transforms, data)
+
+
+def after_transforms(transforms: Sequence[Any], data: Any) -> Any:
+    for transform in transforms:
+        # The last step's data is left empty, so that a transform which needs it fails.
+        data = transform._step(data.empty(), data)
+    return data
 
 
 def as_keys(keys: Iterable[Any] | None) -> list[Key]:
@@ -151,17 +156,13 @@ def _flattened(transform: Any) -> list[Any]:
     return [transform]
 
 
-def _is(transform: Any, *names: str) -> bool:
-    return any(base.__name__ in names for base in type(transform).__mro__)
-
-
 def _is_custom(transform: Any) -> bool:
     return not type(transform).__module__.startswith("torchrl.")
 
 
 def is_input(transform: Any) -> bool:
     """Whether it only adds entries that are not computed from the observation."""
-    return _is(transform, *_ONLY_FROM_THE_LAST_STEP) and not _is_custom(transform)
+    return is_a(transform, *_ONLY_FROM_THE_LAST_STEP) and not _is_custom(transform)
 
 
 def _ignores_keys(transform: Any) -> bool:
@@ -186,7 +187,7 @@ def _passed_through(chain: Sequence[Any], reads: Sequence[Key], rewards: Sequenc
         keys = as_keys(transform.out_keys)
         writes_needed = any(key == other[: len(key)] for key in keys for other in needed)
         # With no keys of their own, these two act on whatever they find.
-        acts_on_all = not keys and _is(transform, "DTypeCastTransform", "VecNorm")
+        acts_on_all = not keys and is_a(transform, "DTypeCastTransform", "VecNorm")
         if _ignores_keys(transform):
             needed |= {key for other in chain for key in as_keys(other.out_keys)} - set(rewards)
         elif is_input(transform) or not (writes_needed or acts_on_all):
@@ -199,12 +200,14 @@ def _passed_through(chain: Sequence[Any], reads: Sequence[Key], rewards: Sequenc
 
 def remembers(transform: Any) -> bool:
     """Whether its result depends on earlier observations."""
-    return _is(transform, *_WITH_MEMORY) or (_is(transform, "VecNorm", "VecNormV2") and not transform.frozen)
+    return is_a(transform, *_WITH_MEMORY) or (
+        is_a(transform, "VecNorm", "VecNormV2") and not transform.frozen
+    )
 
 
 def _check_frozen(transform: Any) -> None:
     name = type(transform).__name__
-    if _is(transform, *_WITH_MEMORY):
+    if is_a(transform, *_WITH_MEMORY):
         raise UnsupportedError(
             f"The environment's {name} remembers earlier observations, which cannot be built in.",
             "Pass example= in place of env=, and the export takes the observation as the policy gets it.",
@@ -217,7 +220,7 @@ def _check_frozen(transform: Any) -> None:
 
 
 def _check_primer(transform: Any, reads: Sequence[Key]) -> None:
-    if not _is(transform, "TensorDictPrimer"):
+    if not is_a(transform, "TensorDictPrimer"):
         return
     for key in as_keys(transform.primers.keys(True, True)):
         start = transform.default_value
@@ -235,7 +238,7 @@ def _notes(base: Any, chain: Sequence[Any], actions: Sequence[Key]) -> list[str]
     inverted = [
         type(transform).__name__
         for transform in chain
-        if not _is(transform, "DTypeCastTransform") and set(as_keys(transform.out_keys_inv)) & set(actions)
+        if not is_a(transform, "DTypeCastTransform") and set(as_keys(transform.out_keys_inv)) & set(actions)
     ]
     if inverted:
         notes.append(

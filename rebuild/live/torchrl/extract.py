@@ -9,6 +9,8 @@ from tensordict.nn import TensorDictModule
 from rebuild.bundle import Bundle, Provenance
 from rebuild.containers import torch_files
 from rebuild.errors import OptionError, UnsupportedError
+from rebuild.libraries import TORCHRL
+from rebuild.live.loading import Keywords, Loaded
 from rebuild.live.torchrl.environments import IS_INIT, InputSpec, as_keys, from_environment, from_example
 from rebuild.live.torchrl.keys import action_key, is_tolerant, state_keys
 from rebuild.live.torchrl.tensordicts import MASKS, LivePolicy
@@ -24,13 +26,18 @@ _NO_ENVIRONMENT = (
 _GIVE_SHAPE = "Give it with --obs-shape or, in Python, pass env= or example= to rebuild.extract."
 
 
-def extract(policy: Any, options: Options, env: Any = None, example: Any = None) -> Bundle:
-    options.allow_only("a TorchRL policy", "outputs", "obs_shape", "agents", "group", "channels_last")
+def extract_loaded(loaded: Loaded, options: Options) -> Bundle:
+    return extract(loaded.live, options, Keywords())
+
+
+def extract(policy: Any, options: Options, keywords: Keywords) -> Bundle:
+    keywords.allow_only("a TorchRL policy", "example", "env")
+    options.allow_only("a TorchRL policy", *TORCHRL.options)
     # As TorchRL's collectors treat a plain module.
     module = policy if hasattr(policy, "in_keys") else TensorDictModule(policy, ["observation"], ["action"])
     reads, states = as_keys(module.in_keys), state_keys(module)
     observed = [key for key in reads if key[-1:] != IS_INIT and key not in states]
-    input_spec = _input_spec(env, example, reads, observed, options)
+    input_spec = _input_spec(keywords.env, keywords.example, reads, observed, options)
     live = LivePolicy(module, action_key(module, options.group), input_spec, options)
 
     def read() -> Bundle:

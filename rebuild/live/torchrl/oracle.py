@@ -1,4 +1,4 @@
-"""A TorchRL module, or one group's policy in a BenchMARL experiment, acting deterministically."""
+"""A TorchRL module, acting deterministically."""
 
 from importlib.metadata import version
 from pathlib import Path
@@ -15,7 +15,6 @@ from rebuild.checking.actors import Step
 from rebuild.errors import OptionError
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array
-from rebuild.live.benchmarl.oracle import Transforms, choose_group
 from rebuild.live.loading import Loaded
 from rebuild.live.torchrl import one_hot
 from rebuild.live.torchrl.environments import IS_INIT, as_keys
@@ -23,37 +22,37 @@ from rebuild.live.torchrl.keys import action_key, can_be_split, state_keys
 from rebuild.options import Options
 from rebuild.readers.torchrl.modules import Key
 
+MODE = "in evaluation mode with deterministic exploration"
 
-class TorchRL:
-    def __init__(self, path: Path, loaded: Loaded, graph: Graph, options: Options) -> None:
+
+class Oracle:
+    def __init__(self, loaded: Loaded, graph: Graph, options: Options) -> None:
         self._graph, self._starts, self._channels_last = graph, True, False
         self._agents: dict[str, int] = {}
         self._zero_state: dict[Key, Any] = {}
         self._state: dict[Key, Any] = {}
         self.notes: list[str] = []
         self.doubts: list[str] = []
-        self._transforms: Transforms | None = None
-        options.allow_only(str(path), "group")
-        if loaded.library == "benchmarl":
-            group: str | None = choose_group(path, loaded.live, graph, options.group)
-            module = self._group_policy(loaded.live, str(group))
-            subject = f"The policy of the group {group!r}, which benchmarl {version('benchmarl')} reloaded"
-            self._transforms = Transforms.of(path, loaded.live.test_env, str(group))
-        else:
-            group, module = options.group, _with_keys(loaded.live)
-            subject = f"The {type(loaded.live).__name__}, which torchrl {version('torchrl')} loaded"
-        self.description = f"{subject} from {path}, in evaluation mode with deterministic exploration."
-        if self._transforms:
-            self.description += f" The task's transforms come first: {self._transforms}."
-            self.doubts.append(
-                "The library applied the task's transforms. A bundle has them built in only if it was "
-                "extracted with --trust-code, or from the live experiment."
-            )
+        options.allow_only(str(loaded.source.path), "group")
+        module, group = self._open(loaded, options.group)
         self._action = action_key(module, group)
         self._module = _acting_part(module, self._action).eval()
         self._carried = {key: ("next", *key) for key in self._zero_state} | state_keys(self._module)
-        self._inputs = self._match_inputs(path)
+        self._inputs = self._match_inputs(loaded.source.path)
         self._double = any(weight.dtype == torch.float64 for weight in self._module.parameters())
+
+    def _open(self, loaded: Loaded, group: str | None) -> tuple[Any, str | None]:
+        """The module, and the group that it acts for."""
+        subject = f"The {type(loaded.live).__name__}, which torchrl {version('torchrl')} loaded"
+        self.description = f"{subject} from {loaded.source.path}, {MODE}."
+        return _with_keys(loaded.live), group
+
+    def _sources(self, reads: list[Key]) -> list[Key]:
+        """The entries of the bare environment that these keys may come from."""
+        return reads
+
+    def _transformed(self, data: Any) -> Any:
+        return data
 
     def reset(self, rows: int) -> None:
         # TorchRL's own cells start from zeros when their state is missing.
@@ -82,27 +81,18 @@ class TorchRL:
         for key, feed in zip(self._inputs, step, strict=True):
             x = torch.tensor(np.moveaxis(feed, -1, -3) if self._channels_last and feed.ndim >= 4 else feed)
             data[key] = x.double() if self._double and x.is_floating_point() else x
-        if self._transforms:
-            data = self._transforms(data)
+        data = self._transformed(data)
         data[IS_INIT] = torch.full((rows, 1), self._starts)
         for key, state in self._state.items():
             data[key] = state
         with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC), set_recurrent_mode(False):
             return self._module(data)
 
-    def _group_policy(self, experiment: Any, group: str) -> Any:
-        policy, specs = experiment.group_policies[group], experiment.test_env.full_observation_spec_unbatched
-        self._agents[group] = len(experiment.group_map[group])
-        hidden = [key for key in as_keys(policy.in_keys) if key[-1].startswith("_hidden")]
-        self._zero_state = {key: specs[key].zero() for key in hidden}
-        return policy
-
     def _match_inputs(self, path: Path) -> list[Key]:
         """The module's key for each input but the state. Any other key is missing, which it may not mind."""
         graph = self._graph
         keys = [key for key in as_keys(self._module.in_keys) if key not in (IS_INIT, *self._carried)]
-        if self._transforms:
-            keys = self._transforms.sources(keys)
+        keys = self._sources(keys)
         # A mask may have any name, but is read after the observation.
         keys.sort(key=lambda key: ("mask" in key[-1], key[-1] == "action_mask"))
         if graph.takes_dict:

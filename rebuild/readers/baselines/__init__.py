@@ -11,21 +11,15 @@ from rebuild.readers.baselines.policy_file import read_policy_file
 from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.common.notes import Notes
 
-OPTIONS = ("vecnormalize", "no_vecnormalize", "channels_last", "outputs")
 
-
-def read(source: Source, options: Options) -> Bundle | None:
-    found = find(source)
-    if found is None:
-        return None
+def read(found: tuple[Place, Saved], options: Options) -> Bundle:
     (place, saved), notes = found, Notes()
-    options.allow_only(f"a checkpoint of {saved.library}", *OPTIONS)
     network = read_network(saved)
     vecnormalize = run_folder.find_vecnormalize(place, saved, options, notes)
     return assemble(saved, network, options, vecnormalize, notes)
 
 
-def find(source: Source) -> tuple[Place, Saved] | None:
+def recognise(source: Source) -> tuple[Place, Saved] | None:
     """The model's zip or the policy's own file. None for another library's checkpoint."""
     if policy := read_policy_file(source):
         return place_of(source), policy

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rebuild import limits
-from rebuild.containers.archive import ZIP_MAGIC, Archive, Folder, Zip
+from rebuild.containers.archive import Archive, Folder, Zip
+from rebuild.containers.kinds import file_kind
 from rebuild.containers.source import Source
 from rebuild.errors import CheckpointError
 from rebuild.readers.baselines.saved import VERSION_MEMBER
@@ -104,7 +105,7 @@ def _search(around: Archive, outside: Archive, folder: str, depth: int, nesting:
     (model,) = models
     if model in unpacked:
         return Place(around, model, around, folder, model.removeprefix(folder), outside)
-    if not around.head(model).startswith(ZIP_MAGIC):
+    if file_kind(around.head(model)) != "zip":
         raise CheckpointError(
             f"{Path(around.label, model)} is not a zip.", "Give that file, to learn what it is."
         )

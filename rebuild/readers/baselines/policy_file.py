@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rebuild.containers import pickles, torch_files
+from rebuild.containers import torch_files
 from rebuild.containers.records import Global, Record, describe, expect
 from rebuild.containers.source import Source
 from rebuild.errors import CheckpointError, UnsupportedError
@@ -44,15 +44,8 @@ _PARTS = {
 
 
 def read_policy_file(source: Source) -> "PolicyFile | None":
-    """None for any other file."""
-    archive = source.archive
-    if archive is not None and "data.pkl" in archive:
-        is_likely = pickles.leading_names(archive.head("data.pkl"))[:1] == ["state_dict"]
-        saved = torch_files.load_archive(archive) if is_likely else None
-    else:
-        is_likely = torch_files.STREAM_MAGIC in source.head[:32] and b"state_dict" in source.head
-        saved = torch_files.load(source.file, str(source.path)) if is_likely else None
-    match saved:
+    """None for any other file. Its first key is `state_dict`, and a module's first is never that."""
+    match source.tree if b"state_dict" in source.pickle_head[:200] else None:
         case {"state_dict": dict(weights), "data": {"observation_space": _, "action_space": _} as arguments}:
             return PolicyFile(str(source.path), weights, dict(arguments))
     return None

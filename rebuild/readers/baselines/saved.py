@@ -12,7 +12,7 @@ from rebuild.containers import pickles, torch_files
 from rebuild.containers.archive import Archive
 from rebuild.containers.arrays import as_array
 from rebuild.containers.records import UNEXPECTED, Global, Record, expect
-from rebuild.errors import CheckpointError, UnsupportedError
+from rebuild.errors import DOWNLOAD, CheckpointError, UnsupportedError
 from rebuild.readers.common import spaces
 
 VERSION_MEMBER = "_stable_baselines3_version"
@@ -32,7 +32,7 @@ class Saved:
             self.data = expect(json.loads(text), dict, "the `data` member")
         except (ValueError, RecursionError) as error:
             problem = f"The `data` member of {self.label} is not valid JSON ({error})."
-            raise CheckpointError(problem, "Copy or download the file again.") from None
+            raise CheckpointError(problem, DOWNLOAD) from None
 
     def __getitem__(self, key: str) -> Any:
         """An attribute of the algorithm, read inertly from its pickle if JSON could not hold it."""

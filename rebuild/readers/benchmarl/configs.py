@@ -6,8 +6,8 @@ from typing import Any
 
 from rebuild.containers import pickles
 from rebuild.containers.records import Record, describe, expect
-from rebuild.errors import CheckpointError, UnsupportedError
-from rebuild.readers.common.notes import TRUST_CODE, refuse_custom
+from rebuild.errors import TRUST_CODE, CheckpointError, UnsupportedError
+from rebuild.readers.common.notes import refuse_custom
 from rebuild.readers.torchrl.attributes import refuse_setting
 from rebuild.readers.torchrl.modules import Module, kind_of
 

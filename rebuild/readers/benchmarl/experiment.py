@@ -6,7 +6,7 @@ from typing import Any
 
 from rebuild.bundle import Bundle
 from rebuild.containers.records import expect
-from rebuild.errors import CheckpointError, GraphError, OptionError, UnsupportedError
+from rebuild.errors import DOWNLOAD, CheckpointError, GraphError, OptionError, UnsupportedError
 from rebuild.options import Options
 from rebuild.readers.benchmarl import bounds
 from rebuild.readers.benchmarl.buffer import ReplayBuffer, buffer_of
@@ -21,7 +21,6 @@ _LIVE = "Restore the experiment and call `rebuild.extract(experiment)`, or pass 
 
 
 def read_experiment(saved: ExperimentFiles, options: Options) -> Bundle:
-    options.allow_only("a BenchMARL checkpoint", "outputs", "group", "agents", "action_low", "action_high")
     configs = read_configs(saved.config)
     name = choose_group(
         [key[5:] for key in map(str, saved.checkpoint) if key.startswith("loss_")], options.group
@@ -78,7 +77,7 @@ def choose_group(names: Sequence[str], wanted: str | None) -> str:
     if wanted in names or (wanted is None and len(names) == 1):
         return names[0] if wanted is None else wanted
     if not names:
-        raise CheckpointError("The checkpoint has no group of agents.", "Copy or download the file again.")
+        raise CheckpointError("The checkpoint has no group of agents.", DOWNLOAD)
     problem = "has several groups of agents" if wanted is None else f"has no group {wanted!r}"
     raise OptionError(f"The experiment {problem}.", f"Choose one with --group: {', '.join(names)}.")
 

@@ -28,22 +28,15 @@ def find(source: Source) -> ExperimentFiles | None:
     path = source.path
     if path.name == CONFIG and (path.parent / "checkpoints").is_dir():
         return find(source.open(path.parent))
-    if (archive := source.archive) is None:
+    if source.archive is not None and source.kind in ("folder", "zip", "npz"):
+        return _in_folder(source.archive, path)
+    if not all(
+        word in source.pickle_head[:512] for word in (b"state", b"total_frames", b"n_iters_performed")
+    ):
         return None
-    if "data.pkl" not in archive:
-        return _in_folder(archive, path)
-    if not _is_checkpoint(archive):
-        return None
-    checkpoint = torch_files.load_archive(archive)
     return ExperimentFiles(
-        checkpoint, _config_near(path.absolute().parent, path.resolve().parent), lambda: source.file
+        source.tree, _config_near(path.absolute().parent, path.resolve().parent), lambda: source.file
     )
-
-
-def _is_checkpoint(archive: Archive) -> bool:
-    # The first key's value. Looking for it spares every other torch file from being parsed twice.
-    head = archive.read_part("data.pkl", 0, 512)
-    return all(word in head for word in (b"state", b"total_frames", b"n_iters_performed"))
 
 
 def _config_near(*folders: Path) -> bytes:

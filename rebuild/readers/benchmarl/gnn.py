@@ -11,13 +11,12 @@ from rebuild.compose.activations import leaky_relu
 from rebuild.compose.layers import linear
 from rebuild.containers.arrays import as_float
 from rebuild.containers.records import describe
-from rebuild.errors import GraphError, UnsupportedError
+from rebuild.errors import TRUST_CODE, GraphError, UnsupportedError
 from rebuild.graph import ops
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value, apply, concat, matmul, where
 from rebuild.readers.benchmarl.configs import keywords
 from rebuild.readers.benchmarl.weights import Weights
-from rebuild.readers.common.notes import TRUST_CODE
 from rebuild.readers.torchrl.modules import Key, Module, kind_of, refuse
 
 _ATTENTION = "geometric.GATv2Conv"

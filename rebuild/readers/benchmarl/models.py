@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from rebuild import limits
 from rebuild.containers.arrays import as_int
 from rebuild.containers.records import describe
-from rebuild.errors import CheckpointError, GraphError, UnsupportedError
+from rebuild.errors import TRUST_CODE, CheckpointError, GraphError, UnsupportedError
 from rebuild.graph.values import Value, concat
 from rebuild.readers.benchmarl import gnn
 from rebuild.readers.benchmarl.configs import SAME_RUN, as_config, fields_of, keywords
 from rebuild.readers.benchmarl.weights import Sequential, Weights
-from rebuild.readers.common.notes import TRUST_CODE
 from rebuild.readers.torchrl import recurrent
 from rebuild.readers.torchrl.flow import Flow
 from rebuild.readers.torchrl.modules import Key, Module, refuse, shown

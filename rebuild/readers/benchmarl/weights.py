@@ -6,12 +6,11 @@ from typing import Any
 
 from rebuild.containers.records import Global, as_partial, describe
 from rebuild.containers.torch_files import Tensor
-from rebuild.errors import CheckpointError, UnsupportedError
+from rebuild.errors import TRUST_CODE, CheckpointError, UnsupportedError
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value
 from rebuild.readers.benchmarl.configs import SAME_RUN, keywords
 from rebuild.readers.common import torch_activations
-from rebuild.readers.common.notes import TRUST_CODE
 from rebuild.readers.torchrl import attributes, layers, networks
 from rebuild.readers.torchrl.modules import Module, integers, kind_of, refuse
 

@@ -6,11 +6,9 @@ from typing import NoReturn
 import numpy as np
 
 from rebuild.bundle import Bundle, Provenance
-from rebuild.errors import CheckpointError, UnsupportedError, printable
+from rebuild.errors import TRUST_CODE, Advice, CheckpointError, UnsupportedError, printable
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array
-
-TRUST_CODE = "If you trust the file, pass --trust-code to load it with its library and trace its code."
 
 
 @dataclass
@@ -44,6 +42,6 @@ class Notes:
         return Bundle(graph, provenance, built_in, notes)
 
 
-def refuse_custom(what: str) -> NoReturn:
+def refuse_custom(what: str, advice: Advice = TRUST_CODE) -> NoReturn:
     """Stop at a class or function whose behaviour only its code could tell."""
-    raise UnsupportedError(f"{what} is custom code, which cannot be rebuilt from the file alone.", TRUST_CODE)
+    raise UnsupportedError(f"{what} is custom code, which cannot be rebuilt from the file alone.", advice)

@@ -9,6 +9,7 @@ from msgspec import UNSET
 from rebuild.bundle import Bundle, Provenance
 from rebuild.containers.archive import read_file
 from rebuild.containers.source import Source
+from rebuild.errors import listed
 from rebuild.options import Options
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.described.form import DescribedPolicy
@@ -50,16 +51,13 @@ def read(source: Source, options: Options) -> Bundle:
             "actions with those of the original."
         )
     if unused := tensors.unused():
-        more = f" and {len(unused) - _MOST_UNUSED} more" if len(unused) > _MOST_UNUSED else ""
-        notes.specific.append(
-            f"The descriptor leaves these tensors unused: {', '.join(unused[:_MOST_UNUSED])}{more}."
-        )
+        notes.specific.append(f"The descriptor leaves these tensors unused: {listed(unused, _MOST_UNUSED)}.")
     return replace(notes.bundle(graph, provenance), metadata=descriptor.metadata)
 
 
 def _check_hash(descriptor: DescribedPolicy, source: Source) -> None:
     """A bundle's hash is that of a safetensors file, and says nothing of the same weights in another form."""
-    if descriptor.weights_sha256 is UNSET or not is_safetensors(source):
+    if descriptor.weights_sha256 is UNSET or source.kind != "safetensors":
         return
     if hashlib.sha256(read_file(source.path)).hexdigest() != descriptor.weights_sha256:
         advice = "To use the descriptor with other weights, remove this field."

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from msgspec import UNSET
 
-from rebuild.errors import GraphError
+from rebuild.errors import GraphError, Remedy
 from rebuild.graph import ops, ports
 from rebuild.graph.builder import Builder
 from rebuild.graph.graph import Graph
@@ -126,15 +126,15 @@ class Replay:
     ) -> Mistake:
         given = [name for name in names if isinstance(name, str) and name not in self._names]
         given = [name for name in given if name in self._tensors]
-        problem = f"{op}: {error.problem.removeprefix(f'{op}: ')}"
+        problem = error.within(op).problem
         if given:
             problem += f" (given {', '.join(map(self._tensors.with_shape, given))})"
         shape = operands[0].shape if operands else ()
-        if "takes float32" in problem:
+        if error.remedy is Remedy.CAST:
             return Mistake(where, problem, 'Convert it first, with {"op": "cast", "to": "float32"}.')
         if op in _WEIGHTED and len(operands) == 1:
             return Mistake(where, problem, 'Say where its tensors are, as in "layer": "net.0".')
-        if given and "its weight" in problem and op in ("linear", "conv2d"):
+        if given and error.remedy is Remedy.OTHER_WEIGHT and op in ("linear", "conv2d"):
             rank, axis = (2, -1) if op == "linear" else (4, -3)
             return Mistake(where, problem, self._tensors.suggest_weights(given[0], rank, shape[axis]))
         return Mistake(where, problem, self._tensors.suggest(given[-1]) if given else "")

@@ -8,17 +8,15 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import safetensors
 
 from rebuild import limits
-from rebuild.containers import msgpacks, npy, pickles, torch_files
-from rebuild.containers.archive import Archive, Zip, read_file
-from rebuild.containers.arrays import Array, Unreadable, checked_shape, find_array, from_bfloat16
-from rebuild.containers.damage import damaged
+from rebuild.containers import npy, torch_files
+from rebuild.containers.archive import Archive, Zip
+from rebuild.containers.arrays import Array, Unreadable, find_array
 from rebuild.containers.records import Record, class_name, describe, identity
 from rebuild.containers.source import Source
 from rebuild.errors import CheckpointError, OptionError
-from rebuild.readers import foreign
+from rebuild.readers.common import foreign
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.rllib import layout
 
@@ -28,10 +26,6 @@ _LONGEST_NAME = 1000
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 # What torch itself keeps in a module, beside those parts.
 _BOOKKEEPING = re.compile(r"_flat_weight.*|_\w*_hooks\w*")
-_SAFETENSORS_TYPES = {
-    "F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "I32": "<i4",
-    "I16": "<i2", "I8": "i1", "U64": "<u8", "U32": "<u4", "U16": "<u2", "U8": "u1", "BOOL": "?",
-}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -59,10 +53,6 @@ class WeightsFile:
     general_notes: tuple[str, ...] = ()
 
 
-def is_safetensors(source: Source) -> bool:
-    return source.head[8:9] == b"{" and source.head[5:8] == bytes(3)
-
-
 def read_weights(source: Source, module: str | None) -> WeightsFile:
     """`module` chooses among the policies of an RLlib checkpoint."""
     notes = Notes()
@@ -82,31 +72,21 @@ def read_weights(source: Source, module: str | None) -> WeightsFile:
         tensors[name] = tensor
     for name, tensor in walk.attributes():
         tensors.setdefault(name, tensor)
-    if not tensors and not is_safetensors(source):
+    if not tensors and source.kind != "safetensors":
         raise CheckpointError(f"{source.path} holds no named tensors.", _KINDS)
     return WeightsFile(tensors, tuple(notes.specific), tuple(notes.general))
 
 
 def _load(source: Source) -> Any:
-    label = str(source.path)
-    if source.archive is not None:
-        if (tree := _load_archive(source.archive)) is not None:
-            return tree
-    elif torch_files.STREAM_MAGIC in source.head[:32]:
-        return torch_files.load(source.file, label)
-    elif is_safetensors(source):
-        return _safetensors(read_file(source.path), label)
-    elif source.head[:1] == b"\x80":
-        return pickles.loads(read_file(source.path), label)
-    elif msgpacks.starts_a_map(source.head):
-        return msgpacks.loads(read_file(source.path), label)
+    if source.tree is not None:
+        return source.tree
+    if source.archive is not None and (tree := _load_archive(source.archive)) is not None:
+        return tree
     explained = foreign.explain(source)
     raise CheckpointError(explained.problem, f"{explained.advice} {_KINDS}")
 
 
 def _load_archive(archive: Archive) -> Any:
-    if "data.pkl" in archive:
-        return torch_files.load_archive(archive)
     if "policy.pth" in archive:
         return torch_files.load(archive.open("policy.pth"), f"policy.pth in {archive.label}")
     if "parameter_list" in archive and "parameters" in archive:  # Stable-Baselines 2
@@ -127,31 +107,6 @@ def _load_archive(archive: Archive) -> Any:
         for name in archive.names()
         if name.endswith(".npy") and (array := member(name)) is not None
     } or None
-
-
-def _safetensors(data: bytes, label: str) -> dict[str, Array | Unreadable]:
-    # Not safetensors.numpy, which has no bfloat16.
-    try:
-        entries = dict(safetensors.deserialize(data))
-    except safetensors.SafetensorError:
-        _refuse_newer_types(data)
-        raise damaged(label, "safetensors file") from None
-    arrays: dict[str, Array | Unreadable] = {}
-    for name, entry in sorted(entries.items()):
-        if (code := entry["dtype"]) not in _SAFETENSORS_TYPES:
-            arrays[name] = Unreadable(code, checked_shape(entry["shape"]))
-            continue
-        array = np.frombuffer(entry["data"], _SAFETENSORS_TYPES[code]).reshape(checked_shape(entry["shape"]))
-        arrays[name] = from_bfloat16(array) if code == "BF16" else array
-    return arrays
-
-
-def _refuse_newer_types(data: bytes) -> None:
-    """safetensors rejects a whole file for one type that is newer than it is."""
-    header = data[8 : 8 + int.from_bytes(data[:8], "little")]
-    for found in re.finditer(rb'"dtype": ?"(\w+)"', header):
-        if (code := found[1].decode()) not in _SAFETENSORS_TYPES:
-            Unreadable(code).refuse("a tensor")
 
 
 class _Walk:

@@ -11,14 +11,12 @@ from rebuild.readers.rllib import layout
 _LAST_KNOWN_RELEASE = (2, 61)
 
 
-def read(source: Source, options: Options) -> Bundle | None:
-    checkpoint = layout.find(source)
-    if checkpoint is None:
-        return None
+recognise = layout.find
+
+
+def read(checkpoint: layout.Checkpoint, options: Options) -> Bundle:
     from rebuild.readers.rllib import new_stack, old_stack
 
-    # RLlib's images are channels-last already.
-    options.allow_only("an RLlib checkpoint", "module", "outputs", "channels_last")
     name = checkpoint.choose(options.module)
     builder, notes = Builder(), Notes(specific=list(checkpoint.notes))
     if checkpoint.is_old_stack(name):
@@ -38,6 +36,6 @@ def read(source: Source, options: Options) -> Bundle | None:
     extra_outputs = options.chosen_outputs(action.extra_outputs, f"This RLlib {algorithm} policy")
     versions = {"ray": checkpoint.ray_version} if checkpoint.ray_version else {}
     graph = builder.finish(action.value, action.space, extra_outputs)
-    if options.channels_last and all(len(port.shape) != 3 for port in graph.observations):
-        raise OptionError("--channels-last does not apply: the observation holds no image.", "Leave it out.")
+    # RLlib's images are channels-last already.
+    options.check_channels_last(any(len(port.shape) == 3 for port in graph.observations))
     return notes.bundle(graph, Provenance("RLlib", algorithm, versions))

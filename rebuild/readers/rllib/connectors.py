@@ -6,14 +6,14 @@ from typing import Any, TypeVar
 
 from rebuild.containers.arrays import as_int
 from rebuild.containers.records import Record, describe, expect
-from rebuild.errors import CheckpointError, UnsupportedError
+from rebuild.errors import CheckpointError, UnsupportedError, listed
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, concat
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.spaces import Box, Leaf, read_leaf, space_kind
 from rebuild.readers.rllib import observations, spaces
 from rebuild.readers.rllib.actions import ActionScaling
-from rebuild.readers.rllib.layout import CONSTRUCTOR, WHOLE, Checkpoint, listed
+from rebuild.readers.rllib.layout import CONSTRUCTOR, WHOLE, Checkpoint
 from rebuild.readers.rllib.observations import Filter, Part, Parts
 from rebuild.readers.rllib.saved import DESCRIBE, ray_name, refuse, refuse_custom, refuse_early_stack
 from rebuild.readers.rllib.spaces import Tree

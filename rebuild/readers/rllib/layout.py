@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +12,7 @@ from rebuild.containers.archive import Archive, Folder
 from rebuild.containers.damage import damaged
 from rebuild.containers.records import expect
 from rebuild.containers.source import Source
-from rebuild.errors import CheckpointError, OptionError, UnsupportedError
+from rebuild.errors import Advice, CheckpointError, OptionError, Remedy, UnsupportedError, listed
 
 CONSTRUCTOR = "class_and_ctor_args.pkl"
 MODULES = "learner_group/learner/rl_module/"
@@ -26,7 +25,6 @@ _WEIGHT_FILES = tuple(f"{kind}_state{suffix}" for kind in ("policy", "module") f
 # Not the weights' files, whose names anyone might give to a state dict.
 _MARKS = ("rllib_checkpoint.json", CONSTRUCTOR, *_ALGORITHM_FILES)
 _NUMBERED = re.compile(r"(.*)checkpoint_(\d{1,18})/")
-_MOST_LISTED = 12
 
 
 @dataclass(frozen=True)
@@ -100,10 +98,9 @@ class Checkpoint:
         if not self.policies and any(
             name.startswith(f"{self.root}learner/module_state/") for name in self.archive.names()
         ):
-            raise UnsupportedError(
-                "This is the new API stack of a Ray before 2.40, which is not supported.",
-                "Give a module_state.pt from under learner/module_state, with --architecture.",
-            )
+            problem = "This is the new API stack of a Ray before 2.40, which is not supported."
+            advice = "Give a module_state.pt from under learner/module_state, with --architecture."
+            raise UnsupportedError(problem, Advice(advice, Remedy.DESCRIPTOR))
         if not self.policies:
             raise CheckpointError("This RLlib checkpoint holds no policy's weights.", WHOLE)
         if None not in (wanted, self.pointed_at) and wanted != self.pointed_at:
@@ -115,7 +112,8 @@ class Checkpoint:
         if wanted is None or wanted not in self.policies:
             problem = "holds several modules" if wanted is None else f"has no module {wanted!r}"
             raise OptionError(
-                f"This RLlib checkpoint {problem}.", f"Choose with --module: {listed(self.policies)}."
+                f"This RLlib checkpoint {problem}.",
+                f"Choose with --module: {listed(sorted(map(str, self.policies)))}.",
             )
         return wanted
 
@@ -124,12 +122,6 @@ class Checkpoint:
             raise CheckpointError(f"This RLlib checkpoint has no {name}.", WHOLE)
         loads = pickles.loads if name.endswith((".pkl", ".pt")) else msgpacks.loads
         return expect(loads(self.archive.read(self.root + name), name), dict, name)
-
-
-def listed(names: Iterable[object]) -> str:
-    texts = sorted(map(str, names))
-    more = len(texts) - _MOST_LISTED
-    return ", ".join(texts[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
 def find(source: Source) -> Checkpoint | None:
@@ -205,7 +197,7 @@ def _latest(marked: set[str], source: Source) -> tuple[str, tuple[str, ...]]:
     if len(numbered) < len(roots) or len({match[1] for match in numbered}) > 1:
         choices = {match[1] or root if (match := _NUMBERED.fullmatch(root)) else root for root in roots}
         raise CheckpointError(
-            f"{source.path} holds several RLlib checkpoints or trials: {listed(choices)}.",
+            f"{source.path} holds several RLlib checkpoints or trials: {listed(sorted(choices))}.",
             "Give the folder of one of them.",
         )
     last = max(numbered, key=lambda match: int(match[2]))
@@ -214,7 +206,8 @@ def _latest(marked: set[str], source: Source) -> tuple[str, tuple[str, ...]]:
 
 
 def _too_old(source: Source) -> UnsupportedError:
-    return UnsupportedError(
-        f"{source.path} looks like a checkpoint of Ray 2.0 or earlier, which is not supported.",
-        "Restore it in Ray, save the policy's `model.state_dict()`, and describe that with --architecture.",
+    problem = f"{source.path} looks like a checkpoint of Ray 2.0 or earlier, which is not supported."
+    advice = (
+        "Restore it in Ray, save the policy's `model.state_dict()`, and describe that with --architecture."
     )
+    return UnsupportedError(problem, Advice(advice, Remedy.DESCRIPTOR))

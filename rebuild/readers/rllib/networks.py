@@ -10,11 +10,10 @@ from rebuild.compose import activations, layers
 from rebuild.compose.activations import Activation
 from rebuild.containers.arrays import Array, as_float, as_int
 from rebuild.containers.records import Global, as_partial, describe
-from rebuild.errors import CheckpointError, GraphError, UnsupportedError
+from rebuild.errors import CheckpointError, GraphError, UnsupportedError, listed
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, constant
 from rebuild.readers.common import torch_activations
-from rebuild.readers.rllib.layout import listed
 from rebuild.readers.rllib.saved import DESCRIBE, array_of, refuse
 
 _ALIASES = {"relu": "ReLU", "tanh": "Tanh", "elu": "ELU", "swish": "SiLU", "silu": "SiLU"}

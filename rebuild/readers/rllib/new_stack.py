@@ -1,13 +1,12 @@
 """The new API stack: RLlib's default RLModules, as their catalogs build them."""
 
 import re
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from rebuild.compose import activations, layers
 from rebuild.containers.arrays import as_int
 from rebuild.containers.records import Record, describe, expect
-from rebuild.errors import CheckpointError, UnsupportedError
+from rebuild.errors import Advice, CheckpointError, Remedy, UnsupportedError
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value
 from rebuild.readers.common.notes import Notes
@@ -16,9 +15,7 @@ from rebuild.readers.rllib import actions, connectors, networks, spaces
 from rebuild.readers.rllib.actions import Action
 from rebuild.readers.rllib.layout import MODULES, WHOLE, Checkpoint
 from rebuild.readers.rllib.networks import Weights
-from rebuild.readers.rllib.saved import DESCRIBE, ray_name, refuse, refuse_custom, refuse_early_stack
-
-Config = Mapping[str, Any]
+from rebuild.readers.rllib.saved import DESCRIBE, Config, ray_name, refuse, refuse_custom, refuse_early_stack
 
 _FIRST_RELEASE = (2, 40)
 _LAYER_NORM_EPSILON = 1e-3
@@ -100,7 +97,7 @@ def _check_surroundings(checkpoint: Checkpoint, folder: str) -> None:
         raise CheckpointError(
             "This is an RLModule without the rest of its checkpoint, so the filters on its observations and "
             "the rescaling of its actions are unknown.",
-            f"{WHOLE} Or describe the policy with --architecture FILE.",
+            Advice(f"{WHOLE} Or describe the policy with --architecture FILE.", Remedy.DESCRIPTOR),
         )
     if not ray_name(container := checkpoint.constructor(MODULES)[0], "core"):
         refuse_custom(f"The MultiRLModule {describe(container)}")

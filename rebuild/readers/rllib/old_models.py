@@ -1,7 +1,6 @@
 """The old stack's built-in torch models."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from rebuild.compose import activations
 from rebuild.containers.arrays import as_int
@@ -11,9 +10,7 @@ from rebuild.readers.common.spaces import Box, Discrete, MultiDiscrete
 from rebuild.readers.rllib import networks
 from rebuild.readers.rllib.networks import Weights
 from rebuild.readers.rllib.observations import Part
-from rebuild.readers.rllib.saved import refuse
-
-Config = Mapping[str, Any]
+from rebuild.readers.rllib.saved import Config, refuse
 
 
 def fully_connected(weights: Weights, prefix: str, config: Config, x: Value, has_outputs: bool) -> Value:

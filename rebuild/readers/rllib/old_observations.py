@@ -1,8 +1,5 @@
 """The old stack's preprocessors, and its choice of a model for an observation space."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, concat
 from rebuild.readers.common.notes import Notes
@@ -10,10 +7,8 @@ from rebuild.readers.common.spaces import Box, Discrete, MultiDiscrete
 from rebuild.readers.rllib import observations, old_models, spaces
 from rebuild.readers.rllib.networks import Weights
 from rebuild.readers.rllib.observations import Filter, Part, Parts
-from rebuild.readers.rllib.saved import refuse
+from rebuild.readers.rllib.saved import Config, refuse
 from rebuild.readers.rllib.spaces import Tree
-
-Config = Mapping[str, Any]
 
 _ATARI_SCREEN, _ATARI_RAM = (210, 160, 3), (128,)
 

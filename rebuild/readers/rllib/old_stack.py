@@ -1,7 +1,6 @@
 """The old API stack: a Policy, with its preprocessor, filter, model and action connectors."""
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -19,9 +18,7 @@ from rebuild.readers.rllib.layout import WHOLE, Checkpoint
 from rebuild.readers.rllib.networks import Weights
 from rebuild.readers.rllib.observations import Filter, Part
 from rebuild.readers.rllib.old_observations import Preprocessing
-from rebuild.readers.rllib.saved import ray_name, refuse, refuse_custom
-
-Config = Mapping[str, Any]
+from rebuild.readers.rllib.saved import Config, ray_name, refuse, refuse_custom
 
 _ALGORITHMS = {
     f"{name}TorchPolicy": name.upper()

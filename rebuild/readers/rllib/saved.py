@@ -2,15 +2,22 @@
 
 import base64
 import zlib
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from rebuild import limits
 from rebuild.containers import npy
 from rebuild.containers.arrays import Array, as_array
 from rebuild.containers.records import Global
-from rebuild.errors import UnsupportedError
+from rebuild.errors import Advice, Remedy, UnsupportedError
+from rebuild.readers.common import notes
 
-DESCRIBE = "Describe the network with --architecture FILE; `rebuild inspect` lists the checkpoint's tensors."
+Config = Mapping[str, Any]
+
+DESCRIBE = Advice(
+    "Describe the network with --architecture FILE; `rebuild inspect` lists the checkpoint's tensors.",
+    Remedy.DESCRIPTOR,
+)
 
 
 def array_of(value: Any, what: str) -> Array:
@@ -30,7 +37,7 @@ def ray_name(cls: Any, package: str) -> str:
 
 
 def refuse_custom(what: str) -> NoReturn:
-    raise UnsupportedError(f"{what} is custom code, which cannot be rebuilt from the file alone.", DESCRIBE)
+    notes.refuse_custom(what, DESCRIBE)
 
 
 def refuse(what: str, why: str = "") -> NoReturn:

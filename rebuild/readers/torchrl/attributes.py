@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from rebuild.containers.records import class_name, describe
-from rebuild.errors import UnsupportedError
-from rebuild.readers.common.notes import TRUST_CODE, refuse_custom
+from rebuild.errors import TRUST_CODE, UnsupportedError
+from rebuild.readers.common.notes import refuse_custom
 from rebuild.readers.torchrl.modules import Module
 
 _EVERY_MODULE = """

@@ -12,11 +12,10 @@ from rebuild.compose.activations import log_sigmoid, tanh
 from rebuild.containers.arrays import find_array
 from rebuild.containers.records import describe
 from rebuild.containers.torch_files import as_tensor
-from rebuild.errors import UnsupportedError
+from rebuild.errors import TRUST_CODE, UnsupportedError
 from rebuild.graph import ops
 from rebuild.graph.ports import Array, Box, MultiBinary
 from rebuild.graph.values import Value, apply, constant, elementwise
-from rebuild.readers.common.notes import TRUST_CODE
 from rebuild.readers.torchrl import heads
 from rebuild.readers.torchrl.flow import Entry, Flow, ShapeHint
 from rebuild.readers.torchrl.heads import Bounds, Head

@@ -9,12 +9,12 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from rebuild.errors import CheckpointError, GraphError, OptionError, UnsupportedError
+from rebuild.errors import TRUST_CODE, Advice, CheckpointError, GraphError, OptionError, UnsupportedError
 from rebuild.graph.builder import Builder
 from rebuild.graph.ports import DType, Layout, Space
 from rebuild.graph.values import Value
 from rebuild.options import Options
-from rebuild.readers.common.notes import TRUST_CODE, Notes
+from rebuild.readers.common.notes import Notes
 from rebuild.readers.torchrl.modules import MOST_KEYS, Key, Module, shown
 
 LIVE = "pass the live policy to `rebuild.extract`"
@@ -160,7 +160,7 @@ class Flow:
         entry = self.entry(source)
         self.write([target], [entry], lambda hint: [function(entry.get(before(hint)))], is_view, keeps_type)
 
-    def forbid(self, key: Key, problem: str, advice: str = TRUST_CODE) -> None:
+    def forbid(self, key: Key, problem: str, advice: str | Advice = TRUST_CODE) -> None:
         """Refuse the policy, should it turn out to need this entry."""
         self.entries[key] = _refusing(key, problem, advice)
 
@@ -304,7 +304,7 @@ class Flow:
         raise OptionError(problem, f"Give it with --obs-shape, such as --obs-shape {example}.")
 
 
-def _refusing(key: Key, problem: str, advice: str) -> Entry:
+def _refusing(key: Key, problem: str, advice: str | Advice) -> Entry:
     def get(hint: ShapeHint) -> Value:
         raise UnsupportedError(problem, advice)
 

@@ -7,11 +7,10 @@ import numpy as np
 
 from rebuild.compose import layers
 from rebuild.containers.records import Global, Record
-from rebuild.errors import GraphError, UnsupportedError
+from rebuild.errors import TRUST_CODE, GraphError, UnsupportedError
 from rebuild.graph import ops
 from rebuild.graph.ports import Array, Layout
 from rebuild.graph.values import Value, apply, gather, matmul
-from rebuild.readers.common.notes import TRUST_CODE
 from rebuild.readers.torchrl.attributes import refuse_setting
 from rebuild.readers.torchrl.flow import Entry, Flow, ShapeHint
 from rebuild.readers.torchrl.modules import Module

@@ -10,9 +10,9 @@ from rebuild import limits
 from rebuild.containers.arrays import as_array, as_float, as_int
 from rebuild.containers.records import UNEXPECTED, Global, Record, class_name, describe, expect, is_call
 from rebuild.containers.torch_files import Tensor, as_tensor, is_tensor
-from rebuild.errors import CheckpointError, UnsupportedError
+from rebuild.errors import TRUST_CODE, CheckpointError, UnsupportedError
 from rebuild.graph.ports import Array
-from rebuild.readers.common.notes import TRUST_CODE, refuse_custom
+from rebuild.readers.common.notes import refuse_custom
 
 Key = tuple[str, ...]
 """The key of a tensordict's entry. A plain one has one part."""

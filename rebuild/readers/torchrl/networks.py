@@ -10,11 +10,11 @@ from rebuild import limits
 from rebuild.compose import activations
 from rebuild.containers.records import Global, Record, describe, is_call
 from rebuild.containers.torch_files import Tensor, as_tensor
-from rebuild.errors import CheckpointError, GraphError, UnsupportedError
+from rebuild.errors import TRUST_CODE, CheckpointError, GraphError, UnsupportedError
 from rebuild.graph import ops
 from rebuild.graph.values import Value, apply, concat, constant, elementwise, stack, where
 from rebuild.readers.common import torch_activations
-from rebuild.readers.common.notes import TRUST_CODE, refuse_custom
+from rebuild.readers.common.notes import refuse_custom
 from rebuild.readers.torchrl import attributes, layers
 from rebuild.readers.torchrl.flow import ShapeHint
 from rebuild.readers.torchrl.modules import Module, leaves, refuse, tensordict_entries

@@ -6,11 +6,10 @@ from typing import Any
 
 from rebuild.bundle import Bundle, Provenance
 from rebuild.containers.records import Global
-from rebuild.errors import GraphError, OptionError, UnsupportedError
+from rebuild.errors import TRUST_CODE, GraphError, OptionError, UnsupportedError
 from rebuild.graph.graph import Graph
 from rebuild.graph.values import Value
 from rebuild.options import Options
-from rebuild.readers.common.notes import TRUST_CODE
 from rebuild.readers.torchrl import attributes, layers
 from rebuild.readers.torchrl.action_key import choose_action, note_action
 from rebuild.readers.torchrl.flow import Flow, Observation, ShapeHint
@@ -33,7 +32,6 @@ class LiveInputs:
 
 def read_policy(saved: Any, options: Options, environment: LiveInputs | None = None) -> Bundle:
     """The policy in the inert tree of a module that `torch.save` wrote."""
-    options.allow_only("a TorchRL policy", "outputs", "obs_shape", "agents", "group", "channels_last")
     module, environment = read_module(saved), environment or LiveInputs()
     flow = Flow(options, environment.observations)
     if environment.transform is None:

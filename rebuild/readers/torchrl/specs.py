@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from rebuild.containers.records import Record, class_name, expect
-from rebuild.errors import UnsupportedError
+from rebuild.errors import TRUST_CODE, UnsupportedError
 from rebuild.graph.ports import Array, Discrete, MultiDiscrete
-from rebuild.readers.common.notes import TRUST_CODE, Notes
+from rebuild.readers.common.notes import Notes
 from rebuild.readers.torchrl import heads
 from rebuild.readers.torchrl.heads import Bounds, Head
 from rebuild.readers.torchrl.modules import Key, Module, integers, kind_of, leaves, numbers

@@ -7,11 +7,11 @@ from typing import Any
 from rebuild.compose.activations import log_softmax
 from rebuild.containers.records import Global, Record, as_partial, describe
 from rebuild.containers.torch_files import Tensor, as_tensor
-from rebuild.errors import UnsupportedError
+from rebuild.errors import TRUST_CODE, UnsupportedError
 from rebuild.graph import ops
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value, apply
-from rebuild.readers.common.notes import TRUST_CODE, refuse_custom
+from rebuild.readers.common.notes import refuse_custom
 from rebuild.readers.torchrl import attributes, distributions, heads, networks, recurrent, sequences, specs
 from rebuild.readers.torchrl.flow import Entry, Flow, ShapeHint
 from rebuild.readers.torchrl.heads import Bounds, Head

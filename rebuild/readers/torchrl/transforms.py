@@ -8,10 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from rebuild.compose.layers import standardize
-from rebuild.errors import UnsupportedError
+from rebuild.errors import TRUST_CODE, UnsupportedError
 from rebuild.graph.ports import DType
 from rebuild.graph.values import Value, concat, constant
-from rebuild.readers.common.notes import TRUST_CODE
 from rebuild.readers.torchrl import images
 from rebuild.readers.torchrl.flow import Flow, ShapeHint
 from rebuild.readers.torchrl.heads import fitted

@@ -2,10 +2,16 @@
 
 from pathlib import Path
 
+import numpy as np
+
 from rebuild.bundle import Bundle
+from rebuild.checking.actors import Actor, Export, Stateless
+from rebuild.errors import ExportError
+from rebuild.graph.ports import Array
 from rebuild.output import is_ours, staged_folder
 from rebuild.writers.c import headers, lowering
 from rebuild.writers.c.interface import Interface
+from rebuild.writers.c.runner import CompiledPolicy, exports_in
 from rebuild.writers.c.self_test import self_test
 from rebuild.writers.c.source import c_source
 
@@ -37,3 +43,27 @@ def write(bundle: Bundle, path: Path, force: bool, name: str = "policy") -> str:
             f"CMakeLists.txt now builds {name}, and no longer {', '.join(others)}: give each policy a folder."
         )
     return "\n".join(lines)
+
+
+def open_export(path: Path, bundle: Bundle) -> Export:
+    if not (found := exports_in(path)):
+        raise ExportError(f"{path} is damaged, or has no header from `rebuild c`.", "Export it again.")
+    # A folder may hold several policies, each under its own name.
+    wanted = bundle.fingerprint()
+    header, fingerprint = next((it for it in found if it.fingerprint == wanted), found[0])
+
+    def start() -> Actor:
+        policy = CompiledPolicy(bundle.graph, header)
+        # Below zero it has no examples, which says nothing against the build.
+        if (failed := policy.self_test()) > 0:
+            problem = f"{header.with_suffix('.c')} fails its self-test, at example {failed}."
+            raise ExportError(problem, "Check CC and CFLAGS, or run `rebuild c` again.")
+
+        def initial_state(rows: int) -> Array:
+            # Its memory still holds the last episode's state, which its own reset must clear.
+            policy.reset()
+            return np.tile(policy.memory[: bundle.graph.inputs[-1].shape[0]], (rows, 1))
+
+        return Stateless(bundle.graph, policy, initial_state)
+
+    return Export({"fingerprint": fingerprint}, start)

@@ -1,20 +1,22 @@
 """`rebuild onnx`: one file of plain float32 operators, written straight from the graph."""
 
+import json
 from pathlib import Path
 
 import onnx
 import onnxruntime
 
 from rebuild.bundle import Bundle
+from rebuild.checking.actors import Actor, Export, Stateless
 from rebuild.checking.exports import PLEASE_REPORT, check_export
 from rebuild.errors import ExportError, OptionError
 from rebuild.output import staged_file
 from rebuild.writers.onnx import runtime
-from rebuild.writers.onnx.model import build_model
+from rebuild.writers.onnx.model import DESCRIPTION_KEY, build_model
 from rebuild.writers.onnx.tape import BARRACUDA_OPSET
 
 
-def write(bundle: Bundle, path: Path, force: bool, opset: int = 15) -> str:
+def write(bundle: Bundle, path: Path, force: bool, opset: int) -> str:
     _check_opset(opset)
     if sum(tensor.nbytes for tensor in bundle.graph.tensors.values()) >= onnx.checker.MAXIMUM_PROTOBUF:
         raise ExportError("The weights are past the 2 GB that one ONNX file can hold.", "Use `rebuild pt2`.")
@@ -40,3 +42,9 @@ def _check_opset(opset: object) -> None:
             f"Opset {opset!r} cannot be written and checked with {versions}.",
             f"Choose an --opset from {BARRACUDA_OPSET} to {newest}.",
         )
+
+
+def open_export(path: Path, bundle: Bundle) -> Export:
+    session = runtime.session(str(path))
+    text = session.get_modelmeta().custom_metadata_map.get(DESCRIPTION_KEY, "null")
+    return Export(json.loads(text), lambda: Stateless(bundle.graph, runtime.runner(bundle.graph, session)))

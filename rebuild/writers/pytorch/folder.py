@@ -6,9 +6,10 @@ import textwrap
 from pathlib import Path
 
 from rebuild.bundle import Bundle, encode_tensors
+from rebuild.checking.actors import Export
 from rebuild.checking.exports import check_export
 from rebuild.output import STAMP, staged_folder
-from rebuild.writers.pytorch.module import runner
+from rebuild.writers.pytorch.module import actor, runner
 from rebuild.writers.pytorch.source import argument, module_source
 
 _CODE_FILE, _WEIGHTS_FILE = "policy.py", "policy.safetensors"
@@ -49,6 +50,11 @@ def write(bundle: Bundle, path: Path, force: bool) -> str:
         written = runpy.run_path(str(scratch / _CODE_FILE))["load"]()
         check_export(bundle.graph, runner(bundle.graph, written), "PyTorch module")
     return f"It matches the NumPy reference. load() in {_CODE_FILE} gives the module."
+
+
+def open_export(path: Path, bundle: Bundle) -> Export:
+    names = runpy.run_path(str(path / _CODE_FILE))
+    return Export(json.loads(names.get("DESCRIPTION", "null")), lambda: actor(bundle.graph, names["load"]()))
 
 
 def _heading(bundle: Bundle) -> str:

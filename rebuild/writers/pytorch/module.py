@@ -2,20 +2,26 @@
 
 import copyreg
 import hashlib
+import json
 import linecache
 import sys
 import types
+import zipfile
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from rebuild.bundle import Bundle
+from rebuild.checking.actors import Actor, Export, Stateless
 from rebuild.checking.exports import Runner
 from rebuild.errors import ExportError
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array
+from rebuild.output import ZIP_STAMP
 from rebuild.writers.pytorch.source import IMPORTS, module_source
 
 
@@ -82,3 +88,23 @@ def runner(graph: Graph, module: Callable[..., Any]) -> Runner:
         return [result.numpy() for result in (results if isinstance(results, tuple) else [results])]
 
     return run
+
+
+def actor(graph: Graph, module: Any) -> Actor:
+    def initial_state(rows: int) -> Array:
+        return np.array(module.initial_state(rows).numpy())
+
+    return Stateless(
+        graph, runner(graph, module), initial_state if hasattr(module, "initial_state") else None
+    )
+
+
+def open_archive(load: Callable[[Path], Any], path: Path, bundle: Bundle) -> Export:
+    """A TorchScript or .pt2 file."""
+    with zipfile.ZipFile(path) as archive:
+        # torch would load it without a look at the checksums.
+        if damaged := archive.testzip():
+            raise ExportError(f"{path} is damaged: {damaged} fails its checksum.", "Export it again.")
+        stamp = next((name for name in archive.namelist() if name.endswith(ZIP_STAMP)), None)
+        description = json.loads(archive.read(stamp)) if stamp else None
+    return Export(description, lambda: actor(bundle.graph, load(path)))

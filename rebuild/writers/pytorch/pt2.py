@@ -1,6 +1,7 @@
 """`rebuild pt2`: the module as a torch.export program with a dynamic batch."""
 
 import contextlib
+import functools
 import io
 import json
 import logging
@@ -17,7 +18,7 @@ from rebuild.bundle import Bundle
 from rebuild.checking.exports import check_export
 from rebuild.graph.graph import Graph
 from rebuild.output import ZIP_STAMP, staged_file
-from rebuild.writers.pytorch.module import arguments, build_module, refuse_keys, runner
+from rebuild.writers.pytorch.module import arguments, build_module, open_archive, refuse_keys, runner
 
 
 def write(bundle: Bundle, path: Path, force: bool) -> str:
@@ -39,6 +40,9 @@ def write(bundle: Bundle, path: Path, force: bool) -> str:
 def load(path: Path) -> Any:
     with _quietly(), path.open("rb") as file:
         return torch.export.load(file).module()
+
+
+open_export = functools.partial(open_archive, load)
 
 
 def _program(graph: Graph, module: nn.Module) -> torch.export.ExportedProgram:

@@ -1,6 +1,7 @@
 """`rebuild torchscript`: the module inside a scripted wrapper that takes what `predict` takes."""
 
 import contextlib
+import functools
 import io
 import json
 import warnings
@@ -16,7 +17,7 @@ from rebuild.graph.graph import Graph
 from rebuild.graph.ports import NEXT_STATE, Input
 from rebuild.output import ZIP_STAMP, staged_file
 from rebuild.writers.pytorch import adapters
-from rebuild.writers.pytorch.module import build_module, execute, refuse_keys, runner
+from rebuild.writers.pytorch.module import build_module, execute, open_archive, refuse_keys, runner
 from rebuild.writers.pytorch.source import IMPORTS, argument, method, signature, text
 
 _HEAD = f"""{IMPORTS}from {adapters.__name__} import *
@@ -57,6 +58,9 @@ def write(bundle: Bundle, path: Path, force: bool) -> str:
 def load(path: Path) -> Any:
     with _without_deprecation_warnings(), path.open("rb") as file:
         return torch.jit.load(file, map_location="cpu")
+
+
+open_export = functools.partial(open_archive, load)
 
 
 @contextlib.contextmanager

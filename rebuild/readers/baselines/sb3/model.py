@@ -8,7 +8,7 @@ from rebuild.compose.activations import Activation
 from rebuild.containers import torch_files
 from rebuild.containers.arrays import as_float
 from rebuild.containers.records import Global, as_partial, describe, expect
-from rebuild.errors import GraphError, UnsupportedError
+from rebuild.errors import TRUST_CODE, GraphError, UnsupportedError
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value, concat, one_hot
 from rebuild.readers.baselines.actions import equal_runs
@@ -16,7 +16,7 @@ from rebuild.readers.baselines.network import Observed
 from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.baselines.vecnormalize import DictKey, by_key, is_image
 from rebuild.readers.common import spaces, torch_activations
-from rebuild.readers.common.notes import TRUST_CODE, Notes, refuse_custom
+from rebuild.readers.common.notes import Notes, refuse_custom
 
 # Every argument that a stock policy has had. Another one would be from a release that may act otherwise.
 _SETTINGS = {

@@ -10,7 +10,7 @@ from rebuild.compose import activations, layers
 from rebuild.compose.activations import Activation
 from rebuild.containers.arrays import as_float
 from rebuild.containers.records import Global, describe, expect
-from rebuild.errors import GraphError, UnsupportedError
+from rebuild.errors import TRUST_CODE, GraphError, UnsupportedError
 from rebuild.graph import ops
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, apply, constant, elementwise, where
@@ -20,7 +20,7 @@ from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.baselines.sb3.model import Model
 from rebuild.readers.baselines.vecnormalize import DictKey
 from rebuild.readers.common import spaces
-from rebuild.readers.common.notes import TRUST_CODE, Notes, refuse_custom
+from rebuild.readers.common.notes import Notes, refuse_custom
 
 _MASKED_LOGIT = -1e8
 _LOG_STD_BOUNDS = (-20.0, 2.0)

@@ -6,10 +6,9 @@ from typing import Any
 from rebuild.compose import layers
 from rebuild.containers.arrays import as_array
 from rebuild.containers.records import Record, describe, expect, is_call
-from rebuild.errors import GraphError, UnsupportedError
+from rebuild.errors import TRUST_CODE, GraphError, UnsupportedError
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value
-from rebuild.readers.common.notes import TRUST_CODE
 
 # Flax's and SBX's defaults, which no file records.
 _LAYER_NORM_EPSILON = 1e-6

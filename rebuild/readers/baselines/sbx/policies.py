@@ -9,7 +9,7 @@ import numpy as np
 from rebuild.compose import activations
 from rebuild.containers.arrays import as_float
 from rebuild.containers.records import Global, Record, class_name, describe, expect, identity
-from rebuild.errors import UnsupportedError
+from rebuild.errors import TRUST_CODE, UnsupportedError
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, concat, constant
 from rebuild.readers.baselines import actions
@@ -19,7 +19,7 @@ from rebuild.readers.baselines.sbx.activations import read_activation
 from rebuild.readers.baselines.sbx.flax import Scope
 from rebuild.readers.baselines.vecnormalize import DictKey
 from rebuild.readers.common import spaces
-from rebuild.readers.common.notes import TRUST_CODE, Notes, refuse_custom
+from rebuild.readers.common.notes import Notes, refuse_custom
 
 _POLICIES = {
     "sbx.td3.policies.TD3Policy": "TD3",

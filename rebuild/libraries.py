@@ -1,0 +1,40 @@
+"""The table of the libraries whose checkpoints rebuild reads."""
+
+from typing import NamedTuple
+
+
+class Library(NamedTuple):
+    package: str
+    """Under `rebuild.readers`, with `recognise(source)` and `read(found, options)`. Imported only when it is
+    asked, since start-up is most of the time that `extract` takes."""
+    names: tuple[str, ...]
+    options: tuple[str, ...]
+    """Those that apply to its checkpoints. Any other is refused."""
+    marks: tuple[str, ...]
+    """A folder with one of these files is a checkpoint, which is never written to."""
+    is_live: bool
+    """Whether `rebuild.live` has a package of that name too."""
+
+
+BASELINES = Library(
+    "baselines", ("Stable-Baselines3", "SBX"), ("vecnormalize", "no_vecnormalize", "channels_last", "outputs"),
+    ("_stable_baselines3_version", "policy.pth"), is_live=True,
+)  # fmt: skip
+TORCHRL = Library(
+    "torchrl", ("TorchRL",), ("outputs", "obs_shape", "agents", "group", "channels_last"), (), is_live=True
+)
+
+# They are asked in this order.
+LIBRARIES = (
+    BASELINES,
+    Library("rllib", ("RLlib",), ("module", "outputs", "channels_last"), ("rllib_checkpoint.json",), False),
+    Library(
+        "benchmarl", ("BenchMARL",), ("outputs", "group", "agents", "action_low", "action_high"), (), True
+    ),
+    TORCHRL,
+)
+
+
+def names(libraries: tuple[Library, ...] = LIBRARIES) -> str:
+    *others, last = (name for library in libraries for name in library.names)
+    return f"{', '.join(others)} and {last}"

@@ -1,0 +1,29 @@
+"""Loads a module that `torch.save` wrote. A plain one needs no TorchRL to load, but is run as it would."""
+
+from importlib import import_module
+from typing import Any
+
+from rebuild.containers.source import Source
+from rebuild.errors import Advice, Remedy, UnsupportedError
+from rebuild.live.loading import Keywords, Loaded, is_instance, library_loading
+
+
+def owns(source: Any, keywords: Keywords) -> bool:
+    if not is_instance(source, "torch.nn", "Module"):
+        return False
+    takes_tensordict = hasattr(source, "in_keys") and hasattr(source, "out_keys")
+    return takes_tensordict or (keywords.env is not None and keywords.example is None)
+
+
+def load(source: Source) -> Loaded | None:
+    if source.kind not in ("torch", "torchscript"):
+        return None
+    with library_loading("PyTorch", source.path):
+        module = import_module("torch").load(source.path, "cpu", weights_only=False)
+    if is_instance(module, "torch.nn", "Module"):
+        return Loaded(source, module)
+    advice = "Load the weights into your policy and call rebuild.extract(policy), or use --architecture FILE."
+    raise UnsupportedError(
+        f"{source.path} holds no module ({type(module).__name__}), so it has no code to trust.",
+        Advice(advice, Remedy.DESCRIPTOR),
+    )
