@@ -2,7 +2,7 @@
 
 import contextlib
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 _LONGEST_LINE = 1200
@@ -13,7 +13,8 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
-def listed(names: Sequence[str], most: int = 12) -> str:
+def listed(items: Iterable[object], most: int = 12) -> str:
+    names = list(map(str, items))
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
@@ -39,6 +40,7 @@ class RebuildError(Exception):
     """The base of all errors. Its text is the cause and, on a second line, the way forward."""
 
     def __init__(self, problem: str, advice: str | Advice = "") -> None:
+        self.remedy: Remedy | None
         text, self.remedy = advice if isinstance(advice, Advice) else (advice, None)
         self.problem, self.advice = _line(problem), _line(text)
         super().__init__(self.problem, self.advice)

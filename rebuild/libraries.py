@@ -17,7 +17,8 @@ class Library(NamedTuple):
 
 
 BASELINES = Library(
-    "baselines", ("Stable-Baselines3", "SBX"), ("vecnormalize", "no_vecnormalize", "channels_last", "outputs"),
+    "baselines", ("Stable-Baselines3", "SBX"),
+    ("vecnormalize", "no_vecnormalize", "channels_last", "outputs"),
     ("_stable_baselines3_version", "policy.pth"), is_live=True,
 )  # fmt: skip
 TORCHRL = Library(

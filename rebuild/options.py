@@ -57,7 +57,7 @@ class Options:
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":
         """From the arguments of `extract`, which has two shorthands."""
-        given = {option.name: keywords[option.name] for option in fields(cls)}
+        given: dict[str, Any] = {option.name: keywords[option.name] for option in fields(cls)}
         if given["vecnormalize"] is True:
             raise OptionError(
                 "vecnormalize=True does not say where the statistics are.", "Pass the file's path."
@@ -65,8 +65,8 @@ class Options:
         if given["vecnormalize"] is False:
             given |= {"vecnormalize": None, "no_vecnormalize": True}
         outputs = given["outputs"]
-        outputs = [name.strip() for name in outputs.split(",")] if isinstance(outputs, str) else outputs or ()
-        return cls(**given | {"outputs": outputs})
+        given["outputs"] = list(map(str.strip, outputs.split(","))) if isinstance(outputs, str) else outputs or ()
+        return cls(**given)
 
     def __post_init__(self) -> None:
         # The text "false" is true, and must not switch on trust_code.

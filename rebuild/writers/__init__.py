@@ -50,7 +50,7 @@ TARGETS = {
 
 
 def export(bundle: "Bundle", path: Path, format: str | None, force: bool, **settings: int | str) -> str:
-    """Write `bundle` in this format, or in the one that the path's suffix stands for, and say what was made."""
+    """Write `bundle` in this format, or the one that the path's suffix stands for, and say what was made."""
     by_suffix = {suffix: name for name, target in TARGETS.items() for suffix in target.suffixes}
     name = format or by_suffix.get(path.suffix.lower())
     if name not in TARGETS:

@@ -34,7 +34,7 @@ def load(source: Source) -> Loaded | None:
 
 
 def policy_of(loaded: Loaded) -> tuple[Any, Place, Saved]:
-    """The policy, where it lies and what its file says. `torch.save(policy)` leaves only the policy to ask."""
+    """The policy, where it lies and what its file says. `torch.save(policy)` leaves only the policy."""
     if loaded.found is not None:
         return loaded.live, *loaded.found
     policy, path = as_policy(loaded.live), loaded.source.path

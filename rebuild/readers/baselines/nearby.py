@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rebuild import limits
 from rebuild.containers.archive import Archive
-from rebuild.containers.damage import LFS_POINTER
+from rebuild.containers.kinds import file_kind
 from rebuild.errors import RebuildError
 from rebuild.readers.baselines import vecnormalize
 from rebuild.readers.baselines.evidence import REPRODUCED, Evidence
@@ -49,7 +49,7 @@ def _holds_statistics(archive: Archive, name: str) -> bool:
     if _NOT_PICKLES.search(name) and not is_named_so:
         return False
     head = archive.head(name)
-    is_unfetched = is_named_so and name.endswith(".pkl") and head.startswith(LFS_POINTER)
+    is_unfetched = is_named_so and name.endswith(".pkl") and file_kind(head) == "lfs pointer"
     return is_unfetched or vecnormalize.looks_like_vecnormalize(head)
 
 

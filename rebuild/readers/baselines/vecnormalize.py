@@ -7,11 +7,12 @@ import numpy as np
 
 from rebuild.containers import pickles
 from rebuild.containers.arrays import as_array, as_float, find_array
-from rebuild.containers.damage import LFS_POINTER
+from rebuild.containers.kinds import file_kind
 from rebuild.containers.records import Record, class_name, describe, expect, is_call
 from rebuild.errors import CheckpointError, OptionError, UnsupportedError
 from rebuild.graph.ports import Array
 from rebuild.readers.common import spaces
+from rebuild.containers.archive import HEAD_BYTES
 
 DictKey = str | None
 """A key of a Dict observation, or None for a plain observation."""
@@ -83,7 +84,7 @@ def looks_like_vecnormalize(head: bytes) -> bool:
 
 
 def parse(data: bytes, label: str) -> VecNormalize:
-    if not data.startswith((b"\x80", LFS_POINTER)):
+    if file_kind(data[:HEAD_BYTES]) not in ("pickle", "lfs pointer"):
         raise OptionError(
             f"{label} is not a pickle.", "--vecnormalize takes what `VecNormalize.save()` wrote."
         )

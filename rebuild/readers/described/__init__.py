@@ -18,7 +18,7 @@ from rebuild.readers.described.omissions import omissions
 from rebuild.readers.described.parsing import Mistake, parse
 from rebuild.readers.described.replay import Replay
 from rebuild.readers.described.tensors import Tensors
-from rebuild.readers.described.weights import is_safetensors, read_weights
+from rebuild.readers.described.weights import read_weights
 
 _MOST_UNUSED = 40
 
