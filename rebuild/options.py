@@ -65,7 +65,9 @@ class Options:
         if given["vecnormalize"] is False:
             given |= {"vecnormalize": None, "no_vecnormalize": True}
         outputs = given["outputs"]
-        given["outputs"] = list(map(str.strip, outputs.split(","))) if isinstance(outputs, str) else outputs or ()
+        given["outputs"] = (
+            list(map(str.strip, outputs.split(","))) if isinstance(outputs, str) else outputs or ()
+        )
         return cls(**given)
 
     def __post_init__(self) -> None:

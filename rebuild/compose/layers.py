@@ -1,7 +1,7 @@
 """Layers and cells, as ops or compositions of ops. Weights are in PyTorch's layouts."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -12,6 +12,8 @@ from rebuild.graph import ops
 from rebuild.graph.builder import Builder
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Operand, Value, apply, as_value, constant, matmul
+
+Numbers = TypeVar("Numbers", Value, Array)
 
 
 def linear(x: Value, weight: Operand, bias: Operand | None = None) -> Value:
@@ -60,6 +62,26 @@ def batch_norm(x: Value, mean: Array, variance: Array, weight: Array, bias: Arra
     return (x - constant(mean, "norm_mean")) * constant(scale, "norm_scale") + constant(bias, "norm_shift")
 
 
+def per_channel(numbers: Numbers, x: Value, axis: int) -> Numbers:
+    """One number, or one for each position along this axis of x, in a shape that broadcasts against x."""
+    if numbers.size not in (1, x.shape[axis]):
+        raise GraphError(f"{numbers.size} channels do not fit axis {axis} of {x.type}")
+    return numbers.reshape(-1, *(1,) * (x.rank - axis - 1))
+
+
+def affine(x: Value, weight: Numbers | None, bias: Numbers | None, axis: int) -> Value:
+    x = x if weight is None else x * per_channel(weight, x, axis)
+    return x if bias is None else x + per_channel(bias, x, axis)
+
+
+def group_norm(
+    x: Value, axis: int, groups: int, weight: Numbers | None, bias: Numbers | None, epsilon: float
+) -> Value:
+    """The channels lie along `axis`."""
+    normal = layer_norm(x.reshape(*x.shape[:axis], groups, -1), None, None, epsilon)
+    return affine(normal.reshape(*x.shape), weight, bias, axis)
+
+
 def standardize(x: Value, mean: npt.ArrayLike, std: npt.ArrayLike) -> Value:
     """`(x - mean) / std`, as exact as float64 statistics are."""
     mean, std = np.asarray(mean, np.float64), np.asarray(std, np.float64)
@@ -73,7 +95,12 @@ def standardize(x: Value, mean: npt.ArrayLike, std: npt.ArrayLike) -> Value:
     return x / constant(std, "obs_std")
 
 
-def recurrent(builder: Builder, x: Value, weights: Sequence[Any], *, is_lstm: bool) -> Value:
+def cell_weights(has_bias: bool = True) -> tuple[str, ...]:
+    """torch's names for the weights that `recurrent` takes, in their order."""
+    return ("weight_ih", "weight_hh", "bias_ih", "bias_hh")[: 4 if has_bias else 2]
+
+
+def recurrent(builder: Builder, x: Value, weights: Sequence[Operand], *, is_lstm: bool) -> Value:
     """One LSTM or GRU layer, which keeps its h and then its c in the builder's state."""
     h = builder.state(*x.shape[:-1], as_value(weights[1]).shape[-1])
     if is_lstm:

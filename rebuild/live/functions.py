@@ -20,6 +20,7 @@ from rebuild.graph.values import Value
 from rebuild.live import comparison, dangers
 from rebuild.options import Options
 from rebuild.readers.common.notes import Notes
+from rebuild.readers.common.observations import Observation
 from rebuild.tracing.belongings import Belongings
 from rebuild.tracing.refusals import running_our_code, running_their_code
 
@@ -173,15 +174,13 @@ def _declare(
             "uint8" if example.dtype == np.uint8 else "int64" if example.dtype.kind in "iu" else "float32"
         )
         space = ports.MultiBinary() if example.dtype == bool else None
-        if is_transposed := options.channels_last and example.ndim == 4:
-            example = example.transpose(0, 2, 3, 1)
-            notes.built_in.append("images turned from channel-last to channel-first")
-        x = builder.observation(
-            dtype, example.shape[1:], space, key=key, layout="hwc" if is_transposed else None
+        is_transposed = options.channels_last and example.ndim == 4
+        known = Observation(example.shape[1:], dtype, space, "chw" if is_transposed else None)
+        x = known.declare(builder, key, notes, is_transposed)
+        entries.append(
+            _Entry(key, x, example.transpose(0, 2, 3, 1) if is_transposed else example, is_transposed)
         )
-        entries.append(_Entry(key, x.transpose(2, 0, 1) if is_transposed else x, example, is_transposed))
-    if options.channels_last and not any(entry.is_transposed for entry in entries):
-        raise OptionError("--channels-last does not apply: the observation holds no image.", "Leave it out.")
+    options.check_channels_last(any(entry.is_transposed for entry in entries))
     return entries
 
 

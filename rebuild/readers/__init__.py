@@ -10,9 +10,11 @@ from rebuild import limits
 from rebuild.bundle import Bundle
 from rebuild.containers.records import UNEXPECTED
 from rebuild.containers.source import Source
-from rebuild.errors import CheckpointError, GraphError, RebuildError
+from rebuild.errors import CheckpointError, GraphError, NoRule, RebuildError
 from rebuild.libraries import LIBRARIES
 from rebuild.options import Options
+
+_SURPRISES = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, NoRule)
 
 
 def read_checkpoint(path: Path, options: Options) -> Bundle:
@@ -54,6 +56,6 @@ def refusing_surprises(path: Path) -> Iterator[None]:
         raise
     except OSError as error:
         raise CheckpointError(f"Could not read {error.filename or path}: {error.strerror}.") from None
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
+    except _SURPRISES as error:
         detail = f"{type(error).__name__}: {error}"
         raise CheckpointError(f"{path} is not laid out as expected ({detail}).", UNEXPECTED) from error

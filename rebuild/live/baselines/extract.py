@@ -30,11 +30,13 @@ from rebuild.readers.baselines import actions, run_folder, vecnormalize
 from rebuild.readers.baselines.assembly import assemble
 from rebuild.readers.baselines.evidence import Evidence
 from rebuild.readers.baselines.locating import Place
-from rebuild.readers.baselines.network import Decision, Network, Observed
+from rebuild.readers.baselines.network import Network
 from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.baselines.vecnormalize import DictKey, VecNormalize, by_key, is_image
 from rebuild.readers.common import spaces
+from rebuild.readers.common.heads import Head
 from rebuild.readers.common.notes import Notes
+from rebuild.readers.common.observations import Observed
 from rebuild.tracing.refusals import running_their_code
 from rebuild.tracing.torch.modules import evaluating, is_patched
 
@@ -230,7 +232,7 @@ def _traced_network(actor: FlatPolicy, saved: Saved, options: Options) -> Networ
     )
     algorithm = saved.algorithm(family) if family else type(policy).__name__
 
-    def forward(builder: Builder, entries: dict[DictKey, Observed], notes: Notes) -> Decision:
+    def forward(builder: Builder, entries: dict[DictKey, Observed], notes: Notes) -> Head:
         notes.built_in.append("the policy's own code, traced")
         names = list(options.chosen_outputs(dict.fromkeys(actor.extra_outputs), f"This {algorithm} policy"))
         masks = [builder.action_mask([actor.mask_size])] if actor.mask_size else []
@@ -245,8 +247,9 @@ def _traced_network(actor: FlatPolicy, saved: Saved, options: Options) -> Networ
             name: functools.partial(value.reshape, *(space.shape if name in ("mean", "log_std") else [-1]))
             for name, value in zip(names, rest, strict=False)
         }
-        return Decision(
-            _final_action(action, policy.squash_output, space, saved.is_sbx, notes), extra_outputs
+        return Head(
+            _final_action(action, policy.squash_output, space, saved.is_sbx, notes),
+            extra_outputs=extra_outputs,
         )
 
     leaves = by_key(saved.policy_space)

@@ -11,7 +11,7 @@ from rebuild.graph.graph import Graph
 from rebuild.live.loading import Loaded
 from rebuild.live.torchrl import oracle
 from rebuild.live.torchrl.environments import after_transforms, as_keys, is_input, remembers, unwrapped
-from rebuild.readers.torchrl.modules import Key
+from rebuild.readers.common.keys import Key
 
 
 class Oracle(oracle.Oracle):

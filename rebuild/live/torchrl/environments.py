@@ -13,8 +13,8 @@ from torchrl import envs
 from rebuild.errors import OptionError, UnsupportedError
 from rebuild.graph import ports
 from rebuild.live.loading import is_a
-from rebuild.readers.torchrl.flow import Observation
-from rebuild.readers.torchrl.modules import Key, shown
+from rebuild.readers.common.keys import Key, shown
+from rebuild.readers.common.observations import Observation
 
 IS_INIT = ("is_init",)
 

@@ -15,7 +15,7 @@ from rebuild.live.torchrl.environments import IS_INIT, InputSpec, as_keys, from_
 from rebuild.live.torchrl.keys import action_key, is_tolerant, state_keys
 from rebuild.live.torchrl.tensordicts import MASKS, LivePolicy
 from rebuild.options import Options
-from rebuild.readers.torchrl.modules import Key, shown
+from rebuild.readers.common.keys import Key, shown
 from rebuild.readers.torchrl.policy import LiveInputs, read_policy
 from rebuild.tracing.refusals import running_their_code
 

@@ -6,8 +6,8 @@ from tensordict.nn import ProbabilisticTensorDictModule, TensorDictSequential
 from torchrl import modules
 
 from rebuild.live.torchrl.environments import as_keys
+from rebuild.readers.common.keys import Key
 from rebuild.readers.torchrl.action_key import choose_action
-from rebuild.readers.torchrl.modules import Key
 
 _HEADS = (
     ProbabilisticTensorDictModule, modules.QValueModule, modules.TanhModule, modules.EGreedyModule,

@@ -20,7 +20,7 @@ from rebuild.live.torchrl import one_hot
 from rebuild.live.torchrl.environments import IS_INIT, as_keys
 from rebuild.live.torchrl.keys import action_key, can_be_split, state_keys
 from rebuild.options import Options
-from rebuild.readers.torchrl.modules import Key
+from rebuild.readers.common.keys import Key
 
 MODE = "in evaluation mode with deterministic exploration"
 

@@ -24,10 +24,10 @@ from rebuild.live.torchrl.environments import IS_INIT, InputSpec, as_keys, space
 from rebuild.live.torchrl.keys import can_be_split, state_keys
 from rebuild.options import Options
 from rebuild.passes.simplify import simplify, sources_of
+from rebuild.readers.common.keys import Key, shown
 from rebuild.readers.torchrl.action_key import note_action
 from rebuild.readers.torchrl.distributions import ONE_HOT
 from rebuild.readers.torchrl.flow import Flow, ShapeHint
-from rebuild.readers.torchrl.modules import Key, shown
 from rebuild.tracing.refusals import running_their_code
 from rebuild.tracing.torch.modules import device_of, evaluating, is_patched
 from rebuild.tracing.torch.tracer import Tracer

@@ -11,6 +11,7 @@ from rebuild.graph import ports
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value, concat, constant
 from rebuild.readers.common import spaces
+from rebuild.readers.common.heads import clip_to_bounds
 from rebuild.readers.common.notes import Notes
 
 
@@ -61,17 +62,16 @@ def unscaled(x: Value, space: spaces.Box, notes: Notes) -> Value:
         return x
     notes.built_in.append("rescaling to the action bounds")
     if np.all(low == -half):
-        return x * _bound(half, "action_scale")
+        return x * constant(_compact(half), "action_scale")
     # From the lower bound, not the middle, so that a saturated action is exactly that bound.
-    return (x + 1.0) * _bound(half, "action_scale") + _bound(low, "action_low")
+    return (x + 1.0) * constant(_compact(half), "action_scale") + constant(_compact(low), "action_low")
 
 
 def clipped(mean: Value, space: spaces.Box, notes: Notes) -> Value:
     mean = mean.reshape(*space.shape)
     if np.isinf(space.low).all() and np.isinf(space.high).all():
         return mean
-    notes.built_in.append("clipping to the action bounds")
-    return mean.clip(_bound(space.low, "action_low"), _bound(space.high, "action_high"))
+    return clip_to_bounds(mean, _compact(space.low), _compact(space.high), notes)
 
 
 def best(scores: Value, space: spaces.Leaf, notes: Notes) -> Value:
@@ -91,5 +91,5 @@ def equal_runs(sizes: Sequence[int]) -> list[tuple[int, int]]:
     return [(len(list(run)), size) for size, run in itertools.groupby(sizes)]
 
 
-def _bound(array: Array, label: str) -> Value:
-    return constant(array.flat[0] if np.all(array == array.flat[0]) else array, label)
+def _compact(bound: Array) -> Array:
+    return np.asarray(bound.flat[0]) if np.all(bound == bound.flat[0]) else bound

@@ -1,20 +1,23 @@
 """From the raw observation, through VecNormalize, into a network, and out as a bundle."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from rebuild.bundle import Bundle, Provenance
 from rebuild.compose import layers
-from rebuild.errors import OptionError, printable
+from rebuild.errors import printable
 from rebuild.graph import ports
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, concat
 from rebuild.options import Options
 from rebuild.readers.baselines import actions
-from rebuild.readers.baselines.network import Network, Observed
+from rebuild.readers.baselines.network import Network
 from rebuild.readers.baselines.saved import GOAL_KEYS, Saved
 from rebuild.readers.baselines.vecnormalize import DictKey, Statistics, VecNormalize, by_key, is_image
 from rebuild.readers.common import spaces
 from rebuild.readers.common.notes import Notes
+from rebuild.readers.common.observations import Observation, Observed
 
 _WRAPPERS = (
     "A checkpoint does not record environment wrappers, such as frame stacking or action rescaling. "
@@ -31,10 +34,9 @@ def assemble(
         joined = concat([entries[key].value for key in GOAL_KEYS])
         entries = {None: Observed(joined, by_key(saved.policy_space)[None])}
         notes.built_in.append("observation and desired_goal joined, as HER did before 1.1")
-    decision = network.forward(builder, entries, notes)
-    chosen = options.chosen_outputs(decision.extra_outputs, f"This {network.algorithm} policy")
-    extra_outputs = {name: build() for name, build in chosen.items()}
-    graph = builder.finish(decision.action, actions.port_space(saved.action_space, notes), extra_outputs)
+    head = network.forward(builder, entries, notes)
+    head = head._replace(space=actions.port_space(saved.action_space, notes))
+    graph = head.finish(builder, options, f"This {network.algorithm} policy")
     notes.general += [*saved.unrecorded, _WRAPPERS]
     versions = {"stable-baselines3": printable(saved.version)} if saved.version else {}
     return notes.bundle(graph, Provenance(network.library or saved.library, network.algorithm, versions))
@@ -57,21 +59,15 @@ def _observe(
         hidden = vecnormalize is not None and key in vecnormalize.hidden_images
         layout = _layout(space, key in network.convolved, hidden)
         has_image |= layout is not None
-        dtype, accepted = ("uint8", ports.Box(0, 255)) if hidden else _port(space, network.one_hot, notes)
-        if layout == "chw" and options.channels_last:
-            shape = (*space.shape[1:], space.shape[0])
-            if isinstance(space, spaces.Box) and not hidden:
-                accepted = ports.Box.between(space.low.transpose(1, 2, 0), space.high.transpose(1, 2, 0))
-            x = builder.observation(dtype, shape, accepted, key=key, layout="hwc").transpose(2, 0, 1)
-            notes.built_in.append("images turned from channel-last to channel-first")
-        else:
-            x = builder.observation(dtype, space.shape, accepted, key=key, layout=layout)
+        known = Observation.of_space(_counted_from_zero(space, notes) if network.one_hot else space, layout)
+        if hidden:
+            known = known._replace(dtype="uint8", space=ports.Box(0, 255))
+        x = known.declare(builder, key, notes, options.channels_last)
         if vecnormalize and key in vecnormalize.statistics:
             x = normalise(x, vecnormalize.statistics[key], key, notes)
             _note_doubts(space, key, vecnormalize, notes)
         entries[key] = Observed(x, space)
-    if options.channels_last and not has_image:
-        raise OptionError("--channels-last does not apply: the observation holds no image.", "Leave it out.")
+    options.check_channels_last(has_image)
     return entries
 
 
@@ -82,19 +78,14 @@ def _layout(space: spaces.Leaf, convolved: bool, hidden: bool) -> ports.Layout |
     return None if not hidden else "chw" if np.argmin(space.shape) == 0 else "hwc"
 
 
-def _port(space: spaces.Leaf, one_hot: bool, notes: Notes) -> tuple[ports.DType, ports.Space]:
-    if isinstance(space, spaces.Box):
-        return "uint8" if space.dtype == np.uint8 else "float32", space.port_space()
-    if isinstance(space, spaces.MultiBinary):
-        return "float32", ports.MultiBinary()
-    if space.start and one_hot:
-        notes.specific.append(
-            "A discrete observation space does not start at 0, but the library one-hot encodes each value as "
-            "it is. So does the export: a value must be from 0 to n - 1."
-        )
-    if isinstance(space, spaces.Discrete):
-        return "int64", ports.Discrete(space.n, 0 if one_hot else space.start)
-    return "int64", ports.MultiDiscrete(space.nvec, () if one_hot else space.start)
+def _counted_from_zero(space: spaces.Leaf, notes: Notes) -> spaces.Leaf:
+    if not (isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and space.start):
+        return space
+    notes.specific.append(
+        "A discrete observation space does not start at 0, but the library one-hot encodes each value as "
+        "it is. So does the export: a value must be from 0 to n - 1."
+    )
+    return replace(space, start=0) if isinstance(space, spaces.Discrete) else replace(space, start=())
 
 
 def normalise(x: Value, statistics: Statistics, key: DictKey, notes: Notes) -> Value:

@@ -1,33 +1,19 @@
 """What a library's network must offer to be put between the shared observation and action handling."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from rebuild.graph.builder import Builder
-from rebuild.graph.values import Value
 from rebuild.readers.baselines.vecnormalize import DictKey
-from rebuild.readers.common import spaces
+from rebuild.readers.common.heads import Head
 from rebuild.readers.common.notes import Notes
-
-
-class Observed(NamedTuple):
-    """The observation, or one entry of it, as the library's `predict` gets it: after VecNormalize."""
-
-    value: Value
-    space: spaces.Leaf
-
-
-class Decision(NamedTuple):
-    action: Value
-    extra_outputs: Mapping[str, Callable[[], Value]] = {}
-    """What --outputs may ask for. Each is built only then, so that a critic is otherwise never read."""
+from rebuild.readers.common.observations import Observed
 
 
 @dataclass(frozen=True)
 class Network:
     algorithm: str
-    forward: Callable[[Builder, dict[DictKey, Observed], Notes], Decision]
+    forward: Callable[[Builder, dict[DictKey, Observed], Notes], Head]
     """The entries come in the stored order of the space."""
     convolved: Collection[DictKey] = field(default_factory=tuple)
     """The entries that a CNN takes as channel-first images."""

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from rebuild.containers import pickles
+from rebuild.containers.archive import HEAD_BYTES
 from rebuild.containers.arrays import as_array, as_float, find_array
 from rebuild.containers.kinds import file_kind
 from rebuild.containers.records import Record, class_name, describe, expect, is_call
 from rebuild.errors import CheckpointError, OptionError, UnsupportedError
 from rebuild.graph.ports import Array
 from rebuild.readers.common import spaces
-from rebuild.containers.archive import HEAD_BYTES
 
 DictKey = str | None
 """A key of a Dict observation, or None for a plain observation."""

@@ -11,8 +11,8 @@ from rebuild.containers.records import UNEXPECTED
 from rebuild.containers.torch_files import as_tensor
 from rebuild.errors import CheckpointError
 from rebuild.graph.ports import Array, DType
-from rebuild.readers.torchrl.flow import Observation
-from rebuild.readers.torchrl.modules import Key, leaves
+from rebuild.readers.common.keys import Key, leaves
+from rebuild.readers.common.observations import Observation
 
 _NOT_OBSERVED = (
     "action_mask", "reward", "episode_reward", "done", "terminated", "truncated", "is_init", "state_value",

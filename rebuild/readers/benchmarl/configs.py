@@ -8,8 +8,7 @@ from rebuild.containers import pickles
 from rebuild.containers.records import Record, describe, expect
 from rebuild.errors import TRUST_CODE, CheckpointError, UnsupportedError
 from rebuild.readers.common.notes import refuse_custom
-from rebuild.readers.torchrl.attributes import refuse_setting
-from rebuild.readers.torchrl.modules import Module, kind_of
+from rebuild.readers.common.torch_modules import Module, kind_of, refuse_setting
 
 SAME_RUN = "Check that config.pkl and the checkpoint come from the same experiment."
 

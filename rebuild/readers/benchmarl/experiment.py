@@ -14,8 +14,8 @@ from rebuild.readers.benchmarl.configs import SAME_RUN, read_configs
 from rebuild.readers.benchmarl.files import ExperimentFiles
 from rebuild.readers.benchmarl.policy import Group, Specs
 from rebuild.readers.benchmarl.tasks import Task
-from rebuild.readers.torchrl.flow import Observation
-from rebuild.readers.torchrl.modules import Key, shown
+from rebuild.readers.common.keys import Key, shown
+from rebuild.readers.common.observations import Observation
 
 _LIVE = "Restore the experiment and call `rebuild.extract(experiment)`, or pass --trust-code."
 

@@ -8,16 +8,17 @@ import numpy as np
 
 from rebuild import limits
 from rebuild.compose.activations import leaky_relu
-from rebuild.compose.layers import linear
 from rebuild.containers.arrays import as_float
 from rebuild.containers.records import describe
+from rebuild.containers.torch_files import Tensor
 from rebuild.errors import TRUST_CODE, GraphError, UnsupportedError
 from rebuild.graph import ops
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value, apply, concat, matmul, where
 from rebuild.readers.benchmarl.configs import keywords
-from rebuild.readers.benchmarl.weights import Weights
-from rebuild.readers.torchrl.modules import Key, Module, kind_of, refuse
+from rebuild.readers.common.keys import Key
+from rebuild.readers.common.torch_modules import Module, kind_of, refuse
+from rebuild.readers.common.weights import Weights
 
 _ATTENTION = "geometric.GATv2Conv"
 # Each class's arguments that are understood, with their defaults.
@@ -68,7 +69,7 @@ def check_supported(config: Module) -> None:
         )
 
 
-def forward(config: Module, weights: Weights, is_shared: bool, inputs: Mapping[Key, Value]) -> Value:
+def forward(config: Module, weights: Weights[Tensor], is_shared: bool, inputs: Mapping[Key, Value]) -> Value:
     names = config.get("position_key"), config.get("velocity_key")
     position, velocity = (None if name is None else _named(inputs, name) for name in names)
     features = [x for key, x in inputs.items() if key[-1] not in names]
@@ -136,25 +137,21 @@ def _aggregate(messages: Value, adjacent: Array, how: str) -> Value:
     return matmul(shares, messages) if messages.rank == 2 else (messages * shares[:, :, None]).sum(1)
 
 
-def _linear(x: Value, weights: Weights, has_bias: bool = False) -> Value:
-    return linear(x, weights.array("weight"), weights.array("bias") if has_bias else None)
-
-
-def _graph_conv(graph: _Graph, settings: Mapping[str, Any], weights: Weights) -> Value:
+def _graph_conv(graph: _Graph, settings: Mapping[str, Any], weights: Weights[Tensor]) -> Value:
     received = _aggregate(graph.nodes, graph.adjacent, settings["aggr"])
-    return _linear(received, weights.under("lin_rel"), settings["bias"]) + _linear(
-        graph.targets, weights.under("lin_root")
+    return weights.linear(received, "lin_rel", bool(settings["bias"])) + weights.linear(
+        graph.targets, "lin_root", has_bias=False
     )
 
 
-def _gat_v2(graph: _Graph, settings: Mapping[str, Any], weights: Weights) -> Value:
-    (targets, agents), attention = graph.adjacent.shape, weights.array("att")[0]
-    sent = _linear(graph.nodes, weights.under("lin_l"), settings["bias"])
-    pairs = sent + _linear(graph.targets, weights.under("lin_r"), settings["bias"]).reshape(targets, 1, -1)
+def _gat_v2(graph: _Graph, settings: Mapping[str, Any], weights: Weights[Tensor]) -> Value:
+    (targets, agents), attention = graph.adjacent.shape, weights["att"][0]
+    sent = weights.linear(graph.nodes, "lin_l", bool(settings["bias"]))
+    pairs = sent + weights.linear(graph.targets, "lin_r", bool(settings["bias"])).reshape(targets, 1, -1)
     if graph.edges:
-        pairs += _linear(graph.edges, weights.under("lin_edge"))
+        pairs += weights.linear(graph.edges, "lin_edge", has_bias=False)
     elif settings["edge_dim"] is not None:
-        weights.tensor("lin_edge.weight")  # It was made, and is never called.
+        weights.use("lin_edge.weight")  # It was made, and is never called.
     pairs = leaky_relu(pairs, as_float(settings["negative_slope"], "negative_slope"))
     scores = (pairs.reshape(targets, agents, *attention.shape) * attention).sum(keepdims=True)
     if graph.adjacent.any() and not graph.adjacent.all():
@@ -166,5 +163,5 @@ def _gat_v2(graph: _Graph, settings: Mapping[str, Any], weights: Weights) -> Val
     elif len(attention) > 1:
         raise GraphError("BenchMARL cannot run a GATv2Conv that concatenates several heads")
     if settings["residual"]:
-        y += _linear(graph.targets, weights.under("res"))
-    return y + weights.array("bias") if settings["bias"] else y
+        y += weights.linear(graph.targets, "res", has_bias=False)
+    return y + weights["bias"] if settings["bias"] else y

@@ -7,14 +7,16 @@ from dataclasses import dataclass
 from rebuild import limits
 from rebuild.containers.arrays import as_int
 from rebuild.containers.records import describe
+from rebuild.containers.torch_files import Tensor
 from rebuild.errors import TRUST_CODE, CheckpointError, GraphError, UnsupportedError
 from rebuild.graph.values import Value, concat
 from rebuild.readers.benchmarl import gnn
 from rebuild.readers.benchmarl.configs import SAME_RUN, as_config, fields_of, keywords
-from rebuild.readers.benchmarl.weights import Sequential, Weights
-from rebuild.readers.torchrl import recurrent
+from rebuild.readers.benchmarl.sequential import Sequential
+from rebuild.readers.common.keys import Key, shown
+from rebuild.readers.common.torch_modules import Module, refuse
+from rebuild.readers.common.weights import Weights
 from rebuild.readers.torchrl.flow import Flow
-from rebuild.readers.torchrl.modules import Key, Module, refuse, shown
 
 Inputs = Mapping[Key, Value]
 """Each has the agents as its first axis."""
@@ -32,7 +34,7 @@ class Stage:
     """One stage of a policy's model."""
 
     config: Module
-    weights: Weights
+    weights: Weights[Tensor]
     is_shared: bool
 
     def agents(self) -> int | None:
@@ -55,7 +57,7 @@ class Stage:
     def input_width(self) -> int:
         for name in _FIRST_WEIGHTS:
             if name in self.weights:
-                return self.weights.tensor(name).shape[-1]
+                return self.weights.use(name).shape[-1]
         raise CheckpointError(
             "The policy's first layer is not one that takes this task's observation.", SAME_RUN
         )
@@ -64,7 +66,7 @@ class Stage:
         return Sequential.mlp(self.config, prefix, self.weights.under("mlp.params"), not self.is_shared)
 
 
-def stages(config: Module, weights: Weights, is_shared: bool, unknown: list[str]) -> list[Stage]:
+def stages(config: Module, weights: Weights[Tensor], is_shared: bool, unknown: list[str]) -> list[Stage]:
     """`unknown` collects the fields that no rule knows."""
     parts = [(config, weights)]
     if config.kind == "benchmarl.SequenceModelConfig":
@@ -124,7 +126,7 @@ def _recurrent(name: str, model: Stage, inputs: Inputs, flow: Flow) -> Value:
     depth = config.integer("n_layers")
     for layer in range(depth):
         weights = model.weights.under(f"{name}.params.{name}s.{layer}")
-        x = recurrent.cell(flow.builder, name == "lstm", x, weights.array, config["bias"])
+        x = weights.recurrent(flow.builder, x, "", is_lstm=name == "lstm", has_bias=config["bias"])
     return model.network("mlp_")(x)
 
 

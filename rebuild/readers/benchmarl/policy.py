@@ -12,12 +12,15 @@ from rebuild.graph.values import Value
 from rebuild.options import Options
 from rebuild.readers.benchmarl import models
 from rebuild.readers.benchmarl.configs import SAME_RUN, Configs, fields_of
-from rebuild.readers.benchmarl.weights import Weights
+from rebuild.readers.common.heads import Head
+from rebuild.readers.common.keys import Key
 from rebuild.readers.common.notes import Notes
+from rebuild.readers.common.observations import Observation
+from rebuild.readers.common.torch_modules import refuse
+from rebuild.readers.common.weights import Weights
 from rebuild.readers.torchrl import attributes, heads, networks
-from rebuild.readers.torchrl.flow import Flow, Observation, ShapeHint
-from rebuild.readers.torchrl.heads import Bounds, Head
-from rebuild.readers.torchrl.modules import Key, refuse
+from rebuild.readers.torchrl.flow import Flow, ShapeHint
+from rebuild.readers.torchrl.heads import Bounds
 
 
 class _Algorithm(NamedTuple):
@@ -80,7 +83,8 @@ class Group:
         if {key.split(".")[0] for key in saved} & _NETWORKS != set(self._algorithm.networks):
             problem = f"The checkpoint has no {self._algorithm.name} policy for {name!r}."
             raise CheckpointError(problem, SAME_RUN)
-        self._weights = Weights(tensors, prefix + "module.0." * (1 + self._is_gaussian))
+        weights = Weights(tensors, lambda tensor, _: tensor.read(), "its config", SAME_RUN)
+        self._weights = weights.under(prefix + ("module.0.module.0" if self._is_gaussian else "module.0"))
         is_shared = configs.is_on("share_policy_params")
         self.models = models.stages(configs.model_of(name), self._weights, is_shared, self._unknown)
 
@@ -93,16 +97,13 @@ class Group:
         flow.name_inputs(entries.values(), (self.name,))
         inputs = {key: entry.get(ShapeHint()).cast("float32") for key, entry in entries.items()}
         output = models.forward(self.models, inputs, flow)
-        self._weights.check_all_used()
+        self._weights.require_all_used(error=CheckpointError)
         if any(name.endswith(("running_mean", "weight_sigma")) for name in self._weights.tensors):
             flow.notes.specific.append(
                 "BenchMARL evaluates in training mode. Here, batch norm and noisy layers act as after eval()."
             )
         head = self._head(output, specs, flow)
-        extra_outputs = options.chosen_outputs(head.extra_outputs, f"This {self._algorithm.name} policy")
-        graph = flow.builder.finish(
-            head.action, head.space, {name: get() for name, get in extra_outputs.items()}
-        )
+        graph = head.finish(flow.builder, options, f"This {self._algorithm.name} policy")
         return flow.notes.bundle(graph, Provenance("BenchMARL", self._algorithm.name))
 
     def _head(self, output: Value, specs: Specs, flow: Flow) -> Head:
@@ -111,7 +112,7 @@ class Group:
             bounds = _bounds(specs, output, notes)
             if self._config["use_tanh_mapping"]:
                 return heads.tanh_delta(output, bounds, notes)
-            return Head(heads.clipped(output, bounds, notes), bounds.box)
+            return heads.clipped(Head(output), bounds, notes)
         if not self._is_gaussian:
             _refuse_bounds(flow.options, "a discrete action")
             mask = flow.mask((self.name, "action_mask"), output.shape) if specs.is_masked else None

@@ -9,7 +9,7 @@ from rebuild.containers.arrays import as_float
 from rebuild.containers.records import Record, describe
 from rebuild.graph.ports import Array
 from rebuild.readers.benchmarl import scenarios
-from rebuild.readers.torchrl.modules import kind_of
+from rebuild.readers.common.torch_modules import kind_of
 
 _WITH_SPEECH = ("simple_crypto", "simple_reference", "simple_speaker_listener", "simple_world_comm")
 

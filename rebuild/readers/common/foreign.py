@@ -10,7 +10,7 @@ from rebuild.containers.kinds import Kind
 from rebuild.containers.source import Source
 from rebuild.errors import DOWNLOAD, Advice, CheckpointError, RebuildError, Remedy, UnsupportedError
 from rebuild.output import STAMP, is_stamped
-from rebuild.readers.torchrl.modules import is_module
+from rebuild.readers.common.torch_modules import is_module
 
 _Explanation = tuple[str, str | Advice]
 

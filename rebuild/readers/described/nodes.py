@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from msgspec import UNSET
 
-from rebuild.compose import layers
+from rebuild.compose import layers, windows
 from rebuild.errors import GraphError
 from rebuild.graph import ops, values
 from rebuild.graph.builder import Builder
@@ -116,15 +116,12 @@ def _padding(padding: Any, x: Value, span: Sequence[int], stride: Sequence[int])
     """`same` is that of Flax and TensorFlow: the odd pixel goes last."""
     if padding != "same":
         return (padding,) * 4 if isinstance(padding, int) else tuple(padding)
-    sides = zip(x.shape[-2:], span, stride, strict=False)
-    totals = [max((size - 1) // step * step + window - size, 0) for size, window, step in sides]
-    return *(total // 2 for total in totals), *(total - total // 2 for total in totals)
+    return windows.sides(windows.same_padding(x, span, stride))
 
 
 def _conv2d(x: Value, *tensors: Value, stride: Any, padding: Any, dilation: Any, groups: int) -> Value:
     stride, dilation = _pair(stride), _pair(dilation)
-    span = [(size - 1) * step + 1 for size, step in zip(tensors[0].shape[2:], dilation, strict=False)]
-    padding = _padding(padding, x, span, stride)
+    padding = _padding(padding, x, windows.spans(tensors[0].shape[2:], dilation), stride)
     return layers.conv2d(
         computed(x), *tensors, stride=stride, padding=padding, dilation=dilation, groups=groups
     )

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 import numpy as np
 
 from rebuild import limits
+from rebuild.compose.layers import cell_weights
 from rebuild.graph.ports import Array
+from rebuild.readers.common.weights import Weights
 from rebuild.readers.described.parsing import Mistake, nearest
 from rebuild.readers.described.weights import Stored
 
 _LIST_THEM = "`rebuild inspect` lists the file's tensors."
 
-_CELL = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 _MOST_LISTED = 10
 
 # What each kind of layer holds, in the order of its op's inputs. Of several names, the later are Flax's.
@@ -21,24 +22,20 @@ _ROLES = {
     "conv2d": ("weight kernel", "bias"),
     "layer_norm": ("weight scale", "bias"),
     "batch_norm": ("running_mean", "running_var", "weight", "bias"),
-    "lstm": _CELL,
-    "gru": _CELL,
+    "lstm": cell_weights(),
+    "gru": cell_weights(),
 }
 _REQUIRED = {"batch_norm": 2, "lstm": 2, "gru": 2}
 
 
-class Tensors:
+class Tensors(Weights[Stored]):
     def __init__(self, stored: Mapping[str, Stored]) -> None:
-        self._stored = stored
-        self.used: set[str] = set()
+        super().__init__(stored, lambda tensor, _: tensor.read(), "its descriptor", _LIST_THEM)
         self._elements_left = 2 * limits.TENSOR_ELEMENTS
         self._layers: dict[str, dict[str, str]] = {}
         for name in (name for name, tensor in stored.items() if not tensor.is_attribute):
             cut = max(name.rfind("."), name.rfind("/"))
             self._layers.setdefault(name[: max(cut, 0)], {})[name[cut + 1 :]] = name
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._stored
 
     def spend(self, elements: int, where: str) -> None:
         """Count a tensor that was read or computed, since a short descriptor can ask for very many."""
@@ -49,11 +46,10 @@ class Tensors:
             )
 
     def take(self, name: str, where: str, transposed: bool = False) -> Array:
-        if name not in self._stored:
+        if name not in self.tensors:
             raise Mistake(where, f"the file has no tensor {name!r}", self.suggest(name))
-        array = self._stored[name].read()
+        array = self[name]
         self.spend(array.size, where)
-        self.used.add(name)
         if transposed and array.ndim < 2:
             raise Mistake(where, f"{self.with_shape(name)} has too few axes to be transposed")
         return np.moveaxis(array, (-1, -2), (0, 1)) if transposed else array
@@ -83,23 +79,23 @@ class Tensors:
         return found
 
     def with_shape(self, name: str) -> str:
-        return f"{name} {list(self._stored[name].shape)}" if name in self._stored else name
+        return f"{name} {list(self.tensors[name].shape)}" if name in self.tensors else name
 
     def suggest(self, name: str, *others: str) -> str:
         """Advice that lists the nearest among the tensors' names and `others`."""
-        found = nearest(name, [*others, *self._stored])
+        found = nearest(name, [*others, *self.tensors])
         return f"The nearest are: {', '.join(map(self.with_shape, found)) or 'none'}. {_LIST_THEM}"
 
     def suggest_weights(self, name: str, rank: int, width: int) -> str:
         """Advice for a weight that does not fit an input of this width."""
 
         def fits(other: str, transposed: bool) -> bool:
-            shape = self._stored[other].shape
+            shape = self.tensors[other].shape
             return len(shape) == rank and shape[-2 if transposed else 1] == width
 
         advice = []
         if fitting := [
-            other for other in self._stored if other != name and fits(other, other.endswith("kernel"))
+            other for other in self.tensors if other != name and fits(other, other.endswith("kernel"))
         ]:
             advice.append(
                 f"The nearest that fit are: {', '.join(map(self.with_shape, nearest(name, fitting)))}."
@@ -112,7 +108,7 @@ class Tensors:
         """Those that were not taken. Several under a prefix that is wholly unused are one item."""
         touched = {prefix for name in self.used for prefix in _prefixes(name)}
         groups: dict[str, list[str]] = {}
-        for name in self._stored:
+        for name in self.tensors:
             if name not in self.used and not name.endswith(".num_batches_tracked"):
                 prefix = next((prefix for prefix in _prefixes(name) if prefix not in touched), name)
                 groups.setdefault(prefix, []).append(name)

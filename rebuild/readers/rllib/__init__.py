@@ -20,9 +20,9 @@ def read(checkpoint: layout.Checkpoint, options: Options) -> Bundle:
     name = checkpoint.choose(options.module)
     builder, notes = Builder(), Notes(specific=list(checkpoint.notes))
     if checkpoint.is_old_stack(name):
-        algorithm, action = old_stack.build(checkpoint, name, builder, notes)
+        algorithm, head = old_stack.build(checkpoint, name, builder, notes)
     else:
-        algorithm, action = new_stack.build(checkpoint, checkpoint.policies[name], builder, notes)
+        algorithm, head = new_stack.build(checkpoint, checkpoint.policies[name], builder, notes)
 
     notes.general.append(
         "Environment wrappers, such as frame stacking or scaling, are not in the checkpoint: give "
@@ -33,9 +33,8 @@ def read(checkpoint: layout.Checkpoint, options: Options) -> Bundle:
             f"Ray {checkpoint.ray_version} is read by the rules of Ray 2.61, the latest that rebuild knows. "
             "Compare some actions with RLlib's own."
         )
-    extra_outputs = options.chosen_outputs(action.extra_outputs, f"This RLlib {algorithm} policy")
     versions = {"ray": checkpoint.ray_version} if checkpoint.ray_version else {}
-    graph = builder.finish(action.value, action.space, extra_outputs)
+    graph = head.finish(builder, options, f"This RLlib {algorithm} policy")
     # RLlib's images are channels-last already.
     options.check_channels_last(any(len(port.shape) == 3 for port in graph.observations))
     return notes.bundle(graph, Provenance("RLlib", algorithm, versions))

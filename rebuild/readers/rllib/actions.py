@@ -2,24 +2,17 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from rebuild.compose import activations
 from rebuild.errors import GraphError
 from rebuild.graph import ports
-from rebuild.graph.values import Value, constant, stack
+from rebuild.graph.values import Value, constant
+from rebuild.readers.common.heads import Head, best, clip_to_bounds
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.spaces import Box, Discrete, Leaf, MultiDiscrete
 from rebuild.readers.rllib.saved import refuse
-
-
-class Action(NamedTuple):
-    value: Value
-    space: ports.Space
-    extra_outputs: dict[str, Value]
-    """What --outputs can add."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +24,7 @@ class ActionScaling:
     clip: bool
 
 
-def choose(logits: Value, space: Leaf, notes: Notes, *, means_only: bool, squash: bool = False) -> Action:
+def choose(logits: Value, space: Leaf, notes: Notes, *, means_only: bool, squash: bool = False) -> Head:
     """The policy's own action with explore=False, given the inputs of its distribution.
 
     Those of a Gaussian are the means and then, unless they are free parameters, the log deviations.
@@ -43,7 +36,7 @@ def choose(logits: Value, space: Leaf, notes: Notes, *, means_only: bool, squash
     if isinstance(space, Discrete):
         _require_width(logits, space.n)
         notes.built_in.append("the best-scoring action")
-        return Action(logits.argmax(), ports.Discrete(space.n), {"scores": logits})
+        return best(logits)
     if isinstance(space, MultiDiscrete):
         return _categories(logits, space.nvec, space.shape, notes)
     assert isinstance(space, Box)
@@ -57,15 +50,15 @@ def choose(logits: Value, space: Leaf, notes: Notes, *, means_only: bool, squash
     _require_width(logits, size if means_only else 2 * size)
     mean = logits.slice(0, size).reshape(*space.shape)
     notes.built_in.append("the tanh of the mean" if squash else "the mean of the distribution")
-    return Action(activations.tanh(mean) if squash else mean, ports.Box(), {"mean": mean})
+    return Head(activations.tanh(mean) if squash else mean, ports.Box(), {"mean": lambda: mean})
 
 
-def scale(action: Action, scaling: ActionScaling, notes: Notes) -> Action:
+def scale(head: Head, scaling: ActionScaling, notes: Notes) -> Head:
     space = scaling.space
     if not isinstance(space, Box):
-        return action
+        return head
     is_integer = space.dtype.kind == "i"
-    x = action.value.cast("float32")
+    x = head.action.cast("float32")
     bounded = bool(np.isfinite(space.low).all() and np.isfinite(space.high).all())
     rescales = scaling.normalize and bounded and space.dtype.name in ("float32", "float64")
     if rescales:
@@ -74,15 +67,14 @@ def scale(action: Action, scaling: ActionScaling, notes: Notes) -> Action:
     elif scaling.normalize and is_integer:
         x = x + constant(space.low, "action_low")
     if rescales or scaling.clip:
-        x = x.clip(constant(space.low, "action_low"), constant(space.high, "action_high"))
-        notes.built_in.append("clipping to the action bounds")
+        x = clip_to_bounds(x, space.low, space.high, notes)
         port = space.port_space()
     else:
         port = ports.Box()
         if not is_integer and np.isfinite([space.low, space.high]).any():
             why = "an infinite bound turns off" if scaling.normalize and not bounded else "the settings omit"
             notes.specific.append(f"Actions can leave their bounds, as in RLlib, where {why} clipping.")
-    return Action(x.cast("int64") if is_integer else x, port, action.extra_outputs)
+    return Head(x.cast("int64") if is_integer else x, port, head.extra_outputs)
 
 
 def _rescaled(x: Value, space: Box) -> Value:
@@ -95,11 +87,11 @@ def _rescaled(x: Value, space: Box) -> Value:
     return (x + 1.0) * constant(span / 2, "action_half_range") + constant(space.low, "action_low")
 
 
-def _categories(logits: Value, counts: tuple[int, ...], shape: tuple[int, ...], notes: Notes) -> Action:
+def _categories(logits: Value, counts: tuple[int, ...], shape: tuple[int, ...], notes: Notes) -> Head:
     _require_width(logits, sum(counts))
     notes.built_in.append("the best-scoring choice for each part of the action")
-    best = stack([scores.argmax() for scores in logits.split(counts)])
-    return Action(best.reshape(*shape), ports.MultiDiscrete(counts), {"scores": logits})
+    head = best(logits, counts)
+    return head._replace(action=head.action.reshape(*shape))
 
 
 def _require_width(logits: Value, width: int) -> None:

@@ -10,11 +10,12 @@ from rebuild.errors import CheckpointError, UnsupportedError, listed
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, concat
 from rebuild.readers.common.notes import Notes
+from rebuild.readers.common.observations import Observed
 from rebuild.readers.common.spaces import Box, Leaf, read_leaf, space_kind
 from rebuild.readers.rllib import observations, spaces
 from rebuild.readers.rllib.actions import ActionScaling
 from rebuild.readers.rllib.layout import CONSTRUCTOR, WHOLE, Checkpoint
-from rebuild.readers.rllib.observations import Filter, Part, Parts
+from rebuild.readers.rllib.observations import Filter, Parts
 from rebuild.readers.rllib.saved import DESCRIBE, ray_name, refuse, refuse_custom, refuse_early_stack
 from rebuild.readers.rllib.spaces import Tree
 
@@ -65,10 +66,10 @@ class Route:
         for step in self.steps:
             if isinstance(step, Flatten):
                 flat = concat([observations.encoded(part, False).flatten() for part in step.kept(parts)])
-                parts = {(): Part.of_floats(flat)}
+                parts = {(): Observed.of_floats(flat)}
                 notes.built_in.append("flattening of the observation")
             elif isinstance(step, Stack):
-                parts = {(): Part.of_floats(_stacked(builder, _only(parts), step.frames))}
+                parts = {(): Observed.of_floats(_stacked(builder, _only(parts), step.frames))}
                 notes.built_in.append(f"stacking of the last {step.frames} frames, kept in the state")
             else:
                 parts = step(parts, notes)

@@ -1,19 +1,19 @@
 """A policy's weights, and the layers that both stacks build from them."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from rebuild.compose import activations, layers
+from rebuild.compose import activations, windows
 from rebuild.compose.activations import Activation
-from rebuild.containers.arrays import Array, as_float, as_int
+from rebuild.containers.arrays import as_float, as_int
 from rebuild.containers.records import Global, as_partial, describe
-from rebuild.errors import CheckpointError, GraphError, UnsupportedError, listed
+from rebuild.errors import GraphError
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, constant
 from rebuild.readers.common import torch_activations
+from rebuild.readers.common.weights import Weights
 from rebuild.readers.rllib.saved import DESCRIBE, array_of, refuse
 
 _ALIASES = {"relu": "ReLU", "tanh": "Tanh", "elu": "ELU", "swish": "SiLU", "silu": "SiLU"}
@@ -31,56 +31,21 @@ _DEFAULT_STRIDES: dict[tuple[int, ...], tuple[Any, ...]] = {
 }
 
 
-class Weights:
-    """A state dict that remembers which of its tensors were used."""
+class RayWeights(Weights[object]):
+    def __init__(self, saved: Mapping[Any, object]) -> None:
+        super().__init__(saved, array_of, "RLlib's own network for its settings", DESCRIBE)
 
-    def __init__(self, saved: Mapping[Any, Any]) -> None:
-        self._saved, self._unused = saved, set(saved)
+    def dense(self, x: Value, layer: str) -> Value:
+        """A noisy layer of the new stack acts with its means."""
+        return self.linear(x, layer, has_bias=True, suffix="_mu" if f"{layer}.weight_mu" in self else "")
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._saved
-
-    def __getitem__(self, name: str) -> Array:
-        if name not in self._saved:
-            problem = f"The policy has no tensor {name}, so its network is not RLlib's own for its settings."
-            raise CheckpointError(problem, DESCRIBE)
-        self._unused.discard(name)
-        return array_of(self._saved[name], name)
-
-    def has_module(self, prefix: str) -> bool:
-        return any(isinstance(name, str) and name.startswith(f"{prefix}.") for name in self._saved)
-
-    def linear(self, x: Value, layer: str) -> Value:
-        # A noisy layer of the new stack acts with its means.
-        suffix = "_mu" if f"{layer}.weight_mu" in self else ""
-        weight = self[f"{layer}.weight{suffix}"]
-        if weight.ndim != 2:
-            raise GraphError(f"{layer}.weight is not a matrix")
-        return layers.linear(x, weight, self[f"{layer}.bias{suffix}"])
-
-    def conv(self, x: Value, layer: str, stride: Any, same: bool) -> Value:
-        """With `same`, the odd pixel of padding goes last, and a stride past the kernel can crop."""
-        weight, strides = self[f"{layer}.weight"], _pair(stride)
-        before, after = [0, 0], [0, 0]
-        for side in range(2 if same else 0):
-            size, step = x.shape[side + 1], strides[side]
-            total = (size - 1) // step * step + weight.shape[side + 2] - size
-            first, last = total // 2, total - total // 2
-            x = x.slice(max(-first, 0), size + min(last, 0), side + 1)
-            before[side], after[side] = max(first, 0), max(last, 0)
-        return layers.conv2d(x, weight, self[f"{layer}.bias"], stride=strides, padding=before + after)
+    def conv(self, x: Value, layer: str, stride: object, same: bool) -> Value:
+        weight, strides = constant(self[f"{layer}.weight"]), _pair(stride)
+        padding = windows.same_padding(x, weight.shape[2:], strides) if same else [(0, 0)] * 2
+        return windows.convolve(x, weight, strides, padding, (1, 1), 1, self[f"{layer}.bias"])
 
     def lstm(self, builder: Builder, x: Value, layer: str) -> Value:
-        tensors = [self[f"{layer}.{kind}_{side}_l0"] for kind in ("weight", "bias") for side in ("ih", "hh")]
-        return layers.recurrent(builder, x, tensors, is_lstm=True)
-
-    def check_used(self, irrelevant: re.Pattern[str]) -> None:
-        """Refuse a tensor that was not used, unless its name starts with a match of `irrelevant`."""
-        if left := [name for name in self._unused if not (isinstance(name, str) and irrelevant.match(name))]:
-            names = listed(name if isinstance(name, str) else describe(name) for name in left)
-            raise UnsupportedError(
-                f"The policy has tensors that RLlib's own networks lack: {names}.", DESCRIBE
-            )
+        return self.under(layer).recurrent(builder, x, "_l0", is_lstm=True, has_bias=True)
 
 
 def activation(config: Mapping[str, Any], setting: str) -> Activation:

@@ -1,6 +1,5 @@
 """The new API stack: RLlib's default RLModules, as their catalogs build them."""
 
-import re
 from typing import Any, NamedTuple
 
 from rebuild.compose import activations, layers
@@ -9,12 +8,12 @@ from rebuild.containers.records import Record, describe, expect
 from rebuild.errors import Advice, CheckpointError, Remedy, UnsupportedError
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value
+from rebuild.readers.common.heads import Head
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.spaces import Box, Discrete
 from rebuild.readers.rllib import actions, connectors, networks, spaces
-from rebuild.readers.rllib.actions import Action
 from rebuild.readers.rllib.layout import MODULES, WHOLE, Checkpoint
-from rebuild.readers.rllib.networks import Weights
+from rebuild.readers.rllib.networks import RayWeights
 from rebuild.readers.rllib.saved import DESCRIBE, Config, ray_name, refuse, refuse_custom, refuse_early_stack
 
 _FIRST_RELEASE = (2, 40)
@@ -52,13 +51,13 @@ _FAMILIES = {
 }
 
 # Critics, target networks, and what only exploration needs.
-_IRRELEVANT = re.compile(
+_IRRELEVANT = (
     r"(vf|vf_encoder|encoder\.critic_encoder|(qf|_?target_|_old_)\w*)\."
     r"|\w+\.log_std(_clip_param_const)?$|.*\.(weight|bias)_(sigma|epsilon)$"
 )
 
 
-def build(checkpoint: Checkpoint, folder: str, builder: Builder, notes: Notes) -> tuple[str, Action]:
+def build(checkpoint: Checkpoint, folder: str, builder: Builder, notes: Notes) -> tuple[str, Head]:
     """The name of the algorithm, and the action of the module in `folder`."""
     _check_surroundings(checkpoint, folder)
     cls, _, keywords = checkpoint.constructor(folder)
@@ -73,13 +72,13 @@ def build(checkpoint: Checkpoint, folder: str, builder: Builder, notes: Notes) -
     observation = spaces.from_record(keywords["observation_space"], "the observation space")
     route = connectors.read_route(checkpoint, observation, space, notes)
 
-    weights = Weights(checkpoint.state(f"{folder}module_state"))
+    weights = RayWeights(checkpoint.state(f"{folder}module_state"))
     x = _encode(builder, weights, family, config, route.observe(builder, notes))
     logits = _head(weights, family.head, config, x)
     if family.head == "af" and isinstance(space, Discrete):
         logits = _q_values(weights, config, x, logits.reshape(space.n, -1), family is _RAINBOW)
-    action = actions.choose(logits, space, notes, means_only=f"{family.head}.log_std" in weights)
-    weights.check_used(_IRRELEVANT)
+    head = actions.choose(logits, space, notes, means_only=f"{family.head}.log_std" in weights)
+    weights.require_all_used(_IRRELEVANT)
     if family is _SAC and isinstance(space, Box):
         notes.specific.append(
             "With explore=False, SAC on RLlib's new API stack applies no tanh to the mean, although it "
@@ -87,7 +86,7 @@ def build(checkpoint: Checkpoint, folder: str, builder: Builder, notes: Notes) -
         )
     algorithm = ray_name(checkpoint.constructor("")[0], "algorithms")
     algorithm = algorithm or cls.name.removeprefix("Default").removesuffix("TorchRLModule")
-    return algorithm, actions.scale(action, route.scaling, notes)
+    return algorithm, actions.scale(head, route.scaling, notes)
 
 
 def _check_surroundings(checkpoint: Checkpoint, folder: str) -> None:
@@ -116,7 +115,7 @@ def _family(cls: Any, keywords: Config) -> _Family:
     return _FAMILIES[name]
 
 
-def _encode(builder: Builder, weights: Weights, family: _Family, config: Config, x: Value) -> Value:
+def _encode(builder: Builder, weights: RayWeights, family: _Family, config: Config, x: Value) -> Value:
     # Whether PPO shares its encoder has no one default, so the weights must tell.
     prefix = next(filter(weights.has_module, family.encoders), family.encoders[0])
     net = f"{prefix}.tokenizer.net" if config.get("use_lstm") else f"{prefix}.net"
@@ -132,18 +131,18 @@ def _encode(builder: Builder, weights: Weights, family: _Family, config: Config,
     return weights.lstm(builder, x, f"{prefix}.lstm") if config.get("use_lstm") else x
 
 
-def _head(weights: Weights, head: str, config: Config, x: Value) -> Value:
+def _head(weights: RayWeights, head: str, config: Config, x: Value) -> Value:
     settings = ["head_fcnet_activation" for _ in config["head_fcnet_hiddens"] or ()]
     x, index = _mlp(weights, f"{head}.net.mlp", config, settings, x)
-    return weights.linear(x, f"{head}.net.mlp.{index}")
+    return weights.dense(x, f"{head}.net.mlp.{index}")
 
 
-def _mlp(weights: Weights, net: str, config: Config, settings: list[str], x: Value) -> tuple[Value, int]:
+def _mlp(weights: RayWeights, net: str, config: Config, settings: list[str], x: Value) -> tuple[Value, int]:
     """A layer for each activation's setting. Gives the result, and the next position in the Sequential."""
     index = 0
     for setting in settings:
         activation = networks.activation(config, setting)
-        x = weights.linear(x, f"{net}.{index}")
+        x = weights.dense(x, f"{net}.{index}")
         index += 1
         # Not every catalog heeds the setting for layer norm.
         if f"{net}.{index}.weight" in weights and (scale := weights[f"{net}.{index}.weight"]).ndim == 1:
@@ -154,7 +153,7 @@ def _mlp(weights: Weights, net: str, config: Config, settings: list[str], x: Val
     return x, index
 
 
-def _cnn(weights: Weights, net: str, config: Config, image: Value) -> Value:
+def _cnn(weights: RayWeights, net: str, config: Config, image: Value) -> Value:
     activation = networks.activation(config, "conv_activation")
     x, index = image.transpose(2, 0, 1), 0
     for _, _, stride, *padding in networks.conv_filters(config, image):
@@ -165,7 +164,7 @@ def _cnn(weights: Weights, net: str, config: Config, image: Value) -> Value:
     return x.transpose(1, 2, 0).flatten()
 
 
-def _q_values(weights: Weights, config: Config, x: Value, advantages: Value, is_rainbow: bool) -> Value:
+def _q_values(weights: RayWeights, config: Config, x: Value, advantages: Value, is_rainbow: bool) -> Value:
     """From advantages of [actions, atoms]."""
     if as_int(config["num_atoms"], "num_atoms") == 1:
         advantages = advantages.flatten()

@@ -10,30 +10,18 @@ from rebuild.compose import layers
 from rebuild.containers.arrays import Array, as_float, as_int
 from rebuild.containers.records import UNEXPECTED, Record, expect
 from rebuild.errors import CheckpointError, UnsupportedError
-from rebuild.graph import ports
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, concat, one_hot
 from rebuild.readers.common.notes import Notes
-from rebuild.readers.common.spaces import Box, Discrete, Leaf, MultiBinary, MultiDiscrete
+from rebuild.readers.common.observations import Observation, Observed
+from rebuild.readers.common.spaces import Box, Discrete, MultiDiscrete
 from rebuild.readers.rllib.saved import array_of, refuse
 from rebuild.readers.rllib.spaces import LeafPath, Tree
 
 _ADDED_TO_STD = 1e-6
 
 
-class Part(NamedTuple):
-    """One leaf of the observation, with the space that RLlib takes it to have."""
-
-    value: Value
-    space: Leaf
-
-    @classmethod
-    def of_floats(cls, value: Value) -> "Part":
-        bound = np.broadcast_to(np.float32(np.inf), value.shape)
-        return cls(value, Box(-bound, bound, np.dtype("float32")))
-
-
-Parts = dict[LeafPath, Part]
+Parts = dict[LeafPath, Observed]
 
 
 def declare(builder: Builder, tree: Tree, notes: Notes, has_images: bool) -> Parts:
@@ -46,30 +34,15 @@ def declare(builder: Builder, tree: Tree, notes: Notes, has_images: bool) -> Par
             "The observation is one flat dict: a Tuple's entries are named by position, and nested names are "
             "joined with a dot."
         )
-    return {
-        path: Part(_input(builder, leaf, key if path else None, has_images), leaf)
-        for key, (path, leaf) in zip(keys, tree.leaves.items(), strict=True)
-    }
+    parts = {}
+    for key, (path, leaf) in zip(keys, tree.leaves.items(), strict=True):
+        known = Observation.of_space(leaf, "hwc" if has_images and isinstance(leaf, Box) else None)
+        x = known.declare(builder, key if path else None, notes)
+        parts[path] = Observed(x.cast("float32") if isinstance(leaf, Box) else x, leaf)
+    return parts
 
 
-def _input(builder: Builder, leaf: Leaf, key: str | None, has_images: bool) -> Value:
-    match leaf:
-        case Discrete(n, start):
-            return builder.observation("int64", (), ports.Discrete(n, start), key=key)
-        case MultiDiscrete(nvec, shape, starts):
-            return builder.observation("int64", shape, ports.MultiDiscrete(nvec, starts), key=key)
-        case MultiBinary(shape):
-            return builder.observation("float32", shape, ports.MultiBinary(), key=key)
-    return builder.observation(
-        "uint8" if leaf.dtype == np.uint8 else "float32",
-        leaf.shape,
-        leaf.port_space(),
-        key=key,
-        layout="hwc" if has_images and len(leaf.shape) == 3 else None,
-    ).cast("float32")
-
-
-def encoded(part: Part, counts_from_start: bool) -> Value:
+def encoded(part: Observed, counts_from_start: bool) -> Value:
     """Indices as one-hot vectors, and anything else as it is."""
     value, space = part
     if not isinstance(space, Discrete | MultiDiscrete):
@@ -138,7 +111,7 @@ class Filter:
             for (path, part), moments in zip(parts.items(), self.moments, strict=True)
         }
 
-    def _filtered(self, part: Part, moments: Moments, notes: Notes) -> Part:
+    def _filtered(self, part: Observed, moments: Moments, notes: Notes) -> Observed:
         x, space = part
         if isinstance(space, Discrete | MultiDiscrete):
             return part
@@ -154,7 +127,7 @@ class Filter:
         if space.dtype == np.float64:
             notes.note_rounding("The observation", moments.mean, moments.std)
         x = layers.standardize(x, moments.mean if self.centres else 0.0, moments.std if self.scales else 1.0)
-        return Part(x.clip(-self.clip, self.clip) if self.clip else x, space)
+        return Observed(x.clip(-self.clip, self.clip) if self.clip else x, space)
 
 
 def _moments(saved: Any) -> Moments:

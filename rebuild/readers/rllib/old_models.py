@@ -6,14 +6,14 @@ from rebuild.compose import activations
 from rebuild.containers.arrays import as_int
 from rebuild.errors import GraphError
 from rebuild.graph.values import Value, concat
+from rebuild.readers.common.observations import Observed
 from rebuild.readers.common.spaces import Box, Discrete, MultiDiscrete
 from rebuild.readers.rllib import networks
-from rebuild.readers.rllib.networks import Weights
-from rebuild.readers.rllib.observations import Part
+from rebuild.readers.rllib.networks import RayWeights
 from rebuild.readers.rllib.saved import Config, refuse
 
 
-def fully_connected(weights: Weights, prefix: str, config: Config, x: Value, has_outputs: bool) -> Value:
+def fully_connected(weights: RayWeights, prefix: str, config: Config, x: Value, has_outputs: bool) -> Value:
     """Without outputs, as under an LSTM, a model gives its last features."""
     first = config.get("fcnet_hiddens") or ()
     count = len(first) + len(config.get("post_fcnet_hiddens") or ())
@@ -21,13 +21,11 @@ def fully_connected(weights: Weights, prefix: str, config: Config, x: Value, has
     setting = "fcnet_activation" if first else "post_fcnet_activation"
     ends_hidden = has_outputs and config.get("no_final_linear")
     for index in range(max(count, 1) if ends_hidden else count):
-        x = networks.activation(config, setting)(
-            weights.linear(x, f"{prefix}_hidden_layers.{index}._model.0")
-        )
-    return weights.linear(x, f"{prefix}_logits._model.0") if has_outputs and not ends_hidden else x
+        x = networks.activation(config, setting)(weights.dense(x, f"{prefix}_hidden_layers.{index}._model.0"))
+    return weights.dense(x, f"{prefix}_logits._model.0") if has_outputs and not ends_hidden else x
 
 
-def vision(weights: Weights, prefix: str, config: Config, image: Value, has_outputs: bool) -> Value:
+def vision(weights: RayWeights, prefix: str, config: Config, image: Value, has_outputs: bool) -> Value:
     filters = networks.conv_filters(config, image)
     activation = networks.activation(config, "conv_activation")
     x = image.transpose(2, 0, 1)
@@ -47,14 +45,14 @@ def vision(weights: Weights, prefix: str, config: Config, image: Value, has_outp
         return weights.conv(x, f"{prefix}_logits._model.1", 1, same=False).flatten()
     x = x.flatten()
     for index in range(later):
-        x = weights.linear(x, f"{prefix}_convs.{len(filters) + 1 + index}._model.0")
+        x = weights.dense(x, f"{prefix}_convs.{len(filters) + 1 + index}._model.0")
         if index < later - 1:  # RLlib leaves the last hidden layer without its activation.
             x = networks.activation(config, "post_fcnet_activation")(x)
-    return weights.linear(x, f"{prefix}_logits._model.0")
+    return weights.dense(x, f"{prefix}_logits._model.0")
 
 
 def complex_input(
-    weights: Weights, prefix: str, config: Config, parts: Sequence[Part], has_outputs: bool
+    weights: RayWeights, prefix: str, config: Config, parts: Sequence[Observed], has_outputs: bool
 ) -> Value:
     """A network for each leaf of the observation, whose indices are one-hot already, and one for the join."""
     kept = ("fcnet_hiddens", "fcnet_activation", "conv_filters", "conv_activation")
@@ -68,17 +66,17 @@ def complex_input(
             features.append(fully_connected(weights, f"{prefix}{kind}.{index}.", inner, x.flatten(), False))
     later = {setting: config.get(setting) for setting in ("post_fcnet_hiddens", "post_fcnet_activation")}
     x = fully_connected(weights, f"{prefix}post_fc_stack.", later, concat(features), False)
-    return weights.linear(x, f"{prefix}logits_layer._model.0") if has_outputs else x
+    return weights.dense(x, f"{prefix}logits_layer._model.0") if has_outputs else x
 
 
-def q_values(weights: Weights, config: Config, features: Value, actions: int) -> Value:
+def q_values(weights: RayWeights, config: Config, features: Value, actions: int) -> Value:
     """DQN's heads. `config` is the algorithm's."""
 
     def stream(module: str, letter: str) -> Value:
         x = features
         for index in range(len(config["hiddens"] or ())):
-            x = activations.relu(weights.linear(x, f"{module}.dueling_{letter}_{index}._model.0"))
-        return weights.linear(x, f"{module}.{letter}._model.0") if config["hiddens"] else x
+            x = activations.relu(weights.dense(x, f"{module}.dueling_{letter}_{index}._model.0"))
+        return weights.dense(x, f"{module}.{letter}._model.0") if config["hiddens"] else x
 
     scores = stream("advantage_module", "A")
     is_distributional = as_int(config["num_atoms"], "num_atoms") > 1

@@ -3,10 +3,11 @@
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, concat
 from rebuild.readers.common.notes import Notes
+from rebuild.readers.common.observations import Observed
 from rebuild.readers.common.spaces import Box, Discrete, MultiDiscrete
 from rebuild.readers.rllib import observations, old_models, spaces
-from rebuild.readers.rllib.networks import Weights
-from rebuild.readers.rllib.observations import Filter, Part, Parts
+from rebuild.readers.rllib.networks import RayWeights
+from rebuild.readers.rllib.observations import Filter, Parts
 from rebuild.readers.rllib.saved import Config, refuse
 from rebuild.readers.rllib.spaces import Tree
 
@@ -37,14 +38,14 @@ class Preprocessing:
         if self._flat is None:
             self._parts = filter(self._parts, self._notes)
             return
-        self._flat = filter({(): Part.of_floats(self._flat)}, self._notes)[()].value
+        self._flat = filter({(): Observed.of_floats(self._flat)}, self._notes)[()].value
         pieces = self._flat.split([part.value.size for part in self._parts.values()])
         self._parts = {
-            path: Part.of_floats(piece.reshape(*part.value.shape))
+            path: Observed.of_floats(piece.reshape(*part.value.shape))
             for (path, part), piece in zip(self._parts.items(), pieces, strict=True)
         }
 
-    def through_model(self, weights: Weights, prefix: str, config: Config, has_outputs: bool) -> Value:
+    def through_model(self, weights: RayWeights, prefix: str, config: Config, has_outputs: bool) -> Value:
         """The result of the model that RLlib picks for this space."""
         leaves = self._raw.leaves.values()
         values = [observations.encoded(part, False) for part in self._parts.values()]
@@ -54,7 +55,7 @@ class Preprocessing:
         if rank == 1 and not any(isinstance(leaf, Box) and len(leaf.shape) > 1 for leaf in leaves):
             x = values[0] if self._flat is None else self._flat
             return old_models.fully_connected(weights, prefix, config, x, has_outputs)
-        parts = [Part(value, leaf) for value, leaf in zip(values, leaves, strict=True)]
+        parts = [Observed(value, leaf) for value, leaf in zip(values, leaves, strict=True)]
         return old_models.complex_input(weights, prefix, config, parts, has_outputs)
 
 
@@ -67,10 +68,10 @@ def _preprocess(parts: Parts, raw: Tree, notes: Notes) -> Parts:
     if raw.only is None:
         notes.built_in.append("flattening of the observation")
 
-    def one(part: Part) -> Part:
+    def one(part: Observed) -> Observed:
         if isinstance(part.space, Discrete | MultiDiscrete):
             notes.built_in.append("one-hot encoding")
-            return Part.of_floats(observations.encoded(part, True))
+            return Observed.of_floats(observations.encoded(part, True))
         if part.space.shape == _ATARI_SCREEN:
             refuse("An observation of shape [210, 160, 3]", "RLlib resizes it as an Atari screen")
         if part.space.shape == _ATARI_RAM:
@@ -78,7 +79,7 @@ def _preprocess(parts: Parts, raw: Tree, notes: Notes) -> Parts:
                 "RLlib takes any observation of shape [128] for Atari memory, and maps it to "
                 "(x - 128) / 128. This policy does the same."
             )
-            return Part.of_floats((part.value - 128.0) / 128.0)
+            return Observed.of_floats((part.value - 128.0) / 128.0)
         return part
 
     return {path: one(part) for path, part in parts.items()}

@@ -10,13 +10,15 @@ from rebuild.errors import CheckpointError
 from rebuild.graph.builder import Builder
 from rebuild.graph.ports import DType
 from rebuild.graph.values import Value, concat, constant
+from rebuild.readers.common.heads import Head
 from rebuild.readers.common.notes import Notes
+from rebuild.readers.common.observations import Observed
 from rebuild.readers.common.spaces import Box, Discrete, Leaf
 from rebuild.readers.rllib import actions, observations, old_models, spaces
-from rebuild.readers.rllib.actions import Action, ActionScaling
+from rebuild.readers.rllib.actions import ActionScaling
 from rebuild.readers.rllib.layout import WHOLE, Checkpoint
-from rebuild.readers.rllib.networks import Weights
-from rebuild.readers.rllib.observations import Filter, Part
+from rebuild.readers.rllib.networks import RayWeights
+from rebuild.readers.rllib.observations import Filter
 from rebuild.readers.rllib.old_observations import Preprocessing
 from rebuild.readers.rllib.saved import Config, ray_name, refuse, refuse_custom
 
@@ -38,13 +40,13 @@ _EXPLORATIONS = frozenset((
 ))  # fmt: skip
 
 # Critics, what only exploration needs, and the second name that each part of a complex input has.
-_IRRELEVANT = re.compile(
+_IRRELEVANT = (
     r"(.*\.)?(_value_branch|_value_branch_separate|value_layer|_append_free_log_std)\."
     r"|(q_net|twin_q_net|_curiosity_\w+|(action_model\.)?(cnn|one_hot|flatten)_\d+)\.|(log_alpha|target_entropy)$"
 )
 
 
-def build(checkpoint: Checkpoint, name: str, builder: Builder, notes: Notes) -> tuple[str, Action]:
+def build(checkpoint: Checkpoint, name: str, builder: Builder, notes: Notes) -> tuple[str, Head]:
     """The name of the algorithm, and the action of the policy with this id."""
     state = checkpoint.state(f"{checkpoint.policies[name]}policy_state")
     if "policy_spec" not in state:
@@ -57,11 +59,11 @@ def build(checkpoint: Checkpoint, name: str, builder: Builder, notes: Notes) -> 
     space = spaces.action_leaf(spaces.from_dict(spec["action_space"]["space"], "the action space"))
     connectors = _connectors(state)
 
-    weights = Weights(expect(state["weights"], dict, "the policy's weights"))
+    weights = RayWeights(expect(state["weights"], dict, "the policy's weights"))
     seen = Preprocessing(builder, spec["observation_space"], connectors, notes)
     seen.filter(read_filter(checkpoint, name, state))
     if model.get("use_lstm"):
-        action = _recurrent(
+        head = _recurrent(
             builder, weights, model, seen.through_model(weights, "", model, False), space, notes
         )
     else:
@@ -71,13 +73,13 @@ def build(checkpoint: Checkpoint, name: str, builder: Builder, notes: Notes) -> 
             logits = old_models.q_values(weights, config, logits, space.n)
         means_only = f"{prefix}_append_free_log_std.log_std" in weights
         squash = is_sac and bool(config["normalize_actions"])
-        action = actions.choose(logits, space, notes, means_only=means_only, squash=squash)
-    weights.check_used(_IRRELEVANT)
+        head = actions.choose(logits, space, notes, means_only=means_only, squash=squash)
+    weights.require_all_used(_IRRELEVANT)
     if config.get("_is_atari") and config.get("preprocessor_pref") == "deepmind":
         notes.specific.append(
             "RLlib wrapped this Atari game itself: give frames as `wrap_deepmind` returns them."
         )
-    return algorithm, actions.scale(action, _action_scaling(space, config, connectors), notes)
+    return algorithm, actions.scale(head, _action_scaling(space, config, connectors), notes)
 
 
 def read_filter(checkpoint: Checkpoint, name: str, state: Config) -> Filter | None:
@@ -170,10 +172,10 @@ def _action_scaling(space: Leaf, config: Config, connectors: list[str] | None) -
 
 
 def _recurrent(
-    builder: Builder, weights: Weights, model: Config, x: Value, space: Leaf, notes: Notes
-) -> Action:
-    def act(x: Value) -> Action:
-        logits = weights.linear(weights.lstm(builder, x, "lstm"), "_logits_branch._model.0")
+    builder: Builder, weights: RayWeights, model: Config, x: Value, space: Leaf, notes: Notes
+) -> Head:
+    def act(x: Value) -> Head:
+        logits = weights.dense(weights.lstm(builder, x, "lstm"), "_logits_branch._model.0")
         return actions.choose(logits, space, notes, means_only=False)
 
     if not model.get("lstm_use_prev_action"):
@@ -182,11 +184,11 @@ def _recurrent(
     # zeros, as a state must be, so the state holds the difference.
     dtype: DType = "float32" if isinstance(space, Box) else "int64"
     first = observations.encoded(
-        Part(constant(np.zeros(space.shape), "no_action", dtype), space), False
+        Observed(constant(np.zeros(space.shape), "no_action", dtype), space), False
     ).flatten()
     difference = builder.state(first.size)
-    action = act(concat([x, difference if isinstance(space, Box) else difference + first]))
-    previous = observations.encoded(Part(action.value, space), False).cast("float32").flatten()
+    head = act(concat([x, difference if isinstance(space, Box) else difference + first]))
+    previous = observations.encoded(Observed(head.action, space), False).cast("float32").flatten()
     builder.update(difference, previous if isinstance(space, Box) else previous - first)
     notes.built_in.append("the previous action, kept in the state")
-    return action
+    return head

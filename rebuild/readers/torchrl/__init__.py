@@ -10,7 +10,7 @@ from rebuild.containers.source import Source
 from rebuild.errors import UnsupportedError
 from rebuild.options import Options
 from rebuild.readers.common import foreign
-from rebuild.readers.torchrl.modules import is_module
+from rebuild.readers.common.torch_modules import is_module
 
 
 def recognise(source: Source) -> Record | None:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from rebuild.errors import OptionError, UnsupportedError
-from rebuild.readers.torchrl.modules import Key, shown
+from rebuild.readers.common.keys import Key, shown
 
 _NOT_ACTIONS = (
     "loc", "scale", "logits", "probs", "action_value", "chosen_action_value", "state_value",

@@ -1,12 +1,11 @@
 """Every attribute that TorchRL 0.4 to 0.15, tensordict and torch save for the classes that are read."""
 
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 from rebuild.containers.records import class_name, describe
-from rebuild.errors import TRUST_CODE, UnsupportedError
 from rebuild.readers.common.notes import refuse_custom
-from rebuild.readers.torchrl.modules import Module
+from rebuild.readers.common.torch_modules import Module, refuse_setting
 
 _EVERY_MODULE = """
     training _parameters _buffers _modules _non_persistent_buffers_set _compiled_call_impl
@@ -131,7 +130,6 @@ _LIMITED: dict[str, dict[str, tuple[Any, ...]]] = {
     "MultiAgentConvNet": {"agent_dim": (-4, 1)},
     "Embedding": {"max_norm": (None,)},
     "MaxPool2d AdaptiveMaxPool2d": {"return_indices": (False, None)},
-    "AvgPool2d": {"ceil_mode": (False,), "divisor_override": (None,)},
     "ReLU6": {"min_val": (0,), "max_val": (6,)},
 }  # fmt: skip
 
@@ -195,11 +193,6 @@ def note_unknown(names: list[str]) -> list[str]:
         f"rebuild does not know, and so ignores, {', '.join(sorted(set(names))[:8])}. An attribute that you "
         "added does no harm. If it is a setting of a newer release, check with `rebuild verify --against`."
     ]
-
-
-def refuse_setting(module: Module, setting: str) -> NoReturn:
-    problem = f"A {module.name} with {setting}={describe(module[setting])} is not supported."
-    raise UnsupportedError(problem, TRUST_CODE)
 
 
 def _is_from_constructor(module: Module, setting: str) -> bool:

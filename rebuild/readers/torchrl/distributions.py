@@ -16,10 +16,12 @@ from rebuild.errors import TRUST_CODE, UnsupportedError
 from rebuild.graph import ops
 from rebuild.graph.ports import Array, Box, MultiBinary
 from rebuild.graph.values import Value, apply, constant, elementwise
+from rebuild.readers.common.heads import Head
+from rebuild.readers.common.keys import Key
+from rebuild.readers.common.torch_modules import kind_of, numbers, refuse
 from rebuild.readers.torchrl import heads
 from rebuild.readers.torchrl.flow import Entry, Flow, ShapeHint
-from rebuild.readers.torchrl.heads import Bounds, Head
-from rebuild.readers.torchrl.modules import Key, kind_of, numbers, refuse
+from rebuild.readers.torchrl.heads import Bounds
 
 ONE_HOT = "TorchRL's action is one-hot. The export gives its index."
 

@@ -11,23 +11,15 @@ from dataclasses import dataclass, field
 
 from rebuild.errors import TRUST_CODE, Advice, CheckpointError, GraphError, OptionError, UnsupportedError
 from rebuild.graph.builder import Builder
-from rebuild.graph.ports import DType, Layout, Space
+from rebuild.graph.ports import DType, Layout
 from rebuild.graph.values import Value
 from rebuild.options import Options
+from rebuild.readers.common.keys import MOST_KEYS, Key, shown
 from rebuild.readers.common.notes import Notes
-from rebuild.readers.torchrl.modules import MOST_KEYS, Key, Module, shown
+from rebuild.readers.common.observations import Observation
+from rebuild.readers.common.torch_modules import Module
 
 LIVE = "pass the live policy to `rebuild.extract`"
-
-
-@dataclass(frozen=True)
-class Observation:
-    """One entry of an environment's observation, for one sample: with the agents, without the batch."""
-
-    shape: tuple[int, ...]
-    dtype: DType = "float32"
-    space: Space | None = None
-    layout: Layout | None = None
 
 
 @dataclass(frozen=True)
@@ -156,7 +148,7 @@ class Flow:
         is_view: bool = False,
         keeps_type: bool = False,
     ) -> None:
-        """Write a function of one entry. `before` turns a need for its result into one for its input."""
+        """Write a function of one entry. `before` turns a hint for its result into one for its input."""
         entry = self.entry(source)
         self.write([target], [entry], lambda hint: [function(entry.get(before(hint)))], is_view, keeps_type)
 
@@ -246,8 +238,7 @@ class Flow:
         self._names = dict(zip(keys, names if len(keys) > 1 else [None] * len(keys), strict=True))
 
     def check_options_were_used(self) -> None:
-        if self.options.channels_last and not self._has_image:
-            raise OptionError("--channels-last does not apply: the policy takes no image.", "Leave it out.")
+        self.options.check_channels_last(self._has_image)
         if self.options.obs_shape is not None and not self._shape_is_used:
             problem = "--obs-shape does not apply: the shape of each of the policy's observations is known."
             raise OptionError(problem, "Leave it out.")
@@ -260,21 +251,11 @@ class Flow:
             raise UnsupportedError(problem, TRUST_CODE)
         if key not in self.inputs:
             known = self.observations.get(key) or self._deduced(key, hint)
-            shape, layout = known.shape, (known.layout or hint.layout) if len(known.shape) >= 3 else None
+            layout = (known.layout or hint.layout) if len(known.shape) >= 3 else None
             self._has_image |= layout is not None
-            flip = self.options.channels_last and layout == "chw"
-            if flip:
-                shape, layout = (*shape[:-3], *shape[-2:], shape[-3]), "hwc"
-            value = self.builder.observation(
-                known.dtype,
-                shape,
-                None if flip else known.space,
-                key=self._names[key],
-                layout=layout if len(shape) == 3 else None,
+            value = self.inputs[key] = known._replace(layout=layout).declare(
+                self.builder, self._names[key], self.notes, self.options.channels_last
             )
-            if flip:
-                self.notes.built_in.append("image transposed to channels first")
-            self.inputs[key] = value.transpose(*range(value.rank - 3), -1, -3, -2) if flip else value
             if value.dtype != "float32" or (hint.held_as != "float32" and key not in self.observations):
                 self.integers.add(key)
         return self.inputs[key]

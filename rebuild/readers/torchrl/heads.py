@@ -1,31 +1,23 @@
 """From a network's output to the action that TorchRL takes under ExplorationType.DETERMINISTIC."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
 
-from rebuild import limits
 from rebuild.compose.activations import tanh
-from rebuild.errors import CheckpointError, GraphError, OptionError
+from rebuild.errors import CheckpointError, OptionError
 from rebuild.graph import ops
-from rebuild.graph.ports import Array, Box, Discrete, MultiDiscrete, Space
-from rebuild.graph.values import Value, apply, constant, stack, where
+from rebuild.graph.ports import Array, Box
+from rebuild.graph.values import Value, apply, constant, where
+from rebuild.readers.common.heads import Head, best, clip_to_bounds
 from rebuild.readers.common.notes import Notes
 
 LOWEST = float(np.finfo(np.float32).min)
 """What QValueModule gives a masked action."""
 
 TANH_LIMIT = 1 - 1e-6
-
-
-@dataclass(frozen=True)
-class Head:
-    action: Value
-    space: Space | None = None
-    extra_outputs: dict[str, Callable[[], Value]] = field(default_factory=dict)
-    """What --outputs can ask for."""
 
 
 @dataclass(frozen=True)
@@ -84,9 +76,8 @@ def shifted(x: Value, bounds: Bounds) -> Value:
     return x + constant(bounds.middle, "action_middle") if bounds.middle.any() else x
 
 
-def clipped(x: Value, bounds: Bounds, notes: Notes) -> Value:
-    notes.built_in.append("clipping to the action bounds")
-    return x.clip(constant(bounds.low, "action_low"), constant(bounds.high, "action_high"))
+def clipped(head: Head, bounds: Bounds, notes: Notes) -> Head:
+    return Head(clip_to_bounds(head.action, bounds.low, bounds.high, notes), bounds.box, head.extra_outputs)
 
 
 def tanh_delta(x: Value, bounds: Bounds, notes: Notes, safe: bool = True) -> Head:
@@ -110,17 +101,10 @@ def greedy(
     sizes: Sequence[int] = (),
 ) -> Head:
     """The best action, where a masked one scores `filler`. With `sizes`, the best of each part."""
-    allowed = scores if mask is None else where(mask, scores, filler)
     if mask is not None and filler > LOWEST:
         notes.specific.append(
             f"A masked action gets the logit {filler:g}, as in training, so it is chosen if every allowed "
             "action scores lower."
         )
     notes.built_in.append("argmax")
-    extra_outputs: dict[str, Callable[[], Value]] = {"scores": lambda: scores}
-    if not sizes:
-        return Head(allowed.argmax(), Discrete(scores.shape[-1]), extra_outputs)
-    if len(sizes) * (scores.size // scores.shape[-1]) > limits.NODES:
-        raise GraphError(f"an action has more than {limits.NODES:,} parts, which is the limit")
-    action = stack([part.argmax() for part in allowed.split(sizes)], -1)
-    return Head(action, MultiDiscrete(tuple(sizes) * (action.size // len(sizes))), extra_outputs)
+    return best(scores, sizes, mask and where(mask, scores, filler))

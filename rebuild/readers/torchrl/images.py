@@ -11,9 +11,8 @@ from rebuild.errors import TRUST_CODE, GraphError, UnsupportedError
 from rebuild.graph import ops
 from rebuild.graph.ports import Array, Layout
 from rebuild.graph.values import Value, apply, gather, matmul
-from rebuild.readers.torchrl.attributes import refuse_setting
+from rebuild.readers.common.torch_modules import Module, refuse_setting
 from rebuild.readers.torchrl.flow import Entry, Flow, ShapeHint
-from rebuild.readers.torchrl.modules import Module
 
 FLOATS = (Global("torch", "float32"), Global("torch", "float64"))
 BYTES = Global("torch", "uint8")

@@ -13,11 +13,12 @@ from rebuild.containers.torch_files import Tensor, as_tensor
 from rebuild.errors import TRUST_CODE, CheckpointError, GraphError, UnsupportedError
 from rebuild.graph import ops
 from rebuild.graph.values import Value, apply, concat, constant, elementwise, stack, where
-from rebuild.readers.common import torch_activations
+from rebuild.readers.common import torch_activations, torch_layers
+from rebuild.readers.common.keys import leaves
 from rebuild.readers.common.notes import refuse_custom
-from rebuild.readers.torchrl import attributes, layers
+from rebuild.readers.common.torch_modules import Module, refuse, tensordict_entries
+from rebuild.readers.torchrl import attributes
 from rebuild.readers.torchrl.flow import ShapeHint
-from rebuild.readers.torchrl.modules import Module, leaves, refuse, tensordict_entries
 
 Values = Sequence[Value]
 
@@ -33,11 +34,11 @@ _FIRST_CHILD = {
     "tensordict.NormalParamWrapper": "operator",
 }
 _KEEP_SHAPE = (
-    *layers.INERT, "nn.PReLU", "nn.LayerNorm", "nn.RMSNorm", "nn.GroupNorm", "nn.BatchNorm1d",
+    *torch_layers.INERT, "nn.PReLU", "nn.LayerNorm", "nn.RMSNorm", "nn.GroupNorm", "nn.BatchNorm1d",
     "nn.BatchNorm2d", "nn.InstanceNorm2d", "torchrl.BatchRenorm1d",
 )  # fmt: skip
 _VIEWS = (
-    *layers.INERT, "nn.Flatten", "nn.Unflatten", "torchrl.SquashDims", "torchrl.SqueezeLayer",
+    *torch_layers.INERT, "nn.Flatten", "nn.Unflatten", "torchrl.SquashDims", "torchrl.SqueezeLayer",
     "torchrl.Squeeze2dLayer", "tensordict.NormalParamExtractor", "tensordict.AddStateIndependentNormalScale",
 )  # fmt: skip
 
@@ -45,7 +46,7 @@ _VIEWS = (
 def forward(module: Module, inputs: Values, lead: int = 0) -> Values:
     """The results of `module(*inputs)`. See `layers` for `lead`."""
     _check(module)
-    if (layer := layers.find(module)) is None:
+    if (layer := torch_layers.find(module)) is None:
         return _NETWORKS[module.kind](module, inputs, lead)
     return [layer(module, _one(inputs), lead)]
 
@@ -60,7 +61,7 @@ def per_agent(net: Module, tensors: Mapping[str, Tensor], x: Value) -> Value:
     if any(tensor.shape[:1] != (agents,) for tensor in tensors.values()):
         raise GraphError(f"the weights are not those of {agents} agents")
     stacked = net.with_tensors(tensors)
-    if x.rank == 2 and all(part.kind in layers.LINEAR for part in stacked.walk() if part.tensors):
+    if x.rank == 2 and all(part.kind in torch_layers.LINEAR for part in stacked.walk() if part.tensors):
         return call(stacked, x, 1)
     if agents * sum(1 for _ in net.walk()) > limits.NODES:
         raise GraphError(f"{agents} networks make more than {limits.NODES:,} nodes, which is the limit")
@@ -74,8 +75,8 @@ def hint_of(module: Module, after: ShapeHint) -> ShapeHint:
             inner, agents = hint_of(_template(layer), ShapeHint()), layer.integer("n_agents")
             width = inner.width // agents if inner.width and _is_centralized(layer) else inner.width
             return replace(inner, width=width, agents=agents)
-        if layer.kind in layers.LINEAR:
-            weight = layer.tensors.get(layers.weight_name(layer))
+        if layer.kind in torch_layers.LINEAR:
+            weight = layer.tensors.get(torch_layers.weight_name(layer))
             return ShapeHint(width=weight.shape[-1] if weight else None)
         if layer.kind in ("nn.Conv2d", "nn.MaxPool2d", "nn.AvgPool2d", "nn.AdaptiveAvgPool2d"):
             return ShapeHint(layout="chw")
@@ -96,7 +97,7 @@ def _check(module: Module) -> None:
     if "Lazy" in module.name and module.kind and module.get("_forward_pre_hooks"):
         problem = f"The policy holds a {module.name} that never ran, and so has no weights."
         raise CheckpointError(problem, "Run the policy once before you save it.")
-    if layers.find(module) is None and module.kind not in _NETWORKS:
+    if torch_layers.find(module) is None and module.kind not in _NETWORKS:
         refuse(module.cls, "The module")
     attributes.check_plain(module)
 
@@ -214,13 +215,13 @@ def _ddpg_cnn(module: Module, inputs: Values, lead: int) -> Values:
 
 def _squash(module: Module, inputs: Values, lead: int) -> Values:
     x = _one(inputs)
-    return [x.flatten(layers.sample_axis(module, -module.integer("ndims_in"), x.rank, lead))]
+    return [x.flatten(torch_layers.sample_axis(module, -module.integer("ndims_in"), x.rank, lead))]
 
 
 def _squeeze(module: Module, inputs: Values, lead: int) -> Values:
     x = _one(inputs)
     for dim in module.integers("dims"):
-        axis = layers.sample_axis(module, dim, x.rank, lead)
+        axis = torch_layers.sample_axis(module, dim, x.rank, lead)
         x = x.reshape(*x.shape[:axis], *x.shape[axis + 1 :])
     return [x]
 
@@ -250,7 +251,7 @@ def _multi_agent(module: Module, inputs: Values, lead: int) -> Values:
     if x.rank != rank or x.shape[0] != agents:
         raise GraphError(f"a {module.name} takes {rank} axes, the first for {agents} agents, not {x.type}")
     if centralized := _is_centralized(module):
-        x = layers.merged(x, 0, 1)
+        x = torch_layers.merged(x, 0, 1)
     net, tensors = module.child("_empty_net"), _shared_tensors(module)
     if not module["share_params"]:
         return [per_agent(net, tensors, x.broadcast(agents, *x.shape) if centralized else x)]

@@ -8,12 +8,14 @@ from rebuild.bundle import Bundle, Provenance
 from rebuild.containers.records import Global
 from rebuild.errors import TRUST_CODE, GraphError, OptionError, UnsupportedError
 from rebuild.graph.graph import Graph
-from rebuild.graph.values import Value
 from rebuild.options import Options
-from rebuild.readers.torchrl import attributes, layers
+from rebuild.readers.common import torch_layers
+from rebuild.readers.common.keys import Key, shown
+from rebuild.readers.common.observations import Observation
+from rebuild.readers.common.torch_modules import Module, read_module
+from rebuild.readers.torchrl import attributes
 from rebuild.readers.torchrl.action_key import choose_action, note_action
-from rebuild.readers.torchrl.flow import Flow, Observation, ShapeHint
-from rebuild.readers.torchrl.modules import Key, Module, read_module, shown
+from rebuild.readers.torchrl.flow import Flow, ShapeHint
 from rebuild.readers.torchrl.steps import Steps, takes_tensordict
 
 _WRAPPER = Global("tensordict.nn.common", "TensorDictModule")
@@ -80,12 +82,11 @@ def _build(steps: Steps, key: Key) -> Graph:
     action, value = flow.entry(key), flow.entries.get((*key[:-1], "state_value"))
     flow.name_inputs([action, *([value] if value and "value" in options.outputs else [])], key[:-1])
     head = steps.head_of(action.get(ShapeHint()))
-    available: dict[str, Callable[[], Value]] = dict(head.extra_outputs)
     if value:
-        available["value"] = lambda: value.get(ShapeHint())
-    extra_outputs = {name: get() for name, get in options.chosen_outputs(available, "This policy").items()}
+        head = head._replace(extra_outputs={**head.extra_outputs, "value": lambda: value.get(ShapeHint())})
+    graph = head.finish(flow.builder, options, "This policy")
     flow.check_options_were_used()
-    return flow.builder.finish(head.action, head.space, extra_outputs)
+    return graph
 
 
 def _module_notes(module: Module) -> list[str]:
@@ -93,7 +94,7 @@ def _module_notes(module: Module) -> list[str]:
     known = [part for part in parts if attributes.is_listed(part)]
     notes = attributes.note_unknown([f"{it.name}.{name}" for it in known for name in attributes.unknown(it)])
     modal = (
-        *layers.INERT[1:],
+        *torch_layers.INERT[1:],
         "torchrl.NoisyLinear",
         "nn.BatchNorm1d",
         "nn.BatchNorm2d",

@@ -1,17 +1,12 @@
 """One step of an LSTMModule or a GRUModule."""
 
-from collections.abc import Callable
-
 from rebuild.compose import layers
 from rebuild.errors import UnsupportedError
-from rebuild.graph.builder import Builder
-from rebuild.graph.ports import Array
 from rebuild.graph.values import Value
+from rebuild.readers.common.keys import Key, shown
+from rebuild.readers.common.torch_modules import Module, refuse
 from rebuild.readers.torchrl import attributes
 from rebuild.readers.torchrl.flow import Flow, ShapeHint
-from rebuild.readers.torchrl.modules import Key, Module, refuse, shown
-
-_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
 def run(flow: Flow, module: Module) -> None:
@@ -40,7 +35,8 @@ def run(flow: Flow, module: Module) -> None:
             )
         x = entry.get(ShapeHint(width=rnn.integer("input_size"), agents=hint.agents))
         for layer in range(rnn.integer("num_layers")):
-            x = cell(flow.builder, is_lstm, x, lambda name: rnn.array(f"{name}_l{layer}"), rnn["bias"])  # noqa: B023
+            weights = [rnn.array(f"{name}_l{layer}") for name in layers.cell_weights(rnn["bias"])]
+            x = layers.recurrent(flow.builder, x, weights, is_lstm=is_lstm)
         return [x]
 
     flow.write([target], [entry], step)
@@ -55,9 +51,3 @@ def _check_carried(flow: Flow, module: Module, states: list[Key]) -> None:
                 "select_out_keys, before the next step.",
                 "Save the policy so that it gives its state unchanged.",
             )
-
-
-def cell(builder: Builder, is_lstm: bool, x: Value, array: Callable[[str], Array], has_bias: bool) -> Value:
-    """One layer, with state of its own. `array` gives its weights by their names in `torch.nn.LSTMCell`."""
-    weights = [array(name) for name in _WEIGHTS[: 4 if has_bias else 2]]
-    return layers.recurrent(builder, x, weights, is_lstm=is_lstm)

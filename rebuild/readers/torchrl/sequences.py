@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable
 
+from rebuild.readers.common.keys import Key, shown
+from rebuild.readers.common.torch_modules import Module
 from rebuild.readers.torchrl.flow import LIVE, Entry, Flow
-from rebuild.readers.torchrl.modules import Key, Module, shown
 
 PROBABILISTIC = ("tensordict.ProbabilisticTensorDictModule", "torchrl.SafeProbabilisticModule")
 

@@ -6,10 +6,12 @@ from typing import Any
 from rebuild.containers.records import Record, class_name, expect
 from rebuild.errors import TRUST_CODE, UnsupportedError
 from rebuild.graph.ports import Array, Discrete, MultiDiscrete
+from rebuild.readers.common.heads import Head
+from rebuild.readers.common.keys import Key, leaves
 from rebuild.readers.common.notes import Notes
+from rebuild.readers.common.torch_modules import Module, integers, kind_of, numbers
 from rebuild.readers.torchrl import heads
-from rebuild.readers.torchrl.heads import Bounds, Head
-from rebuild.readers.torchrl.modules import Key, Module, integers, kind_of, leaves, numbers
+from rebuild.readers.torchrl.heads import Bounds
 
 _BOUNDED = ("torchrl.Bounded", "torchrl.BoundedContinuous", "torchrl.BoundedTensorSpec")
 _UNBOUNDED = ("torchrl.Unbounded", "torchrl.UnboundedContinuous", "torchrl.UnboundedContinuousTensorSpec")
@@ -45,7 +47,7 @@ def project(head: Head, spec: Record, notes: Notes) -> Head:
     kind = kind_of(spec.callee)
     if (saved := bounds_of(spec)) and head.action.dtype == "float32":
         bounds = Bounds.of(*saved, head.action)
-        return Head(heads.clipped(head.action, bounds, notes), bounds.box, head.extra_outputs)
+        return heads.clipped(head, bounds, notes)
     if spec.get("mask") is None:
         fits = isinstance(head.space, Discrete) and kind in _CHOICES and head.space.n <= spec["space"]["n"]
         if (

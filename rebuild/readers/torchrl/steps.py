@@ -11,19 +11,13 @@ from rebuild.errors import TRUST_CODE, UnsupportedError
 from rebuild.graph import ops
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value, apply
+from rebuild.readers.common.heads import Head
+from rebuild.readers.common.keys import Key, as_key, shown
 from rebuild.readers.common.notes import refuse_custom
+from rebuild.readers.common.torch_modules import Module, kind_of, refuse, tensordict_entries
 from rebuild.readers.torchrl import attributes, distributions, heads, networks, recurrent, sequences, specs
 from rebuild.readers.torchrl.flow import Entry, Flow, ShapeHint
-from rebuild.readers.torchrl.heads import Bounds, Head
-from rebuild.readers.torchrl.modules import (
-    Key,
-    Module,
-    as_key,
-    kind_of,
-    refuse,
-    shown,
-    tensordict_entries,
-)
+from rebuild.readers.torchrl.heads import Bounds
 from rebuild.readers.torchrl.transforms import TRANSFORMS
 
 

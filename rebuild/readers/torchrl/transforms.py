@@ -11,11 +11,12 @@ from rebuild.compose.layers import standardize
 from rebuild.errors import TRUST_CODE, UnsupportedError
 from rebuild.graph.ports import DType
 from rebuild.graph.values import Value, concat, constant
+from rebuild.readers.common.keys import Key
+from rebuild.readers.common.torch_layers import merged, sample_axis
+from rebuild.readers.common.torch_modules import Module
 from rebuild.readers.torchrl import images
 from rebuild.readers.torchrl.flow import Flow, ShapeHint
 from rebuild.readers.torchrl.heads import fitted
-from rebuild.readers.torchrl.layers import merged, sample_axis
-from rebuild.readers.torchrl.modules import Key, Module
 
 
 def _pairs(module: Module) -> list[tuple[Key, Key]]:

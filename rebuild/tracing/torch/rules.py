@@ -196,21 +196,13 @@ def _layer_norm(x: Value, shape: Sequence[int], weight: Any, bias: Any, epsilon:
     rows = x.flatten(-len(shape))
     if all(part is None or part.type.constant for part in (weight, bias)):
         return [layers.layer_norm(rows, weight and weight.flatten(), bias and bias.flatten(), epsilon)]
-    return [_affine(layers.layer_norm(rows, None, None, epsilon).reshape(*x.shape), weight, bias, x.rank)]
-
-
-def _affine(x: Value, weight: Value | None, bias: Value | None, axis: int = 1) -> Value:
-    """Scaled and shifted along `axis`."""
-    ones = (1,) * (x.rank - 1 - axis)
-    x = x if weight is None else x * weight.reshape(*weight.shape, *ones)
-    return x if bias is None else x + bias.reshape(*bias.shape, *ones)
+    return [layers.affine(layers.layer_norm(rows, None, None, epsilon), weight, bias, rows.rank - 1)]
 
 
 def _group_norm(
     x: Value, weight: Any, bias: Any, batch: int, channels: int, area: int, groups: int, epsilon: float
 ) -> list[Value]:
-    normal = layers.layer_norm(x.reshape(batch, groups, -1), None, None, epsilon)
-    return [_affine(normal.reshape(*x.shape), weight, bias)]
+    return [layers.group_norm(x, 1, groups, weight, bias, epsilon)]
 
 
 def _batch_norm(
@@ -227,10 +219,13 @@ def _batch_norm(
         # This is how instance norm arrives: with each sample's channels as a batch of one.
         if x.shape[0] != 1:
             raise NoRule("with the statistics of the batch")
-        return [_affine(layers.layer_norm(x.flatten(2), None, None, epsilon), weight, bias)]
-    shape = (-1, *(1,) * (x.rank - 2))
+        return [layers.group_norm(x, 1, x.shape[1], weight, bias, epsilon)]
     scale = 1.0 / arithmetic.sqrt(variance + epsilon)
-    return [_affine(x - mean.reshape(*shape), scale if weight is None else scale * weight, bias)]
+    return [
+        layers.affine(
+            x - layers.per_channel(mean, x, 1), scale if weight is None else scale * weight, bias, 1
+        )
+    ]
 
 
 def _batch_norm_of_older_torch(x: Value, weight: Any, bias: Any, *rest: Any) -> list[Value]:
@@ -251,18 +246,8 @@ def _convolution(
     if transposed:
         raise NoRule("transposed")
     stride, padding, dilation = (_each(sizes, weight.rank - 2) for sizes in (stride, padding, dilation))
-    return _affine(
-        windows.convolve(x, weight, stride, [(p, p) for p in padding], dilation, groups), None, bias
-    )
-
-
-def _pool_widths(x: Value, kernel: Any, stride: Any, padding: Any, ceil_mode: bool) -> list[tuple[int, int]]:
-    """`ceil_mode` adds a last window that hangs over the edge, unless it would start beyond the input."""
-    widths = []
-    for size, span, step, pad in zip(x.shape[-2:], kernel, stride, padding, strict=True):
-        overhang = -(size + 2 * pad - span) % step
-        widths.append((pad, pad + overhang if ceil_mode and pad + overhang < span else pad))
-    return widths
+    y = windows.convolve(x, weight, stride, [(p, p) for p in padding], dilation, groups)
+    return layers.affine(y, None, bias, 1)
 
 
 def _max_pool(
@@ -271,23 +256,12 @@ def _max_pool(
     kernel, stride, padding, gaps = (
         _each(sizes, 2) for sizes in (kernel, stride or kernel, padding, dilation)
     )
-    spans = [(size - 1) * gap + 1 for size, gap in zip(kernel, gaps, strict=True)]
-    widths = _pool_widths(x, spans, stride, padding, ceil_mode)
-    if spans == kernel:
-        return [windows.pool(ops.MaxPool2d, x, kernel, stride, widths)]
-    return [windows.dilated_pool(Value.max, -np.inf, x, kernel, stride, widths, gaps)]
+    return [windows.max_pool(x, kernel, stride, padding, gaps, ceil_mode)]
 
 
-def _average_pool(
-    x: Value, kernel: Any, stride: Any = (), padding: Any = 0, ceil_mode: bool = False, *counting: Any
-) -> Value:
-    ones = torch.ones(1, *x.shape[-2:], dtype=torch.float64)
-    theirs = torch.ops.aten.avg_pool2d(ones, kernel, stride, padding, ceil_mode, *counting)[0]
+def _average_pool(x: Value, kernel: Any, stride: Any = (), padding: Any = 0, *settings: Any) -> Value:
     kernel, stride, padding = (_each(sizes, 2) for sizes in (kernel, stride or kernel, padding))
-    widths = _pool_widths(x, kernel, stride, padding, ceil_mode)
-    y, ours = (windows.pool(ops.AvgPool2d, z, kernel, stride, widths) for z in (x, as_operand(ones[0])))
-    # Pooling ones shows what torch divides each window by.
-    return y * (as_operand(theirs) / ours)
+    return windows.average_pool(x, kernel, stride, padding, *settings)
 
 
 def _constant_pad(x: Value, widths: Sequence[int], value: float = 0) -> Value:
@@ -421,8 +395,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "convolution": _convolution,
     "max_pool2d_with_indices": _max_pool,
     "avg_pool2d": _average_pool,
-    "_adaptive_avg_pool2d": windows.adaptive_average,
-    "adaptive_max_pool2d": lambda x, sizes: [windows.adaptive_max(x, sizes)],
+    "_adaptive_avg_pool2d": functools.partial(windows.adaptive_pool, ops.AvgPool2d),
+    "adaptive_max_pool2d": lambda x, sizes: [windows.adaptive_pool(ops.MaxPool2d, x, sizes)],
     "native_layer_norm": _layer_norm,
     "native_group_norm": _group_norm,
     "native_batch_norm": _batch_norm,

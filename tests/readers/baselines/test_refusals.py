@@ -75,7 +75,7 @@ SB3 = [
     (DQN, {}, {"q_net.q_net.0.weight": torch.ones(5)}, CheckpointError, "0.weight is not a matrix"),
     (DQN, {}, {"q_net.q_net.0.bias": torch.ones(4).cfloat()}, CheckpointError, "ComplexFloatStorage"),
     (RecurrentPPO, {"policy_kwargs": {"lstm_kwargs": {"proj_size": 2}}}, {}, UnsupportedError, "'proj_size'"),
-    (RecurrentPPO, {}, {"lstm_actor.": None}, CheckpointError, "has no lstm_actor"),
+    (RecurrentPPO, {}, {"lstm_actor.": None}, CheckpointError, "has no tensor lstm_actor.weight_ih_l0"),
     (RecurrentPPO, {}, {"action_net.": None}, CheckpointError, "has no tensor action_net.weight"),
 ]
 
@@ -184,13 +184,17 @@ SBX = [
     (with_field("temperature", 2.0), UnsupportedError, "has the setting 'temperature'"),
     (with_field("features_extractor", Path), UnsupportedError, "Path is custom"),
     (with_odd_activation, UnsupportedError, "elu with the argument 'beta'"),
-    (with_parameters(lambda it: it | {"gate": np.ones(2)}), UnsupportedError, "'gate' in actor_state"),
+    (with_parameters(lambda it: it | {"gate": np.ones(2)}), UnsupportedError, "explain: actor_state.gate"),
     (
         with_parameters(lambda it: it | {"Dense_0": it["Dense_0"] | {"gain": np.ones(4)}}),
         UnsupportedError,
-        "'gain' in actor_state/Dense_0",
+        "explain: actor_state.Dense_0.gain",
     ),
-    (with_parameters(lambda it: {"Dense_0": it["Dense_0"]}), CheckpointError, "Dense_1 is missing"),
+    (
+        with_parameters(lambda it: {"Dense_0": it["Dense_0"]}),
+        CheckpointError,
+        "no tensor actor_state.Dense_1.kernel",
+    ),
 ]
 
 

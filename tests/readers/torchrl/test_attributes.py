@@ -12,8 +12,8 @@ from torchrl.data import Bounded, Categorical
 
 import rebuild
 from rebuild.live.torchrl.extract import inert
+from rebuild.readers.common.torch_modules import read_module
 from rebuild.readers.torchrl import attributes
-from rebuild.readers.torchrl.modules import read_module
 from tests.readers.torchrl.oracle import check, extract, random, resize, wrap
 
 KEYS = {"in_keys": ["observation"]}

@@ -1,6 +1,5 @@
 """A saved policy's settings and state dict, and the stock building blocks that its families share."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from rebuild.compose import activations, layers
@@ -12,11 +11,12 @@ from rebuild.errors import TRUST_CODE, GraphError, UnsupportedError
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value, concat, one_hot
 from rebuild.readers.baselines.actions import equal_runs
-from rebuild.readers.baselines.network import Observed
 from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.baselines.vecnormalize import DictKey, by_key, is_image
 from rebuild.readers.common import spaces, torch_activations
 from rebuild.readers.common.notes import Notes, refuse_custom
+from rebuild.readers.common.observations import Observed
+from rebuild.readers.common.weights import Weights
 
 # Every argument that a stock policy has had. Another one would be from a release that may act otherwise.
 _SETTINGS = {
@@ -34,7 +34,7 @@ _EXTRACTORS = [
 ]
 
 
-class Model:
+class Model(Weights[object]):
     def __init__(self, saved: Saved, policy_class: Global, default_activation: Activation) -> None:
         self.saved, self.policy_class = saved, policy_class
         self.settings: dict[str, Any] = expect(saved["policy_kwargs"] or {}, dict, "policy_kwargs")
@@ -46,37 +46,7 @@ class Model:
             refuse_custom(f"The features extractor {describe(extractor)}")
         chosen = self.settings.get("activation_fn")
         self._activation = default_activation if chosen is None else _read_activation(chosen)
-        self._tensors = saved.weights
-        self._unused = dict.fromkeys(self._tensors)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._tensors
-
-    def has(self, prefix: str) -> bool:
-        return any(name.startswith(prefix) for name in self._tensors)
-
-    def tensor(self, name: str) -> Array:
-        if (tensor := torch_files.as_tensor(self._tensors.get(name))) is None:
-            raise GraphError(f"policy.pth has no tensor {name}")
-        self._unused.pop(name, None)
-        return tensor.read()
-
-    def optional(self, name: str) -> Array | None:
-        return self.tensor(name) if name in self else None
-
-    def require_all_used(self, *irrelevant: str) -> None:
-        """Refuse a tensor that was not read, unless its name starts in one of these ways."""
-        if left := [name for name in self._unused if not name.startswith(irrelevant)]:
-            problem = (
-                f"policy.pth holds the tensor {left[0]}, which a stock {self.policy_class.name} has not."
-            )
-            raise UnsupportedError(problem, TRUST_CODE)
-
-    def linear(self, x: Value, name: str) -> Value:
-        weight = self.tensor(f"{name}.weight")
-        if weight.ndim != 2:
-            raise GraphError(f"{name}.weight is not a matrix")
-        return layers.linear(x, weight, self.optional(f"{name}.bias"))
+        super().__init__(saved.weights, _read_tensor, f"a stock {policy_class.name}", TRUST_CODE)
 
     def sequential(self, x: Value, name: str, activate_last: bool) -> Value:
         """Linear layers with activations between them and, in CrossQ, a batch renorm before each."""
@@ -103,31 +73,21 @@ class Model:
             parts.append(self._nature_cnn(x, _branch(extractor, key)) if key in convolved else x.flatten())
         return concat(parts)
 
-    def lstm_layers(self, name: str) -> Iterator[tuple[Array, Array, Array | None, Array | None]]:
-        index = 0
-        while f"{name}.weight_ih_l{index}" in self:
-            weight_ih, weight_hh = (self.tensor(f"{name}.weight_{of}_l{index}") for of in ("ih", "hh"))
-            bias_ih, bias_hh = (self.optional(f"{name}.bias_{of}_l{index}") for of in ("ih", "hh"))
-            yield weight_ih, weight_hh, bias_ih, bias_hh
-            index += 1
-
     def _activate(self, x: Value, name: str) -> Value:
         if self._activation is None:
-            return activations.prelu(x, self.tensor(f"{name}.weight"))
+            return activations.prelu(x, self[f"{name}.weight"])
         return self._activation(x)
 
     def _nature_cnn(self, x: Value, name: str) -> Value:
         # Always ReLU, whatever activation_fn is.
         for index, stride in ((0, 4), (2, 2), (4, 1)):
-            weight, bias = (self.tensor(f"{name}.cnn.{index}.{part}") for part in ("weight", "bias"))
+            weight, bias = (self[f"{name}.cnn.{index}.{part}"] for part in ("weight", "bias"))
             x = activations.relu(layers.conv2d(x, weight, bias, stride=(stride, stride)))
         return activations.relu(self.linear(x.flatten(), f"{name}.linear.0"))
 
     def _batch_renorm(self, x: Value, name: str) -> Value:
-        self._unused.pop(f"{name}.steps", None)
-        mean, variance, scale, bias = (
-            self.tensor(f"{name}.{it}") for it in ("ra_mean", "ra_var", "scale", "bias")
-        )
+        self.used.add(f"{name}.steps")
+        mean, variance, scale, bias = (self[f"{name}.{it}"] for it in ("ra_mean", "ra_var", "scale", "bias"))
         epsilon = as_float(self.settings.get("batch_norm_eps", 0.001), "batch_norm_eps")
         return layers.batch_norm(x, mean, variance, scale, bias, epsilon)
 
@@ -146,6 +106,12 @@ def preprocess(entry: Observed, normalize_images: bool, notes: Notes) -> Value:
         notes.built_in.append("pixels divided by 255")
         return x.cast("float32") / 255.0
     return x.cast("float32")
+
+
+def _read_tensor(saved: object, name: str) -> Array:
+    if (tensor := torch_files.as_tensor(saved)) is None:
+        raise GraphError(f"policy.pth has no tensor {name}")
+    return tensor.read()
 
 
 def _branch(extractor: str, key: DictKey) -> str:

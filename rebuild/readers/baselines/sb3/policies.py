@@ -10,30 +10,32 @@ from rebuild.compose import activations, layers
 from rebuild.compose.activations import Activation
 from rebuild.containers.arrays import as_float
 from rebuild.containers.records import Global, describe, expect
-from rebuild.errors import TRUST_CODE, GraphError, UnsupportedError
+from rebuild.errors import TRUST_CODE, UnsupportedError
 from rebuild.graph import ops
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, apply, constant, elementwise, where
 from rebuild.readers.baselines import actions
-from rebuild.readers.baselines.network import Decision, Network, Observed
+from rebuild.readers.baselines.network import Network
 from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.baselines.sb3.model import Model
 from rebuild.readers.baselines.vecnormalize import DictKey
 from rebuild.readers.common import spaces
+from rebuild.readers.common.heads import Head
 from rebuild.readers.common.notes import Notes, refuse_custom
+from rebuild.readers.common.observations import Observed
 
 _MASKED_LOGIT = -1e8
 _LOG_STD_BOUNDS = (-20.0, 2.0)
 _SDE_EPSILON = 1e-6
 _CRITIC_PARTS = (
-    "value_net.", "mlp_extractor.value_net.", "vf_features_extractor.", "lstm_critic.", "critic.",
-    "log_std", "sde_features_extractor.",
-)  # fmt: skip
+    r"(value_net|mlp_extractor\.value_net|(vf|sde)_features_extractor|lstm_critic|critic)\.|log_std"
+)
+_OFF_POLICY_CRITICS = r"critic|features_extractor\."
 
 Entries = dict[DictKey, Observed]
 
 
-def _actor_critic(model: Model, builder: Builder, entries: Entries, notes: Notes) -> Decision:
+def _actor_critic(model: Model, builder: Builder, entries: Entries, notes: Notes) -> Head:
     extractor = _extractor(model)
     features = model.features(entries, extractor, notes)
     memory = _lstm(model, builder, features, "lstm_actor", notes)
@@ -41,16 +43,20 @@ def _actor_critic(model: Model, builder: Builder, entries: Entries, notes: Notes
     latent = model.sequential(shared, "mlp_extractor.policy_net", activate_last=True)
     out = model.linear(latent, "action_net")
     # From 1.7 `features_extractor` repeats the actor's.
-    model.require_all_used(*_CRITIC_PARTS, *["features_extractor."] * (extractor != "features_extractor"))
+    model.require_all_used(
+        _CRITIC_PARTS + ("" if extractor == "features_extractor" else r"|features_extractor\.")
+    )
 
     def value() -> Value:
         x = features
-        if not model.settings.get("share_features_extractor", True) and model.has("vf_features_extractor."):
+        if not model.settings.get("share_features_extractor", True) and model.has_module(
+            "vf_features_extractor"
+        ):
             x = model.features(entries, "vf_features_extractor", notes)
-        if model.has("lstm_critic.") or model.has("critic."):
+        if model.has_module("lstm_critic") or model.has_module("critic"):
             x = (
                 model.linear(x, "critic")
-                if model.has("critic.")
+                if model.has_module("critic")
                 else _lstm(model, builder, x, "lstm_critic", notes)
             )
             x = model.sequential(x, "mlp_extractor.shared_net", activate_last=True)
@@ -62,10 +68,10 @@ def _actor_critic(model: Model, builder: Builder, entries: Entries, notes: Notes
     if not isinstance(space, spaces.Box):
         maskable = ".maskable." in model.policy_class.module
         action = discrete_action(out, space, builder if maskable else None, notes)
-        return Decision(action, {"scores": lambda: out, "value": value})
+        return Head(action, extra_outputs={"scores": lambda: out, "value": value})
 
     def log_std() -> Value:
-        result = _sde_log_std(model, latent, "log_std", out) if use_sde else constant(model.tensor("log_std"))
+        result = _sde_log_std(model, latent, "log_std", out) if use_sde else constant(model["log_std"])
         return result.reshape(*space.shape)
 
     use_sde = bool(model.saved.get("use_sde"))
@@ -79,7 +85,9 @@ def _actor_critic(model: Model, builder: Builder, entries: Entries, notes: Notes
             "tanh and no clipping. So does the export: actions can leave their bounds."
         )
         action = actions.unscaled(out, space, notes)
-    return Decision(action, {"mean": lambda: out.reshape(*space.shape), "log_std": log_std, "value": value})
+    return Head(
+        action, extra_outputs={"mean": lambda: out.reshape(*space.shape), "log_std": log_std, "value": value}
+    )
 
 
 def discrete_action(logits: Value, space: spaces.Leaf, masked: Builder | None, notes: Notes) -> Value:
@@ -94,7 +102,7 @@ def discrete_action(logits: Value, space: spaces.Leaf, masked: Builder | None, n
 
 
 def _extractor(model: Model) -> str:
-    return "pi_features_extractor" if model.has("pi_features_extractor.") else "features_extractor"
+    return "pi_features_extractor" if model.has_module("pi_features_extractor") else "features_extractor"
 
 
 def _lstm(model: Model, builder: Builder, x: Value, name: str, notes: Notes) -> Value:
@@ -105,19 +113,19 @@ def _lstm(model: Model, builder: Builder, x: Value, name: str, notes: Notes) -> 
         key for key, setting in settings.items() if setting and key not in ("bias", "dropout", "device")
     ]:
         raise UnsupportedError(f"The LSTM has the setting {describe(odd[0])}, which rebuild does not know.")
-    if not model.has(f"{name}."):
-        raise GraphError(f"policy.pth has no {name}")
     notes.built_in.append("the LSTM, whose state the caller keeps, and zeroes when an episode starts")
-    for weights in model.lstm_layers(name):
-        x = layers.recurrent(builder, x, weights, is_lstm=True)
+    lstm, depth = model.under(name), 0
+    while depth == 0 or f"weight_ih_l{depth}" in lstm:
+        x = lstm.recurrent(builder, x, f"_l{depth}", is_lstm=True, has_bias="bias_ih_l0" in lstm)
+        depth += 1
     return x
 
 
 def _sde_log_std(model: Model, latent: Value, name: str, mean: Value) -> Value:
     """Under gSDE the deviation of an action depends on the observation, through the last hidden layer."""
-    if model.has(name.replace("log_std", "sde_features_extractor.")):
+    if model.has_module(name.replace("log_std", "sde_features_extractor")):
         raise UnsupportedError("log_std cannot be given for a policy with sde_net_arch.", "Leave it out.")
-    stored = model.tensor(name).astype(np.float64)
+    stored = model[name].astype(np.float64)
     std = np.exp(stored)
     if model.settings.get("use_expln"):
         std = np.where(stored > 0, np.log1p(np.maximum(stored, 0) + _SDE_EPSILON) + 1, std)
@@ -125,7 +133,7 @@ def _sde_log_std(model: Model, latent: Value, name: str, mean: Value) -> Value:
     return apply(ops.Log, variance + _SDE_EPSILON) * 0.5
 
 
-def _sac(model: Model, builder: Builder, entries: Entries, notes: Notes) -> Decision:
+def _sac(model: Model, builder: Builder, entries: Entries, notes: Notes) -> Head:
     space = actions.box(model.saved.action_space)
     features = model.features(entries, "actor.features_extractor", notes)
     latent = model.sequential(features, "actor.latent_pi", activate_last=True)
@@ -135,7 +143,7 @@ def _sac(model: Model, builder: Builder, entries: Entries, notes: Notes) -> Deci
         mean = model.linear(latent, "actor.mu.0").clip(-bound, bound)
     else:
         mean = model.linear(latent, "actor.mu")
-    model.require_all_used("critic", "features_extractor.", "actor.log_std", "actor.sde_features_extractor.")
+    model.require_all_used(rf"{_OFF_POLICY_CRITICS}|actor\.(log_std|sde_features_extractor\.)")
 
     def log_std() -> Value:
         if "actor.log_std" in model:
@@ -143,16 +151,16 @@ def _sac(model: Model, builder: Builder, entries: Entries, notes: Notes) -> Deci
         return model.linear(latent, "actor.log_std").clip(*_LOG_STD_BOUNDS).reshape(*space.shape)
 
     extra_outputs = {"mean": lambda: mean.reshape(*space.shape), "log_std": log_std}
-    return Decision(actions.squashed(mean, space, notes), extra_outputs)
+    return Head(actions.squashed(mean, space, notes), extra_outputs=extra_outputs)
 
 
-def _td3(model: Model, builder: Builder, entries: Entries, notes: Notes) -> Decision:
+def _td3(model: Model, builder: Builder, entries: Entries, notes: Notes) -> Head:
     out = model.sequential(model.features(entries, "actor.features_extractor", notes), "actor.mu", False)
-    model.require_all_used("critic", "features_extractor.", "actor_target.")
-    return Decision(actions.squashed(out, actions.box(model.saved.action_space), notes))
+    model.require_all_used(rf"{_OFF_POLICY_CRITICS}|actor_target\.")
+    return Head(actions.squashed(out, actions.box(model.saved.action_space), notes))
 
 
-def _dqn(model: Model, builder: Builder, entries: Entries, notes: Notes) -> Decision:
+def _dqn(model: Model, builder: Builder, entries: Entries, notes: Notes) -> Head:
     space, net = (
         model.saved.action_space,
         "quantile_net" if ".qrdqn." in model.policy_class.module else "q_net",
@@ -160,28 +168,28 @@ def _dqn(model: Model, builder: Builder, entries: Entries, notes: Notes) -> Deci
     q_values = model.sequential(
         model.features(entries, f"{net}.features_extractor", notes), f"{net}.{net}", False
     )
-    model.require_all_used(f"{net}_target.", "features_extractor.")
+    model.require_all_used(rf"({net}_target|features_extractor)\.")
     if net == "quantile_net" and isinstance(space, spaces.Discrete):
         notes.built_in.append("the mean over quantiles")
         q_values = q_values.reshape(-1, space.n).mean(0)
-    return Decision(actions.best(q_values, space, notes), {"scores": lambda: q_values})
+    return Head(actions.best(q_values, space, notes), extra_outputs={"scores": lambda: q_values})
 
 
-def _ars(model: Model, builder: Builder, entries: Entries, notes: Notes) -> Decision:
+def _ars(model: Model, builder: Builder, entries: Entries, notes: Notes) -> Head:
     x, space = model.features(entries, "features_extractor", notes), model.saved.action_space
     bare = "action_net.weight" in model
     out = model.linear(x, "action_net") if bare else model.sequential(x, "action_net", activate_last=False)
     model.require_all_used()
     if not isinstance(space, spaces.Box):
-        return Decision(actions.best(out, space, notes), {"scores": lambda: out})
+        return Head(actions.best(out, space, notes), extra_outputs={"scores": lambda: out})
     is_mlp = model.policy_class.name == "ARSPolicy"
     if model.settings.get("squash_output", is_mlp):
-        return Decision(actions.squashed(out, space, notes))
+        return Head(actions.squashed(out, space, notes))
     if is_mlp and ars_always_squashes(model.saved.version):
         notes.specific.append("Before 1.7 ARS applied tanh even with squash_output off. The export does too.")
         notes.built_in.append("tanh")
         out = activations.tanh(out)
-    return Decision(actions.clipped(out, space, notes))
+    return Head(actions.clipped(out, space, notes))
 
 
 def ars_always_squashes(version: str) -> bool:
@@ -198,7 +206,7 @@ def ars_always_squashes(version: str) -> bool:
 class _Family(NamedTuple):
     algorithm: str
     classes: tuple[str, ...]
-    forward: Callable[[Model, Builder, Entries, Notes], Decision]
+    forward: Callable[[Model, Builder, Entries, Notes], Head]
     extractor: str = ""
     activation: Activation = activations.relu
 
@@ -208,7 +216,7 @@ def _on_policy(algorithm: str, prefix: str = "") -> _Family:
     return _Family(algorithm, tuple(prefix + name for name in names), _actor_critic, "", activations.tanh)
 
 
-def _off_policy(algorithm: str, forward: Callable[..., Decision], net: str = "actor") -> _Family:
+def _off_policy(algorithm: str, forward: Callable[..., Head], net: str = "actor") -> _Family:
     classes = (f"{algorithm.replace('-', '')}Policy", "CnnPolicy", "MultiInputPolicy")
     return _Family(algorithm, classes, forward, f"{net}.features_extractor")
 

@@ -13,13 +13,15 @@ from rebuild.errors import TRUST_CODE, UnsupportedError
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, concat, constant
 from rebuild.readers.baselines import actions
-from rebuild.readers.baselines.network import Decision, Network, Observed
+from rebuild.readers.baselines.network import Network
 from rebuild.readers.baselines.saved import Saved
-from rebuild.readers.baselines.sbx.activations import read_activation
-from rebuild.readers.baselines.sbx.flax import Scope
 from rebuild.readers.baselines.vecnormalize import DictKey
 from rebuild.readers.common import spaces
+from rebuild.readers.common.flax import Scope, branches
+from rebuild.readers.common.heads import Head
+from rebuild.readers.common.jax_activations import read_activation
 from rebuild.readers.common.notes import Notes, refuse_custom
+from rebuild.readers.common.observations import Observed
 
 _POLICIES = {
     "sbx.td3.policies.TD3Policy": "TD3",
@@ -69,7 +71,10 @@ class _Module:
         # Before 0.13 only PPO had a choice.
         saved = self.fields.get("activation_fn")
         self.activation = activations.relu if saved is None else read_activation(saved)
-        self.scope = Scope.of_state(state, state_name)
+        # The online parameters, never the target's. CrossQ keeps one level less.
+        params = expect(branches(state["params"]), dict, state_name)
+        params = params["params"] if list(params) == ["params"] else params
+        self.scope = Scope.read(params, state.get("batch_stats", {}), state_name, "stock SBX", TRUST_CODE)
 
     @property
     def depth(self) -> int:
@@ -90,20 +95,20 @@ def read_network(saved: Saved) -> Network:
     algorithm = _POLICIES[class_name(policy)]
     actor = _Module(policy, "qf_state" if algorithm == "DQN" else "actor_state", _FORWARD, "actor")
 
-    def forward(builder: Builder, entries: dict[DictKey, Observed], notes: Notes) -> Decision:
+    def forward(builder: Builder, entries: dict[DictKey, Observed], notes: Notes) -> Head:
         x = _observation(entries, actor.has_cnn, notes)
-        decision = _FORWARD[actor.kind](actor, x, policy, saved.action_space, notes)
-        actor.scope.require_all_used()
+        head = _FORWARD[actor.kind](actor, x, policy, saved.action_space, notes)
+        actor.scope.params.require_all_used()
         for name, own in (("action", saved.action_space), ("observation", saved.policy_space)):
             if _have_other_bounds(own, spaces.read_space(saved[f"{name}_space"], f"the {name} space")):
                 notes.specific.append(
                     f"The model was given other {name} bounds after its policy was made. `predict` still "
                     "has the policy's, and so does the export."
                 )
-        return decision
+        return head
 
-    name = saved.algorithm(algorithm) + " (SimBa)" * ("Simba" in actor.kind)
-    return Network(name, forward, [None] * actor.has_cnn, one_hot=False)
+    name = saved.algorithm(algorithm) + (" (SimBa)" if "Simba" in actor.kind else "")
+    return Network(name, forward, [None] if actor.has_cnn else [], one_hot=False)
 
 
 def _have_other_bounds(a: spaces.Space, b: spaces.Space) -> bool:
@@ -175,8 +180,8 @@ def _tanh_action(mean: Value, policy: Record, space: spaces.Leaf, notes: Notes) 
     return actions.clipped(activations.tanh(mean), actions.box(space), notes)
 
 
-def _td3(actor: _Module, x: Value, policy: Record, space: spaces.Leaf, notes: Notes) -> Decision:
-    return Decision(_tanh_action(actor.scope.dense(_mlp(actor, x)), policy, space, notes))
+def _td3(actor: _Module, x: Value, policy: Record, space: spaces.Leaf, notes: Notes) -> Head:
+    return Head(_tanh_action(actor.scope.dense(_mlp(actor, x)), policy, space, notes))
 
 
 def _squashed_gaussian(
@@ -186,7 +191,7 @@ def _squashed_gaussian(
     policy: Record,
     space: spaces.Leaf,
     notes: Notes,
-) -> Decision:
+) -> Head:
     x = trunk(actor, x)
     mean, log_std = actor.scope.dense(x), actor.scope.dense(x)
     low, high = (as_float(actor.fields[name], name) for name in ("log_std_min", "log_std_max"))
@@ -194,33 +199,33 @@ def _squashed_gaussian(
         "mean": lambda: mean.reshape(*space.shape),
         "log_std": lambda: log_std.clip(low, high).reshape(*space.shape),
     }
-    return Decision(_tanh_action(mean, policy, space, notes), extra_outputs)
+    return Head(_tanh_action(mean, policy, space, notes), extra_outputs=extra_outputs)
 
 
-def _ppo(actor: _Module, x: Value, policy: Record, space: spaces.Leaf, notes: Notes) -> Decision:
+def _ppo(actor: _Module, x: Value, policy: Record, space: spaces.Leaf, notes: Notes) -> Head:
     def value() -> Value:
         critic = _Module(policy, "vf_state", ["sbx.ppo.policies.Critic"], "critic")
         result = _ppo_network(critic, x)
-        critic.scope.require_all_used()
+        critic.scope.params.require_all_used()
         return result
 
     out = _ppo_network(actor, x)
     if not isinstance(space, spaces.Box):
-        return Decision(actions.best(out, space, notes), {"scores": lambda: out, "value": value})
-    log_std = constant(actor.scope.param("log_std"), "log_std").reshape(*space.shape)
+        return Head(actions.best(out, space, notes), extra_outputs={"scores": lambda: out, "value": value})
+    log_std = constant(actor.scope.params["log_std"], "log_std").reshape(*space.shape)
     extra_outputs = {"mean": lambda: out.reshape(*space.shape), "log_std": lambda: log_std, "value": value}
     if not policy["_squash_output"]:
-        return Decision(actions.clipped(out, space, notes), extra_outputs)
+        return Head(actions.clipped(out, space, notes), extra_outputs=extra_outputs)
     if not (np.all(space.low == -1) and np.all(space.high == 1)):
         notes.specific.append(
             "Before SBX 0.20, PPO's `predict` clips to [-1, 1] and rescales to the bounds, while training "
             "only clipped to the bounds. The export follows `predict`, which is not what the agent learned."
         )
     notes.built_in.append("clipping to [-1, 1]")
-    return Decision(actions.unscaled(out.clip(-1.0, 1.0), space, notes), extra_outputs)
+    return Head(actions.unscaled(out.clip(-1.0, 1.0), space, notes), extra_outputs)
 
 
-def _dqn(network: _Module, x: Value, policy: Record, space: spaces.Leaf, notes: Notes) -> Decision:
+def _dqn(network: _Module, x: Value, policy: Record, space: spaces.Leaf, notes: Notes) -> Head:
     if network.has_cnn:
         # Before 0.23 the convolutions are the module's own layers.
         own = network.kind.endswith("NatureCNN")
@@ -228,11 +233,11 @@ def _dqn(network: _Module, x: Value, policy: Record, space: spaces.Leaf, notes: 
     else:
         x = _mlp(network, x)
     q_values = network.scope.dense(x)
-    return Decision(actions.best(q_values, space, notes), {"scores": lambda: q_values})
+    return Head(actions.best(q_values, space, notes), extra_outputs={"scores": lambda: q_values})
 
 
 _sac = functools.partial(_squashed_gaussian, _mlp)
-_FORWARD: dict[str, Callable[[_Module, Value, Record, spaces.Leaf, Notes], Decision]] = {
+_FORWARD: dict[str, Callable[[_Module, Value, Record, spaces.Leaf, Notes], Head]] = {
     "sbx.td3.policies.Actor": _td3,
     "sbx.sac.policies.Actor": _sac,
     "sbx.tqc.policies.Actor": _sac,

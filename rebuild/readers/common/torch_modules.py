@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
@@ -12,12 +12,8 @@ from rebuild.containers.records import UNEXPECTED, Global, Record, class_name, d
 from rebuild.containers.torch_files import Tensor, as_tensor, is_tensor
 from rebuild.errors import TRUST_CODE, CheckpointError, UnsupportedError
 from rebuild.graph.ports import Array
+from rebuild.readers.common.keys import MOST_KEYS, Key, as_key
 from rebuild.readers.common.notes import refuse_custom
-
-Key = tuple[str, ...]
-"""The key of a tensordict's entry. A plain one has one part."""
-
-MOST_KEYS = 256
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
@@ -189,38 +185,6 @@ def read_module(saved: Any) -> Module:
     return read(saved, 0)
 
 
-def leaves(tree: Any, branches: Callable[[Any], Mapping[Any, Any] | None], what: str) -> dict[Key, Any]:
-    """The leaves of a tree, in its order. `branches` gives a node's children, and None for a leaf."""
-    found: dict[Key, Any] = {}
-    pending: list[tuple[Key, Any]] = [((), tree)]
-    nodes = 0
-    while pending:
-        key, node = pending.pop()
-        if (children := branches(node)) is None:
-            found[key] = node
-        elif (nodes := nodes + len(children)) > 16 * MOST_KEYS or len(key) > limits.NESTING:
-            raise CheckpointError(
-                f"{what} is past the limit of {16 * MOST_KEYS:,} entries or {limits.NESTING} levels."
-            )
-        else:
-            pending += reversed([(key + as_key(name), child) for name, child in children.items()])
-    return found
-
-
-def as_key(saved: Any) -> Key:
-    parts = saved if isinstance(saved, tuple) else (saved,)
-    # A key that is joined to its group's as `(group, key)` may be a tuple itself.
-    parts = tuple(name for part in parts for name in (part if isinstance(part, tuple) else (part,)))
-    if not (0 < len(parts) <= limits.NESTING and all(isinstance(part, str) for part in parts)):
-        raise CheckpointError(f"{describe(saved)} is not the key of a tensordict.", UNEXPECTED)
-    return parts
-
-
-def shown(key: Key) -> str:
-    """A key as its user wrote it."""
-    return repr(key[0] if len(key) == 1 else key)
-
-
 def tensordict_entries(saved: Any) -> Mapping[str, Any] | None:
     """Those of a pickled TensorDict or TensorDictParams. None for all else."""
     if not isinstance(saved, Record):
@@ -240,3 +204,8 @@ def numbers(saved: Any, what: str) -> Array:
 def integers(saved: Any, what: str, repeat: int = 1) -> tuple[int, ...]:
     array = numbers(saved.args[0] if is_call(saved, "torch", "Size") else saved, what)
     return tuple(as_int(x, what) for x in array.ravel().tolist()) * (repeat if array.size == 1 else 1)
+
+
+def refuse_setting(module: Module, setting: str) -> NoReturn:
+    problem = f"A {module.name} with {setting}={describe(module[setting])} is not supported."
+    raise UnsupportedError(problem, TRUST_CODE)

@@ -1,18 +1,17 @@
-"""A policy's tensors in a loss's state dict, and the torch modules that a config makes of them."""
+"""The torch modules that a config makes of a policy's tensors."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
 from typing import Any
 
 from rebuild.containers.records import Global, as_partial, describe
 from rebuild.containers.torch_files import Tensor
 from rebuild.errors import TRUST_CODE, CheckpointError, UnsupportedError
-from rebuild.graph.ports import Array
 from rebuild.graph.values import Value
 from rebuild.readers.benchmarl.configs import SAME_RUN, keywords
-from rebuild.readers.common import torch_activations
-from rebuild.readers.torchrl import attributes, layers, networks
-from rebuild.readers.torchrl.modules import Module, integers, kind_of, refuse
+from rebuild.readers.common import torch_activations, torch_layers
+from rebuild.readers.common.torch_modules import Module, integers, kind_of, refuse, refuse_setting
+from rebuild.readers.common.weights import Weights
+from rebuild.readers.torchrl import attributes, networks
 
 _LINEAR = Global("torch.nn.modules.linear", "Linear")
 _SEQUENTIAL = Global("torch.nn.modules.container", "Sequential")
@@ -29,54 +28,19 @@ _TENSORS = {
 }
 
 
-@dataclass(frozen=True)
-class Weights:
-    """The tensors under a prefix. It remembers which were asked for."""
-
-    tensors: Mapping[str, Tensor]
-    prefix: str = ""
-    used: set[str] = field(default_factory=set)
-
-    def under(self, name: object) -> "Weights":
-        return replace(self, prefix=f"{self.prefix}{name}.")
-
-    def names(self) -> list[str]:
-        return [name.removeprefix(self.prefix) for name in self.tensors if name.startswith(self.prefix)]
-
-    def __contains__(self, name: str) -> bool:
-        return self.prefix + name in self.tensors
-
-    def tensor(self, name: str) -> Tensor:
-        if name not in self:
-            raise CheckpointError(
-                f"The policy has no tensor {self.prefix + name}, which its config needs.", SAME_RUN
-            )
-        self.used.add(self.prefix + name)
-        return self.tensors[self.prefix + name]
-
-    def array(self, name: str) -> Array:
-        return self.tensor(name).read()
-
-    def check_all_used(self) -> None:
-        if unused := [name for name in self.tensors if name not in self.used]:
-            raise CheckpointError(
-                f"The policy has a tensor {unused[0]}, which its config does not explain.", SAME_RUN
-            )
-
-
 class Sequential:
     """A `torch.nn.Sequential`, as TorchRL's MLP and ConvNet put one together."""
 
-    def __init__(self, weights: Weights, is_stacked: bool) -> None:
+    def __init__(self, weights: Weights[Tensor], is_stacked: bool) -> None:
         self._weights, self._is_stacked = weights, is_stacked
         self._layers: dict[str, Module] = {}
         self._tensors: dict[str, Tensor] = {}
 
     @classmethod
-    def mlp(cls, config: Module, prefix: str, weights: Weights, is_stacked: bool) -> "Sequential":
+    def mlp(cls, config: Module, prefix: str, weights: Weights[Tensor], is_stacked: bool) -> "Sequential":
         """From the fields of `config` that start with `prefix`."""
         net, layer = cls(weights, is_stacked), config.get(f"{prefix}layer_class", _LINEAR)
-        if kind_of(layer) not in layers.LINEAR:
+        if kind_of(layer) not in torch_layers.LINEAR:
             refuse(layer, "The layer")
         for depth, width in enumerate(_sizes(config[f"{prefix}num_cells"])):
             net._add_weighted(Module(layer), width)
@@ -86,7 +50,7 @@ class Sequential:
         return net
 
     @classmethod
-    def cnn(cls, config: Module, weights: Weights, is_stacked: bool) -> "Sequential":
+    def cnn(cls, config: Module, weights: Weights[Tensor], is_stacked: bool) -> "Sequential":
         net = cls(weights, is_stacked)
         for depth, width in enumerate(_sizes(config["cnn_num_cells"])):
             stride, padding = (_at_depth(config[f"cnn_{name}"], depth) for name in ("strides", "paddings"))
@@ -109,11 +73,11 @@ class Sequential:
         self._layers[index] = layer
         for name in (f"{index}.{name}" for name in _TENSORS.get(layer.kind, ())):
             if name in self._weights:
-                self._tensors[name] = self._weights.tensor(name)
+                self._tensors[name] = self._weights.use(name)
 
     def _add_weighted(self, layer: Module, width: int | None) -> None:
-        name = f"{len(self._layers)}.{layers.weight_name(layer)}"
-        shape, rank = self._weights.tensor(name).shape, 4 if layer.cls == _CONV else 2
+        name = f"{len(self._layers)}.{torch_layers.weight_name(layer)}"
+        shape, rank = self._weights.use(name).shape, 4 if layer.cls == _CONV else 2
         if len(shape) != rank + self._is_stacked or width not in (None, shape[-rank]):
             problem = f"The tensor {self._weights.prefix}{name} has shape {list(shape)}, unlike its config."
             raise CheckpointError(problem, SAME_RUN)
@@ -127,11 +91,11 @@ class Sequential:
             cls, settings = partial.function, partial.keywords | settings
         if torch_activations.is_activation(cls):
             torch_activations.from_call(cls, (), settings)  # It refuses arguments that it does not know.
-        elif kind_of(cls) not in (*_NORMS, *layers.INERT, "nn.PReLU"):
+        elif kind_of(cls) not in (*_NORMS, *torch_layers.INERT, "nn.PReLU"):
             refuse(cls, f"The {name}_class")
         layer = Module(cls, {key: it for key, it in settings.items() if key not in ("device", "dtype")})
         for setting in attributes.unknown(layer) if layer.kind != "nn.Identity" else ():
-            attributes.refuse_setting(layer, setting)
+            refuse_setting(layer, setting)
         self._add(layer)
 
 

@@ -4,20 +4,17 @@ Each takes the module, its input and `lead`: how many of the input's first axes 
 batch, as it does the agents in a ConvNet, or under vmap.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from rebuild.compose import activations, layers
+from rebuild.compose import activations, layers, windows
 from rebuild.errors import GraphError, UnsupportedError
 from rebuild.graph import ops
-from rebuild.graph.ports import Array
-from rebuild.graph.values import Value, apply, gather, matmul
+from rebuild.graph.values import Value, apply, constant, gather
 from rebuild.readers.common import torch_activations
-from rebuild.readers.torchrl.attributes import refuse_setting
-from rebuild.readers.torchrl.modules import Module
+from rebuild.readers.common.torch_modules import Module
 
 Layer = Callable[[Module, Value, int], Value]
 
@@ -70,14 +67,8 @@ def _embedding(module: Module, x: Value, lead: int) -> Value:
     return gather(module.array("weight"), x)
 
 
-def _per_channel(array: Array, x: Value, axis: int) -> Array:
-    if array.size not in (1, x.shape[axis]):
-        raise GraphError(f"{array.size} channels do not fit axis {axis} of {x.type}")
-    return array.reshape(-1, *(1,) * (x.rank - axis - 1))
-
-
 def _prelu(module: Module, x: Value, lead: int) -> Value:
-    return activations.prelu(x, _per_channel(module.array("weight"), x, lead))
+    return activations.prelu(x, layers.per_channel(module.array("weight"), x, lead))
 
 
 def _glu(module: Module, x: Value, lead: int) -> Value:
@@ -122,11 +113,8 @@ def _rms_norm(module: Module, x: Value, lead: int) -> Value:
 
 
 def _in_groups(module: Module, x: Value, axis: int, groups: int) -> Value:
-    grouped = x.reshape(*x.shape[:axis], groups, -1)
-    y = layers.layer_norm(grouped, None, None, module.number("eps", 1e-5)).reshape(*x.shape)
-    if module.has("weight"):
-        y = y * _per_channel(module.array("weight"), x, axis)
-    return y + _per_channel(module.array("bias"), x, axis) if module.has("bias") else y
+    weight, bias = module.optional("weight"), module.optional("bias")
+    return layers.group_norm(x, axis, groups, weight, bias, module.number("eps", 1e-5))
 
 
 def _group_norm(module: Module, x: Value, lead: int) -> Value:
@@ -146,7 +134,7 @@ def _batch_norm(module: Module, x: Value, lead: int) -> Value:
         )
         raise UnsupportedError(problem, "Train with track_running_stats=True, or with LayerNorm.")
     mean, variance, weight, bias = (
-        _per_channel(module.array(name) if module.has(name) else np.array(default), x, lead)
+        layers.per_channel(module.array(name) if module.has(name) else np.array(default), x, lead)
         for name, default in (("running_mean", 0), ("running_var", 1), ("weight", 1), ("bias", 0))
     )
     return layers.batch_norm(x, mean, variance, weight, bias, module.number("eps", 1e-5))
@@ -156,74 +144,50 @@ def _batch_norm(module: Module, x: Value, lead: int) -> Value:
 
 
 def _conv(module: Module, x: Value, lead: int) -> Value:
-    """Conv2d, and Conv1d as a Conv2d over a single row."""
-    weight = module.array("weight")
-    axes = weight.ndim - 2
-    stride, dilation = ((1, *module.integers(name, axes))[-2:] for name in ("stride", "dilation"))
-    if axes == 1:
-        x, weight = x.reshape(*x.shape[:-1], 1, x.shape[-1]), weight[:, :, None]
-    if module["padding"] == "same":
-        total = [step * (size - 1) for step, size in zip(dilation, weight.shape[2:], strict=True)]
-        padding = (*(both // 2 for both in total), *(both - both // 2 for both in total))
-    else:
-        padding = (
-            (0, 0) if module["padding"] == "valid" else (0, *module.integers("padding", axes))[-2:]
-        ) * 2
+    weight = constant(module.array("weight"))
+    axes = weight.rank - 2
+    stride, dilation = (module.integers(name, axes) for name in ("stride", "dilation"))
+    padding: windows.Widths = [(0, 0)] * axes
     if (mode := module.get("padding_mode", "zeros")) != "zeros":
         # torch settles these in the constructor, and does not look at `padding` again.
-        amounts = (*module.integers("_reversed_padding_repeated_twice"), 0, 0)
-        for axis, sides in ((-2, amounts[2:4]), (-1, amounts[:2])):
+        amounts = module.integers("_reversed_padding_repeated_twice")
+        for axis, sides in [(-2, amounts[2:4]), (-1, amounts[:2])][-axes:]:
             if (max(sides) > x.shape[axis] and mode != "replicate") or max(sides) > 1 << 12:
                 raise GraphError(f"a padding of {max(sides)} is too large for {x.type}")
             x = gather(x, np.pad(np.arange(x.shape[axis]), sides, _PADDING_MODES[mode]), axis)
-        padding = (0, 0, 0, 0)
-    bias, groups = module.optional("bias"), module.integer("groups")
-    y = layers.conv2d(x, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups)
-    return y.flatten(-2) if axes == 1 else y
+    elif module["padding"] == "same":
+        padding = windows.same_padding(x, windows.spans(weight.shape[2:], dilation), [1] * axes)
+    elif module["padding"] != "valid":
+        padding = [(width, width) for width in module.integers("padding", axes)]
+    return windows.convolve(
+        x, weight, stride, padding, dilation, module.integer("groups"), module.optional("bias")
+    )
+
+
+def _window(module: Module) -> list[tuple[int, ...]]:
+    """Its kernel, stride and padding. An empty stride is the kernel."""
+    kernel, stride, padding = (module.integers(name, 2) for name in ("kernel_size", "stride", "padding"))
+    return [kernel, stride or kernel, padding]
 
 
 def _max_pool(module: Module, x: Value, lead: int) -> Value:
-    if module.integers("dilation", 2) != (1, 1):
-        refuse_setting(module, "dilation")
-    kernel, stride, before = (module.integers(name, 2) for name in ("kernel_size", "stride", "padding"))
-    after = list(before)
-    if module["ceil_mode"]:
-        for side, (size, span, step, pad) in enumerate(
-            zip(x.shape[-2:], kernel, stride, before, strict=True)
-        ):
-            # One more window, unless it would start in the padding.
-            last = min(math.ceil((size + 2 * pad - span) / step), (size + pad - 1) // step)
-            after[side] = max(pad, last * step + span - size - pad)
-    return apply(ops.MaxPool2d, x, kernel=kernel, stride=stride, padding=(*before, *after))
+    kernel, stride, padding = _window(module)
+    return windows.max_pool(x, kernel, stride, padding, module.integers("dilation", 2), module["ceil_mode"])
 
 
 def _avg_pool(module: Module, x: Value, lead: int) -> Value:
-    kernel, stride, padding = (module.integers(name, 2) for name in ("kernel_size", "stride", "padding"))
-    if any(padding) and not module["count_include_pad"]:
-        refuse_setting(module, "count_include_pad")
-    return apply(ops.AvgPool2d, x, kernel=kernel, stride=stride, padding=padding * 2)
+    kernel, stride, padding = _window(module)
+    divisor = module.get("divisor_override") and module.integer("divisor_override")
+    return windows.average_pool(
+        x, kernel, stride, padding, module["ceil_mode"], module["count_include_pad"], divisor
+    )
 
 
 def _adaptive_pool(module: Module, x: Value, lead: int) -> Value:
     saved = module["output_size"]
     wanted = saved if isinstance(saved, tuple | list) and None in saved else module.integers("output_size", 2)
-    sizes = [(size, size if out is None else out) for size, out in zip(x.shape[-2:], wanted, strict=True)]
-    is_max = module.kind == "nn.AdaptiveMaxPool2d"
-    if all(size % out == 0 for size, out in sizes):
-        kernel = tuple(size // out for size, out in sizes)
-        return apply(ops.MaxPool2d if is_max else ops.AvgPool2d, x, kernel=kernel, stride=kernel)
-    if is_max or any(size * out > 1 << 22 for size, out in sizes):
-        refuse_setting(module, "output_size")
-    rows, columns = (_window_means(size, out) for size, out in sizes)
-    return layers.linear(matmul(rows, x), columns)
-
-
-def _window_means(size: int, out: int) -> Array:
-    """The [out, size] matrix that averages over each of torch's adaptive windows."""
-    window, position = np.arange(out)[:, None], np.arange(size)
-    inside = (position >= window * size // out) & (position < -(-(window + 1) * size // out))
-    means: Array = inside / inside.sum(1, keepdims=True)
-    return means
+    sizes = [size if out is None else out for size, out in zip(x.shape[-2:], wanted, strict=True)]
+    return windows.adaptive_pool(ops.MaxPool2d if "Max" in module.name else ops.AvgPool2d, x, sizes)
 
 
 _LAYERS: dict[str, Layer] = {

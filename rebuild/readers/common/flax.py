@@ -1,0 +1,80 @@
+"""The parameters of a Flax module, replayed layer by layer."""
+
+from collections import Counter
+from typing import Any
+
+from rebuild.compose import layers
+from rebuild.containers.arrays import as_array
+from rebuild.containers.records import is_call
+from rebuild.errors import Advice
+from rebuild.graph.values import Value
+from rebuild.readers.common.keys import leaves
+from rebuild.readers.common.weights import Weights
+
+# Flax's and SBX's defaults, which no file records.
+_LAYER_NORM_EPSILON = 1e-6
+_BATCH_RENORM_EPSILON = 1e-3
+
+
+class Scope:
+    """One module's parameters. As in Flax, the n-th layer of a kind that is called is named `Kind_n`."""
+
+    def __init__(self, params: Weights[object], statistics: Weights[object]) -> None:
+        self.params, self._statistics = params, statistics
+        self._counts: Counter[str] = Counter()
+
+    @classmethod
+    def read(cls, params: object, statistics: object, name: str, network: str, advice: Advice) -> "Scope":
+        """From the trees `params` and `batch_stats`. The other arguments go into refusals."""
+
+        def flat(tree: object) -> Weights[object]:
+            found = leaves({name: tree}, branches, name)
+            # A dot within a name must not make it read like another path.
+            saved = {".".join(part.replace(".", r"\.") for part in key): it for key, it in found.items()}
+            return Weights(saved, as_array, network, advice).under(name)
+
+        return cls(flat(params), flat(statistics))
+
+    def child(self, kind: str) -> "Scope":
+        name = f"{kind}_{self._counts[kind]}"
+        self._counts[kind] += 1
+        return Scope(self.params.under(name), self._statistics.under(name))
+
+    def skip(self, kind: str) -> None:
+        """Pass over a layer whose result the module throws away."""
+        params = self.child(kind).params
+        for name in params.names():
+            params.use(name)
+
+    def dense(self, x: Value) -> Value:
+        layer = self.child("Dense")
+        return layers.linear(x, layer.params["kernel"].T, layer.params["bias"])
+
+    def dense_on_image(self, x: Value) -> Value:
+        """Flax flattens an image as height, width, channel. The kernel's rows are reordered in its place."""
+        layer, (channels, height, width) = self.child("Dense"), x.shape
+        kernel = layer.params["kernel"].reshape(height, width, channels, -1)
+        return layers.linear(
+            x.flatten(), kernel.transpose(3, 2, 0, 1).reshape(-1, x.size), layer.params["bias"]
+        )
+
+    def conv(self, x: Value, stride: int) -> Value:
+        layer = self.child("Conv")
+        weight = layer.params["kernel"].transpose(3, 2, 0, 1)
+        return layers.conv2d(x, weight, layer.params["bias"], stride=(stride, stride))
+
+    def layer_norm(self, x: Value) -> Value:
+        layer = self.child("LayerNorm")
+        return layers.layer_norm(x, layer.params["scale"], layer.params["bias"], _LAYER_NORM_EPSILON)
+
+    def batch_renorm(self, x: Value) -> Value:
+        layer = self.child("BatchRenorm")
+        mean, variance = layer._statistics["mean"], layer._statistics["var"]
+        scale, bias = layer.params["scale"], layer.params["bias"]
+        return layers.batch_norm(x, mean, variance, scale, bias, _BATCH_RENORM_EPSILON)
+
+
+def branches(saved: Any) -> dict[Any, Any] | None:
+    """Those of a dict or a FrozenDict. None for a leaf."""
+    tree = saved.args[0] if is_call(saved, "flax.core.frozen_dict", "FrozenDict") else saved
+    return tree if isinstance(tree, dict) else None
