@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := .venv-demo/bin
 
-.PHONY: demo test refusals lint conformance generated
+.PHONY: demo test quick refusals lint conformance generated
 
 # Its environment has no RL library, which is the point.
 demo: .venv-demo/installed
@@ -14,6 +14,9 @@ PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile -rs
 test: .venv/installed
 	$(PYTEST)
 
+quick: .venv/installed
+	$(PYTEST) -m "not slow"
+
 refusals: .venv/installed
 	$(PYTEST) --cov=rebuild/readers --cov-report=
 	$(BIN)/python -m tests.refusals
@@ -21,6 +24,7 @@ refusals: .venv/installed
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror rebuild/writers/c/kernels/*
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

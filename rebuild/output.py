@@ -59,7 +59,7 @@ def staged_folder(target: Path, names: Sequence[str], force: bool) -> Iterator[P
             else:
                 if target.is_dir():
                     shutil.copymode(target, new)
-                _move_all([(target, old / "earlier")] * exists + [(new, target)])
+                _move_all([(target, old / "earlier"), (new, target)] if exists else [(new, target)])
 
 
 def _can_be_swapped(folder: Path, names: Sequence[str]) -> bool:

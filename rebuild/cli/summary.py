@@ -16,10 +16,6 @@ from rebuild.graph import ops
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Box, Discrete, Input, MultiBinary, MultiDiscrete, Port
 
-_LAYERS = (
-    ops.Linear | ops.Conv2d | ops.Pool | ops.LayerNorm | ops.Matmul | ops.Relu | ops.LeakyRelu | ops.Elu
-    | ops.Gelu | ops.Silu | ops.Mish | ops.Softplus | ops.Tanh | ops.Sigmoid | ops.Softmax
-)  # fmt: skip
 _MOST_LAYERS = 14
 _MOST_NUMBERS = 6
 
@@ -27,11 +23,9 @@ _MOST_NUMBERS = 6
 def summary(bundle: Bundle) -> str:
     graph, origin = bundle.graph, bundle.provenance
     versions = ", ".join(f"{package} {version}" for package, version in origin.versions.items())
+    name = f"{origin.library} {origin.algorithm}"
     return labelled(
-        (
-            "Policy",
-            [f"{origin.library} {origin.algorithm}" + (f" (saved with {versions})" if versions else "")],
-        ),
+        ("Policy", [f"{name} (saved with {versions})" if versions else name]),
         ("Inputs", map(port_text, graph.inputs)),
         ("Outputs", map(port_text, graph.outputs)),
         ("Layers", [f"{_layers(graph)} ({_parameters(graph):,} parameters)"]),
@@ -109,7 +103,8 @@ def _numbers(array: Array) -> str:
     flat = array.ravel()
     if (flat == flat[0]).all():
         return f"{flat[0]:g}"
-    return f"[{', '.join([f'{x:g}' for x in flat[:_MOST_NUMBERS]] + ['...'] * (flat.size > _MOST_NUMBERS))}]"
+    first = ", ".join(f"{x:g}" for x in flat[:_MOST_NUMBERS])
+    return f"[{first}, ...]" if flat.size > _MOST_NUMBERS else f"[{first}]"
 
 
 def _operand(graph: Graph, name: str) -> str:
@@ -126,7 +121,7 @@ def _layers(graph: Graph) -> str:
             return f"{node.kind()} {inner}->{out}" + (f" {kernel[0]}x{kernel[1]}" if kernel else "")
         return node.kind()
 
-    layers = [text(node) for node in graph.nodes if isinstance(node, _LAYERS)] or ["none"]
+    layers = [text(node) for node in graph.nodes if node.traits.is_layer] or ["none"]
     if (hidden := len(layers) - _MOST_LAYERS) > 1:
         layers[_MOST_LAYERS - 3 : -3] = [f"... {hidden} more ..."]
     return ", ".join(layers)

@@ -91,7 +91,7 @@ def _print(report: "Report") -> None:
     from rebuild.cli.summary import labelled, print_table
 
     samples = [
-        f"{sample.name}: {sample.rows} rows" + f", {sample.saturated} saturated" * bool(sample.saturated)
+        f"{sample.name}: {sample.rows} rows" + (f", {sample.saturated} saturated" if sample.saturated else "")
         for sample in report.samples
     ]
     click.echo(labelled(("Reference", [report.reference_description]), ("Samples", samples)))

@@ -40,7 +40,7 @@ def spans(kernel: Sequence[int], dilation: Sequence[int]) -> list[int]:
 
 
 def same_padding(x: Value, span: Sequence[int], stride: Sequence[int]) -> Widths:
-    """One window for each stride. The odd element goes last, and a stride past the span gives less than none."""
+    """One window for each stride. The odd element goes last. A stride past the span may crop."""
     axes = zip(x.shape[-len(span) :], span, stride, strict=False)
     totals = [(size - 1) // step * step + window - size for size, window, step in axes]
     return [(total // 2, total - total // 2) for total in totals]
@@ -92,10 +92,8 @@ def average_pool(
     counts_padding: bool = True, divisor: int | None = None,
 ) -> Value:  # fmt: skip
     """As torch's, over two axes. What hangs over the padding never counts."""
-    y, counts = (
-        pool(ops.AvgPool2d, x, kernel, stride, _pool_widths(x, kernel, stride, padding, ceil_mode)),
-        [],
-    )
+    y = pool(ops.AvgPool2d, x, kernel, stride, _pool_widths(x, kernel, stride, padding, ceil_mode))
+    counts = []
     for size, out, span, step, width in zip(x.shape[-2:], y.shape[-2:], kernel, stride, padding, strict=True):
         starts, margin = np.arange(out) * step - width, width if counts_padding else 0
         counts.append(np.minimum(starts + span, size + margin) - np.maximum(starts, -margin))

@@ -27,7 +27,7 @@ class Archive(Protocol):
 
     label: str
 
-    def __contains__(self, name: str) -> bool: ...
+    def __contains__(self, name: Any) -> bool: ...
 
     def names(self) -> list[str]:
         """Every file, at any depth."""
@@ -75,7 +75,7 @@ class Folder:
 
     def children(self, folder: str = "") -> list[str]:
         with os.scandir(self.path / folder) as entries:
-            names = [f"{folder}{entry.name}{'/' * entry.is_dir()}" for entry in entries]
+            names = [f"{folder}{entry.name}{'/' if entry.is_dir() else ''}" for entry in entries]
         return sorted(name for name in names if not _is_litter(name))
 
     def head(self, name: str) -> bytes:

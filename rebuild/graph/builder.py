@@ -3,23 +3,15 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from rebuild import limits
 from rebuild.errors import GraphError
 from rebuild.graph import ops
 from rebuild.graph.graph import Graph, check_size
-from rebuild.graph.ports import ACTION, NEXT_STATE, DType, Input, Layout, Output, Role, Space, Type
-from rebuild.graph.values import Value, computed, concat
-
-_OPERAND_NAMES: dict[type[ops.Op], tuple[str, ...]] = {
-    ops.Linear: ("x", "weight", "bias"),
-    ops.Conv2d: ("x", "weight", "bias"),
-    ops.LayerNorm: ("x", "weight", "bias"),
-    ops.Clip: ("x", "low", "high"),
-}
+from rebuild.graph.ports import ACTION, NEXT_STATE, DType, Input, Layout, Output, Space, Type
+from rebuild.graph.values import Value, computed, concat, sources_of
 
 
 class Builder:
@@ -40,12 +32,13 @@ class Builder:
         layout: Layout | None = None,
     ) -> Value:
         """The plain observation or, with `key`, one entry of a Dict observation."""
-        if key is None:
-            return self._input("obs", "observation", dtype, shape, space, layout)
-        return self._input(key, "entry", dtype, shape, space, layout)
+        port = Input(name="obs", value="", role="observation", dtype=dtype, shape=tuple(map(int, shape)))
+        port = replace(port, space=space, layout=layout)
+        return self._input(port if key is None else replace(port, name=key, role="entry"))
 
     def action_mask(self, shape: Sequence[int]) -> Value:
-        return self._input("action_mask", "action_mask", "bool", shape)
+        shape = tuple(map(int, shape))
+        return self._input(Input(name="action_mask", value="", role="action_mask", dtype="bool", shape=shape))
 
     def state(self, *shape: int) -> Value:
         """A further piece of the recurrent state, zero when an episode starts. It needs an `update`."""
@@ -65,10 +58,38 @@ class Builder:
             raise GraphError(f"a state of {piece.type} cannot be followed by one of {value.type}")
         self._next_state[piece] = value
 
+    def call(self, graph: Graph, given: Mapping[str, Value] | None = None) -> dict[str, Value]:
+        """The outputs of a finished graph, by name, for the values `given` to its inputs.
+
+        Its other inputs become this builder's, and its state a further piece of this builder's.
+        """
+        values = {name: Value(graph.types[name], array=x, name=name) for name, x in graph.tensors.items()}
+        start, state = self._state.size, graph.state
+        for port in graph.inputs:
+            if port is state:
+                values[port.value] = self.state(*port.shape)
+            else:
+                values[port.value] = (given or {}).get(port.name) or self._input(port)
+            if (got := values[port.value].type) != port.type:
+                raise GraphError(f"its input {port.name!r} takes {port.type}, not {got}")
+        for node in graph.nodes:
+            operands = tuple(values[name] for name in node.inputs)
+            if state and isinstance(node, ops.Slice) and node.inputs == (state.value,):
+                node, operands = (
+                    replace(node, start=start + node.start, stop=start + node.stop),
+                    (self._state,),
+                )
+            op = replace(node, name="", inputs=())
+            values[node.name] = Value(graph.types[node.name], op, operands, name=node.name)
+        outputs = {port.name: values[port.value] for port in graph.outputs}
+        if state:
+            self.update(values[state.value], outputs.pop(NEXT_STATE))
+        return outputs
+
     def finish(
         self, action: Value, space: Space | None = None, extra_outputs: Mapping[str, Value] | None = None
     ) -> Graph:
-        """The graph that computes `action`, the `further` outputs and the next state."""
+        """The graph that computes `action`, the extra outputs and the next state."""
         results = {ACTION: action, **(extra_outputs or {})}
         inputs = dict(sorted(self._inputs.items(), key=lambda it: (it[1].role == "action_mask", it[1].name)))
         if self._next_state:
@@ -80,7 +101,7 @@ class Builder:
             inputs[self._state] = Input(name="state", value="", role="state", dtype="float32", shape=shape)
         results = {name: computed(value) for name, value in results.items()}
 
-        needed = _needed(results.values())
+        needed = sorted(sources_of(list(results.values())), key=lambda value: value.serial)
         names = _name_values(inputs, needed)
         return Graph(
             inputs=tuple(replace(port, value=names[value]) for value, port in inputs.items()),
@@ -102,34 +123,11 @@ class Builder:
             tensors={names[value]: value.array for value in needed if value.array is not None},
         )
 
-    def _input(
-        self,
-        name: str,
-        role: Role,
-        dtype: DType,
-        shape: Sequence[int],
-        space: Space | None = None,
-        layout: Layout | None = None,
-    ) -> Value:
-        value = Value(Type(dtype, tuple(map(int, shape))))
+    def _input(self, port: Input) -> Value:
+        value = Value(port.type)
         check_size(value.type)
-        self._inputs[value] = Input(
-            name=name, value="", role=role, dtype=dtype, shape=value.shape, space=space, layout=layout
-        )
+        self._inputs[value] = port
         return value
-
-
-def _needed(results: Iterable[Value]) -> list[Value]:
-    """All that the results depend on, in the order in which it was written."""
-    seen: set[Value] = set()
-    pending = list(results)
-    while pending:
-        if (value := pending.pop()) not in seen:
-            seen.add(value)
-            pending += value.operands
-    if sum(value.op is not None for value in seen) > limits.NODES:
-        raise GraphError(f"The graph has more than {limits.NODES:,} nodes, which is the limit.")
-    return sorted(seen, key=lambda value: value.serial)
 
 
 def _name_values(inputs: Mapping[Value, Input], needed: Sequence[Value]) -> dict[Value, str]:
@@ -152,12 +150,12 @@ def _name_values(inputs: Mapping[Value, Input], needed: Sequence[Value]) -> dict
             if value.array is None and value not in inputs:
                 raise GraphError("a value comes from the inputs of another builder")
             continue
-        name(value, _identifier(value.label) or value.op.kind(), numbered=not value.label)
-        roles = _OPERAND_NAMES.get(type(value.op), ())
+        stem = value.name or _identifier(value.label) or value.op.kind()
+        name(value, stem, numbered=not (value.name or value.label))
         for position, operand in enumerate(value.operands):
             if operand.array is not None and operand not in names:
-                role = roles[position] if roles else "constant"
-                name(operand, _identifier(operand.label) or f"{names[value]}.{role}")
+                role = value.op.operand_names[position] if value.op.operand_names else "constant"
+                name(operand, operand.name or _identifier(operand.label) or f"{names[value]}.{role}")
     return names
 
 

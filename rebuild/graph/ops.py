@@ -16,7 +16,7 @@ An op never changes its meaning. Rules that hold for all of them:
 
 import math
 import re
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from msgspec import Meta, Struct
@@ -24,6 +24,7 @@ from msgspec import Meta, Struct
 from rebuild import limits
 from rebuild.errors import Advice, GraphError, Remedy
 from rebuild.graph.ports import Shape, Size, Type
+from rebuild.graph.traits import Traits
 
 Index = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Float = Annotated[float, Meta(ge=-3.4e38, le=3.4e38)]
@@ -97,12 +98,19 @@ class Op(
     name: str
     inputs: tuple[str, ...]
 
+    traits: ClassVar[Traits]
     arity: ClassVar[tuple[int, float]] = (1, 1)
+    operand_names: ClassVar[tuple[str, ...]] = ()
+    """What its stored operands are called in a bundle, if not "constant"."""
 
     @classmethod
     def kind(cls) -> str:
         """The op's name in a descriptor."""
         return str(cls.__struct_config__.tag)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__struct_fields__[2:]}
 
     def result_type(self, *operands: Type) -> Type:
         """The type of the result, or a GraphError if the operands do not fit."""
@@ -118,10 +126,11 @@ class Op(
 # Layers
 
 
+@Traits(own_axes=1, rounding="sum", keeps_finite=True, magnifies=False, is_layer=True)
 class Linear(Op, frozen=True):
     """`x, weight[, bias]`: `x @ weight.T + bias` on the last axis. The weight is [out, in]."""
 
-    arity = (2, 3)
+    arity, operand_names = (2, 3), ("x", "weight", "bias")
 
     def _infer(self, *operands: Type) -> Type:
         x, weight, *bias = operands
@@ -131,6 +140,7 @@ class Linear(Op, frozen=True):
         return Type("float32", (*x.shape[:-1], weight.shape[0]))
 
 
+@Traits(own_axes=3, rounding="sum", keeps_finite=True, magnifies=False, is_layer=True)
 class Conv2d(Op, frozen=True, kw_only=True):
     """`x, weight[, bias]`: cross-correlation of x [..., channels, height, width] with a weight of
     [out, channels / groups, height, width]. `padding` adds zeros at the top, left, bottom and right."""
@@ -140,7 +150,7 @@ class Conv2d(Op, frozen=True, kw_only=True):
     dilation: Pair = (1, 1)
     groups: Size = 1
 
-    arity = (2, 3)
+    arity, operand_names = (2, 3), ("x", "weight", "bias")
 
     def _infer(self, *operands: Type) -> Type:
         x, weight, *bias = operands
@@ -168,23 +178,26 @@ class Pool(Op, frozen=True, kw_only=True):
         return Type("float32", (*x.shape[:-2], *_windows(x, self.kernel, self.stride, self.padding)))
 
 
+@Traits(own_axes=3, rounding="extreme", keeps_finite=True, magnifies=False, is_layer=True)
 class MaxPool2d(Pool, frozen=True):
     """`x`: the largest element of each whole window of x [..., channels, height, width].
     `padding` adds minus infinity at the top, left, bottom and right."""
 
 
+@Traits(own_axes=3, rounding="sum", keeps_finite=True, magnifies=False, is_layer=True)
 class AvgPool2d(Pool, frozen=True):
     """`x`: the mean of each whole window of x [..., channels, height, width].
     `padding` adds zeros, which count, at the top, left, bottom and right."""
 
 
+@Traits(own_axes=1, rounding="approximate", keeps_finite=False, magnifies=False, is_layer=True)
 class LayerNorm(Op, frozen=True, kw_only=True):
     """`x, weight, bias`: `(x - mean) / sqrt(variance + epsilon) * weight + bias` on the last axis.
     The variance divides by the count."""
 
     epsilon: Float
 
-    arity = (3, 3)
+    arity, operand_names = (3, 3), ("x", "weight", "bias")
 
     def _infer(self, *operands: Type) -> Type:
         x, weight, bias = operands
@@ -195,6 +208,7 @@ class LayerNorm(Op, frozen=True, kw_only=True):
         return Type("float32", x.shape)
 
 
+@Traits(own_axes=2, rounding="sum", keeps_finite=False, magnifies=False, is_layer=True)
 class Matmul(Op, frozen=True):
     """`a, b`: the matrix product of [..., m, k] and [..., k, n]. The leading axes broadcast."""
 
@@ -211,22 +225,26 @@ class Matmul(Op, frozen=True):
 # Functions of one element
 
 
+@Traits(own_axes=0, rounding="extreme", keeps_finite=True, magnifies=False, is_layer=True)
 class Relu(Op, frozen=True):
     """`x`: `max(x, 0)`."""
 
 
+@Traits(own_axes=0, rounding="exact", keeps_finite=True, magnifies=False, is_layer=True)
 class LeakyRelu(Op, frozen=True, kw_only=True):
     """`x`: x where it is positive, else `slope * x`."""
 
     slope: Float
 
 
+@Traits(own_axes=0, rounding="approximate", keeps_finite=True, magnifies=False, is_layer=True)
 class Elu(Op, frozen=True, kw_only=True):
     """`x`: x where it is positive, else `alpha * (exp(x) - 1)`."""
 
     alpha: Float = 1.0
 
 
+@Traits(own_axes=0, rounding="approximate", keeps_finite=True, magnifies=False, is_layer=True)
 class Gelu(Op, frozen=True, kw_only=True):
     """`x`: `x / 2 * (1 + erf(x / sqrt(2)))` if `form` is `erf`, and
     `x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3)))` if it is `tanh`."""
@@ -234,58 +252,72 @@ class Gelu(Op, frozen=True, kw_only=True):
     form: Literal["erf", "tanh"]
 
 
+@Traits(own_axes=0, rounding="approximate", keeps_finite=True, magnifies=False, is_layer=True)
 class Silu(Op, frozen=True):
     """`x`: `x * sigmoid(x)`."""
 
 
+@Traits(own_axes=0, rounding="approximate", keeps_finite=False, magnifies=False, is_layer=True)
 class Mish(Op, frozen=True):
     """`x`: `x * tanh(softplus(x))`."""
 
 
+@Traits(own_axes=0, rounding="approximate", keeps_finite=False, magnifies=False, is_layer=True)
 class Softplus(Op, frozen=True):
     """`x`: `log(1 + exp(x))`, without overflow."""
 
 
+@Traits(own_axes=0, rounding="approximate", keeps_finite=True, magnifies=False, is_layer=True)
 class Tanh(Op, frozen=True):
     """`x`: the hyperbolic tangent."""
 
 
+@Traits(own_axes=0, rounding="approximate", keeps_finite=False, magnifies=False, is_layer=True)
 class Sigmoid(Op, frozen=True):
     """`x`: `1 / (1 + exp(-x))`."""
 
 
+@Traits(own_axes=0, rounding="approximate", keeps_finite=False, magnifies=True, is_layer=False)
 class Exp(Op, frozen=True):
     """`x`: e to the power of x."""
 
 
+@Traits(own_axes=0, rounding="approximate", keeps_finite=False, magnifies=True, is_layer=False)
 class Log(Op, frozen=True):
     """`x`: the natural logarithm."""
 
 
+@Traits(own_axes=0, rounding="exact", keeps_finite=False, magnifies=True, is_layer=False)
 class Sqrt(Op, frozen=True):
     """`x`: the square root."""
 
 
+@Traits(own_axes=0, rounding="approximate", keeps_finite=False, magnifies=True, is_layer=False)
 class Erf(Op, frozen=True):
     """`x`: the error function."""
 
 
+@Traits(own_axes=0, rounding="exact", keeps_finite=False, magnifies=False, is_layer=False)
 class Abs(Op, frozen=True):
     """`x`: the absolute value."""
 
 
+@Traits(own_axes=0, rounding="exact", keeps_finite=False, magnifies=True, is_layer=False)
 class Floor(Op, frozen=True):
     """`x`: the largest whole number that is not above x."""
 
 
+@Traits(own_axes=0, rounding="approximate", keeps_finite=False, magnifies=False, is_layer=False)
 class Sin(Op, frozen=True):
     """`x`: the sine, of radians."""
 
 
+@Traits(own_axes=0, rounding="approximate", keeps_finite=False, magnifies=False, is_layer=False)
 class Cos(Op, frozen=True):
     """`x`: the cosine, of radians."""
 
 
+@Traits(own_axes=0, rounding="exact", keeps_finite=True, magnifies=True, is_layer=False)
 class Cast(Op, frozen=True, kw_only=True):
     """`x`, of any type: x as type `to`. To int64 it rounds toward zero, and x must be finite and below 2**31
     in size. To bool it is `x != 0`."""
@@ -303,34 +335,42 @@ class Binary(Op, frozen=True):
     arity = (2, 2)
 
 
+@Traits(own_axes=0, rounding="exact", keeps_finite=True, magnifies=False, is_layer=False)
 class Add(Binary, frozen=True):
     """`a, b`: `a + b`."""
 
 
+@Traits(own_axes=0, rounding="exact", keeps_finite=True, magnifies=False, is_layer=False)
 class Sub(Binary, frozen=True):
     """`a, b`: `a - b`."""
 
 
+@Traits(own_axes=0, rounding="exact", keeps_finite=True, magnifies=True, is_layer=False)
 class Mul(Binary, frozen=True):
     """`a, b`: `a * b`."""
 
 
+@Traits(own_axes=0, rounding="exact", keeps_finite=False, magnifies=True, is_layer=False)
 class Div(Binary, frozen=True):
     """`a, b`: `a / b`."""
 
 
+@Traits(own_axes=0, rounding="exact", keeps_finite=False, magnifies=True, is_layer=False)
 class Fmod(Binary, frozen=True):
     """`a, b`: the exact remainder of `a / b` with the sign of a, as C's `fmod` gives it."""
 
 
+@Traits(own_axes=0, rounding="approximate", keeps_finite=False, magnifies=True, is_layer=False)
 class Pow(Binary, frozen=True):
     """`a, b`: a to the power of b."""
 
 
+@Traits(own_axes=0, rounding="extreme", keeps_finite=False, magnifies=False, is_layer=False)
 class Maximum(Binary, frozen=True):
     """`a, b`: the larger."""
 
 
+@Traits(own_axes=0, rounding="extreme", keeps_finite=False, magnifies=False, is_layer=False)
 class Minimum(Binary, frozen=True):
     """`a, b`: the smaller."""
 
@@ -340,18 +380,21 @@ class Comparison(Binary, frozen=True):
         return Type("bool", super()._infer(*operands).shape)
 
 
+@Traits(own_axes=0, rounding="exact", keeps_finite=False, magnifies=True, is_layer=False)
 class Less(Comparison, frozen=True):
     """`a, b`: the bool `a < b`, which is false for NaN."""
 
 
+@Traits(own_axes=0, rounding="exact", keeps_finite=False, magnifies=True, is_layer=False)
 class Equal(Comparison, frozen=True):
     """`a, b`: the bool `a == b`, which is false for NaN."""
 
 
+@Traits(own_axes=0, rounding="extreme", keeps_finite=False, magnifies=False, is_layer=False)
 class Clip(Op, frozen=True):
     """`x, low, high`: `minimum(maximum(x, low), high)`. The bounds are stored, and may be infinite."""
 
-    arity = (3, 3)
+    arity, operand_names = (3, 3), ("x", "low", "high")
 
     def _infer(self, *operands: Type) -> Type:
         x, low, high = operands
@@ -361,6 +404,7 @@ class Clip(Op, frozen=True):
         return result
 
 
+@Traits(own_axes=0, rounding="exact", keeps_finite=False, magnifies=False, is_layer=False)
 class Where(Op, frozen=True):
     """`condition, a, b`: a where the bool condition holds, else b. NaN in the other one has no effect."""
 
@@ -385,14 +429,17 @@ class Reduction(Op, frozen=True, kw_only=True):
         return Type("float32", _replaced(x.shape, self.axis))
 
 
+@Traits(own_axes="axis", rounding="sum", keeps_finite=False, magnifies=False, is_layer=False)
 class ReduceSum(Reduction, frozen=True):
     """`x`: the sum along `axis`, which is removed."""
 
 
+@Traits(own_axes="axis", rounding="extreme", keeps_finite=False, magnifies=False, is_layer=False)
 class ReduceMax(Reduction, frozen=True):
     """`x`: the largest element along `axis`, which is removed."""
 
 
+@Traits(own_axes="axis", rounding="exact", keeps_finite=False, magnifies=True, is_layer=False)
 class Argmax(Reduction, frozen=True):
     """`x`: the int64 index of the largest element along `axis`, which is removed. The first of equals wins.
     With a NaN there is no right index: a target that can report an error does so."""
@@ -401,6 +448,7 @@ class Argmax(Reduction, frozen=True):
         return Type("int64", super()._infer(*operands).shape)
 
 
+@Traits(own_axes="axis", rounding="approximate", keeps_finite=False, magnifies=False, is_layer=True)
 class Softmax(Reduction, frozen=True):
     """`x`: `exp(x) / sum(exp(x))` along `axis`, without overflow."""
 
@@ -412,6 +460,7 @@ class Softmax(Reduction, frozen=True):
 # Layout
 
 
+@Traits(own_axes="all", rounding="exact", keeps_finite=True, magnifies=False, is_layer=False)
 class Reshape(Op, frozen=True, kw_only=True):
     """`x`, of any type: the same elements in row-major order, as `shape`."""
 
@@ -423,6 +472,7 @@ class Reshape(Op, frozen=True, kw_only=True):
         return Type(x.dtype, self.shape)
 
 
+@Traits(own_axes="all", rounding="exact", keeps_finite=True, magnifies=False, is_layer=False)
 class Transpose(Op, frozen=True, kw_only=True):
     """`x`, of any type: axis i of the result is axis `axes[i]` of x."""
 
@@ -434,6 +484,7 @@ class Transpose(Op, frozen=True, kw_only=True):
         return Type(x.dtype, tuple(x.shape[axis] for axis in self.axes))
 
 
+@Traits(own_axes="axis", rounding="exact", keeps_finite=True, magnifies=False, is_layer=False)
 class Slice(Op, frozen=True, kw_only=True):
     """`x`, of any type: the elements from `start` up to but not including `stop`, along `axis`."""
 
@@ -449,6 +500,7 @@ class Slice(Op, frozen=True, kw_only=True):
         return Type(x.dtype, _replaced(x.shape, self.axis, self.stop - self.start))
 
 
+@Traits(own_axes="axis", rounding="exact", keeps_finite=True, magnifies=False, is_layer=False)
 class Concat(Op, frozen=True, kw_only=True):
     """`x, ...`, computed values of any one type: joined along `axis`."""
 
@@ -467,6 +519,7 @@ class Concat(Op, frozen=True, kw_only=True):
         return Type(first.dtype, _replaced(first.shape, self.axis, length))
 
 
+@Traits(own_axes="all", rounding="exact", keeps_finite=False, magnifies=False, is_layer=False)
 class Broadcast(Op, frozen=True, kw_only=True):
     """`x`, of any type: repeated to fill `shape`. It also makes a stored tensor into a computed value."""
 
@@ -479,6 +532,7 @@ class Broadcast(Op, frozen=True, kw_only=True):
         return result
 
 
+@Traits(own_axes="axis", rounding="exact", keeps_finite=False, magnifies=False, is_layer=False)
 class Gather(Op, frozen=True, kw_only=True):
     """`x, indices`: `numpy.take` of a float32 x along `axis`. Either the int64 indices are a stored vector,
     or x is a stored table and `axis` is 0. An index outside [0, size) has no right result: a target that can
@@ -498,6 +552,7 @@ class Gather(Op, frozen=True, kw_only=True):
         return Type("float32", _replaced(x.shape, self.axis, *indices.shape))
 
 
+@Traits(own_axes=1, rounding="exact", keeps_finite=False, magnifies=True, is_layer=False)
 class OneHot(Op, frozen=True, kw_only=True):
     """`indices`, int64: float32 with a new last axis of size `depth`, 1 at the index and 0 elsewhere.
     An index outside [0, depth) has no right result: a target that can report an error does so."""

@@ -1,7 +1,7 @@
 """What each op computes, in NumPy. Every export is checked against this."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,22 +23,20 @@ def run(graph: Graph, feeds: Sequence[Array]) -> list[Array]:
 
 
 def evaluate(
-    graph: Graph, feeds: Sequence[Array], disturb: Disturb = lambda node, result: result
+    graph: Graph,
+    feeds: Sequence[Array],
+    disturb: Disturb = lambda node, result: result,
+    step: Callable[[ops.Op, Sequence[Array], Sequence[Type], int], Array] | None = None,
 ) -> dict[str, Array]:
-    """Every value of the graph for one batch, by name. Each node's result passes through `disturb`."""
+    """Every value for one batch, by name. `step` replaces `compute`, and its results pass `disturb`."""
     values = {**graph.tensors, **{port.value: feed for port, feed in zip(graph.inputs, feeds, strict=True)}}
     for node in graph.nodes:
-        check_choice(graph, node, values)
+        for name in graph.nan_checks.get(node.name, ()):
+            _without_nan(values[name])
         operands = [values[name] for name in node.inputs]
         types = [graph.types[name] for name in node.inputs]
-        values[node.name] = disturb(node, compute(node, operands, types, len(feeds[0])))
+        values[node.name] = disturb(node, (step or compute)(node, operands, types, len(feeds[0])))
     return values
-
-
-def check_choice(graph: Graph, node: ops.Op, values: Mapping[str, Array]) -> None:
-    """Raise InputError if the node would make a discrete choice from NaN."""
-    for name in graph.nan_checks.get(node.name, ()):
-        _without_nan(values[name])
 
 
 def compute(node: ops.Op, operands: Sequence[Array], types: Sequence[Type], batch: int) -> Array:

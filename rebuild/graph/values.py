@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, cast
 
@@ -33,6 +33,8 @@ class Value:
     array: Array | None = None
     label: str = ""
     """The name that it would like to have in the graph."""
+    name: str = ""
+    """The name that it has in the graph from which `Builder.call` took it."""
     serial: int = field(default_factory=lambda: next(_serials))
 
     # NumPy must leave `array + value` to our reflected operators.
@@ -56,6 +58,10 @@ class Value:
     @property
     def size(self) -> int:
         return self.type.size
+
+    @property
+    def before_reshape(self) -> Value:
+        return self.operands[0] if isinstance(self.op, ops.Reshape) else self
 
     def __add__(self, other: Operand) -> Value:
         return elementwise(ops.Add, self, other)
@@ -91,10 +97,13 @@ class Value:
         """One size may be -1."""
         known = math.prod(int(size) for size in shape if size != -1)
         shape = tuple(self.size // max(known, 1) if size == -1 else int(size) for size in shape)
-        source = self.operands[0] if isinstance(self.op, ops.Reshape) else self
+        source = self.before_reshape
         if shape == self.shape:
             return self
         return source if shape == source.shape else apply(ops.Reshape, source, shape=shape)
+
+    def with_rank(self, rank: int) -> Value:
+        return self.reshape(*(1,) * (rank - self.rank), *self.shape)
 
     def flatten(self, start: int = 0) -> Value:
         """Merge the axes from `start` on into one."""
@@ -133,7 +142,7 @@ class Value:
     def broadcast(self, *shape: int) -> Value:
         if shape == self.shape:
             return self
-        return apply(ops.Broadcast, _with_rank(self, len(shape)), shape=tuple(map(int, shape)))
+        return apply(ops.Broadcast, self.with_rank(len(shape)), shape=tuple(map(int, shape)))
 
     def clip(self, low: Operand, high: Operand) -> Value:
         return apply(ops.Clip, self, low, high)
@@ -217,7 +226,7 @@ def elementwise(op: type[ops.Op], *operands: Operand) -> Value:
     values = [as_value(operand) for operand in operands]
     rank = max(value.rank for value in values)
     folds = all(value.type.constant for value in values)
-    return apply(op, *(_with_rank(v, rank) if folds or not v.type.constant else v for v in values))
+    return apply(op, *(v.with_rank(rank) if folds or not v.type.constant else v for v in values))
 
 
 def where(condition: Operand, a: Operand, b: Operand) -> Value:
@@ -266,5 +275,11 @@ def one_hot(indices: Value, depth: int) -> Value:
     return apply(ops.OneHot, indices, depth=int(depth))
 
 
-def _with_rank(value: Value, rank: int) -> Value:
-    return value.reshape(*(1,) * (rank - value.rank), *value.shape)
+def sources_of(results: Sequence[Value], boundary: Collection[Value] = ()) -> set[Value]:
+    """The results and all that they are computed from, as far back as `boundary`."""
+    seen, pending = set(), list(results)
+    while pending:
+        if (value := pending.pop()) not in seen:
+            seen.add(value)
+            pending += () if value in boundary else value.operands
+    return seen

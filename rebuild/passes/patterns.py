@@ -33,8 +33,7 @@ def _matches(pattern: Pattern, value: Value, found: Found) -> Iterator[Found]:
         if found.get(pattern, value) is value and (pattern.islower() or value.type.constant):
             yield found | {pattern: value}
     elif isinstance(pattern, list):
-        inner = value.operands[0] if isinstance(value.op, ops.Reshape) else value
-        yield from _matches(pattern[1], inner, found | {pattern[0]: value})
+        yield from _matches(pattern[1], value.before_reshape, found | {pattern[0]: value})
     elif not isinstance(pattern, tuple):
         if value.array is not None and value.size == 1 and value.array.item() == np.float32(pattern):
             yield found
@@ -55,17 +54,13 @@ def _rule(*patterns: Pattern) -> Callable[[Callable[..., Value | None]], None]:
     return register
 
 
-def _source(x: Value) -> Value:
-    return x.operands[0] if isinstance(x.op, ops.Reshape) else x
-
-
 def _is_per_row(statistic: Value, x: Value, axis: int) -> bool:
     """Whether it has one element for each row of x along `axis`, lined up with that row."""
     return statistic.shape == (*x.shape[:axis], 1, *x.shape[axis + 1 :])
 
 
 def _reduces(reduction: Value, axis: int) -> bool:
-    op = _source(reduction).op
+    op = reduction.before_reshape.op
     return isinstance(op, ops.Reduction) and op.axis == axis
 
 
@@ -97,7 +92,7 @@ def _scaled_back(value: Value, x: Value, a: Value, b: Value) -> Value | None:
 
     Anywhere else the two roundings stay, as a `floor` may follow.
     """
-    pool = _source(x).op
+    pool = x.before_reshape.op
     if not isinstance(pool, ops.AvgPool2d) or not _is_number(a, count := math.prod(pool.kernel)):
         return None
     return x if _is_number(b, count if isinstance(value.op, Div) else 1 / count) else None
@@ -112,13 +107,13 @@ def _cast_back(value: Value, whole: Value, x: Value) -> Value | None:
     if whole.dtype == "float32" and x.dtype == value.dtype:
         return x.reshape(*value.shape)
     # One-hot vectors are zeros and ones in any type.
-    is_one_hot = isinstance(_source(x).op, ops.OneHot)
+    is_one_hot = isinstance(x.before_reshape.op, ops.OneHot)
     return x.reshape(*value.shape) if is_one_hot and value.dtype == "float32" else None
 
 
 @_rule((ops.Where, ["mask", (Cast, "x")], 1, 0))
 def _one_hot(value: Value, mask: Value, x: Value) -> Value | None:
-    return x.reshape(*mask.shape) if isinstance(_source(x).op, ops.OneHot) else None
+    return x.reshape(*mask.shape) if isinstance(x.before_reshape.op, ops.OneHot) else None
 
 
 @_rule((ReduceSum, "x"), (ReduceMax, "x"))
@@ -141,7 +136,7 @@ def _largest_score(value: Value, x: Value, shift: Value | None = None) -> Value 
 
 @_rule((Add, ["y", (ops.Linear, "x", "W")], "B"), (Add, ["y", (ops.Conv2d, "x", "W")], "B"))
 def _bias(value: Value, y: Value, x: Value, w: Value, b: Value) -> Value | None:
-    layer = _source(y)
+    layer = y.before_reshape
     assert layer.op is not None
     trailing = 0 if isinstance(layer.op, ops.Linear) else 2
     if y.shape != value.shape:
@@ -151,8 +146,7 @@ def _bias(value: Value, y: Value, x: Value, w: Value, b: Value) -> Value | None:
     channels = np.moveaxis(spread, -1 - trailing, 0).reshape(w.shape[0], -1)
     if not (channels == channels[:, :1]).all():
         return None
-    settings = {name: getattr(layer.op, name) for name in layer.op.__struct_fields__[2:]}
-    return apply(type(layer.op), x, w, channels[:, 0], **settings).reshape(*y.shape)
+    return apply(type(layer.op), x, w, channels[:, 0], **layer.op.settings).reshape(*y.shape)
 
 
 _MEAN = ["mean", (Mul, ["total", (ReduceSum, "x")], "N")]
@@ -169,7 +163,7 @@ def _layer_norm(value: Value, x: Value, weight: Value | None = None, **parts: Va
         all(_reduces(parts[name], last) for name in ("total", "squares"))
         and all(_is_per_row(parts[name], x, last) for name in ("mean", "scale"))
         and all(_is_number(parts[name], 1 / size) for name in ("n", "m"))
-        and _source(parts["m1"]) is _source(parts["mean"])
+        and parts["m1"].before_reshape is parts["mean"].before_reshape
         and parts["epsilon"].size == 1
         and (weight is None or (weight := _vector(weight, size)) is not None)
     )

@@ -4,20 +4,15 @@ It drops the axes that were the batch, cancels layout changes, merges repeated w
 """
 
 import hashlib
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 from msgspec.structs import asdict
 
 from rebuild.graph import ops
-from rebuild.graph.values import Value, apply, constant, elementwise, gather, where
+from rebuild.graph.values import Value, apply, constant, elementwise, gather, sources_of, where
 from rebuild.passes.patterns import recognise
 
-_OWN_AXES: dict[type[ops.Op], int] = {
-    ops.Linear: 1, ops.LayerNorm: 1, ops.Matmul: 2, ops.Conv2d: 3, ops.MaxPool2d: 3, ops.AvgPool2d: 3,
-}  # fmt: skip
-"""How many of its last axes an op works on. The others are only carried along."""
-_ALONG_AXIS = ops.Reduction | ops.Slice | ops.Concat | ops.Gather
 _BROADCASTING = ops.Binary | ops.Where | ops.Clip
 
 
@@ -35,18 +30,8 @@ def simplify(results: Sequence[Value], inputs: Mapping[Value, Value]) -> list[Va
 
 def are_alike(a: Value, b: Value) -> bool:
     """Whether they are computed in the same way from the same inputs."""
-    first, second = (x.operands[0] if isinstance(x.op, ops.Reshape) else x for x in simplify([a, b], {}))
+    first, second = (x.before_reshape for x in simplify([a, b], {}))
     return first is second and a.shape == b.shape
-
-
-def sources_of(results: Sequence[Value], boundary: Collection[Value] = ()) -> set[Value]:
-    """The results and all that they are computed from, as far back as `boundary`."""
-    seen, pending = set(), list(results)
-    while pending:
-        if (value := pending.pop()) not in seen:
-            seen.add(value)
-            pending += () if value in boundary else value.operands
-    return seen
 
 
 class _Simplifier:
@@ -66,12 +51,9 @@ class _Simplifier:
         value = _applied(op, operands)
         if isinstance(op, ops.Transpose):
             moved = [axis for axis in op.axes if operands[0].shape[axis] > 1]
-            return (
-                operands[0].reshape(*value.shape)
-                if moved == sorted(moved)
-                else operands[0].transpose(*op.axes)
-            )
-        if not _is_elementwise(op) or value.op is None:
+            (x,) = operands
+            return x.reshape(*value.shape) if moved == sorted(moved) else x.transpose(*op.axes)
+        if op.traits.own_axes != 0 or value.op is None:
             return recognise(_finite(value))
         if isinstance(op, _BROADCASTING):
             operands = [_compact(operand) for operand in operands]
@@ -80,7 +62,7 @@ class _Simplifier:
         if isinstance(first, ops.Transpose) and all(x.op == first for x in computed):
             # Moving it down brings it next to the one that undoes it, between two channels-last layers.
             back = [int(axis) for axis in np.argsort(first.axes)]
-            inner = [_compact(_with_rank(x, len(back)).transpose(*back)) for x in operands]
+            inner = [_compact(x.with_rank(len(back)).transpose(*back)) for x in operands]
             result = self._once(self._simplest(op, inner)).transpose(*first.axes)
         else:
             result = recognise(_finite(_applied(op, operands)))
@@ -97,16 +79,9 @@ class _Simplifier:
             if value.array is not None:
                 self._keys[value] = value.type, value.label, hashlib.sha256(value.array.tobytes()).digest()
             else:
-                self._keys[value] = (
-                    value.op,
-                    *(self._key(x) if x.type.constant else x for x in value.operands),
-                )
+                operands = (self._key(x) if x.type.constant else x for x in value.operands)
+                self._keys[value] = value.op, *operands
         return self._keys[value]
-
-
-def _is_elementwise(op: ops.Op) -> bool:
-    layout = ops.Reshape | ops.Transpose | ops.Broadcast | ops.OneHot
-    return type(op) not in _OWN_AXES and not isinstance(op, _ALONG_AXIS | layout)
 
 
 def _applied(op: ops.Op, operands: list[Value]) -> Value:
@@ -115,8 +90,7 @@ def _applied(op: ops.Op, operands: list[Value]) -> Value:
     if isinstance(op, ops.Broadcast) and operands[0].type.constant:
         # Not folded: this is how a constant takes part in a concat.
         return Value(op.result_type(operands[0].type), op, (operands[0],))
-    attributes = {name: item for name, item in asdict(op).items() if name not in ("name", "inputs")}
-    return apply(type(op), *operands, **attributes)
+    return apply(type(op), *operands, **op.settings)
 
 
 def _without_batch(op: ops.Op, operands: list[Value], shape: tuple[int, ...]) -> tuple[ops.Op, list[Value]]:
@@ -130,13 +104,13 @@ def _without_batch(op: ops.Op, operands: list[Value], shape: tuple[int, ...]) ->
         return ops.Transpose(name="", inputs=(), axes=tuple(map(order.index, kept))), [squeezed]
     if isinstance(op, ops.Gather) and first.type.constant:
         return op, [first, _dropping(operands[1], min(spare, operands[1].rank))]
-    if isinstance(op, _ALONG_AXIS):
-        spare = min(spare, op.axis)
-        settings["axis"] -= spare
-    elif isinstance(op, ops.Broadcast):
+    if isinstance(op, ops.Broadcast):
         return ops.Broadcast(name="", inputs=(), shape=shape[spare:]), [_at_most(first, len(shape) - spare)]
+    if op.traits.own_axes == "axis":
+        spare = min(spare, settings["axis"])
+        settings["axis"] -= spare
     else:
-        spare = min(spare, len(shape) - _OWN_AXES.get(type(op), isinstance(op, ops.OneHot)))
+        spare = 0 if op.traits.own_axes == "all" else min(spare, len(shape) - op.traits.own_axes)
     if isinstance(op, _BROADCASTING | ops.Matmul):
         return op, [_at_most(x, len(shape) - spare) for x in operands]
     return type(op)(**settings), [x if x.type.constant else _dropping(x, spare) for x in operands]
@@ -148,10 +122,6 @@ def _dropping(x: Value, count: int) -> Value:
 
 def _at_most(x: Value, rank: int) -> Value:
     return _dropping(x, max(x.rank - rank, 0))
-
-
-def _with_rank(x: Value, rank: int) -> Value:
-    return x.reshape(*(1,) * (rank - x.rank), *x.shape)
 
 
 def _compact(x: Value) -> Value:

@@ -25,7 +25,8 @@ def open_export(path: Path, bundle: Bundle) -> Export:
 
     def start_or_blame() -> Actor:
         with _loading(path):
-            return start()
+            actor: Actor = start()
+            return actor
 
     return Export(description, start_or_blame)
 

@@ -97,7 +97,10 @@ class Report(Struct, kw_only=True):
         if unsure := [it.subject for it in self.comparisons if it.verdict == "inconclusive"]:
             return "inconclusive", f"Most rows of {_listed(unsure)} are near-ties, which prove nothing."
         subjects = list(dict.fromkeys(it.subject for it in self.comparisons))
-        return "match", f"{_listed(subjects)} agree{'s' * (len(subjects) == 1)} with the {self.reference}."
+        return (
+            "match",
+            f"{_listed(subjects)} agree{'s' if len(subjects) == 1 else ''} with the {self.reference}.",
+        )
 
 
 def _listed(names: Sequence[str]) -> str:

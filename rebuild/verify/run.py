@@ -69,7 +69,7 @@ def verify(
 
 def _add_export(path: Path, bundle: Bundle, comparer: Comparer) -> None:
     # A folder may be called `bundle`, and must not be taken for the subject of that name.
-    name = f"{path}{'/' * path.is_dir()}" if str(path) not in (BUNDLE, LIBRARY) else f"./{path}"
+    name = f"./{path}" if str(path) in (BUNDLE, LIBRARY) else f"{path}/" if path.is_dir() else str(path)
     try:
         export = open_export(path, bundle)
         ours = bundle.interface()

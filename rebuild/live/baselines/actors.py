@@ -122,7 +122,8 @@ class FlatSbxPolicy:
 
         self.policy, self.trace, self.runner = policy, jax_trace.trace, jax_trace.runner
         own = ["mean", "log_std"] if is_a(policy.action_space, "Box") else ["scores"]
-        self.extra_outputs = [] if is_a(policy, "TD3Policy") else own + ["value"] * is_a(policy, "PPOPolicy")
+        value = ["value"] if is_a(policy, "PPOPolicy") else []
+        self.extra_outputs = [] if is_a(policy, "TD3Policy") else own + value
 
     def state_sizes(self, names: Sequence[str]) -> list[int]:
         return []

@@ -1,6 +1,5 @@
 """One group's policy in a live BenchMARL experiment: read like its files if stock, and otherwise traced."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +53,7 @@ def extract(experiment: Any, options: Options, keywords: Keywords) -> Bundle:
         input_spec = from_environment(experiment.test_env, as_keys(module.in_keys))
     # A checkpoint records no spaces or layouts, and the graph must be the one that it gives.
     input_spec.entries = {
-        key: replace(entry, space=None, layout=None) for key, entry in input_spec.entries.items()
+        key: entry._replace(space=None, layout=None) for key, entry in input_spec.entries.items()
     }
     live = LivePolicy(module, (group, "action"), input_spec, options)
 

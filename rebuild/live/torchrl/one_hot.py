@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from rebuild.graph import ops, ports
-from rebuild.graph.values import Value, stack
-from rebuild.passes.simplify import sources_of
+from rebuild.graph.values import Value, sources_of, stack
 
 SCORES = ("logits", "action_value")
 """The entries from which TorchRL chooses a discrete action."""

@@ -17,13 +17,13 @@ from rebuild.errors import UnsupportedError
 from rebuild.graph import ops, ports
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, Array, Type
-from rebuild.graph.values import Value
+from rebuild.graph.values import Value, sources_of
 from rebuild.live import comparison
 from rebuild.live.torchrl import one_hot
 from rebuild.live.torchrl.environments import IS_INIT, InputSpec, as_keys, space_of
 from rebuild.live.torchrl.keys import can_be_split, state_keys
 from rebuild.options import Options
-from rebuild.passes.simplify import simplify, sources_of
+from rebuild.passes.simplify import simplify
 from rebuild.readers.common.keys import Key, shown
 from rebuild.readers.torchrl.action_key import note_action
 from rebuild.readers.torchrl.distributions import ONE_HOT

@@ -1,8 +1,6 @@
 """Ray RLlib checkpoints of both API stacks. The action is the one that `step` gets with explore=False."""
 
 from rebuild.bundle import Bundle, Provenance
-from rebuild.containers.source import Source
-from rebuild.errors import OptionError
 from rebuild.graph.builder import Builder
 from rebuild.options import Options
 from rebuild.readers.common.notes import Notes

@@ -1,13 +1,9 @@
 """TorchRL policies, from the file that `torch.save(policy)` writes."""
 
-from typing import Any
-
 from rebuild.bundle import Bundle
-from rebuild.containers import torch_files
 from rebuild.containers.archive import Archive
 from rebuild.containers.records import Record
 from rebuild.containers.source import Source
-from rebuild.errors import UnsupportedError
 from rebuild.options import Options
 from rebuild.readers.common import foreign
 from rebuild.readers.common.torch_modules import is_module

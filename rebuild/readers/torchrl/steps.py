@@ -1,7 +1,7 @@
 """Modules that take a tensordict, each as what it writes into the flow."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from rebuild.compose.activations import log_softmax
@@ -182,7 +182,7 @@ class Steps:
                 return distributions.one_hot(best, flow)
             spec = specs.of_outputs(module).get(action)
             if module.get("strict_shape") == "auto" and spec and specs.shape_of(spec)[-1:] == (1,):
-                return replace(best, action=best.action.reshape(*best.action.shape, 1))
+                return best._replace(action=best.action.reshape(*best.action.shape, 1))
             return best
 
         for key in others:

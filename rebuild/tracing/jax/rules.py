@@ -88,7 +88,7 @@ def _convert(x: Value, source: str, target: str) -> Value:
 def _multiply(a: Value, b: Value) -> Value:
     """XLA takes a product with a bool of the same shape for a choice, which gives no minus zero or NaN."""
     for mask, x in ((a, b), (b, a)):
-        cast = mask.operands[0] if isinstance(mask.op, ops.Reshape) else mask
+        cast = mask.before_reshape
         is_bool = isinstance(cast.op, ops.Cast) and cast.operands[0].dtype == "bool"
         if is_bool and mask.size == math.prod(np.broadcast_shapes(a.shape, b.shape)):
             return choose(mask, x, 0.0)

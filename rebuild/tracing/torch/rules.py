@@ -159,7 +159,7 @@ def _log_sum_exp(x: Value, dim: Any, keepdim: bool = False) -> Value:
 
 def _safe_softmax(x: Value, dim: int, dtype: Any = None) -> Value:
     """Zeros for a row that is masked out altogether."""
-    scores = x.operands[0] if isinstance(x.op, ops.Reshape) else x
+    scores = x.before_reshape
     if isinstance(scores.op, ops.Matmul):
         return x.softmax(dim)
     return choose(equal(_amax(x, dim), -np.inf), 0.0, x.softmax(dim))
@@ -193,9 +193,9 @@ def _search(
 
 
 def _layer_norm(x: Value, shape: Sequence[int], weight: Any, bias: Any, epsilon: float) -> list[Value]:
-    rows = x.flatten(-len(shape))
+    rows, weight, bias = x.flatten(-len(shape)), weight and weight.flatten(), bias and bias.flatten()
     if all(part is None or part.type.constant for part in (weight, bias)):
-        return [layers.layer_norm(rows, weight and weight.flatten(), bias and bias.flatten(), epsilon)]
+        return [layers.layer_norm(rows, weight, bias, epsilon)]
     return [layers.affine(layers.layer_norm(rows, None, None, epsilon), weight, bias, rows.rank - 1)]
 
 

@@ -2,32 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
+from numpy.random import Generator
 
+from rebuild.checking import trials
 from rebuild.checking.agreement import TOLERANCE
 from rebuild.checking.samples import sample_inputs
 from rebuild.errors import InputError
 from rebuild.graph import ops, portable, reference
 from rebuild.graph.graph import Graph
-from rebuild.graph.ports import Array
+from rebuild.graph.ports import Array, Type
 
 _CANDIDATES, _EXAMPLES = 24, 4
 _LARGE_INPUT = 4096
 """With more elements than this, there are fewer candidates and examples."""
 
-_TRIALS = 4
-_NOISE = 4 * float(np.finfo(np.float32).eps)
-_MARGIN = 4
 _JUMP = 0.03
 """A value that rounding moves by this share of its size hangs on a near-tie."""
-
-# Ops whose last bits depend on the chip and the compiler. IEEE 754 fixes the result of all others.
-_SUMS = ops.Linear | ops.Conv2d | ops.Matmul | ops.AvgPool2d | ops.ReduceSum
-_APPROXIMATE = (
-    ops.LayerNorm | ops.Softmax | ops.Elu | ops.Gelu | ops.Silu | ops.Mish | ops.Softplus | ops.Tanh
-    | ops.Sigmoid | ops.Exp | ops.Log | ops.Erf | ops.Sin | ops.Cos | ops.Pow
-)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -46,9 +39,7 @@ def choose_examples(graph: Graph, names: Sequence[str]) -> list[Example]:
     share = 2 if sum(port.type.size for port in graph.inputs) > _LARGE_INPUT else 1
     count, rng = _CANDIDATES // share**2, np.random.default_rng(0)
     batch = list(map(_without_minus_zero, sample_inputs(graph, count, rng)))
-    candidates = [
-        _example(graph, [feed[row : row + 1] for feed in batch], names, rng) for row in range(count)
-    ]
+    candidates = [_example(graph, [feed[row] for feed in batch], names, rng) for row in range(count)]
     left = [example for example in candidates if example and example.tolerances]
     chosen: list[Example] = []
 
@@ -62,25 +53,23 @@ def choose_examples(graph: Graph, names: Sequence[str]) -> list[Example]:
     return chosen
 
 
-def _example(
-    graph: Graph, row: list[Array], names: Sequence[str], rng: np.random.Generator
-) -> Example | None:
+def _example(graph: Graph, row: list[Array], names: Sequence[str], rng: Generator) -> Example | None:
     try:
-        trials = _trials(graph, row, rng)
+        values = reference.evaluate(graph, trials.of(row), step=partial(_step, rng))
     except InputError:
         return None
-    if any(np.isnan(trials[name]).any() for name in names) or not _fits_int32(graph, trials):
+    if any(np.isnan(values[name]).any() for name in names) or not _fits_int32(graph, values):
         return None
     tolerances, is_well_conditioned = {}, True
     for name in names:
-        exact, moved = trials[name][0], _movement(trials[name])
+        exact, moved = values[name][0], _movement(values[name])
         scale = float(np.abs(exact[np.isfinite(exact)]).max(initial=1))
         if not moved.any() or (exact.dtype == np.float32 and moved.max() < _JUMP * scale):
-            tolerances[name] = max(TOLERANCE * scale, _MARGIN * float(moved.max()))
+            tolerances[name] = max(TOLERANCE * scale, trials.MARGIN * float(moved.max()))
             is_well_conditioned &= tolerances[name] == TOLERANCE * scale
-    unsaturated = int(np.count_nonzero(_movement(trials[graph.action.value])))
-    expected = {name: _without_minus_zero(trials[name][0]) for name in names}
-    return Example([feed[0] for feed in row], expected, tolerances, is_well_conditioned, unsaturated)
+    unsaturated = int(np.count_nonzero(_movement(values[graph.action.value])))
+    expected = {name: _without_minus_zero(values[name][0]) for name in names}
+    return Example(row, expected, tolerances, is_well_conditioned, unsaturated)
 
 
 def _without_minus_zero(x: Array) -> Array:
@@ -88,12 +77,10 @@ def _without_minus_zero(x: Array) -> Array:
     return np.where(x == 0, np.zeros_like(x), x)
 
 
-def _movement(trials: Array) -> Array:
+def _movement(values: Array) -> Array:
     with np.errstate(invalid="ignore"):
-        moved: Array = np.where(trials == trials[:1], 0, np.abs(trials.astype(np.float64) - trials[:1])).max(
-            0
-        )
-    return moved
+        moved = np.where(values == values[:1], 0, np.abs(values.astype(np.float64) - values[:1]))
+    return np.asarray(moved.max(0))
 
 
 def _fits_int32(graph: Graph, values: Mapping[str, Array]) -> bool:
@@ -101,31 +88,16 @@ def _fits_int32(graph: Graph, values: Mapping[str, Array]) -> bool:
     return all((np.abs(values[node.inputs[0]].astype(np.float64)) < 2**31).all() for node in casts)
 
 
-def _trials(graph: Graph, row: list[Array], rng: np.random.Generator) -> dict[str, Array]:
-    """Every value, first as the reference has it and then with several times the rounding error of a chip.
-
-    Each trial has a twin with the opposite errors, so that one of the two breaks a tie the other way.
-    """
-    batch = 1 + 2 * _TRIALS
-    values = dict(graph.tensors)
-    values |= {port.value: feed.repeat(batch, 0) for port, feed in zip(graph.inputs, row, strict=True)}
-    for node in graph.nodes:
-        reference.check_choice(graph, node, values)
-        operands, types = [values[name] for name in node.inputs], [graph.types[name] for name in node.inputs]
-        result = portable.compute(node, operands, types, batch)
-        if isinstance(node, _SUMS | _APPROXIMATE):
-            size = np.abs(result[:1])
-            if isinstance(node, _SUMS):
-                # A sum's error follows the size of its terms, however small they leave the result.
-                terms = [
-                    np.abs(x if type.constant else x[:1]) for x, type in zip(operands, types, strict=True)
-                ]
-                size = portable.compute(node, terms, types, 1) / 2
-            elif isinstance(node, ops.LayerNorm | ops.Gelu):
-                size = size + 1
-            noise = rng.standard_normal((_TRIALS, *result.shape[1:]), np.float32)
-            noise *= _NOISE * np.nan_to_num(size, posinf=0)
-            with np.errstate(over="ignore"):
-                result = result + np.concatenate([np.zeros_like(size), noise, -noise])
-        values[node.name] = result
-    return values
+def _step(
+    rng: Generator, node: ops.Op, operands: Sequence[Array], types: Sequence[Type], batch: int
+) -> Array:
+    """One node's trials. Here only the chip and the compiler differ, and not the formula."""
+    result = portable.compute(node, operands, types, batch)
+    if node.traits.rounding == "sum":
+        # A sum's error follows the size of its terms, however small they leave the result.
+        terms = [np.abs(x if type.constant else x[:1]) for x, type in zip(operands, types, strict=True)]
+        return trials.with_noise(result, portable.compute(node, terms, types, 1) / 2, rng)
+    if node.traits.rounding == "approximate":
+        least = 1 if isinstance(node, ops.LayerNorm | ops.Gelu) else 0
+        return trials.with_noise(result, np.abs(result[:1]) + least, rng)
+    return result

@@ -64,8 +64,8 @@ def _described(argument: Argument, interface: Interface) -> list[str]:
     port = argument.port
     facts = [f"{argument.c_type}{''.join(f'[{size}]' for size in port.shape) or '[1]'}"]
     if isinstance(port, Input):
-        facts += [f"the key {port.name!r}"] * (port.role == "entry")
-        facts += ["true where an action is allowed"] * (port.role == "action_mask")
+        facts += [f"the key {port.name!r}"] if port.role == "entry" else []
+        facts += ["true where an action is allowed"] if port.role == "action_mask" else []
         facts += [f"as {_LAYOUTS[port.layout]}"] if port.layout else []
     elif argument is not interface.outputs[0]:
         facts.append("or NULL if it is not wanted")
@@ -75,7 +75,7 @@ def _described(argument: Argument, interface: Interface) -> list[str]:
     elif (low < -1e38).all() and (high > 1e38).all():
         bounds = ["    unbounded"]
     else:
-        kind = "whole numbers " * port.is_discrete
+        kind = "whole numbers " if port.is_discrete else ""
         bounds = [f"    {kind}from {_bounds(low, port.is_discrete)} to {_bounds(high, port.is_discrete)}"]
     return [f"{argument.name} ({'in' if isinstance(port, Input) else 'out'}): {', '.join(facts)}", *bounds]
 
@@ -84,7 +84,9 @@ def _bounds(bound: Array, whole: bool) -> str:
     flat = bound.ravel()
     shown = flat[:1] if (flat == flat[0]).all() else flat[:_MOST_BOUNDS]
     texts = [f"{x:.0f}" if whole else number(x).removesuffix("f").removesuffix(".0") for x in shown]
-    return texts[0] if len(texts) == 1 else f"{{{', '.join(texts + ['...'] * (flat.size > _MOST_BOUNDS))}}}"
+    return (
+        texts[0] if len(texts) == 1 else f"{{{', '.join(texts)}{', ...' if flat.size > len(texts) else ''}}}"
+    )
 
 
 def cpp_header(interface: Interface) -> str:
@@ -95,7 +97,7 @@ def cpp_header(interface: Interface) -> str:
     typed = list(zip(interface.arguments, types, strict=True))
     required = len(interface.inputs) + 1
     parameters = [
-        *(f"{'const ' * isinstance(a.port, Input)}{type} &{a.private_name}" for a, type in typed[:required]),
+        *(f"{a.qualifier}{type} &{a.private_name}" for a, type in typed[:required]),
         *(f"{type} *{a.private_name} = nullptr" for a, type in typed[required:]),
     ]
     pointers = [

@@ -56,8 +56,12 @@ class Argument:
     def c_type(self) -> str:
         return C_TYPES[self.port.dtype]
 
+    @property
+    def qualifier(self) -> str:
+        return "const " if isinstance(self.port, Input) else ""
+
     def declaration(self, name: str) -> str:
-        return f"{'const ' * isinstance(self.port, Input)}{self.c_type} *{name}"
+        return f"{self.qualifier}{self.c_type} *{name}"
 
 
 class Interface:

@@ -80,6 +80,6 @@ def comment(paragraphs: Iterable[str]) -> str:
     for paragraph in paragraphs:
         text = paragraph.encode("unicode_escape").decode()
         text = re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", text)
-        indent = " " * (len(text) - len(text.lstrip()) + 4) * text.startswith(" ")
+        indent = " " * (len(text) - len(text.lstrip()) + 4) if text.startswith(" ") else ""
         lines += textwrap.wrap(text, 104, subsequent_indent=indent, break_on_hyphens=False) or [""]
     return "/* " + "\n".join(f" * {line}".rstrip() for line in lines)[3:] + " */\n"

@@ -18,6 +18,7 @@ from rebuild.writers.c.views import Cursor, View, inverse, loops, merged, padded
 
 _FEWEST_SPARSE_INPUTS = 32
 _KEEP_ZEROS = ops.Reshape | ops.Transpose | ops.Slice | ops.Concat | ops.MaxPool2d
+"""Only a guess, which picks the quicker of two kernels."""
 
 
 def plan(graph: Graph, interface: Interface) -> Plan:

@@ -39,4 +39,4 @@ def _body(plan: Plan) -> str:
 
 def _declaration(slot: Slot) -> str:
     type, start = ("int32_t", "p->indices") if slot.is_int else ("float", "SCRATCH")
-    return f"{type} *const {slot.name} = {start}{f' + {slot.offset}' * bool(slot.offset)};"
+    return f"{type} *const {slot.name} = {start}{f' + {slot.offset}' if slot.offset else ''};"

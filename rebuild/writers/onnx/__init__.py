@@ -7,7 +7,7 @@ import onnx
 import onnxruntime
 
 from rebuild.bundle import Bundle
-from rebuild.checking.actors import Actor, Export, Stateless
+from rebuild.checking.actors import Export, Stateless
 from rebuild.checking.exports import PLEASE_REPORT, check_export
 from rebuild.errors import ExportError, OptionError
 from rebuild.output import staged_file

@@ -25,12 +25,6 @@ _MOVED_TO_INPUTS = {
     "ReduceMean": (18, ("axes",)),
 }
 
-# With finite weights, these cannot turn pixels into NaN.
-_HARMLESS = (
-    ops.Linear | ops.Conv2d | ops.Pool | ops.Relu | ops.LeakyRelu | ops.Elu | ops.Gelu | ops.Silu | ops.Tanh
-    | ops.Add | ops.Sub | ops.Mul | ops.Cast | ops.Reshape | ops.Transpose | ops.Slice | ops.Concat
-)  # fmt: skip
-
 
 class Recorded(NamedTuple):
     name: str
@@ -80,7 +74,7 @@ class Tape:
         self._stem = node.name
         operands = [self._operands[name] for name in node.inputs]
         divisor = operands[1].array if isinstance(node, ops.Div) else None
-        harmless = isinstance(node, _HARMLESS) or (divisor is not None and bool(divisor.all()))
+        harmless = node.traits.keeps_finite or (divisor is not None and bool(divisor.all()))
         type = self.graph.types[node.name]
         sound = type.dtype != "float32" or (harmless and all(operand.sound for operand in operands))
         result = spell(self, node, *operands)

@@ -167,7 +167,7 @@ def _window_settings(node: ops.Conv2d | ops.Pool, kernel: Sequence[int], **more:
 
 def _conv2d(node: ops.Conv2d, x: Type, weight: Type, *bias: Type) -> str:
     settings = _window_settings(node, weight.shape[2:], dilation=node.dilation)
-    settings += f", groups={node.groups}" * (node.groups > 1) + ", bias=False" * (not bias)
+    settings += (f", groups={node.groups}" if node.groups > 1 else "") + ("" if bias else ", bias=False")
     return f"nn.Conv2d({x.shape[-3]}, {weight.shape[0]}, {settings})"
 
 

@@ -153,12 +153,34 @@ def test_any_convolution(tmp_path_factory, kernel, stride, dilation, padding, mo
     check(wrap(conv), tmp_path_factory.mktemp("conv"), random(2, 8, 9), obs_shape=(2, 8, 9))
 
 
-@settings(max_examples=40)
-@given(kernel=pairs, stride=pairs, padding=st.integers(0, 1), ceil=st.booleans(), height=st.integers(4, 9))
-def test_any_max_pool(tmp_path_factory, kernel, stride, padding, ceil, height):
+@settings(max_examples=80)
+@given(
+    kernel=pairs,
+    stride=pairs,
+    padding=st.integers(0, 1),
+    ceil=st.booleans(),
+    height=st.integers(5, 9),
+    other=st.sampled_from(
+        [
+            {},
+            {"dilation": 2},
+            {"count_include_pad": True},
+            {"count_include_pad": False},
+            {"divisor_override": 3},
+        ]
+    ),
+)
+def test_any_pool(tmp_path_factory, kernel, stride, padding, ceil, height, other):
     assume(2 * padding <= min(kernel))
-    pool, shape = nn.MaxPool2d(kernel, stride, padding, ceil_mode=ceil), (2, height, 7)
+    kind = nn.MaxPool2d if other.keys() <= {"dilation"} else nn.AvgPool2d
+    pool, shape = kind(kernel, stride, padding, ceil_mode=ceil, **other), (2, height, 7)
     check(wrap(pool), tmp_path_factory.mktemp("pool"), random(*shape), obs_shape=shape)
+
+
+@pytest.mark.parametrize("kind", [nn.AdaptiveMaxPool2d, nn.AdaptiveAvgPool2d])
+@pytest.mark.parametrize("size", [1, 2, (3, None), (4, 7), 9])
+def test_an_adaptive_pool(kind, size, tmp_path):
+    check(wrap(kind(size)), tmp_path, random(2, 8, 7), obs_shape=(2, 8, 7))
 
 
 @pytest.mark.parametrize("share_params", [False, True])

@@ -306,16 +306,8 @@ REFUSED = {
     ),
     # Layers
     "renormalised-embedding": (lambda: wrap(nn.Embedding(3, 2, max_norm=1.0)), "max_norm=1.0"),
-    "dilated-pool": (lambda: on_images(nn.MaxPool2d(2, dilation=2)), "dilation=2"),
     "pool-indices": (lambda: on_images(nn.MaxPool2d(2, return_indices=True)), "return_indices=True"),
     "adaptive-indices": (lambda: on_images(nn.AdaptiveMaxPool2d(1, True)), "return_indices=True"),
-    "uneven-max-pool": (lambda: on_images(nn.AdaptiveMaxPool2d(2)), "output_size=2"),
-    "ceiled-average": (lambda: on_images(nn.AvgPool2d(2, ceil_mode=True)), "ceil_mode=True"),
-    "own-divisor": (lambda: on_images(nn.AvgPool2d(2, divisor_override=3)), "divisor_override=3"),
-    "padding-left-out": (
-        lambda: on_images(nn.AvgPool2d(2, padding=1, count_include_pad=False)),
-        "count_include_pad",
-    ),
     "wide-padding": (
         lambda: on_images(nn.Conv2d(2, 2, 1, padding=9, padding_mode="circular")),
         "padding of 9",

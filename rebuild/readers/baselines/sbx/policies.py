@@ -222,7 +222,7 @@ def _ppo(actor: _Module, x: Value, policy: Record, space: spaces.Leaf, notes: No
             "only clipped to the bounds. The export follows `predict`, which is not what the agent learned."
         )
     notes.built_in.append("clipping to [-1, 1]")
-    return Head(actions.unscaled(out.clip(-1.0, 1.0), space, notes), extra_outputs)
+    return Head(actions.unscaled(out.clip(-1.0, 1.0), space, notes), extra_outputs=extra_outputs)
 
 
 def _dqn(network: _Module, x: Value, policy: Record, space: spaces.Leaf, notes: Notes) -> Head:

@@ -30,30 +30,20 @@ INLINE vec v_expm1(vec x) {
     return mul_add(scale, rest, scale - 1.0f);
 }
 
-INLINE vec v_abs(vec x) {
-    return from_bits(bits_of(x) & 0x7fffffffu);
-}
+INLINE vec v_abs(vec x) { return from_bits(bits_of(x) & 0x7fffffffu); }
 
-INLINE vec v_relu(vec x) {
-    return at_least(x, splat(0.0f));
-}
+INLINE vec v_relu(vec x) { return at_least(x, splat(0.0f)); }
 
 INLINE vec v_tanh(vec x) {
     const vec e = v_expm1(x + x);
     return divide(e, e + 2.0f);
 }
 
-INLINE vec v_sigmoid(vec x) {
-    return divide(splat(1.0f), 1.0f + v_exp(-x));
-}
+INLINE vec v_sigmoid(vec x) { return divide(splat(1.0f), 1.0f + v_exp(-x)); }
 
-INLINE vec v_silu(vec x) {
-    return divide(x, 1.0f + v_exp(-x));
-}
+INLINE vec v_silu(vec x) { return divide(x, 1.0f + v_exp(-x)); }
 
-INLINE vec v_elu(vec x, float alpha) {
-    return if_less(splat(0.0f), x, x, alpha * v_expm1(x));
-}
+INLINE vec v_elu(vec x, float alpha) { return if_less(splat(0.0f), x, x, alpha * v_expm1(x)); }
 
 /* tanh(log(1 + e)) is e (e + 2) / (e (e + 2) + 2). */
 INLINE vec v_mish(vec x) {
@@ -72,9 +62,7 @@ INLINE vec v_softplus(vec x) {
 }
 
 /* (1 + tanh(u)) / 2 is sigmoid(2 u). */
-INLINE vec v_gelu_tanh(vec x) {
-    return x * v_sigmoid(x * mul_add(x * x, splat(0.0713548163f), splat(1.59576912f)));
-}
+INLINE vec v_gelu_tanh(vec x) { return x * v_sigmoid(x * mul_add(x * x, splat(0.0713548163f), splat(1.59576912f))); }
 
 /* The normal distribution's tail is formula 7.1.26 of Abramowitz and Stegun. */
 INLINE vec v_gelu_erf(vec x) {
@@ -94,45 +82,25 @@ KERNEL void op_elu(float *y, const float *x, float alpha, int n) {
     FOR_VECTORS(n, store(y + i, v_elu(load_first(x + i, m), alpha)));
 }
 
-KERNEL void op_relu(float *y, const float *x, int n) {
-    MAP(v_relu);
-}
+KERNEL void op_relu(float *y, const float *x, int n) { MAP(v_relu); }
 
-KERNEL void op_tanh(float *y, const float *x, int n) {
-    MAP(v_tanh);
-}
+KERNEL void op_tanh(float *y, const float *x, int n) { MAP(v_tanh); }
 
-KERNEL void op_sigmoid(float *y, const float *x, int n) {
-    MAP(v_sigmoid);
-}
+KERNEL void op_sigmoid(float *y, const float *x, int n) { MAP(v_sigmoid); }
 
-KERNEL void op_silu(float *y, const float *x, int n) {
-    MAP(v_silu);
-}
+KERNEL void op_silu(float *y, const float *x, int n) { MAP(v_silu); }
 
-KERNEL void op_mish(float *y, const float *x, int n) {
-    MAP(v_mish);
-}
+KERNEL void op_mish(float *y, const float *x, int n) { MAP(v_mish); }
 
-KERNEL void op_softplus(float *y, const float *x, int n) {
-    MAP(v_softplus);
-}
+KERNEL void op_softplus(float *y, const float *x, int n) { MAP(v_softplus); }
 
-KERNEL void op_gelu_tanh(float *y, const float *x, int n) {
-    MAP(v_gelu_tanh);
-}
+KERNEL void op_gelu_tanh(float *y, const float *x, int n) { MAP(v_gelu_tanh); }
 
-KERNEL void op_gelu_erf(float *y, const float *x, int n) {
-    MAP(v_gelu_erf);
-}
+KERNEL void op_gelu_erf(float *y, const float *x, int n) { MAP(v_gelu_erf); }
 
-KERNEL void op_exp(float *y, const float *x, int n) {
-    MAP(v_exp);
-}
+KERNEL void op_exp(float *y, const float *x, int n) { MAP(v_exp); }
 
-KERNEL void op_abs(float *y, const float *x, int n) {
-    MAP(v_abs);
-}
+KERNEL void op_abs(float *y, const float *x, int n) { MAP(v_abs); }
 
 FUNCTION void op_log(float *y, const float *x, int n) {
     for (int i = 0; i < n; i++) y[i] = logf(x[i]);

@@ -10,21 +10,13 @@
 
 #define AT(x) (x##_is_row ? load_first(x##_row + i, m) : splat(x##_single))
 
-INLINE vec v_maximum(vec a, vec b) {
-    return if_equal(b, b, at_least(a, b), b);
-}
+INLINE vec v_maximum(vec a, vec b) { return if_equal(b, b, at_least(a, b), b); }
 
-INLINE vec v_minimum(vec a, vec b) {
-    return if_equal(b, b, at_most(a, b), b);
-}
+INLINE vec v_minimum(vec a, vec b) { return if_equal(b, b, at_most(a, b), b); }
 
-KERNEL void op_add(float *y, OPERAND(a), OPERAND(b), int n) {
-    FOR_VECTORS(n, store(y + i, AT(a) + AT(b)));
-}
+KERNEL void op_add(float *y, OPERAND(a), OPERAND(b), int n) { FOR_VECTORS(n, store(y + i, AT(a) + AT(b))); }
 
-KERNEL void op_sub(float *y, OPERAND(a), OPERAND(b), int n) {
-    FOR_VECTORS(n, store(y + i, AT(a) - AT(b)));
-}
+KERNEL void op_sub(float *y, OPERAND(a), OPERAND(b), int n) { FOR_VECTORS(n, store(y + i, AT(a) - AT(b))); }
 
 KERNEL void op_mul(float *y, OPERAND(a), OPERAND(b), int n) {
     FOR_VECTORS(n, store(y + i, AT(a) * AT(b)));
@@ -34,9 +26,7 @@ KERNEL void op_mul(float *y, OPERAND(a), OPERAND(b), int n) {
 #endif
 }
 
-KERNEL void op_div(float *y, OPERAND(a), OPERAND(b), int n) {
-    FOR_VECTORS(n, store(y + i, divide(AT(a), AT(b))));
-}
+KERNEL void op_div(float *y, OPERAND(a), OPERAND(b), int n) { FOR_VECTORS(n, store(y + i, divide(AT(a), AT(b)))); }
 
 FUNCTION void op_fmod(float *y, OPERAND(a), OPERAND(b), int n) {
     for (int i = 0; i < n; i++) y[i] = fmodf(a_is_row ? a_row[i] : a_single, b_is_row ? b_row[i] : b_single);

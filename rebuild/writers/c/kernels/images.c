@@ -22,8 +22,8 @@ INLINE const float *window_at(const float *x, windows g, int pixel) {
 #define TILE_VECTORS 2
 
 /* `pixels` pixels by `vectors` vectors of channels, summed in registers. */
-INLINE void conv2d_tile(float *y, const float *x, const float *w, windows g, int channels, int pixel_size,
-                        int pixel, int pixels, int channel, int vectors) {
+INLINE void conv2d_tile(float *y, const float *x, const float *w, windows g, int channels, int pixel_size, int pixel,
+                        int pixels, int channel, int vectors) {
     const float *window[TILE_PIXELS], *weights[TILE_VECTORS];
     vec sum[TILE_PIXELS][TILE_VECTORS];
     UNROLLED for (int j = 0; j < TILE_VECTORS; j++) {

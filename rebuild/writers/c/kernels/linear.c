@@ -84,9 +84,10 @@ KERNEL void op_linear_narrow(float *y, const float *x, const float *w, int input
     const int row_size = PADDED(inputs);
     vec sum[8];
     UNROLLED for (int j = 0; j < 8; j++) sum[j] = splat(0.0f);
-    FOR_VECTORS(inputs, UNROLLED for (int j = 0; j < 8; j++) {
-        if (j < outputs) sum[j] = mul_add(load_first(x + i, m), load(w + j * row_size + i), sum[j]);
-    });
+    FOR_VECTORS(
+        inputs, UNROLLED for (int j = 0; j < 8; j++) {
+            if (j < outputs) sum[j] = mul_add(load_first(x + i, m), load(w + j * row_size + i), sum[j]);
+        });
     UNROLLED for (int j = 0; j < 8; j++) {
         if (j < outputs) y[j] = sum_lanes(sum[j]) + w[outputs * row_size + j];
     }

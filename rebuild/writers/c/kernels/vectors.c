@@ -20,15 +20,11 @@ typedef float unaligned_vec;
 typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 #endif
 
-INLINE vec load(const float *x) {
-    return *(const unaligned_vec *)x;
-}
+INLINE vec load(const float *x) { return *(const unaligned_vec *)x; }
 
 /* Scratch has room for a whole vector at the end of its last row. So a kernel whose rows are written in
  * rising order may run past the end of each. */
-INLINE void store(float *y, vec v) {
-    *(unaligned_vec *)y = v;
-}
+INLINE void store(float *y, vec v) { *(unaligned_vec *)y = v; }
 
 INLINE void store_first(float *y, vec v, int n) {
     if (n >= LANES) store(y, v);
@@ -221,17 +217,17 @@ INLINE float sum_lanes(vec v) {
 }
 
 /* Runs `statement` for each vector of a row of n floats. It starts at i, and m of its lanes are in use. */
-#define FOR_VECTORS(n, statement)                       \
-    do {                                                \
-        const int whole = (n) - (n) % LANES;            \
-        for (int i = 0; i < whole; i += LANES) {        \
-            const int m = LANES;                        \
-            statement;                                  \
-        }                                               \
-        if (whole < (n)) {                              \
-            const int i = whole, m = (n) % LANES;       \
-            statement;                                  \
-        }                                               \
+#define FOR_VECTORS(n, statement) \
+    do { \
+        const int whole = (n) - (n) % LANES; \
+        for (int i = 0; i < whole; i += LANES) { \
+            const int m = LANES; \
+            statement; \
+        } \
+        if (whole < (n)) { \
+            const int i = whole, m = (n) % LANES; \
+            statement; \
+        } \
     } while (0)
 
 /* By the bits, which -ffast-math cannot reason away. */
