@@ -73,13 +73,9 @@ class Bundle:
     def interface(self) -> dict[str, Any]:
         """How to call the policy, as JSON data that exports carry inside them."""
         graph = self.graph
-        ports = {
-            side: [
-                {key: item for key, item in msgspec.to_builtins(port).items() if key != "value"}
-                for port in of
-            ]
-            for side, of in (("inputs", graph.inputs), ("outputs", graph.outputs))
-        }
+        ports = msgspec.to_builtins({"inputs": graph.inputs, "outputs": graph.outputs})
+        for port in (*ports["inputs"], *ports["outputs"]):
+            del port["value"]
         described = {"provenance": self.provenance, "built_in": self.built_in, "notes": self.notes}
         data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(ports | described))
         return data | {"fingerprint": self.fingerprint()}

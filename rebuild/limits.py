@@ -73,11 +73,9 @@ def credit_bytes(bytes_read: int) -> None:
 def spend(*, opcodes: int = 0, nodes: int = 0, elements: int = 0) -> None:
     if (left := _allowance.get()) is None:
         return
-    left.opcodes, left.nodes, left.elements = (
-        left.opcodes - opcodes,
-        left.nodes - nodes,
-        left.elements - elements,
-    )
+    left.opcodes -= opcodes
+    left.nodes -= nodes
+    left.elements -= elements
     if left.opcodes < 0:
         raise CheckpointError(f"The checkpoint is past the limit of {PICKLE_OPCODES:,} opcodes or values.")
     if left.nodes < 0:

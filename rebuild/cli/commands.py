@@ -9,14 +9,8 @@ import click
 
 import rebuild
 from rebuild import writers
-from rebuild.cli.arguments import (
-    PATH,
-    extract_options,
-    force_option,
-    open_policy,
-    output_option,
-    protect_inputs,
-)
+from rebuild.cli import arguments
+from rebuild.cli.arguments import PATH, extract_options, force_option, output_option
 from rebuild.cli.progress import progress
 from rebuild.cli.verify import verify
 from rebuild.options import flags, given
@@ -52,16 +46,13 @@ def extract(checkpoint: Path, output: Path, force: bool, **options: Any) -> None
     if is_bundle(checkpoint):
         problem = f"{checkpoint} is a bundle already."
         raise rebuild.CheckpointError(problem, "Export it, for example with `rebuild torchscript`.")
-    protect_inputs([output, output / DESCRIPTOR_FILE, output / WEIGHTS_FILE], checkpoint, options)
+    arguments.protect_inputs([output, output / DESCRIPTOR_FILE, output / WEIGHTS_FILE], checkpoint, options)
     with progress(f"Reading {checkpoint}"):
         policy = rebuild.extract(checkpoint, **given(options))
         policy.save(output, force=force)
     click.echo(summary(policy._bundle))
-    *others, last = sorted(writers.TARGETS.keys() - {"torchscript"})
-    then = [
-        f"rebuild torchscript {shlex.quote(str(output))}",
-        f"or {', '.join(others)} or {last} in its place",
-    ]
+    others, last = ", ".join(sorted(writers.TARGETS.keys() - {"torchscript"})).rsplit(", ", 1)
+    then = f"rebuild torchscript {shlex.quote(str(output))}", f"or {others} or {last} in its place"
     click.echo(labelled(("Wrote", [f"{output}/"]), ("Next", then)))
 
 
@@ -75,7 +66,7 @@ def inspect(source: Path, as_json: bool, **options: Any) -> None:
 
     try:
         with progress(f"Reading {source}"):
-            policy, _ = open_policy(source, options)
+            policy, _ = arguments.open_policy(source, options)
     except (rebuild.CheckpointError, rebuild.UnsupportedError) as refusal:
         from rebuild.cli import tensors
 
@@ -97,9 +88,9 @@ def _add_exporter(format: str, target: writers.Target) -> None:
         from rebuild.cli.summary import labelled, summary
 
         settings = {name: options.pop(name) for name in target.settings}
-        protect_inputs([output], source, options)
+        arguments.protect_inputs([output], source, options)
         with progress(f"Reading {source}") as say:
-            policy, extracted = open_policy(source, options)
+            policy, extracted = arguments.open_policy(source, options)
             say(f"Writing {output}")
             remark = writers.export(policy._bundle, output, format, force, **settings)
         if extracted:

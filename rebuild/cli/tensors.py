@@ -34,10 +34,8 @@ def list_instead(path: Path, options: dict[str, Any], as_json: bool, refusal: Re
         listing = {name: {"dtype": tensor.dtype, "shape": tensor.shape} for name, tensor in tensors.items()}
         click.echo(json.dumps({"tensors": listing, "notes": [refusal.problem, *notes]}, indent=2))
     else:
-        print_table(
-            ["tensor", "dtype", "shape"],
-            ([name, it.dtype, str(list(it.shape))] for name, it in tensors.items()),
-        )
+        rows = ([name, it.dtype, str(list(it.shape))] for name, it in tensors.items())
+        print_table(["tensor", "dtype", "shape"], rows)
         notes = [refusal.problem, *notes] if needs_descriptor else notes
         click.echo(
             labelled(

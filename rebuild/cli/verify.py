@@ -99,26 +99,15 @@ def _print(report: "Report") -> None:
         columns = ["subject", "output", "against", "largest error", "agreement", "near-ties", "result"]
         print_table(columns, map(_row, report.comparisons))
     if report.returns:
-        print_table(
-            ["played by", "mean return", "returns, from seed 0 on"],
-            (
-                [subject, f"{fmean(returns):.2f}", "  ".join(f"{total:.2f}" for total in returns)]
-                for subject, returns in report.returns.items()
-            ),
+        rows = (
+            [by, f"{fmean(xs):.2f}", "  ".join(f"{x:.2f}" for x in xs)] for by, xs in report.returns.items()
         )
+        print_table(["played by", "mean return", "returns, from seed 0 on"], rows)
     notes = [f"- {note}" for note in report.notes]
     click.echo(labelled(("Notes", notes), ("Result", [f"{report.verdict}: {report.conclusion}"])))
 
 
 def _row(it: "OutputScore") -> list[str]:
     result = f"MISMATCH: {', '.join(it.wrong_in)}" if it.wrong else it.verdict
-    agreement = f"{it.rows - it.wrong - it.near_ties} of {it.rows}"
-    return [
-        it.subject,
-        it.output,
-        it.reference,
-        f"{it.largest_error:.1e}",
-        agreement,
-        str(it.near_ties),
-        result,
-    ]
+    error, agreement = f"{it.largest_error:.1e}", f"{it.rows - it.wrong - it.near_ties} of {it.rows}"
+    return [it.subject, it.output, it.reference, error, agreement, str(it.near_ties), result]

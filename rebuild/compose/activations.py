@@ -1,6 +1,7 @@
 """Activation functions: the named ops, and the rest as compositions."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -15,24 +16,8 @@ def identity(x: Value) -> Value:
     return x
 
 
-def relu(x: Value) -> Value:
-    return apply(ops.Relu, x)
-
-
-def tanh(x: Value) -> Value:
-    return apply(ops.Tanh, x)
-
-
-def sigmoid(x: Value) -> Value:
-    return apply(ops.Sigmoid, x)
-
-
-def silu(x: Value) -> Value:
-    return apply(ops.Silu, x)
-
-
-def mish(x: Value) -> Value:
-    return apply(ops.Mish, x)
+relu, tanh, sigmoid = partial(apply, ops.Relu), partial(apply, ops.Tanh), partial(apply, ops.Sigmoid)
+silu, mish = partial(apply, ops.Silu), partial(apply, ops.Mish)
 
 
 def leaky_relu(x: Value, slope: float = 0.01) -> Value:

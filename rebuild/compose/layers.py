@@ -1,7 +1,7 @@
 """Layers and cells, as ops or compositions of ops. Weights are in PyTorch's layouts."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -36,16 +36,9 @@ def conv2d(
     groups: int = 1,
 ) -> Value:
     """`padding` is top, left, bottom, right."""
-    return apply(
-        ops.Conv2d,
-        x,
-        weight,
-        *([] if bias is None else [bias]),
-        stride=tuple(map(int, stride)),
-        padding=tuple(map(int, padding)),
-        dilation=tuple(map(int, dilation)),
-        groups=int(groups),
-    )
+    sizes = {"stride": stride, "padding": padding, "dilation": dilation}
+    settings = {name: tuple(map(int, given)) for name, given in sizes.items()}
+    return apply(ops.Conv2d, x, weight, *([] if bias is None else [bias]), groups=int(groups), **settings)
 
 
 def layer_norm(x: Value, weight: Operand | None, bias: Operand | None, epsilon: float) -> Value:
@@ -113,32 +106,17 @@ def recurrent(builder: Builder, x: Value, weights: Sequence[Operand], *, is_lstm
     return next_h
 
 
-def lstm_cell(
-    x: Value,
-    h: Value,
-    c: Value,
-    weight_ih: Operand,
-    weight_hh: Operand,
-    bias_ih: Operand | None = None,
-    bias_hh: Operand | None = None,
-) -> tuple[Value, Value]:
-    """The next h and c. The gates are in the order input, forget, cell, output."""
-    i, f, g, o = _gates(linear(x, weight_ih, bias_ih) + linear(h, weight_hh, bias_hh), 4, c)
+def lstm_cell(x: Value, h: Value, c: Value, *weights: Any) -> tuple[Value, Value]:
+    """The next h and c, from the `cell_weights`. The gates are in the order input, forget, cell, output."""
+    i, f, g, o = _gates(linear(x, *weights[::2]) + linear(h, *weights[1::2]), 4, c)
     c = sigmoid(f) * c + sigmoid(i) * tanh(g)
     return sigmoid(o) * tanh(c), c
 
 
-def gru_cell(
-    x: Value,
-    h: Value,
-    weight_ih: Operand,
-    weight_hh: Operand,
-    bias_ih: Operand | None = None,
-    bias_hh: Operand | None = None,
-) -> Value:
-    """The next h. The gates are in the order reset, update, new."""
-    x_reset, x_update, x_new = _gates(linear(x, weight_ih, bias_ih), 3, h)
-    h_reset, h_update, h_new = _gates(linear(h, weight_hh, bias_hh), 3, h)
+def gru_cell(x: Value, h: Value, *weights: Any) -> Value:
+    """The next h, from the `cell_weights`. The gates are in the order reset, update, new."""
+    x_reset, x_update, x_new = _gates(linear(x, *weights[::2]), 3, h)
+    h_reset, h_update, h_new = _gates(linear(h, *weights[1::2]), 3, h)
     new = tanh(x_new + sigmoid(x_reset + h_reset) * h_new)
     return new + sigmoid(x_update + h_update) * (h - new)
 

@@ -75,10 +75,8 @@ class Builder:
         for node in graph.nodes:
             operands = tuple(values[name] for name in node.inputs)
             if state and isinstance(node, ops.Slice) and node.inputs == (state.value,):
-                node, operands = (
-                    replace(node, start=start + node.start, stop=start + node.stop),
-                    (self._state,),
-                )
+                node = replace(node, start=start + node.start, stop=start + node.stop)
+                operands = (self._state,)
             op = replace(node, name="", inputs=())
             values[node.name] = Value(graph.types[node.name], op, operands, name=node.name)
         outputs = {port.name: values[port.value] for port in graph.outputs}

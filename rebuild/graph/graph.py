@@ -138,12 +138,9 @@ class Graph:
         for node in reversed(self.nodes):
             computed = self._computed(node)
             is_layer = isinstance(node, ops.Linear | ops.Conv2d | ops.Matmul)
+            is_test = self._tests_soundness(node)
             unmixed = isinstance(node, ops.Concat) or (len(computed) == 1 and not is_layer)
-            if (
-                node.name in given_out
-                and (node.name in decided or unmixed)
-                and not self._tests_soundness(node)
-            ):
+            if node.name in given_out and (node.name in decided or unmixed) and not is_test:
                 given_out.update(computed)
         return given_out
 

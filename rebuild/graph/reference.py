@@ -50,6 +50,18 @@ def compute(node: ops.Op, operands: Sequence[Array], types: Sequence[Type], batc
         return _FORMULAS[type(node)](node, *operands)
 
 
+def portable(node: ops.Op, operands: Sequence[Array], types: Sequence[Type], batch: int) -> Array:
+    """`compute` in double precision, rounded once, for numbers that go into a file.
+
+    The last bits of a sum or of exp follow the processor and the BLAS, and this rounds them away. Plain
+    arithmetic keeps its float32 result.
+    """
+    wide = [x.astype(np.float64) if x.dtype == np.float32 else x for x in operands]
+    result = compute(node, wide, types, batch)
+    with np.errstate(over="ignore"):
+        return result.astype(np.float32) if result.dtype == np.float64 else result
+
+
 def _linear(node: ops.Linear, x: Array, weight: Array, bias: Array | None = None) -> Array:
     y: Array = x @ weight.T
     return y if bias is None else y + bias

@@ -16,7 +16,7 @@ import numpy as np
 
 from rebuild import limits
 from rebuild.errors import GraphError
-from rebuild.graph import ops, portable
+from rebuild.graph import ops, reference
 from rebuild.graph.graph import check_size
 from rebuild.graph.ports import Array, DType, Type
 
@@ -209,7 +209,7 @@ def apply(op: type[ops.Op], *operands: Operand, **attributes: Any) -> Value:
     if not folds:
         return Value(result, node, values)
     arrays = [cast(Array, v.array)[None if b else ...] for v, b in zip(values, batched, strict=True)]
-    return constant(portable.compute(node, arrays, types, 1)[0], values[0].label, result.dtype)
+    return constant(reference.portable(node, arrays, types, 1)[0], values[0].label, result.dtype)
 
 
 def computed(value: Value) -> Value:

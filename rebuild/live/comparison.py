@@ -190,8 +190,7 @@ def _jumping_rows(graph: Graph, oracle: Oracle, feeds: list[Array]) -> Array:
 
 def _inputs(graph: Graph, rows: int, examples: Sequence[Array]) -> list[Array]:
     rng = np.random.default_rng(0)
-    work = sum(kind.size for kind in graph.types.values() if not kind.constant)
-    feeds = sample_inputs(graph, max(16, min(rows, _MOST_ELEMENTS // work)), rng)
+    feeds = sample_inputs(graph, max(16, min(rows, _MOST_ELEMENTS // graph.elements)), rng)
     for port, feed in zip(graph.inputs, feeds, strict=True):
         if port.space is None and not port.is_discrete:
             # Rows at made-up bounds are full of ties, which a library may break in any order.

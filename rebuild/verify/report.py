@@ -80,10 +80,8 @@ class Report(Struct, kw_only=True):
             ]
             return "mismatch", "; ".join([*differing, *(f"{name} fails" for name in failed)]) + "."
         if not self.comparisons:
-            return (
-                "not compared",
-                "The bundle loads and acts. Name an export, or pass --against, to compare it.",
-            )
+            advice = "Name an export, or pass --against, to compare it."
+            return "not compared", f"The bundle loads and acts. {advice}"
         if all(sample.saturated == sample.rows for sample in self.samples):
             return "inconclusive", (
                 "Every action is saturated, which proves nothing: a wrong policy could be at these bounds. "
@@ -97,10 +95,8 @@ class Report(Struct, kw_only=True):
         if unsure := [it.subject for it in self.comparisons if it.verdict == "inconclusive"]:
             return "inconclusive", f"Most rows of {_listed(unsure)} are near-ties, which prove nothing."
         subjects = list(dict.fromkeys(it.subject for it in self.comparisons))
-        return (
-            "match",
-            f"{_listed(subjects)} agree{'s' if len(subjects) == 1 else ''} with the {self.reference}.",
-        )
+        verb = "agrees" if len(subjects) == 1 else "agree"
+        return "match", f"{_listed(subjects)} {verb} with the {self.reference}."
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -30,6 +30,7 @@ def edit(folder, change):
     path.write_text(json.dumps(descriptor))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("graph", [*map(op_graph, ops.OPS), *map(random_graph, range(10))])
 def test_a_bundle_is_strict_json_fits_the_schema_and_survives_saving(graph, tmp_path):
     bundle.save(bundle_of(graph), tmp_path / "first")
@@ -66,6 +67,7 @@ def test_a_descriptor_saved_by_a_windows_editor(folder):
     assert rebuild.load(folder).describe() == rebuild.load(path).describe() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change, words",
     [

@@ -27,6 +27,7 @@ def test_a_copy_of_a_policy_is_the_same_policy(folder):
         assert other.describe() == policy.describe()
 
 
+@pytest.mark.slow
 def test_a_saved_module_acts_in_another_process_and_can_be_saved_again(tmp_path):
     module = copy.deepcopy(rebuild.extract(PENDULUM).to_torch())
     torch.save(module.double(), tmp_path / "module.pt")
@@ -42,6 +43,7 @@ torch.save(module, "again.pt")
     assert type(torch.load(tmp_path / "again.pt", weights_only=False)) is type(module)
 
 
+@pytest.mark.slow
 def test_traces_and_exports_from_several_threads(tmp_path):
     torch.manual_seed(0)
     networks = [nn.Sequential(nn.Linear(3, 4 + index), nn.Tanh()) for index in range(4)]

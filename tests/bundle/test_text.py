@@ -30,7 +30,7 @@ PIECES = [
 TEXT = st.lists(st.sampled_from(PIECES) | st.text(st.characters(min_codepoint=1, codec="utf-8"), max_size=3))
 NOT_CARRIED = {"torchscript": "\r", "pt2": "'\""}
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")]
 
 
 def bundle_with(keys, texts):

@@ -97,6 +97,7 @@ def test_the_module_runs_and_help_loads_nothing_heavy():
     assert version == f"rebuild {rebuild.__version__}\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["torchscript", "pytorch", "pt2"])
 def test_a_missing_torch_is_named(command, tmp_path):
     script = (
@@ -108,6 +109,7 @@ def test_a_missing_torch_is_named(command, tmp_path):
     assert (done.returncode, done.stderr.splitlines()[1]) == (1, "Run `pip install torch`.")
 
 
+@pytest.mark.slow
 def test_long_work_shows_progress_on_a_terminal(tmp_path):
     builder = Builder()
     bundle.save(bundle_of(builder.finish(builder.observation("float32", (2,)) * 2.0)), tmp_path / "bundle")

@@ -34,6 +34,7 @@ def checkpoint(request, tmp_path):
     return path, options["vecnormalize"]
 
 
+@pytest.mark.slow
 def test_extract_imports_no_framework(checkpoint, tmp_path):
     path, statistics = checkpoint
     arguments = ["extract", str(path), *(["--vecnormalize", str(statistics)] if statistics else [])]

@@ -24,6 +24,7 @@ def snapshot(folder="."):
     return {str(path): path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS)
 def test_an_earlier_output_is_replaced_and_anything_else_needs_force(command, cli):
     assert cli(command, PENDULUM, "-o", "deep/down/out")[0] == 0
@@ -81,6 +82,7 @@ def test_files_get_the_usual_permissions(cli):
         assert stat.S_IMODE(Path(ours).stat().st_mode) == stat.S_IMODE(Path(usual).stat().st_mode)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("earlier", [True, False])
 @pytest.mark.parametrize("call", ["os.fsync", "os.replace", "os.mkdir"])
 def test_a_failure_at_any_step_changes_nothing(call, earlier, cli, monkeypatch):

@@ -12,6 +12,7 @@ from tests.support.paths import PENDULUM
 EXTRACT = f"'{sys.executable}' -m rebuild extract '{PENDULUM}'"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "status", "words"),
     [
@@ -42,6 +43,7 @@ sys.exit(run())
     return subprocess.run([sys.executable, "-c", script, "c", PENDULUM, "-o", "out/c"], cwd=folder).returncode
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_in_mid_write_leaves_nothing(stop, tmp_path):
     assert stopped_in_mid_write(stop, tmp_path, f"signal.signal({stop:d}, signal.SIG_DFL)") == 128 + stop

@@ -29,6 +29,7 @@ class Point:
         self.x, self.itself = 3, self
 
 
+@pytest.mark.slow
 @given(PLAIN, st.integers(0, 5))
 def test_plain_data_reads_as_it_was_written(value, protocol):
     assert pickles.loads(pickle.dumps(value, protocol), "test") == value
@@ -43,6 +44,7 @@ def test_objects_become_records(protocol):
     assert as_partial(partial) == (Global("builtins", "int"), ("7",), {"base": 8})
 
 
+@pytest.mark.slow
 @given(
     st_numpy.arrays(
         st_numpy.boolean_dtypes() | st_numpy.integer_dtypes() | st_numpy.floating_dtypes(),
@@ -91,6 +93,7 @@ def test_arrays_of_anything_but_numbers_are_refused(array):
         as_array(pickles.loads(pickle.dumps(array), "test"), "test")
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(st.data())
 def test_a_damaged_pickle_gives_a_result_or_our_error(data):

@@ -19,6 +19,8 @@ import pytest
 import rebuild
 from tests.support.paths import EXAMPLES
 
+pytestmark = pytest.mark.slow
+
 PAGE = EXAMPLES / "browser"
 PATIENCE_SECONDS = 120
 FLAGS = (

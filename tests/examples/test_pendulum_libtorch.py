@@ -9,6 +9,8 @@ import torch
 import rebuild
 from tests.support.paths import EXAMPLES, PENDULUM_ACTIONS
 
+pytestmark = pytest.mark.slow
+
 
 def run(*command, stdin=None):
     done = subprocess.run(list(map(str, command)), input=stdin, capture_output=True, text=True)

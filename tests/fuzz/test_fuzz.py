@@ -12,6 +12,8 @@ from rebuild.errors import CheckpointError
 from rebuild.readers.common.spaces import read_leaf
 from tests.fuzz.targets import TARGETS, Choices
 
+pytestmark = pytest.mark.slow
+
 SEEDS = {
     "pickle_bytes": [pickle.dumps([np.eye(2).T, np.float32(1), {"a": {1}}], protocol) for protocol in (2, 5)],
     "msgpack_bytes": [

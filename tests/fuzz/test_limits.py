@@ -16,6 +16,8 @@ from gymnasium import spaces
 
 from rebuild import limits
 
+pytestmark = pytest.mark.slow
+
 PPO = (
     Path(__file__).parents[1]
     / "readers"

@@ -14,7 +14,7 @@ from rebuild.tracing.torch.rules import RULES as TORCH_RULES
 from tests.support.c_builds import compiled, width_flags
 from tests.writers.test_every_op import LOADERS
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")]
 
 SIZES = np.float32([0, 0.1, 0.2, 0.3, 0.49999997, 0.5, 0.8, 1, 1.5, 2, 2.4, 2.5, 3, 4, 7, 21, 1000, 8388609])
 PAIRS = np.stack(np.meshgrid(*[np.concatenate([SIZES, -SIZES])] * 2), -1).reshape(-1, 2)

@@ -20,6 +20,8 @@ from torch.nn import functional as F
 import rebuild
 from tests.support.exports import assert_close, assert_exports_match, disturb, kinds
 
+pytestmark = pytest.mark.slow
+
 
 def normal(*shape):
     rng = np.random.default_rng(0)

@@ -7,10 +7,13 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 import rebuild
 from tests.support.paths import ROOT
 
 
+@pytest.mark.slow
 def test_a_wheel_holds_every_file_and_runs_outside_the_checkout(tmp_path):
     shutil.copytree(
         ROOT / "rebuild", tmp_path / "source" / "rebuild", ignore=shutil.ignore_patterns("__pycache__")

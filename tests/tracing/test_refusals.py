@@ -162,6 +162,7 @@ JAX = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "words", "example"), [(*case, X) for case in TORCH] + [(*case, X.numpy()) for case in JAX]
 )
@@ -265,9 +266,9 @@ def test_a_scripted_encoder_that_packs_its_tokens():
 @pytest.mark.parametrize(
     ("step", "example"),
     [
-        ("tracing.torch_watch.Watch.run_op", X),
-        ("tracing.torch_trace._lower_node", X),
-        ("tracing.jax_ops.lower", X.numpy()),
+        ("tracing.torch.watch.Watch.run_op", X),
+        ("tracing.torch.tracer._lower_node", X),
+        ("tracing.jax.rules.lower", X.numpy()),
         ("graph.builder.Builder.finish", X),
         ("graph.reference.run", X.numpy()),
     ],

@@ -65,6 +65,7 @@ def by_a_computed_name(actor):
     return lambda x: getattr(holder, "_".join(["first", "actor"]))(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "reach",
     [

@@ -24,6 +24,8 @@ from tests.support import baselines
 from tests.support.graphs import bundle_of
 from tests.support.paths import PENDULUM
 
+pytestmark = pytest.mark.slow
+
 AGAINST = ("--against", "model.zip", "--trust-code")
 SMALL = {"policy_kwargs": {"net_arch": [12]}}
 

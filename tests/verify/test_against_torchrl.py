@@ -13,6 +13,8 @@ import rebuild
 from tests.readers.benchmarl import oracle
 from tests.readers.benchmarl.toy import BOUNDS, Toy
 
+pytestmark = pytest.mark.slow
+
 FIXTURES = Path(__file__).with_name("fixtures")
 AGAINST = ("--against", "policy.pt", "--trust-code")
 

@@ -68,6 +68,7 @@ class Masked(baselines.Noise):
         return super().step(action)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "policy", "env"),
     [(MaskablePPO, "MlpPolicy", Masked), (RecurrentPPO, "MlpLstmPolicy", baselines.Noise)],
@@ -124,6 +125,7 @@ def test_a_missing_gymnasium_is_named(verify, monkeypatch):
     assert status == 1 and "pip install gymnasium" in err
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_progress_and_then_the_report(tmp_path):
     """The spinner starts while the environment's own printing is silenced."""
     (tmp_path / "slow.py").write_text("import time\ntime.sleep(1.5)\n")

@@ -19,6 +19,8 @@ from rebuild.policy import Policy
 from tests.support.graphs import bundle_of, random_graph
 from tests.support.paths import PENDULUM
 
+pytestmark = pytest.mark.slow
+
 EXPORTS = {"p.pt": "torchscript", "p.pt2": "pt2", "p.onnx": "onnx", "c": "c", "module": "pytorch"}
 
 

@@ -15,6 +15,8 @@ from rebuild.writers.onnx import runtime
 from rebuild.writers.pytorch import module, pt2, torchscript
 from tests.support.graphs import bundle_of, op_graph
 
+pytestmark = pytest.mark.slow
+
 LOADERS = {
     "torchscript": lambda graph, path: module.runner(graph, torchscript.load(path)),
     "pytorch": lambda graph, path: module.runner(graph, runpy.run_path(str(path / "policy.py"))["load"]()),

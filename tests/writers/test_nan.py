@@ -61,6 +61,7 @@ def loaded(graph, target, folder, monkeypatch):
     return LOADERS[target](graph, folder / "export")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["numpy", "to_torch", *writers.TARGETS])
 @pytest.mark.parametrize("name", HEADS)
 def test_nan_never_becomes_a_discrete_action(name, target, tmp_path, monkeypatch):

@@ -133,10 +133,8 @@ class FlatSbxPolicy:
 
         def step(*arrays: Any) -> list[Any]:
             obs = jnp.concatenate(arrays, axis=1) if len(arrays) > 1 else arrays[0]
-            return [
-                self.policy._predict(obs, deterministic=True),
-                *(self._output(name, obs) for name in names),
-            ]
+            action = self.policy._predict(obs, deterministic=True)
+            return [action, *(self._output(name, obs) for name in names)]
 
         return step
 

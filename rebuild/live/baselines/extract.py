@@ -27,10 +27,9 @@ from rebuild.live.loading import Keywords, Loaded
 from rebuild.options import Options
 from rebuild.readers import baselines, refusing_surprises
 from rebuild.readers.baselines import actions, run_folder, vecnormalize
-from rebuild.readers.baselines.assembly import assemble
+from rebuild.readers.baselines.assembly import Network, assemble
 from rebuild.readers.baselines.evidence import Evidence
 from rebuild.readers.baselines.locating import Place
-from rebuild.readers.baselines.network import Network
 from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.baselines.vecnormalize import DictKey, VecNormalize, by_key, is_image
 from rebuild.readers.common import spaces
@@ -247,10 +246,8 @@ def _traced_network(actor: FlatPolicy, saved: Saved, options: Options) -> Networ
             name: functools.partial(value.reshape, *(space.shape if name in ("mean", "log_std") else [-1]))
             for name, value in zip(names, rest, strict=False)
         }
-        return Head(
-            _final_action(action, policy.squash_output, space, saved.is_sbx, notes),
-            extra_outputs=extra_outputs,
-        )
+        action = _final_action(action, policy.squash_output, space, saved.is_sbx, notes)
+        return Head(action, extra_outputs=extra_outputs)
 
     leaves = by_key(saved.policy_space)
     # Where no entry is an image by its type, --channels-last can only mean those with three axes.

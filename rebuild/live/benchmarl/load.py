@@ -36,12 +36,8 @@ def _load_experiment(source: Source, found: files.ExperimentFiles) -> Any:
         shutil.copyfileobj(original, file)
     (copy.parent.parent / files.CONFIG).write_bytes(found.config)
     devices = ("sampling_device", "train_device", "buffer_device", "restore_map_location")
-    patch = {
-        "save_folder": str(scratch),
-        "loggers": [],
-        "create_json": False,
-        **dict.fromkeys(devices, "cpu"),
-    }
+    patch = {"save_folder": str(scratch), "loggers": [], "create_json": False}
+    patch |= dict.fromkeys(devices, "cpu")
     experiment = import_module("benchmarl.experiment").Experiment.reload_from_file(str(copy), patch)
     source.callback(experiment.close)
 

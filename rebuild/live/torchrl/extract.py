@@ -41,11 +41,8 @@ def extract(policy: Any, options: Options, keywords: Keywords) -> Bundle:
     live = LivePolicy(module, action_key(module, options.group), input_spec, options)
 
     def read() -> Bundle:
-        if (
-            input_spec.entries
-            and is_tolerant(module)
-            and not set(observed) <= {*input_spec.entries, *input_spec.transformed}
-        ):
+        known = {*input_spec.entries, *input_spec.transformed}
+        if input_spec.entries and is_tolerant(module) and not known.issuperset(observed):
             raise UnsupportedError("Only a call shows which modules partial_tolerant skips.")
         return read_policy(inert(policy), options, LiveInputs(input_spec.entries, live.write_transforms))
 

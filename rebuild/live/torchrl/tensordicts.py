@@ -37,12 +37,7 @@ TensorsByKey = Mapping[Key, torch.Tensor]
 _ROWS = 64
 _ADVICE = "Check that env=, example= or --obs-shape gives it all the entries that it reads, in their shapes."
 MASKS = ("action_mask", "mask")
-_FURTHER = {
-    "scores": one_hot.SCORES,
-    "mean": ("loc",),
-    "log_std": ("scale",),
-    "value": ("state_value",),
-}
+_EXTRA = {"scores": one_hot.SCORES, "mean": ("loc",), "log_std": ("scale",), "value": ("state_value",)}
 
 
 class LivePolicy:
@@ -198,13 +193,10 @@ class LivePolicy:
     ) -> list[torch.Tensor]:
         data = self._call(tensors)
         state = self._next_state(data)
-        return [
-            data.get(self._action),
-            *self._further(tensors, data, names),
-            *(state[key] for key in carried),
-        ]
+        extra = self._extra_outputs(tensors, data, names)
+        return [data.get(self._action), *extra, *(state[key] for key in carried)]
 
-    def _further(
+    def _extra_outputs(
         self, tensors: TensorsByKey, data: Any, names: Sequence[str], starts: bool = False
     ) -> list[Any]:
         results = {name: data.get(key) for name, key in self._available(data).items()}
@@ -216,12 +208,8 @@ class LivePolicy:
 
     def _available(self, data: Any) -> dict[str, Key]:
         present, group = as_keys(data.keys(True, True)), self._action[:-1]
-        return {
-            name: (*group, last)
-            for name, lasts in _FURTHER.items()
-            for last in lasts
-            if (*group, last) in present
-        }
+        keys = ((name, (*group, last)) for name, lasts in _EXTRA.items() for last in lasts)
+        return {name: key for name, key in keys if key in present}
 
     def _mask(self, keys: Sequence[Key]) -> Key | None:
         masks = ((*group, name) for name in MASKS for group in (self._action[:-1], ()))
@@ -248,12 +236,8 @@ class LivePolicy:
         if spec is not None:
             return sizes if isinstance(spec, specs.OneHot) else []
         # A single 1 may be chance, so the trace must show a choice too. The comparison then tests every row.
-        fits = (
-            scores is not None
-            and scores.shape == action.shape
-            and traced.rank
-            and one_hot.picks_the_best(traced)
-        )
+        is_scored = scores is not None and scores.shape == action.shape
+        fits = is_scored and traced.rank and one_hot.picks_the_best(traced)
         return sizes if fits and (one_hot.indices(action, sizes, scores) >= 0).all() else []
 
     def _space(self, action: Value, sizes: Sequence[int]) -> ports.Space | None:
@@ -269,7 +253,7 @@ class LivePolicy:
         by_name = {flow._names[key] or "obs": key for key in flow.inputs}
         keys = [*(by_name[port.name] for port in graph.observations), *flow._masks]
         # A reader's further outputs follow the library's distributions, which the tensordict does not show.
-        names = [port.name for port in graph.outputs if port.name in _FURTHER and self._is_traced]
+        names = [port.name for port in graph.outputs if port.name in _EXTRA and self._is_traced]
         state: dict[Key, torch.Tensor] | None = None
 
         def oracle(feeds: Sequence[Array]) -> dict[str, Array]:
@@ -286,10 +270,8 @@ class LivePolicy:
             state = self._next_state(data)
             if state and not graph.state:
                 raise UnsupportedError(f"The policy carries {shown(next(iter(state)))} from step to step.")
-            results = [
-                one_hot.as_exported(graph.action, data.get(self._action), self._scores(data)),
-                *self._further(tensors, data, names, starts),
-            ]
+            action = one_hot.as_exported(graph.action, data.get(self._action), self._scores(data))
+            results = [action, *self._extra_outputs(tensors, data, names, starts)]
             return {
                 name: result.cpu().numpy() for name, result in zip([ACTION, *names], results, strict=True)
             }

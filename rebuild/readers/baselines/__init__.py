@@ -4,9 +4,8 @@ from rebuild.bundle import Bundle
 from rebuild.containers.source import Source
 from rebuild.options import Options
 from rebuild.readers.baselines import run_folder
-from rebuild.readers.baselines.assembly import assemble
+from rebuild.readers.baselines.assembly import Network, assemble
 from rebuild.readers.baselines.locating import Place, locate, place_of
-from rebuild.readers.baselines.network import Network
 from rebuild.readers.baselines.policy_file import read_policy_file
 from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.common.notes import Notes
@@ -29,7 +28,7 @@ def recognise(source: Source) -> tuple[Place, Saved] | None:
 
 def read_network(saved: Saved) -> Network:
     if saved.is_sbx:
-        from rebuild.readers.baselines.sbx import read_network
+        from rebuild.readers.baselines.sbx.policies import read_network
     else:
-        from rebuild.readers.baselines.sb3 import read_network
+        from rebuild.readers.baselines.sb3.policies import read_network
     return read_network(saved)

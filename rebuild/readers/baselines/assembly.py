@@ -1,6 +1,8 @@
 """From the raw observation, through VecNormalize, into a network, and out as a bundle."""
 
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,10 +14,10 @@ from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, concat
 from rebuild.options import Options
 from rebuild.readers.baselines import actions
-from rebuild.readers.baselines.network import Network
 from rebuild.readers.baselines.saved import GOAL_KEYS, Saved
 from rebuild.readers.baselines.vecnormalize import DictKey, Statistics, VecNormalize, by_key, is_image
 from rebuild.readers.common import spaces
+from rebuild.readers.common.heads import Head
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.observations import Observation, Observed
 
@@ -23,6 +25,20 @@ _WRAPPERS = (
     "A checkpoint does not record environment wrappers, such as frame stacking or action rescaling. "
     "If training used any, apply them around the export too."
 )
+
+
+class Network(NamedTuple):
+    """What a library's network offers, to be put between the shared observation and action handling."""
+
+    algorithm: str
+    forward: Callable[[Builder, dict[DictKey, Observed], Notes], Head]
+    """The entries come in the stored order of the space."""
+    convolved: Collection[DictKey] = ()
+    """The entries that a CNN takes as channel-first images."""
+    one_hot: bool = True
+    """Whether discrete observations are one-hot encoded, which ignores where their space starts."""
+    library: str = ""
+    """If it is not the one that wrote the zip."""
 
 
 def assemble(

@@ -45,7 +45,7 @@ _PARTS = {
 
 def read_policy_file(source: Source) -> "PolicyFile | None":
     """None for any other file. Its first key is `state_dict`, and a module's first is never that."""
-    match source.tree if b"state_dict" in source.pickle_head[:200] else None:
+    match source.tree if b"state_dict" in source.pickle_head else None:
         case {"state_dict": dict(weights), "data": {"observation_space": _, "action_space": _} as arguments}:
             return PolicyFile(str(source.path), weights, dict(arguments))
     return None

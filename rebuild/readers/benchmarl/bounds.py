@@ -28,10 +28,8 @@ def resolve_bounds(
         raise OptionError("--action-low and --action-high go together.", "Give both.")
     if options.action_low is not None:
         origin = "given by --action-low and --action-high"
-        low, high = (
-            _parsed(options.action_low, "--action-low", shape),
-            _parsed(options.action_high, "--action-high", shape),
-        )
+        low = _parsed(options.action_low, "--action-low", shape)
+        high = _parsed(options.action_high, "--action-high", shape)
     elif known := task.bounds(shape[-1]):
         origin = f"of the {task.suite} task {task.name}"
         low, high = (np.broadcast_to(bound, shape) for bound in known)

@@ -16,10 +16,7 @@ from rebuild.readers.torchrl import attributes, networks
 _LINEAR = Global("torch.nn.modules.linear", "Linear")
 _SEQUENTIAL = Global("torch.nn.modules.container", "Sequential")
 _CONV = Global("torch.nn.modules.conv", "Conv2d")
-_NORMS = (
-    "nn.LayerNorm", "nn.RMSNorm", "nn.GroupNorm", "nn.BatchNorm1d", "nn.BatchNorm2d", "nn.InstanceNorm2d",
-    "torchrl.BatchRenorm1d",
-)  # fmt: skip
+_NORMS = ("nn.LayerNorm", "nn.RMSNorm", "nn.GroupNorm", "nn.InstanceNorm2d", *torch_layers.BATCH_NORMS)
 _AFFINE = ("weight", "bias")
 _TENSORS = {
     **dict.fromkeys(("nn.Linear", "nn.Conv2d", "nn.PReLU"), _AFFINE),

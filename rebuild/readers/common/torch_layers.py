@@ -19,6 +19,7 @@ from rebuild.readers.common.torch_modules import Module
 Layer = Callable[[Module, Value, int], Value]
 
 LINEAR = ("nn.Linear", "torchrl.NoisyLinear")
+BATCH_NORMS = ("nn.BatchNorm1d", "nn.BatchNorm2d", "torchrl.BatchRenorm1d")
 INERT = (
     "nn.Identity", "nn.Dropout", "nn.Dropout1d", "nn.Dropout2d", "nn.Dropout3d", "nn.AlphaDropout",
     "nn.FeatureAlphaDropout", "torchrl.ConsistentDropout",
@@ -193,7 +194,7 @@ def _adaptive_pool(module: Module, x: Value, lead: int) -> Value:
 _LAYERS: dict[str, Layer] = {
     **dict.fromkeys(INERT, lambda module, x, lead: x),
     **dict.fromkeys(LINEAR, _linear),
-    **dict.fromkeys(("nn.BatchNorm1d", "nn.BatchNorm2d", "torchrl.BatchRenorm1d"), _batch_norm),
+    **dict.fromkeys(BATCH_NORMS, _batch_norm),
     **dict.fromkeys(("nn.Conv1d", "nn.Conv2d"), _conv),
     **dict.fromkeys(("nn.AdaptiveAvgPool2d", "nn.AdaptiveMaxPool2d"), _adaptive_pool),
     "nn.Embedding": _embedding,

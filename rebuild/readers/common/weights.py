@@ -59,11 +59,7 @@ class Weights(Generic[Saved]):
 
     def require_all_used(self, irrelevant: str = "", error: type[RebuildError] = UnsupportedError) -> None:
         """Refuse a tensor that was not used, unless its name starts with a match of `irrelevant`."""
-        left = (
-            name if isinstance(name, str) else describe(name)
-            for name in self.tensors
-            if name not in self.used
-        )
+        left = (it if isinstance(it, str) else describe(it) for it in self.tensors if it not in self.used)
         if names := [name for name in left if not (irrelevant and re.match(irrelevant, name))]:
             problem = f"The policy has tensors that {self._network} does not explain: {listed(names)}."
             raise error(problem, self._advice)

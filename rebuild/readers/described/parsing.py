@@ -17,7 +17,7 @@ from rebuild.containers.records import describe
 from rebuild.errors import BundleError, CheckpointError
 from rebuild.readers.described.form import DescribedPolicy
 
-_MANUAL = "The format is in docs/architecture.md, and architectures/ has descriptors to copy."
+_MANUAL = "The format is in docs/descriptors.md, and architectures/ has descriptors to copy."
 _NEAREST = 4
 
 

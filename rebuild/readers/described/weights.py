@@ -180,11 +180,7 @@ def _parts(value: Any) -> list[tuple[Any, Any]]:
         return list(value.items())
     if isinstance(value, list | tuple):
         return list(enumerate(value))
-    if (
-        not isinstance(value, Record)
-        or identity(value)
-        or class_name(value).startswith(("numpy.", "torch._"))
-    ):
+    if not isinstance(value, Record) or identity(value) or re.match(r"numpy\.|torch\._", class_name(value)):
         return []
     attributes = value.attributes
     if _is_module(value):

@@ -11,15 +11,8 @@ from rebuild import limits
 from rebuild.containers.arrays import as_int, checked_shape, whole
 from rebuild.containers.records import describe, expect, is_call
 from rebuild.errors import CheckpointError, UnsupportedError
-from rebuild.readers.common.spaces import (
-    Box,
-    Discrete,
-    Leaf,
-    MultiBinary,
-    MultiDiscrete,
-    read_leaf,
-    space_kind,
-)
+from rebuild.readers.common import spaces
+from rebuild.readers.common.spaces import Box, Discrete, Leaf, MultiBinary, MultiDiscrete
 from rebuild.readers.rllib.saved import array_of, refuse
 
 LeafPath = tuple[str, ...]
@@ -46,9 +39,9 @@ def from_record(saved: Any, what: str) -> Tree:
 
     def parts(space: Any) -> Any:
         is_tuple = is_call(space, "gymnasium.spaces.tuple", "Tuple")
-        return space["spaces"] if is_tuple or space_kind(space) == "Dict" else None
+        return space["spaces"] if is_tuple or spaces.space_kind(space) == "Dict" else None
 
-    return _tree(saved, what, parts, read_leaf)
+    return _tree(saved, what, parts, spaces.read_leaf)
 
 
 def from_dict(saved: Any, what: str) -> Tree:

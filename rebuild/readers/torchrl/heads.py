@@ -94,11 +94,7 @@ def gaussian_outputs(loc: Value, scale: Callable[[], Value]) -> dict[str, Callab
 
 
 def greedy(
-    scores: Value,
-    notes: Notes,
-    mask: Value | None = None,
-    filler: float = -np.inf,
-    sizes: Sequence[int] = (),
+    scores: Value, notes: Notes, mask: Value | None = None, filler: float = -np.inf, sizes: Sequence[int] = ()
 ) -> Head:
     """The best action, where a masked one scores `filler`. With `sizes`, the best of each part."""
     if mask is not None and filler > LOWEST:

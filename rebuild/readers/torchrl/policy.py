@@ -93,13 +93,7 @@ def _module_notes(module: Module) -> list[str]:
     parts = list(module.walk())
     known = [part for part in parts if attributes.is_listed(part)]
     notes = attributes.note_unknown([f"{it.name}.{name}" for it in known for name in attributes.unknown(it)])
-    modal = (
-        *torch_layers.INERT[1:],
-        "torchrl.NoisyLinear",
-        "nn.BatchNorm1d",
-        "nn.BatchNorm2d",
-        "torchrl.BatchRenorm1d",
-    )
+    modal = (*torch_layers.INERT[1:], *torch_layers.BATCH_NORMS, "torchrl.NoisyLinear")
     if names := sorted({part.name for part in parts if part.kind in modal and part.get("training")}):
         notes.append(
             f"The policy was saved in training mode. {', '.join(names)} act as after `policy.eval()`."

@@ -50,11 +50,8 @@ def project(head: Head, spec: Record, notes: Notes) -> Head:
         return heads.clipped(head, bounds, notes)
     if spec.get("mask") is None:
         fits = isinstance(head.space, Discrete) and kind in _CHOICES and head.space.n <= spec["space"]["n"]
-        if (
-            fits
-            or kind in _UNBOUNDED
-            or (isinstance(head.space, MultiDiscrete) and kind == "torchrl.MultiOneHot")
-        ):
+        fits |= isinstance(head.space, MultiDiscrete) and kind == "torchrl.MultiOneHot"
+        if fits or kind in _UNBOUNDED:
             return head
     problem = (
         f"A module with safe=True projects its output onto a {class_name(spec)}, which is not supported."

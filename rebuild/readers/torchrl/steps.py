@@ -265,8 +265,5 @@ _STEPS: dict[str, Callable[[Steps, Module], None]] = {
 def takes_tensordict(module: Module) -> bool:
     if module.kind == "nn.Sequential":
         return any(map(takes_tensordict, module.children.values()))
-    return (
-        module.kind in _STEPS
-        or module.kind in TRANSFORMS
-        or any(name in module.settings for name in ("_in_keys", "in_keys"))
-    )
+    has_keys = "_in_keys" in module.settings or "in_keys" in module.settings
+    return has_keys or module.kind in _STEPS or module.kind in TRANSFORMS

@@ -25,19 +25,7 @@ _HANDLING = {"PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH"}
 
 _READS = {"bool", "float", "int", "item", "tolist", "numpy", "array", "asarray", "equal", "allclose"}
 _PURE = {
-    "abs",
-    "all",
-    "any",
-    "bool",
-    "float",
-    "int",
-    "isinstance",
-    "len",
-    "max",
-    "min",
-    "range",
-    "round",
-    "sum",
+    it.__name__ for it in (abs, all, any, bool, float, int, isinstance, len, max, min, range, round, sum)
 }
 _PURE_MODULES = {"torch", "th", "np", "numpy", "math"}
 

@@ -206,14 +206,7 @@ def _group_norm(
 
 
 def _batch_norm(
-    x: Value,
-    weight: Any,
-    bias: Any,
-    mean: Any,
-    variance: Any,
-    training: bool,
-    momentum: float,
-    epsilon: float,
+    x: Value, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, _: float, epsilon: float
 ) -> list[Value]:
     if training:
         # This is how instance norm arrives: with each sample's channels as a batch of one.
@@ -221,11 +214,8 @@ def _batch_norm(
             raise NoRule("with the statistics of the batch")
         return [layers.group_norm(x, 1, x.shape[1], weight, bias, epsilon)]
     scale = 1.0 / arithmetic.sqrt(variance + epsilon)
-    return [
-        layers.affine(
-            x - layers.per_channel(mean, x, 1), scale if weight is None else scale * weight, bias, 1
-        )
-    ]
+    centred = x - layers.per_channel(mean, x, 1)
+    return [layers.affine(centred, scale if weight is None else scale * weight, bias, 1)]
 
 
 def _batch_norm_of_older_torch(x: Value, weight: Any, bias: Any, *rest: Any) -> list[Value]:

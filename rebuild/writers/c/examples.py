@@ -11,7 +11,7 @@ from rebuild.checking import trials
 from rebuild.checking.agreement import TOLERANCE
 from rebuild.checking.samples import sample_inputs
 from rebuild.errors import InputError
-from rebuild.graph import ops, portable, reference
+from rebuild.graph import ops, reference
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Type
 
@@ -92,11 +92,11 @@ def _step(
     rng: Generator, node: ops.Op, operands: Sequence[Array], types: Sequence[Type], batch: int
 ) -> Array:
     """One node's trials. Here only the chip and the compiler differ, and not the formula."""
-    result = portable.compute(node, operands, types, batch)
+    result = reference.portable(node, operands, types, batch)
     if node.traits.rounding == "sum":
         # A sum's error follows the size of its terms, however small they leave the result.
         terms = [np.abs(x if type.constant else x[:1]) for x, type in zip(operands, types, strict=True)]
-        return trials.with_noise(result, portable.compute(node, terms, types, 1) / 2, rng)
+        return trials.with_noise(result, reference.portable(node, terms, types, 1) / 2, rng)
     if node.traits.rounding == "approximate":
         least = 1 if isinstance(node, ops.LayerNorm | ops.Gelu) else 0
         return trials.with_noise(result, np.abs(result[:1]) + least, rng)

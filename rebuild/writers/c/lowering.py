@@ -124,14 +124,8 @@ class _Lowering:
         a, b = self.program.in_rows(a), self.program.contiguous(self._view(node.inputs[1]))
         result = self.program.buffer(self._shape(node))
         matrices = replace(b, shape=(*b.shape[:-2], 1), strides=(*b.strides[:-2], 0))
-        self.program.add(
-            *loops(
-                [view.broadcast((*leading, rows)) for view in (result.outer(), a.outer(), matrices)],
-                lambda y, x, w: (
-                    f"op_matmul({y.pointer}, {x.pointer}, {w.pointer}, {a.shape[-1]}, {outputs});"
-                ),
-            )
-        )
+        views = [view.broadcast((*leading, rows)) for view in (result.outer(), a.outer(), matrices)]
+        self._call("op_matmul", views, f"{a.shape[-1]}, {outputs}")
         return result
 
     def _weight_and_bias(self, node: ops.Op) -> tuple[Array, Array]:
@@ -157,9 +151,7 @@ class _Lowering:
             packed = packing.panels(weight, bias, width) if width else packing.dot_products(weight, bias)
             self._packed[key] = self.program.constant(node.name, packed)
         views = [view.outer().broadcast(result.shape[:-1]) for view in (result, source, self._packed[key])]
-        self.program.add(
-            *loops(views, lambda y, x, w: f"{kernel}({y.pointer}, {x.pointer}, {w.pointer}, {sizes});")
-        )
+        self._call(kernel, views, sizes)
         return result
 
     def conv2d(self, node: ops.Conv2d) -> View:
@@ -175,9 +167,7 @@ class _Lowering:
         views = [view.split(len(leading), node.groups).outer(3) for view in (result, image)]
         views.append(self.program.constant(node.name, packed).outer().broadcast(views[0].shape))
         settings = f"{self._grid(node, image, offsets[order])}, {channels // node.groups}, {channels}"
-        self.program.add(
-            *loops(views, lambda y, x, w: f"op_conv2d({y.pointer}, {x.pointer}, {w.pointer}, {settings});")
-        )
+        self._call("op_conv2d", views, settings)
         return result
 
     def pool(self, node: ops.Pool) -> View:
@@ -188,12 +178,7 @@ class _Lowering:
         *leading, channels, rows, columns = self._shape(node)
         result = self.program.buffer((*leading, rows, columns, channels)).moved(-1, -3)
         grid = self._grid(node, image, np.array(image.strides[-2:]) @ np.indices(node.kernel).reshape(2, -1))
-        self.program.add(
-            *loops(
-                [result.outer(3), image.outer(3)],
-                lambda y, x: f"op_{node.kind()}({y.pointer}, {x.pointer}, {grid}, {channels});",
-            )
-        )
+        self._call(f"op_{node.kind()}", [result.outer(3), image.outer(3)], f"{grid}, {channels}")
         return result
 
     def _padded(self, image: View, padding: ops.Padding, value: float) -> View:
@@ -205,6 +190,12 @@ class _Lowering:
         inside = whole.sliced(-3, top, top + rows).sliced(-2, left, left + columns)
         self.program.copy(inside, image.moved(-3, -1))
         return whole.moved(-1, -3)
+
+    def _call(self, kernel: str, views: Sequence[View], settings: str) -> None:
+        """Call the kernel for each element of these views, with a pointer into each."""
+        self.program.add(
+            *loops(views, lambda *at: f"{kernel}({', '.join(x.pointer for x in at)}, {settings});")
+        )
 
     def _grid(self, node: ops.Conv2d | ops.Pool, image: View, offsets: Array) -> str:
         counts = self._shape(node)[-2:]
@@ -291,10 +282,7 @@ class _Lowering:
     def _row_by_row(self, node: ops.Op, source: View, *settings: str) -> View:
         source, result = self.program.in_rows(source), self.program.buffer(source.shape)
         rest = ", ".join([*settings, str(source.shape[-1])])
-        views = [result, source]
-        self.program.add(
-            *row_loops(views, lambda y, x: f"op_{node.kind()}({y.pointer}, {x.pointer}, {rest});")
-        )
+        self._call(f"op_{node.kind()}", [result.outer(), source.outer()], rest)
         return result
 
     # Layout

@@ -31,16 +31,13 @@ class PolicyHeader(NamedTuple):
 
 def exports_in(folder: Path) -> list[PolicyHeader]:
     """The policies in a folder. There are several if they were written with different names."""
-    found = (
-        (path, _FINGERPRINT.search(path.read_bytes()))
-        for path in sorted(folder.glob("*.h"))
-        if path.is_file()
-    )
+    headers = filter(Path.is_file, sorted(folder.glob("*.h")))
+    found = ((path, _FINGERPRINT.search(path.read_bytes())) for path in headers)
     return [PolicyHeader(header, match[1].decode()) for header, match in found if match]
 
 
 class CompiledPolicy:
-    """A `writers.checking.Runner`, built with $CC and $CFLAGS.
+    """A `checking.exports.Runner`, built with $CC and $CFLAGS.
 
     `graph` gives the sizes of the arguments, so compare fingerprints first. A row on which the policy does
     not act raises InputError.
@@ -94,10 +91,8 @@ def _compile(header: Path) -> list[Callable[..., int]]:
     """The three public functions, and one that gives the size of NAME_t in floats."""
     source, name = header.absolute().with_suffix(".c"), header.stem
     try:
-        compiler, flags = (
-            shlex.split(os.environ.get("CC") or "cc"),
-            shlex.split(os.environ.get("CFLAGS", "-O2")),
-        )
+        compiler = shlex.split(os.environ.get("CC") or "cc")
+        flags = shlex.split(os.environ.get("CFLAGS", "-O2"))
     except ValueError as error:
         raise ExportError(f"Could not read CC and CFLAGS: {error}.", "Mend their quotes.") from None
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
@@ -108,12 +103,8 @@ def _compile(header: Path) -> list[Callable[..., int]]:
         )
         options = ["-std=c99", *flags, "-shared", "-fPIC", "-iquote", str(source.parent), "-o", str(library)]
         try:
-            built = subprocess.run(
-                [*compiler, *options, str(source), str(probe), "-lm"],
-                capture_output=True,
-                text=True,
-                errors="replace",
-            )
+            command = [*compiler, *options, str(source), str(probe), "-lm"]
+            built = subprocess.run(command, capture_output=True, text=True, errors="replace")
         except OSError as error:
             problem = f"Could not run the C compiler {shlex.join(compiler)}: {error.strerror}."
             raise ExportError(problem, "Install gcc or clang, or name a compiler in CC.") from None

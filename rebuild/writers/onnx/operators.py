@@ -37,12 +37,8 @@ def _linear(tape: Tape, node: ops.Linear, x: Recorded, weight: Recorded, bias: R
 
 def _conv2d(tape: Tape, node: ops.Conv2d, x: Recorded, *weights: Recorded) -> str:
     _, channels, *kernel = weights[0].type.shape
-    window = {
-        "kernel_shape": kernel,
-        "strides": node.stride,
-        "pads": node.padding,
-        "dilations": node.dilation,
-    }
+    window = {"kernel_shape": kernel, "strides": node.stride}
+    window |= {"pads": node.padding, "dilations": node.dilation}
 
     def whole(images: str) -> str:
         return tape("Conv", images, *weights, group=node.groups, **window)

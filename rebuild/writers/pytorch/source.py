@@ -160,11 +160,8 @@ class _Writer:
     def _add_sequential(self, chain: list[ops.Op], numbered: bool) -> str:
         count = sum(line.endswith("nn.Sequential(") for line in self.layers)
         attribute = self._attributes.fresh(f"net_{count + 1}" if numbered else "net")
-        self.layers += [
-            f"self.{attribute} = nn.Sequential(",
-            *(f"    {self._constructor(n)}," for n in chain),
-            ")",
-        ]
+        lines = [f"    {self._constructor(n)}," for n in chain]
+        self.layers += [f"self.{attribute} = nn.Sequential(", *lines, ")"]
         for index, node in enumerate(chain):
             self._add_weights(f"{attribute}.{index}", node)
         return f"self.{attribute}"

@@ -155,11 +155,8 @@ def _symmetric(node: ops.Conv2d | ops.Pool) -> bool:
 
 
 def _window_settings(node: ops.Conv2d | ops.Pool, kernel: Sequence[int], **more: Any) -> str:
-    pairs = {
-        "kernel_size": kernel,
-        "stride": node.stride,
-        "padding": node.padding[:2] if _symmetric(node) else (0, 0),
-    }
+    padding = node.padding[:2] if _symmetric(node) else (0, 0)
+    pairs = {"kernel_size": kernel, "stride": node.stride, "padding": padding}
     settings = {name: a if a == b else (a, b) for name, (a, b) in (pairs | more).items()}
     defaults = {"padding": 0, "dilation": 1}
     return _listed([f"{name}={value}" for name, value in settings.items() if defaults.get(name) != value])

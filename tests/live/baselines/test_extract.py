@@ -29,6 +29,8 @@ from tests.support.baselines import (
 )
 from tests.support.exports import assert_close, assert_exports_match, is_traced, kinds
 
+pytestmark = pytest.mark.slow
+
 CHOICES = spaces.MultiDiscrete([3, 2, 4])
 MIXED = spaces.Dict({"z": VECTOR, "mode": spaces.Discrete(3), "bits": spaces.MultiBinary(2), "dial": CHOICES})
 SMALL = {"net_arch": [6]}

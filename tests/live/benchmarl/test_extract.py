@@ -19,6 +19,8 @@ from tests.readers.benchmarl.oracle import algorithm, checkpoint_of, configured,
 from tests.readers.benchmarl.toy import Toy
 from tests.support.exports import assert_close, assert_exports_match, is_traced
 
+pytestmark = pytest.mark.slow
+
 GRU = configured(models.GruConfig, hidden_size=5, n_layers=2, mlp_num_cells=[6])
 GAT = models.SequenceModelConfig([mlp(), models.GnnConfig("full", False, GATv2Conv, None)], [5])
 

@@ -15,6 +15,8 @@ from torchrl.envs.utils import ExplorationType, set_exploration_type
 import rebuild
 from tests.support.exports import assert_close, assert_exports_match, disturb, is_traced
 
+pytestmark = pytest.mark.slow
+
 ACTION = Bounded(torch.tensor([-2.0, 0.5]), torch.tensor([1.0, 3.0]))
 
 
@@ -268,6 +270,8 @@ def test_an_action_that_belies_its_one_hot_spec_is_refused():
 def test_a_missing_torchrl_is_named(tmp_path, monkeypatch):
     torch.save(Custom(4, 2), tmp_path / "policy.pt")
     monkeypatch.setitem(sys.modules, "torchrl", None)
+    for name in ("extract", "keys"):
+        monkeypatch.delitem(sys.modules, f"rebuild.live.torchrl.{name}", raising=False)
     for source, keywords in [(tmp_path / "policy.pt", {"trust_code": True}), (Custom(4, 2), {"env": 1})]:
         with pytest.raises(rebuild.UnsupportedError, match="pip install torchrl"):
             rebuild.extract(source, **keywords)

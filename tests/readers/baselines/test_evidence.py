@@ -20,7 +20,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 import rebuild
 from tests.support.baselines import BOUNDS, Noise, assert_same, library_action, make_model, observations
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 NARROW = spaces.Box(4, 6, (3,))
 UNBOUNDED = spaces.Box(-np.inf, np.inf, (3,))

@@ -96,6 +96,7 @@ ARRIVALS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arrival", ARRIVALS)
 def test_the_same_bundle_however_the_file_arrives(arrival, clean, tmp_path):
     expected = bundle_bytes(written(tmp_path / "clean" / "model.zip", clean), tmp_path / "expected")

@@ -23,7 +23,7 @@ from tests.support.baselines import (
     observations,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 THREE = spaces.Discrete(3)
 MIXED = spaces.Dict(z=VECTOR, mode=THREE)

@@ -198,6 +198,7 @@ SBX = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("change", "error", "words"), SBX, ids=[row[-1] for row in SBX])
 def test_an_odd_sbx_policy(tmp_path, change, error, words):
     model = copy.copy(sbx_ppo())

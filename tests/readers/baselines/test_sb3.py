@@ -31,7 +31,7 @@ from tests.support.baselines import (
     save,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 partial = functools.partial
 ACTIVATIONS = [

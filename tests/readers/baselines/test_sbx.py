@@ -26,7 +26,7 @@ from tests.support.baselines import (
     save,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 UNSORTED = spaces.Dict(collections.OrderedDict(zeta=spaces.Box(-1, 1, (2,)), alpha=spaces.Box(-2, 2, (3,))))
 DROQ = {"dropout_rate": 0.1, "layer_norm": True}

@@ -9,6 +9,8 @@ from tests.readers.benchmarl.oracle import algorithm, check, checkpoint_of, mlp,
 from tests.readers.benchmarl.toy import BOUNDS, Toy
 from tests.readers.torchrl.oracle import assert_same
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", ["mappo", "ippo", "masac", "isac"])
 def test_a_gaussian_policy(name, tmp_path):

@@ -23,6 +23,8 @@ from rebuild.readers.common.notes import Notes
 from tests.readers.benchmarl.oracle import algorithm, check, train
 from tests.readers.benchmarl.toy import BOUNDS, HIGH, LOW, Toy
 
+pytestmark = pytest.mark.slow
+
 MPE = [task for task in PettingZooTask if task.name.startswith("SIMPLE")]
 SETTINGS = [
     (VmasTask.GIVE_WAY, {"v_range": 0.8}),
@@ -82,7 +84,7 @@ def test_another_scenario_under_a_stock_name_gets_no_bounds(member, changes, wid
     task = member.get_from_yaml()
     vars(task).update(changes)
     with pytest.raises(rebuild.OptionError, match=f"(?s){words}.*--action-low"):
-        resolve_bounds((3, width), Task(pickles.loads(pickle.dumps(task), "task")), None, Options(), Notes())
+        resolve_bounds(Task(pickles.loads(pickle.dumps(task), "task")), None, Options(), (3, width), Notes())
 
 
 def test_a_task_setting_reaches_the_action(tmp_path):
@@ -177,5 +179,5 @@ def test_true_bounds_are_never_refused_however_saturated_or_sharp_the_policy(
         file,
     )
     buffer = ReplayBuffer(torch_files.load(file, "buffer"), "team")
-    bounds = resolve_bounds((2, 3), Task(None), buffer, Options(action_low=low, action_high=high), Notes())
+    bounds = resolve_bounds(Task(None), buffer, Options(action_low=low, action_high=high), (2, 3), Notes())
     assert (bounds.low == np.float32(low)).all()

@@ -18,6 +18,8 @@ from rebuild.readers.benchmarl import configs
 from tests.readers.benchmarl.oracle import algorithm, check, checkpoint_of, configured, mlp, train
 from tests.readers.benchmarl.toy import BOUNDS, Toy
 
+pytestmark = pytest.mark.slow
+
 PARTS = ("task", "task_config", "algorithm", "model", "seed", "experiment", "critic", "callbacks")
 
 

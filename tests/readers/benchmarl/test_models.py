@@ -9,6 +9,8 @@ import rebuild
 from tests.readers.benchmarl.oracle import algorithm, check, configured, mlp, train
 from tests.readers.benchmarl.toy import BOUNDS, Toy
 
+pytestmark = pytest.mark.slow
+
 VECTORS = {("observation", "vel"): (2,), ("observation", "goal"): (3,), ("observation", "pos"): (2,)}
 IMAGES = {
     ("observation", "own"): (3,),

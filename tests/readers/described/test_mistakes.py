@@ -231,6 +231,7 @@ def any_node(draw):
     return {"op": op, "inputs": draw(st.lists(OPERANDS, max_size=5)), **chosen}
 
 
+@pytest.mark.slow
 def test_any_node_gives_a_policy_or_the_place_of_its_mistake(described, tmp_path):
     torch.save(WEIGHTS, tmp_path / "once.pt")
     policies = []

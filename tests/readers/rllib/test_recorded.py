@@ -181,6 +181,7 @@ def test_no_framework_and_no_replay_buffer_is_loaded(case):
     subprocess.run([sys.executable, "-c", script, *paths], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "file"),
     [

@@ -433,6 +433,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REFUSED)
 def test_a_refusal_names_its_cause(name, tmp_path):
     make, words = REFUSED[name]
@@ -504,3 +505,13 @@ def test_a_bias_that_cannot_be_read_is_not_taken_for_none(layer, tmp_path):
     torch.save(wrap(nn.Sequential(nn.Linear(5, 5), layer)), tmp_path / "policy.pt")
     with pytest.raises(rebuild.CheckpointError, match="no plain data for 'bias'"):
         rebuild.extract(tmp_path / "policy.pt")
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [nn.AdaptiveAvgPool2d(10**9 + 1), nn.AdaptiveMaxPool2d(10**9 + 1), nn.MaxPool2d(10**10, dilation=2)],
+)
+def test_a_huge_pool_is_refused_before_it_is_laid_out(pool, tmp_path):
+    torch.save(wrap(pool), tmp_path / "policy.pt")
+    with pytest.raises(rebuild.RebuildError, match="limit"):
+        rebuild.extract(tmp_path / "policy.pt", obs_shape=(2, 8, 7))

@@ -10,6 +10,8 @@ from jax import numpy as jnp
 import rebuild
 from tests.support.exports import assert_close, kinds
 
+pytestmark = pytest.mark.slow
+
 W = np.random.default_rng(0).standard_normal((4, 6), np.float32)
 EDGES = np.array([0, 2, 2, 0, 2, 1])
 

@@ -55,6 +55,7 @@ def by_a_list(agent):
     return lambda x: agents[0].forward(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "reach",
     [
@@ -117,6 +118,7 @@ def merged_norm(**settings):
 SEQUENCE = OBS.T[None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "example"),
     [

@@ -12,6 +12,8 @@ from torch.nn import functional as F
 import rebuild
 from tests.support.exports import assert_close, disturb, kinds
 
+pytestmark = pytest.mark.slow
+
 W = torch.randn(4, 6, generator=torch.Generator().manual_seed(0))
 SPARSE = W.relu().to_sparse()
 EDGES = torch.tensor([0, 2, 2, 0, 2, 1])
@@ -344,7 +346,7 @@ def test_a_selection_that_does_not_go_back_to_its_places_is_refused(value, cause
         y[x > 0] = value(x)
         return y
 
-    with pytest.raises(rebuild.UnsupportedError, match=f"{cause}.* at .*test_torch_ops.py"):
+    with pytest.raises(rebuild.UnsupportedError, match=f"{cause}.* at .*test_rules.py"):
         rebuild.extract(act, example=torch.ones(1, 2))
 
 

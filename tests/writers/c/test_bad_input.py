@@ -20,6 +20,8 @@ from tests.support.c_builds import STRICT, compiled, need, run, width_flags, wri
 from tests.support.graphs import bundle_of
 from tests.support.paths import PENDULUM
 
+pytestmark = pytest.mark.slow
+
 NAN, INDEX = 1, 2
 
 

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from rebuild import bundle
 from rebuild.compose import activations, layers
@@ -34,6 +35,7 @@ def test_it_writes_the_same_four_files_each_time_without_torch_or_a_compiler(cli
     assert contents("policy_c") == first
 
 
+@pytest.mark.slow
 def test_the_files_do_not_follow_the_processor_or_the_blas(tmp_path):
     old = {"OPENBLAS_CORETYPE": "Nehalem" if platform.machine() == "x86_64" else "ARMV8"}
     old["NPY_DISABLE_CPU_FEATURES"] = " ".join(np.show_config("dicts")["SIMD Extensions"].get("found", []))

@@ -16,6 +16,8 @@ from rebuild.writers.c.lowering import LOWERINGS
 from tests.support.c_builds import WIDTHS, compiled, weights, width_flags
 from tests.support.graphs import BINARY, random_graph
 
+pytestmark = pytest.mark.slow
+
 EACH_WIDTH = [width for width in WIDTHS if width != "dispatch"]
 
 

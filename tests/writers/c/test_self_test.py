@@ -12,6 +12,8 @@ from rebuild.writers.c.examples import choose_examples
 from tests.support.c_builds import compiled, typical, weights, width_flags, written
 from tests.support.graphs import bundle_of
 
+pytestmark = pytest.mark.slow
+
 
 def network(head):
     rng, builder = np.random.default_rng(0), Builder()

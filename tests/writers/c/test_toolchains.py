@@ -12,6 +12,8 @@ from tests.support.c_builds import PROGRAMS, STRICT, every_op, need, run, typica
 from tests.support.graphs import bundle_of
 from tests.support.paths import EXAMPLES, PENDULUM_ACTIONS
 
+pytestmark = pytest.mark.slow
+
 C, CPP = "-std=c99", "-x c++ -std=c++17"
 SANITIZE = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 CORTEX_M4 = ("-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16")

@@ -26,6 +26,8 @@ from tests.support import baselines
 from tests.support.graphs import bundle_of, op_graph, random_graph
 from tests.support.paths import PENDULUM
 
+pytestmark = pytest.mark.slow
+
 NEWEST = runtime.newest_opset()
 OPSETS = (9, 15, NEWEST)
 NO_ACTION = -(2**31)

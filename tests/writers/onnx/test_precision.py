@@ -27,6 +27,7 @@ def test_a_squashed_action_stays_in_its_box(opset):
     assert np.abs(session_of(graph_of(torch.tanh), opset)([LINE])[0]).max() == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("opset", [9, 15])
 @pytest.mark.parametrize(
     ("function", "tolerance"),

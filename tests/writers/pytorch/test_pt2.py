@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from gymnasium import spaces
 from sb3_contrib import MaskablePPO, RecurrentPPO
@@ -21,6 +22,7 @@ def exported(model, folder):
     return program.module(), json.loads(extra["rebuild.json"])
 
 
+@pytest.mark.slow
 def test_any_batch_with_keys_in_any_order_and_a_mask(tmp_path):
     space = spaces.Dict(image=baselines.IMAGE, goal=baselines.VECTOR)
     model = baselines.make_model(
@@ -35,6 +37,7 @@ def test_any_batch_with_keys_in_any_order_and_a_mask(tmp_path):
             baselines.assert_same(action.numpy(), baselines.library_action(model, obs, action_masks=mask))
 
 
+@pytest.mark.slow
 def test_a_recurrent_program_starts_from_zeros_of_the_described_size(tmp_path):
     env = baselines.make_env(clip_obs=2.0)
     model = baselines.make_model(RecurrentPPO, "MlpLstmPolicy", env, policy_kwargs={"lstm_hidden_size": 6})

@@ -29,7 +29,7 @@ from tests.support.paths import PENDULUM, PENDULUM_ACTIONS
 RECORDED = np.load(PENDULUM_ACTIONS)
 OBS, ACTIONS = torch.from_numpy(RECORDED["obs"]), torch.from_numpy(RECORDED["action"])
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")]
 
 
 def scripted(policy, folder):

@@ -15,7 +15,7 @@ from rebuild.graph import ops
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, apply, constant, elementwise, where
 from rebuild.readers.baselines import actions
-from rebuild.readers.baselines.network import Network
+from rebuild.readers.baselines.assembly import Network
 from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.baselines.sb3.model import Model
 from rebuild.readers.baselines.vecnormalize import DictKey
@@ -48,17 +48,11 @@ def _actor_critic(model: Model, builder: Builder, entries: Entries, notes: Notes
     )
 
     def value() -> Value:
-        x = features
-        if not model.settings.get("share_features_extractor", True) and model.has_module(
-            "vf_features_extractor"
-        ):
+        x, is_shared = features, model.settings.get("share_features_extractor", True)
+        if not is_shared and model.has_module("vf_features_extractor"):
             x = model.features(entries, "vf_features_extractor", notes)
-        if model.has_module("lstm_critic") or model.has_module("critic"):
-            x = (
-                model.linear(x, "critic")
-                if model.has_module("critic")
-                else _lstm(model, builder, x, "lstm_critic", notes)
-            )
+        if (is_linear := model.has_module("critic")) or model.has_module("lstm_critic"):
+            x = model.linear(x, "critic") if is_linear else _lstm(model, builder, x, "lstm_critic", notes)
             x = model.sequential(x, "mlp_extractor.shared_net", activate_last=True)
         elif x is features:
             x = shared
@@ -161,10 +155,8 @@ def _td3(model: Model, builder: Builder, entries: Entries, notes: Notes) -> Head
 
 
 def _dqn(model: Model, builder: Builder, entries: Entries, notes: Notes) -> Head:
-    space, net = (
-        model.saved.action_space,
-        "quantile_net" if ".qrdqn." in model.policy_class.module else "q_net",
-    )
+    space = model.saved.action_space
+    net = "quantile_net" if ".qrdqn." in model.policy_class.module else "q_net"
     q_values = model.sequential(
         model.features(entries, f"{net}.features_extractor", notes), f"{net}.{net}", False
     )

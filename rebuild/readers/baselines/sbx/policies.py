@@ -13,7 +13,7 @@ from rebuild.errors import TRUST_CODE, UnsupportedError
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, concat, constant
 from rebuild.readers.baselines import actions
-from rebuild.readers.baselines.network import Network
+from rebuild.readers.baselines.assembly import Network
 from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.baselines.vecnormalize import DictKey
 from rebuild.readers.common import spaces
