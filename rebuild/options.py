@@ -49,6 +49,11 @@ class Options:
     obs_shape: Sequence[int] | None = _option("shape", "The observation's shape, if unrecorded.")
     action_low: Any = _option("numbers", "Lower action bound: a number or a JSON list.")
     action_high: Any = _option("numbers", "Upper action bound: a number or a JSON list.")
+    config: StrPath | None = _option("path", "Brax: the training config, if it is not in its usual place.")
+    activation: str | None = _option("name", "Brax: the hidden layers' activation, if unrecorded.")
+    normalize: bool = _option("flag", "Brax: the saved statistics were applied.")
+    no_normalize: bool = _option("flag", "Brax: they were not.")
+    obs_key: str | None = _option("name", "Brax: the one Dict entry that the policy reads.")
     architecture: StrPath | None = _option("path", "A descriptor for a file of bare weights.")
     trust_code: bool = _option(
         "flag", "Load the checkpoint with its library. This runs the file's code: you must trust it."
@@ -56,7 +61,7 @@ class Options:
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":
-        """From the arguments of `extract`, which has two shorthands."""
+        """From the arguments of `extract`, which has some shorthands."""
         given: dict[str, Any] = {option.name: keywords[option.name] for option in fields(cls)}
         if given["vecnormalize"] is True:
             raise OptionError(
@@ -64,6 +69,9 @@ class Options:
             )
         if given["vecnormalize"] is False:
             given |= {"vecnormalize": None, "no_vecnormalize": True}
+        if given["normalize"] is False:
+            given["no_normalize"] = True
+        given["normalize"] = given["normalize"] or False
         outputs = given["outputs"]
         given["outputs"] = (
             list(map(str.strip, outputs.split(","))) if isinstance(outputs, str) else outputs or ()
@@ -76,8 +84,9 @@ class Options:
             fits, wanted = _KINDS[option.metadata["kind"]]
             if (value := getattr(self, option.name)) is not None and not fits(value):
                 raise OptionError(f"{option.name} must be {wanted}, not {value!r}.")
-        if self.vecnormalize is not None and self.no_vecnormalize:
-            raise OptionError("--vecnormalize and --no-vecnormalize contradict each other.", "Give only one.")
+        for name in ("vecnormalize", "normalize"):
+            if {name, f"no_{name}"} <= given(vars(self)).keys():
+                raise OptionError(f"--{name} and --no-{name} contradict each other.", "Give only one.")
 
     def allow_only(self, subject: str, *names: str) -> None:
         """Refuse any other option, since ignoring it would hide a misunderstanding."""

@@ -112,6 +112,11 @@ def extract(
     obs_shape: Sequence[int] | None = None,
     action_low: Any = None,
     action_high: Any = None,
+    config: StrPath | None = None,
+    activation: str | None = None,
+    normalize: bool | None = None,
+    no_normalize: bool = False,
+    obs_key: str | None = None,
     architecture: StrPath | None = None,
     trust_code: bool = False,
     example: Any = None,
@@ -121,7 +126,8 @@ def extract(
     """Read the policy in a checkpoint, given its path, or in a live model, module or function.
 
     Most keywords are the options of `rebuild extract`. `vecnormalize=False` means the same as
-    `no_vecnormalize=True`, and `trust_code=True` runs the checkpoint's code. Three are for live objects only:
+    `no_vecnormalize=True`, and likewise `normalize=False`. `trust_code=True` runs the checkpoint's code.
+    Three are for live objects only:
 
     - `example` is an input of a torch or JAX function, with a batch axis of one.
     - `state` is the zero state of a recurrent one, which is called as `fn(obs, state) -> (action, state)`.
