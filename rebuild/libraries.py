@@ -24,6 +24,11 @@ BASELINES = Library(
 TORCHRL = Library(
     "torchrl", ("TorchRL",), ("outputs", "obs_shape", "agents", "group", "channels_last"), (), is_live=True
 )
+BRAX = Library(
+    "brax", ("Brax",),
+    ("config", "activation", "normalize", "no_normalize", "obs_key", "obs_shape", "channels_last", "outputs"),
+    ("_METADATA", "manifest.ocdbt"), is_live=True,
+)  # fmt: skip
 
 # They are asked in this order.
 LIBRARIES = (
@@ -33,6 +38,7 @@ LIBRARIES = (
         "benchmarl", ("BenchMARL",), ("outputs", "group", "agents", "action_low", "action_high"), (), True
     ),
     TORCHRL,
+    BRAX,
 )
 
 

@@ -16,7 +16,16 @@ if TYPE_CHECKING:
     from rebuild.policy import Policy
     from rebuild.verify.report import OutputScore, Report
 
-_FOR_THE_LIBRARY = ("vecnormalize", "no_vecnormalize", "group")
+_FOR_THE_LIBRARY = (
+    "vecnormalize",
+    "no_vecnormalize",
+    "group",
+    "config",
+    "activation",
+    "normalize",
+    "no_normalize",
+    "obs_key",
+)
 
 
 @click.command()

@@ -3,7 +3,9 @@
 import contextlib
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -35,6 +37,23 @@ class Unreadable:
             f"The type of {what} is {self.kind}, which rebuild does not read.",
             "Save it as a plain, dense array or tensor of float32.",
         )
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor whose data may still be in the file."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    read: Callable[[], Array]
+    is_attribute: bool = False
+    """Whether a module holds it as neither a parameter nor a buffer."""
+
+    @classmethod
+    def of(cls, array: Array | Unreadable, name: str) -> "Stored":
+        if isinstance(array, Unreadable):
+            return cls(array.kind, array.shape, partial(array.refuse, f"the tensor {name}"))
+        return cls(array.dtype.name, array.shape, lambda: array)
 
 
 def as_array(value: Any, what: str) -> Array:
@@ -110,6 +129,8 @@ def checked_shape(shape: Any, most: int = limits.TENSOR_ELEMENTS) -> tuple[int, 
 def _decode(value: Any) -> Array | Unreadable:
     if isinstance(value, np.ndarray | Unreadable):
         return value
+    if isinstance(value, Stored):
+        return value.read()
     if isinstance(value, bool | int | float):
         return np.array(value, np.int64 if type(value) is int else None)
     if isinstance(value, list | tuple) and all(isinstance(part, int | float | Record) for part in value):

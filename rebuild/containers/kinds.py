@@ -11,6 +11,9 @@ Kind = Literal[
 TORCH_PICKLE = "data.pkl"
 """The member of a torch zip that holds all but the tensors' data."""
 
+ORBAX_FILES = ("_METADATA", "manifest.ocdbt", "checkpoint")
+"""An Orbax folder has one or more of them."""
+
 _TORCH_STREAM = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19."
 """Within the first bytes of what torch wrote before 1.6."""
 

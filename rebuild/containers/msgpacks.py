@@ -12,7 +12,7 @@ from rebuild.containers.damage import damaged
 from rebuild.errors import CheckpointError
 
 _NUMERIC = re.compile(r"[<>|](b1|[iu][1248]|f[248])|bool|u?int(8|16|32|64)|float(16|32|64)")
-_FLAX_ARRAY, _FLAX_SCALAR = 1, 3
+_FLAX_ARRAY, _FLAX_SCALAR, _ORBAX_TUPLE = 1, 3, 4
 
 # For a value's first byte: how many fixed bytes follow, and the width of a prefix that counts further ones.
 _SIZES = {
@@ -54,6 +54,9 @@ def _with_arrays(value: Any, depth: int) -> Any:
         raise RecursionError
     if isinstance(value, list):
         return [_with_arrays(part, depth - 1) for part in value]
+    if isinstance(value, msgspec.msgpack.Ext) and value.code == _ORBAX_TUPLE:
+        limits.spend(opcodes=_count_values(bytes(value.data)))
+        return _with_arrays(msgspec.msgpack.decode(value.data), depth - 1)
     if isinstance(value, msgspec.msgpack.Ext):
         return _flax_array(value) if value.code in (_FLAX_ARRAY, _FLAX_SCALAR) else value
     if b"nd" in value and _is_numeric(value.get(b"type")):

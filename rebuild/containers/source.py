@@ -4,12 +4,15 @@ import contextlib
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from rebuild.containers import torch_files
 from rebuild.containers.archive import HEAD_BYTES, Archive, Folder, Zip, read_file
-from rebuild.containers.kinds import TORCH_PICKLE, Kind, file_kind, torch_kind
+from rebuild.containers.kinds import ORBAX_FILES, TORCH_PICKLE, Kind, file_kind, torch_kind
 from rebuild.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from rebuild.containers.orbax import Checkpoint
 
 _PARSERS = {"pickle": "pickles", "msgpack": "msgpacks", "safetensors": "safetensors_files"}
 
@@ -71,6 +74,16 @@ class Source(contextlib.ExitStack):
         if self.kind not in _PARSERS:
             return None
         return import_module(f"{__package__}.{_PARSERS[self.kind]}").loads(read_file(self.path), label)
+
+    @cached_property
+    def orbax(self) -> "Checkpoint | None":
+        """The Orbax checkpoint that this is, holds, or is the main file of."""
+        from rebuild.containers import orbax
+
+        if self.archive is None and self.path.name in ORBAX_FILES:
+            folder = Folder(self.path.parent, self)
+            return orbax.Checkpoint(folder, "") if orbax.is_checkpoint(folder) else None
+        return orbax.find(self.archive) if self.archive and self.kind in ("folder", "zip") else None
 
     def open(self, path: Path) -> "Source":
         """Another file or folder, to be closed with this one."""

@@ -12,7 +12,7 @@ from rebuild.containers.source import Source
 from rebuild.errors import CheckpointError, OptionError, RebuildError, UnsupportedError, cause
 
 PACKAGES = {
-    "benchmarl": "benchmarl", "flax": "sbx-rl", "gym": "gym shimmy", "gymnasium": "gymnasium",
+    "benchmarl": "benchmarl", "brax": "brax", "flax": "sbx-rl", "gym": "gym shimmy", "gymnasium": "gymnasium",
     "jax": "sbx-rl", "pettingzoo": "pettingzoo", "sb3_contrib": "sb3-contrib", "sbx": "sbx-rl",
     "shimmy": "shimmy", "stable_baselines3": "stable-baselines3", "tensordict": "torchrl",
     "torch_geometric": "torch-geometric", "torchrl": "torchrl", "vmas": "vmas",

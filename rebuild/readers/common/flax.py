@@ -7,12 +7,12 @@ from rebuild.compose import layers
 from rebuild.containers.arrays import as_array
 from rebuild.containers.records import is_call
 from rebuild.errors import Advice
-from rebuild.graph.values import Value
+from rebuild.graph.values import Value, constant
 from rebuild.readers.common.keys import leaves
 from rebuild.readers.common.weights import Weights
 
 # Flax's and SBX's defaults, which no file records.
-_LAYER_NORM_EPSILON = 1e-6
+LAYER_NORM_EPSILON = 1e-6
 _BATCH_RENORM_EPSILON = 1e-3
 
 
@@ -46,8 +46,12 @@ class Scope:
         for name in params.names():
             params.use(name)
 
-    def dense(self, x: Value) -> Value:
-        layer = self.child("Dense")
+    def has(self, kind: str) -> bool:
+        """Whether another layer of this kind follows."""
+        return self.params.has_module(f"{kind}_{self._counts[kind]}")
+
+    def dense(self, x: Value, kind: str = "Dense") -> Value:
+        layer = self.child(kind)
         return layers.linear(x, layer.params["kernel"].T, layer.params["bias"])
 
     def dense_on_image(self, x: Value) -> Value:
@@ -58,14 +62,19 @@ class Scope:
             x.flatten(), kernel.transpose(3, 2, 0, 1).reshape(-1, x.size), layer.params["bias"]
         )
 
-    def conv(self, x: Value, stride: int) -> Value:
-        layer = self.child("Conv")
-        weight = layer.params["kernel"].transpose(3, 2, 0, 1)
-        return layers.conv2d(x, weight, layer.params["bias"], stride=(stride, stride))
+    def conv(self, x: Value, stride: int, is_padded: bool = False, has_bias: bool = True) -> Value:
+        """Of an image with its channels first. `is_padded` is Flax's SAME."""
+        from rebuild.compose import windows
+
+        params, strides = self.child("Conv").params, (stride, stride)
+        weight = constant(params["kernel"].transpose(3, 2, 0, 1))
+        padding = windows.same_padding(x, weight.shape[2:], strides) if is_padded else [(0, 0)] * 2
+        bias = params["bias"] if has_bias else None
+        return layers.conv2d(x, weight, bias, stride=strides, padding=windows.sides(padding))
 
     def layer_norm(self, x: Value) -> Value:
         layer = self.child("LayerNorm")
-        return layers.layer_norm(x, layer.params["scale"], layer.params["bias"], _LAYER_NORM_EPSILON)
+        return layers.layer_norm(x, layer.params["scale"], layer.params["bias"], LAYER_NORM_EPSILON)
 
     def batch_renorm(self, x: Value) -> Value:
         layer = self.child("BatchRenorm")

@@ -47,6 +47,8 @@ def explain(source: Source) -> RebuildError:
             return UnsupportedError(problem, "Save the policy alone, with `torch.save(policy)`.")
         if _holds_tensors(saved):
             return only_weights(source, "a torch file")
+    if source.orbax is not None:
+        return CheckpointError(f"{source.path} is an Orbax checkpoint, but not one of Brax.", _DESCRIBE)
     particular = _file(source.head) if source.archive is None else _archive(source.archive)
     what, advice = particular or _KINDS.get(source.kind, ("not a checkpoint that rebuild knows", _KNOWN))
     return CheckpointError(f"{source.path} is {what}.", advice)

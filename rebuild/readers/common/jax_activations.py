@@ -8,6 +8,7 @@ from rebuild.compose import activations as act
 from rebuild.compose.activations import Activation
 from rebuild.containers.arrays import as_float
 from rebuild.containers.records import Global, Record, as_partial, describe, identity, is_call
+from rebuild.errors import UnsupportedError
 from rebuild.graph import ops
 from rebuild.graph.values import Value, apply
 from rebuild.readers.common.notes import refuse_custom
@@ -41,6 +42,7 @@ _ELEMENTARY: dict[str, _Known] = {
     "cos": (lambda x: apply(ops.Cos, x), {}),
 }
 _LAX: dict[str, _Known] = _ELEMENTARY | {"logistic": (act.sigmoid, {})}
+_ALIASES = {"swish": "silu", "hard_swish": "hard_silu", "linear": "identity"}
 _BY_MODULE = {
     "jax._src.nn.functions": _NN,
     "jax.nn": _NN,
@@ -51,6 +53,21 @@ _BY_MODULE = {
     "jax._src.lax.lax": _LAX,
     "jax.lax": _LAX,
 }
+
+
+def canonical(name: str) -> str:
+    """jax's own name for an activation."""
+    return _ALIASES.get(name.lower(), name.lower())
+
+
+def by_name(name: str) -> Activation:
+    """The function of `jax.nn`, with its defaults."""
+    known = _NN | {"tanh": _ELEMENTARY["tanh"]}
+    if canonical(name) not in known:
+        problem = f"The activation {name!r} is not an elementwise one of Flax that rebuild knows."
+        raise UnsupportedError(problem, f"It knows {', '.join(sorted({*known, *_ALIASES}))}.")
+    compute, defaults = known[canonical(name)]
+    return lambda x: compute(x, *defaults.values())
 
 
 def read_activation(saved: Any) -> Activation:

@@ -18,7 +18,7 @@ from rebuild.readers.described.form import PREVIOUS
 from rebuild.readers.described.nodes import ValueOrArray
 from rebuild.readers.described.normaliser import Normaliser
 from rebuild.readers.described.parsing import Mistake, nearest
-from rebuild.readers.described.tensors import Tensors
+from rebuild.readers.described.tensors import Tensors, is_kernel
 
 _INFINITIES = ("inf", "-inf")
 _ROLES: dict[str, Role] = {"obs": "observation", "action_mask": "action_mask", "state": "state"}
@@ -107,7 +107,7 @@ class Replay:
         """A norm that lacks its weight or bias scales by 1 and shifts by 0. Other layers just do without."""
         stand_ins = [None, None, 1.0, 0.0][-len(members) :] if op.endswith("norm") else [None] * len(members)
         return [
-            np.array(stand_in) if name is None else self._tensor(name, name.endswith("kernel"), where)
+            np.array(stand_in) if name is None else self._tensor(name, is_kernel(name), where)
             for name, stand_in in zip(members, stand_ins, strict=True)
             if name is not None or stand_in is not None
         ]

@@ -7,10 +7,10 @@ import numpy as np
 
 from rebuild import limits
 from rebuild.compose.layers import cell_weights
+from rebuild.containers.arrays import Stored
 from rebuild.graph.ports import Array
 from rebuild.readers.common.weights import Weights
 from rebuild.readers.described.parsing import Mistake, nearest
-from rebuild.readers.described.weights import Stored
 
 _LIST_THEM = "`rebuild inspect` lists the file's tensors."
 
@@ -34,8 +34,8 @@ class Tensors(Weights[Stored]):
         self._elements_left = 2 * limits.TENSOR_ELEMENTS
         self._layers: dict[str, dict[str, str]] = {}
         for name in (name for name, tensor in stored.items() if not tensor.is_attribute):
-            cut = max(name.rfind("."), name.rfind("/"))
-            self._layers.setdefault(name[: max(cut, 0)], {})[name[cut + 1 :]] = name
+            prefix, member = _split(name)
+            self._layers.setdefault(prefix, {})[member] = name
 
     def spend(self, elements: int, where: str) -> None:
         """Count a tensor that was read or computed, since a short descriptor can ask for very many."""
@@ -94,9 +94,7 @@ class Tensors(Weights[Stored]):
             return len(shape) == rank and shape[-2 if transposed else 1] == width
 
         advice = []
-        if fitting := [
-            other for other in self.tensors if other != name and fits(other, other.endswith("kernel"))
-        ]:
+        if fitting := [other for other in self.tensors if other != name and fits(other, is_kernel(other))]:
             advice.append(
                 f"The nearest that fit are: {', '.join(map(self.with_shape, nearest(name, fitting)))}."
             )
@@ -117,9 +115,21 @@ class Tensors(Weights[Stored]):
         )
 
 
+def is_kernel(name: str) -> bool:
+    """Flax's weights end in [in, out]."""
+    return _split(name)[1].endswith("kernel")
+
+
+def _split(name: str) -> tuple[str, str]:
+    """A tensor's layer, and its name there. NNX wraps each in a `value`, and JaxMARL joins with commas."""
+    name = re.sub(r"\b(kernel|bias|scale)[./,]value$", r"\1", name)
+    cut = max(map(name.rfind, "./,"))
+    return name[: max(cut, 0)], name[cut + 1 :]
+
+
 def _pop_first(members: dict[str, str], names: list[str]) -> str | None:
     return next((members.pop(name) for name in names if name in members), None)
 
 
 def _prefixes(name: str) -> list[str]:
-    return [name[: separator.end()] for separator in re.finditer(r"[./]", name)]
+    return [name[: separator.end()] for separator in re.finditer(r"[./,]", name)]

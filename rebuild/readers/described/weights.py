@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ import numpy as np
 from rebuild import limits
 from rebuild.containers import npy, torch_files
 from rebuild.containers.archive import Archive, Zip
-from rebuild.containers.arrays import Array, Unreadable, find_array
+from rebuild.containers.arrays import Array, Stored, Unreadable, find_array
 from rebuild.containers.records import Record, class_name, describe, identity
 from rebuild.containers.source import Source
 from rebuild.errors import CheckpointError, OptionError
@@ -20,29 +20,12 @@ from rebuild.readers.common import foreign
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.rllib import layout
 
-_KINDS = "--architecture takes .pt, .safetensors, .npz, msgpack and pickle files, SB3 zips and RLlib folders."
+_KINDS = "--architecture takes .pt, .safetensors, .npz, msgpack, pickle, SB3, RLlib and Orbax checkpoints."
 _MOST_VALUES = 500_000
 _LONGEST_NAME = 1000
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 # What torch itself keeps in a module, beside those parts.
 _BOOKKEEPING = re.compile(r"_flat_weight.*|_\w*_hooks\w*")
-
-
-@dataclass(frozen=True)
-class Stored:
-    """A tensor whose data may still be in the file."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    read: Callable[[], Array]
-    is_attribute: bool = False
-    """Whether a module holds it as neither a parameter nor a buffer."""
-
-    @classmethod
-    def of(cls, array: Array | Unreadable, name: str) -> "Stored":
-        if isinstance(array, Unreadable):
-            return cls(array.kind, array.shape, partial(array.refuse, f"the tensor {name}"))
-        return cls(array.dtype.name, array.shape, lambda: array)
 
 
 @dataclass(frozen=True)
@@ -78,10 +61,12 @@ def read_weights(source: Source, module: str | None) -> WeightsFile:
 
 
 def _load(source: Source) -> Any:
-    if source.tree is not None:
-        return source.tree
     if source.archive is not None and (tree := _load_archive(source.archive)) is not None:
         return tree
+    if source.orbax is not None:
+        return source.orbax.tree
+    if source.tree is not None:
+        return source.tree
     explained = foreign.explain(source)
     raise CheckpointError(explained.problem, f"{explained.advice} {_KINDS}")
 

@@ -1,0 +1,195 @@
+"""What the weights cannot show: from the network's config where there is one, and else from the options."""
+
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from rebuild.containers import jsons
+from rebuild.containers.archive import read_file
+from rebuild.containers.records import describe, expect
+from rebuild.errors import CheckpointError, OptionError, UnsupportedError, listed
+from rebuild.options import Options
+from rebuild.readers.brax.saved import DESCRIBE, Saved
+from rebuild.readers.common.jax_activations import canonical
+from rebuild.readers.common.notes import Notes
+
+_ARGUMENTS = "network_factory_kwargs"
+_USED = {
+    "activation", "cnn_activation", "cnn_global_pool", "cnn_kernel_size", "cnn_max_pool",
+    "cnn_output_channels", "cnn_padding", "cnn_stride", "distribution_type", "hidden_layer_sizes",
+    "mean_clip_scale", "noise_std_type", "normalise_channels", "policy_hidden_layer_sizes",
+    "policy_network_layer_norm", "policy_obs_key", "state_dependent_std",
+}  # fmt: skip
+_FOR_TRAINING = ("init_noise_std", "num_quantiles", "use_distributional_critic", "value_", "q_network_")
+_DEFAULT_ACTIVATIONS = (
+    "Brax's default is swish for PPO, relu for SAC and ES, and elu for APG (swish up to 0.9)"
+)
+
+
+class Config(NamedTuple):
+    label: str = ""
+    fields: dict[str, Any] = {}  # noqa: RUF012
+    arguments: dict[str, Any] = {}  # noqa: RUF012
+    """Those of the network's factory. A lambda or a wrapper leaves none."""
+
+    @property
+    def algorithm(self) -> str:
+        if "hidden_layer_sizes" in self.arguments or "sac_network" in self.label:
+            return "SAC"
+        return "PPO" if "policy_hidden_layer_sizes" in self.arguments or "ppo_network" in self.label else ""
+
+    def shape(self, key: str | None) -> tuple[int, ...] | None:
+        """That of the observation or one entry, if it is recorded. Most releases keep only the last axis."""
+        size = self.fields.get("observation_size")
+        size = size if key is None or size is None else self.entries().get(key, [])
+        size = size.get("shape", []) if isinstance(size, dict) else size
+        return None if size is None else tuple(size) if isinstance(size, list) else (size,)
+
+    def entries(self) -> dict[str, Any]:
+        sizes = self.fields.get("observation_size")
+        return sizes if isinstance(sizes, dict) and "dtype" not in sizes else {}
+
+    def settled(self, flag: str, given: Any, recorded: Any) -> Any:
+        if None not in (given, recorded) and given != recorded:
+            raise OptionError(
+                f"{flag} contradicts {self.label}, which has {describe(recorded)}.", "Leave it out."
+            )
+        return recorded if given is None else given
+
+    def confirm(self, name: str, found: Any) -> None:
+        """Refuse a config that says otherwise than the weights."""
+        if (recorded := (self.fields | self.arguments).get(name, found)) != found:
+            self.misfit(name, recorded, found)
+
+    def misfit(self, name: str, recorded: Any, found: Any) -> NoReturn:
+        raise CheckpointError(
+            f"{self.label} has {name} = {describe(recorded)}, and the checkpoint has {describe(found)}.",
+            "It is the config of another run. Give this run's own with --config.",
+        )
+
+
+def read_config(saved: Saved, options: Options) -> Config:
+    if options.config is not None:
+        label = str(options.config)
+        found = {label: jsons.loads(read_file(Path(label)), label)}
+        if _ARGUMENTS not in found[label]:
+            raise OptionError(
+                f"{label} is not the config of a Brax network, since it has no {_ARGUMENTS}.",
+                "Give a step's ppo_network_config.json. Playground's config.json describes the environment.",
+            )
+    elif folder := saved.source.orbax:
+        names = [name for name in folder.archive.children(folder.folder) if "config" in Path(name).stem]
+        found = {
+            name: jsons.loads(folder.archive.read(name), name) for name in names if name.endswith(".json")
+        }
+        found = {name: fields for name, fields in found.items() if _ARGUMENTS in fields}
+    else:
+        found = {}
+    if len(found) > 1:
+        raise OptionError(
+            f"The checkpoint has several configs: {listed(found)}.", "Choose one with --config."
+        )
+    if not found:
+        return Config()
+    ((label, fields),) = found.items()
+    arguments = expect(fields[_ARGUMENTS], dict, _ARGUMENTS)
+    if Path(label).name.startswith("bc_") or "latent_vision" in arguments:
+        raise UnsupportedError(
+            f"{label} is from behaviour cloning, whose policy applies tanh only if its caller asks.", DESCRIBE
+        )
+    for name in arguments:
+        if not (
+            name in _USED or name.startswith(_FOR_TRAINING) or name.endswith(("_init_fn", "_init_kwargs"))
+        ):
+            raise UnsupportedError(
+                f"{label} has the setting {name!r}, which no stock Brax network has.", DESCRIBE
+            )
+    return Config(label, fields, arguments)
+
+
+class Choices(NamedTuple):
+    activation: str
+    normalizes: bool
+    key: str | None
+    """The entry of a Dict that the policy reads beside any images."""
+    mean_clip: float | None
+
+
+class Needs(NamedTuple):
+    """What depends on the kind of network."""
+
+    has_activation: bool
+    has_normal_head: bool
+    width: int | None
+    """Of the first layer. None for a vision network."""
+
+
+def choose(saved: Saved, config: Config, needs: Needs, options: Options, notes: Notes) -> Choices:
+    """One refusal lists all that is missing."""
+    arguments, missing = config.arguments, []
+    activation = _activation(saved, config, needs, options, notes)
+    if not activation:
+        missing.append(f"--activation NAME ({_DEFAULT_ACTIVATIONS})")
+    switch = options.normalize if options.normalize or options.no_normalize else None
+    recorded = config.fields.get("normalize_observations")
+    normalizes = config.settled("--normalize" if switch else "--no-normalize", switch, recorded)
+    if normalizes is None:
+        missing.append(
+            "--normalize or --no-normalize (normalize_observations is off by default in Brax and on in "
+            "Playground, and the statistics are saved either way)"
+        )
+    key, *others = keys = _keys(saved, config, needs, options)
+    if others:
+        missing.append(f"--obs-key with one of {listed(keys)} (Brax's default is state)")
+    records_clip = "mean_clip_scale" in arguments or {"activation", "distribution_type"} <= arguments.keys()
+    if needs.has_normal_head and saved.is_recent and not records_clip:
+        missing.append(
+            "--config FILE for mean_clip_scale (Brax's default is none, which this file says: "
+            f'{{"{_ARGUMENTS}": {{"mean_clip_scale": null}}}})'
+        )
+    if missing:
+        raise OptionError(
+            f"{saved.source.path} does not record all that its policy does. It needs {'; '.join(missing)}.",
+            "Take them from the training script, or give the run's ppo_network_config.json with --config.",
+        )
+    clip = arguments.get("mean_clip_scale") if needs.has_normal_head else None
+    return Choices(activation, bool(expect(normalizes, int, "normalize_observations")), key, clip)
+
+
+def _activation(saved: Saved, config: Config, needs: Needs, options: Options, notes: Notes) -> str:
+    if not needs.has_activation:
+        if options.activation is not None:
+            raise OptionError("--activation does not apply to a linear policy.", "Leave it out.")
+        return "identity"
+    given, recorded = (
+        name and canonical(name) for name in (options.activation, config.arguments.get("activation"))
+    )
+    if name := config.settled("--activation", given, recorded):
+        return str(name)
+    # Before 0.14, Brax refused to save any activation but its factory's default, and then left it out.
+    if saved.is_recent or not {"policy_hidden_layer_sizes", "hidden_layer_sizes"} & config.arguments.keys():
+        return ""
+    default = "relu" if "hidden_layer_sizes" in config.arguments else "swish"
+    notes.specific.append(
+        f"This Brax records no activation, so it is taken to be {default}, the default. If your own network "
+        "factory has another, extract again with --activation."
+    )
+    return default
+
+
+def _keys(saved: Saved, config: Config, needs: Needs, options: Options) -> list[str | None]:
+    """The entries that the policy may read."""
+    means, key = saved.moment("mean"), None
+    if None not in means:
+        key = config.settled("--obs-key", options.obs_key, config.arguments.get("policy_obs_key"))
+    elif options.obs_key is not None:
+        raise OptionError("--obs-key does not apply, since the observation is no Dict.", "Leave it out.")
+    if needs.width is None and not key:
+        return [None]
+    fitting = [name for name, mean in means.items() if mean.shape == (needs.width or mean.size,)]
+    if keys := [name for name in fitting if key in (None, name)]:
+        return keys
+    sizes = listed(f"{name or 'the observation'} has {list(mean.shape)}" for name, mean in means.items())
+    takes = f"{needs.width or 'its'} numbers" + (f" from {key!r}" if key else "")
+    raise OptionError(
+        f"The policy takes {takes}, but {sizes}.", "Check --obs-key and --config." if key else DESCRIBE
+    )
