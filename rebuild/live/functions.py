@@ -12,11 +12,12 @@ import numpy as np
 
 from rebuild import limits
 from rebuild.bundle import Bundle, Provenance
-from rebuild.errors import OptionError
+from rebuild.errors import OptionError, listed
 from rebuild.graph import ports
 from rebuild.graph.builder import Builder
+from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, NEXT_STATE, Array
-from rebuild.graph.values import Value
+from rebuild.graph.values import Value, sources_of
 from rebuild.live import comparison, dangers
 from rebuild.options import Options
 from rebuild.readers.common.notes import Notes
@@ -26,17 +27,18 @@ from rebuild.tracing.refusals import running_our_code, running_their_code
 
 _ROWS = 32
 _TORCH_ADVICE = "It must take `example` as it is: a batch of one, in torch tensors for torch code."
-_JAX_ADVICE = f"{_TORCH_ADVICE} JAX code must work under `jax.jit`."
 _NOTE = (
     "Only the code that was given is built in. Whatever the environment does to observations and actions, "
     "such as normalising or clipping, must be done around the export too."
 )
 
 TreePath = tuple[Any, ...]
+Flat = Callable[..., list[Any]]
+"""From the arrays of the observation and the state, to those of the action and the next state."""
 
 
 def extract(function: Any, example: Any, state: Any, options: Options) -> Bundle:
-    options.allow_only("a function or module that is traced with `example`", "channels_last")
+    options.allow_only("a function or module that is traced with `example`", "channels_last", "obs_key")
     observations = {path: _array(leaf, "example") for path, leaf in _leaves(example)}
     memories = [] if state is None else [_array(leaf, "state") for _, leaf in _leaves(state)]
     if state is not None and (not memories or any(x.any() or x.dtype.kind != "f" for x in memories)):
@@ -45,20 +47,35 @@ def extract(function: Any, example: Any, state: Any, options: Options) -> Bundle
             "If the policy starts from another state, add that inside the function and subtract it again.",
         )
     builder, notes = Builder(), Notes(general=[_NOTE])
-    entries = _declare(builder, observations, options, notes)
-    pieces = [builder.state(memory.size) for memory in memories]
     examples = [*observations.values(), *memories]
 
-    def flat(*arrays: Any) -> list[Any]:
-        given = iter(arrays)
-        arguments = [_refilled(tree, given) for tree in (example, state) if tree is not None]
-        return _results(function(*arguments), state)
+    def flattened(call: Callable[..., Any]) -> Flat:
+        def flat(*arrays: Any) -> list[Any]:
+            given = iter(arrays)
+            arguments = [_refilled(tree, given) for tree in (example, state) if tree is not None]
+            shapes = [tuple(array.shape) for array in arrays[len(observations) :]]
+            return _results(call(*arguments), state, shapes)
 
-    notes.built_in.append("the policy's own code, traced")
+        return flat
+
+    def check(graph: Graph, flat: Flat) -> bool:
+        oracle = functools.partial(_live_outputs, framework.runner(flat), entries, examples)
+        return comparison.check(graph, oracle, _ROWS, [entry.example for entry in _as_ports(entries)])
+
     belongings = Belongings(function)
-    with running_our_code(), _framework(function, example, belongings) as framework:
+    calling = (
+        _in_torch(function, example, flattened)
+        if _is_torch(function, example)
+        else _in_jax(function, example, state, belongings, flattened, examples)
+    )
+    with running_our_code(), calling as framework:
+        entries = _declare(builder, observations, options, notes)
+        pieces = [builder.state(memory.size) for memory in memories]
+        inputs = [*(entry.value for entry in entries), *pieces]
         with running_their_code(framework.advice):
-            action, *updates = framework.trace(flat, [*(entry.value for entry in entries), *pieces], examples)
+            action, *updates = framework.trace(framework.flat, inputs, examples)
+        _check_unread(entries, [action, *updates], options)
+        notes.built_in += ["the policy's own code, traced", *framework.built_in]
         for piece, update in zip(pieces, updates, strict=True):
             builder.update(piece, update.reshape(*piece.shape))
         graph = builder.finish(action.select(0) if action.shape[:1] == (1,) else action)
@@ -66,9 +83,8 @@ def extract(function: Any, example: Any, state: Any, options: Options) -> Bundle
         if belongings.has_drawn():
             notes.specific.append(dangers.OWN_GENERATOR)
         bundle = notes.bundle(graph, Provenance(framework.name, "traced code", framework.versions))
-        oracle = functools.partial(_live_outputs, framework.runner(flat), entries, examples)
-        given = [entry.example for entry in _as_ports(entries)]
-        bundle = comparison.checked(bundle, lambda graph: comparison.check(graph, oracle, _ROWS, given))
+        bundle = comparison.checked(bundle, lambda graph: check(graph, framework.flat))
+        framework.confirm(functools.partial(check, graph))
     for note in notes.specific:
         warnings.warn(note, stacklevel=4)
     return bundle
@@ -82,7 +98,7 @@ def _live_outputs(
 ) -> dict[str, Array]:
     """One row after another, since the function may take no other batch than one."""
     fed = {entry.key: entry.to_theirs(feed) for entry, feed in zip(_as_ports(entries), feeds, strict=False)}
-    columns = [fed[entry.key] for entry in entries]
+    columns = [fed.get(entry.key, entry.example.repeat(len(feeds[0]), 0)) for entry in entries]
     if memories := examples[len(entries) :]:
         columns += np.split(feeds[-1], np.cumsum([memory.size for memory in memories])[:-1], 1)
     rows = [
@@ -94,7 +110,16 @@ def _live_outputs(
 
 
 def _as_ports(entries: Sequence["_Entry"]) -> list["_Entry"]:
-    return sorted(entries, key=lambda entry: entry.key or "")
+    return sorted((entry for entry in entries if entry.is_kept), key=lambda entry: entry.key or "")
+
+
+def _check_unread(entries: Sequence["_Entry"], results: Sequence[Value], options: Options) -> None:
+    needed = sources_of(results)
+    if read := [repr(it.key) for it in entries if not it.is_kept and needed & sources_of([it.value])]:
+        raise OptionError(
+            f"obs_key={options.obs_key!r} keeps only that entry, but the policy reads {listed(read)}.",
+            "Name the one entry that it reads, or leave obs_key out, and the export takes them all.",
+        )
 
 
 @dataclass(frozen=True)
@@ -104,17 +129,35 @@ class _Framework:
     advice: str
     trace: Callable[..., list[Value]]
     runner: Callable[..., Callable[..., list[Array]]]
+    flat: Flat
+    built_in: Sequence[str] = ()
+    """The steps that `flat` has added to the policy's code, once it is traced."""
+    confirm: Callable[[Callable[[Flat], bool]], None] = lambda check: None
+    """Refuses the graph if `flat` may have been the wrong way to call the policy."""
 
 
 @contextlib.contextmanager
-def _framework(function: Any, example: Any, belongings: Belongings) -> Iterator[_Framework]:
-    if not _is_torch(function, example):
-        from rebuild.tracing.jax import tracer as jax_trace
+def _in_jax(
+    function: Any, example: Any, state: Any, belongings: Belongings,
+    flattened: Callable[..., Flat], examples: Sequence[Array],
+) -> Iterator[_Framework]:  # fmt: skip
+    from rebuild.live.batch_axis import Readings
+    from rebuild.live.jax_forms import Form
+    from rebuild.tracing.jax.tracer import runner, trace
 
-        versions = {"jax": sys.modules["jax"].__version__}
-        with belongings.kept():
-            yield _Framework("JAX", versions, _JAX_ADVICE, jax_trace.trace, jax_trace.runner)
-        return
+    versions = {"jax": sys.modules["jax"].__version__}
+    with belongings.kept():
+        with running_their_code("Give a function that calls it.", "The policy could not be prepared"):
+            form = Form(function, example, state, belongings)
+        readings = Readings(form, flattened(form), examples, len(list(_leaves(example))))
+        with form.naming_switches():
+            yield _Framework(
+                "JAX", versions, form.advice, trace, runner, readings.chosen, form.built_in, readings.confirm
+            )
+
+
+@contextlib.contextmanager
+def _in_torch(function: Any, example: Any, flattened: Callable[..., Flat]) -> Iterator[_Framework]:
     from rebuild.tracing.torch.modules import device_of, evaluating
     from rebuild.tracing.torch.tracer import Tracer
 
@@ -122,7 +165,7 @@ def _framework(function: Any, example: Any, belongings: Belongings) -> Iterator[
     tracer = Tracer(device_of(function) or next(devices, "cpu"))
     with evaluating(function):
         versions = {"torch": str(sys.modules["torch"].__version__)}
-        yield _Framework("PyTorch", versions, _TORCH_ADVICE, tracer.trace, tracer.runner)
+        yield _Framework("PyTorch", versions, _TORCH_ADVICE, tracer.trace, tracer.runner, flattened(function))
 
 
 def _is_torch(function: Any, example: Any) -> bool:
@@ -143,13 +186,15 @@ def _torch_modules(belongings: Belongings) -> list[Any]:
 
 @dataclass(frozen=True)
 class _Entry:
-    """One input of the graph, and what the function gets for it."""
+    """One array of the observation, and what the function gets for it."""
 
     key: str | None
     value: Value
     example: Array
     """In the input's own layout."""
     is_transposed: bool
+    is_kept: bool
+    """Whether it is an input of the graph, which `obs_key` may rule out."""
 
     def to_theirs(self, feed: Array) -> Array:
         return np.ascontiguousarray(feed.transpose(0, 3, 1, 2)) if self.is_transposed else feed
@@ -163,6 +208,12 @@ def _declare(
             "`example` must be an array, or a dict of arrays with strings for keys.",
             "Wrap a policy of several arguments: lambda obs: policy(obs['a'], obs['b']).",
         )
+    keys = [".".join(path) for path in examples if path]
+    if options.obs_key is not None and options.obs_key not in keys:
+        raise OptionError(
+            f"`example` has no entry {options.obs_key!r}{'' if keys else ', as it is no dict'}.",
+            f"obs_key can be: {listed(map(repr, keys))}." if keys else "Leave obs_key out.",
+        )
     entries = []
     for path, example in examples.items():
         key = ".".join(path) if path else None
@@ -174,25 +225,25 @@ def _declare(
             "uint8" if example.dtype == np.uint8 else "int64" if example.dtype.kind in "iu" else "float32"
         )
         space = ports.MultiBinary() if example.dtype == bool else None
-        is_transposed = options.channels_last and example.ndim == 4
+        is_kept = options.obs_key in (None, key)
+        key = None if key == options.obs_key else key
+        is_transposed = is_kept and options.channels_last and example.ndim == 4
         known = Observation(example.shape[1:], dtype, space, "chw" if is_transposed else None)
-        x = known.declare(builder, key, notes, is_transposed)
-        entries.append(
-            _Entry(key, x, example.transpose(0, 2, 3, 1) if is_transposed else example, is_transposed)
-        )
+        x = known.declare(builder if is_kept else Builder(), key, notes, is_transposed)
+        ours = example.transpose(0, 2, 3, 1) if is_transposed else example
+        entries.append(_Entry(key, x, ours, is_transposed, is_kept))
     options.check_channels_last(any(entry.is_transposed for entry in entries))
     return entries
 
 
-def _results(returned: Any, state: Any) -> list[Any]:
+def _results(returned: Any, state: Any, shapes: list[tuple[int, ...]]) -> list[Any]:
     """The action and the pieces of the next state."""
     if state is None:
         action, pieces = returned, []
     elif isinstance(returned, tuple | list) and len(returned) == 2:
         action, by_path = returned[0], dict(_leaves(returned[1]))
         pieces = [by_path.get(path) for path, _ in _leaves(state)]
-        shapes = [tuple(getattr(piece, "shape", [None])) for piece in pieces]
-        if len(by_path) != len(pieces) or shapes != [tuple(leaf.shape) for _, leaf in _leaves(state)]:
+        if len(by_path) != len(pieces) or shapes != [tuple(getattr(it, "shape", [None])) for it in pieces]:
             problem = "The state that the policy returns is not laid out like `state`."
             raise OptionError(problem, "It must have the same parts, of the same shapes.")
     else:
@@ -201,7 +252,7 @@ def _results(returned: Any, state: Any) -> list[Any]:
         )
     if not hasattr(action, "dtype") or isinstance(action, Mapping):
         raise OptionError(
-            f"The policy returns a {type(action).__name__}, and must return the action as one tensor.",
+            f"The policy returns a {type(action).__name__}, and must return the action as one array.",
             "Wrap it in a function that picks the action, such as lambda obs: policy(obs)[0].",
         )
     return [action, *pieces]

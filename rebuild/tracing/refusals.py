@@ -16,6 +16,10 @@ _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "
 _FRAMEWORKS = {"torch", "jax", "jaxlib", "numpy", "tensordict"}
 
 
+class SamplingError(UnsupportedError):
+    """The action depends on a random number."""
+
+
 def is_installed(file: str) -> bool:
     return file.startswith((*_INSTALLED, "<frozen")) or "site-packages" in file
 
@@ -59,7 +63,7 @@ def detour(op: str, line: str) -> UnsupportedError:
 
 
 def sampling(op: str, line: str) -> UnsupportedError:
-    return UnsupportedError(
+    return SamplingError(
         f"The policy samples ({op}){_at(line)}, and an export is deterministic.",
         "Give a function that returns the mean or the most likely action.",
     )
@@ -76,8 +80,8 @@ def hidden_state(op: str, line: str) -> UnsupportedError:
 def batch_statistics(line: str) -> UnsupportedError:
     return UnsupportedError(
         f"A batch norm takes its statistics from the batch{_at(line)}, and an export has a batch of one.",
-        "It must use running statistics, as after eval(): use_running_average=True in Flax, and "
-        "track_running_stats=True in torch.",
+        "It must use running statistics, as after eval(): use_running_average=True in Flax, "
+        "eqx.nn.inference_mode(model) in Equinox, and track_running_stats=True in torch.",
     )
 
 

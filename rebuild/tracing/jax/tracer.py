@@ -29,7 +29,10 @@ _CALLS = {
     "custom_vjp_call", "custom_vjp_call_jaxpr",
 }  # fmt: skip
 _RANDOM = {"random_bits", "random_gamma", "rng_bit_generator", "rng_uniform", "threefry2x32"}
-_BATCH_NORMS = {"flax.linen": "BatchNorm", "flax.nnx": "BatchNorm", "sbx.common.jax_layers": "BatchRenorm"}
+_BATCH_NORMS = {
+    "equinox.nn": "BatchNorm", "flax.linen": "BatchNorm", "flax.nnx": "BatchNorm",
+    "sbx.common.jax_layers": "BatchRenorm",
+}  # fmt: skip
 _ACTIVATIONS_FILE = inspect.getfile(jax.nn.gelu)
 _ACTIVATIONS: dict[str, Callable[..., Value]] = {
     name: getattr(activations, name)

@@ -1,0 +1,172 @@
+"""The forms in which people hold a JAX policy: how each is called, and where its action is.
+
+A form that would take a guess is refused with the line to write, in which `policy` is what was given.
+"""
+
+import contextlib
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+
+from rebuild.errors import OptionError, UnsupportedError
+from rebuild.live.loading import is_a, is_instance
+from rebuild.tracing.belongings import Belongings
+from rebuild.tracing.refusals import SamplingError
+
+_JITS = ("PjitFunction", "_JitWrapper")
+_KEY = re.compile(r"(^|_)(key|rng|prng)(_|$)")
+_MEMORIES = ("carry", "h", "hidden", "hidden_state", "hstate", "rnn_state")
+_BRAX = " For Brax, write `rebuild.extract(make_policy(params, deterministic=True), example=obs)`."
+_EQUINOX = " For Equinox's dropout and batch norm, first write `model = eqx.nn.inference_mode(model)`."
+_RECURRENT = " If a part is a recurrent state, that would forget it: pass it along, as docs/jax.md shows."
+
+
+class Form:
+    """Called as `form(obs)` for the action, or as `form(obs, state)` for the action and the next state."""
+
+    def __init__(self, function: Any, example: Any, state: Any, belongings: Belongings) -> None:
+        self._function, self._has_state = function, state is not None
+        self.built_in: list[str] = []
+        self._row = "{name: x[0] for name, x in obs.items()}" if isinstance(example, Mapping) else "obs[0]"
+        inner = _without_jit(function)
+        equinox = sys.modules.get("equinox")
+        self.uses_equinox = bool(equinox and belongings.of_type(equinox.Module))
+        self.is_equinox = is_instance(_owner(inner), "equinox", "Module") and not is_a(inner, "_VmapWrapper")
+        self.rows = 1
+        """The largest batch that it is called with."""
+        if equinox and self.is_equinox:
+            self._function = equinox.nn.inference_mode(inner)
+        parameters = _parameters(function)
+        required = [it.name for it in parameters[1 + self._has_state :] if it.default is it.empty]
+        self._keys = list(filter(_KEY.search, required))
+        self._refuse_flax_calls(inner, parameters)
+        self.advice = (
+            f"It must run under `jax.jit` as fn(obs{', state' * self._has_state}), with obs like `example`. "
+            f"docs/jax.md has a function for each library.{_EQUINOX * self.uses_equinox}"
+        )
+
+    def __call__(self, *arguments: Any) -> Any:
+        # The key is itself a sample, so the tracer refuses an action that depends on it in any way.
+        keys = {name: jax.random.PRNGKey(jax.random.bits(jax.random.key(0))) for name in self._keys}
+        returned = self._function(*arguments, **keys)
+        if not self._has_state:
+            return self._action(returned)
+        if isinstance(returned, tuple) and len(returned) == 3 and _is_distribution(returned[1]):
+            # PureJaxRL's order. The first part is still held against the state's layout.
+            return (self._action(returned[1]), returned[0]) if self._is_value(returned[2]) else returned
+        return (self._action(returned[0]), returned[1]) if _is_pair(returned) else returned
+
+    def line(self, action: str = "{}", takes_row: bool = False) -> str:
+        """The call of `extract` for a function that makes `action` of what the policy returns."""
+        obs = self._row if takes_row else "obs"
+        arguments = [obs, *["state"] * self._has_state, *(f"{key}=jax.random.key(0)" for key in self._keys)]
+        call = f"{'eqx.nn.inference_mode(policy)' if self.is_equinox else 'policy'}({', '.join(arguments)})"
+        if not self._has_state:
+            return f"`rebuild.extract(lambda obs: {action.replace('{}', call)}, example=obs)`"
+        body = call if action == "{}" else f"({action.replace('{}', f'(out := {call})[0]')}, out[1])"
+        return f"`rebuild.extract(lambda obs, state: {body}, example=obs, state=zeros)`"
+
+    @contextlib.contextmanager
+    def naming_switches(self) -> Iterator[None]:
+        """Adds to a refusal of sampling how the policy's library turns it off."""
+        try:
+            yield
+        except SamplingError as error:
+            switch = _EQUINOX if self.uses_equinox else _BRAX * ("brax" in sys.modules)
+            raise SamplingError(error.problem, error.advice + switch) from error
+
+    def _refuse_flax_calls(self, inner: Any, parameters: list[inspect.Parameter]) -> None:
+        """Refuse a linen module that lacks its weights, and a network that takes its state first."""
+        call, has_weights = "policy(", isinstance(inner, functools.partial) and len(inner.args) == 1
+        method = _without_jit(inner.func) if has_weights else inner
+        if is_instance(module := _owner(method), "flax.linen", "Module"):
+            if method == module.apply:
+                call, parameters = call if has_weights else "policy(params, ", _parameters(module)
+            elif inner is module and module.scope is None:
+                call = "policy.apply(params, "
+        unbound = "A Flax linen module holds no weights. " * (call != "policy(")
+        if len(parameters) > 1 and parameters[0].name in _MEMORIES and (self._has_state or unbound):
+            raise OptionError(
+                f"{unbound}The policy takes its state before the observation.",
+                "For PureJaxRL's actor, which takes (obs, dones), give obs no time axis and write "
+                f"`rebuild.extract(lambda obs, state: ((out := {call}state, (obs[None], jnp.zeros((1, 1), "
+                "bool))))[1].mode()[0], out[0]), example=obs, state=ScannedRNN.initialize_carry(1, size))`. "
+                "For a cell that returns (state, action), write "
+                f"`rebuild.extract(lambda obs, state: {call}state, obs)[::-1], example=obs, state=zeros)`.",
+            )
+        if unbound:
+            names, zeros = ("obs, state", ", state=zeros") if self._has_state else ("obs", "")
+            line = f"rebuild.extract(lambda {names}: {call}{names}), example=obs{zeros})"
+            raise OptionError(unbound.strip(), f"Write `{line}`.")
+
+    def _action(self, returned: Any) -> Any:
+        action, path = returned, "{}"
+        if _is_pair(returned):
+            first, second = returned
+            is_value = _is_distribution(first) and self._is_value(second)
+            is_extras = isinstance(second, Mapping) and (
+                not second or (self._keys and "action" not in second)
+            )
+            if is_value or is_extras:
+                action, path = first, "{}[0]"
+        if _is_distribution(action):
+            return self._mode(action, path)
+        if inspect.isfunction(action):
+            raise OptionError("What was given makes a policy, and is none.", f"Give what it returns.{_BRAX}")
+        if isinstance(action, Mapping | tuple | list) and action:
+            parts = dict(action if isinstance(action, Mapping) else enumerate(action))
+            likely = max(parts, key=lambda key: key == "action" or _is_distribution(parts[key]))
+            raise OptionError(
+                f"The policy returns a {type(action).__name__}, and does not say which part is the action.",
+                f"If it is part {likely!r}, write {self.line(f'{path}[{likely!r}]')}."
+                + _RECURRENT * (not self._has_state),
+            )
+        return action
+
+    def _is_value(self, part: Any) -> bool:
+        """Whether it is one number for each row, as a critic gives."""
+        return getattr(part, "size", None) in (1, self.rows)
+
+    def _mode(self, distribution: Any, path: str) -> Any:
+        self.built_in.append("the mode of its distribution")
+        try:
+            return distribution.mode()
+        except NotImplementedError as error:
+            squashed = self.line(f"(pi := {path}).bijector.forward(pi.distribution.mode())")
+            raise UnsupportedError(
+                f"The policy returns a {type(distribution).__name__}, for which its library has no mode.",
+                f"To transform the mode of its base, as SAC does with tanh, write {squashed}."
+                if hasattr(distribution, "bijector")
+                else "Give a function that returns the action with which you evaluate the policy.",
+            ) from error
+
+
+def _without_jit(function: Any) -> Any:
+    return _without_jit(function.__wrapped__) if type(function).__name__ in _JITS else function
+
+
+def _owner(function: Any) -> Any:
+    return function.__self__ if inspect.ismethod(function) else function
+
+
+def _parameters(function: Any) -> list[inspect.Parameter]:
+    # A decorator that names its own parameters may supply the others itself.
+    names_own = inspect.isfunction(function) and not function.__code__.co_flags & inspect.CO_VARARGS
+    try:
+        return list(inspect.signature(function, follow_wrapped=not names_own).parameters.values())
+    except (TypeError, ValueError):
+        return []
+
+
+def _is_pair(returned: Any) -> bool:
+    return isinstance(returned, tuple | list) and len(returned) == 2
+
+
+def _is_distribution(returned: Any) -> bool:
+    """distrax and TFP both call their base class so."""
+    return is_a(returned, "Distribution") and callable(getattr(returned, "mode", None))
