@@ -138,7 +138,16 @@ def _compact(x: Value) -> Value:
 
 
 def _finite(value: Value) -> Value:
-    """Infinities in a table or in an added mask move into a `where`, in which a bundle may hold them."""
+    """Infinities in a table or in an added mask move into a `where`, in which a bundle may hold them.
+
+    A bundle may hold no NaN at all, so one that a stored condition never picks becomes zero.
+    """
+    if isinstance(value.op, ops.Where) and (picks := value.operands[0].array) is not None:
+        a, b = (
+            np.where(picked, x.array, 0) if x.array is not None and np.isnan(x.array).any() else x
+            for picked, x in zip((picks, ~picks), value.operands[1:], strict=True)
+        )
+        return where(value.operands[0], a, b)
     if isinstance(value.op, ops.Gather) and (table := value.operands[0].array) is not None:
         for infinity in (np.inf, -np.inf):
             if (marked := table == infinity).any():
