@@ -160,7 +160,7 @@ class Checkpoint:
     def _result(self, name: str, start: Any) -> Any:
         try:
             return start().result()
-        except (ValueError, OverflowError) as error:
+        except (ValueError, OverflowError, RuntimeError) as error:
             cause = str(error).partition(" [")[0][:300]
             problem = f"The array {name} of {self.label} is missing or damaged, or lacks a chunk ({cause})."
             raise CheckpointError(problem, _WHOLE) from None

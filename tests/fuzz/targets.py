@@ -177,7 +177,7 @@ def _damaged(data, choices):
 
 
 def damaged_files(data):
-    """A real checkpoint with a few bytes changed: zips, torch containers, pickles and JSON."""
+    """A real checkpoint with a few bytes changed: zips, torch containers, Orbax folders, pickles and JSON."""
     choices = Choices(data)
     folder, case = choices.of(cases())
     with tempfile.TemporaryDirectory() as scratch:
@@ -203,7 +203,7 @@ def odd_values(data):
     with (
         mock.patch.object(pickles._Machine, "run", disturbing(pickles._Machine.run)),
         mock.patch.object(msgpacks, "loads", disturbing(msgpacks.loads)),
-        mock.patch("rebuild.readers.baselines.saved.json", mock.Mock(loads=disturbing(json.loads))),
+        mock.patch("rebuild.containers.jsons.json", mock.Mock(loads=disturbing(json.loads))),
     ):
         extract(folder, case)
 

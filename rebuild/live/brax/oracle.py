@@ -1,5 +1,6 @@
 """Brax's own inference function. Its `load_policy` fails on many of its folders, and is not used."""
 
+import io
 import pickle
 from importlib.metadata import version
 from pathlib import Path
@@ -29,6 +30,11 @@ from rebuild.readers.brax.networks import Network
 from rebuild.readers.brax.vision import activation_name
 from rebuild.readers.common.notes import Notes
 
+_FLAT_IMAGES = (
+    "With normalise_channels, Flax loses most digits of the variance of a nearly uniform image. A small "
+    "difference only on the sample in patches is that rounding, in the library."
+)
+
 
 class Oracle:
     def __init__(self, loaded: Loaded, graph: Graph, options: Options) -> None:
@@ -47,7 +53,7 @@ class Oracle:
             if config.arguments
             else ["The library's network was built from your options, so a match does not confirm them."]
         )
-        self.doubts: list[str] = []
+        self.doubts = [_FLAT_IMAGES] if config.arguments.get("normalise_channels") else []
 
     def reset(self, rows: int) -> None:
         pass
@@ -58,10 +64,26 @@ class Oracle:
             return np.asarray(self._policy(obs.get(None, obs), jax.random.PRNGKey(0))[0])
 
 
+class _Unpickler(pickle.Unpickler):
+    """JAX cannot load the arrays of its earlier releases, so they stay NumPy's."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        def as_numpy(make: Any, arguments: Any, state: Any, *_: Any) -> Any:
+            (array := make(*arguments)).__setstate__(state)
+            return array
+
+        is_array = module.startswith("jax.") and name in ("_reconstruct_array", "reconstruct_device_array")
+        return as_numpy if is_array else super().find_class(module, name)
+
+
 def _params(source: Source) -> tuple[Any, Any]:
     if source.orbax is None:
         data = source.path.read_bytes()
-        saved = pickle.loads(data) if source.kind == "pickle" else serialization.msgpack_restore(data)
+        saved = (
+            _Unpickler(io.BytesIO(data)).load()
+            if source.kind == "pickle"
+            else serialization.msgpack_restore(data)
+        )
     elif isinstance(source.orbax.archive, Zip):
         raise OptionError(f"Orbax cannot load the zip {source.path}.", "Unpack it, and give the folder.")
     else:

@@ -1,18 +1,16 @@
 """The contents of what `model.save()` wrote. Only the entries that are asked for are decoded."""
 
 import base64
-import json
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from rebuild import limits
-from rebuild.containers import pickles, torch_files
+from rebuild.containers import jsons, pickles, torch_files
 from rebuild.containers.archive import Archive
 from rebuild.containers.arrays import as_array
 from rebuild.containers.records import UNEXPECTED, Global, Record, expect
-from rebuild.errors import DOWNLOAD, CheckpointError, UnsupportedError
+from rebuild.errors import CheckpointError, UnsupportedError
 from rebuild.readers.common import spaces
 
 VERSION_MEMBER = "_stable_baselines3_version"
@@ -26,13 +24,7 @@ class Saved:
 
     def __init__(self, members: Archive, prefix: str = "") -> None:
         self.members, self.prefix, self.label = members, prefix, members.label
-        text = members.read(prefix + "data")
-        limits.spend(opcodes=text.count(b",") + text.count(b"[") + text.count(b"{"))
-        try:
-            self.data = expect(json.loads(text), dict, "the `data` member")
-        except (ValueError, RecursionError) as error:
-            problem = f"The `data` member of {self.label} is not valid JSON ({error})."
-            raise CheckpointError(problem, DOWNLOAD) from None
+        self.data = jsons.loads(members.read(prefix + "data"), f"The `data` member of {self.label}")
 
     def __getitem__(self, key: str) -> Any:
         """An attribute of the algorithm, read inertly from its pickle if JSON could not hold it."""

@@ -168,7 +168,7 @@ REFUSALS = {
     "no checkpoint": zipped({"notes.txt": "hello"}),
     "truncated": PENDULUM.read_bytes()[:50_000],
     "damaged": flipped(PENDULUM.read_bytes(), 50_000),
-    "not valid JSON": zipped({"data": "{", "policy.pth": ""}),
+    "damaged JSON file": zipped({"data": "{", "policy.pth": ""}),
     "lacks its `data`": zipped({"policy.pth": ""}),
     "compression": zipped({"data": bytes(40 << 20), "policy.pth": ""}),
 }
