@@ -31,33 +31,43 @@ _KINDS: dict[str, tuple[Callable[[object], bool], str]] = {
 }
 
 
-def _option(kind: str, help: str) -> Any:
-    return field(default={"flag": False, "names": ()}.get(kind), metadata={"kind": kind, "help": help})
+def _section(heading: str) -> Callable[[str, str], Any]:
+    """Makes the options that --help lists under one heading."""
+    return lambda kind, help: field(
+        default={"flag": False, "names": ()}.get(kind),
+        metadata={"kind": kind, "help": help, "section": heading},
+    )
+
+
+_any = _section("Any checkpoint")
+_baselines = _section("Stable-Baselines3 and SBX")
+_agents = _section("TorchRL, BenchMARL and RLlib")
+_robots = _section("Brax")
 
 
 @dataclass(frozen=True)
 class Options:
     """Each is a flag of the commands and a keyword of `extract`. One that is left out is false or empty."""
 
-    vecnormalize: StrPath | None = _option("statistics", "SB3, SBX: the model's statistics.")
-    no_vecnormalize: bool = _option("flag", "SB3, SBX: observations were not normalised.")
-    channels_last: bool = _option("flag", "Take images as height, width, channels.")
-    outputs: Sequence[str] = _option("names", "Return more: action,scores,mean,log_std,value.")
-    group: str | None = _option("name", "BenchMARL, TorchRL: the group of agents to read.")
-    module: str | None = _option("name", "RLlib: the module or policy to read.")
-    agents: int | None = _option("size", "The number of agents, if unrecorded.")
-    obs_shape: Sequence[int] | None = _option("shape", "The observation's shape, if unrecorded.")
-    action_low: Any = _option("numbers", "Lower action bound: a number or a JSON list.")
-    action_high: Any = _option("numbers", "Upper action bound: a number or a JSON list.")
-    config: StrPath | None = _option("path", "Brax: the training config, if it is not in its usual place.")
-    activation: str | None = _option("name", "Brax: the hidden layers' activation, if unrecorded.")
-    normalize: bool = _option("flag", "Brax: the saved statistics were applied.")
-    no_normalize: bool = _option("flag", "Brax: they were not.")
-    obs_key: str | None = _option("name", "Brax: the one Dict entry that the policy reads.")
-    architecture: StrPath | None = _option("path", "A descriptor for a file of bare weights.")
-    trust_code: bool = _option(
+    outputs: Sequence[str] = _any("names", "Return more: action,scores,mean,log_std,value.")
+    channels_last: bool = _any("flag", "Take images as height, width, channels.")
+    obs_shape: Sequence[int] | None = _any("shape", "The observation's shape, if unrecorded.")
+    action_low: Any = _any("numbers", "Lower action bound, if unrecorded: a number or a JSON list.")
+    action_high: Any = _any("numbers", "Upper action bound, likewise.")
+    architecture: StrPath | None = _any("path", "A descriptor for a file of bare weights.")
+    trust_code: bool = _any(
         "flag", "Load the checkpoint with its library. This runs the file's code: you must trust it."
     )
+    vecnormalize: StrPath | None = _baselines("statistics", "The model's statistics.")
+    no_vecnormalize: bool = _baselines("flag", "Observations were not normalised.")
+    group: str | None = _agents("name", "BenchMARL, TorchRL: the group of agents to read.")
+    agents: int | None = _agents("size", "BenchMARL, TorchRL: the number of agents, if unrecorded.")
+    module: str | None = _agents("name", "RLlib: the module or policy to read.")
+    config: StrPath | None = _robots("path", "The training config, if it is not in its usual place.")
+    activation: str | None = _robots("name", "The hidden layers' activation, if unrecorded.")
+    normalize: bool = _robots("flag", "Brax: the saved statistics were applied.")
+    no_normalize: bool = _robots("flag", "Brax: they were not.")
+    obs_key: str | None = _robots("name", "Brax: the one Dict entry that the policy reads.")
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":

@@ -132,6 +132,8 @@ def extract(
     - `example` is an input of a torch or JAX function, with a batch axis of one.
     - `state` is the zero state of a recurrent one, which is called as `fn(obs, state) -> (action, state)`.
     - `env` is a TorchRL policy's environment, whose observation transforms are built in.
+
+    With a function whose `example` is a dict, `obs_key` keeps that one entry as a plain observation.
     """
     options = Options.from_keywords(locals())
     is_path = isinstance(source, str | os.PathLike)

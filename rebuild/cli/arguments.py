@@ -57,6 +57,20 @@ def extract_options(command: F) -> F:
     return command
 
 
+class Command(click.Command):
+    """Its help lists the options for a checkpoint by the source that they apply to."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        headings: dict[str | None, str] = {it.name: it.metadata["section"] for it in fields(Options)}
+        sections: dict[str, list[tuple[str, str]]] = {"Options": []}
+        for parameter in self.get_params(ctx):
+            if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
+                sections.setdefault(headings.get(parameter.name, "Options"), []).append(row)
+        for heading, rows in sections.items():
+            with formatter.section(heading):
+                formatter.write_dl(rows)
+
+
 def output_option(default: str) -> Callable[[F], F]:
     return click.option(
         "-o", "--output", type=PATH, default=default, show_default=True, help="Where to write."

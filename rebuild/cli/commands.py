@@ -10,7 +10,7 @@ import click
 import rebuild
 from rebuild import writers
 from rebuild.cli import arguments
-from rebuild.cli.arguments import PATH, extract_options, force_option, output_option
+from rebuild.cli.arguments import PATH, Command, extract_options, force_option, output_option
 from rebuild.cli.progress import progress
 from rebuild.cli.verify import verify
 from rebuild.options import flags, given
@@ -30,7 +30,7 @@ def cli(context: click.Context) -> None:
         click.echo(context.get_help())
 
 
-@cli.command()
+@cli.command(cls=Command)
 @click.argument("checkpoint", type=PATH)
 @output_option("bundle")
 @extract_options
@@ -56,7 +56,7 @@ def extract(checkpoint: Path, output: Path, force: bool, **options: Any) -> None
     click.echo(labelled(("Wrote", [f"{output}/"]), ("Next", then)))
 
 
-@cli.command()
+@cli.command(cls=Command)
 @click.argument("source", type=PATH, metavar="CHECKPOINT|BUNDLE")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
 @extract_options
@@ -79,7 +79,7 @@ def inspect(source: Path, as_json: bool, **options: Any) -> None:
 
 
 def _add_exporter(format: str, target: writers.Target) -> None:
-    @cli.command(format, help=target.help)
+    @cli.command(format, cls=Command, help=target.help)
     @click.argument("source", type=PATH, metavar="BUNDLE|CHECKPOINT")
     @output_option(target.default_output)
     @extract_options

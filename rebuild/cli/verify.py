@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from rebuild.cli.arguments import PATH, extract_options, open_policy
+from rebuild.cli.arguments import PATH, Command, extract_options, open_policy
 from rebuild.cli.progress import progress
 from rebuild.errors import OptionError, Remedy, UnsupportedError, printable
 
@@ -28,7 +28,7 @@ _FOR_THE_LIBRARY = (
 )
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("source", type=PATH, metavar="BUNDLE")
 @click.argument("exports", type=PATH, nargs=-1, metavar="[EXPORT]...")
 @click.option(

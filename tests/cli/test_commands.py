@@ -143,3 +143,12 @@ def test_a_second_policy_in_a_c_folder_is_remarked_on(cli):
 def test_a_name_that_suggests_another_format_is_remarked_on(cli):
     assert "its name suggests torchscript" in cli("onnx", PENDULUM, "-o", "policy.pt")[1]
     assert "suggests" not in cli("onnx", PENDULUM)[1]
+
+
+@pytest.mark.parametrize("command", ["extract", "inspect", "c", "verify"])
+def test_help_lists_each_option_under_its_source(cli, command):
+    sections = dict(part.split(":\n", 1) for part in cli(command, "--help")[1].split("\n\n") if ":\n" in part)
+    assert "--vecnormalize" in sections["Stable-Baselines3 and SBX"]
+    assert "--outputs" in sections["Any checkpoint"]
+    assert "--help" in sections["Options"]
+    assert "--outputs" not in sections["Options"]
