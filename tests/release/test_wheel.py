@@ -53,17 +53,9 @@ def test_the_public_api():
         "export": "path format force opset name",
     }
     assert set(parameters(rebuild.extract).split()) == {
-        *("source", "example", "state", "env", "vecnormalize", "no_vecnormalize", "channels_last", "outputs"),
-        *(
-            "group",
-            "module",
-            "agents",
-            "obs_shape",
-            "action_low",
-            "action_high",
-            "architecture",
-            "trust_code",
-        ),
-    }
+        "source", "example", "state", "env", "vecnormalize", "no_vecnormalize", "channels_last", "outputs",
+        "group", "module", "agents", "obs_shape", "action_low", "action_high", "architecture", "trust_code",
+        "config", "activation", "normalize", "no_normalize", "obs_key",
+    }  # fmt: skip
     errors = [getattr(rebuild, name) for name in rebuild.__all__ if name.endswith("Error")]
     assert [issubclass(error, rebuild.RebuildError) for error in errors] == [True] * 7
