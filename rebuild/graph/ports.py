@@ -128,11 +128,13 @@ class Input(_Port, frozen=True, kw_only=True):
     """An argument of the policy. Callers know it by `name`, which is any text, and nodes by `value`.
 
     The role is `observation` for a plain observation, and `entry` for one key of a Dict observation.
-    `layout` marks an image, which `predict` also takes in the other layout.
+    `layout` marks an image, which `predict` also takes in the other layout. An entry that is
+    `unprefixed` keeps the name `state` in ONNX, unless a recurrent state needs it.
     """
 
     role: Role
     layout: Layout | None = None
+    unprefixed: bool = False
 
     @property
     def other_layout(self) -> tuple[tuple[int, ...], tuple[int, ...]] | None:

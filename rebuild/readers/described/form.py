@@ -43,6 +43,7 @@ class DescribedInput(_Strict, frozen=True, kw_only=True):
     shape: Shape
     space: Space | None = None
     layout: Layout | None = None
+    unprefixed: bool = False
 
 
 class DescribedOutput(_Strict, frozen=True, kw_only=True):

@@ -56,7 +56,13 @@ def input_names(graph: Graph) -> list[str]:
     names = []
     for port in graph.inputs:
         name = port.name
-        if port.role == "entry" and name in reserved:
+        is_free = (
+            port.unprefixed
+            and name == "state"
+            and all(it.name != name for it in graph.outputs)
+            and not graph.state
+        )
+        if port.role == "entry" and name in reserved and not is_free:
             while name in taken:
                 name = f"obs_{name}"
             taken.add(name)

@@ -159,6 +159,20 @@ def test_the_file_stands_alone_and_describes_itself(cli):
     assert description == rebuild.extract(PENDULUM).describe()
 
 
+@pytest.mark.parametrize(
+    "unprefixed, is_recurrent, names",
+    [(False, False, ["obs_state"]), (True, False, ["state"]), (True, True, ["obs_state", "state"])],
+)
+def test_the_key_state_can_keep_its_name(unprefixed, is_recurrent, names):
+    builder = Builder()
+    x = builder.observation("float32", (2,), key="state", unprefixed=unprefixed)
+    if is_recurrent:
+        builder.update(h := builder.state(2), x := x + h)
+    graph = builder.finish(x * 2)
+    assert [it.name for it in build_model(bundle_of(graph), 15).graph.input] == names
+    assert_matches_reference(graph, 15)
+
+
 def test_keys_that_collide_get_a_prefix():
     builder = Builder()
     keys = ["", "action", "add_1", "näme/0", "obs", "obs_state", "scores", "state"]
