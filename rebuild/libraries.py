@@ -39,7 +39,12 @@ LIBRARIES = (
     ),
     TORCHRL,
     BRAX,
-)
+    Library(
+        "robots", ("rsl_rl", "rl_games", "skrl"),
+        ("config", "activation", "action_low", "action_high", "obs_shape", "channels_last", "outputs"),
+        ("params/agent.yaml", "cfgs.pkl"), is_live=False,
+    ),
+)  # fmt: skip
 
 
 def names(libraries: tuple[Library, ...] = LIBRARIES) -> str:

@@ -23,6 +23,9 @@ ZIP_NESTING = 2
 PICKLE_OPCODES = 1_500_000
 """Also the number of values in a JSON or msgpack file of a checkpoint."""
 
+YAML_BYTES = 2 << 20
+YAML_VALUES = 100_000
+
 NESTING = 64
 """Depth of any structure that is walked: modules, wrappers, parameter trees."""
 

@@ -42,7 +42,7 @@ def _section(heading: str) -> Callable[[str, str], Any]:
 _any = _section("Any checkpoint")
 _baselines = _section("Stable-Baselines3 and SBX")
 _agents = _section("TorchRL, BenchMARL and RLlib")
-_robots = _section("Brax")
+_robots = _section("Brax, rsl_rl, rl_games and skrl")
 
 
 @dataclass(frozen=True)

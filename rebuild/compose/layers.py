@@ -48,6 +48,11 @@ def layer_norm(x: Value, weight: Operand | None, bias: Operand | None, epsilon: 
     return apply(ops.LayerNorm, x, weight, bias, epsilon=float(epsilon))
 
 
+def rms_norm(x: Value, epsilon: float) -> Value:
+    """Over the last axis."""
+    return x / apply(ops.Sqrt, (x * x).mean(keepdims=True) + epsilon)
+
+
 def batch_norm(x: Value, mean: Array, variance: Array, weight: Array, bias: Array, epsilon: float) -> Value:
     """With running statistics, whose shape must broadcast against x."""
     with np.errstate(all="ignore"):

@@ -1,15 +1,13 @@
 """The bounds of a continuous action, which BenchMARL stores nowhere."""
 
-from typing import Any
-
 import numpy as np
 
-from rebuild.containers.records import describe
 from rebuild.errors import OptionError
 from rebuild.graph.ports import Array
 from rebuild.options import Options
 from rebuild.readers.benchmarl.buffer import ReplayBuffer
 from rebuild.readers.benchmarl.tasks import Task
+from rebuild.readers.common.bounds import GIVEN, check_bounds, given_bounds
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.torchrl.heads import Bounds
 
@@ -24,12 +22,8 @@ def resolve_bounds(
     task: Task, buffer: ReplayBuffer | None, options: Options, shape: tuple[int, ...], notes: Notes
 ) -> Bounds:
     """The user's bounds, or else the task's, as far as the buffer bears them out."""
-    if (options.action_low is None) != (options.action_high is None):
-        raise OptionError("--action-low and --action-high go together.", "Give both.")
-    if options.action_low is not None:
-        origin = "given by --action-low and --action-high"
-        low = _parsed(options.action_low, "--action-low", shape)
-        high = _parsed(options.action_high, "--action-high", shape)
+    if given := given_bounds(options, shape, _GIVE):
+        origin, (low, high) = GIVEN, given
     elif known := task.bounds(shape[-1]):
         origin = f"of the {task.suite} task {task.name}"
         low, high = (np.broadcast_to(bound, shape) for bound in known)
@@ -38,10 +32,7 @@ def resolve_bounds(
         raise OptionError(problem, _GIVE)
     # As the environment's spec holds them, so that the same bounds give the same bundle from any source.
     bounds = Bounds(*(bound.astype(np.float32).astype(np.float64) for bound in (low, high)))
-    if not (bounds.low < bounds.high).all():
-        raise OptionError(f"Of the action bounds {origin}, a lower one is not below its upper one.", _GIVE)
-    if not np.isfinite([bounds.low, bounds.high]).all():
-        raise OptionError(f"The action bounds {origin} must be finite.", _GIVE)
+    check_bounds(bounds.low, bounds.high, origin, _GIVE)
     sign = task.sign_of_another_scenario(shape[-1]) if options.action_low is None else ""
     evidence = confirm(bounds, origin, buffer, sign, _GIVE)
     notes.specific.append(f"BenchMARL does not save action bounds, so they are those {origin}. {evidence}")
@@ -62,18 +53,6 @@ def confirm(bounds: Bounds, origin: str, buffer: ReplayBuffer | None, sign: str,
     if buffer:
         return "The replay buffer's actions are within them, but it cannot show whether they are too wide."
     return "The checkpoint has no replay buffer to check them against."
-
-
-def _parsed(given: Any, flag: str, shape: tuple[int, ...]) -> Array:
-    try:
-        array = np.asarray(given)
-        if array.dtype.kind not in "iuf" or np.isnan(array).any():
-            raise ValueError
-        with np.errstate(over="ignore"):
-            return np.broadcast_to(array.astype(np.float32), shape)
-    except ValueError:
-        problem = f"{flag} {describe(given)} does not fit {shape[0]} agents with {shape[-1]} numbers each."
-        raise OptionError(problem, _GIVE) from None
 
 
 class _ContradictedError(Exception):

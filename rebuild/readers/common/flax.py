@@ -43,8 +43,7 @@ class Scope:
     def skip(self, kind: str) -> None:
         """Pass over a layer whose result the module throws away."""
         params = self.child(kind).params
-        for name in params.names():
-            params.use(name)
+        params.skip(*params.names())
 
     def has(self, kind: str) -> bool:
         """Whether another layer of this kind follows."""

@@ -19,6 +19,9 @@ class Head(NamedTuple):
     extra_outputs: Mapping[str, Callable[[], Value]] = {}
     """What --outputs may ask for. Each is built only then, so that a critic is otherwise never read."""
 
+    def with_output(self, name: str, build: Callable[[], Value]) -> "Head":
+        return self._replace(extra_outputs={**self.extra_outputs, name: build})
+
     def finish(self, builder: Builder, options: Options, subject: str) -> Graph:
         """`subject` names the policy in a refusal, as "This PPO policy"."""
         chosen = options.chosen_outputs(self.extra_outputs, subject)

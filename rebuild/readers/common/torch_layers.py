@@ -12,7 +12,7 @@ import numpy as np
 from rebuild.compose import activations, layers, windows
 from rebuild.errors import GraphError, UnsupportedError
 from rebuild.graph import ops
-from rebuild.graph.values import Value, apply, constant, gather
+from rebuild.graph.values import Value, constant, gather
 from rebuild.readers.common import torch_activations
 from rebuild.readers.common.torch_modules import Module
 
@@ -109,7 +109,7 @@ def _layer_norm(module: Module, x: Value, lead: int) -> Value:
 def _rms_norm(module: Module, x: Value, lead: int) -> Value:
     flat, weight = _normalized_axes(module, x), module.optional("weight")
     epsilon = 2.0**-23 if module.get("eps") is None else module.number("eps", 0)
-    normal = (flat / apply(ops.Sqrt, (flat * flat).mean(keepdims=True) + epsilon)).reshape(*x.shape)
+    normal = layers.rms_norm(flat, epsilon).reshape(*x.shape)
     return normal if weight is None else normal * weight
 
 

@@ -54,6 +54,10 @@ class Weights(Generic[Saved]):
         self.used.add(self.prefix + name)
         return self.tensors[self.prefix + name]
 
+    def skip(self, *names: str) -> None:
+        """Pass over those of these that there are, since the action does not depend on them."""
+        self.used.update(self.prefix + name for name in names)
+
     def __getitem__(self, name: str) -> Array:
         return self._read(self.use(name), self.prefix + name)
 

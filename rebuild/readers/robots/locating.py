@@ -1,0 +1,113 @@
+"""Finds the checkpoint and its run's folder, from a file, a folder or a zip, and tells whose it is."""
+
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rebuild.containers import pickles, torch_files
+from rebuild.containers.archive import Archive, Folder
+from rebuild.containers.kinds import file_kind
+from rebuild.containers.source import Source
+from rebuild.errors import CheckpointError, OptionError, listed
+
+_SUBFOLDERS = ("nn", "checkpoints")
+_CHECKPOINT = re.compile(r"(?P<run>(?:.*?/)??)(?P<folder>nn/|checkpoints/)?(?P<name>[^/]+\.(pth?|pickle))")
+_NUMBERED = re.compile(r"(?:model_|agent_|last_.*ep_?)(\d{1,18})")
+_ROLES = {"policy", "q_network"}
+
+
+class Found(NamedTuple):
+    library: str
+    saved: dict[Any, Any]
+    source: Source
+    archive: Archive
+    folders: tuple[str, ...]
+    """Where in `archive` the run's other files may be, nearest first."""
+    notes: tuple[str, ...] = ()
+
+
+def locate(source: Source) -> Found | None:
+    if source.archive is not None and source.kind in ("folder", "zip", "npz"):
+        return _in_archive(source, source.archive)
+    is_flax = source.kind == "pickle" and _ROLES & set(pickles.leading_names(source.head)[:2])
+    if not ((source.kind == "torch" or is_flax) and (library := _library(source.tree))):
+        return None
+    return Found(library, source.tree, source, *_around(source, source.path.parent))
+
+
+def _around(source: Source, folder: Path) -> tuple[Archive, tuple[str, ...]]:
+    # Only the folder is resolved: in a download cache, each file is a link to somewhere else.
+    if (real := folder.resolve()).name in _SUBFOLDERS:
+        return Folder(real.parent, source), (f"{real.name}/", "")
+    return Folder(folder, source), ("",)
+
+
+def _library(saved: Any) -> str | None:
+    if not isinstance(saved, dict):
+        return None
+    if {"iter", "infos"} <= saved.keys() and any(
+        f"{part}_state_dict" in saved for part in ("model", "actor", "student")
+    ):
+        return "rsl_rl"
+    if _has(saved.get("model"), "a2c_network.") or (_has(saved.get("actor"), "trunk.") and "frame" in saved):
+        return "rl_games"
+    # IPPO and MAPPO have a level for each agent.
+    for roles in (saved, *(it for it in saved.values() if isinstance(it, dict))):
+        policy = roles.get("policy", roles.get("q_network"))
+        if isinstance(policy, bytes) or _has(policy, "_container.", "log_std_parameter"):
+            return "skrl"
+        if isinstance(policy, dict) and any(str(role).endswith("_preprocessor") for role in roles):
+            return "skrl"
+    return None
+
+
+def _has(state: Any, *marks: str) -> bool:
+    return isinstance(state, dict) and any(mark in str(name) for name in state for mark in marks)
+
+
+def _in_archive(source: Source, archive: Archive) -> Found | None:
+    runs: dict[str, list[re.Match[str]]] = {}
+    for match in filter(None, map(_CHECKPOINT.fullmatch, archive.names())):
+        if "exported" not in match["run"].split("/"):
+            runs.setdefault(match["run"], []).append(match)
+    # Files under other names, such as an export, count only where there is nothing else.
+    runs = {run: usual for run, files in runs.items() if (usual := list(filter(_is_usual, files)))} or runs
+    if not runs:
+        return None
+    run, files = next(iter(runs.items()))
+    latest = max(files, key=_number)
+    try:
+        saved = _load(archive, latest[0])
+    except CheckpointError:
+        if _is_usual(latest):
+            raise
+        return None
+    if (library := _library(saved)) is None:
+        return None
+    if len(runs) > 1:
+        names = listed(name.rstrip("/") or "." for name in reversed(runs))
+        raise OptionError(f"{archive.label} holds several runs: {names}.", "Give the folder of one.")
+    if len(files) > 1 and _number(latest) < 0:
+        names = listed(file[0] for file in files)
+        raise OptionError(f"{archive.label} holds several checkpoints: {names}.", "Give one of them.")
+    notes = [f"Of {len(files)} checkpoints, the latest was read: {latest['name']}."] * (len(files) > 1)
+    if notes and (others := [file["name"] for file in files if _number(file) < 0]):
+        notes[0] += f" For another, such as {others[0]}, give its path."
+    folder = run + (latest["folder"] or "")
+    around = _around(source, source.path / folder) if source.path.is_dir() else (archive, (folder, run))
+    return Found(library, saved, source, *around, tuple(notes))
+
+
+def _is_usual(file: re.Match[str]) -> bool:
+    return _number(file) >= 0 or file["name"].startswith("best_agent.") or file["folder"] == "nn/"
+
+
+def _number(file: re.Match[str]) -> int:
+    return int(found[1]) if (found := _NUMBERED.match(file["name"])) else -1
+
+
+def _load(archive: Archive, name: str) -> Any:
+    label = str(Path(archive.label, name))
+    if file_kind(archive.head(name)) == "pickle":
+        return pickles.loads(archive.read(name), label)
+    return torch_files.load(archive.open(name), label)

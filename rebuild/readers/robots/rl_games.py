@@ -1,0 +1,273 @@
+"""rl_games 1.1 to 1.6. The action is that of its deterministic player, inside the wrapper's clamps."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from rebuild.bundle import Bundle
+from rebuild.compose import activations as act
+from rebuild.compose import layers
+from rebuild.compose.activations import Activation
+from rebuild.errors import OptionError, UnsupportedError
+from rebuild.graph import ops
+from rebuild.graph.ports import Array, Box
+from rebuild.graph.values import Value, apply, concat, constant
+from rebuild.readers.common.heads import Head, best
+from rebuild.readers.common.observations import Observation
+from rebuild.readers.common.weights import Weights
+from rebuild.readers.robots import networks
+from rebuild.readers.robots.config import DESCRIBE, OWN_CONFIG, Config
+from rebuild.readers.robots.run import Run
+
+CONFIG_KEY = "params"
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "relu": act.relu, "tanh": act.tanh, "sigmoid": act.sigmoid, "elu": act.elu, "selu": act.selu,
+    "swish": act.silu, "gelu": act.gelu, "softplus": act.softplus, "none": act.identity,
+}  # fmt: skip
+_MODELS = {
+    "continuous_a2c_logstd": "mu", "continuous_a2c": "mu", "discrete_a2c": "logits",
+    "multi_discrete_a2c": "logits.0", "soft_actor_critic": "trunk.0",
+}  # fmt: skip
+"""Each with a layer that only its kind has."""
+_SETTINGS = {
+    "mlp": "units|activation|initializer|regularizer|norm_only_first_layer",
+    "cnn": "type|activation|initializer|regularizer|convs|permute_input",
+    "rnn": "name|units|layers|layer_norm|before_mlp|concat_input|concat_output",
+}
+_FOR_TRAINING = (
+    r".*optimizer.*|scaler|env_state|last_mean_rewards|assymetric_vf_.*|central_val_stats|critic(_target)?"
+)
+_NOT_THE_ACTORS = (
+    r"(model\.)?(reward|value|advantage)_mean_std\.|"
+    r"model\.a2c_network\.(critic_|c_rnn\.|c_layer_norm\.|value\.|sigma\b)"
+)
+_STOCK = (
+    r"(model\.)?running_mean_std\.(running_mean|running_var|count)$|actor\.trunk\.\d|"
+    r"model\.a2c_network\.(actor_(cnn|mlp)\.\d|(a_)?(rnn|layer_norm)\.|(mu|logits)\.)"
+)
+_CLIP = 5.0
+
+
+def read(run: Run) -> Bundle:
+    tensors, params = run.tensors(_FOR_TRAINING), run.config.section("params")
+    is_sac = tensors.has_module("actor")
+    own, network = tensors.under("actor" if is_sac else "model.a2c_network"), params.section("network")
+    if run.config:
+        _check_config(params, own, is_sac)
+    # A fork is named here, before its sizes can fail to fit.
+    tensors.require_all_used(f"{_NOT_THE_ACTORS}|{_STOCK}")
+    if not run.config:
+        if _rnn(own, "a") or own.has_module("actor_cnn"):
+            raise OptionError("The checkpoint does not record how its CNN or RNN is wired.", OWN_CONFIG)
+        run.notes.specific.append(
+            "There is no config, so these are assumed: a stock model, no mu_activation, clip_actions on, "
+            "and no clipping of the observation. Give --config FILE to be sure."
+        )
+
+    action_limit, observation_limit, space_limit = _wrapper(run, params)
+    statistics = _statistics(tensors, "running_mean_std", "running_mean_std")
+    params.section("config").confirm("normalize_input", statistics is not None)
+    x = run.clip(_declare(run, own, network, statistics), "observation", observation_limit)
+    if statistics:
+        run.notes.built_in.append(f"the observation's normalisation, clipped at {_CLIP:g}")
+        x = layers.standardize(x, *statistics).clip(-_CLIP, _CLIP)
+
+    if is_sac:
+        head = _sac_head(run, own.under("trunk"), network, x, space_limit)
+    else:
+        latent = _latent(run, own, network, x, "actor")
+        head = (
+            _gaussian_head(run, own, params, latent, space_limit)
+            if "mu.weight" in own
+            else _choice(own, latent)
+        )
+        if run.config and not params.section("config", "central_value_config"):
+            head = head.with_output("value", lambda: _value(run, tensors, network, x, latent))
+    tensors.require_all_used(_NOT_THE_ACTORS)
+    head = run.clip_action(head, action_limit) if isinstance(head.space, Box) else head
+    return run.finish(head, "SAC" if is_sac else "PPO", params.section("env", "obs_groups").items("obs"))
+
+
+def _check_config(params: Config, own: Weights[Any], is_sac: bool) -> None:
+    network, model = params.section("network"), params.section("model")
+    network.choice("name", ("actor_critic", "soft_actor_critic"))
+    params.section("algo").choice("name", ("", "a2c_continuous", "a2c_discrete", "sac"))
+    if f"{_MODELS[model.choice('name', _MODELS)]}.weight" not in own:
+        raise model.misfit("name", "the tensors of another model")
+    network.allow_only(
+        "name|separate|space|mlp|cnn|rnn|normalization|value_activation|value_shape|log_std_bounds"
+    )
+    for name, known in _SETTINGS.items():
+        network.section(name).allow_only(known)
+    if not is_sac:
+        network.section("space", "continuous").allow_only("mu_activation|mu_init|.*sigma.*")
+    for name, is_there in (("cnn", own.has_module("actor_cnn")), ("rnn", bool(_rnn(own, "a")))):
+        if bool(network.section(name)) != is_there:
+            raise network.misfit(name, "one" if is_there else "none")
+    if params.section("config").flag("use_action_masks"):
+        raise UnsupportedError(
+            "The policy takes action masks, which rebuild does not read from rl_games.", DESCRIBE
+        )
+
+
+def _wrapper(run: Run, params: Config) -> tuple[float, float, float]:
+    """The limits of the action, the observation and the player's action space. Infinite for none."""
+    whole = Config(run.whole_config if isinstance(run.whole_config, dict) else {}, run.config.file)
+    if whole.get("train") and (env := whole.section("task", "env")):  # IsaacGymEnvs.
+        return env.limit("clipActions"), env.limit("clipObservations"), 1.0
+    env = params.section("env")  # Isaac Lab.
+    if run.config and not env:
+        run.notes.specific.append(
+            "The config shows no wrapper. Apply the task's clipObservations or clipActions yourself."
+        )
+    return env.limit("clip_actions"), env.limit("clip_observations"), env.limit("clip_actions")
+
+
+def _statistics(tensors: Weights[Any], inside: str, apart: str) -> tuple[Array, Array] | None:
+    """The mean and the deviation. Those that are saved apart from the model are loaded last, and so count."""
+    found = None
+    for saved in (tensors.under(f"model.{inside}"), tensors.under(apart)):
+        if saved.names():
+            saved.skip("count")
+            mean, variance = (saved[name].astype(np.float32) for name in ("running_mean", "running_var"))
+            with np.errstate(invalid="ignore"):
+                found = mean, np.sqrt(variance + np.float32(1e-5))
+    return found
+
+
+def _declare(run: Run, own: Weights[Any], network: Config, statistics: tuple[Array, Array] | None) -> Value:
+    if not (cnn := network.section("cnn")):
+        return run.builder.observation("float32", (_width(own, network.section("rnn")),), Box())
+    is_last = cnn.flag("permute_input", True)
+    shape = (
+        statistics[0].shape
+        if statistics
+        else run.obs_shape("HEIGHT,WIDTH,CHANNELS" if is_last else "CHANNELS,HEIGHT,WIDTH")
+    )
+    run.notes.specific.append(
+        "The image is float32. If training gave rl_games uint8, divide it by 255 first, as it did."
+    )
+    image = Observation(shape, space=Box(), layout="hwc" if is_last else "chw")
+    return image.declare(run.builder, None, run.notes, run.options.channels_last)
+
+
+def _width(own: Weights[Any], settings: Config) -> int:
+    """Of a vector observation, by the first layer."""
+    if (rnn := _rnn(own, "a")) and (settings.flag("before_mlp") or not own.has_module("actor_mlp")):
+        is_doubled = settings.flag("concat_input") and not settings.flag("before_mlp")
+        return int(rnn["weight_ih_l0"].shape[-1]) // (2 if is_doubled else 1)
+    first = next((name for name in ("actor_mlp.0", *_MODELS.values()) if f"{name}.weight" in own), "mu")
+    return int(own[f"{first}.weight"].shape[-1])
+
+
+def _rnn(own: Weights[Any], letter: str) -> Weights[Any] | None:
+    """That of the actor, `a`, or of the critic, `c`. 1.1 has one level less."""
+    places = (own.under(name) for name in (f"{letter}_rnn.rnn", f"{letter}_rnn", "rnn.rnn", "rnn"))
+    return next((place for place in places if "weight_hh_l0" in place), None)
+
+
+def _named(settings: Config, name: str, default: str = "") -> Activation:
+    return _ACTIVATIONS[settings.choice(name, _ACTIVATIONS, default, any_case=True)]
+
+
+def _mlp(run: Run, weights: Weights[Any], network: Config, x: Value, has_last: bool = False) -> Value:
+    hidden = networks.widths(weights)[: -1 if has_last else None]
+    network.section("mlp").confirm("units", hidden)
+    return networks.mlp(
+        weights, x, _ACTIVATIONS[run.activation(network.section("mlp"), _ACTIVATIONS)], len(hidden)
+    )
+
+
+def _latent(run: Run, own: Weights[Any], network: Config, x: Value, role: str) -> Value:
+    features = _cnn(own.under(f"{role}_cnn"), network.section("cnn"), x) if x.rank > 1 else x
+    mlp, settings = own.under(f"{role}_mlp"), network.section("rnn")
+    if (rnn := _rnn(own, role[0])) is None:
+        return _mlp(run, mlp, network, features)
+    for name, found in zip(("name", "units", "layers"), networks.rnn_layout(rnn), strict=True):
+        settings.confirm(name, found)
+    x = features
+    if not settings.flag("before_mlp"):
+        x = _mlp(run, mlp, network, x)
+        x = concat([x, features]) if settings.flag("concat_input") else x
+    x = networks.rnn(rnn, run.builder, x)
+    if settings.flag("layer_norm"):
+        x = networks.layer_norm(
+            own.under("layer_norm" if own.has_module("rnn") else f"{role[0]}_layer_norm"), x
+        )
+    x = concat([x, features]) if settings.flag("concat_output") else x
+    return _mlp(run, mlp, network, x) if settings.flag("before_mlp") else x
+
+
+def _cnn(weights: Weights[Any], settings: Config, x: Value) -> Value:
+    settings.choice("type", ("conv2d", "conv2d_flatten"))
+    if stray := [name for name in weights.names() if name.endswith("weight") and weights[name].ndim != 4]:
+        problem = (
+            f"The CNN has a normalization layer, {weights.prefix}{stray[0]}, which rebuild does not read."
+        )
+        raise UnsupportedError(problem, DESCRIBE)
+    x = x.transpose(2, 0, 1) if settings.flag("permute_input", True) else x
+    for index, conv in enumerate(settings.sections("convs")):
+        conv.allow_only("filters|kernel_size|strides|padding")
+        x = _named(settings, "activation")(
+            networks.conv(weights.under(str(2 * index)), x, conv, "filters", "strides", has_bias=True)
+        )
+    return x.flatten()
+
+
+def _choice(own: Weights[Any], latent: Value) -> Head:
+    if "logits.weight" in own:
+        return best(own.linear(latent, "logits", has_bias=True))
+    count = sum(name.endswith("weight") for name in own.under("logits").names())
+    parts = [own.linear(latent, f"logits.{index}", has_bias=True) for index in range(count)]
+    return best(concat(parts), [part.size for part in parts])
+
+
+def _space(run: Run, size: int, limit: float, use: str) -> tuple[Array, Array]:
+    if limit < math.inf:
+        return np.full(size, -limit, np.float32), np.full(size, limit, np.float32)
+    return run.bounds(size, f"rl_games {use} the action to the bounds of the action space")
+
+
+def _gaussian_head(run: Run, own: Weights[Any], params: Config, latent: Value, limit: float) -> Head:
+    settings = params.section("network", "space", "continuous")
+    mean = _named(settings, "mu_activation", "none")(own.linear(latent, "mu", has_bias=True))
+
+    def log_std() -> Value:
+        settings.allow_only("(mu|sigma)_(activation|init)|fixed_sigma")
+        raw = constant(own["sigma"]) if "sigma" in own else own.linear(latent, "sigma", has_bias=True)
+        sigma = _named(settings, "sigma_activation", "none")(raw)
+        return sigma if params.section("model").text("name").endswith("logstd") else apply(ops.Log, sigma)
+
+    head = Head(mean, Box(), {"mean": lambda: mean} | ({"log_std": log_std} if params else {}))
+    if not params.section("config").flag("clip_actions", True):
+        return head
+    low, high = _space(run, mean.size, limit, "scales")
+    run.notes.built_in.append("clipping to -1 and 1, and scaling to the action bounds")
+    action = mean.clip(-1, 1)
+    if (low != -1).any() or (high != 1).any():
+        action = action * ((high - low) / 2) + (high + low) / 2
+    return Head(action, Box.between(low, high), head.extra_outputs)
+
+
+def _sac_head(run: Run, trunk: Weights[Any], network: Config, x: Value, limit: float) -> Head:
+    latent = _mlp(run, trunk, network, x, has_last=True)
+    mean, spread = trunk.linear(latent, str(2 * len(networks.widths(trunk)) - 2), has_bias=True).chunk(2)
+    lows, highs = _space(run, mean.size, limit, "clips")
+    low, high = float(lows.min()), float(highs.max())
+    run.notes.built_in.append(f"tanh, clipped to {low:g} and {high:g} but not scaled, as rl_games' SAC does")
+    box = Box(*np.clip([-1.0, 1.0], low, high).tolist())
+    head = Head(act.tanh(mean).clip(low, high), box, {"mean": lambda: mean})
+    if not network.items("log_std_bounds"):
+        return head
+    least, most = network.interval("log_std_bounds", (0, 0))
+    return head.with_output("log_std", lambda: (act.tanh(spread) + 1) * ((most - least) / 2) + least)
+
+
+def _value(run: Run, tensors: Weights[Any], network: Config, x: Value, latent: Value) -> Value:
+    own = tensors.under("model.a2c_network")
+    latent = _latent(run, own, network, x, "critic") if network.flag("separate") else latent
+    value = _named(network, "value_activation", "none")(own.linear(latent, "value", has_bias=True))
+    statistics = _statistics(tensors, "value_mean_std", "reward_mean_std")
+    return value.clip(-_CLIP, _CLIP) * statistics[1] + statistics[0] if statistics else value

@@ -1,0 +1,101 @@
+"""rsl_rl 1.0 to 6. The action is that of `get_inference_policy()`, with the wrapper's clipping."""
+
+import re
+
+from rebuild.bundle import Bundle
+from rebuild.errors import OptionError
+from rebuild.graph.ports import Box
+from rebuild.graph.values import Value
+from rebuild.readers.robots.rsl_rl import cnn
+from rebuild.readers.robots.rsl_rl.heads import read_head
+from rebuild.readers.robots.rsl_rl.model import Model, class_name
+from rebuild.readers.robots.run import Run
+
+CONFIG_KEY = "algorithm"
+
+_MODELS = (
+    "ActorCritic", "ActorCriticRecurrent", "ActorCriticCNN", "StudentTeacher", "StudentTeacherRecurrent",
+    "MLPModel", "RNNModel", "CNNModel",
+)  # fmt: skip
+_TRAINERS = r"(rsl_rl[\w.]*[.:])?(PPO|SAC|Distillation|(OnPolicy|OffPolicy|Distillation)Runner)"
+_SETTINGS = (
+    r"class_name|activation|(critic|teacher)_.*|(actor_|student_)?(hidden_dims|obs_normalization|cnn_cfg)|"
+    r"rnn_(type|hidden_dim|hidden_size|num_layers)|init_noise_std|noise_std_type|state_dependent_std|"
+    r"stochastic|network_cfg|distribution_cfg"
+)
+_FOR_TRAINING = (
+    r"infos|.*optimizer.*|rnd_.*|(teacher|target_critic|return_normalizer)_state_dict|log_alpha|"
+    r"max_abs_return"
+)
+_NOT_THE_ACTORS = r"critic_|privileged_obs_norm_|model_state_dict\.(critic|teacher|memory_[ct]\.)"
+
+
+def read(run: Run) -> Bundle:
+    tensors = run.tensors(_FOR_TRAINING)
+    is_student = tensors.has_module("student_state_dict") or tensors.has_module("model_state_dict.student")
+    actor, critic = (Model(run, tensors, role) for role in ("student" if is_student else "actor", "critic"))
+    # A fork is named here, before its sizes can fail to fit.
+    tensors.require_all_used(f"{_NOT_THE_ACTORS}|{actor.stock_names}")
+    _check_config(run, actor)
+
+    images = cnn.declare_images(run, actor)
+    features = cnn.features(actor, images)
+    vector = _declare_vector(run, actor, actor.width - sum(part.size for part in features))
+    head = read_head(run, actor, actor.forward(vector, features))
+    tensors.require_all_used(_NOT_THE_ACTORS)
+
+    if "0.weight" in critic.mlp and _sees_the_same(run, actor, critic):
+        head = head.with_output("value", lambda: critic.forward(vector, cnn.features(critic, images)))
+    if not run.config:
+        run.notes.specific.append("There is no config, so a wrapper's clip_actions is not built in.")
+    head = run.clip_action(head, run.config.limit("clip_actions"))
+    algorithm = "Distillation" if is_student else "SAC" if "log_alpha" in run.saved else "PPO"
+    return run.finish(head, algorithm, actor.groups)
+
+
+def _check_config(run: Run, actor: Model) -> None:
+    settings, runner = actor.settings, run.config.section("runner")
+    if run.config and not settings:
+        raise run.config.misfit(settings.path[:-1], "the layout of a release that needs this section")
+    holder, key = (settings, "class_name") if settings.get("class_name") else (runner, "policy_class_name")
+    if name := class_name(holder, _MODELS, key):
+        if name.endswith(("Recurrent", "RNNModel")) != (has_rnn := bool(actor.rnn.names())):
+            raise holder.misfit(key, "an RNN" if has_rnn else "no RNN")
+        if actor.prefix and name.startswith("Student") != (actor.role == "student"):
+            raise holder.misfit(key, f"the tensors of `{actor.role}`")
+    settings.allow_only(_SETTINGS)
+    # Up to 3.x, a config can ask for a normaliser in a way that the release ignores.
+    if not actor.prefix or actor.own.has_module(f"{actor.prefix}obs_normalizer"):
+        settings.confirm(f"{actor.prefix}obs_normalization", bool(actor.normaliser.names()))
+    for trainer in (run.config.text("class_name"), run.config.section("algorithm").text("class_name")):
+        if trainer and not re.fullmatch(_TRAINERS, trainer):
+            run.notes.specific.append(
+                f"{trainer[:80]}, which trained this run, is not rsl_rl's own. The policy's class and "
+                "tensors are, so it is read as rsl_rl would run it."
+            )
+
+
+def _declare_vector(run: Run, actor: Model, size: int) -> Value | None:
+    """All groups but the images, joined, since no file has the size of each."""
+    groups = [group for group in actor.groups if group not in actor.cameras]
+    if len(groups) > 1:
+        run.notes.specific.append(f"Join the observation groups in this order: {', '.join(groups)}.")
+    if "_mean" in actor.normaliser:
+        run.notes.built_in.append("the observation's normalisation")
+    if not actor.cameras:
+        return run.builder.observation("float32", (size,), Box())
+    recorded = actor.normaliser["_mean"].size if "_mean" in actor.normaliser else size
+    if size < 0 or (size > 0) != bool(groups) or size != recorded:
+        problem = "With this --obs-shape, the CNN's features do not fit the layer that follows."
+        raise OptionError(problem, "Give the image's size in training, as CHANNELS,HEIGHT,WIDTH.")
+    return run.builder.observation("float32", (size,), Box(), key="_".join(groups)) if groups else None
+
+
+def _sees_the_same(run: Run, actor: Model, critic: Model) -> bool:
+    """Whether the critic has no privileged observation, as far as the files show."""
+    if (critic.width, critic.cameras) != (actor.width, actor.cameras):
+        return False
+    if critic.groups:
+        return critic.groups == (actor.groups or ["policy"])
+    is_privileged = run.env.section("observations").get("critic") or run.env.get("state_space")
+    return not is_privileged and actor.groups in ([], ["policy"])

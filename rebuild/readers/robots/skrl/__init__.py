@@ -1,0 +1,139 @@
+"""skrl 1.1 to 2, in torch and JAX. The action is the mean, or the likeliest choice."""
+
+from typing import Any
+
+import numpy as np
+
+from rebuild.bundle import Bundle
+from rebuild.compose import layers
+from rebuild.errors import OptionError, UnsupportedError
+from rebuild.graph.ports import Array, Box
+from rebuild.graph.values import Value, constant
+from rebuild.readers.common.heads import Head, best, clip_to_bounds
+from rebuild.readers.common.weights import Weights
+from rebuild.readers.robots.config import DESCRIBE, OWN_CONFIG, Config
+from rebuild.readers.robots.run import Run
+from rebuild.readers.robots.skrl import spaces
+from rebuild.readers.robots.skrl.network import Network
+
+CONFIG_KEY = "models"
+
+_AGENTS = ("", "a2c", "amp", "cem", "ddpg", "ddqn", "dqn", "ppo", "rpo", "sac", "td3", "trpo")
+_GAUSSIANS = ("gaussianmixin", "multivariategaussianmixin")
+_MIXINS = (*_GAUSSIANS, "deterministicmixin", "categoricalmixin", "multicategoricalmixin")
+_FOR_TRAINING = r".*optimizer|target_.*|critic(_\d)?|discriminator|amp_\w+_preprocessor"
+_NOT_THE_POLICYS = r"value\.|(value|state)_preprocessor\.|policy\.(value_layer|value_net)\."
+
+
+def read(run: Run) -> Bundle:
+    role = "q_network" if "q_network" in run.saved else "policy"
+    if role not in run.saved:
+        raise UnsupportedError(
+            "This skrl checkpoint has several agents, which rebuild does not read.", DESCRIBE
+        )
+    tensors, agent = run.tensors(_FOR_TRAINING), run.config.section("agent")
+    algorithm = agent.choice("class", _AGENTS, any_case=True).upper() or "agent"
+    policy = Network(run, tensors, role)
+    # 2.x has a state for the critic alone. Before it, STATES was the observation.
+    has_states = "observation_preprocessor" in {*run.saved, *agent.values} or "gae_lambda" in agent.values
+    scaler = _observation_scaler(run, tensors, agent)
+
+    space = spaces.of_observation(run, policy, scaler.mean.size if scaler else None)
+    observed = spaces.declare(run, space, policy.image_layout)
+    if scaler:
+        run.notes.built_in.append(f"the observation's scaler, clipped at {scaler.limit:g}")
+        if "one_hot_encoding" in str(policy.settings.get("network")):
+            raise UnsupportedError("The policy scales a discrete observation before it encodes it.", DESCRIBE)
+        observed = spaces.through(scaler.forward, observed)
+    names = {"OBSERVATIONS": observed, "OBSERVATION_SPACE": space} | (
+        {} if has_states else {"STATES": observed}
+    )
+    head = _head(run, policy, policy.forward(names))
+    tensors.require_all_used(_NOT_THE_POLICYS)
+
+    def value() -> Value:
+        result = Network(run, tensors, "value").forward(names)
+        inverse = _Scaler.find(tensors, agent, "value_preprocessor", "value_preprocessor")
+        return inverse.backward(result) if inverse else result
+
+    if "value" in run.saved and run.config:
+        head = head.with_output("value", value)
+    return run.finish(head, algorithm, [])
+
+
+class _Scaler:
+    def __init__(self, saved: Weights[Any], settings: Config) -> None:
+        settings.allow_only("epsilon|clip_threshold|size|device")
+        saved.skip("current_count")
+        self.mean: Array = saved["running_mean"].astype(np.float32)
+        with np.errstate(invalid="ignore"):
+            self._std = np.sqrt(saved["running_variance"].astype(np.float32))
+        self._epsilon, self.limit = settings.number("epsilon", 1e-8), settings.limit("clip_threshold", 5.0)
+
+    @classmethod
+    def find(cls, tensors: Weights[Any], agent: Config, saved: str, setting: str) -> "_Scaler | None":
+        is_named = bool(agent.choice(setting, ("", "RunningStandardScaler")))
+        if agent and is_named != tensors.has_module(saved):
+            raise agent.misfit(setting, f"no {saved}" if is_named else f"a {saved}")
+        return (
+            cls(tensors.under(saved), agent.section(f"{setting}_kwargs"))
+            if tensors.has_module(saved)
+            else None
+        )
+
+    def forward(self, x: Value) -> Value:
+        return layers.standardize(x, self.mean, self._std + np.float32(self._epsilon)).clip(
+            -self.limit, self.limit
+        )
+
+    def backward(self, x: Value) -> Value:
+        return x.clip(-self.limit, self.limit) * self._std + self.mean
+
+
+def _observation_scaler(run: Run, tensors: Weights[Any], agent: Config) -> _Scaler | None:
+    # 2.x takes a config's state_preprocessor for the observation's, unless the config has both.
+    setting = (
+        "observation_preprocessor" if "observation_preprocessor" in agent.values else "state_preprocessor"
+    )
+    saved = "observation_preprocessor" if "observation_preprocessor" in run.saved else setting
+    scaler = _Scaler.find(tensors, agent, saved, setting)
+    if scaler is None and "state_preprocessor" in run.saved:
+        run.notes.specific.append(
+            "state_preprocessor is not built in: by this config it is the critic's, as in skrl 2. If skrl 1 "
+            "trained this run, take observation_preprocessor out of the config."
+        )
+    return scaler
+
+
+def _head(run: Run, policy: Network, y: Value) -> Head:
+    settings, has_std = policy.settings, "log_std_parameter" in policy.weights
+    mixin = settings.choice("class", ("", *_MIXINS), any_case=True)
+    if mixin and (mixin in _GAUSSIANS) != has_std:
+        raise settings.misfit("class", "a log_std_parameter" if has_std else "no log_std_parameter")
+    if policy.role == "q_network":
+        return best(y)
+    if not (mixin or has_std):
+        raise OptionError("The files do not show whether the action is a choice or a number.", OWN_CONFIG)
+    if "categorical" in mixin:
+        run.notes.specific.append(
+            "skrl samples this action even in evaluation. The export takes the likeliest."
+        )
+        return best(y, spaces.action_sizes(run) if mixin.startswith("multi") else ())
+    head = Head(y, Box())
+    # A Gaussian's clip_actions clips only its samples.
+    if settings.flag("clip_mean_actions" if has_std else "clip_actions") and not _is_unbounded(run):
+        low, high = run.bounds(y.size, "skrl clips this action to the bounds of the action space")
+        head = Head(clip_to_bounds(y, low, high, run.notes), Box.between(low, high))
+    if not has_std:
+        return head
+    log_std = constant(policy.weights["log_std_parameter"]).reshape(*y.shape)
+    if settings.flag("clip_log_std", True):
+        log_std = log_std.clip(settings.number("min_log_std", -20), settings.number("max_log_std", 2))
+    return Head(head.action, head.space, {"mean": lambda: head.action, "log_std": lambda: log_std})
+
+
+def _is_unbounded(run: Run) -> bool:
+    """Whether the user says that the action space has no bounds, as most of Isaac Lab's have none."""
+    return np.array_equal(run.option("action_low"), -np.inf) and np.array_equal(
+        run.option("action_high"), np.inf
+    )
