@@ -44,6 +44,7 @@ generated: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install -q -c constraints.txt --no-deps rl-games  # Its own pins clash with the others.
 	touch $@
 
 .venv-demo/installed: pyproject.toml constraints.txt

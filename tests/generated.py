@@ -40,6 +40,9 @@ def limit_table():
         "Members of a zip": f"{limits.ZIP_MEMBERS:,}, listed in {limits.ZIP_DIRECTORY_BYTES >> 20} MiB",
         "Zips around the checkpoint's own": limits.ZIP_NESTING,
         "Pickle opcodes, and JSON and msgpack values, in a checkpoint": f"{limits.PICKLE_OPCODES:,}",
+        "A YAML file, with its aliases written out": (
+            f"{limits.YAML_BYTES >> 20} MiB and {limits.YAML_VALUES:,} values"
+        ),
         "Nesting of modules, wrappers and parameter trees": limits.NESTING,
         "A descriptor": f"{limits.DESCRIPTOR_BYTES >> 20} MiB and {limits.NODES:,} nodes",
         "Axes of a tensor": limits.RANK,

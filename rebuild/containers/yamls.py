@@ -5,6 +5,7 @@ from typing import Any
 import yaml
 
 from rebuild import limits
+from rebuild.containers.arrays import unboxed
 from rebuild.containers.damage import damaged
 from rebuild.containers.kinds import file_kind
 from rebuild.containers.records import Global, Record
@@ -26,7 +27,9 @@ def _construct(loader: yaml.SafeLoader, tag: str, node: yaml.Node) -> Any:
         return named if kind == "python/name" else node.value
     if isinstance(node, yaml.SequenceNode):
         items = loader.construct_sequence(node, deep=True)
-        return Record(named, tuple(items)) if dotted else tuple(items) if kind == "python/tuple" else items
+        if dotted:
+            return unboxed(Record(named, tuple(items)))
+        return tuple(items) if kind == "python/tuple" else items
     entries = loader.construct_mapping(node, deep=True)  # type: ignore[arg-type]
     if kind == "python/object":
         return Record(named, state=entries)

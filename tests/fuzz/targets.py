@@ -22,7 +22,7 @@ import rebuild
 from rebuild import bundle
 from rebuild.checking.samples import sample_inputs
 from rebuild.cli import main
-from rebuild.containers import msgpacks, pickles, torch_files
+from rebuild.containers import msgpacks, pickles, torch_files, yamls
 from rebuild.containers.arrays import as_array
 from rebuild.containers.records import Global, Record, describe
 from rebuild.graph import ops, reference
@@ -164,6 +164,12 @@ def msgpack_bytes(data):
         msgpacks.loads(data, "fuzz")
 
 
+def yaml_bytes(data):
+    """Any bytes as a YAML file."""
+    with well_behaved():
+        describe(yamls.loads(data, "fuzz"))
+
+
 def _damaged(data, choices):
     """Damage in a file, or inside the zips that it holds, where their checksums would otherwise stop it."""
     if not zipfile.is_zipfile(io.BytesIO(data)) or choices.below(6) == 0:
@@ -177,7 +183,7 @@ def _damaged(data, choices):
 
 
 def damaged_files(data):
-    """A real checkpoint with a few bytes changed: zips, torch containers, Orbax folders, pickles and JSON."""
+    """A real checkpoint with a few bytes changed: zips, torch files, Orbax, pickles, JSON and YAML."""
     choices = Choices(data)
     folder, case = choices.of(cases())
     with tempfile.TemporaryDirectory() as scratch:
@@ -203,6 +209,7 @@ def odd_values(data):
     with (
         mock.patch.object(pickles._Machine, "run", disturbing(pickles._Machine.run)),
         mock.patch.object(msgpacks, "loads", disturbing(msgpacks.loads)),
+        mock.patch.object(yamls, "loads", disturbing(yamls.loads)),
         mock.patch("rebuild.containers.jsons.json", mock.Mock(loads=disturbing(json.loads))),
     ):
         extract(folder, case)
@@ -240,5 +247,5 @@ def descriptors(data):
 
 TARGETS = {
     target.__name__: target
-    for target in (pickle_bytes, msgpack_bytes, damaged_files, odd_values, descriptors)
+    for target in (pickle_bytes, msgpack_bytes, yaml_bytes, damaged_files, odd_values, descriptors)
 }

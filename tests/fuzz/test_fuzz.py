@@ -16,6 +16,10 @@ pytestmark = pytest.mark.slow
 
 SEEDS = {
     "pickle_bytes": [pickle.dumps([np.eye(2).T, np.float32(1), {"a": {1}}], protocol) for protocol in (2, 5)],
+    "yaml_bytes": [
+        b"a: &x !!python/tuple [1, 2.5e-3, null]\nb: {<<: {c: *x}, d: !!binary AA==, e: !!set {3}}\n",
+        b"- !!python/object/apply:numpy.dtype {args: [i8], state: 1}\n- !!python/name:a.b ''\n- 1:30\n",
+    ],
     "msgpack_bytes": [
         msgspec.msgpack.encode({"a": {b"nd": True, b"type": "<f4", b"shape": [1], b"data": bytes(4)}})
     ],

@@ -31,13 +31,19 @@ class Observation(NamedTuple):
                 return cls(shape, "float32", ports.MultiBinary(), layout)
         return cls(space.shape, "uint8" if space.dtype == np.uint8 else "float32", space.port_space(), layout)
 
-    def declare(self, builder: Builder, key: str | None, notes: Notes, channels_last: bool = False) -> Value:
+    def declare(
+        self,
+        builder: Builder,
+        key: str | None,
+        notes: Notes,
+        channels_last: bool = False,
+        unprefixed: bool = False,
+    ) -> Value:
         """The input as the network takes it. With `channels_last`, callers give an image that way."""
         shape, dtype, space, layout = self
         if not (channels_last and layout == "chw"):
-            return builder.observation(
-                dtype, shape, space, key=key, layout=layout if len(shape) == 3 else None
-            )
+            layout = layout if len(shape) == 3 else None
+            return builder.observation(dtype, shape, space, key=key, layout=layout, unprefixed=unprefixed)
         if isinstance(space, ports.Box):
             bounds = (np.array(bound, np.float64) for bound in (space.low, space.high))
             space = ports.Box.between(

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 from rebuild.containers.records import Global
 from rebuild.errors import listed
@@ -44,12 +44,22 @@ def notes(env: Mapping[Any, Any], deploy: Mapping[Any, Any], config: Any, groups
     return [note if len(note) <= _LONGEST_NOTE else f"{note[:_LONGEST_NOTE]}..." for note in found]
 
 
+def recorded_width(deploy: Mapping[Any, Any]) -> int | None:
+    """That of the observation, where deploy.yaml has the size of every term."""
+    sizes = [
+        (_at(it).get("scale"), _at(it).get("history_length") or 1)
+        for it in _at(deploy, "observations").values()
+    ]
+    if sizes and all(isinstance(scale, list) and isinstance(frames, int) for scale, frames in sizes):
+        return sum(len(scale) * frames for scale, frames in sizes)  # type: ignore[arg-type]
+    return None
+
+
 def _isaac_lab(env: Mapping[Any, Any], groups: Sequence[str]) -> Iterator[str]:
     """mjlab's file differs only in a few names."""
     step = _at(env, "sim").get("dt") or _at(env, "sim", "mujoco").get("timestep")
-    yield from _period(
-        step * count if _is_number(step) and _is_number(count := env.get("decimation")) else None
-    )
+    count = env.get("decimation")
+    yield from _period(step * count if _is_number(step) and _is_number(count) else None)
     usual = [name for name in ("actor", "policy") if _at(env, "observations", name)][:1]
     for name in groups or usual:
         group = _at(env, "observations", name)
@@ -104,7 +114,7 @@ def _observations(terms: Mapping[Any, Any], where: str) -> Iterator[str]:
     yield from _terms("Observation", {key: it for key, it in terms.items() if _at(it)}, where)
     if any(_at(term).get("clip") and _at(term).get("scale") for term in terms.values()):
         yield "A term is clipped first, and then scaled."
-    if any(_is_number(frames := _at(term).get("history_length")) and frames > 1 for term in terms.values()):
+    if any(_at(term).get("history_length") not in (None, 0, 1) for term in terms.values()):
         yield "Each term keeps its own history, oldest first. At a reset it is filled with the first frame."
 
 
@@ -113,7 +123,7 @@ def _actions(terms: Mapping[Any, Any]) -> Iterator[str]:
     if any({"scale", "offset"} <= term.keys() for term in terms.values()):
         is_posed = any(term.get("use_default_offset") for term in terms.values())
         pose = " With use_default_offset, the offset is the default pose or velocity." * is_posed
-        yield f"A stock joint action's target is action * scale + offset, and then any clip.{pose}"
+        yield f"A JointPositionAction or its like gives action * scale + offset, then any clip.{pose}"
 
 
 def _terms(kind: str, terms: Mapping[Any, Any], where: str) -> Iterator[str]:
@@ -168,5 +178,5 @@ def _at(values: Any, *names: Any) -> Mapping[Any, Any]:
     return values if isinstance(values, dict) else {}
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: Any) -> TypeGuard[float]:
     return isinstance(value, int | float) and abs(value) < 1e30

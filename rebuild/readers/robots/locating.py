@@ -12,7 +12,7 @@ from rebuild.errors import CheckpointError, OptionError, listed
 
 _SUBFOLDERS = ("nn", "checkpoints")
 _CHECKPOINT = re.compile(r"(?P<run>(?:.*?/)??)(?P<folder>nn/|checkpoints/)?(?P<name>[^/]+\.(pth?|pickle))")
-_NUMBERED = re.compile(r"(?:model_|agent_|last_.*ep_?)(\d{1,18})")
+_NUMBERED = re.compile(r"(?:model_|agent_|.*ep_?(?=\d+_?rew))(\d{1,18})")
 _ROLES = {"policy", "q_network"}
 
 

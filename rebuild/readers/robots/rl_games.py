@@ -86,7 +86,7 @@ def read(run: Run) -> Bundle:
         if run.config and not params.section("config", "central_value_config"):
             head = head.with_output("value", lambda: _value(run, tensors, network, x, latent))
     tensors.require_all_used(_NOT_THE_ACTORS)
-    head = run.clip_action(head, action_limit) if isinstance(head.space, Box) else head
+    head = run.clip_action(head, action_limit)
     return run.finish(head, "SAC" if is_sac else "PPO", params.section("env", "obs_groups").items("obs"))
 
 

@@ -137,13 +137,13 @@ class Run:
         return x.clip(-limit, limit)
 
     def clip_action(self, head: Head, limit: float) -> Head:
-        if limit == math.inf:
+        if not isinstance(head.space, Box):
             return head
-        assert isinstance(head.space, Box)
-        low, high = (
-            np.clip(np.asarray(it, np.float64), -limit, limit) for it in (head.space.low, head.space.high)
-        )
-        return Head(self.clip(head.action, "action", limit), Box.between(low, high), head.extra_outputs)
+        bounds = [np.asarray(bound, np.float64) for bound in (head.space.low, head.space.high)]
+        if all((np.abs(bound) <= limit).all() for bound in bounds):
+            return head
+        space = Box.between(*(bound.clip(-limit, limit) for bound in bounds))
+        return Head(self.clip(head.action, "action", limit), space, head.extra_outputs)
 
     def finish(self, head: Head, algorithm: str, groups: Sequence[str]) -> Bundle:
         """`groups` are the environment's groups of observations that the policy reads."""
@@ -151,11 +151,19 @@ class Run:
         graph = head.finish(self.builder, self.options, f"This {subject}")
         self.options.allow_only(f"this {subject}", *self._used_options)
         self.options.check_channels_last(any(port.layout for port in graph.observations))
-        self.notes.general += contract.notes(
-            self.env.values, self._optional("deploy.yaml").values, self.whole_config, groups
+        deploy, width = (
+            self._optional("deploy.yaml").values,
+            sum(port.type.size for port in graph.observations),
         )
+        if (recorded := contract.recorded_width(deploy)) not in (None, width):
+            self.notes.specific.append(
+                f"The terms in deploy.yaml add up to {recorded} numbers, but the policy takes {width}. The "
+                "file may be another run's, so it was not read."
+            )
+            deploy = {}
+        self.notes.general += contract.notes(self.env.values, deploy, self.whole_config, groups)
         self.notes.general.append(
-            f"If you changed {self.library}'s code in place, say by a last tanh, no file shows it."
+            f"If you changed the code of {self.library} in place, say by a last tanh, no file shows it."
         )
         return self.notes.bundle(graph, Provenance(self.library, algorithm))
 

@@ -19,10 +19,12 @@ Observed = Value | dict[str, Value]
 
 def of_observation(run: Run, policy: Network, scaled: int | None) -> Space:
     """`scaled` is the size of the scaler, if there is one."""
-    if shape := run.option("obs_shape"):
-        return Observation(tuple(shape), space=Box())
-    # A task may change a plain size as it starts, so there the tensors come first.
     recorded = run.env.get("observation_space")
+    if shape := tuple(run.option("obs_shape") or ()):
+        if not isinstance(recorded, int | None) and shape != _leaf(recorded).shape:
+            raise OptionError("--obs-shape contradicts env.yaml's observation_space.", "Leave it out.")
+        return Observation(shape, space=Box())
+    # A task may change a plain size as it starts, so there the tensors come first.
     size = policy.width or (scaled if policy.takes_vectors else None)
     if size and isinstance(recorded, int | None):
         return Observation((size,), space=Box())
@@ -78,7 +80,9 @@ def declare(run: Run, space: Space, layout: Layout) -> Observed:
 
     def entry(observation: Observation, key: str | None) -> Value:
         observation = observation._replace(layout=layout if len(observation.shape) == 3 else None)
-        x = observation.declare(run.builder, key, run.notes, run.options.channels_last).cast("float32")
+        x = observation.declare(run.builder, key, run.notes, run.options.channels_last, unprefixed=True).cast(
+            "float32"
+        )
         return x.reshape(*x.shape or (1,))
 
     return (
