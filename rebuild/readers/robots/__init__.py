@@ -2,6 +2,8 @@
 
 from importlib import import_module
 
+import numpy as np
+
 from rebuild.bundle import Bundle
 from rebuild.options import Options
 from rebuild.readers.robots.locating import Found, locate
@@ -13,5 +15,6 @@ def read(found: Found, options: Options) -> Bundle:
     from rebuild.readers.robots.run import Run
 
     reader = import_module(f"{__name__}.{found.library}")
-    bundle: Bundle = reader.read(Run(found, options, reader.CONFIG_KEY))
+    with np.errstate(all="ignore"):  # Statistics that come out as NaN or infinity are refused at the end.
+        bundle: Bundle = reader.read(Run(found, options, reader.CONFIG_KEY))
     return bundle

@@ -46,13 +46,13 @@ def notes(env: Mapping[Any, Any], deploy: Mapping[Any, Any], config: Any, groups
 
 def recorded_width(deploy: Mapping[Any, Any]) -> int | None:
     """That of the observation, where deploy.yaml has the size of every term."""
-    sizes = [
-        (_at(it).get("scale"), _at(it).get("history_length") or 1)
-        for it in _at(deploy, "observations").values()
-    ]
-    if sizes and all(isinstance(scale, list) and isinstance(frames, int) for scale, frames in sizes):
-        return sum(len(scale) * frames for scale, frames in sizes)  # type: ignore[arg-type]
-    return None
+    width = 0
+    for term in map(_at, _at(deploy, "observations").values()):
+        scale, frames = term.get("scale"), term.get("history_length") or 1
+        if not (isinstance(scale, list) and isinstance(frames, int)):
+            return None
+        width += len(scale) * frames
+    return width or None
 
 
 def _isaac_lab(env: Mapping[Any, Any], groups: Sequence[str]) -> Iterator[str]:

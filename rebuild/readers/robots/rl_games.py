@@ -132,8 +132,7 @@ def _statistics(tensors: Weights[Any], inside: str, apart: str) -> tuple[Array, 
         if saved.names():
             saved.skip("count")
             mean, variance = (saved[name].astype(np.float32) for name in ("running_mean", "running_var"))
-            with np.errstate(invalid="ignore"):
-                found = mean, np.sqrt(variance + np.float32(1e-5))
+            found = mean, np.sqrt(variance + np.float32(1e-5))
     return found
 
 

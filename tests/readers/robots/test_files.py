@@ -145,9 +145,10 @@ def test_a_forks_tensors_can_be_listed_for_a_descriptor(case, cli):
     assert "estimator.0.weight" in printed
 
 
-def test_diverged_statistics_are_refused(case):
+@pytest.mark.parametrize("variance", [np.nan, -1, 1e300])
+def test_diverged_statistics_are_refused(case, variance):
     run = case("rl_games-1.6.1-lstm").edit(
-        lambda saved: saved["model"]["running_mean_std.running_var"].fill_(np.nan)
+        lambda saved: saved["model"]["running_mean_std.running_var"].fill_(variance)
     )
     with pytest.raises(rebuild.CheckpointError, match="NaN"):
         run.extract()

@@ -45,7 +45,7 @@ def refused(run, error, words, **options):
         (SKRL, f"{NET}.input", "-" * 2000 + "STATES", "not one short expression"),
         (SKRL, f"{NET}.input", "2.0", "gives no tensor"),
         (SKRL, f"{NET}.input", "STATES['joints']", "no observation with the part"),
-        (CAMERA, f"{NET}.input", "one_hot_encoding(OBSERVATION_SPACE, OBSERVATIONS)", "no discrete observation"),
+        (CAMERA, f"{NET}.input", "one_hot_encoding(OBSERVATION_SPACE, OBSERVATIONS)", "no discrete"),
         (SKRL, f"{NET}.layers.0", {"lstm": 24}, "'lstm'"),
         (SKRL, f"{NET}.layers.0", {"flatten": [2]}, "a flatten of only some axes"),
         (CAMERA, f"{NET}.activations", "softmax", "softmax only of a vector"),

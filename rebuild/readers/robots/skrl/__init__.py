@@ -66,8 +66,7 @@ class _Scaler:
         settings.allow_only("epsilon|clip_threshold|size|device")
         saved.skip("current_count")
         self.mean: Array = saved["running_mean"].astype(np.float32)
-        with np.errstate(invalid="ignore"):
-            self._std = np.sqrt(saved["running_variance"].astype(np.float32))
+        self._std = np.sqrt(saved["running_variance"].astype(np.float32))
         self._epsilon, self.limit = settings.number("epsilon", 1e-8), settings.limit("clip_threshold", 5.0)
 
     @classmethod
