@@ -12,7 +12,7 @@ from rebuild.errors import CheckpointError, OptionError, listed
 
 _SUBFOLDERS = ("nn", "checkpoints")
 _CHECKPOINT = re.compile(r"(?P<run>(?:.*?/)??)(?P<folder>nn/|checkpoints/)?(?P<name>[^/]+\.(pth?|pickle))")
-_NUMBERED = re.compile(r"(?:model_|agent_|.*ep_?(?=\d+_?rew))(\d{1,18})")
+_NUMBERED = re.compile(r"(?:model_|agent_|.*(?:ep|frame)_?(?=\d+_?rew))(\d{1,18})")
 _ROLES = {"policy", "q_network"}
 
 
@@ -49,7 +49,9 @@ def _library(saved: Any) -> str | None:
         f"{part}_state_dict" in saved for part in ("model", "actor", "student")
     ):
         return "rsl_rl"
-    if _has(saved.get("model"), "a2c_network.") or (_has(saved.get("actor"), "trunk.") and "frame" in saved):
+    if _has(saved.get("model"), "a2c_network.") or (
+        _has(saved.get("actor"), "trunk.") and {"frame", "steps"} & saved.keys()
+    ):
         return "rl_games"
     # IPPO and MAPPO have a level for each agent.
     for roles in (saved, *(it for it in saved.values() if isinstance(it, dict))):
@@ -71,11 +73,11 @@ def _in_archive(source: Source, archive: Archive) -> Found | None:
         if "exported" not in match["run"].split("/"):
             runs.setdefault(match["run"], []).append(match)
     # Files under other names, such as an export, count only where there is nothing else.
-    runs = {run: usual for run, files in runs.items() if (usual := list(filter(_is_usual, files)))} or runs
+    runs = {run: files for run, files in runs.items() if any(map(_is_usual, files))} or runs
     if not runs:
         return None
     run, files = next(iter(runs.items()))
-    latest = max(files, key=_number)
+    latest = max(files, key=_rank)
     try:
         saved = _load(archive, latest[0])
     except CheckpointError:
@@ -87,15 +89,19 @@ def _in_archive(source: Source, archive: Archive) -> Found | None:
     if len(runs) > 1:
         names = listed(name.rstrip("/") or "." for name in reversed(runs))
         raise OptionError(f"{archive.label} holds several runs: {names}.", "Give the folder of one.")
-    if len(files) > 1 and _number(latest) < 0:
+    if _number(latest) < 0 and sum(_rank(file) == _rank(latest) for file in files) > 1:
         names = listed(file[0] for file in files)
         raise OptionError(f"{archive.label} holds several checkpoints: {names}.", "Give one of them.")
-    notes = [f"Of {len(files)} checkpoints, the latest was read: {latest['name']}."] * (len(files) > 1)
-    if notes and (others := [file["name"] for file in files if _number(file) < 0]):
-        notes[0] += f" For another, such as {others[0]}, give its path."
+    notes = [f"Of {len(files)} files that may be checkpoints, {latest['name']} was read."] * (len(files) > 1)
+    if others := [file["name"] for file in files if _number(file) < 0 and file is not latest]:
+        notes[0] += f" To read one with no number, give its path: {listed(others, 4)}."
     folder = run + (latest["folder"] or "")
     around = _around(source, source.path / folder) if source.path.is_dir() else (archive, (folder, run))
     return Found(library, saved, source, *around, tuple(notes))
+
+
+def _rank(file: re.Match[str]) -> tuple[int, bool]:
+    return _number(file), _is_usual(file)
 
 
 def _is_usual(file: re.Match[str]) -> bool:

@@ -9,7 +9,8 @@ from rebuild.bundle import Bundle
 from rebuild.compose import activations as act
 from rebuild.compose import layers
 from rebuild.compose.activations import Activation
-from rebuild.errors import OptionError, UnsupportedError
+from rebuild.containers.arrays import checked_shape
+from rebuild.errors import CheckpointError, OptionError, UnsupportedError
 from rebuild.graph import ops
 from rebuild.graph.ports import Array, Box
 from rebuild.graph.values import Value, apply, concat, constant
@@ -68,6 +69,9 @@ def read(run: Run) -> Bundle:
 
     action_limit, observation_limit, space_limit = _wrapper(run, params)
     statistics = _statistics(tensors, "running_mean_std", "running_mean_std")
+    if is_sac and not statistics and params.section("config").flag("normalize_input"):
+        problem = "Training normalised observations, but this release's SAC did not save the statistics."
+        raise CheckpointError(problem, "Train with rl_games 1.6.5 or later, which saves them.")
     params.section("config").confirm("normalize_input", statistics is not None)
     x = run.clip(_declare(run, own, network, statistics), "observation", observation_limit)
     if statistics:
@@ -96,6 +100,8 @@ def _check_config(params: Config, own: Weights[Any], is_sac: bool) -> None:
     params.section("algo").choice("name", ("", "a2c_continuous", "a2c_discrete", "sac"))
     if f"{_MODELS[model.choice('name', _MODELS)]}.weight" not in own:
         raise model.misfit("name", "the tensors of another model")
+    if network.get("inputs") or network.get("dict_inputs"):
+        raise UnsupportedError("rebuild does not read rl_games' networks for Dict observations.", DESCRIBE)
     network.allow_only(
         "name|separate|space|mlp|cnn|rnn|normalization|value_activation|value_shape|log_std_bounds"
     )
@@ -140,11 +146,12 @@ def _declare(run: Run, own: Weights[Any], network: Config, statistics: tuple[Arr
     if not (cnn := network.section("cnn")):
         return run.builder.observation("float32", (_width(own, network.section("rnn")),), Box())
     is_last = cnn.flag("permute_input", True)
-    shape = (
-        statistics[0].shape
-        if statistics
-        else run.obs_shape("HEIGHT,WIDTH,CHANNELS" if is_last else "CHANNELS,HEIGHT,WIDTH")
-    )
+    if statistics:
+        shape = statistics[0].shape
+    elif isinstance(recorded := run.env.get("observation_space"), list):
+        shape = checked_shape(tuple(recorded))
+    else:
+        shape = run.obs_shape("HEIGHT,WIDTH,CHANNELS" if is_last else "CHANNELS,HEIGHT,WIDTH")
     run.notes.specific.append(
         "The image is float32. If training gave rl_games uint8, divide it by 255 first, as it did."
     )
@@ -255,10 +262,16 @@ def _sac_head(run: Run, trunk: Weights[Any], network: Config, x: Value, limit: f
     mean, spread = trunk.linear(latent, str(2 * len(networks.widths(trunk)) - 2), has_bias=True).chunk(2)
     lows, highs = _space(run, mean.size, limit, "clips")
     low, high = float(lows.min()), float(highs.max())
-    run.notes.built_in.append(f"tanh, clipped to {low:g} and {high:g} but not scaled, as rl_games' SAC does")
+    run.notes.built_in.append(f"tanh, clipped to {low:g} and {high:g}")
+    if (lows != -1).any() or (highs != 1).any():
+        run.notes.specific.append(
+            "rl_games' SAC player does not scale the tanh to the action bounds, and nor does the export. But "
+            "training in 1.6.5 did. For the action that it trained, give the bounds -1 and 1, and scale."
+        )
     box = Box(*np.clip([-1.0, 1.0], low, high).tolist())
     head = Head(act.tanh(mean).clip(low, high), box, {"mean": lambda: mean})
-    if not network.items("log_std_bounds"):
+    # Earlier releases clamp it instead. Only a saved normaliser shows a later one.
+    if not (network.items("log_std_bounds") and {"running_mean_std", "frame"} <= run.saved.keys()):
         return head
     least, most = network.interval("log_std_bounds", (0, 0))
     return head.with_output("log_std", lambda: (act.tanh(spread) + 1) * ((most - least) / 2) + least)

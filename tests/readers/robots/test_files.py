@@ -62,7 +62,7 @@ def test_each_way_to_give_a_run(case, tmp_path, monkeypatch, name):
         ("skrl-1.1", "agent_10000.pt", ["agent_950.pt", "best_agent.pt"]),
         (
             "rl_games-1.6.1-lstm",
-            "last_step2_ep_100_rew_1.5.pth",
+            "last_step2_frame_1000_rew_1.5.pth",
             ["step2.pth", "last_step2_ep_95_rew_999.pth"],
         ),
     ],
@@ -74,7 +74,8 @@ def test_the_highest_number_is_read_and_named(case, name, latest, others):
     for other in others:
         (run.checkpoint.parent / other).write_text(LFS)
     run.check(policy := rebuild.extract(run.folder))
-    assert f"the latest was read: {latest}." in policy.notes[0]
+    assert f"{latest} was read." in policy.notes[0]
+    assert {"rsl": "policy.pt", "skr": "best_agent.pt", "rl_": "step2.pth"}[name[:3]] in policy.notes[0]
 
 
 def test_several_runs_or_checkpoints_with_no_number(case, tmp_path):

@@ -145,6 +145,8 @@ def test_a_cubic_image(tmp_path, is_last, normalises):
     policy = rebuild.extract(tmp_path, obs_shape=None if normalises else (6, 6, 6))
     assert_close(policy.predict(obs := sample(6, 6, 6))[0], act(player, obs))
     assert "divide it by 255" in policy.notes[0]
+    dump(tmp_path / "params" / "env.yaml", {"observation_space": [6, 6, 6]})
+    assert rebuild.extract(tmp_path).describe()["fingerprint"] == policy.describe()["fingerprint"]
 
 
 @pytest.mark.parametrize(
@@ -169,6 +171,17 @@ def test_sac_is_clipped_and_not_scaled(tmp_path):
     gaussian = player.model.actor(player.model.norm_obs(torch.from_numpy(obs)))
     assert_close(got["mean"], gaussian.loc)
     assert_close(got["log_std"], gaussian.scale.log())
+
+
+def test_sac_of_earlier_releases(case):
+    run = case("rl_games-1.6.5-sac").edit(lambda saved: saved.update(steps=saved.pop("frame")))
+    options = {"config": run.folder / "ppo_robot.yaml", "action_low": -0.8, "action_high": 0.8}
+    run.check(policy := run.extract(**options))
+    assert any("training in 1.6.5 did" in note for note in policy.notes)
+    with pytest.raises(rebuild.OptionError, match="no output 'log_std'"):
+        run.extract(outputs="log_std", **options)
+    with pytest.raises(rebuild.CheckpointError, match="did not save the statistics"):
+        run.edit(lambda saved: saved.pop("running_mean_std")).extract(**options)
 
 
 def test_the_layout_of_the_first_release(case):

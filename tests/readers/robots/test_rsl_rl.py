@@ -109,6 +109,8 @@ def test_an_old_critic_is_offered_unless_the_environment_has_a_group_for_it(case
     dump(run.folder / "params" / "env.yaml", {"observations": {"critic": {"history_length": 1}}})
     with pytest.raises(rebuild.OptionError, match="no output 'value'"):
         run.extract(outputs="value")
+    (run.folder / "params" / "env.yaml").unlink()
+    assert "no observation of its own" in run.extract(outputs="value").notes[0]
 
 
 def per_layer(values):
@@ -145,6 +147,17 @@ def test_cameras(tmp_path_factory, cnn, has_vector):
     policy = rebuild.extract(folder, obs_shape=(3, 27, 30), outputs="value", channels_last=has_vector)
     feeds = {name: (x.movedim(1, -1) if has_vector else x).numpy() for name, x in obs.items()}
     assert_close((got := policy.run(feeds))["action"], runner.get_inference_policy()(obs))
+    assert_close(got["value"], runner.alg.critic(obs))
+
+
+def test_a_critic_that_shares_the_actors_cnn(tmp_path):
+    cnn = {"output_channels": [2], "kernel_size": 2}
+    actor, critic = (
+        MLP | {"class_name": "CNNModel", "cnn_cfg": cnn | {"activation": it}} for it in ("tanh", "relu")
+    )
+    algorithm, critic["distribution_cfg"] = {"class_name": "PPO", "share_cnn_encoders": True}, None
+    runner, obs = rsl_rl_runner(tmp_path, actor, {"depth": (1, 3, 3)}, critic=critic, algorithm=algorithm)
+    got = rebuild.extract(tmp_path, obs_shape=(1, 3, 3), outputs="value").run({"depth": obs["depth"].numpy()})
     assert_close(got["value"], runner.alg.critic(obs))
 
 

@@ -57,7 +57,12 @@ def test_an_unknown_activation_builds_nothing(tmp_path):
 @pytest.mark.parametrize("output", ["ACTIONS", "2.0 * tanh(ACTIONS)", "softsign(ACTIONS) / 4 - -1 + a"])
 def test_outputs_and_expressions(tmp_path, separate, output):
     network = [
-        net([{"linear": {"features": "ACTIONS", "use_bias": False}}], "tanh", "OBSERVATIONS[:, 1:5]", "a"),
+        net(
+            [{"linear": {"features": "ACTIONS", "use_bias": False}}],
+            "tanh",
+            "OBSERVATIONS[:, [4, 0, 2]]",
+            "a",
+        ),
         net([{"linear": [3, True]}], "relu", "concatenate([OBSERVATIONS[:, ::2], a * a])", "b"),
         net([3], "selu", "a + b"),
     ]
@@ -75,11 +80,30 @@ def test_outputs_and_expressions(tmp_path, separate, output):
     assert_close(got["value"], agent._value_preprocessor(value, inverse=True))
 
 
-def test_a_shared_model_has_the_layers_of_its_first_role(tmp_path):
+def test_a_shared_model_whose_critic_comes_first(tmp_path):
     settings = models(separate=False)
-    value = settings["value"] | {"network": [net(activations="tanh")]}
-    settings = {"separate": False, "value": value, "policy": settings["policy"]}
+    settings = {"separate": False, "value": settings["value"], "policy": settings["policy"]}
     check(tmp_path, skrl_agent(tmp_path, settings, VECTOR, UNIT), sample(6))
+    settings["value"]["network"] = [net(activations="tanh")]
+    skrl_agent(tmp_path, settings, VECTOR, UNIT)
+    with pytest.raises(rebuild.UnsupportedError, match="their networks differ"):
+        rebuild.extract(tmp_path)
+
+
+def test_skrl_1_ignores_clip_mean_actions(case):
+    run = case("skrl-1.4.3-separate").set("models.policy.clip_mean_actions", True)
+    run.check(run.extract())
+
+
+def test_a_value_that_cannot_be_rebuilt(case):
+    run = case("skrl-1.4.3-separate").set("models.value.network.0.input", "STATES")
+    assert "value" in run.extract(outputs="value").run(run.recorded["obs"])
+    run.set("agent.state_preprocessor", None).edit(lambda saved: saved.pop("state_preprocessor"))
+    dump(run.folder / "params" / "env.yaml", {"state_space": 9})
+    with pytest.raises(rebuild.UnsupportedError, match="privileged state"):
+        run.extract(outputs="value")
+    with pytest.raises(rebuild.OptionError, match="no output 'value'"):
+        run.set("models.value.clip_actions", True).extract(outputs="value")
 
 
 @pytest.mark.parametrize("separate", [True, False])

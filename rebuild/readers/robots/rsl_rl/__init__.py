@@ -44,8 +44,14 @@ def read(run: Run) -> Bundle:
     head = read_head(run, actor, actor.forward(vector, features))
     tensors.require_all_used(_NOT_THE_ACTORS)
 
+    def value() -> Value:
+        if not (critic.groups or run.env):
+            run.notes.specific.append("`value` is right only if the critic had no observation of its own.")
+        is_shared = run.config.section("algorithm").flag("share_cnn_encoders")
+        return critic.forward(vector, features if is_shared else cnn.features(critic, images))
+
     if "0.weight" in critic.mlp and _sees_the_same(run, actor, critic):
-        head = head.with_output("value", lambda: critic.forward(vector, cnn.features(critic, images)))
+        head = head.with_output("value", value)
     if not run.config:
         run.notes.specific.append("There is no config, so a wrapper's clip_actions is not built in.")
     head = run.clip_action(head, run.config.limit("clip_actions"))

@@ -36,6 +36,7 @@ def read(run: Run) -> Bundle:
     policy = Network(run, tensors, role)
     # 2.x has a state for the critic alone. Before it, STATES was the observation.
     has_states = "observation_preprocessor" in {*run.saved, *agent.values} or "gae_lambda" in agent.values
+    is_skrl_1 = not has_states and "state_preprocessor" in run.saved
     scaler = _observation_scaler(run, tensors, agent)
 
     space = spaces.of_observation(run, policy, scaler.mean.size if scaler else None)
@@ -48,15 +49,17 @@ def read(run: Run) -> Bundle:
     names = {"OBSERVATIONS": observed, "OBSERVATION_SPACE": space} | (
         {} if has_states else {"STATES": observed}
     )
-    head = _head(run, policy, policy.forward(names))
+    head = _head(run, policy, policy.forward(names), is_skrl_1)
     tensors.require_all_used(_NOT_THE_POLICYS)
 
     def value() -> Value:
+        if run.env.get("state_space") and not is_skrl_1:
+            names.pop("STATES", None)
         result = Network(run, tensors, "value").forward(names)
         inverse = _Scaler.find(tensors, agent, "value_preprocessor", "value_preprocessor")
         return inverse.backward(result) if inverse else result
 
-    if "value" in run.saved and run.config:
+    if "value" in run.saved and run.config and not run.config.section("models", "value").flag("clip_actions"):
         head = head.with_output("value", value)
     return run.finish(head, algorithm, [])
 
@@ -104,7 +107,7 @@ def _observation_scaler(run: Run, tensors: Weights[Any], agent: Config) -> _Scal
     return scaler
 
 
-def _head(run: Run, policy: Network, y: Value) -> Head:
+def _head(run: Run, policy: Network, y: Value, is_skrl_1: bool) -> Head:
     settings, has_std = policy.settings, "log_std_parameter" in policy.weights
     mixin = settings.choice("class", ("", *_MIXINS), any_case=True)
     if mixin and (mixin in _GAUSSIANS) != has_std:
@@ -119,8 +122,9 @@ def _head(run: Run, policy: Network, y: Value) -> Head:
         )
         return best(y, spaces.action_sizes(run) if mixin.startswith("multi") else ())
     head = Head(y, Box())
-    # A Gaussian's clip_actions clips only its samples.
-    if settings.flag("clip_mean_actions" if has_std else "clip_actions") and not _is_unbounded(run):
+    # A Gaussian's clip_actions clips only its samples, and skrl 1 ignores clip_mean_actions.
+    clips = settings.flag("clip_mean_actions") and not is_skrl_1 if has_std else settings.flag("clip_actions")
+    if clips and not _is_unbounded(run):
         low, high = run.bounds(y.size, "skrl clips this action to the bounds of the action space")
         head = Head(clip_to_bounds(y, low, high, run.notes), Box.between(low, high))
     if not has_std:

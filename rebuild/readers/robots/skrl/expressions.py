@@ -6,12 +6,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from rebuild.compose import activations as act
 from rebuild.compose.activations import Activation
 from rebuild.compose.indexing import moved
 from rebuild.containers.records import describe
 from rebuild.errors import UnsupportedError
-from rebuild.graph.ports import Discrete, MultiDiscrete
+from rebuild.graph.ports import Array, Discrete, MultiDiscrete
 from rebuild.graph.values import Value, concat, one_hot
 from rebuild.readers.common.observations import Observation
 from rebuild.readers.robots.config import DESCRIBE
@@ -80,7 +82,9 @@ class Expression:
         match whole, index:
             case dict(), ast.Constant(key) if str(key) in whole:
                 return whole[str(key)]
-            case Value(), ast.Tuple([ast.Slice(None, None, None), *rest]):
+            case Value(), ast.Tuple([ast.Slice(None, None, None), *rest]) if len(rest) == 1 or not any(
+                isinstance(it, ast.List) for it in rest
+            ):
                 cuts = tuple(map(_cut, rest))
                 return moved([whole], lambda numbers: numbers[0][cuts])
         raise self._refusal(f"env.yaml shows no observation with the part {describe(ast.unparse(index))}")
@@ -99,7 +103,7 @@ class Expression:
         )
 
 
-def _cut(index: ast.expr) -> slice | int:
+def _cut(index: ast.expr) -> slice | Array:
     if isinstance(index, ast.Slice):
         return slice(*(end and ast.literal_eval(end) for end in (index.lower, index.upper, index.step)))
-    return operator.index(ast.literal_eval(index))
+    return np.array(ast.literal_eval(index), np.int64)

@@ -69,9 +69,20 @@ class Network:
         self._head = shared if self.weights.has_module(shared) else None
         if run.config:
             models.confirm("separate", self._head is None)
-        # A shared model has the layers of whichever role comes first.
+        # From 1.4, a shared model has the layers of whichever role comes first.
         first = next((name for name in models.values if name != "separate"), role) if self._head else role
+        if first != role == "policy" and models.section(first).get("network") != self.settings.get("network"):
+            problem = f"The policy shares a model with {first}, but their networks differ in the config."
+            raise UnsupportedError(
+                f"{problem} Releases of skrl disagree on which counts.", "Make them the same."
+            )
+        for name in ("hidden_activation", "output_activation") * self._is_first_release:
+            if name not in self.settings.values:  # Its default changed between releases.
+                raise self.settings.wrong(name, "an activation, or null,")
         self._containers = _containers(models.section(first)) if run.config else [self._assumed()]
+        saved = {name.partition("_container.")[0] for name in self.weights.names() if "_container." in name}
+        if unlisted := sorted(saved - {container.text("name") for container in self._containers}):
+            raise self.settings.misfit("network", f"a container named {describe(unlisted[0])}")
 
     def _assumed(self) -> Config:
         """The one container of a checkpoint that has no config."""
