@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := .venv-demo/bin
 
-.PHONY: demo test quick refusals lint conformance generated
+.PHONY: demo test quick refusals lint conformance conformance-targets conformance-variants generated
 
 # Its environment has no RL library, which is the point.
 demo: .venv-demo/installed
@@ -31,8 +31,14 @@ lint: .venv/installed
 # Recorded cases of the real libraries, which are kept outside this repository.
 CASES ?= ../shared/conformance
 CHECK = $(BIN)/python $(CASES)/check.py $(CASES) $(addprefix $(CASES)/../cases/,corrections brax orbax rsl_rl rl_games skrl)
-conformance: .venv/installed
-	$(CHECK) --targets numpy,torchscript,pytorch,pt2,onnx,c
+conformance:
+	$(MAKE) -j2 conformance-targets conformance-variants
+
+conformance-targets: .venv/installed
+	$(CHECK) --targets numpy,torchscript,pytorch,pt2,onnx
+
+conformance-variants: .venv/installed
+	$(CHECK) --targets c
 	CC=clang $(CHECK) --targets c
 	CFLAGS=-O2 $(CHECK) --targets c
 	$(CHECK) --trust-code --targets torchscript,onnx,c
