@@ -70,6 +70,12 @@ class Bundle:
     """What the checkpoint cannot record, and quirks of its library."""
     metadata: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def title(self) -> str:
+        """The first sentence of an export's comments."""
+        origin, kind = self.provenance, "sampled" if self.graph.noise else "deterministic"
+        return f"{origin.library} {origin.algorithm}, from the raw observation to the final {kind} action."
+
     def interface(self) -> dict[str, Any]:
         """How to call the policy, as JSON data that exports carry inside them."""
         graph = self.graph

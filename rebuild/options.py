@@ -27,6 +27,7 @@ _KINDS: dict[str, tuple[Callable[[object], bool], str]] = {
     "names": (lambda it: isinstance(it, Sequence) and all(isinstance(x, str) for x in it), "a list of names"),
     "size": (_is_size, "a positive integer"),
     "shape": (lambda it: isinstance(it, Sequence) and all(map(_is_size, it)), "a list of sizes"),
+    "sizes": (lambda it: _KINDS["shape"][0](it), "a list of sizes"),
     "numbers": (lambda it: True, ""),  # Only the reader knows which shapes fit.
 }
 
@@ -40,9 +41,14 @@ def _section(heading: str) -> Callable[[str, str], Any]:
 
 
 _any = _section("Any checkpoint")
+_around = _section("Around any policy")
 _baselines = _section("Stable-Baselines3 and SBX")
 _agents = _section("TorchRL, BenchMARL and RLlib")
 _robots = _section("Brax, rsl_rl, rl_games and skrl")
+
+
+AROUND = ("frame_stack", "stacked_by", "frame_terms", "action_scale", "action_offset", "sample")
+"""The options that passes carry out, for every source."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,14 @@ class Options:
     trust_code: bool = _any(
         "flag", "Load the checkpoint with its library. This runs the file's code: you must trust it."
     )
+    frame_stack: int | None = _around("size", "Take one frame, and keep this many in all.")
+    stacked_by: str | None = _around(
+        "name", "VecFrameStack, FrameStackObservation, CatFrames, IsaacLab or newest-first."
+    )
+    frame_terms: Sequence[int] | None = _around("sizes", "IsaacLab: the size of each term in one frame.")
+    action_scale: Any = _around("numbers", "Multiply the action: a number or a JSON list.")
+    action_offset: Any = _around("numbers", "Then add this to it.")
+    sample: bool = _around("flag", "Take noise as one more input, and draw the action.")
     vecnormalize: StrPath | None = _baselines("statistics", "The model's statistics.")
     no_vecnormalize: bool = _baselines("flag", "Observations were not normalised.")
     group: str | None = _agents("name", "BenchMARL, TorchRL: the group of agents to read.")
@@ -97,10 +111,18 @@ class Options:
         for name in ("vecnormalize", "normalize"):
             if {name, f"no_{name}"} <= given(vars(self)).keys():
                 raise OptionError(f"--{name} and --no-{name} contradict each other.", "Give only one.")
+        if (self.frame_stack is None) != (self.stacked_by is None) or (
+            self.frame_terms and not self.stacked_by
+        ):
+            raise OptionError(
+                "--frame-stack and --stacked-by go together: no checkpoint records how frames were stacked.",
+                "Give both. The ways are VecFrameStack, FrameStackObservation, CatFrames, IsaacLab and "
+                "newest-first.",
+            )
 
     def allow_only(self, subject: str, *names: str) -> None:
         """Refuse any other option, since ignoring it would hide a misunderstanding."""
-        if extra := [name for name in given(vars(self)) if name not in names]:
+        if extra := [name for name in given(vars(self)) if name not in (*names, *AROUND)]:
             raise OptionError(f"{flags(extra)} does not apply to {subject}.", "Leave it out.")
 
     def check_channels_last(self, has_image: bool) -> None:
@@ -109,13 +131,22 @@ class Options:
                 "--channels-last does not apply: the observation holds no image.", "Leave it out."
             )
 
-    def chosen_outputs(self, available: Mapping[str, T], subject: str) -> dict[str, T]:
-        """Those of the `available` outputs that --outputs asks for, in its order."""
+    def chosen_outputs(
+        self, available: Mapping[str, T], subject: str, has_logits: bool = False
+    ) -> dict[str, T]:
+        """Those of the `available` outputs that --outputs asks for, in its order, and then those that
+        --sample needs. `has_logits` says that the scores are those of a distribution, and not Q-values."""
         names = [name for name in self.outputs if name != "action"]
         if unknown := [name for name in names if name not in available]:
             has = ", ".join(["action", *available])
             raise OptionError(f"{subject} has no output {unknown[0]!r}.", f"--outputs can list: {has}.")
-        return {name: available[name] for name in names}
+        needed = [] if not self.sample else ["scores"] if has_logits else ["mean", "log_std"]
+        if not available.keys() >= set(needed):
+            raise OptionError(
+                f"{subject} has no Gaussian, categorical or Bernoulli distribution that rebuild can sample.",
+                "Leave out --sample. Q-learning and deterministic actors have no distribution at all.",
+            )
+        return {name: available[name] for name in (*names, *needed)}
 
 
 def given(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from rebuild import bundle as bundles
 from rebuild import readers, writers
 from rebuild.errors import OptionError
 from rebuild.graph import feeds, reference
 from rebuild.graph.ports import ACTION, NEXT_STATE, Array
-from rebuild.options import Options, StrPath
+from rebuild.options import AROUND, Options, StrPath, given
 
 if TYPE_CHECKING:
     import torch
@@ -22,7 +24,7 @@ _TURN = threading.RLock()
 
 
 class Policy:
-    """A deterministic policy, from the raw observation to the final action. Made by `extract` or `load`."""
+    """A policy, from the raw observation to the final action. Made by `extract` or `load`."""
 
     def __init__(self, bundle: bundles.Bundle) -> None:
         self._bundle = bundle
@@ -51,22 +53,31 @@ class Policy:
         action_masks: Any = None,
         *,
         deterministic: bool = True,
+        rng: np.random.Generator | int | None = None,
     ) -> tuple[Array, Array | None]:
         """The action and the next state for one observation or a batch, as in Stable-Baselines3.
 
-        The state is None for a feed-forward policy. With no mask, every action is allowed.
+        The state is None for a feed-forward policy. With no mask, every action is allowed. A policy that
+        was extracted with `sample=True` draws from `rng`, a generator or a seed, if `deterministic` is false.
         """
-        if not deterministic:
-            raise OptionError("A rebuilt policy cannot sample.", "Pass deterministic=True.")
-        outputs = self.run(observation, state, episode_start, action_masks)
+        noise = None if deterministic else np.random.default_rng(rng)
+        outputs = self.run(observation, state, episode_start, action_masks, noise)
         return outputs[ACTION], outputs.get(NEXT_STATE)
 
     def run(
-        self, observation: Any, state: Any = None, episode_start: Any = None, action_masks: Any = None
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        action_masks: Any = None,
+        noise: Any = None,
     ) -> dict[str, Array]:
-        """Every output by name: `action`, those chosen with `outputs`, and `next_state`."""
+        """Every output by name: `action`, those chosen with `outputs`, and `next_state`.
+
+        A policy that samples takes `noise`, which is zero if it is left out.
+        """
         graph = self._bundle.graph
-        batch, batched = feeds.prepare(graph, observation, state, episode_start, action_masks)
+        batch, batched = feeds.prepare(graph, observation, state, episode_start, action_masks, noise)
         results = zip(graph.outputs, reference.run(graph, batch), strict=True)
         return {port.name: result if batched else result.squeeze(0) for port, result in results}
 
@@ -119,6 +130,12 @@ def extract(
     obs_key: str | None = None,
     architecture: StrPath | None = None,
     trust_code: bool = False,
+    frame_stack: int | None = None,
+    stacked_by: str | None = None,
+    frame_terms: Sequence[int] | None = None,
+    action_scale: Any = None,
+    action_offset: Any = None,
+    sample: bool = False,
     example: Any = None,
     state: Any = None,
     env: Any = None,
@@ -131,7 +148,7 @@ def extract(
 
     - `example` is an input of a torch or JAX function, with a batch axis of one.
     - `state` is the zero state of a recurrent one, which is called as `fn(obs, state) -> (action, state)`.
-    - `env` is a TorchRL policy's environment, whose observation transforms are built in.
+    - `env` is the environment of a Stable-Baselines3, SBX or TorchRL policy. Its wrappers are built in.
 
     With a function whose `example` is a dict, `obs_key` keeps that one entry as a plain observation.
     """
@@ -142,16 +159,22 @@ def extract(
             "A VecNormalize object goes with a live model.", "Save it, and pass the file's path."
         )
     if is_path and not trust_code and example is state is env is None:
-        return Policy(readers.read_checkpoint(Path(source), options))
+        bundle = readers.read_checkpoint(Path(source), options)
+    else:
+        with _TURN:
+            from rebuild.live import loading, routes
 
-    with _TURN:
-        from rebuild.live import loading, routes
+            keywords = loading.Keywords(example, state, env)
+            if is_path:
+                keywords.allow_only("a checkpoint")
+                bundle = routes.extract_trusted(Path(source), options)
+            else:
+                bundle = routes.extract_live(source, options, keywords)
+    if given(vars(options)).keys().isdisjoint(AROUND):
+        return Policy(bundle)
+    from rebuild.passes import surround
 
-        keywords = loading.Keywords(example, state, env)
-        if not is_path:
-            return Policy(routes.extract_live(source, options, keywords))
-        keywords.allow_only("a checkpoint")
-        return Policy(routes.extract_trusted(Path(source), options))
+    return Policy(surround.apply_options(bundle, options))
 
 
 def load(path: StrPath) -> Policy:

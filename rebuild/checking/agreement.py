@@ -31,6 +31,8 @@ class Agreement:
     """Rows that differ."""
     near_ties: int
     """Rows that differ, but only in elements that rounding alone can decide, or move that far."""
+    first_wrong: tuple[int, ...] = ()
+    """The row, and the place in it."""
 
     @property
     def holds(self) -> bool:
@@ -51,8 +53,9 @@ def compare(graph: Graph, feeds: Sequence[Array], port: Output, got: Array, expe
         parts = (whole[doubted] for whole in (got, expected, scale))
         excused[doubted] = differs[doubted] & _is_rounding(graph, [x[doubted] for x in feeds], port, *parts)
     wrong = int(_in_row(differs & ~excused).sum())
+    first = tuple(np.argwhere(differs & ~excused)[0].tolist()) if wrong else ()
     largest = float(errors[~excused].max(initial=0.0))
-    return Agreement(port.name, rows, largest, wrong, int(doubted.sum()) - wrong)
+    return Agreement(port.name, rows, largest, wrong, int(doubted.sum()) - wrong, first)
 
 
 def saturated(port: Output, actions: Array, seen: Array | None) -> Array:

@@ -42,6 +42,7 @@ _SPELLINGS: dict[str, dict[str, Any]] = {
     "names": {"metavar": "NAMES"},
     "size": {"type": click.IntRange(min=1), "metavar": "N"},
     "shape": {"type": _shape, "metavar": "3,84,84"},
+    "sizes": {"type": _shape, "metavar": "3,3,12"},
     "numbers": {"type": _numbers, "metavar": "X"},
 }
 """How each kind of option is written on the command line."""

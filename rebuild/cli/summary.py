@@ -94,6 +94,8 @@ def port_text(port: Port) -> str:
     elif isinstance(port.space, Box):
         unbounded = np.all(low < -1e38) and np.all(high > 1e38)
         text += ", unbounded" if unbounded else f", from {_numbers(low)} to {_numbers(high)}"
+    if isinstance(port, Input) and port.distribution:
+        text += f", standard {port.distribution}"
     if isinstance(port, Input) and port.layout:
         text += ", channels first" if port.layout == "chw" else ", channels last"
     return text

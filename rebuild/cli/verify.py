@@ -32,7 +32,10 @@ _FOR_THE_LIBRARY = (
 @click.argument("source", type=PATH, metavar="BUNDLE")
 @click.argument("exports", type=PATH, nargs=-1, metavar="[EXPORT]...")
 @click.option(
-    "--against", type=PATH, metavar="CHECKPOINT", help="Take the library's own action as the reference."
+    "--against",
+    type=PATH,
+    metavar="FILE",
+    help="The reference: an .npz recording, or a checkpoint for its library.",
 )
 @click.option("--env", metavar="ID", help="Also compare in seeded episodes of this Gymnasium environment.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
@@ -53,9 +56,10 @@ def verify(
     import msgspec
 
     from rebuild.options import Options
-    from rebuild.verify import run
+    from rebuild.verify import recording, run
 
-    if against is not None and not options["trust_code"]:
+    loads = against is not None and not recording.is_recording(against)
+    if loads and not options["trust_code"]:
         raise OptionError(
             f"--against loads {against} with its library, which runs the file's code.",
             "If you trust the file, add --trust-code.",
@@ -63,7 +67,7 @@ def verify(
     loading = Options(**{name: options[name] for name in _FOR_THE_LIBRARY})
     # Outermost, since the spinner puts back whichever stdout it found when it started.
     with contextlib.redirect_stdout(io.StringIO()), progress(f"Reading {source}") as say:
-        policy = open_policy(source, options)[0] if against is None else _independent(source, options)
+        policy = _independent(source, options) if loads else open_policy(source, options)[0]
         report = run.verify(policy._bundle, exports, against, loading, env, say)
     if as_json:
         # By way of json, which writes ASCII: any encoding carries that, and no terminal acts on it.

@@ -4,13 +4,14 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import get_args
 
 from msgspec.structs import replace
 
 from rebuild.errors import GraphError
 from rebuild.graph import ops
 from rebuild.graph.graph import Graph, check_size
-from rebuild.graph.ports import ACTION, NEXT_STATE, DType, Input, Layout, Output, Space, Type
+from rebuild.graph.ports import ACTION, NEXT_STATE, DType, Input, Layout, Noise, Output, Role, Space, Type
 from rebuild.graph.values import Value, computed, concat, sources_of
 
 
@@ -35,11 +36,17 @@ class Builder:
         """The plain observation or, with `key`, one entry of a Dict observation."""
         port = Input(name="obs", value="", role="observation", dtype=dtype, shape=tuple(map(int, shape)))
         port = replace(port, space=space, layout=layout, unprefixed=unprefixed and key == "state")
-        return self._input(port if key is None else replace(port, name=key, role="entry"))
+        return self.declare(port if key is None else replace(port, name=key, role="entry"))
 
     def action_mask(self, shape: Sequence[int]) -> Value:
         shape = tuple(map(int, shape))
-        return self._input(Input(name="action_mask", value="", role="action_mask", dtype="bool", shape=shape))
+        return self.declare(
+            Input(name="action_mask", value="", role="action_mask", dtype="bool", shape=shape)
+        )
+
+    def noise(self, shape: Sequence[int], distribution: Noise) -> Value:
+        port = Input(name="noise", value="", role="noise", dtype="float32", shape=tuple(shape))
+        return self.declare(replace(port, distribution=distribution))
 
     def state(self, *shape: int) -> Value:
         """A further piece of the recurrent state, zero when an episode starts. It needs an `update`."""
@@ -62,7 +69,8 @@ class Builder:
     def call(self, graph: Graph, given: Mapping[str, Value] | None = None) -> dict[str, Value]:
         """The outputs of a finished graph, by name, for the values `given` to its inputs.
 
-        Its other inputs become this builder's, and its state a further piece of this builder's.
+        Its other inputs become this builder's, and its state a further piece of this builder's. An input of
+        whole numbers may be given as floats.
         """
         values = {name: Value(graph.types[name], array=x, name=name) for name, x in graph.tensors.items()}
         start, state = self._state.size, graph.state
@@ -70,27 +78,45 @@ class Builder:
             if port is state:
                 values[port.value] = self.state(*port.shape)
             else:
-                values[port.value] = (given or {}).get(port.name) or self._input(port)
-            if (got := values[port.value].type) != port.type:
+                x = (given or {}).get(port.name) if port in graph.observations else None
+                x = x or self.declare(port)
+                values[port.value] = x.cast("int64") if port.dtype == "int64" else x
+            got = values[port.value].type
+            if port.type not in (got, got._replace(dtype="uint8") if got.dtype == "float32" else got):
                 raise GraphError(f"its input {port.name!r} takes {port.type}, not {got}")
         for node in graph.nodes:
             operands = tuple(values[name] for name in node.inputs)
             if state and isinstance(node, ops.Slice) and node.inputs == (state.value,):
                 node = replace(node, start=start + node.start, stop=start + node.stop)
                 operands = (self._state,)
-            op = replace(node, name="", inputs=())
-            values[node.name] = Value(graph.types[node.name], op, operands, name=node.name)
+            op, type = replace(node, name="", inputs=()), graph.types[node.name]
+            if type.dtype == "uint8":
+                type = op.result_type(*(x.type for x in operands))
+            is_needless = isinstance(op, ops.Cast) and operands[0].dtype == op.to
+            values[node.name] = operands[0] if is_needless else Value(type, op, operands, name=node.name)
         outputs = {port.name: values[port.value] for port in graph.outputs}
         if state:
             self.update(values[state.value], outputs.pop(NEXT_STATE))
         return outputs
+
+    def substitute(self, old: Value, new: Value, result: Value) -> Value:
+        """`result` as it is with `new` in the place of `old`. The next state follows too."""
+        updates = {piece: value for piece, value in self._next_state.items() if value is not None}
+        copies = {old: new}
+        for value in sorted(sources_of([result, *updates.values()], [old]), key=lambda it: it.serial):
+            if value is not old and not copies.keys().isdisjoint(value.operands):
+                operands = tuple(copies.get(x, x) for x in value.operands)
+                copies[value] = Value(value.type, value.op, operands, name=value.name)
+        self._next_state |= {piece: copies.get(value, value) for piece, value in updates.items()}
+        return copies.get(result, result)
 
     def finish(
         self, action: Value, space: Space | None = None, extra_outputs: Mapping[str, Value] | None = None
     ) -> Graph:
         """The graph that computes `action`, the extra outputs and the next state."""
         results = {ACTION: action, **(extra_outputs or {})}
-        inputs = dict(sorted(self._inputs.items(), key=lambda it: (it[1].role == "action_mask", it[1].name)))
+        roles = get_args(Role)
+        inputs = dict(sorted(self._inputs.items(), key=lambda it: (roles.index(it[1].role), it[1].name)))
         if self._next_state:
             pieces = [value.flatten() for value in self._next_state.values() if value is not None]
             if len(pieces) < len(self._next_state):
@@ -122,7 +148,7 @@ class Builder:
             tensors={names[value]: value.array for value in needed if value.array is not None},
         )
 
-    def _input(self, port: Input) -> Value:
+    def declare(self, port: Input) -> Value:
         value = Value(port.type)
         check_size(value.type)
         self._inputs[value] = port

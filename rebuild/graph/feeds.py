@@ -5,13 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from rebuild.errors import InputError
+from rebuild.errors import InputError, OptionError
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Input
 
 
-def prepare(graph: Graph, obs: Any, state: Any, episode_start: Any, mask: Any) -> tuple[list[Array], bool]:
-    """The feeds, and whether the caller gave a batch rather than one observation."""
+def prepare(
+    graph: Graph, obs: Any, state: Any, episode_start: Any, mask: Any, noise: Any = None
+) -> tuple[list[Array], bool]:
+    """The feeds, and whether the caller gave a batch rather than one observation.
+
+    `noise` is the numbers themselves, a generator to draw them from, or None for zeros.
+    """
     batches = [
         _batch(port, given) for port, given in zip(graph.observations, _entries(graph, obs), strict=True)
     ]
@@ -23,6 +28,13 @@ def prepare(graph: Graph, obs: Any, state: Any, episode_start: Any, mask: Any) -
         feeds.append(_rows(graph.mask, np.ones((rows, *graph.mask.shape)) if mask is None else mask, rows))
     elif mask is not None:
         raise InputError("This policy takes no action mask.", "It was not trained with one.")
+    if port := graph.noise:
+        if isinstance(noise, np.random.Generator):  # It has a method by the name of each distribution.
+            noise = getattr(noise, str(port.distribution))(size=(rows, *port.shape))
+        feeds.append(_rows(port, np.zeros((rows, *port.shape)) if noise is None else noise, rows))
+    elif noise is not None:
+        advice = "If it has a distribution, extract it again with --sample, which is sample=True in Python."
+        raise OptionError("This policy takes no noise, so it cannot sample.", advice)
     if graph.state:
         feed = _rows(graph.state, np.zeros((rows, *graph.state.shape)) if state is None else state, rows)
         starts = np.asarray(False if episode_start is None else episode_start, bool).reshape(-1, 1)

@@ -17,14 +17,14 @@ from rebuild.graph.ports import ACTION, NEXT_STATE, Array, DType, Input, Output,
 # Names end up in generated code. Only the `name` of an input is free text.
 _VALUE_NAME = re.compile(r"[a-z][a-z0-9_]{0,79}(\.[a-z][a-z0-9_]{0,39})?")
 _OUTPUT_NAME = re.compile(r"[a-z][a-z0-9_]{0,79}")
-_ROLE_ORDER = re.compile(r"(observation |(entry )+)(action_mask )?(state )?")
+_ROLE_ORDER = re.compile(r"(observation |(entry )+)(action_mask )?(noise )?(state )?")
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
     """A valid computation over one sample. Creating an invalid one raises GraphError.
 
-    The inputs are the observation or its entries sorted by key, then the action mask, then the state.
+    The inputs are the observation or its entries sorted by key, then the mask, the noise and the state.
     """
 
     inputs: tuple[Input, ...]
@@ -72,6 +72,10 @@ class Graph:
     @property
     def mask(self) -> Input | None:
         return next((port for port in self.inputs if port.role == "action_mask"), None)
+
+    @property
+    def noise(self) -> Input | None:
+        return next((port for port in self.inputs if port.role == "noise"), None)
 
     @property
     def state(self) -> Input | None:
@@ -168,7 +172,7 @@ class Graph:
 
     def _check_inputs(self) -> None:
         if not _ROLE_ORDER.fullmatch("".join(f"{port.role} " for port in self.inputs)):
-            raise GraphError("inputs must be one observation or its entries, then action_mask, then state")
+            raise GraphError("inputs must be one observation or its entries, then action_mask, noise, state")
         keys = [port.name for port in self.observations]
         if keys != sorted(set(keys)):
             raise GraphError("the entries of the observation must be distinct, and sorted by name")
@@ -181,6 +185,10 @@ class Graph:
                 raise GraphError(f"the name {port.name!r} is not valid text")
             if port.layout and len(port.shape) != 3:
                 raise GraphError(f"input {port.name!r} has a layout, so it must have three axes")
+            if (port.role == "noise") != bool(port.distribution) or (
+                port.distribution and port.dtype != "float32"
+            ):
+                raise GraphError("the noise, and no other input, must name a distribution, and be float32")
         if self.mask and self.mask.dtype != "bool":
             raise GraphError("the action mask must be bool")
         if self.state and (self.state.dtype, len(self.state.shape)) != ("float32", 1):
@@ -190,8 +198,9 @@ class Graph:
         names = [port.name for port in self.outputs]
         if names[:1] != [ACTION] or len(set(names)) < len(names):
             raise GraphError(f"outputs must have distinct names, and start with {ACTION!r}")
+        reserved = ("obs", "state", "action_mask", *["noise"] * bool(self.noise))
         for port in self.outputs:
-            if not _OUTPUT_NAME.fullmatch(port.name) or port.name in ("obs", "state", "action_mask"):
+            if not _OUTPUT_NAME.fullmatch(port.name) or port.name in reserved:
                 raise GraphError(f"{port.name!r} is not a valid name for an output")
             if self.types.get(port.value) != port.type:
                 raise GraphError(f"output {port.name!r}: {port.value!r} is not a computed {port.type}")

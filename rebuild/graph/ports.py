@@ -13,7 +13,8 @@ DType = Literal["float32", "int64", "bool", "uint8"]
 Size = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Shape = tuple[Size, ...]
 Layout = Literal["chw", "hwc"]
-Role = Literal["observation", "entry", "action_mask", "state"]
+Role = Literal["observation", "entry", "action_mask", "noise", "state"]
+Noise = Literal["normal", "gumbel", "logistic"]
 
 ACTION = "action"
 NEXT_STATE = "next_state"
@@ -135,6 +136,8 @@ class Input(_Port, frozen=True, kw_only=True):
     role: Role
     layout: Layout | None = None
     unprefixed: bool = False
+    distribution: Noise | None = None
+    """That of the noise, in its standard form."""
 
     @property
     def other_layout(self) -> tuple[tuple[int, ...], tuple[int, ...]] | None:

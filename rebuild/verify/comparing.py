@@ -13,12 +13,13 @@ from rebuild.errors import ExportError, RebuildError, blaming
 from rebuild.graph import reference
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, Array, Output
-from rebuild.verify.report import BUNDLE, LIBRARY, OutputScore, Problem, Report, Sample
+from rebuild.verify.report import BUNDLE, RECORDING, OutputScore, Problem, Report, Sample
 
 
 class Comparer:
     def __init__(self, graph: Graph, library: Actor | None, report: Report) -> None:
         self.graph, self.library, self.report = graph, library, report
+        self._is_independent = report.reference != BUNDLE
         self.bundle = Stateless(graph, partial(reference.run, graph))
         self.exports: dict[str, Actor] = {}
         self._actions: list[tuple[str, Array]] = []
@@ -31,7 +32,7 @@ class Comparer:
         if actions is None:
             actions = play(self.library, episodes)[ACTION] if self.library else ours[ACTION]
         self._actions.append((sample, actions))
-        if self.library is None:
+        if not self._is_independent:
             # These show the network at work, whatever is then made of them. A library does not give them.
             shown = [port for port in self.graph.outputs if port.name in ("scores", "mean")]
             self._scores_vary |= any(varying(port, ours[port.name]).any() for port in shown)
@@ -43,16 +44,25 @@ class Comparer:
                 return whole
             steady = ~drifted()
             part = compare(self.graph, [feed[steady] for feed in feeds], port, got[steady], expected[steady])
-            return replace(
-                part, rows=whole.rows, near_ties=max(whole.wrong + whole.near_ties - part.wrong, 0)
+            near_ties = max(whole.wrong + whole.near_ties - part.wrong, 0)
+            first = part.first_wrong and (
+                int(np.flatnonzero(steady)[part.first_wrong[0]]),
+                *part.first_wrong[1:],
             )
+            return replace(part, rows=whole.rows, near_ties=near_ties, first_wrong=first)
 
         def score(subject: str, port: Output, got: Array) -> None:
             # A library gives only the action.
-            to_library = self.library is not None and port.name == ACTION
-            fresh = OutputScore(subject, port.name, LIBRARY if to_library else BUNDLE)
+            to_library = self._is_independent and port.name == ACTION
+            fresh = OutputScore(subject, port.name, self.report.reference if to_library else BUNDLE)
             result = agreement(port, got, actions if to_library else ours[port.name])
             self._comparisons.setdefault((subject, port.name), fresh).add(sample, result)
+            if fresh.reference == RECORDING and (at := result.first_wrong):
+                element = f", element {', '.join(map(str, at[1:]))}" * (len(at) > 1)
+                self.report.notes.append(
+                    f"{subject} first differs in row {at[0]}{element}, counted from 0: it gives "
+                    f"{got[at]:.7g}, and the recording has {actions[at]:.7g}."
+                )
 
         def score_export(name: str, actor: Actor) -> None:
             outputs = play(actor, episodes)
@@ -60,7 +70,7 @@ class Comparer:
                 if port.name in outputs:
                     score(name, port, outputs[port.name])
 
-        if self.library:
+        if self._is_independent:
             score(BUNDLE, self.graph.action, ours[ACTION])
         self.with_each_export(score_export)
 

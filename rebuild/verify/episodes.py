@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rebuild.bundle import Bundle
 from rebuild.checking.actors import Actor, Episode
 from rebuild.checking.agreement import UNBOUNDED
 from rebuild.errors import OptionError, blaming
@@ -18,6 +19,7 @@ from rebuild.graph.ports import ACTION, Array, Input, Port
 from rebuild.live.loading import importing_from_here
 from rebuild.verify.comparing import Comparer
 from rebuild.verify.report import BUNDLE
+from rebuild.verify.surroundings import Surroundings
 
 _EPISODES = 5
 _MOST_STEPS = 2000
@@ -31,8 +33,8 @@ class _Played(NamedTuple):
 
 
 class Environment:
-    def __init__(self, name: str, env: Any, graph: Graph) -> None:
-        self.name, self._env, self._graph = name, env, graph
+    def __init__(self, name: str, env: Any, graph: Graph, to_theirs: Callable[[Array], Array]) -> None:
+        self.name, self._env, self._graph, self._to_theirs = name, env, graph, to_theirs
 
     def play(self, actor: Actor, seed: int) -> _Played:
         env, space = self._env, self._env.action_space
@@ -47,7 +49,7 @@ class Environment:
             # Copies, since an environment may write its next observation into the same array.
             episode.append([feed.copy() for feed in (step[:-1] if self._graph.state else step)])
             actions.append(actor.step(episode[-1])[ACTION])
-            action = actions[-1].reshape(space.shape).astype(space.dtype)
+            action = self._to_theirs(actions[-1]).reshape(space.shape).astype(space.dtype)
             with self._blaming():
                 obs, reward, terminated, truncated, _ = env.step(action[()])
                 total, ended = total + float(reward), bool(terminated or truncated)
@@ -63,7 +65,7 @@ class Environment:
 
 
 @contextlib.contextmanager
-def open_environment(name: str, graph: Graph) -> Iterator[Environment]:
+def open_environment(name: str, bundle: Bundle) -> Iterator[Environment]:
     """The environment, if its spaces are the policy's."""
     try:
         gymnasium = import_module("gymnasium")
@@ -78,12 +80,17 @@ def open_environment(name: str, graph: Graph) -> Iterator[Environment]:
         with blaming(OptionError, f"The environment {name} could not be made", advice):
             env = gymnasium.make(name)
         with contextlib.closing(env):
-            if misfit := _misfit(graph, env, gymnasium.spaces):
+            # The environment of training takes the action as it was before any scaling.
+            graph, around = bundle.graph, Surroundings(bundle)
+            is_unscaled = _fits(around.inside.action, env.action_space, gymnasium.spaces)
+            if misfit := _misfit(
+                graph, around.inside.action if is_unscaled else graph.action, env, gymnasium.spaces
+            ):
                 raise OptionError(
                     f"The spaces of {name} differ from the policy's: {misfit}.",
                     "Give the environment that it was trained in. No wrapper is added to it.",
                 )
-            yield Environment(name, env, graph)
+            yield Environment(name, env, graph, around.unscaled if is_unscaled else np.asarray)
 
 
 def run_episodes(environment: Environment, comparer: Comparer, say: Callable[[str], None]) -> None:
@@ -108,7 +115,7 @@ def run_episodes(environment: Environment, comparer: Comparer, say: Callable[[st
         report.notes.append(f"Episodes of {name} were stopped after {_MOST_STEPS} steps.")
 
 
-def _misfit(graph: Graph, env: Any, spaces: Any) -> str:
+def _misfit(graph: Graph, action: Port, env: Any, spaces: Any) -> str:
     """How the environment's spaces differ from the graph's. Empty if they do not."""
     space, keys = env.observation_space, [port.name for port in graph.observations]
     if graph.takes_dict and not (isinstance(space, spaces.Dict) and set(keys) <= set(space.spaces)):
@@ -121,7 +128,7 @@ def _misfit(graph: Graph, env: Any, spaces: Any) -> str:
         else ("observation", port, space)
         for port in graph.observations
     ]
-    for what, port, leaf in [*pairs, ("action", graph.action, env.action_space)]:
+    for what, port, leaf in [*pairs, ("action", action, env.action_space)]:
         if not _fits(port, leaf, spaces):
             low, high = (
                 np.array2string(bound.ravel(), threshold=6, formatter={"all": "{:g}".format})

@@ -4,19 +4,20 @@ import contextlib
 import io
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
+from rebuild.bundle import Bundle
 from rebuild.checking.actors import Outputs, Step
 from rebuild.errors import CheckpointError, OptionError, blaming
-from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, Array
 from rebuild.live.loading import LoadingError
 from rebuild.live.routes import load_checkpoint, part
 from rebuild.options import Options
+from rebuild.verify.surroundings import Surroundings
 
 _NOT_THE_BUNDLE = "This says nothing against the bundle. Use the library versions that saved the checkpoint."
 
@@ -40,27 +41,33 @@ class LibraryActor:
     """An actor whose action is in the bundle's type, and whose failures are reported as the library's."""
 
     path: Path
-    graph: Graph
+    around: Surroundings
     policy: Oracle
 
     def reset(self, rows: int) -> None:
+        self.around.reset()
         self.policy.reset(rows)
 
     def step(self, step: Step) -> Outputs:
-        port = self.graph.action
+        port, step = self.around.inside.action, [feed.copy() for feed in self.around.without_noise(step)]
         with blaming(CheckpointError, f"The library loaded {self.path}, but failed to act", _NOT_THE_BUNDLE):
-            action = self.policy.act([feed.copy() for feed in step])
+            # Stable-Baselines3's VecNormalize may act on each frame, before they are stacked.
+            action = self.policy.act(self.around.stacked(getattr(self.policy, "each_frame", list)(step)))
         if action.shape[1:] != port.shape or (port.dtype == "int64" and not np.all(action % 1 == 0)):
             raise OptionError(
                 f"The action of {self.path} is {action.dtype}{list(action.shape[1:])}, and that of the "
                 f"bundle is {port.type}.",
                 "Give the checkpoint that the bundle was extracted from.",
             )
-        return {ACTION: action.astype(port.dtype)}
+        return {ACTION: self.around.scaled(action).astype(port.dtype)}
 
 
 @contextlib.contextmanager
-def open_library(path: Path, graph: Graph, options: Options) -> Iterator[LibraryActor]:
+def open_library(path: Path, bundle: Bundle, options: Options) -> Iterator[LibraryActor]:
+    around = Surroundings(bundle)
+    around.require_repeatable()
+    if how := around.stacking:
+        options = replace(options, frame_stack=how.frames, stacked_by=how.way, frame_terms=how.terms)
     with contextlib.ExitStack() as stack:
         # Whatever it prints would spoil the JSON.
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
@@ -72,5 +79,5 @@ def open_library(path: Path, graph: Graph, options: Options) -> Iterator[Library
             advice = f"Nothing was compared, and this says nothing against the bundle. {error.advice}"
             raise CheckpointError(error.problem, advice) from error
         with blaming(CheckpointError, f"The library failed to load {path}", _NOT_THE_BUNDLE):
-            policy = part(library, "oracle").Oracle(loaded, graph, options)
-        yield LibraryActor(path, graph, policy)
+            policy = part(library, "oracle").Oracle(loaded, around.inside, options)
+        yield LibraryActor(path, around, policy)

@@ -9,7 +9,7 @@ from rebuild.checking.agreement import Agreement
 
 Verdict = Literal["match", "mismatch", "inconclusive", "not compared"]
 
-BUNDLE, LIBRARY = "bundle", "library"
+BUNDLE, LIBRARY, RECORDING = "bundle", "library", "recording"
 
 
 class Sample(Struct):

@@ -6,19 +6,20 @@ from pathlib import Path
 
 from rebuild.bundle import Bundle
 from rebuild.checking.agreement import TOLERANCE
-from rebuild.errors import ExportError, UnsupportedError
+from rebuild.errors import ExportError, OptionError, UnsupportedError
 from rebuild.libraries import LIBRARIES
 from rebuild.options import Options
+from rebuild.verify import recording
 from rebuild.verify.comparing import Comparer
 from rebuild.verify.episodes import open_environment, run_episodes
 from rebuild.verify.exports import open_export
 from rebuild.verify.library import open_library
-from rebuild.verify.report import BUNDLE, LIBRARY, Report
+from rebuild.verify.report import BUNDLE, LIBRARY, RECORDING, Report
 from rebuild.verify.samples import draw_samples
 
 _BUNDLE_ONLY = (
     "The bundle itself, run in NumPy. This shows only that exports agree with the bundle, and not that the "
-    "bundle agrees with the trained agent: for that, pass --against CHECKPOINT --trust-code."
+    "bundle agrees with the trained agent: for that, pass --against with a recording or a checkpoint."
 )
 
 
@@ -32,20 +33,24 @@ def verify(
 ) -> Report:
     """`options` tell how to load `against`, and `say` is told what is going on."""
     graph = bundle.graph
+    if against is not None and recording.is_recording(against):
+        if env is not None:
+            raise OptionError("--env does not go with a recording.", "Run verify once for each.")
+        return _against_recording(bundle, exports, against)
     origin = bundle.provenance.library
     if against is not None and any(origin in it.names and not it.is_live for it in LIBRARIES):
         raise UnsupportedError(
             f"--against cannot load {origin}'s checkpoints.",
-            "Leave it out, and judge the policy by --env ID.",
+            "Record its observations and actions in an .npz file, and give that. Or judge it by --env ID.",
         )
     with contextlib.ExitStack() as stack:
         environment = library = None
         if env is not None:
             say(f"Making {env}")
-            environment = stack.enter_context(open_environment(env, graph))
+            environment = stack.enter_context(open_environment(env, bundle))
         if against is not None:
             say(f"Loading {against} with its library")
-            library = stack.enter_context(open_library(against, graph, options))
+            library = stack.enter_context(open_library(against, bundle, options))
         report = Report(
             reference=LIBRARY if library else BUNDLE,
             reference_description=library.policy.description if library else _BUNDLE_ONLY,
@@ -55,7 +60,7 @@ def verify(
         for path in dict.fromkeys(exports):
             say(f"Loading {path}")
             _add_export(path, bundle, comparer)
-        for name, episodes in draw_samples(graph):
+        for name, episodes in draw_samples(graph, with_noise=library is None):
             say(f"Comparing: {name}")
             comparer.judge(name, episodes)
         if environment:
@@ -64,6 +69,18 @@ def verify(
         report.notes += library.policy.notes if library else []
         if library and any(it.subject == BUNDLE and it.wrong for it in report.comparisons):
             report.notes += library.policy.doubts
+    return report
+
+
+def _against_recording(bundle: Bundle, exports: Sequence[Path], path: Path) -> Report:
+    recorded = recording.read(path, bundle.graph)
+    description = f"The {len(recorded.actions):,} actions that {path} records."
+    report = Report(reference=RECORDING, reference_description=description, tolerance=TOLERANCE)
+    comparer = Comparer(bundle.graph, None, report)
+    for export in dict.fromkeys(exports):
+        _add_export(export, bundle, comparer)
+    comparer.judge(RECORDING, *recorded)
+    comparer.finish()
     return report
 
 

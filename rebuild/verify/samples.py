@@ -18,7 +18,7 @@ _LANES = 4
 Draw = Callable[[Input, int, np.random.Generator], Array]
 
 
-def draw_samples(graph: Graph) -> Iterator[tuple[str, list[Episode]]]:
+def draw_samples(graph: Graph, with_noise: bool = True) -> Iterator[tuple[str, list[Episode]]]:
     """Named samples, which are the same on every run."""
     draws: dict[str, Draw] = {
         "typical": lambda port, rows, rng: samples.typical(graph, port, rows, rng),
@@ -30,9 +30,14 @@ def draw_samples(graph: Graph) -> Iterator[tuple[str, list[Episode]]]:
     ports = [port for port in graph.inputs if port.role != "state"]
     rows = min(max(_ELEMENTS // sum(port.type.size for port in ports), _FEWEST_ROWS), _MOST_ROWS)
     rng = np.random.default_rng(0)
+
+    def feed(draw: Draw, port: Input, lanes: int) -> Array:
+        drawn = draw(port, lanes, rng)
+        return np.zeros_like(drawn) if port.role == "noise" and not with_noise else drawn
+
     for name, draw in draws.items():
         episodes = [
-            [[draw(port, lanes, rng) for port in ports] for _ in range(steps)]
+            [[feed(draw, port, lanes) for port in ports] for _ in range(steps)]
             for steps, lanes in _arrangement(rows, recurrent=graph.state is not None)
         ]
         yield name, episodes

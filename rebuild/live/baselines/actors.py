@@ -25,6 +25,8 @@ class FlatTorchPolicy:
         self.trace, self.runner = tracer.trace, tracer.runner
         self._head = getattr(getattr(policy, "actor", policy), "action_dist", None)
         self._q_values = _q_function(policy)
+        # A distribution of the user's own may draw in any way.
+        self.samples = type(self._head).__module__.startswith(("stable_baselines3.", "sb3_contrib."))
         self._is_recurrent = hasattr(policy, "lstm_hidden_state_shape")
         is_masked = is_a(policy, "MaskableActorCriticPolicy")
         self.mask_size = _logit_count(policy.action_space) if is_masked else 0
@@ -121,6 +123,7 @@ class FlatSbxPolicy:
         from rebuild.tracing.jax import tracer as jax_trace
 
         self.policy, self.trace, self.runner = policy, jax_trace.trace, jax_trace.runner
+        self.samples = not is_a(policy, "DQNPolicy")
         own = ["mean", "log_std"] if is_a(policy.action_space, "Box") else ["scores"]
         value = ["value"] if is_a(policy, "PPOPolicy") else []
         self.extra_outputs = [] if is_a(policy, "TD3Policy") else own + value

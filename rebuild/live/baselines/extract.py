@@ -21,13 +21,14 @@ from rebuild.graph.values import Value
 from rebuild.libraries import BASELINES
 from rebuild.live import comparison
 from rebuild.live.baselines.actors import FlatPolicy, FlatSbxPolicy, FlatTorchPolicy
+from rebuild.live.baselines.environment import Wrappers
 from rebuild.live.baselines.load import as_policy, describe_policy, is_model, load_vecnormalize, policy_of
 from rebuild.live.baselines.wrappers import vec_envs, wrapper_notes
 from rebuild.live.loading import Keywords, Loaded
-from rebuild.options import Options
+from rebuild.options import Options, flags, given
 from rebuild.readers import baselines, refusing_surprises
 from rebuild.readers.baselines import actions, run_folder, vecnormalize
-from rebuild.readers.baselines.assembly import Network, assemble
+from rebuild.readers.baselines.assembly import Network, acts_on_frames, assemble, stack_normalised
 from rebuild.readers.baselines.evidence import Evidence
 from rebuild.readers.baselines.locating import Place
 from rebuild.readers.baselines.saved import Saved
@@ -62,21 +63,49 @@ def extract(source: Any, options: Options, keywords: Keywords) -> Bundle:
     if not is_model(source):
         policy = as_policy(source)
         # Its spaces say all that an example could.
-        keywords.allow_only("a Stable-Baselines3 or SBX policy", "example")
+        keywords.allow_only("a Stable-Baselines3 or SBX policy", "example", "env")
         options.allow_only(f"a {type(policy).__name__}", *BASELINES.options)
         with running_their_code(
             "They must be Gymnasium's own.", "Could not save the policy's spaces in memory"
         ):
             saved = describe_policy(policy, "The policy")
+        if keywords.env is not None:
+            return _extract_in(keywords.env, policy, policy.predict, saved, options)
         return _extract_live(policy, policy.predict, saved, None, options)
-    keywords.allow_only("a Stable-Baselines3 or SBX model")
+    keywords.allow_only("a Stable-Baselines3 or SBX model", "env")
     options.allow_only(f"a {type(source).__name__} model", *BASELINES.options)
     with running_their_code("`model.save` must work.", "Could not save the model in memory"):
         file = io.BytesIO()
         source.save(file, exclude=set(vars(source)) - _SAVED)
-    return _extract_live(
-        source.policy, source.predict, Saved(Zip(file, "The model")), source.get_env(), options
-    )
+    saved = Saved(Zip(file, "The model"))
+    if keywords.env is not None:
+        return _extract_in(keywords.env, source.policy, source.predict, saved, options)
+    return _extract_live(source.policy, source.predict, saved, source.get_env(), options)
+
+
+def _extract_in(env: Any, policy: Any, predict: Callable[..., Any], saved: Saved, options: Options) -> Bundle:
+    """With every wrapper of `env` built in."""
+    if extra := flags(
+        given(vars(options)).keys() & {"vecnormalize", "no_vecnormalize", "frame_stack", "channels_last"}
+    ):
+        raise OptionError(
+            f"{extra} does not go with env=, whose wrappers decide that.", "Leave one of them out."
+        )
+    wrappers, notes, evidence = Wrappers(env), Notes(), Evidence(saved)
+    if not wrappers.normalisers:
+        _live_normaliser(env, evidence, options, notes)
+    for live in wrappers.normalisers:
+        statistics = _statistics_of(live, "env")
+        if statistics.is_fresh or not _trained_in(env, saved):
+            evidence.check(statistics, notes)
+    bundle = _extract(policy, predict, saved, options, None, _normalising(None), notes, has_wrappers=True)
+    return wrappers.build_in(bundle)
+
+
+def _statistics_of(live: Any, label: str) -> VecNormalize:
+    with running_their_code("Its `save` must work.", "Could not save the VecNormalize in memory"):
+        pickled = pickle.dumps(live)
+    return vecnormalize.parse(pickled, label)
 
 
 def extract_loaded(loaded: Loaded, options: Options) -> Bundle:
@@ -95,10 +124,8 @@ def _extract_live(
     live = _live_normaliser(env, evidence, options, notes)
     statistics: VecNormalize | None
     if live is not None:
-        with running_their_code("Its `save` must work.", "Could not save the VecNormalize in memory"):
-            pickled = pickle.dumps(live)
         label = "the model's environment" if options.vecnormalize is None else "the given VecNormalize"
-        statistics, normalise = vecnormalize.parse(pickled, label), live.normalize_obs
+        statistics, normalise = _statistics_of(live, label), live.normalize_obs
     else:
         statistics = (
             None if options.vecnormalize is None else run_folder.read_given(Path(options.vecnormalize))
@@ -107,7 +134,7 @@ def _extract_live(
     is_own = live in vec_envs(env) and _trained_in(env, saved)
     if statistics is not None and (not is_own or (statistics.is_fresh and live.training)):
         evidence.check(statistics, notes)
-    left_out = wrapper_notes(env, options.channels_last, bool(statistics and statistics.statistics))
+    left_out = wrapper_notes(env, options, bool(statistics and statistics.statistics))
     notes.specific[:0] = left_out
     bundle = _extract(policy, predict, saved, options, statistics, normalise, notes)
     for note in left_out:
@@ -188,9 +215,14 @@ def _extract(
     statistics: VecNormalize | None,
     normalise: Normalise,
     notes: Notes,
+    has_wrappers: bool = False,
 ) -> Bundle:
+    if statistics and acts_on_frames(statistics, saved, options):
+        bundle = _extract(policy, predict, saved, options, None, _normalising(None), notes)
+        return stack_normalised(bundle, statistics, options)
+
     def assembled(network: Network) -> Bundle:
-        return assemble(saved, network, options, statistics, copy.deepcopy(notes))
+        return assemble(saved, network, options, statistics, copy.deepcopy(notes), has_wrappers)
 
     def read() -> Bundle:
         # A live policy alone has no settings to read, so this fails and it is traced.
@@ -233,7 +265,10 @@ def _traced_network(actor: FlatPolicy, saved: Saved, options: Options) -> Networ
 
     def forward(builder: Builder, entries: dict[DictKey, Observed], notes: Notes) -> Head:
         notes.built_in.append("the policy's own code, traced")
-        names = list(options.chosen_outputs(dict.fromkeys(actor.extra_outputs), f"This {algorithm} policy"))
+        available, subject = dict.fromkeys(actor.extra_outputs), f"This {algorithm} policy"
+        if options.sample and not actor.samples:
+            available = {}
+        names = list(options.chosen_outputs(available, subject, has_logits="scores" in available))
         masks = [builder.action_mask([actor.mask_size])] if actor.mask_size else []
         pieces = [builder.state(size) for size in actor.state_sizes(names)]
         inputs = [*(entry.value for entry in entries.values()), *masks, *pieces]
@@ -247,7 +282,7 @@ def _traced_network(actor: FlatPolicy, saved: Saved, options: Options) -> Networ
             for name, value in zip(names, rest, strict=False)
         }
         action = _final_action(action, policy.squash_output, space, saved.is_sbx, notes)
-        return Head(action, extra_outputs=extra_outputs)
+        return Head(action, extra_outputs=extra_outputs, has_logits="scores" in names)
 
     leaves = by_key(saved.policy_space)
     # Where no entry is an image by its type, --channels-last can only mean those with three axes.

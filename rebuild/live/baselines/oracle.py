@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from rebuild.live.baselines.load import load_vecnormalize, policy_of
 from rebuild.live.baselines.statistics import likeliest, nearby_normalisers, normalisers_above
 from rebuild.live.loading import Loaded
 from rebuild.options import Options
+from rebuild.passes.frames import Stacking
 from rebuild.readers.baselines import run_folder, zoo
 from rebuild.readers.baselines.evidence import Evidence
 from rebuild.readers.baselines.locating import Place
@@ -34,6 +36,7 @@ class Oracle:
     def __init__(self, loaded: Loaded, graph: Graph, options: Options) -> None:
         (self._policy, place, saved), path, self._graph = policy_of(loaded), loaded.source.path, graph
         self._state: Any = None
+        self._stacking = Stacking.of(options) if options.frame_stack else None
         self._starts = np.ones(0, bool)
         options.allow_only(str(path), "vecnormalize", "no_vecnormalize")
         self._spaces = _by_port(self._policy.observation_space, graph)
@@ -65,17 +68,32 @@ class Oracle:
     def reset(self, rows: int) -> None:
         self._state, self._starts = None, np.ones(rows, bool)
 
-    def act(self, step: Step) -> Array:
-        graph = self._graph
-        ports = graph.observations
-        shapes = _statistics_shapes(self._normaliser)
+    def each_frame(self, step: Step) -> Step:
+        if self._fits(self._normaliser, self._graph.observations):
+            return step
+        ports = self._frames()
+        obs = self._normalised(ports, step)
+        return [*(_transposed(port, obs[port.name], port.shape) for port in ports), *step[len(ports) :]]
+
+    def _frames(self) -> Sequence[Input]:
+        ports, how = self._graph.observations, self._stacking
+        return [how.frame_port(port) for port in ports] if how else ports
+
+    def _normalised(self, ports: Sequence[Input], step: Step) -> dict[str, Array]:
+        normaliser = self._normaliser if self._fits(self._normaliser, ports) else None
+        shapes = _statistics_shapes(normaliser)
         obs = {
             port.name: _transposed(port, x, shapes.get(port.name))
             for port, x in zip(ports, step, strict=False)
         }
-        if self._normaliser is not None:
-            normalise = self._normaliser.normalize_obs
-            obs = normalise(obs) if graph.takes_dict else {"obs": normalise(obs["obs"])}
+        if normaliser is None:
+            return obs
+        normalise = normaliser.normalize_obs
+        return dict(normalise(obs)) if self._graph.takes_dict else {"obs": normalise(obs["obs"])}
+
+    def act(self, step: Step) -> Array:
+        graph, ports = self._graph, self._graph.observations
+        obs = self._normalised(ports, step)
         obs = {port.name: _transposed(port, obs[port.name], self._spaces[port.name].shape) for port in ports}
         mask = {"action_masks": step[-1]} if graph.mask else {}
         action, self._state = self._policy.predict(
@@ -135,8 +153,11 @@ class Oracle:
             self.notes.append(f"{above} The library ran without them.")
         return found[0] if found else (None, None)
 
-    def _fits(self, normaliser: Any) -> bool:
-        ports = {port.name: port for port in self._graph.observations}
+    def _fits(self, normaliser: Any, inputs: Sequence[Input] = ()) -> bool:
+        """These inputs or, with none given, the whole observation or one frame of it."""
+        if not inputs:
+            return any(self._fits(normaliser, it) for it in (self._graph.observations, self._frames()))
+        ports = {port.name: port for port in inputs}
         shapes = _statistics_shapes(normaliser)
         return all(name in ports and _takes(ports[name], shape) for name, shape in shapes.items())
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rebuild.live.loading import is_a
+from rebuild.options import Options
 
 _LIBRARIES = ("gym", "gymnasium", "stable_baselines3")
 _BASES = ("Wrapper", "VectorWrapper")
@@ -20,7 +21,7 @@ _HARMLESS = {
 """The libraries' classes whose steps pass observations and actions on. VecNormalize is dealt with apart."""
 _STEPS = {"reset", "step", "step_async", "step_wait"}
 _ADVICE = {
-    "VecFrameStack": "Stack the frames yourself.",
+    "VecFrameStack": "Pass env=model.get_env() to build it in.",
     "VecTransposeImage": "Pass channels_last=True, or give the export its images channel-first.",
 }
 _CHAIN = re.compile(r"((?:<\w+)*?)<\w+(?: instance|<[^<> ]*>)>+")
@@ -35,30 +36,43 @@ def vec_envs(env: Any) -> Iterator[Any]:
         env = vars(env).get("venv")
 
 
-def wrapper_notes(env: Any, channels_last: bool, normalises: bool) -> list[str]:
+def wrapper_notes(env: Any, options: Options, normalises: bool) -> list[str]:
     """One for each wrapper that may change observations or actions. `normalises` is about the export."""
     notes, layers = [], list(vec_envs(env))
     for index, layer in enumerate(layers):
-        is_built_in = type(layer).__name__ == "VecTransposeImage" and (channels_last or layer.skip)
-        if is_a(layer, "VecEnvWrapper") and _acts(layer) and not is_built_in:
+        is_built_in = type(layer).__name__ == "VecTransposeImage" and (options.channels_last or layer.skip)
+        is_built_in |= _is_stacked(layer, options)
+        if is_a(layer, "VecEnvWrapper") and acts(layer) and not is_built_in:
             note = _note(type(layer).__name__, type(layer))
             if normalises and any(vars(it).get("norm_obs") for it in layers[index + 1 :]):
                 note += (
-                    " It acts after VecNormalize, which is built in: if it changes observations, pass "
-                    "vecnormalize=False and apply both yourself."
+                    " It acts after VecNormalize, which is built in: if it changes observations and env= "
+                    "cannot build it in, pass vecnormalize=False and apply both yourself."
                 )
             notes.append(note)
     if layers and is_a(layers[-1], "SubprocVecEnv"):
-        notes += _in_workers(layers[-1])
-    # A user's adapter for another kind of vectorised environment keeps that under either name.
-    inner = vars(layers[-1]) if layers else {}
-    members = inner.get("envs", inner.get("env"))
-    for member in members if isinstance(members, list | tuple) else [members]:
-        notes += [_note(type(it).__name__, type(it)) for it in _gym_wrappers(member) if _acts(it)]
+        notes += in_workers(layers[-1])
+    for member in members(layers[-1]) if layers else []:
+        notes += [
+            _note(type(it).__name__, type(it))
+            for it in gym_wrappers(member)
+            if acts(it) and not _is_stacked(it, options)
+        ]
     return list(dict.fromkeys(notes))
 
 
-def _gym_wrappers(env: Any) -> Iterator[Any]:
+def members(env: Any) -> list[Any]:
+    """The environments inside a VecEnv."""
+    # A user's adapter for another kind of vectorised environment keeps that under either name.
+    found = vars(env).get("envs", vars(env).get("env"))
+    return list(found) if isinstance(found, list | tuple) else [found]
+
+
+def _is_stacked(wrapper: Any, options: Options) -> bool:
+    return type(wrapper).__name__.lower() == str(options.stacked_by).lower()
+
+
+def gym_wrappers(env: Any) -> Iterator[Any]:
     while env is not None:
         if any(is_a(env, name) for name in _BASES):
             yield env
@@ -68,7 +82,7 @@ def _gym_wrappers(env: Any) -> Iterator[Any]:
             env = getattr(env, "__dict__", {}).get("gym_env")
 
 
-def _in_workers(env: Any) -> list[str]:
+def in_workers(env: Any) -> list[str]:
     """Only names can be asked for safely: a worker dies if its answer does not pickle."""
     chains: list[re.Match[str] | None] = [None]
     if not (env.closed or env.waiting):
@@ -96,7 +110,7 @@ def _descendants(cls: type[object]) -> list[type]:
     return [cls, *(it for child in cls.__subclasses__() for it in _descendants(child))]
 
 
-def _acts(wrapper: Any) -> bool:
+def acts(wrapper: Any) -> bool:
     return _overrides_steps(type(wrapper)) or not _STEPS.isdisjoint(vars(wrapper))
 
 

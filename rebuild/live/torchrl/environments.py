@@ -101,14 +101,20 @@ def from_example(example: Any, reads: Sequence[Key]) -> InputSpec:
     return input_spec
 
 
-def from_environment(env: Any, reads: Sequence[Key]) -> InputSpec:
-    """The entries of `env`, and those of its transforms that the keys `reads` pass through."""
+def from_environment(env: Any, reads: Sequence[Key], with_frames: bool = False) -> InputSpec:
+    """The entries of `env`, and those of its transforms that the keys `reads` pass through.
+
+    With `with_frames`, CatFrames may be among them.
+    """
     if not isinstance(env, envs.EnvBase):
         raise OptionError(f"`env` is a {type(env).__name__}.", "Give the policy's TorchRL environment.")
     # First, since some transforms settle their keys only when they are asked for a spec.
     final = env.full_observation_spec_unbatched
     base, chain = unwrapped(env)
     used = _passed_through(chain, reads, as_keys(env.reward_keys))
+    for transform in used:
+        if not (with_frames and type(transform) is envs.CatFrames):
+            _check_frozen(transform)
     written = {key for transform in used for key in as_keys(transform.out_keys)}
     is_opaque = any(not transform.out_keys or _ignores_keys(transform) for transform in used)
     skipped = [transform for transform in chain if transform not in used and not is_input(transform)]
@@ -192,7 +198,6 @@ def _passed_through(chain: Sequence[Any], reads: Sequence[Key], rewards: Sequenc
             needed |= {key for other in chain for key in as_keys(other.out_keys)} - set(rewards)
         elif is_input(transform) or not (writes_needed or acts_on_all):
             continue
-        _check_frozen(transform)
         used.append(transform)
         needed |= set(as_keys(transform.in_keys))
     return used[::-1]

@@ -12,6 +12,7 @@ from rebuild.errors import OptionError, UnsupportedError
 from rebuild.libraries import TORCHRL
 from rebuild.live.loading import Keywords, Loaded
 from rebuild.live.torchrl.environments import IS_INIT, InputSpec, as_keys, from_environment, from_example
+from rebuild.live.torchrl.frames import CatFrames
 from rebuild.live.torchrl.keys import action_key, is_tolerant, state_keys
 from rebuild.live.torchrl.tensordicts import MASKS, LivePolicy
 from rebuild.options import Options
@@ -38,6 +39,7 @@ def extract(policy: Any, options: Options, keywords: Keywords) -> Bundle:
     reads, states = as_keys(module.in_keys), state_keys(module)
     observed = [key for key in reads if key[-1:] != IS_INIT and key not in states]
     input_spec = _input_spec(keywords.env, keywords.example, reads, observed, options)
+    frames = CatFrames.split_off(input_spec, options)
     live = LivePolicy(module, action_key(module, options.group), input_spec, options)
 
     def read() -> Bundle:
@@ -54,7 +56,10 @@ def extract(policy: Any, options: Options, keywords: Keywords) -> Bundle:
         except OptionError as error:
             raise OptionError(f"{refusal} {error.problem}".strip(), error.advice) from None
 
-    return live.extract(read, Provenance("TorchRL", type(policy).__name__), guess)
+    bundle = live.extract(read, Provenance("TorchRL", type(policy).__name__), guess)
+    return (
+        frames.build_in(bundle, live.input_keys, action_key(module, options.group)[:-1]) if frames else bundle
+    )
 
 
 def inert(live: Any) -> Any:
@@ -74,7 +79,7 @@ def _input_spec(env: Any, example: Any, reads: list[Key], observed: list[Key], o
     options.allow_only("a policy with `env` or `example`", "outputs", "group", "channels_last")
     with running_their_code("Check that it works with the policy.", "Could not read `env` or `example`"):
         if env is not None:
-            return from_environment(env, reads)
+            return from_environment(env, reads, with_frames=True)
         input_spec = from_example(example, observed)
     input_spec.general_notes.append(_NO_ENVIRONMENT)
     return input_spec

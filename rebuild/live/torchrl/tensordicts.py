@@ -37,6 +37,10 @@ TensorsByKey = Mapping[Key, torch.Tensor]
 _ROWS = 64
 _ADVICE = "Check that env=, example= or --obs-shape gives it all the entries that it reads, in their shapes."
 MASKS = ("action_mask", "mask")
+_SAMPLED = (
+    "Normal", "IndependentNormal", "TanhNormal", "Categorical", "OneHotCategorical", "MaskedCategorical",
+    "MaskedOneHotCategorical",
+)  # fmt: skip
 _EXTRA = {"scores": one_hot.SCORES, "mean": ("loc",), "log_std": ("scale",), "value": ("state_value",)}
 
 
@@ -75,6 +79,11 @@ class LivePolicy:
 
         with self._deterministic():
             return comparison.read_or_trace(read_if_stock, trace, self._check)
+
+    @property
+    def input_keys(self) -> dict[str, Key]:
+        """The entry behind each observation of the latest graph, by its name there."""
+        return {self._flow._names[key] or "obs": key for key in self._flow.inputs}
 
     def write_transforms(self, flow: Flow) -> None:
         """Put the environment's transforms, traced, in front of a policy that a reader is about to read."""
@@ -158,7 +167,8 @@ class LivePolicy:
         self._is_traced, input_spec, group = True, self._input_spec, self._action[:-1]
         first = self._call(self._fillers(1))
         state = {key: torch.zeros_like(tensor) for key, tensor in self._next_state(first).items()}
-        names = list(self._options.chosen_outputs(self._available(first), "This policy"))
+        available = self._available(first) if not self._options.sample or self._samples() else {}
+        names = list(self._options.chosen_outputs(available, "This policy", "log_std" not in available))
         stand_ins, results = self._traced(lambda tensors: self._outputs(tensors, names, list(state)), state)
         if sizes := self._one_hot_sizes(first, results[0]):
             results[0] = one_hot.traced_indices(results[0], sizes)
@@ -187,6 +197,20 @@ class LivePolicy:
             flow.builder.update(inputs[key], update)
         graph = flow.builder.finish(action, self._space(action, sizes), dict(zip(names, rest, strict=False)))
         return flow.notes.bundle(graph, provenance)
+
+    def _samples(self) -> bool:
+        """Whether the action is drawn by a stock distribution from its entries, as they are."""
+        for part in self._module.modules():
+            if "distribution_class" in vars(part) and self._action in as_keys(part.out_keys):
+                kind, names = (
+                    part.distribution_class,
+                    dict(zip(part.dist_keys, as_keys(part.in_keys), strict=True)),
+                )
+                is_stock = kind.__module__.startswith(("torch.", "torchrl.", "tensordict."))
+                is_plain = all(name == key[-1] for name, key in names.items() if name != "mask")
+                fits = is_stock and kind.__name__ in _SAMPLED and is_plain and "probs" not in names
+                return fits and not part.distribution_kwargs.get("tanh_loc")
+        return False
 
     def _outputs(
         self, tensors: TensorsByKey, names: Sequence[str], carried: Sequence[Key]
@@ -250,8 +274,7 @@ class LivePolicy:
     def _check(self, graph: Graph) -> bool:
         """Each side keeps its own state through a short episode, so that its layout does not matter."""
         flow, device = self._flow, self._tracer.device
-        by_name = {flow._names[key] or "obs": key for key in flow.inputs}
-        keys = [*(by_name[port.name] for port in graph.observations), *flow._masks]
+        keys = [*(self.input_keys[port.name] for port in graph.observations), *flow._masks]
         # A reader's further outputs follow the library's distributions, which the tensordict does not show.
         names = [port.name for port in graph.outputs if port.name in _EXTRA and self._is_traced]
         state: dict[Key, torch.Tensor] | None = None

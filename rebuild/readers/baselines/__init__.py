@@ -4,7 +4,7 @@ from rebuild.bundle import Bundle
 from rebuild.containers.source import Source
 from rebuild.options import Options
 from rebuild.readers.baselines import run_folder
-from rebuild.readers.baselines.assembly import Network, assemble
+from rebuild.readers.baselines.assembly import Network, acts_on_frames, assemble, stack_normalised
 from rebuild.readers.baselines.locating import Place, locate, place_of
 from rebuild.readers.baselines.policy_file import read_policy_file
 from rebuild.readers.baselines.saved import Saved
@@ -15,6 +15,8 @@ def read(found: tuple[Place, Saved], options: Options) -> Bundle:
     (place, saved), notes = found, Notes()
     network = read_network(saved)
     vecnormalize = run_folder.find_vecnormalize(place, saved, options, notes)
+    if vecnormalize and acts_on_frames(vecnormalize, saved, options):
+        return stack_normalised(assemble(saved, network, options, None, notes), vecnormalize, options)
     return assemble(saved, network, options, vecnormalize, notes)
 
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from rebuild.bundle import Bundle, Provenance
 from rebuild.compose import layers
-from rebuild.errors import printable
+from rebuild.errors import OptionError, printable
 from rebuild.graph import ports
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, concat
 from rebuild.options import Options
-from rebuild.readers.baselines import actions
+from rebuild.readers.baselines import actions, stacking
 from rebuild.readers.baselines.saved import GOAL_KEYS, Saved
 from rebuild.readers.baselines.vecnormalize import DictKey, Statistics, VecNormalize, by_key, is_image
 from rebuild.readers.common import spaces
@@ -24,6 +24,11 @@ from rebuild.readers.common.observations import Observation, Observed
 _WRAPPERS = (
     "A checkpoint does not record environment wrappers, such as frame stacking or action rescaling. "
     "If training used any, apply them around the export too."
+)
+_OTHER_WRAPPERS = "A checkpoint records no environment wrappers. Apply any other one around the export."
+_SDE = (
+    "gSDE keeps one draw for many steps, so its exploration is smooth. The export draws each step by itself, "
+    "from that step's own distribution."
 )
 
 
@@ -42,8 +47,14 @@ class Network(NamedTuple):
 
 
 def assemble(
-    saved: Saved, network: Network, options: Options, vecnormalize: VecNormalize | None, notes: Notes
+    saved: Saved,
+    network: Network,
+    options: Options,
+    vecnormalize: VecNormalize | None,
+    notes: Notes,
+    has_wrappers: bool = False,
 ) -> Bundle:
+    """`has_wrappers` says that the caller goes on to build in those of a live environment."""
     builder = Builder()
     entries = _observe(builder, saved, network, options, vecnormalize, notes)
     if saved.observation_space is not saved.policy_space:
@@ -53,9 +64,46 @@ def assemble(
     head = network.forward(builder, entries, notes)
     head = head._replace(space=actions.port_space(saved.action_space, notes))
     graph = head.finish(builder, options, f"This {network.algorithm} policy")
-    notes.general += [*saved.unrecorded, _WRAPPERS]
+    if options.sample and saved.get("use_sde"):
+        notes.specific.append(_SDE)
+    if not (options.frame_stack or has_wrappers):
+        notes.specific += stacking.hints(saved.observation_space)
+    notes.general += saved.unrecorded
+    notes.general += [] if has_wrappers else [_OTHER_WRAPPERS if options.frame_stack else _WRAPPERS]
     versions = {"stable-baselines3": printable(saved.version)} if saved.version else {}
     return notes.bundle(graph, Provenance(network.library or saved.library, network.algorithm, versions))
+
+
+def acts_on_frames(vecnormalize: VecNormalize | None, saved: Saved, options: Options) -> bool:
+    """Whether the statistics can only be those of one frame, and so come before --frame-stack."""
+    return bool(vecnormalize and options.frame_stack and vecnormalize.misfit(saved.observation_space))
+
+
+def stack_normalised(bundle: Bundle, vecnormalize: VecNormalize, options: Options) -> Bundle:
+    """For a bundle that was assembled without these statistics."""
+    from rebuild.passes import frames
+
+    how, notes = frames.Stacking.of(options), Notes()
+    keys = {port.name: port.name if port.role == "entry" else None for port in bundle.graph.observations}
+    shapes = {keys[port.name]: (how.frame_shape(port), port.layout) for port in bundle.graph.observations}
+    for key, statistics in vecnormalize.statistics.items():
+        own, layout = shapes.get(key, ((), None))
+        if key not in shapes or statistics.mean.shape not in (
+            own,
+            (*own[1:], *own[:1]) if layout == "chw" else own,
+        ):
+            raise OptionError(
+                f"The statistics in {vecnormalize.label} have the shape {list(statistics.mean.shape)}. "
+                f"That is not the whole observation's, nor that of one of {how.frames} frames, {list(own)}.",
+                "Check --frame-stack, and give this run's own VecNormalize file.",
+            )
+
+    def each_frame(port: ports.Input, x: Value) -> Value:
+        statistics = vecnormalize.statistics.get(key := keys[port.name])
+        return normalise(x, statistics, key, notes) if statistics else x
+
+    bundle = frames.stack(bundle, how, each_frame)
+    return replace(bundle, built_in=(*map(printable, notes.built_in), *bundle.built_in))
 
 
 def _observe(

@@ -46,6 +46,13 @@ class Evidence:
             return True
         return False if data.get("num_timesteps") and "_last_original_obs" in data else None
 
+    @property
+    def frames(self) -> int | None:
+        """How many times as large the policy's last observation is as the raw one."""
+        return next(
+            (seen.size // raw.size for seen, raw in self._pairs.values() if seen.size > raw.size), None
+        )
+
     def note_unknown(self, notes: Notes, advice: str) -> None:
         """For a model that gets no statistics, and does not show whether it needs them."""
         sizes = ((np.abs(seen).max(), np.abs(raw).max()) for seen, raw in self._pairs.values())

@@ -8,7 +8,7 @@ from typing import NoReturn
 from rebuild.containers.archive import read_file
 from rebuild.errors import OptionError
 from rebuild.options import Options
-from rebuild.readers.baselines import nearby, vecnormalize, zoo
+from rebuild.readers.baselines import nearby, stacking, vecnormalize, zoo
 from rebuild.readers.baselines.evidence import Evidence
 from rebuild.readers.baselines.locating import Place
 from rebuild.readers.baselines.saved import Saved
@@ -26,7 +26,7 @@ _CHOOSE = (
 def find_vecnormalize(place: Place, saved: Saved, options: Options, notes: Notes) -> VecNormalize | None:
     """The statistics to build in. Refuses wherever it cannot be sure whether there should be some."""
     config, evidence = zoo.RunConfig(place), Evidence(saved)
-    notes.specific += config.wrapper_notes()
+    notes.specific += config.wrapper_notes(is_stacked=bool(options.frame_stack))
     chosen = _choose(place, evidence, config.normalises or evidence.used, options, notes)
     notes.specific += config.damage
     return chosen
@@ -96,8 +96,9 @@ def _refuse_forgotten(place: Place, evidence: Evidence) -> NoReturn:
     )
     if found and not found[0].fits:
         advice = (
-            "Frames were stacked or reshaped after normalising, so --vecnormalize cannot build those in. "
-            "Pass --no-vecnormalize, and normalise each frame yourself."
+            f"Frames were stacked or reshaped after normalising. If they were stacked, pass --vecnormalize "
+            f"{found[0].shown} {stacking.flags(evidence.frames or 'N')}. Else pass --no-vecnormalize, and "
+            "normalise each frame yourself."
         )
     raise OptionError(f"{problem} Nearby: {nearby.listed(found, evidence)}." if found else problem, advice)
 

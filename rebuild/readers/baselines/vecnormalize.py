@@ -61,8 +61,8 @@ class VecNormalize:
         if misfit := self.misfit(space):
             raise OptionError(
                 f"The statistics in {self.label} do not fit this policy: {misfit}.",
-                "Give this run's own VecNormalize file. If frames were stacked after normalising, pass "
-                "--no-vecnormalize and normalise each frame yourself.",
+                "Give this run's own VecNormalize file. If frames were stacked after normalising, add "
+                "--frame-stack N --stacked-by VecFrameStack.",
             )
 
 

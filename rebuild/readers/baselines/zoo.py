@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rebuild.containers.records import describe
+from rebuild.readers.baselines import stacking
 from rebuild.readers.baselines.locating import ZOO_MARKS, Place
 
 _LARGEST_CONFIG = 1 << 16
@@ -63,14 +64,18 @@ class RunConfig:
             r"^(false|no|null|~)?$|norm_obs\W*false", setting.lower()
         )
 
-    def wrapper_notes(self) -> Iterator[str]:
+    def wrapper_notes(self, is_stacked: bool) -> Iterator[str]:
         for key, kind in _WRAPPERS.items():
             wrappers = self._settings.get(key) or []
             names = [_wrapper(it) for it in (wrappers if isinstance(wrappers, list) else [wrappers])]
             if names and names != ["null"]:
                 yield f"RL Zoo's config.yml wraps the {kind} in {', '.join(names)}. No wrapper is built in."
-        if isinstance(frames := self._settings.get("frame_stack"), str) and frames.isdecimal():
-            yield f"RL Zoo's config.yml has frame_stack {frames}: stack that many observations yourself."
+        if (
+            isinstance(frames := self._settings.get("frame_stack"), str)
+            and frames.isdecimal()
+            and not is_stacked
+        ):
+            yield f"RL Zoo's config.yml has frame_stack {frames}. Build it in with {stacking.flags(frames)}."
 
 
 def _parse(text: bytes) -> tuple[dict[str, Any], bool]:

@@ -116,7 +116,8 @@ class Group:
         if not self._is_gaussian:
             _refuse_bounds(flow.options, "a discrete action")
             mask = flow.mask((self.name, "action_mask"), output.shape) if specs.is_masked else None
-            return heads.greedy(output, notes, mask, self._algorithm.masked_score)
+            head = heads.greedy(output, notes, mask, self._algorithm.masked_score)
+            return head._replace(has_logits=self._algorithm.networks in (_PPO, _SAC))
         loc, raw_scale = output.chunk(2)
         extra_outputs = heads.gaussian_outputs(
             loc, lambda: networks.scale_of(raw_scale, self._config["scale_mapping"])

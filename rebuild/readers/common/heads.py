@@ -18,13 +18,15 @@ class Head(NamedTuple):
     space: Space | None = None
     extra_outputs: Mapping[str, Callable[[], Value]] = {}
     """What --outputs may ask for. Each is built only then, so that a critic is otherwise never read."""
+    has_logits: bool = False
+    """Whether `scores` are those of a distribution, which --sample can draw from."""
 
     def with_output(self, name: str, build: Callable[[], Value]) -> "Head":
         return self._replace(extra_outputs={**self.extra_outputs, name: build})
 
     def finish(self, builder: Builder, options: Options, subject: str) -> Graph:
         """`subject` names the policy in a refusal, as "This PPO policy"."""
-        chosen = options.chosen_outputs(self.extra_outputs, subject)
+        chosen = options.chosen_outputs(self.extra_outputs, subject, self.has_logits)
         return builder.finish(self.action, self.space, {name: build() for name, build in chosen.items()})
 
 

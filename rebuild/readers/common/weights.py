@@ -61,6 +61,9 @@ class Weights(Generic[Saved]):
     def __getitem__(self, name: str) -> Array:
         return self._read(self.use(name), self.prefix + name)
 
+    def optional(self, name: str) -> Array | None:
+        return None if name not in self else self[name]  # noqa: SIM401
+
     def require_all_used(self, irrelevant: str = "", error: type[RebuildError] = UnsupportedError) -> None:
         """Refuse a tensor that was not used, unless its name starts with a match of `irrelevant`."""
         left = (it if isinstance(it, str) else describe(it) for it in self.tensors if it not in self.used)

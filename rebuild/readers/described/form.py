@@ -8,7 +8,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from rebuild.bundle import Provenance
 from rebuild.compose import activations
 from rebuild.graph import ops
-from rebuild.graph.ports import DType, Layout, Role, Shape, Size, Space
+from rebuild.graph.ports import DType, Layout, Noise, Role, Shape, Size, Space
 
 PREVIOUS = "_"
 
@@ -44,6 +44,7 @@ class DescribedInput(_Strict, frozen=True, kw_only=True):
     space: Space | None = None
     layout: Layout | None = None
     unprefixed: bool = False
+    distribution: Noise | None = None
 
 
 class DescribedOutput(_Strict, frozen=True, kw_only=True):

@@ -56,7 +56,8 @@ class Replay:
         action = results.pop(ACTION)
         stated = next(output for output in outputs if output.name == ACTION)
         space = _evident_space(action) if stated.space is None and stated.dtype is UNSET else stated.space
-        extra_outputs = options.chosen_outputs(results, "The descriptor") if options.outputs else results
+        chosen = options.chosen_outputs(results, "The descriptor", has_logits="log_std" not in results)
+        extra_outputs = chosen if options.outputs else results
         try:
             return self._builder.finish(action, space, extra_outputs)
         except GraphError as error:
@@ -67,7 +68,8 @@ class Replay:
         usual: DType = "int64" if isinstance(port.space, ports.Discrete | ports.MultiDiscrete) else "float32"
         usual = "bool" if role == "action_mask" else usual
         dtype = usual if port.dtype is UNSET else port.dtype
-        if role != "entry" and _ROLES.get(port.name) != role:
+        # Unless its role is given, an input named `noise` is an entry.
+        if role != "entry" and (_ROLES | {"noise": "noise"}).get(port.name) != role:
             raise Mistake(f"{where}.name", f"{port.name!r} is not the name of the {role}")
         try:
             if role in ("observation", "entry"):
@@ -78,6 +80,8 @@ class Replay:
                 value = self._normaliser.apply(key, value)
             elif dtype != usual or port.space or port.layout:
                 raise GraphError(f"the {role} is {usual}, and has no space or layout")
+            elif role == "noise":
+                value = builder.noise(port.shape, port.distribution or "normal")
             elif role == "state":
                 value = self._state = builder.state(*port.shape)
             else:

@@ -8,6 +8,7 @@ import numpy as np
 from rebuild.compose import activations
 from rebuild.errors import GraphError
 from rebuild.graph import ports
+from rebuild.graph.ports import Array
 from rebuild.graph.values import Value, constant
 from rebuild.readers.common.heads import Head, best, clip_to_bounds
 from rebuild.readers.common.notes import Notes
@@ -53,6 +54,15 @@ def choose(logits: Value, space: Leaf, notes: Notes, *, means_only: bool, squash
     return Head(activations.tanh(mean) if squash else mean, ports.Box(), {"mean": lambda: mean})
 
 
+def stochastic(head: Head, logits: Value, free_log_std: Array | None = None, limit: float = np.inf) -> Head:
+    """The head of a policy that explores by sampling from a plain Gaussian or a categorical distribution."""
+    if "mean" not in head.extra_outputs:
+        return head._replace(has_logits=True)
+    log_std = logits.chunk(2)[1] if free_log_std is None else constant(free_log_std, "log_std")
+    log_std = log_std.reshape(*head.action.shape)
+    return head.with_output("log_std", lambda: log_std if limit == np.inf else log_std.clip(-limit, limit))
+
+
 def scale(head: Head, scaling: ActionScaling, notes: Notes) -> Head:
     space = scaling.space
     if not isinstance(space, Box):
@@ -74,7 +84,7 @@ def scale(head: Head, scaling: ActionScaling, notes: Notes) -> Head:
         if not is_integer and np.isfinite([space.low, space.high]).any():
             why = "an infinite bound turns off" if scaling.normalize and not bounded else "the settings omit"
             notes.specific.append(f"Actions can leave their bounds, as in RLlib, where {why} clipping.")
-    return Head(x.cast("int64") if is_integer else x, port, head.extra_outputs)
+    return head._replace(action=x.cast("int64") if is_integer else x, space=port)
 
 
 def _rescaled(x: Value, space: Box) -> Value:

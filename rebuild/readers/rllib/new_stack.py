@@ -1,5 +1,6 @@
 """The new API stack: RLlib's default RLModules, as their catalogs build them."""
 
+import math
 from typing import Any, NamedTuple
 
 from rebuild.compose import activations, layers
@@ -78,6 +79,10 @@ def build(checkpoint: Checkpoint, folder: str, builder: Builder, notes: Notes) -
     if family.head == "af" and isinstance(space, Discrete):
         logits = _q_values(weights, config, x, logits.reshape(space.n, -1), family is _RAINBOW)
     head = actions.choose(logits, space, notes, means_only=f"{family.head}.log_std" in weights)
+    # SAC's samples are squashed, and its action is not, so no noise leads from the one to the other.
+    if family.head != "af" and not (family is _SAC and isinstance(space, Box)):
+        free, limit = (weights.optional(f"{family.head}.log_std{it}") for it in ("", "_clip_param_const"))
+        head = actions.stochastic(head, logits, free, math.inf if limit is None else limit.item())
     weights.require_all_used(_IRRELEVANT)
     if family is _SAC and isinstance(space, Box):
         notes.specific.append(

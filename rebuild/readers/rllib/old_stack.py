@@ -71,9 +71,11 @@ def build(checkpoint: Checkpoint, name: str, builder: Builder, notes: Notes) -> 
         logits = seen.through_model(weights, prefix, model, True)
         if algorithm == "DQN" and isinstance(space, Discrete):
             logits = old_models.q_values(weights, config, logits, space.n)
-        means_only = f"{prefix}_append_free_log_std.log_std" in weights
+        free_log_std = weights.optional(f"{prefix}_append_free_log_std.log_std")
         squash = is_sac and bool(config["normalize_actions"])
-        head = actions.choose(logits, space, notes, means_only=means_only, squash=squash)
+        head = actions.choose(logits, space, notes, means_only=free_log_std is not None, squash=squash)
+        if algorithm != "DQN" and not (is_sac and isinstance(space, Box)):
+            head = actions.stochastic(head, logits, free_log_std)
     weights.require_all_used(_IRRELEVANT)
     if config.get("_is_atari") and config.get("preprocessor_pref") == "deepmind":
         notes.specific.append(
@@ -176,7 +178,7 @@ def _recurrent(
 ) -> Head:
     def act(x: Value) -> Head:
         logits = weights.dense(weights.lstm(builder, x, "lstm"), "_logits_branch._model.0")
-        return actions.choose(logits, space, notes, means_only=False)
+        return actions.stochastic(actions.choose(logits, space, notes, means_only=False), logits)
 
     if not model.get("lstm_use_prev_action"):
         return act(x)

@@ -39,9 +39,52 @@ def notes(env: Mapping[Any, Any], deploy: Mapping[Any, Any], config: Any, groups
     else:
         return [_NOTHING]
     found.insert(
-        0, "The environment did what follows. None of it is built in, so your control loop must do it."
+        0, "The environment did what follows. Your control loop must do all of it that is not built in."
     )
     return [note if len(note) <= _LONGEST_NOTE else f"{note[:_LONGEST_NOTE]}..." for note in found]
+
+
+def stacking_flags(env: Mapping[Any, Any], deploy: Mapping[Any, Any], groups: Sequence[str]) -> Iterator[str]:
+    """Where every term has the same history."""
+    terms = list(map(_at, _at(deploy, "observations").values()))
+    terms = terms or [term for group in _groups(env, groups).values() for term in group.values()]
+    counts = [term.get("history_length") for term in terms]
+    if counts and isinstance(count := counts[0], int) and count > 1 and counts == [count] * len(counts):
+        sizes = (
+            ",".join(str(len(term["scale"])) for term in terms) if recorded_width(deploy) else "SIZE,SIZE,..."
+        )
+        yield f"Build the history in with --frame-stack {count} --stacked-by IsaacLab --frame-terms {sizes}."
+
+
+def scaling_flags(env: Mapping[Any, Any], deploy: Mapping[Any, Any], config: Any) -> Iterator[str]:
+    """Where the action is one term of joint targets, with one scale or one for each joint."""
+    terms = {name: it for name, it in (_at(deploy, "actions") or _at(env, "actions")).items() if _at(it)}
+    if len(terms) == 1:
+        ((name, term),) = terms.items()
+        if _text(term.get("class_type", name)) not in (
+            "JointPositionAction",
+            "JointVelocityAction",
+            "JointEffortAction",
+        ):
+            return
+        scale, offset = term.get("scale"), None if term.get("use_default_offset") else term.get("offset")
+    elif isinstance(config, list | tuple) and (term := _at(config[0])):
+        pose, joints = _at(term, "default_joint_angles"), term.get("joint_names") or term.get("dof_names")
+        scale = term.get("action_scale")
+        offset = [pose.get(str(joint)) for joint in joints] if isinstance(joints, list) else None
+    else:
+        return
+    if given := _as_flag(scale):
+        added = _as_flag(offset) or "'[...]', with the default pose in the policy's order of joints"
+        clip = " The clip is not among them." * bool(term.get("clip") or term.get("clip_actions"))
+        yield f"For joint targets from the export, pass --action-scale {given} --action-offset {added}.{clip}"
+
+
+def _as_flag(numbers: Any) -> str:
+    items = numbers if isinstance(numbers, list) else [numbers]
+    if not (0 < len(items) <= 200 and all(map(_is_number, items))):
+        return ""
+    return _text(items[0]) if len(set(items)) == 1 else f"'[{','.join(map(_text, items))}]'"
 
 
 def recorded_width(deploy: Mapping[Any, Any]) -> int | None:
@@ -60,12 +103,7 @@ def _isaac_lab(env: Mapping[Any, Any], groups: Sequence[str]) -> Iterator[str]:
     step = _at(env, "sim").get("dt") or _at(env, "sim", "mujoco").get("timestep")
     count = env.get("decimation")
     yield from _period(step * count if _is_number(step) and _is_number(count) else None)
-    usual = [name for name in ("actor", "policy") if _at(env, "observations", name)][:1]
-    for name in groups or usual:
-        group = _at(env, "observations", name)
-        terms = {key: term for key, term in (_at(group, "terms") or group).items() if "func" in _at(term)}
-        if group.get("history_length") is not None:
-            terms = {key: term | {"history_length": group["history_length"]} for key, term in terms.items()}
+    for name, terms in _groups(env, groups).items():
         yield from _observations(terms, f" in {name}" if len(groups) > 1 else "")
     yield from _actions(_at(env, "actions"))
     if not _at(env, "observations"):
@@ -77,6 +115,18 @@ def _isaac_lab(env: Mapping[Any, Any], groups: Sequence[str]) -> Iterator[str]:
     for name, drive in list(_at(robot, "actuators").items())[:_MOST_TERMS]:
         yield f"The actuators {name}: {_settings(_at(drive), 'joint_names_expr', 'stiffness', 'damping')}."
     yield _ORDER
+
+
+def _groups(env: Mapping[Any, Any], groups: Sequence[str]) -> dict[str, dict[Any, Any]]:
+    """The terms of each group that the policy reads. A group's history overrides its terms'."""
+    found = {}
+    for name in groups or [name for name in ("actor", "policy") if _at(env, "observations", name)][:1]:
+        group = _at(env, "observations", name)
+        shared = {} if (frames := group.get("history_length")) is None else {"history_length": frames}
+        found[name] = {
+            key: it | shared for key, it in (_at(group, "terms") or group).items() if "func" in _at(it)
+        }
+    return found
 
 
 def _deployment(deploy: Mapping[Any, Any]) -> Iterator[str]:

@@ -224,10 +224,10 @@ def _cnn(weights: Weights[Any], settings: Config, x: Value) -> Value:
 
 def _choice(own: Weights[Any], latent: Value) -> Head:
     if "logits.weight" in own:
-        return best(own.linear(latent, "logits", has_bias=True))
+        return best(own.linear(latent, "logits", has_bias=True))._replace(has_logits=True)
     count = sum(name.endswith("weight") for name in own.under("logits").names())
     parts = [own.linear(latent, f"logits.{index}", has_bias=True) for index in range(count)]
-    return best(concat(parts), [part.size for part in parts])
+    return best(concat(parts), [part.size for part in parts])._replace(has_logits=True)
 
 
 def _space(run: Run, size: int, limit: float, use: str) -> tuple[Array, Array]:

@@ -143,7 +143,7 @@ class Run:
         if all((np.abs(bound) <= limit).all() for bound in bounds):
             return head
         space = Box.between(*(bound.clip(-limit, limit) for bound in bounds))
-        return Head(self.clip(head.action, "action", limit), space, head.extra_outputs)
+        return head._replace(action=self.clip(head.action, "action", limit), space=space)
 
     def finish(self, head: Head, algorithm: str, groups: Sequence[str]) -> Bundle:
         """`groups` are the environment's groups of observations that the policy reads."""
@@ -162,6 +162,10 @@ class Run:
             )
             deploy = {}
         self.notes.general += contract.notes(self.env.values, deploy, self.whole_config, groups)
+        if not self.options.frame_stack:
+            self.notes.general += contract.stacking_flags(self.env.values, deploy, groups)
+        if self.options.action_scale is None:
+            self.notes.general += contract.scaling_flags(self.env.values, deploy, self.whole_config)
         self.notes.general.append(
             f"If you changed the code of {self.library} in place, say by a last tanh, no file shows it."
         )

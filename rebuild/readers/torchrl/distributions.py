@@ -44,7 +44,8 @@ class Call:
 
     @property
     def reads(self) -> list[Entry]:
-        uses_scale = "log_std" in self.flow.options.outputs or kind_of(self.cls) in _TRUNCATED
+        options = self.flow.options
+        uses_scale = "log_std" in options.outputs or options.sample or kind_of(self.cls) in _TRUNCATED
         return [entry for name, entry in self.entries.items() if name != "scale" or uses_scale]
 
     @property
@@ -88,7 +89,9 @@ def deterministic(call: Call) -> Head:
     if unknown:
         problem = f"A {call.cls.name} with the argument {describe(unknown[0])} is not supported."
         raise UnsupportedError(problem, TRUST_CODE)
-    return one_hot(rule.head(call), call.flow) if "OneHot" in call.cls.name else rule.head(call)
+    head = rule.head(call)
+    head = head._replace(has_logits="scores" in head.extra_outputs)
+    return one_hot(head, call.flow) if "OneHot" in call.cls.name else head
 
 
 def one_hot(head: Head, flow: Flow) -> Head:
@@ -125,6 +128,8 @@ def _limited(call: Call, loc: Value) -> Value:
 
 def _truncated_normal(call: Call) -> Head:
     """The mean, step by step as TorchRL has it: its clamps decide the action where loc is far outside."""
+    if call.flow.options.sample:
+        raise UnsupportedError("rebuild cannot sample a TruncatedNormal.", "Leave out --sample.")
     loc, scale = call.value("loc"), call.value("scale").clip(_LEAST, np.inf)
     if call.array("tanh_loc", False):
         loc = _limited(call, loc)
@@ -162,7 +167,10 @@ def _tanh_delta(call: Call) -> Head:
 
 def _bernoulli(call: Call) -> Head:
     name, threshold = ("probs", 0.5) if "probs" in call.entries else ("logits", 0.0)
-    return Head(elementwise(ops.Less, threshold, call.value(name)).cast("float32"), MultiBinary())
+    x = call.value(name)
+    logits = apply(ops.Log, x) - apply(ops.Log, 1.0 - x) if name == "probs" else x
+    is_set = elementwise(ops.Less, *((0.0, logits) if call.flow.options.sample else (threshold, x)))
+    return Head(is_set.cast("float32"), MultiBinary(), {"scores": lambda: logits})
 
 
 def _categorical(call: Call) -> Head:

@@ -35,9 +35,8 @@ def members(bundle: Bundle, plan: Plan) -> list[tuple[str, int, str]]:
 
 
 def c_header(bundle: Bundle, interface: Interface, plan: Plan) -> str:
-    origin = bundle.provenance
     about = [
-        f"{origin.library} {origin.algorithm}, from the raw observation to the final deterministic action.",
+        bundle.title,
         *([f"Built in: {'; '.join(bundle.built_in)}."] if bundle.built_in else []),
         *(f"Note: {note}" for note in bundle.notes),
     ]
@@ -57,6 +56,7 @@ def c_header(bundle: Bundle, interface: Interface, plan: Plan) -> str:
         members="".join(f"    {array}[{size}]; /* {why} */\n" for array, size, why in members(bundle, plan)),
         act_comment=comment(act),
         parameters=interface.parameters(private=False),
+        draw_noise=filled("draw_noise.h", interface) if interface.noise else "",
     )
 
 
@@ -66,6 +66,7 @@ def _described(argument: Argument, interface: Interface) -> list[str]:
     if isinstance(port, Input):
         facts += [f"the key {port.name!r}"] if port.role == "entry" else []
         facts += ["true where an action is allowed"] if port.role == "action_mask" else []
+        facts += [f"standard {port.distribution} noise, or zeros not to sample"] * bool(port.distribution)
         facts += [f"as {_LAYOUTS[port.layout]}"] if port.layout else []
     elif argument is not interface.outputs[0]:
         facts.append("or NULL if it is not wanted")
@@ -114,6 +115,7 @@ def cpp_header(interface: Interface) -> str:
         ),
         parameters=", ".join(parameters),
         pointers=", ".join(pointers),
+        draw_noise=filled("draw_noise.hpp", interface) if interface.noise else "",
     )
 
 

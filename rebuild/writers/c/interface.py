@@ -69,15 +69,19 @@ class Interface:
 
     def __init__(self, graph: Graph, name: str) -> None:
         _check_name(name)
-        self.name = name
-        self._functions = [f"{name}_{suffix}" for suffix in ("t", "act", "reset", "self_test")]
+        self.name, self.noise = name, graph.noise
+        self._functions = [
+            f"{name}_{suffix}"
+            for suffix in ("t", "act", "reset", "self_test", *["draw_noise"] * bool(graph.noise))
+        ]
         self._public = Namer(["p", "state", NEXT_STATE, *self._functions])
         self._private = Namer(self._functions)
         taken = {"action_mask", "state", NEXT_STATE, *(port.name for port in graph.outputs)}
         # Outputs choose first, so that it is the key that gives way.
         self.outputs = [self._argument(p, "out", set()) for p in graph.outputs if p.name != NEXT_STATE]
-        masks = [self._argument(graph.mask, "obs", set())] if graph.mask else []
-        self.inputs = [*(self._argument(port, "obs", taken) for port in graph.observations), *masks]
+        others = [self._argument(port, "obs", set()) for port in (graph.mask, graph.noise) if port]
+        taken |= {argument.name for argument in others}
+        self.inputs = [*(self._argument(port, "obs", taken) for port in graph.observations), *others]
 
     @property
     def arguments(self) -> list[Argument]:

@@ -8,10 +8,16 @@ from rebuild.writers.c.program import Plan, Slot
 
 _MOST_INLINED_STEPS = 120
 _COMMENT_COLUMN = 64
+_DRAWS: dict[str | None, str] = {
+    "normal": "sqrtf(-2.0f * logf(u)) * cosf(6.2831853f * next_uniform(seed))",
+    "gumbel": "-logf(-logf(u))",
+    "logistic": "logf(u / (1.0f - u))",
+}
 
 
 def c_source(graph: Graph, interface: Interface, plan: Plan, self_test: str) -> str:
     forward = f"FUNCTION int forward({interface.parameters(private=True)}) {{\n{_body(plan)}}}"
+    noise = graph.noise
     kernels = library.needed_by(forward)
     versioned = [*(kernel.name for kernel in kernels if not kernel.is_macro), "forward"]
     return filled(
@@ -25,6 +31,9 @@ def c_source(graph: Graph, interface: Interface, plan: Plan, self_test: str) -> 
         renames="".join(f"#define {name} WITH_LANES({name}, LANES)\n" for name in versioned),
         constants=literals.definitions(plan.constants),
         reset="memset(p->state, 0, sizeof p->state);" if graph.state else "(void)p;",
+        draw_noise=filled("draw_noise.c", interface, from_uniform=_DRAWS[noise.distribution])
+        if noise
+        else "",
         self_test=self_test,
     )
 

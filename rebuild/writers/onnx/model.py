@@ -52,6 +52,7 @@ def with_opset(body: onnx.GraphProto, opset: int) -> onnx.ModelProto:
 def input_names(graph: Graph) -> list[str]:
     """What the file calls each input. ONNX has one namespace, in which the empty name means no input."""
     reserved = {"", ACTION, "action_mask", "state", NEXT_STATE, *(port.name for port in graph.outputs)}
+    reserved |= {"noise"} if graph.noise else set()
     taken = reserved | {port.name for port in graph.inputs}
     names = []
     for port in graph.inputs:

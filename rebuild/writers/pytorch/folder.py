@@ -58,10 +58,10 @@ def open_export(path: Path, bundle: Bundle) -> Export:
 
 
 def _heading(bundle: Bundle) -> str:
-    graph, origin = bundle.graph, bundle.provenance
+    graph = bundle.graph
     ports = [("Takes", argument(port), port) for port in graph.inputs]
     paragraphs = [
-        f"{origin.library} {origin.algorithm}, from the raw observation to the final deterministic action.",
+        bundle.title,
         *(
             f"{verb} {name}: {port.dtype}[{', '.join(['batch', *map(str, port.shape)])}]"
             for verb, name, port in [*ports, *(("Gives", port.name, port) for port in graph.outputs)]

@@ -40,6 +40,12 @@ def _no_nan(x: Tensor) -> Tensor:
     return x
 
 """
+_UNIFORM = "u = torch.rand({size}, device=self.zero_noise.device).clamp(min=2.0**-25)"
+_DRAWS = {
+    "normal": ["return torch.randn({size}, device=self.zero_noise.device)"],
+    "gumbel": [_UNIFORM, "return -(-u.log()).log()"],
+    "logistic": [_UNIFORM, "return u.logit()"],
+}
 _LONGEST_INLINE = 64
 _RESERVED_LOCALS = (
     *keyword.kwlist, "self", "torch", "nn", "x", "batch", "float", "obs", "state", "action_mask",
@@ -72,6 +78,8 @@ def module_source(graph: Graph, check_inputs: bool = True) -> ModuleSource:
         ]
     if graph.state:
         writer.add_buffer("zero_state", np.zeros(graph.state.shape, np.float32))
+    if graph.noise:
+        writer.add_buffer("zero_noise", np.zeros(graph.noise.shape, np.float32))
     methods = [
         method("__init__(self) -> None", ["super().__init__()", *writer.layers, *writer.buffers]),
         method(signature(graph), forward),
@@ -79,13 +87,18 @@ def module_source(graph: Graph, check_inputs: bool = True) -> ModuleSource:
     if graph.state:
         body = ['"""The state at the start of an episode."""', "return self.zero_state.repeat(batch, 1)"]
         methods.append(method("initial_state(self, batch: int = 1) -> Tensor", body))
+    if noise := graph.noise:
+        size = ", ".join(["batch", *map(str, noise.shape)])
+        body = [line.format(size=size) for line in _DRAWS[str(noise.distribution)]]
+        about = f'"""Standard {noise.distribution} noise, for one step."""'
+        methods.append(method("draw_noise(self, batch: int = 1) -> Tensor", [about, *body]))
     code = helpers + "\nclass Policy(nn.Module):\n" + "\n".join(methods)
     return ModuleSource(code, writer.state_dict)
 
 
 def signature(graph: Graph) -> str:
     arguments = ["obs: dict[str, Tensor]" if graph.takes_dict else "obs: Tensor"]
-    arguments += [f"{port.name}: Tensor" for port in (graph.mask, graph.state) if port]
+    arguments += [f"{port.name}: Tensor" for port in (graph.mask, graph.noise, graph.state) if port]
     results = ", ".join(["Tensor"] * len(graph.outputs))
     return f"forward(self, {', '.join(arguments)}) -> {f'tuple[{results}]' if graph.outputs[1:] else results}"
 
@@ -113,8 +126,8 @@ class _Writer:
         self.buffers: list[str] = []
         self.state_dict: dict[str, Array] = {}
         self._lines: list[str] = []
-        self._attributes = Namer(_RESERVED_ATTRIBUTES)
-        self._locals = Namer(_RESERVED_LOCALS)
+        self._attributes = Namer([*_RESERVED_ATTRIBUTES, *["draw_noise", "zero_noise"] * bool(graph.noise)])
+        self._locals = Namer([*_RESERVED_LOCALS, *["noise"] * bool(graph.noise)])
         self._code = {port.value: Code(argument(port)) for port in graph.inputs}
         self._shared_layers: dict[tuple[str, ...], str] = {}
         self._uses = Counter(name for node in graph.nodes for name in node.inputs)

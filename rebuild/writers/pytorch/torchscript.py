@@ -34,10 +34,10 @@ class TorchScriptPolicy(nn.Module):
 
 """
 
-_INITIAL_STATE = """
+_PASSED_ON = """
     @torch.jit.export
-    def initial_state(self, batch: int = 1) -> Tensor:
-        return self.policy.initial_state(batch)
+    def {0}(self, batch: int = 1) -> Tensor:
+        return self.policy.{0}(batch)
 """
 
 
@@ -45,7 +45,10 @@ def write(bundle: Bundle, path: Path, force: bool) -> str:
     graph = bundle.graph
     refuse_keys(graph, "\r", "which TorchScript writes but cannot read back")
     description = json.dumps(bundle.interface())
-    code = _HEAD + method(signature(graph), _forward(graph)) + (_INITIAL_STATE if graph.state else "")
+    code = _HEAD + method(signature(graph), _forward(graph))
+    code += _PASSED_ON.format("initial_state") * bool(graph.state) + _PASSED_ON.format("draw_noise") * bool(
+        graph.noise
+    )
     with staged_file(path, force) as scratch, _without_deprecation_warnings():
         wrapper = execute(code).TorchScriptPolicy(build_module(bundle, check_inputs=False), description)
         saved = io.BytesIO()

@@ -62,7 +62,7 @@ def _actor_critic(model: Model, builder: Builder, entries: Entries, notes: Notes
     if not isinstance(space, spaces.Box):
         maskable = ".maskable." in model.policy_class.module
         action = discrete_action(out, space, builder if maskable else None, notes)
-        return Head(action, extra_outputs={"scores": lambda: out, "value": value})
+        return Head(action, extra_outputs={"scores": lambda: out, "value": value}, has_logits=True)
 
     def log_std() -> Value:
         result = _sde_log_std(model, latent, "log_std", out) if use_sde else constant(model["log_std"])

@@ -211,7 +211,11 @@ def _ppo(actor: _Module, x: Value, policy: Record, space: spaces.Leaf, notes: No
 
     out = _ppo_network(actor, x)
     if not isinstance(space, spaces.Box):
-        return Head(actions.best(out, space, notes), extra_outputs={"scores": lambda: out, "value": value})
+        return Head(
+            actions.best(out, space, notes),
+            extra_outputs={"scores": lambda: out, "value": value},
+            has_logits=True,
+        )
     log_std = constant(actor.scope.params["log_std"], "log_std").reshape(*space.shape)
     extra_outputs = {"mean": lambda: out.reshape(*space.shape), "log_std": lambda: log_std, "value": value}
     if not policy["_squash_output"]:

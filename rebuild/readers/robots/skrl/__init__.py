@@ -7,8 +7,9 @@ import numpy as np
 from rebuild.bundle import Bundle
 from rebuild.compose import layers
 from rebuild.errors import OptionError, UnsupportedError
+from rebuild.graph import ops
 from rebuild.graph.ports import Array, Box
-from rebuild.graph.values import Value, constant
+from rebuild.graph.values import Value, apply, constant
 from rebuild.readers.common.heads import Head, best, clip_to_bounds
 from rebuild.readers.common.weights import Weights
 from rebuild.readers.robots.config import DESCRIBE, OWN_CONFIG, Config
@@ -35,8 +36,8 @@ def read(run: Run) -> Bundle:
     algorithm = agent.choice("class", _AGENTS, any_case=True).upper() or "agent"
     policy = Network(run, tensors, role)
     # 2.x has a state for the critic alone. Before it, STATES was the observation.
-    has_states = "observation_preprocessor" in {*run.saved, *agent.values} or "gae_lambda" in agent.values
-    is_skrl_1 = not has_states and "state_preprocessor" in run.saved
+    is_skrl_2 = "observation_preprocessor" in {*run.saved, *agent.values} or "gae_lambda" in agent.values
+    is_skrl_1 = not is_skrl_2 and "state_preprocessor" in run.saved
     scaler = _observation_scaler(run, tensors, agent)
 
     space = spaces.of_observation(run, policy, scaler.mean.size if scaler else None)
@@ -47,9 +48,9 @@ def read(run: Run) -> Bundle:
             raise UnsupportedError("The policy scales a discrete observation before it encodes it.", DESCRIBE)
         observed = spaces.through(scaler.forward, observed)
     names = {"OBSERVATIONS": observed, "OBSERVATION_SPACE": space} | (
-        {} if has_states else {"STATES": observed}
+        {} if is_skrl_2 else {"STATES": observed}
     )
-    head = _head(run, policy, policy.forward(names), is_skrl_1)
+    head = _head(run, policy, policy.forward(names), is_skrl_1, is_skrl_2)
     tensors.require_all_used(_NOT_THE_POLICYS)
 
     def value() -> Value:
@@ -107,7 +108,7 @@ def _observation_scaler(run: Run, tensors: Weights[Any], agent: Config) -> _Scal
     return scaler
 
 
-def _head(run: Run, policy: Network, y: Value, is_skrl_1: bool) -> Head:
+def _head(run: Run, policy: Network, y: Value, is_skrl_1: bool, is_skrl_2: bool) -> Head:
     settings, has_std = policy.settings, "log_std_parameter" in policy.weights
     mixin = settings.choice("class", ("", *_MIXINS), any_case=True)
     if mixin and (mixin in _GAUSSIANS) != has_std:
@@ -116,11 +117,17 @@ def _head(run: Run, policy: Network, y: Value, is_skrl_1: bool) -> Head:
         return best(y)
     if not (mixin or has_std):
         raise OptionError("The files do not show whether the action is a choice or a number.", OWN_CONFIG)
+    samples = run.options.sample
     if "categorical" in mixin:
-        run.notes.specific.append(
-            "skrl samples this action even in evaluation. The export takes the likeliest."
+        if not samples:
+            run.notes.specific.append(
+                "skrl samples this action even in evaluation. Without --sample, it is the likeliest."
+            )
+        elif not settings.flag("unnormalized_log_prob", True):
+            y = apply(ops.Log, y)
+        return best(y, spaces.action_sizes(run) if mixin.startswith("multi") else ())._replace(
+            has_logits=True
         )
-        return best(y, spaces.action_sizes(run) if mixin.startswith("multi") else ())
     head = Head(y, Box())
     # A Gaussian's clip_actions clips only its samples, and skrl 1 ignores clip_mean_actions.
     clips = settings.flag("clip_mean_actions") and not is_skrl_1 if has_std else settings.flag("clip_actions")
@@ -132,7 +139,15 @@ def _head(run: Run, policy: Network, y: Value, is_skrl_1: bool) -> Head:
     log_std = constant(policy.weights["log_std_parameter"]).reshape(*y.shape)
     if settings.flag("clip_log_std", True):
         log_std = log_std.clip(settings.number("min_log_std", -20), settings.number("max_log_std", 2))
-    return Head(head.action, head.space, {"mean": lambda: head.action, "log_std": lambda: log_std})
+    mean = head.action
+    if samples and settings.flag("clip_actions") and not _is_unbounded(run):
+        low, high = run.bounds(y.size, "skrl clips a sample to the bounds of the action space")
+        head = Head(clip_to_bounds(mean, low, high, run.notes), Box.between(low, high))
+        run.notes.specific.append("skrl clips its samples, so zero noise gives the mean within the bounds.")
+    head = head.with_output("mean", lambda: mean)
+    # skrl 1 takes the square of this deviation for a multivariate Gaussian's.
+    is_known = mixin != _GAUSSIANS[1] or is_skrl_2
+    return head.with_output("log_std", lambda: log_std) if is_known else head
 
 
 def _is_unbounded(run: Run) -> bool:

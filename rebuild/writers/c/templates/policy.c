@@ -42,5 +42,5 @@ int ${name}_act($parameters) {
 #endif
     return forward($arguments);
 }
-
+$draw_noise
 $self_test

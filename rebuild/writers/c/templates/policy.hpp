@@ -31,7 +31,7 @@ public:
     Result act($parameters) noexcept {
         return static_cast<Result>(::${name}_act(&memory_, $pointers));
     }
-
+$draw_noise
     // Whether the built-in examples give their recorded results. It resets the policy.
     Result self_test() noexcept {
         return ::${name}_self_test(&memory_) == 0 ? Result::ok : Result::error_self_test;

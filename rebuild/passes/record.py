@@ -1,0 +1,52 @@
+"""What was put around a library's policy. A bundle keeps it, for `verify` to do the same to the library."""
+
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from rebuild.bundle import Bundle
+from rebuild.errors import BundleError
+from rebuild.graph.graph import Graph
+from rebuild.graph.ports import Input, Space
+
+_KEY = "rebuild.around"
+
+
+class Frames(Struct, frozen=True):
+    count: int
+    way: str
+    terms: tuple[int, ...]
+    inputs: tuple[Input, ...]
+    """Those of the policy inside."""
+
+
+class Scaling(Struct, frozen=True):
+    scale: tuple[float, ...]
+    offset: tuple[float, ...]
+    space: Space | None
+    """That of the action before it."""
+
+
+class Around(Struct, frozen=True, omit_defaults=True):
+    frames: Frames | None = None
+    scaling: Scaling | None = None
+    wrappers: tuple[str, ...] = ()
+    """Those of a live environment."""
+
+    @classmethod
+    def of(cls, bundle: Bundle) -> "Around":
+        try:
+            return msgspec.convert(bundle.metadata.get(_KEY, {}), cls)
+        except msgspec.ValidationError as error:
+            raise BundleError(
+                f"The bundle's metadata {_KEY} is invalid: {error}.", "Extract it again."
+            ) from None
+
+
+def surrounded(bundle: Bundle, graph: Graph, before: list[str], after: list[str], **record: Any) -> Bundle:
+    """With a pass's graph, and the words for the steps that it put before and after the policy."""
+    around = msgspec.json.decode(msgspec.json.encode(msgspec.structs.replace(Around.of(bundle), **record)))
+    metadata = {**bundle.metadata, **({_KEY: around} if around else {})}
+    return replace(bundle, graph=graph, built_in=(*before, *bundle.built_in, *after), metadata=metadata)

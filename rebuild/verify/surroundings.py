@@ -1,0 +1,70 @@
+"""A library's policy with a bundle's frames and scaling around it, in NumPy and apart from the passes."""
+
+import numpy as np
+
+from rebuild.bundle import Bundle
+from rebuild.checking.actors import Step
+from rebuild.errors import UnsupportedError
+from rebuild.graph.builder import Builder
+from rebuild.graph.graph import Graph
+from rebuild.graph.ports import Array, Input
+from rebuild.graph.values import constant
+from rebuild.passes.frames import GYMNASIUM, NEWEST_FIRST, Stacking
+from rebuild.passes.record import Around
+
+
+class Surroundings:
+    def __init__(self, bundle: Bundle) -> None:
+        graph, self._around = bundle.graph, Around.of(bundle)
+        frames, scaling = self._around.frames, self._around.scaling
+        self.stacking = frames and Stacking(frames.count, frames.way, frames.terms)
+        self._has_noise, self._earlier = bool(graph.noise), list[Step]()
+        builder, action = Builder(), graph.action
+        for port in frames.inputs if frames else graph.inputs:
+            if port.role not in ("noise", "state"):
+                builder.declare(port)
+        space = scaling.space if scaling else action.space
+        self.inside: Graph = builder.finish(constant(np.zeros(action.shape), dtype=action.dtype), space)
+        """It computes nothing, but has the inputs and the action of the library's own policy."""
+
+    def require_repeatable(self) -> None:
+        if self._around.wrappers:
+            raise UnsupportedError(
+                f"The bundle has {', '.join(self._around.wrappers)} built in, which no checkpoint holds.",
+                "Record some steps in that environment, and pass the .npz file to --against.",
+            )
+
+    def reset(self) -> None:
+        self._earlier = []
+
+    def without_noise(self, step: Step) -> Step:
+        return step[:-1] if self._has_noise else step
+
+    def stacked(self, step: Step) -> Step:
+        if not (how := self.stacking):
+            return step
+        ports = self.inside.observations
+        frames, others = step[: len(ports)], step[len(ports) :]
+        first = frames if how.repeats_first else list(map(np.zeros_like, frames))
+        self._earlier = [*(self._earlier or [first] * how.frames)[1:], frames]
+        stacks = zip(ports, zip(*self._earlier, strict=True), strict=True)
+        return [*(_joined(port, list(each), how) for port, each in stacks), *others]
+
+    def scaled(self, action: Array) -> Array:
+        if not (it := self._around.scaling):
+            return action
+        return np.reshape(action.reshape(len(action), -1) * it.scale + it.offset, action.shape)
+
+    def unscaled(self, action: Array) -> Array:
+        if not (it := self._around.scaling):
+            return action
+        return np.reshape((action.reshape(len(action), -1) - it.offset) / it.scale, action.shape)
+
+
+def _joined(port: Input, frames: list[Array], how: Stacking) -> Array:
+    if how.terms:
+        terms = zip(*(np.split(frame, np.cumsum(how.terms)[:-1], 1) for frame in frames), strict=True)
+        return np.hstack([part for term in terms for part in term])
+    if how.way == GYMNASIUM:
+        return np.stack(frames, 1).reshape(-1, *port.shape)
+    return np.concatenate(frames[::-1] if how.way == NEWEST_FIRST else frames, 1 + how.axis(port))
