@@ -24,7 +24,9 @@ def test_the_recorded_results(folder):
             name.removeprefix("obs."): step.pop(name) for name in list(step) if name.startswith("obs.")
         }
         obs = entries or step.pop("obs")
-        results = policy.run(obs, state, step.pop("episode_start", None), step.pop("action_mask", None))
+        results = policy.run(
+            obs, state, *(step.pop(it, None) for it in ("episode_start", "action_mask", "noise"))
+        )
         state = results.pop("next_state", None)
         assert list(results) == list(step)
         for name, result in results.items():

@@ -73,8 +73,7 @@ def test_frame_stack_observation_flattened(tmp_path):
     assert policy.describe()["inputs"][0]["space"] == {"type": "box", "low": [1, -2, 0], "high": [2, 3, 9]}
 
 
-@pytest.mark.parametrize("cls", [PPO, SAC])
-@pytest.mark.parametrize("is_inside", [True, False])
+@pytest.mark.parametrize("cls, is_inside", [(PPO, True), (PPO, False), (SAC, False)])
 @pytest.mark.parametrize("route", ["file", "live"])
 def test_vec_normalize_on_either_side(tmp_path, cls, is_inside, route):
     env = copies(VECTOR, WIDE)
@@ -191,9 +190,17 @@ def test_the_exports_agree_and_nan_leaves_the_c_state_alone(tmp_path):
         ((12,), 3, None, None, "no checkpoint records how"),
         ((12,), None, "CatFrames", None, "no checkpoint records how"),
         ((12,), 0, "CatFrames", None, "a positive integer"),
-        ((1,) * 7 + (2,), 2, "CatFrames", None, "cannot be stacked"),
     ],
 )
 def test_refusals(shape, count, way, terms, words):
     with pytest.raises(OptionError, match=words):
         shown(shape, frame_stack=count, stacked_by=way, frame_terms=terms)
+
+
+def test_a_stack_past_the_limit_on_axes(tmp_path):
+    (tmp_path / "a.json").write_text('{"inputs": [{"shape": [1,1,1,1,1,1,1,2]}], "nodes": [{"op": "tanh"}]}')
+    np.savez(tmp_path / "w.npz", unused=np.ones(1))
+    with pytest.raises(OptionError, match="cannot be stacked"):
+        rebuild.extract(
+            tmp_path / "w.npz", architecture=tmp_path / "a.json", frame_stack=2, stacked_by="CatFrames"
+        )

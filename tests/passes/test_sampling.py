@@ -74,7 +74,7 @@ def test_a_forbidden_action_is_never_drawn(space, mask, is_custom):
     assert set(map(str, assert_samples_like(policy, OBS, theirs, action_masks=masks))) <= set(
         map(str, theirs.astype(int))
     )
-    pushed = policy.run(OBS, action_masks=mask, noise=np.where(mask, -1e6, 1e30))
+    pushed = policy.run(OBS, action_masks=mask, noise=np.where(mask, -100, 100))
     assert str(pushed["action"]) in set(map(str, theirs.astype(int)))
     assert_same(pushed["scores"], policy.run(OBS)["scores"])
     assert is_traced(policy) == is_custom
@@ -135,7 +135,7 @@ def test_each_target_draws_its_own_noise(tmp_path, space, kind):
         draw(ctypes.byref(seed), ctypes.c_void_p(row.ctypes.data))
     assert_same_distribution(c([obs, noise, state])[0], theirs)
     (tmp_path / "c" / "use.cpp").write_text(
-        '#include "policy.hpp"\nauto draw(uint64_t seed) { return rebuild::policy::Policy::draw_noise(seed); }'
+        '#include "policy.hpp"\nauto draw(uint64_t s) { return rebuild::policy::Policy::draw_noise(s); }'
     )
     run("c++", "-std=c++17", *STRICT, "-c", "use.cpp", cwd=tmp_path / "c")
 

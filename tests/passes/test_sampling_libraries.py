@@ -88,19 +88,19 @@ def test_benchmarl(tmp_path):
     data = experiment.test_env.reset()
     policy, data = rebuild.extract(experiment, sample=True), data[0] if data.batch_size else data
     with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
-        theirs = experiment.policy(data.expand(DRAWS).clone())["agents", "action"]
-    assert_samples_like(policy, data["agents", "observation"].numpy(), theirs)
+        theirs = experiment.policy(data.expand(DRAWS).clone())["team", "action"]
+    assert_samples_like(policy, data["team", "observation"].numpy(), theirs)
 
 
 @pytest.mark.parametrize("arguments", [{}, {"distribution_type": "normal"}])
 def test_brax(tmp_path, arguments):
     agent = brax.Agent(sizes=6, **arguments)
-    policy = rebuild.extract(agent.pickle(tmp_path), activation="swish", normalize=True, sample=True)
+    policy = rebuild.extract(agent.save(tmp_path), sample=True)
     assert_samples_like(policy, OBS, agent.make_policy(agent.params)(repeated(OBS), jax.random.PRNGKey(0))[0])
 
 
 @pytest.mark.parametrize("name", ["Gaussian", "HeteroscedasticGaussian", "SquashedGaussian"])
-def test_rsl_rl(tmp_path, name):
+def test_rsl_rl_heads(tmp_path, name):
     actor = test_rsl_rl.MLP | {"distribution_cfg": {"class_name": f"{name}Distribution"}}
     runner, _ = robots.rsl_rl_runner(tmp_path, actor, {"policy": (6,)}, clip_actions=0.9)
     theirs = runner.get_inference_policy()({"policy": BATCH}, stochastic_output=True).clamp(-0.9, 0.9)
@@ -108,7 +108,7 @@ def test_rsl_rl(tmp_path, name):
 
 
 @pytest.mark.parametrize("is_discrete", [False, True])
-def test_rl_games(tmp_path, is_discrete):
+def test_rl_games_heads(tmp_path, is_discrete):
     discrete = {
         "network": {"space": {"discrete": None}},
         "model": "discrete_a2c",
@@ -135,7 +135,7 @@ def test_rl_games(tmp_path, is_discrete):
     ],
 )
 @pytest.mark.filterwarnings("ignore:Implicit dimension")
-def test_skrl(tmp_path, settings, space, options):
+def test_skrl_heads(tmp_path, settings, space, options):
     agent = robots.skrl_agent(
         tmp_path, test_skrl.models(**settings), test_skrl.VECTOR, space, **test_skrl.SCALER
     )

@@ -46,8 +46,8 @@ def test_the_public_api():
     assert {name: callable(member) and parameters(member) for name, member in members.items()} == {
         "notes": False,
         "describe": "",
-        "predict": "observation state episode_start action_masks deterministic",
-        "run": "observation state episode_start action_masks",
+        "predict": "observation state episode_start action_masks deterministic rng",
+        "run": "observation state episode_start action_masks noise",
         "save": "path force",
         "to_torch": "",
         "export": "path format force opset name",
@@ -55,7 +55,8 @@ def test_the_public_api():
     assert set(parameters(rebuild.extract).split()) == {
         "source", "example", "state", "env", "vecnormalize", "no_vecnormalize", "channels_last", "outputs",
         "group", "module", "agents", "obs_shape", "action_low", "action_high", "architecture", "trust_code",
-        "config", "activation", "normalize", "no_normalize", "obs_key",
+        "config", "activation", "normalize", "no_normalize", "obs_key", "frame_stack", "stacked_by",
+        "frame_terms", "action_scale", "action_offset", "sample",
     }  # fmt: skip
     errors = [getattr(rebuild, name) for name in rebuild.__all__ if name.endswith("Error")]
     assert [issubclass(error, rebuild.RebuildError) for error in errors] == [True] * 7

@@ -305,11 +305,75 @@ def test_a_hook_is_traced_and_a_plain_module_is_a_policy():
     assert_plays_alike(rebuilt, TensorDictModule(net, ["observation"], ["action"]), env)
 
 
+def frames(count=2, key="observation", dim=-1, **settings):
+    return envs.CatFrames(count, dim, [key], **settings)
+
+
+def norm(size):
+    return envs.ObservationNorm(torch.rand(size) + 1, torch.rand(size) + 1, ["observation"])
+
+
+@pytest.mark.parametrize("net", [stock, Custom])
+@pytest.mark.parametrize(
+    "transforms",
+    [
+        lambda: [frames()],
+        lambda: [norm(4), frames(padding="constant")],
+        lambda: [frames(padding="constant"), norm(8), envs.StepCounter()],
+        lambda: [Squash(["observation"], ["observation"]), frames(), norm(8)],
+    ],
+)
+def test_cat_frames_is_built_in_where_it_stands(net, transforms):
+    env = envs.TransformedEnv(
+        Noise(observation=Unbounded(4), unread=Unbounded(2)), envs.Compose(*transforms())
+    )
+    policy = gaussian(net(8, 4))
+    rebuilt = rebuild.extract(policy, env=env)
+    assert [port["name"] for port in rebuilt.describe()["inputs"]] == ["obs", "state"]
+    for _ in range(2):
+        assert_plays_alike(rebuilt, policy, env)
+
+
+def test_cat_frames_of_pixels_beside_a_vector():
+    class Both(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.last = nn.Conv2d(9, 1, 5), nn.Linear(2 + 4 + 1, 2)
+
+        def forward(self, seen, vector, goal):
+            return self.last(torch.cat([self.conv(seen).flatten(-3), vector, goal], -1))
+
+    entries = {
+        "pixels": Bounded(0, 255, (5, 6, 3), dtype=torch.uint8),
+        "vector": Unbounded(2),
+        "goal": Unbounded(1),
+    }
+    transforms = [envs.ToTensorImage(), frames(3, "pixels", -3, out_keys=["seen"]), frames(2, "vector")]
+    env = envs.TransformedEnv(Noise(**entries), envs.Compose(*transforms))
+    policy = TensorDictModule(disturb(Both()), ["seen", "vector", "goal"], ["action"])
+    assert_plays_alike(rebuild.extract(policy, env=env), policy, env, list(entries))
+
+
+@pytest.mark.parametrize(
+    "transforms, options, words",
+    [
+        (lambda: [frames(), norm(4), frames()], {}, "at several points"),
+        (lambda: [frames(4, padding="constant", padding_value=1)], {}, "not zero"),
+        (lambda: [frames(4)], {"frame_stack": 2, "stacked_by": "CatFrames"}, "do not go with a CatFrames"),
+    ],
+)
+def test_cat_frames_that_cannot_be_built_in(transforms, options, words):
+    env = envs.TransformedEnv(Noise(observation=Unbounded(2)), envs.Compose(*transforms()))
+    with pytest.raises(rebuild.RebuildError, match=words):
+        rebuild.extract(gaussian(stock(8, 4)), env=env, **options)
+
+
 def test_refusals():
     policy = gaussian(Custom(8, 4))
+    pooled = envs.TransformedEnv(Noise(observation=Unbounded(8)), envs.TimeMaxPool(["observation"], T=2))
+    with pytest.raises(rebuild.UnsupportedError, match="TimeMaxPool remembers"):
+        rebuild.extract(policy, env=pooled)
     stacked = envs.TransformedEnv(Noise(observation=Unbounded(4)), envs.CatFrames(2, -1, ["observation"]))
-    with pytest.raises(rebuild.UnsupportedError, match="CatFrames remembers"):
-        rebuild.extract(policy, env=stacked)
     assert is_traced(rebuild.extract(policy, example=stacked.reset().unsqueeze(0)))
     with pytest.raises(rebuild.UnsupportedError, match="failed when it was called"):
         rebuild.extract(policy, env=Noise(observation=Unbounded(4)))
