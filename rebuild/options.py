@@ -111,9 +111,9 @@ class Options:
         for name in ("vecnormalize", "normalize"):
             if {name, f"no_{name}"} <= given(vars(self)).keys():
                 raise OptionError(f"--{name} and --no-{name} contradict each other.", "Give only one.")
-        if (self.frame_stack is None) != (self.stacked_by is None) or (
-            self.frame_terms and not self.stacked_by
-        ):
+        if self.frame_terms and not self.stacked_by:
+            raise OptionError("--frame-terms needs --frame-stack and --stacked-by.", "Give all three.")
+        if (self.frame_stack is None) != (self.stacked_by is None):
             raise OptionError(
                 "--frame-stack and --stacked-by go together: no checkpoint records how frames were stacked.",
                 "Give both. The ways are VecFrameStack, FrameStackObservation, CatFrames, IsaacLab and "
@@ -144,7 +144,8 @@ class Options:
         if not available.keys() >= set(needed):
             raise OptionError(
                 f"{subject} has no Gaussian, categorical or Bernoulli distribution that rebuild can sample.",
-                "Leave out --sample. Q-learning and deterministic actors have no distribution at all.",
+                "Leave out --sample. Q-learning and deterministic actors have no distribution. Traced code "
+                "needs a stock one, with its default settings.",
             )
         return {name: available[name] for name in (*names, *needed)}
 

@@ -8,7 +8,9 @@ from msgspec.structs import replace
 
 from rebuild.bundle import Bundle
 from rebuild.errors import GraphError, OptionError
+from rebuild.graph import ops
 from rebuild.graph.builder import Builder
+from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, Array, Box, Discrete, Input, MultiBinary, MultiDiscrete, Space
 from rebuild.graph.values import Value, concat, constant, gather, where
 from rebuild.options import Options
@@ -31,8 +33,10 @@ class Stacking(NamedTuple):
         if way is None:
             problem = f"--stacked-by {options.stacked_by} is not a way of stacking that rebuild knows."
             raise OptionError(problem, f"It can be: {', '.join(WAYS)}.")
-        if (way == ISAAC_LAB) != bool(options.frame_terms):
-            advice = "Give the size of each term in one frame, as 3,3,12, for IsaacLab and for no other way."
+        if way != GYMNASIUM and (way == ISAAC_LAB) != bool(options.frame_terms):
+            advice = (
+                "Give the size of each term in one frame, as 3,3,12. FrameStackObservation may take it too."
+            )
             raise OptionError("--stacked-by IsaacLab and --frame-terms go together.", advice)
         return cls(int(options.frame_stack or 1), way, tuple(map(int, options.frame_terms or ())))
 
@@ -53,8 +57,15 @@ class Stacking(NamedTuple):
     def frame_shape(self, port: Input) -> tuple[int, ...]:
         what = f"the entry {port.name!r}" if port.role == "entry" else "the observation"
         shape, axis, count = port.shape, self.axis(port), self.frames
-        if not shape or (len(shape) > 1 and self.way in (ISAAC_LAB, NEWEST_FIRST)):
+        if not shape or (len(shape) > 1 and (self.terms or self.way == NEWEST_FIRST)):
             raise OptionError(f"{self.way} does not give {what}, whose shape is {list(shape)}.", _CHECK)
+        if (
+            self.way == VEC
+            and port.layout
+            and _may_be_unturned(shape if axis == 0 else (shape[2], *shape[:2]), count)
+        ):
+            problem = f"In an image as small as {what}, {list(shape)}, the frames could lie along either end."
+            raise OptionError(problem, "In Python, pass the live model with env= to rebuild.extract.")
         is_new_axis = self.way == GYMNASIUM and len(shape) > 1
         if shape[axis] != count if is_new_axis else shape[axis] % count:
             problem = f"{count} frames do not make up axis {axis} of {what}, whose shape is {list(shape)}."
@@ -67,11 +78,30 @@ class Stacking(NamedTuple):
         return (*shape[:axis], shape[axis] // count, *shape[axis + 1 :])
 
 
+def _may_be_unturned(shape: tuple[int, ...], count: int) -> bool:
+    """Stable-Baselines3 takes an image's smallest axis for its channels. Stacked, that may be its height."""
+    first, second, last = shape
+    is_plausible = last % count == 0 and last // count < first and second < 2 * first
+    return is_plausible and (second != last or first == last)
+
+
+def _with_layout(graph: Graph, port: Input) -> Input:
+    """A traced image has no layout, but a convolution that takes it as it is shows its channels."""
+    same = {port.value}
+    for node in graph.nodes if len(port.shape) == 3 and not port.layout else ():
+        if isinstance(node, ops.Conv2d) and node.inputs[0] in same:
+            return replace(port, layout="chw")
+        keeps_axes = graph.types[node.name].shape == port.shape and not isinstance(node, ops.Transpose)
+        same |= {node.name} if keeps_axes and same & set(node.inputs) else set()
+    return port
+
+
 def stack(bundle: Bundle, how: Stacking, each_frame: Callable[[Input, Value], Value] | None = None) -> Bundle:
     """`each_frame` acts on a frame before it is kept."""
     builder, given = Builder(), {}
+    inputs = tuple(_with_layout(bundle.graph, port) for port in bundle.graph.inputs)
     try:
-        for port in bundle.graph.observations:
+        for port in inputs[: len(bundle.graph.observations)]:
             frame = builder.declare(own := how.frame_port(port))
             given[port.name] = _stacked(builder, each_frame(own, frame) if each_frame else frame, port, how)
         outputs = builder.call(bundle.graph, given)
@@ -79,7 +109,7 @@ def stack(bundle: Bundle, how: Stacking, each_frame: Callable[[Input, Value], Va
     except GraphError as error:
         raise OptionError(f"The frames cannot be stacked: {error.problem}.", _CHECK) from None
     step = f"{how.frames} frames, stacked as by {how.way}. The earlier ones are kept in the state"
-    return surrounded(bundle, graph, [step], [], frames=Frames(*how, bundle.graph.inputs))
+    return surrounded(bundle, graph, [step], [], frames=Frames(*how, inputs))
 
 
 def history(builder: Builder, frame: Value, count: int, repeats_first: bool) -> Value:

@@ -28,7 +28,7 @@ def add_noise(bundle: Bundle, wanted: Collection[str] | None) -> Bundle:
         problem = "This policy gives no distribution to sample from."
         raise OptionError(problem, "Leave out --sample. A traced function can take its noise as an entry.")
     noise, centre = builder.noise(outputs[name].shape, kind), outputs[name].before_reshape
-    if not _follows_from(action, centre):
+    if not _follows_from(action, centre, only_once=kind == "normal"):
         problem = (
             f"The action does not follow from the policy's {name} alone, so noise cannot be added there."
         )
@@ -41,10 +41,12 @@ def add_noise(bundle: Bundle, wanted: Collection[str] | None) -> Bundle:
     return surrounded(bundle, builder.finish(action, port.space, kept), [], [step])
 
 
-def _follows_from(action: Value, centre: Value) -> bool:
-    """Whether nothing else decides it, but for the mask."""
+def _follows_from(action: Value, centre: Value, only_once: bool) -> bool:
+    """Whether nothing else decides it, but for the mask. A second use of a mean may not be of its sample."""
     sources = sources_of([action], [centre])
     inputs = (x for x in sources - {centre} if x.op is None and x.array is None)
+    if only_once and sum(x.operands.count(centre) for x in sources) > 1:
+        return False
     return centre in sources and all(x.dtype == "bool" for x in inputs)
 
 

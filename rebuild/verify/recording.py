@@ -44,9 +44,10 @@ def read(path: Path, graph: Graph) -> Recording:
             f"The arrays of {path} must have the same number of rows, one or more: {counts}.", advice
         )
     for name, x in arrays.items():
-        if np.isnan(x).any():
+        if (broken := ~np.isfinite(x)).any():
             raise OptionError(
-                f"{name} in {path} holds NaN, in row {np.argwhere(np.isnan(x))[0, 0]}.", "Cut it there."
+                f"{name} in {path} holds NaN or infinity, in row {np.argwhere(broken)[0, 0]}.",
+                "Cut it there.",
             )
 
     port, actions = graph.action, arrays[ACTION]
@@ -70,6 +71,8 @@ def read(path: Path, graph: Graph) -> Recording:
 
 
 def _arrays(path: Path, known: set[str], needed: list[str], advice: str) -> dict[str, Array]:
+    if not path.is_file():
+        raise CheckpointError(f"{path} does not exist, or is no file.", advice)
     with refusing_surprises(path), Source(path) as source:
         if source.kind != "npz" or source.archive is None:
             raise CheckpointError(f"{path} is not an .npz file with arrays.", advice)

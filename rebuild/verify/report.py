@@ -71,6 +71,11 @@ class Report(Struct, kw_only=True):
         self.verdict, self.conclusion = self._judge(is_constant)
 
     def _judge(self, is_constant: bool) -> tuple[Verdict, str]:
+        more = (
+            "Record more varied steps."
+            if self.reference == RECORDING
+            else "Try real observations, with --env."
+        )
         failed = [problem.subject for problem in self.problems]
         wrong = [it for it in self.comparisons if it.verdict == "mismatch"]
         if wrong or failed:
@@ -85,12 +90,12 @@ class Report(Struct, kw_only=True):
         if all(sample.saturated == sample.rows for sample in self.samples):
             return "inconclusive", (
                 "Every action is saturated, which proves nothing: a wrong policy could be at these bounds. "
-                "Try real observations, with --env."
+                + more
             )
         if is_constant:
             return "inconclusive", (
                 "The reference gave the same action in every row, which proves nothing: a wrong policy could "
-                "give it too. Try real observations, with --env."
+                "give it too. " + more
             )
         if unsure := [it.subject for it in self.comparisons if it.verdict == "inconclusive"]:
             return "inconclusive", f"Most rows of {_listed(unsure)} are near-ties, which prove nothing."

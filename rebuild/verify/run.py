@@ -67,6 +67,8 @@ def verify(
             run_episodes(environment, comparer, say)
         comparer.finish()
         report.notes += library.policy.notes if library else []
+        if library and library.around.stacking:
+            report.notes.append("Both sides stacked frames as the bundle says. Only a recording checks that.")
         if library and any(it.subject == BUNDLE and it.wrong for it in report.comparisons):
             report.notes += library.policy.doubts
     return report
@@ -74,7 +76,7 @@ def verify(
 
 def _against_recording(bundle: Bundle, exports: Sequence[Path], path: Path) -> Report:
     recorded = recording.read(path, bundle.graph)
-    description = f"The {len(recorded.actions):,} actions that {path} records."
+    description = f"The actions that {path} records."
     report = Report(reference=RECORDING, reference_description=description, tolerance=TOLERANCE)
     comparer = Comparer(bundle.graph, None, report)
     for export in dict.fromkeys(exports):

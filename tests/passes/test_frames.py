@@ -1,6 +1,7 @@
 """--frame-stack, beside the real wrappers."""
 
 import collections
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -104,11 +105,82 @@ def test_the_flags_are_named_and_other_statistics_refused(tmp_path):
 
 @pytest.mark.parametrize(
     "space, count",
-    [(spaces.Box(0, 255, (4, 36, 36), np.uint8), 4), (HWC, 0), (spaces.Box(-1, np.float32([1, 1, 5, 5])), 0)],
+    [
+        (spaces.Box(0, 255, (4, 36, 36), np.uint8), 4),
+        (spaces.Box(-1, np.float32([[1, 2]] * 3)), 3),
+        (HWC, 0),
+        (spaces.Box(-1, np.float32([1, 1, 5, 5])), 0),
+    ],
 )
 def test_only_a_space_that_looks_stacked_gets_a_hint(tmp_path, space, count):
     notes = rebuild.extract(save(trained(copies(space, WIDE)), tmp_path)[0]).notes
-    assert [note.split()[-3] for note in notes if "looks like" in note] == [str(count)] * bool(count)
+    assert [
+        f"stack {count} " in note and "FrameStackObservation" in note
+        for note in notes
+        if "looks like" in note
+    ] == [True] * bool(count)
+
+
+def test_a_dict_that_was_stacked_and_flattened(tmp_path):
+    space = spaces.Dict(a=VECTOR, b=WIDE)
+    env = copies(
+        space, WIDE, lambda it: gym.wrappers.FlattenObservation(gym.wrappers.FrameStackObservation(it, 2))
+    )
+    policy = extract(model := trained(env), tmp_path, 2, "FrameStackObservation", frame_terms=[3, 2])
+    flat = SimpleNamespace(predict=lambda obs, *rest: policy.predict(np.hstack([obs["a"], obs["b"]]), *rest))
+    assert_plays_alike(flat, model, env)
+
+
+def test_normalised_frames_that_the_stack_truncates(tmp_path):
+    env = VecFrameStack(VecNormalize(copies(spaces.Box(0, 255, (6,), np.uint8), WIDE)), 3)
+    model = make_model(PPO, "MlpPolicy", env)
+    env.reset()
+    for route in (
+        lambda: extract(model, tmp_path, 3, "VecFrameStack"),
+        lambda: rebuild.extract(model, env=env),
+    ):
+        with pytest.raises(rebuild.UnsupportedError, match="keeps these frames as integers"):
+            route()
+
+
+@pytest.mark.parametrize("shape", [(8, 8, 2), (8, 8, 3), (7, 7, 3)])
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_small_image_needs_its_environment(tmp_path, shape, channels_last):
+    env = VecFrameStack(copies(spaces.Box(0, 255, shape, np.uint8), WIDE), 4)
+    model = make_model(PPO, "MlpPolicy", env)
+    with pytest.raises(OptionError, match="along either end"):
+        extract(model, tmp_path, 4, "VecFrameStack", channels_last=channels_last)
+    assert_plays_alike(rebuild.extract(model, env=env), model, env)
+
+
+@pytest.mark.parametrize(
+    "wrap, way",
+    [
+        (lambda env: VecFrameStack(env(), 4), "VecFrameStack"),
+        (lambda env: VecFrameStack(env(), 2), "CatFrames"),
+        (lambda env: VecFrameStack(VecFrameStack(env(), 2), 2), "VecFrameStack"),
+        (
+            lambda env: env(lambda it: gym.wrappers.FrameStackObservation(it, 2, padding_type="zero")),
+            "FrameStackObservation",
+        ),
+    ],
+)
+def test_flags_that_a_live_wrapper_contradicts(wrap, way):
+    model = trained(wrap(lambda *inner: copies(VECTOR, WIDE, *inner)))
+    with pytest.raises(OptionError, match="does not stack as frame_stack"):
+        rebuild.extract(model, frame_stack=2, stacked_by=way)
+
+
+def test_a_traced_image_is_stacked_on_the_channels_of_its_convolution():
+    conv = torch.nn.Conv2d(4, 1, 8)
+    policy = rebuild.extract(
+        lambda x: conv(x / 2).flatten(1),
+        example=torch.zeros(1, 4, 8, 8),
+        frame_stack=4,
+        stacked_by="CatFrames",
+    )
+    frame = torch.rand(1, 8, 8)
+    assert_close(policy.predict(frame)[0], conv(frame.repeat(4, 1, 1) / 2).flatten().detach())
 
 
 def shown(shape, **options):
@@ -187,6 +259,7 @@ def test_the_exports_agree_and_nan_leaves_the_c_state_alone(tmp_path):
         ((12,), 3, "CatFrames", [4], "IsaacLab and --frame-terms go together"),
         ((2, 6), 3, "newest-first", None, "newest-first does not give the observation"),
         ((12,), 3, "Stack", None, "It can be: VecFrameStack, "),
+        ((12,), None, None, [4], "--frame-terms needs"),
         ((12,), 3, None, None, "no checkpoint records how"),
         ((12,), None, "CatFrames", None, "no checkpoint records how"),
         ((12,), 0, "CatFrames", None, "a positive integer"),

@@ -6,9 +6,10 @@ import pytest
 import torch
 from gymnasium import spaces
 from tensordict import TensorDict
-from tensordict.nn import NormalParamExtractor, TensorDictModule
+from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import distributions, nn
 from torchrl import modules
+from torchrl.data import Unbounded
 from torchrl.envs.utils import ExplorationType, set_exploration_type
 
 import rebuild
@@ -81,6 +82,19 @@ def test_torchrl(cls, keys, settings):
 def test_what_torchrl_cannot_sample(actor):
     with pytest.raises(rebuild.OptionError, match="no Gaussian"):
         rebuild.extract(actor(), sample=True, obs_shape=(6,))
+
+
+@pytest.mark.parametrize("is_custom", [False, True])
+def test_modules_after_torchrls_distribution(is_custom):
+    actor = torchrl_actor(modules.TanhNormal, ["loc", "scale"], is_custom)
+    noisy = TensorDictSequential(actor, modules.AdditiveGaussianModule(spec=Unbounded(3)))
+    notes = rebuild.extract(noisy, sample=True, obs_shape=(6,)).notes
+    assert any("AdditiveGaussianModule is left out" in note for note in notes)
+    again = TensorDictSequential(
+        actor, TensorDictModule(lambda a, loc: a + loc, ["action", "loc"], ["action"])
+    )
+    with pytest.raises(rebuild.UnsupportedError, match="does not follow"):
+        rebuild.extract(again, sample=True, obs_shape=(6,))
 
 
 def test_benchmarl(tmp_path):

@@ -73,7 +73,7 @@ def test_recorded_noise_is_played_again(cli, verify, tmp_path):
             "9 actions, and 1 obs",
         ),
         (lambda it: it.update(action=it["action"][:, :3]), "float32[3], and the policy's float32[4]"),
-        (lambda it: it["obs"].put(9 * 6, np.nan), "obs in log.npz holds NaN, in row 6"),
+        (lambda it: it["obs"].put(9 * 6, np.nan), "obs in log.npz holds NaN or infinity, in row 6"),
         (lambda it: it["episode_start"].fill(False), "true in the first"),
         (lambda it: it.update(obs=np.full(48, "text")), "plain numbers"),
         (lambda it: it.update(action_mask=np.ones((48, 4))), "takes no action mask"),

@@ -18,6 +18,7 @@ from rebuild.graph.values import Value, concat, constant, one_hot
 from rebuild.live.baselines.wrappers import acts, gym_wrappers, in_workers, members, vec_envs
 from rebuild.passes import frames
 from rebuild.passes.record import surrounded
+from rebuild.readers.baselines import stacking
 
 Entries = dict[str | None, Value]
 """By key. A plain observation is under None."""
@@ -152,6 +153,9 @@ def _normalised(x: Value, running: Any, epsilon: float) -> Value:
 def _vec_frame_stack(wrapper: Any, builder: Builder, entries: Entries) -> Entries:
     whole = wrapper.stacked_obs
     stacks = {key: whole if key is None else whole.sub_stacked_observations[key] for key in entries}
+    inside = (it for it in vec_envs(wrapper) if isinstance(it, vec_env.VecNormalize) and it.norm_obs)
+    if any(stacks[key].stacked_obs.dtype.kind != "f" for it in inside for key in it.norm_obs_keys or [None]):
+        stacking.refuse_truncated()
     return {
         key: frames.joined(builder, entries[key], it.n_stack, False, 0 if it.channels_first else -1)
         for key, it in stacks.items()

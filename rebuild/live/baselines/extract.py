@@ -92,6 +92,9 @@ def _extract_in(env: Any, policy: Any, predict: Callable[..., Any], saved: Saved
             f"{extra} does not go with env=, whose wrappers decide that.", "Leave one of them out."
         )
     wrappers, notes, evidence = Wrappers(env), Notes(), Evidence(saved)
+    if env.action_space != policy.action_space:
+        problem = f"`env` takes actions in {env.action_space}, and the model gives {policy.action_space}."
+        raise OptionError(problem, "Pass the environment with all the wrappers that training had.")
     if not wrappers.normalisers:
         _live_normaliser(env, evidence, options, notes)
     for live in wrappers.normalisers:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from rebuild.errors import OptionError
 from rebuild.live.loading import is_a
 from rebuild.options import Options
 
@@ -22,6 +23,7 @@ _HARMLESS = {
 _STEPS = {"reset", "step", "step_async", "step_wait"}
 _ADVICE = {
     "VecFrameStack": "Pass env=model.get_env() to build it in.",
+    "RescaleAction": "Pass env=model.get_env(), unless action_scale and action_offset do the same.",
     "VecTransposeImage": "Pass channels_last=True, or give the export its images channel-first.",
 }
 _CHAIN = re.compile(r"((?:<\w+)*?)<\w+(?: instance|<[^<> ]*>)>+")
@@ -69,7 +71,23 @@ def members(env: Any) -> list[Any]:
 
 
 def _is_stacked(wrapper: Any, options: Options) -> bool:
-    return type(wrapper).__name__.lower() == str(options.stacked_by).lower()
+    """Whether frame_stack= stands for this wrapper. It must then say the same."""
+    name, count = type(wrapper).__name__, options.frame_stack
+    if not count or name not in ("VecFrameStack", "FrameStackObservation"):
+        return False
+    if name == "VecFrameStack":
+        whole = wrapper.stacked_obs
+        stacks = getattr(whole, "sub_stacked_observations", {None: whole}).values()
+        is_usual = all(
+            it.n_stack == count and (not it.channels_first or len(it.stacked_shape) == 3) for it in stacks
+        )
+        is_usual &= not any(type(it) is type(wrapper) for it in vec_envs(wrapper.venv))
+    else:
+        is_usual = (wrapper.stack_size, wrapper.padding_type) == (count, "reset")
+    if not is_usual or name.lower() != str(options.stacked_by).lower():
+        problem = f"The environment's {name} does not stack as frame_stack and stacked_by say."
+        raise OptionError(problem, "Leave them out, and pass env=model.get_env().")
+    return True
 
 
 def gym_wrappers(env: Any) -> Iterator[Any]:

@@ -43,7 +43,7 @@ class CatFrames:
             )
         first, end = places[0], places[-1] + 1
         stacks = spec.transforms[first:end]
-        keys = [key for it in stacks for key in as_keys(it.in_keys)]
+        keys = [key for it in stacks for key in {*as_keys(it.in_keys), *as_keys(it.out_keys)}]
         if len(stacks) > len(places) or len(set(keys)) < len(keys):
             raise UnsupportedError(
                 "The environment stacks frames at several points of its transforms.", _INSTEAD

@@ -26,7 +26,7 @@ from rebuild.options import Options
 from rebuild.passes.simplify import simplify
 from rebuild.readers.common.keys import Key, shown
 from rebuild.readers.torchrl.action_key import note_action
-from rebuild.readers.torchrl.distributions import ONE_HOT
+from rebuild.readers.torchrl.distributions import ONE_HOT, note_exploration
 from rebuild.readers.torchrl.flow import Flow, ShapeHint
 from rebuild.tracing.refusals import running_their_code
 from rebuild.tracing.torch.modules import device_of, evaluating, is_patched
@@ -185,6 +185,9 @@ class LivePolicy:
         self._begin(flow)
         flow.notes.built_in.append("the policy's own code, traced")
         flow.notes.specific += note_action(self._action)
+        flow.notes.specific += note_exploration(
+            (type(it).__name__ for it in self._module.modules()), self._options
+        )
         if sizes:
             flow.notes.specific.append(ONE_HOT)
         flow.name_inputs(map(flow.entry, observed), group)

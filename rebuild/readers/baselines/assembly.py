@@ -69,7 +69,8 @@ def assemble(
     if not (options.frame_stack or has_wrappers):
         notes.specific += stacking.hints(saved.observation_space)
     notes.general += saved.unrecorded
-    notes.general += [] if has_wrappers else [_OTHER_WRAPPERS if options.frame_stack else _WRAPPERS]
+    has_some = options.frame_stack or options.action_scale is not None
+    notes.general += [] if has_wrappers else [_OTHER_WRAPPERS if has_some else _WRAPPERS]
     versions = {"stable-baselines3": printable(saved.version)} if saved.version else {}
     return notes.bundle(graph, Provenance(network.library or saved.library, network.algorithm, versions))
 
@@ -97,6 +98,8 @@ def stack_normalised(bundle: Bundle, vecnormalize: VecNormalize, options: Option
                 f"That is not the whole observation's, nor that of one of {how.frames} frames, {list(own)}.",
                 "Check --frame-stack, and give this run's own VecNormalize file.",
             )
+        if isinstance(theirs := vecnormalize.space.get(key), spaces.Box) and theirs.dtype.kind != "f":
+            stacking.refuse_truncated()
 
     def each_frame(port: ports.Input, x: Value) -> Value:
         statistics = vecnormalize.statistics.get(key := keys[port.name])

@@ -2,13 +2,22 @@
 
 import math
 from collections.abc import Iterator
+from typing import NoReturn
 
 import numpy as np
 
+from rebuild.errors import UnsupportedError
 from rebuild.readers.baselines.vecnormalize import by_key, is_image
 from rebuild.readers.common import spaces
 
 _MOST_FRAMES = 64
+
+
+def refuse_truncated() -> NoReturn:
+    raise UnsupportedError(
+        "VecFrameStack keeps these frames as integers, so it cuts off what VecNormalize made of them.",
+        "That is probably a fault of the training. Make the observation float32, and train again.",
+    )
 
 
 def flags(count: int | str) -> str:
@@ -16,15 +25,27 @@ def flags(count: int | str) -> str:
 
 
 def hints(space: spaces.Space) -> Iterator[str]:
-    counts = [_count(leaf) for leaf in by_key(space).values()]
-    if (count := math.gcd(*counts)) > 1:
-        yield f"The observation looks like {count} stacked frames. To give just one, pass {flags(count)}."
+    leaves = [leaf for leaf in by_key(space).values() if isinstance(leaf, spaces.Box) and leaf.shape]
+    if len(leaves) < len(by_key(space)):
+        return
+    if (count := math.gcd(*map(_count, leaves))) > 1:
+        # Both wrappers make the same space of grey images.
+        is_grey = all(is_image(leaf) and leaf.shape[0] == count for leaf in leaves)
+        other = " If FrameStackObservation stacked them, name that: it starts otherwise." * is_grey
+        yield f"The observation looks like {count} stacked frames. To give one, pass {flags(count)}.{other}"
+    elif len(leaves) == 1 and _has_equal_rows(box := leaves[0]):
+        way = f"--frame-stack {box.shape[0]} --stacked-by FrameStackObservation"
+        yield f"The observation looks like stacked frames, or a list of like things. For frames, pass {way}."
 
 
-def _count(space: spaces.Leaf) -> int:
+def _has_equal_rows(box: spaces.Box) -> bool:
+    if len(box.shape) != 2 or not 1 < box.shape[0] <= _MOST_FRAMES:
+        return False
+    return all((bound == bound[0]).all() for bound in (box.low, box.high)) and len(set(box.high[0])) > 1
+
+
+def _count(space: spaces.Box) -> int:
     """How many frames it seems to hold. 0 if it fits any number."""
-    if not isinstance(space, spaces.Box) or not space.shape:
-        return 1
     if is_image(space):
         channels = space.shape[0]
         return channels // 3 if channels % 3 == 0 else channels

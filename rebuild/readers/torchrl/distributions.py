@@ -1,7 +1,7 @@
 """The distributions of a ProbabilisticActor, by their deterministic sample."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from rebuild.errors import TRUST_CODE, UnsupportedError
 from rebuild.graph import ops
 from rebuild.graph.ports import Array, Box, MultiBinary
 from rebuild.graph.values import Value, apply, constant, elementwise
+from rebuild.options import Options
 from rebuild.readers.common.heads import Head
 from rebuild.readers.common.keys import Key
 from rebuild.readers.common.torch_modules import kind_of, numbers, refuse
@@ -92,6 +93,13 @@ def deterministic(call: Call) -> Head:
     head = rule.head(call)
     head = head._replace(has_logits="scores" in head.extra_outputs)
     return one_hot(head, call.flow) if "OneHot" in call.cls.name else head
+
+
+def note_exploration(classes: Iterable[str], options: Options) -> list[str]:
+    """`classes` are the names of the policy's modules."""
+    kinds = ("EGreedy", "AdditiveGaussian", "OrnsteinUhlenbeck")
+    found = [name for name in classes if options.sample and name.startswith(kinds)]
+    return [f"Only the distribution is sampled. The further noise of {name} is left out." for name in found]
 
 
 def one_hot(head: Head, flow: Flow) -> Head:

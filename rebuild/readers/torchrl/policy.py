@@ -15,6 +15,7 @@ from rebuild.readers.common.observations import Observation
 from rebuild.readers.common.torch_modules import Module, read_module
 from rebuild.readers.torchrl import attributes
 from rebuild.readers.torchrl.action_key import choose_action, note_action
+from rebuild.readers.torchrl.distributions import note_exploration
 from rebuild.readers.torchrl.flow import Flow, ShapeHint
 from rebuild.readers.torchrl.steps import Steps, takes_tensordict
 
@@ -57,7 +58,9 @@ def read_policy(saved: Any, options: Options, environment: LiveInputs | None = N
         raise OptionError(
             problem, "Give the shape that the policy was trained on with --obs-shape."
         ) from None
-    flow.notes.specific += _module_notes(module)
+    flow.notes.specific += _module_notes(module) + note_exploration(
+        (it.name for it in module.walk()), options
+    )
     return flow.notes.bundle(graph, Provenance("TorchRL", module.name))
 
 

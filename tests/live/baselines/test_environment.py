@@ -38,7 +38,7 @@ def rescale(env):
 def bounded(env):
     """Stable-Baselines3 wants bounds, which ClipAction takes away."""
     env = wrappers.ClipAction(env)
-    env.action_space = spaces.Box(-9, 9, env.action_space.shape)
+    env.action_space = spaces.Box(-50, 50, env.action_space.shape)
     return env
 
 
@@ -141,7 +141,10 @@ def patched(env):
         (Mine, "Mine may change"),
         (patched, "FlattenObservation may change"),
         (stack(2, padding_type=np.ones(5, np.float32)), "frames that are not zero"),
-        (lambda env: wrappers.RescaleAction(wrappers.ClipAction(env), -np.inf, np.inf), "infinite bounds"),
+        (
+            lambda env: bounded(wrappers.RescaleAction(wrappers.ClipAction(env), -np.inf, np.inf)),
+            "infinite bounds",
+        ),
     ],
 )
 def test_a_wrapper_that_cannot_be_built_in(wrap, words):
@@ -162,6 +165,7 @@ def test_other_refusals():
         ({"env": env.venv}, "trained under VecNormalize"),
         ({"env": fresh}, "never updated"),
         ({"env": vec_env.VecFrameStack(env, 2)}, "does not fit the model"),
+        ({"env": Noise(VECTOR, BOUNDS)}, "takes actions in"),
         ({"env": mixed}, "different wrappers"),
     ]:
         with pytest.raises(rebuild.OptionError, match=words):

@@ -358,6 +358,7 @@ def test_cat_frames_of_pixels_beside_a_vector():
     "transforms, options, words",
     [
         (lambda: [frames(), norm(4), frames()], {}, "at several points"),
+        (lambda: [frames(out_keys=["s"]), frames(2, "s", out_keys=["observation"])], {}, "at several points"),
         (lambda: [frames(4, padding="constant", padding_value=1)], {}, "not zero"),
         (lambda: [frames(4)], {"frame_stack": 2, "stacked_by": "CatFrames"}, "do not go with a CatFrames"),
     ],

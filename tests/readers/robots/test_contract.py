@@ -47,7 +47,7 @@ def notes(run, text):
 
 def test_isaac_lab(case, cli):
     run = case("rsl_rl-2.3.3-lstm")
-    assert notes(run, ISAAC_LAB)[1:-2] == [
+    assert notes(run, ISAAC_LAB)[1:-3] == [
         "The policy acts every 0.02 s (50 Hz).",
         "Observation term 1 of 2, spin: base_ang_vel; clip [-9, 9], scale 0.25, history_length 3.",
         "Observation term 2 of 2, */ joints\\x1b: joint_pos_rel; params {asset_cfg: {name: robot, "
