@@ -68,7 +68,7 @@ class Options:
     stacked_by: str | None = _around(
         "name", "VecFrameStack, FrameStackObservation, CatFrames, IsaacLab or newest-first."
     )
-    frame_terms: Sequence[int] | None = _around("sizes", "IsaacLab: the size of each term in one frame.")
+    frame_terms: Sequence[int] | None = _around("sizes", "Each term's size in one frame, as IsaacLab needs.")
     action_scale: Any = _around("numbers", "Multiply the action: a number or a JSON list.")
     action_offset: Any = _around("numbers", "Then add this to it.")
     sample: bool = _around("flag", "Take noise as one more input, and draw the action.")

@@ -23,6 +23,7 @@ from rebuild.readers.baselines import stacking
 Entries = dict[str | None, Value]
 """By key. A plain observation is under None."""
 
+ALL_WRAPPERS = "Pass the environment with all the wrappers that training had."
 _OWN_WAY = (
     "Leave env= out, and trace a function that does the wrapper's work around `policy.to_torch()`. If it "
     "changes no observation or action, pass an environment without it."
@@ -78,9 +79,7 @@ class Wrappers:
             graph = builder.finish(action, space, outputs)
         except GraphError as error:
             problem = f"`env` does not fit the model: {error.problem}."
-            raise OptionError(
-                problem, "Pass the environment with all the wrappers that training had."
-            ) from None
+            raise OptionError(problem, ALL_WRAPPERS) from None
         before, after = ([type(it).__name__ for it in chain] for chain in (observing, acting))
         if "NormalizeObservation" in before and self._has_copies:
             note = "Each environment has a NormalizeObservation of its own. The first one's is built in."

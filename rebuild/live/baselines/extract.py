@@ -21,7 +21,6 @@ from rebuild.graph.values import Value
 from rebuild.libraries import BASELINES
 from rebuild.live import comparison
 from rebuild.live.baselines.actors import FlatPolicy, FlatSbxPolicy, FlatTorchPolicy
-from rebuild.live.baselines.environment import Wrappers
 from rebuild.live.baselines.load import as_policy, describe_policy, is_model, load_vecnormalize, policy_of
 from rebuild.live.baselines.wrappers import vec_envs, wrapper_notes
 from rebuild.live.loading import Keywords, Loaded
@@ -44,6 +43,7 @@ _ROWS = 256
 _CALLER = 5
 """How far up the stack the call of `rebuild.extract` is, for a warning."""
 _ADVICE = "Its `predict` must work as the library's does, by way of `_predict` on tensors."
+_DECIDED_BY_ENV = ("vecnormalize", "no_vecnormalize", "frame_stack", "channels_last")
 _SAVED = {
     "_last_obs", "_last_original_obs", "action_space", "buffer_size", "cg_max_steps", "clip_range", "key",
     "num_timesteps", "observation_space", "policy", "policy_class", "policy_delay", "policy_kwargs",
@@ -85,16 +85,17 @@ def extract(source: Any, options: Options, keywords: Keywords) -> Bundle:
 
 def _extract_in(env: Any, policy: Any, predict: Callable[..., Any], saved: Saved, options: Options) -> Bundle:
     """With every wrapper of `env` built in."""
-    if extra := flags(
-        given(vars(options)).keys() & {"vecnormalize", "no_vecnormalize", "frame_stack", "channels_last"}
-    ):
+    # Only env= needs Gymnasium's wrappers.
+    from rebuild.live.baselines.environment import ALL_WRAPPERS, Wrappers
+
+    if extra := flags(name for name in given(vars(options)) if name in _DECIDED_BY_ENV):
         raise OptionError(
             f"{extra} does not go with env=, whose wrappers decide that.", "Leave one of them out."
         )
     wrappers, notes, evidence = Wrappers(env), Notes(), Evidence(saved)
     if env.action_space != policy.action_space:
         problem = f"`env` takes actions in {env.action_space}, and the model gives {policy.action_space}."
-        raise OptionError(problem, "Pass the environment with all the wrappers that training had.")
+        raise OptionError(problem, ALL_WRAPPERS)
     if not wrappers.normalisers:
         _live_normaliser(env, evidence, options, notes)
     for live in wrappers.normalisers:

@@ -40,7 +40,8 @@ def extract(policy: Any, options: Options, keywords: Keywords) -> Bundle:
     observed = [key for key in reads if key[-1:] != IS_INIT and key not in states]
     input_spec = _input_spec(keywords.env, keywords.example, reads, observed, options)
     frames = CatFrames.split_off(input_spec, options)
-    live = LivePolicy(module, action_key(module, options.group), input_spec, options)
+    action = action_key(module, options.group)
+    live = LivePolicy(module, action, input_spec, options)
 
     def read() -> Bundle:
         known = {*input_spec.entries, *input_spec.transformed}
@@ -57,9 +58,7 @@ def extract(policy: Any, options: Options, keywords: Keywords) -> Bundle:
             raise OptionError(f"{refusal} {error.problem}".strip(), error.advice) from None
 
     bundle = live.extract(read, Provenance("TorchRL", type(policy).__name__), guess)
-    return (
-        frames.build_in(bundle, live.input_keys, action_key(module, options.group)[:-1]) if frames else bundle
-    )
+    return frames.build_in(bundle, live.input_keys, action[:-1]) if frames else bundle
 
 
 def inert(live: Any) -> Any:

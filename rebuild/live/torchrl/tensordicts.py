@@ -205,10 +205,8 @@ class LivePolicy:
         """Whether the action is drawn by a stock distribution from its entries, as they are."""
         for part in self._module.modules():
             if "distribution_class" in vars(part) and self._action in as_keys(part.out_keys):
-                kind, names = (
-                    part.distribution_class,
-                    dict(zip(part.dist_keys, as_keys(part.in_keys), strict=True)),
-                )
+                kind = part.distribution_class
+                names = dict(zip(part.dist_keys, as_keys(part.in_keys), strict=True))
                 is_stock = kind.__module__.startswith(("torch.", "torchrl.", "tensordict."))
                 is_plain = all(name == key[-1] for name, key in names.items() if name != "mask")
                 fits = is_stock and kind.__name__ in _SAMPLED and is_plain and "probs" not in names

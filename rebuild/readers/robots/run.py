@@ -151,10 +151,8 @@ class Run:
         graph = head.finish(self.builder, self.options, f"This {subject}")
         self.options.allow_only(f"this {subject}", *self._used_options)
         self.options.check_channels_last(any(port.layout for port in graph.observations))
-        deploy, width = (
-            self._optional("deploy.yaml").values,
-            sum(port.type.size for port in graph.observations),
-        )
+        deploy = self._optional("deploy.yaml").values
+        width = sum(port.type.size for port in graph.observations)
         if (recorded := contract.recorded_width(deploy)) not in (None, width):
             self.notes.specific.append(
                 f"The terms in deploy.yaml add up to {recorded} numbers, but the policy takes {width}. The "

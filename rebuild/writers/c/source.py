@@ -18,6 +18,7 @@ _DRAWS: dict[str | None, str] = {
 def c_source(graph: Graph, interface: Interface, plan: Plan, self_test: str) -> str:
     forward = f"FUNCTION int forward({interface.parameters(private=True)}) {{\n{_body(plan)}}}"
     noise = graph.noise
+    draw_noise = filled("draw_noise.c", interface, from_uniform=_DRAWS[noise.distribution]) if noise else ""
     kernels = library.needed_by(forward)
     versioned = [*(kernel.name for kernel in kernels if not kernel.is_macro), "forward"]
     return filled(
@@ -31,9 +32,7 @@ def c_source(graph: Graph, interface: Interface, plan: Plan, self_test: str) -> 
         renames="".join(f"#define {name} WITH_LANES({name}, LANES)\n" for name in versioned),
         constants=literals.definitions(plan.constants),
         reset="memset(p->state, 0, sizeof p->state);" if graph.state else "(void)p;",
-        draw_noise=filled("draw_noise.c", interface, from_uniform=_DRAWS[noise.distribution])
-        if noise
-        else "",
+        draw_noise=draw_noise,
         self_test=self_test,
     )
 

@@ -46,9 +46,10 @@ def write(bundle: Bundle, path: Path, force: bool) -> str:
     refuse_keys(graph, "\r", "which TorchScript writes but cannot read back")
     description = json.dumps(bundle.interface())
     code = _HEAD + method(signature(graph), _forward(graph))
-    code += _PASSED_ON.format("initial_state") * bool(graph.state) + _PASSED_ON.format("draw_noise") * bool(
-        graph.noise
-    )
+    if graph.state:
+        code += _PASSED_ON.format("initial_state")
+    if graph.noise:
+        code += _PASSED_ON.format("draw_noise")
     with staged_file(path, force) as scratch, _without_deprecation_warnings():
         wrapper = execute(code).TorchScriptPolicy(build_module(bundle, check_inputs=False), description)
         saved = io.BytesIO()
