@@ -30,7 +30,7 @@ lint: .venv/installed
 
 # Recorded cases of the real libraries, which are kept outside this repository.
 CASES ?= ../shared/conformance
-CHECK = $(BIN)/python $(CASES)/check.py $(CASES) $(addprefix $(CASES)/../cases/,corrections brax orbax rsl_rl rl_games skrl frames)
+CHECK = $(BIN)/python $(CASES)/check.py $(CASES) $(addprefix $(CASES)/../cases/,corrections brax orbax rsl_rl rl_games skrl frames onnx torchscript)
 conformance:
 	$(MAKE) -j2 conformance-targets conformance-variants
 

@@ -32,6 +32,8 @@ BRAX = Library(
 
 # They are asked in this order.
 LIBRARIES = (
+    Library("onnx", ("ONNX",), ("action_output", "state_pair", "obs_shape"), (), is_live=False),
+    Library("torchscript", ("TorchScript",), ("obs_shape",), (), is_live=True),
     BASELINES,
     Library("rllib", ("RLlib",), ("module", "outputs", "channels_last"), ("rllib_checkpoint.json",), False),
     Library(

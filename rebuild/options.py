@@ -28,6 +28,10 @@ _KINDS: dict[str, tuple[Callable[[object], bool], str]] = {
     "size": (_is_size, "a positive integer"),
     "shape": (lambda it: isinstance(it, Sequence) and all(map(_is_size, it)), "a list of sizes"),
     "sizes": (lambda it: _KINDS["shape"][0](it), "a list of sizes"),
+    "pairs": (
+        lambda it: isinstance(it, Mapping) and all(isinstance(x, str) for x in (*it, *it.values())),
+        "a dict from names to names",
+    ),
     "numbers": (lambda it: True, ""),  # Only the reader knows which shapes fit.
 }
 
@@ -45,9 +49,10 @@ _around = _section("Around any policy")
 _baselines = _section("Stable-Baselines3 and SBX")
 _agents = _section("TorchRL, BenchMARL and RLlib")
 _robots = _section("Brax, rsl_rl, rl_games and skrl")
+_onnx = _section("ONNX files")
 
 
-AROUND = ("frame_stack", "stacked_by", "frame_terms", "action_scale", "action_offset", "sample")
+AROUND = ("frame_stack", "stacked_by", "frame_terms", "action_scale", "action_offset", "sample", "weights")
 """The options that passes carry out, for every source."""
 
 
@@ -72,6 +77,7 @@ class Options:
     action_scale: Any = _around("numbers", "Multiply the action: a number or a JSON list.")
     action_offset: Any = _around("numbers", "Then add this to it.")
     sample: bool = _around("flag", "Take noise as one more input, and draw the action.")
+    weights: str | None = _around("name", "float16: round the large weights, which halves them in C.")
     vecnormalize: StrPath | None = _baselines("statistics", "The model's statistics.")
     no_vecnormalize: bool = _baselines("flag", "Observations were not normalised.")
     group: str | None = _agents("name", "BenchMARL, TorchRL: the group of agents to read.")
@@ -82,6 +88,8 @@ class Options:
     normalize: bool = _robots("flag", "Brax: the saved statistics were applied.")
     no_normalize: bool = _robots("flag", "Brax: they were not.")
     obs_key: str | None = _robots("name", "Brax: the one Dict entry that the policy reads.")
+    action_output: str | None = _onnx("name", "The output that is the action.")
+    state_pair: Mapping[str, str] | None = _onnx("pairs", "A recurrent input and its output. Repeatable.")
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":
@@ -155,7 +163,7 @@ def given(options: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in options.items()
-        if not (value is None or value is False or (isinstance(value, tuple | list) and not value))
+        if not (value is None or value is False or (isinstance(value, tuple | list | Mapping) and not value))
     }
 
 

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -128,6 +128,8 @@ def extract(
     normalize: bool | None = None,
     no_normalize: bool = False,
     obs_key: str | None = None,
+    action_output: str | None = None,
+    state_pair: Mapping[str, str] | None = None,
     architecture: StrPath | None = None,
     trust_code: bool = False,
     frame_stack: int | None = None,
@@ -136,6 +138,7 @@ def extract(
     action_scale: Any = None,
     action_offset: Any = None,
     sample: bool = False,
+    weights: str | None = None,
     example: Any = None,
     state: Any = None,
     env: Any = None,

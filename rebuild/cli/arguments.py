@@ -34,6 +34,13 @@ def _numbers(text: str) -> Any:
         raise ValueError(f"{text!r} is not a number or a JSON list of numbers.") from None
 
 
+def _pairs(context: click.Context, option: click.Parameter, texts: Sequence[str]) -> dict[str, str]:
+    pairs = {name: other for name, _, other in (text.partition("=") for text in texts) if name and other}
+    if len(pairs) < len(texts):
+        raise click.BadParameter("Give each as IN=OUT, and name each input once.")
+    return pairs
+
+
 _SPELLINGS: dict[str, dict[str, Any]] = {
     "flag": {"is_flag": True},
     "path": {"type": PATH, "metavar": "FILE"},
@@ -43,6 +50,7 @@ _SPELLINGS: dict[str, dict[str, Any]] = {
     "size": {"type": click.IntRange(min=1), "metavar": "N"},
     "shape": {"type": _shape, "metavar": "3,84,84"},
     "sizes": {"type": _shape, "metavar": "3,3,12"},
+    "pairs": {"multiple": True, "callback": _pairs, "metavar": "IN=OUT"},
     "numbers": {"type": _numbers, "metavar": "X"},
 }
 """How each kind of option is written on the command line."""

@@ -1,0 +1,5 @@
+from rebuild.containers.source import Source
+
+
+def recognise(source: Source) -> None:
+    return None
