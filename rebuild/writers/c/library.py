@@ -6,9 +6,18 @@ from importlib.resources import files
 from typing import NamedTuple
 
 # Each needs only those before it.
-_FILES = ("vectors.c", "activations.c", "arithmetic.c", "linear.c", "images.c", "rows.c")
+_FILES = (
+    "vectors.c",
+    "narrow_types.c",
+    "activations.c",
+    "arithmetic.c",
+    "rows.c",
+    "linear.c",
+    "tiles.c",
+    "images.c",
+)
 _DEFINED_NAME = re.compile(
-    r"^(?:#define (\w+)|typedef \w+ (\w+)|\} (\w+);|(?:INLINE|KERNEL|FUNCTION) [\w *]*?(\w+)\()", re.MULTILINE
+    r"^(?:#define (\w+)|typedef .* (\w+);|\} (\w+);|(?:INLINE|KERNEL|FUNCTION) [\w *]*?(\w+)\()", re.MULTILINE
 )
 
 

@@ -9,7 +9,14 @@ import numpy as np
 
 from rebuild.graph.ports import Array
 
-C_TYPES = {"float32": "float", "int64": "int32_t", "int32": "int32_t", "uint8": "uint8_t", "bool": "bool"}
+C_TYPES = {
+    "float16": "uint16_t",
+    "float32": "float",
+    "int64": "int32_t",
+    "int32": "int32_t",
+    "uint8": "uint8_t",
+    "bool": "bool",
+}
 
 _MOST_DECIMALS = 1 << 18
 """Past this, large arrays are written as 64-bit words, on which compilers spend a third of the time."""
@@ -32,13 +39,11 @@ def number(value: float) -> str:
 def definitions(arrays: Mapping[str, Array]) -> str:
     """Flat constant arrays."""
     is_huge = sum(array.size for array in arrays.values()) > _MOST_DECIMALS
-    large = {
-        name for name, x in arrays.items() if is_huge and x.dtype == np.float32 and x.size > _LARGE_ARRAY
-    }
+    large = {name for name, x in arrays.items() if is_huge and x.dtype.kind == "f" and x.size > _LARGE_ARRAY}
 
     def definition(name: str, flat: Array) -> str:
         if name in large:
-            return _as_words(name, np.pad(flat, (0, flat.size % 2)), 64)
+            return _as_words(name, np.pad(flat, (0, -flat.size % (8 // flat.itemsize))), 64)
         # NAN and INFINITY need not be constants: the Windows SDK's NAN is a call.
         return _as_numbers(name, flat) if np.isfinite(flat).all() else _as_words(name, flat, 32)
 
@@ -47,17 +52,19 @@ def definitions(arrays: Mapping[str, Array]) -> str:
 
 
 def _as_words(name: str, flat: Array, bits: int) -> str:
-    words = flat.astype("<f4").view(f"<u{bits // 8}")
-    union = f"union {{ uint{bits}_t words[{words.size}]; float floats[{flat.size}]; }}"
+    words = flat.astype(f"<f{flat.itemsize}").view(f"<u{bits // 8}")
+    union = f"union {{ uint{bits}_t words[{words.size}]; {C_TYPES[flat.dtype.name]} numbers[{flat.size}]; }}"
     body = _lines([f"{word:#x}u" for word in words.tolist()], 5)
     return (
-        f"static const {union} {name}{_alignment(flat)} = {{{{\n{body}}}}};\n#define {name} {name}.floats\n"
+        f"static const {union} {name}{_alignment(flat)} = {{{{\n{body}}}}};\n#define {name} {name}.numbers\n"
     )
 
 
 def _as_numbers(name: str, flat: Array) -> str:
     if flat.dtype == np.float32:
         items, per_line = [number(value) for value in flat.tolist()], 8
+    elif flat.dtype == np.float16:
+        items, per_line = [f"{bits:#x}" for bits in flat.view(np.uint16).tolist()], 12
     else:
         # A plain -2147483648 is the negation of a number that is too large.
         items = ["INT32_MIN" if value == -(2**31) else str(int(value)) for value in flat.tolist()]
@@ -67,7 +74,7 @@ def _as_numbers(name: str, flat: Array) -> str:
 
 
 def _alignment(flat: Array) -> str:
-    return " ALIGNED" if flat.dtype == np.float32 and flat.size >= 16 else ""
+    return " ALIGNED" if flat.dtype.kind == "f" and flat.size >= 16 else ""
 
 
 def _lines(items: Sequence[str], per_line: int) -> str:

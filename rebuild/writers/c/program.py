@@ -1,10 +1,11 @@
 """The forward pass while it is being written: its steps, its constants, and the scratch that they share."""
 
+import hashlib
 import itertools
 import math
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -50,6 +51,8 @@ class Plan:
 
     steps: list[Statement]
     constants: dict[str, Array]
+    functions: dict[str, str]
+    """Those that the steps call for one shape of layer each, by name."""
     slots: list[Slot]
     kept: Slot | None
 
@@ -65,15 +68,19 @@ class Program:
     _steps: list[Statement] = field(default_factory=list)
     _buffers: dict[str, Buffer] = field(default_factory=dict)
     _constants: dict[str, Array] = field(default_factory=dict)
+    _names_by_content: dict[object, str] = field(default_factory=dict)
+    _functions: dict[str, str] = field(default_factory=dict)
 
     def add(self, *lines: str) -> None:
         self._steps.append(Statement(list(lines), self.comment))
         self.comment = ""
 
-    def buffer(self, shape: Sequence[int], is_int: bool = False, may_overwrite: Iterable[View] = ()) -> View:
-        """Fresh scratch, in which a whole vector may be stored from any element of the last row."""
+    def buffer(
+        self, shape: Sequence[int], is_int: bool = False, may_overwrite: Iterable[View] = (), slack: int = 0
+    ) -> View:
+        """Fresh scratch. Its last row may be stored as whole vectors, and `slack` floats follow."""
         size, row = math.prod(shape), shape[-1] if shape else 1
-        capacity = size if is_int else padded(size - row + padded(row))
+        capacity = size if is_int else padded(size - row + padded(row) + slack)
         check_count(capacity, "scratch space")
         base = f"@{len(self._buffers)}@"
         self._buffers[base] = Buffer(is_int, capacity, tuple(view.base for view in may_overwrite))
@@ -83,15 +90,27 @@ class Program:
         return view.base in self._buffers
 
     def constant(self, name: str, array: Array) -> View:
-        """It reaches the source only if a step mentions it."""
+        """It reaches the source only if a step mentions it, and once however many do."""
         is_int = array.dtype.kind == "i"
-        stored = array.astype(np.int32 if is_int else np.float32)
+        stored = array if array.dtype == np.float16 else array.astype(np.int32 if is_int else np.float32)
         if is_int and not np.array_equal(stored, array):
             problem = f"The tensor {name} holds an integer beyond 32 bits, which the C code cannot."
             raise UnsupportedError(problem, "Use another export, such as `rebuild onnx`.")
-        base = self.names.fresh(f"w_{name}")
+        base = self._name(f"w_{name}", (stored.dtype, hashlib.sha256(stored.tobytes()).digest()))
         self._constants[base] = stored
         return View(base, array.shape, row_major(array.shape), is_int=is_int, stored=stored)
+
+    def function(self, name: str, parameters: str, *lines: str) -> str:
+        """The name of a C function with these lines. Layers of the same shape share one."""
+        name = self._name(f"{name}_layer", (parameters, lines))
+        body = "".join(f"    {line}\n" for line in lines)
+        self._functions[name] = f"LAYER void {name}({parameters}) {{\n{body}}}"
+        return name
+
+    def _name(self, wanted: str, content: object) -> str:
+        if content not in self._names_by_content:
+            self._names_by_content[content] = self.names.fresh(wanted)
+        return self._names_by_content[content]
 
     def copy(self, target: View, source: View) -> None:
         target, source = merged([target, source])
@@ -108,6 +127,9 @@ class Program:
         assert result is not None
         self.copy(result, view)
         return result
+
+    def reshaped(self, view: View, shape: tuple[int, ...]) -> View:
+        return view.reshaped(shape) or replace(self.copied(view), shape=shape, strides=row_major(shape))
 
     def contiguous(self, view: View) -> View:
         return view if view.is_contiguous else self.copied(view)
@@ -130,11 +152,12 @@ class Program:
             )
             for step in self._steps
         ]
-        words = {word for step in steps for line in step.lines for word in re.findall(r"\w+", line)}
+        lines = [*self._functions.values(), *(line for step in steps for line in step.lines)]
+        words = set(re.findall(r"\w+", " ".join(lines)))
         constants = {name: array for name, array in self._constants.items() if name in words}
         check_count(sum(slot.capacity for slot in distinct), "scratch space")
         check_count(sum(array.size for array in constants.values()), "weights")
-        return Plan(steps, constants, distinct, slots[keep.base] if keep else None)
+        return Plan(steps, constants, self._functions, distinct, slots[keep.base] if keep else None)
 
     def _assign_slots(self, keep: str) -> dict[str, Slot]:
         mentions = [list(dict.fromkeys(_BUFFER.findall(" ".join(step.lines)))) for step in self._steps]

@@ -8,9 +8,9 @@ from rebuild.graph.graph import Graph
 from rebuild.graph.ports import NEXT_STATE, Array
 from rebuild.writers.c import literals
 from rebuild.writers.c.examples import Example, choose_examples
+from rebuild.writers.c.forward import last_layer
 from rebuild.writers.c.interface import Interface
 from rebuild.writers.c.library import file_text
-from rebuild.writers.c.lowering import last_layer
 from rebuild.writers.c.program import Plan
 
 _MOST_LAYER_OUTPUTS = 64

@@ -19,12 +19,13 @@ def c_source(graph: Graph, interface: Interface, plan: Plan, self_test: str) -> 
     forward = f"FUNCTION int forward({interface.parameters(private=True)}) {{\n{_body(plan)}}}"
     noise = graph.noise
     draw_noise = filled("draw_noise.c", interface, from_uniform=_DRAWS[noise.distribution]) if noise else ""
-    kernels = library.needed_by(forward)
-    versioned = [*(kernel.name for kernel in kernels if not kernel.is_macro), "forward"]
+    layers = "\n\n".join([*plan.functions.values(), forward])
+    kernels = library.needed_by(layers)
+    versioned = [*(kernel.name for kernel in kernels if not kernel.is_macro), *plan.functions, "forward"]
     return filled(
         "policy.c",
         interface,
-        network="\n\n".join([*(kernel.code for kernel in kernels), forward]),
+        network="\n\n".join([*(kernel.code for kernel in kernels), layers]),
         parameters=interface.parameters(private=True),
         arguments=", ".join(["p", *(argument.private_name for argument in interface.arguments)]),
         prelude=library.file_text("kernels/prelude.h"),

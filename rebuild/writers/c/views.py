@@ -48,14 +48,29 @@ class View:
     def is_contiguous(self) -> bool:
         return self._long_axes() == replace(self, strides=row_major(self.shape))._long_axes()
 
+    @property
+    def is_channels_last(self) -> bool:
+        """Of an image, [..., channels, height, width]."""
+        return self.rank >= 3 and self.shape[-3] > 1 and self.strides[-3] == 1
+
+    @property
+    def is_half(self) -> bool:
+        return self.stored is not None and self.stored.dtype == np.float16
+
     def reshaped(self, shape: tuple[int, ...]) -> "View | None":
         """None if that takes a copy."""
         if self.is_contiguous:
             return replace(self, shape=shape, strides=row_major(shape))
-        if [size for size in shape if size > 1] != [size for size, _ in self._long_axes()]:
-            return None
-        strides = (stride for _, stride in self._long_axes())
-        return replace(self, shape=shape, strides=tuple(next(strides) if size > 1 else 0 for size in shape))
+        # Each new axis must lie within one run of evenly spaced elements.
+        runs, strides, left, stride = merged([self])[0]._long_axes(), [], 1, 0
+        for size in reversed(shape):
+            if left == 1 and size > 1:
+                left, stride = runs.pop()
+            if left % size:
+                return None
+            strides.append(stride)
+            left, stride = left // size, stride * size
+        return replace(self, shape=shape, strides=tuple(reversed(strides)))
 
     def transposed(self, axes: Sequence[int]) -> "View":
         return replace(

@@ -14,13 +14,13 @@ INLINE vec v_maximum(vec a, vec b) { return if_equal(b, b, at_least(a, b), b); }
 
 INLINE vec v_minimum(vec a, vec b) { return if_equal(b, b, at_most(a, b), b); }
 
-KERNEL void op_add(float *y, OPERAND(a), OPERAND(b), int n) { FOR_VECTORS(n, store(y + i, AT(a) + AT(b))); }
+KERNEL void op_add(float *y, OPERAND(a), OPERAND(b), int n) { FOR_VECTORS(n, store(y + i, add(AT(a), AT(b)))); }
 
-KERNEL void op_sub(float *y, OPERAND(a), OPERAND(b), int n) { FOR_VECTORS(n, store(y + i, AT(a) - AT(b))); }
+KERNEL void op_sub(float *y, OPERAND(a), OPERAND(b), int n) { FOR_VECTORS(n, store(y + i, sub(AT(a), AT(b)))); }
 
 KERNEL void op_mul(float *y, OPERAND(a), OPERAND(b), int n) {
-    FOR_VECTORS(n, store(y + i, AT(a) * AT(b)));
-#if defined(__GNUC__)
+    FOR_VECTORS(n, store(y + i, mul(AT(a), AT(b))));
+#ifdef HAS_ATTRIBUTES
     /* Fused with a later sum, the product would round differently, and an action could pass its bound. */
     __asm__ __volatile__("" : : "r"(y) : "memory");
 #endif
@@ -83,10 +83,8 @@ FUNCTION void from_bool(float *y, const bool *x, int n) {
 
 FUNCTION void from_uint8(float *y, const uint8_t *x, int n) {
     const int whole = n - n % LANES;
-    for (int i = 0; i < whole; i += LANES) store(y + i, to_float(load_bytes(x + i)));
+    for (int i = 0; i < whole; i += LANES) store(y + i, load_bytes(x + i));
     for (int i = whole; i < n; i++) y[i] = (float)x[i];
 }
 
-FUNCTION void fill(float *y, float value, int n) {
-    for (int i = 0; i < n; i += LANES) store(y + i, splat(value));
-}
+KERNEL void fill(float *y, float value, int n) { FOR_VECTORS(n, store_first(y + i, splat(value), m)); }

@@ -1,20 +1,23 @@
-/* Matrix products. packing.py lays out the weights. */
+/* A layer applied to one row. packing.py lays out the weights, and pads them and the bias. */
 
 #define PANEL 64
 
 #define PADDED(n) (((n) + 15) / 16 * 16)
 
-#define BLOCK (LANES == 16 ? PANEL / 16 : 8)
+#define BLOCK (LANES == 16 ? 4 : LANES == 1 ? 16 : 8)
 
-/* `vectors` vectors of outputs, summed in registers. w holds the bias, then a row for each input. */
-INLINE void linear_block(float *y, const float *x, const float *w, int inputs, int row_size, int vectors) {
+/* `vectors` vectors of outputs, summed in registers. w has a row for each input. If there is a list of
+ * `chosen` inputs, the others are skipped. */
+INLINE void linear_block(float *y, const float *x, const void *w, int is_half, const float *bias, int row_size,
+                         const int32_t *chosen, int count, int vectors) {
     vec sum[BLOCK];
-    UNROLLED for (int j = 0; j < BLOCK; j++) sum[j] = j < vectors ? load(w + j * LANES) : splat(0.0f);
-    for (int i = 0; i < inputs; i++) {
+    UNROLLED for (int j = 0; j < BLOCK; j++) sum[j] = j < vectors ? load(bias + j * LANES) : splat(0.0f);
+    for (ptrdiff_t k = 0; k < count; k++) {
+        const ptrdiff_t i = chosen ? chosen[k] : k;
+        const void *row = weights_at(w, is_half, i * row_size);
         const vec input = splat(x[i]);
-        w += row_size;
         UNROLLED for (int j = 0; j < BLOCK; j++) {
-            if (j < vectors) sum[j] = mul_add(input, load(w + j * LANES), sum[j]);
+            if (j < vectors) sum[j] = mul_add(input, load_weights(row, is_half, j * LANES), sum[j]);
         }
     }
     UNROLLED for (int j = 0; j < BLOCK; j++) {
@@ -22,33 +25,60 @@ INLINE void linear_block(float *y, const float *x, const float *w, int inputs, i
     }
 }
 
-INLINE void linear_panel(float *y, const float *x, const float *w, int inputs, int outputs) {
-    const int vectors = (outputs + LANES - 1) / LANES, whole = (vectors - vectors % BLOCK) * LANES;
-    for (int j = 0; j < whole; j += BLOCK * LANES) linear_block(y + j, x, w + j, inputs, PADDED(outputs), BLOCK);
-    if (vectors % BLOCK) linear_block(y + whole, x, w + whole, inputs, PADDED(outputs), vectors % BLOCK);
+INLINE void linear_panel(float *y, const float *x, const void *w, int is_half, const float *bias, const int32_t *chosen,
+                         int count, int outputs) {
+    /* On a small chip the sizes are not constants, so the last blocks have a fixed size too. */
+    const int vectors = (outputs + LANES - 1) / LANES, last = LANES == 1 ? 4 : vectors % BLOCK;
+    int j = 0;
+    for (; j + (BLOCK - 1) * LANES < outputs; j += BLOCK * LANES) {
+        linear_block(y + j, x, weights_at(w, is_half, j), is_half, bias + j, PADDED(outputs), chosen, count, BLOCK);
+    }
+    for (; last && j < outputs; j += last * LANES) {
+        linear_block(y + j, x, weights_at(w, is_half, j), is_half, bias + j, PADDED(outputs), chosen, count, last);
+    }
 }
 
 /* The weights are in panels of PANEL outputs, so that they are read in the order in which they lie. */
-KERNEL void op_linear(float *y, const float *x, const float *w, int inputs, int outputs) {
+INLINE void linear(float *y, const float *x, const void *w, int is_half, const float *bias, int inputs, int outputs) {
     const int rest = outputs % PANEL, whole = outputs - rest;
-    for (int j = 0; j < whole; j += PANEL) linear_panel(y + j, x, w + j * (inputs + 1), inputs, PANEL);
-    if (rest) linear_panel(y + whole, x, w + whole * (inputs + 1), inputs, rest);
+    for (int j = 0; j < whole; j += PANEL) {
+        linear_panel(y + j, x, weights_at(w, is_half, j * inputs), is_half, bias + j, NULL, inputs, PANEL);
+    }
+    if (rest)
+        linear_panel(y + whole, x, weights_at(w, is_half, whole * inputs), is_half, bias + whole, NULL, inputs, rest);
 }
 
-/* Lists the elements that are not zero, NaN among them, and counts them. */
+/* The place of the lowest bit that is set. */
+INLINE int lowest_bit(uint64_t bits) {
+#ifdef HAS_ATTRIBUTES
+    return __builtin_ctzll(bits);
+#else
+    /* It is the exponent of that bit alone, as a double. */
+    const double alone = (double)(int64_t)(bits & (0u - bits));
+    memcpy(&bits, &alone, sizeof bits);
+    return (int)(bits >> 52 & 0x7ffu) - 1023;
+#endif
+}
+
+/* Bit i says whether element i of the first m is not zero. NaN is not. */
+INLINE unsigned nonzero_elements(const float *x, int m) {
+    return nonzero_lanes(shift_left(bits_of(load_first(x, m)), 1));
+}
+
+/* Lists the elements that are not zero, and counts them. */
 INLINE int list_nonzero(int32_t *chosen, const float *x, int n) {
     int count = 0;
 #if LANES == 1
     for (int i = 0; i < n; i++) {
         chosen[count] = i;
-        count += (int)nonzero_lanes(bits_of(x[i]) << 1);
+        count += (int)nonzero_elements(x + i, 1);
     }
 #else
     for (int start = 0; start < n; start += 64) {
         const int length = n - start < 64 ? n - start : 64;
         uint64_t left = 0;
-        FOR_VECTORS(length, left |= (uint64_t)nonzero_lanes(bits_of(load_first(x + start + i, m)) << 1) << i);
-        for (; left; left &= left - 1) chosen[count++] = start + __builtin_ctzll(left);
+        FOR_VECTORS(length, left |= (uint64_t)nonzero_elements(x + start + i, m) << i);
+        for (; left; left &= left - 1) chosen[count++] = start + lowest_bit(left);
     }
 #endif
     return count;
@@ -58,46 +88,71 @@ INLINE int list_nonzero(int32_t *chosen, const float *x, int n) {
 
 /* After a ReLU most inputs are zero, and their weights are never read. All outputs form one panel, so that
  * an input's weights lie together. They must be finite. */
-KERNEL void op_linear_sparse(float *y, const float *x, const float *w, int inputs, int outputs, int32_t *chosen) {
+INLINE void linear_sparse(float *y, const float *x, const void *w, int is_half, const float *bias, int inputs,
+                          int outputs, int32_t *chosen) {
     const int count = list_nonzero(chosen, x, inputs);
-    for (int j = 0; j < outputs; j += LANES) store(y + j, load(w + j));
+#if LANES == 1
+    linear_panel(y, x, w, is_half, bias, chosen, count, outputs);
+#else
+    for (int j = 0; j < outputs; j += LANES) store(y + j, load(bias + j));
     for (int first = 0; first < count; first += ROWS_AT_ONCE) {
         vec input[ROWS_AT_ONCE];
-        const float *row[ROWS_AT_ONCE];
+        const void *row[ROWS_AT_ONCE];
         UNROLLED for (int k = 0; k < ROWS_AT_ONCE; k++) {
             /* Past the end of the list, a row is taken again, times zero. */
             const int is_listed = first + k < count;
             const ptrdiff_t i = chosen[is_listed ? first + k : first];
-            input[k] = from_bits(bits_of(splat(x[i])) & (0u - (uint32_t)is_listed));
-            row[k] = w + (i + 1) * PADDED(outputs);
+            input[k] = from_bits(bits_and(bits_of(splat(x[i])), 0u - (uint32_t)is_listed));
+            row[k] = weights_at(w, is_half, i * PADDED(outputs));
         }
         for (ptrdiff_t j = 0; j < outputs; j += LANES) {
             vec sum = load(y + j);
-            UNROLLED for (int k = 0; k < ROWS_AT_ONCE; k++) sum = mul_add(input[k], load(row[k] + j), sum);
+            UNROLLED for (int k = 0; k < ROWS_AT_ONCE; k++) sum =
+                mul_add(input[k], load_weights(row[k], is_half, j), sum);
             store(y + j, sum);
         }
     }
+#endif
 }
 
-/* For at most 8 outputs, each a dot product. w holds a padded row for each output, then the bias. */
-KERNEL void op_linear_narrow(float *y, const float *x, const float *w, int inputs, int outputs) {
+/* For at most 8 outputs, each a dot product. w holds a padded row for each output. */
+INLINE void linear_narrow(float *y, const float *x, const void *w, int is_half, const float *bias, int inputs,
+                          int outputs) {
     const int row_size = PADDED(inputs);
     vec sum[8];
     UNROLLED for (int j = 0; j < 8; j++) sum[j] = splat(0.0f);
     FOR_VECTORS(
         inputs, UNROLLED for (int j = 0; j < 8; j++) {
-            if (j < outputs) sum[j] = mul_add(load_first(x + i, m), load(w + j * row_size + i), sum[j]);
+            if (j < outputs) sum[j] = mul_add(load_first(x + i, m), load_weights(w, is_half, j * row_size + i), sum[j]);
         });
     UNROLLED for (int j = 0; j < 8; j++) {
-        if (j < outputs) y[j] = sum_lanes(sum[j]) + w[outputs * row_size + j];
+        if (j < outputs) y[j] = sum_lanes(sum[j]) + bias[j];
     }
 }
 
-/* One row of a product whose right side is computed, and so cannot be packed. */
-FUNCTION void op_matmul(float *y, const float *x, const float *matrix, int inputs, int outputs) {
-    FOR_VECTORS(outputs, {
-        vec sum = splat(0.0f);
-        for (int k = 0; k < inputs; k++) sum = mul_add(splat(x[k]), load_first(matrix + k * outputs + i, m), sum);
-        store(y + i, sum);
-    });
+KERNEL void op_linear(float *y, const float *x, const float *w, const float *bias, int inputs, int outputs) {
+    linear(y, x, w, 0, bias, inputs, outputs);
+}
+
+KERNEL void op_linear_halves(float *y, const float *x, const uint16_t *w, const float *bias, int inputs, int outputs) {
+    linear(y, x, w, 1, bias, inputs, outputs);
+}
+
+KERNEL void op_linear_sparse(float *y, const float *x, const float *w, const float *bias, int inputs, int outputs,
+                             int32_t *chosen) {
+    linear_sparse(y, x, w, 0, bias, inputs, outputs, chosen);
+}
+
+KERNEL void op_linear_sparse_halves(float *y, const float *x, const uint16_t *w, const float *bias, int inputs,
+                                    int outputs, int32_t *chosen) {
+    linear_sparse(y, x, w, 1, bias, inputs, outputs, chosen);
+}
+
+KERNEL void op_linear_narrow(float *y, const float *x, const float *w, const float *bias, int inputs, int outputs) {
+    linear_narrow(y, x, w, 0, bias, inputs, outputs);
+}
+
+KERNEL void op_linear_narrow_halves(float *y, const float *x, const uint16_t *w, const float *bias, int inputs,
+                                    int outputs) {
+    linear_narrow(y, x, w, 1, bias, inputs, outputs);
 }

@@ -2,44 +2,66 @@
 #include <stddef.h>
 #include <string.h>
 
-/* How many floats the compiler's flags let one instruction handle. */
-#if defined(REBUILD_PORTABLE) || !defined(__GNUC__)
-#define BASE_LANES 1
-#elif defined(__x86_64__) && defined(__AVX512F__)
+/* Vectors need only intrinsics. GNU's attributes are a help, where the compiler has them. */
+#if defined(__GNUC__) || defined(__clang__)
+#define HAS_ATTRIBUTES
+#endif
+
+/* BASE_LANES is how many floats the compiler's flags let one instruction handle. */
+#if !defined(REBUILD_PORTABLE) && (defined(__SSE2__) && defined(__x86_64__) || defined(_M_X64))
+#define BY_CHIP(x86, neon, plain) x86
+#if defined(__AVX512F__)
 #define BASE_LANES 16
-#elif defined(__x86_64__) && defined(__AVX2__) && defined(__FMA__)
+#elif defined(__AVX2__) && (defined(__FMA__) || !defined(HAS_ATTRIBUTES))
 #define BASE_LANES 8
-#elif defined(__x86_64__) && defined(__SSE2__)
+#else
 #define BASE_LANES 4
 /* Not on Windows, where gcc misaligns the stack for AVX and clang may lack the run-time check. */
-#if !defined(REBUILD_NO_DISPATCH) && !defined(_WIN32) && !defined(__CYGWIN__)
-#define AVX2_AT_RUN_TIME
+#if defined(HAS_ATTRIBUTES) && !defined(REBUILD_NO_DISPATCH) && !defined(_WIN32) && !defined(__CYGWIN__)
+#define AVX_AT_RUN_TIME
 #endif
-#elif defined(__aarch64__) && defined(__ARM_NEON)
+#endif
+#elif !defined(REBUILD_PORTABLE) && (defined(__ARM_NEON) && defined(__aarch64__) || defined(_M_ARM64))
+#define BY_CHIP(x86, neon, plain) neon
 #define BASE_LANES 4
 #else
+#define BY_CHIP(x86, neon, plain) plain
 #define BASE_LANES 1
 #endif
 
-#if BASE_LANES > 4 || defined(AVX2_AT_RUN_TIME)
-#include <immintrin.h>
-#elif BASE_LANES == 4 && defined(__x86_64__)
-#include <emmintrin.h>
-#elif BASE_LANES == 4
+#define IS_X86 BY_CHIP(1, 0, 0)
+#define IS_NEON BY_CHIP(0, 1, 0)
+
+#if IS_NEON
 #include <arm_neon.h>
+#elif BASE_LANES == 4 && !defined(AVX_AT_RUN_TIME)
+#include <emmintrin.h>
+#elif IS_X86 && defined(__GNUC__) && !defined(__clang__)
+/* g++ 12 warns of its own AVX-512 header. */
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#elif IS_X86
+#include <immintrin.h>
 #endif
 
-#if defined(__GNUC__)
+#ifdef HAS_ATTRIBUTES
 #define ALIGNED __attribute__((aligned(64)))
 #define FUNCTION static __attribute__((unused)) INSTRUCTIONS
+#define LAYER FUNCTION __attribute__((noinline))
 #else
 #define ALIGNED
 #define FUNCTION static
+#define LAYER static
 #endif
 
 /* Inlining gives each call its sizes as constants, and unrolling keeps the sums in registers. */
-#if defined(__GNUC__) && defined(__OPTIMIZE__)
+#if defined(HAS_ATTRIBUTES) && defined(__OPTIMIZE__)
 #define INLINE FUNCTION inline __attribute__((always_inline))
+#elif defined(_MSC_VER)
+#define INLINE FUNCTION __forceinline
 #else
 #define INLINE FUNCTION inline
 #endif
@@ -56,3 +78,11 @@
 
 #define JOINED(name, lanes) name##_x##lanes
 #define WITH_LANES(name, lanes) JOINED(name, lanes)
+
+/* On x86, the one of three things that is for the present width, and the name of an intrinsic for it. */
+#define BY_WIDTH(avx512, avx2, sse2) WITH_LANES(PICK, LANES)(avx512, avx2, sse2)
+#define PICK_x16(avx512, avx2, sse2) avx512
+#define PICK_x8(avx512, avx2, sse2) avx2
+#define PICK_x4(avx512, avx2, sse2) sse2
+#define X86(name) BY_WIDTH(_mm512_##name, _mm256_##name, _mm_##name)
+#define X86_BITS(name) BY_WIDTH(_mm512_##name##_si512, _mm256_##name##_si256, _mm_##name##_si128)

@@ -6,10 +6,40 @@ KERNEL float op_reduce_sum(const float *x, int n) {
     for (int start = 0; start < n; start += 512) {
         const int length = n - start < 512 ? n - start : 512;
         vec sum = splat(0.0f);
-        FOR_VECTORS(length, sum += load_first(x + start + i, m));
-        total += sum;
+        FOR_VECTORS(length, sum = add(sum, load_first(x + start + i, m)));
+        total = add(total, sum);
     }
     return sum_lanes(total);
+}
+
+/* An element, or the square of its distance from `mean` if there is one. */
+INLINE vec term(const float *x, int m, const float *mean) {
+    const vec v = mean ? sub(load_first(x, m), load(mean)) : load_first(x, m);
+    return mean ? mul(v, v) : v;
+}
+
+/* The sums of the terms in m columns of rows that are `step` floats apart. In two levels too. */
+INLINE vec sum_down(const float *x, int rows, int step, int m, const float *mean) {
+    vec total = splat(0.0f);
+    int row = 0;
+    for (; row + 16 <= rows; row += 16) {
+        vec sum = term(x + row * step, m, mean);
+        UNROLLED for (int k = 1; k < 16; k++) sum = add(sum, term(x + (row + k) * step, m, mean));
+        total = add(total, sum);
+    }
+    for (; row < rows; row++) total = add(total, term(x + row * step, m, mean));
+    return total;
+}
+
+KERNEL void op_reduce_sum_down(float *y, const float *x, int rows, int step, int n) {
+    FOR_VECTORS(n, store(y + i, sum_down(x + i, rows, step, m, NULL)));
+}
+
+KERNEL void op_reduce_max_down(float *y, const float *x, int rows, int step, int n) {
+    memcpy(y, x, (size_t)n * sizeof(float));
+    for (int row = 1; row < rows; row++) {
+        FOR_VECTORS(n, store(y + i, v_maximum(load(y + i), load_first(x + row * step + i, m))));
+    }
 }
 
 /* The first of the largest elements, or -1 if there is a NaN. */
@@ -23,24 +53,34 @@ KERNEL int32_t op_argmax(const float *x, int n) {
     return has_nan(x, n) ? -1 : best;
 }
 
-KERNEL float op_reduce_max(const float *x, int n) {
-    const int32_t best = op_argmax(x, n);
-    return best < 0 ? NAN : x[best];
+/* A NaN may be lost. */
+INLINE float largest(const float *x, int n) {
+    float most = x[0];
+    if (n < LANES) {
+        for (int i = 1; i < n; i++) most = x[i] > most ? x[i] : most;
+        return most;
+    }
+    vec v = load(x + n - LANES);
+    for (int i = 0; i + LANES < n; i += LANES) v = at_least(v, load(x + i));
+    return max_lanes(v);
 }
 
+KERNEL float op_reduce_max(const float *x, int n) { return has_nan(x, n) ? NAN : largest(x, n); }
+
+/* A NaN reaches every result by way of the total. */
 KERNEL void op_softmax(float *y, const float *x, int n) {
-    const float most = op_reduce_max(x, n);
-    FOR_VECTORS(n, store(y + i, v_exp(load_first(x + i, m) - most)));
-    const float total = op_reduce_sum(y, n);
-    FOR_VECTORS(n, store(y + i, divide(load_first(y + i, m), splat(total))));
+    const vec most = splat(largest(x, n));
+    FOR_VECTORS(n, store(y + i, v_exp(sub(load_first(x + i, m), most))));
+    const vec total = splat(op_reduce_sum(y, n));
+    FOR_VECTORS(n, store(y + i, divide(load_first(y + i, m), total)));
 }
 
 KERNEL void op_layer_norm(float *y, const float *x, const float *weight, const float *bias, float epsilon, int n) {
-    const float mean = op_reduce_sum(x, n) / (float)n;
-    FOR_VECTORS(n, const vec centred = load_first(x + i, m) - mean; store(y + i, centred * centred));
-    const float scale = 1.0f / sqrtf(op_reduce_sum(y, n) / (float)n + epsilon);
+    const vec mean = splat(op_reduce_sum(x, n) / (float)n);
+    FOR_VECTORS(n, const vec centred = sub(load_first(x + i, m), mean); store(y + i, mul(centred, centred)));
+    const vec scale = splat(1.0f / sqrtf(op_reduce_sum(y, n) / (float)n + epsilon));
     FOR_VECTORS(n, {
-        const vec scaled = (load_first(x + i, m) - mean) * scale;
+        const vec scaled = mul(sub(load_first(x + i, m), mean), scale);
         store(y + i, mul_add(scaled, load_first(weight + i, m), load_first(bias + i, m)));
     });
 }
@@ -60,6 +100,15 @@ KERNEL int op_gather(float *y, const float *table, int rows, int width, const in
     for (int i = 0; i < count; i++) {
         if (indices[i] < 0 || indices[i] >= rows) return 1;
         memcpy(y + i * width, table + indices[i] * width, (size_t)width * sizeof(float));
+    }
+    return 0;
+}
+
+/* The same for a table of halves, after whose end a whole vector can be read. */
+KERNEL int op_gather_halves(float *y, const uint16_t *table, int rows, int width, const int32_t *indices, int count) {
+    for (int i = 0; i < count; i++) {
+        if (indices[i] < 0 || indices[i] >= rows) return 1;
+        for (int j = 0; j < width; j += LANES) store(y + i * width + j, load_halves(table + indices[i] * width + j));
     }
     return 0;
 }

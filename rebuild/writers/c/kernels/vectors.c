@@ -1,30 +1,21 @@
 /* Vectors of LANES floats: AVX-512, AVX2, SSE2, NEON or a single float. Only this file tells them apart.
+ * MSVC has no operators for them, so the other files compute only through these functions.
  *
  * In all files here, definitions stand between blank lines. The writer emits those that a policy needs. */
 
-#if LANES == 1
-typedef float vec;
-#else
-typedef float vec __attribute__((vector_size(4 * LANES)));
-#endif
+typedef BY_CHIP(BY_WIDTH(__m512, __m256, __m128), float32x4_t, float) vec;
 
-#if LANES == 1
-typedef uint32_t uvec;
-#else
-typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
-#endif
+typedef BY_CHIP(BY_WIDTH(__m512i, __m256i, __m128i), uint32x4_t, uint32_t) uvec;
 
-#if LANES == 1
-typedef float unaligned_vec;
-#else
-typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-#endif
+INLINE vec splat(float x) { return BY_CHIP(X86(set1_ps)(x), vdupq_n_f32(x), x); }
 
-INLINE vec load(const float *x) { return *(const unaligned_vec *)x; }
+INLINE uvec splat_bits(uint32_t x) { return BY_CHIP(X86(set1_epi32)((int)x), vdupq_n_u32(x), x); }
+
+INLINE vec load(const float *x) { return BY_CHIP(X86(loadu_ps)(x), vld1q_f32(x), *x); }
 
 /* Scratch has room for a whole vector at the end of its last row. So a kernel whose rows are written in
  * rising order may run past the end of each. */
-INLINE void store(float *y, vec v) { *(unaligned_vec *)y = v; }
+INLINE void store(float *y, vec v) { BY_CHIP(X86(storeu_ps)(y, v), vst1q_f32(y, v), *y = v); }
 
 INLINE void store_first(float *y, vec v, int n) {
     if (n >= LANES) store(y, v);
@@ -38,37 +29,9 @@ INLINE vec load_first(const float *x, int n) {
     return _mm512_maskz_loadu_ps((__mmask16)((1u << n) - 1u), x);
 #elif LANES == 8
     return _mm256_maskload_ps(x, _mm256_cmpgt_epi32(_mm256_set1_epi32(n), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)));
-#elif LANES == 4
-    const vec v = {x[0], n > 1 ? x[1] : 0.0f, n > 2 ? x[2] : 0.0f, 0.0f};
-    return v;
 #else
-    return *x;
-#endif
-}
-
-INLINE uvec load_bytes(const uint8_t *x) {
-#if LANES == 16
-    return (uvec)_mm512_maskz_cvtepu8_epi32(0xffff, _mm_loadu_si128((const __m128i *)(const void *)x));
-#elif LANES == 8
-    return (uvec)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)(const void *)x));
-#elif LANES == 4
-    const uvec v = {x[0], x[1], x[2], x[3]};
-    return v;
-#else
-    return x[0];
-#endif
-}
-
-INLINE vec splat(float x) {
-#if LANES == 16
-    return _mm512_set1_ps(x);
-#elif LANES == 8
-    return _mm256_set1_ps(x);
-#elif LANES == 4
-    const vec v = {x, x, x, x};
-    return v;
-#else
-    return x;
+    const float first[4] = {x[0], n > 1 ? x[1] : 0.0f, n > 2 ? x[2] : 0.0f, 0.0f};
+    return load(first);
 #endif
 }
 
@@ -78,7 +41,7 @@ INLINE uvec bits_of(vec v) {
     memcpy(&bits, &v, sizeof bits);
     return bits;
 #else
-    return (uvec)v;
+    return BY_CHIP(X86_BITS(castps)(v), vreinterpretq_u32_f32(v), );
 #endif
 }
 
@@ -88,48 +51,51 @@ INLINE vec from_bits(uvec bits) {
     memcpy(&v, &bits, sizeof v);
     return v;
 #else
-    return (vec)bits;
+    return BY_CHIP(BY_WIDTH(_mm512_castsi512_ps, _mm256_castsi256_ps, _mm_castsi128_ps)(bits),
+                   vreinterpretq_f32_u32(bits), );
 #endif
 }
 
-/* Whole numbers below 2^31 as floats. */
-INLINE vec to_float(uvec whole) {
-#if LANES == 16
-    return _mm512_maskz_cvtepi32_ps(0xffff, (__m512i)whole);
-#elif LANES == 8
-    return _mm256_cvtepi32_ps((__m256i)whole);
-#elif LANES == 4 && defined(__x86_64__)
-    return _mm_cvtepi32_ps((__m128i)whole);
-#elif LANES == 4
-    return (vec)vcvtq_f32_u32((uint32x4_t)whole);
-#else
-    return (float)whole;
-#endif
+INLINE uvec bits_and(uvec a, uint32_t b) {
+    return BY_CHIP(X86_BITS(and)(a, splat_bits(b)), vandq_u32(a, splat_bits(b)), a & b);
 }
+
+INLINE uvec bits_or(uvec a, uvec b) { return BY_CHIP(X86_BITS(or)(a, b), vorrq_u32(a, b), a | b); }
+
+INLINE uvec bits_sub(uvec a, uvec b) { return BY_CHIP(X86(sub_epi32)(a, b), vsubq_u32(a, b), a - b); }
+
+INLINE uvec shift_left(uvec a, int n) { return BY_CHIP(X86(slli_epi32)(a, n), vshlq_u32(a, vdupq_n_s32(n)), a << n); }
+
+INLINE uvec shift_right(uvec a, int n) { return BY_CHIP(X86(srli_epi32)(a, n), vshlq_u32(a, vdupq_n_s32(-n)), a >> n); }
+
+/* Whole numbers below 2^31 as floats. */
+INLINE vec to_float(uvec whole) { return BY_CHIP(X86(cvtepi32_ps)(whole), vcvtq_f32_u32(whole), (float)whole); }
+
+INLINE vec add(vec a, vec b) { return BY_CHIP(X86(add_ps)(a, b), vaddq_f32(a, b), a + b); }
+
+INLINE vec sub(vec a, vec b) { return BY_CHIP(X86(sub_ps)(a, b), vsubq_f32(a, b), a - b); }
+
+INLINE vec mul(vec a, vec b) { return BY_CHIP(X86(mul_ps)(a, b), vmulq_f32(a, b), a * b); }
 
 /* a * b + c. Spelled out, because -std=c99 stops gcc from fusing the two by itself. */
 INLINE vec mul_add(vec a, vec b, vec c) {
-#if LANES == 16
-    return _mm512_fmadd_ps(a, b, c);
-#elif LANES == 8
-    return _mm256_fmadd_ps(a, b, c);
-#elif LANES == 4 && defined(__aarch64__)
-    return (vec)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+#if LANES > 4 || IS_NEON
+    return BY_CHIP(X86(fmadd_ps)(a, b, c), vfmaq_f32(c, a, b), );
 #elif LANES == 1 && defined(__GNUC__) && defined(__FP_FAST_FMAF)
     return __builtin_fmaf(a, b, c);
 #else
-    return a * b + c;
+    return add(mul(a, b), c);
 #endif
 }
 
 /* a / b. -ffast-math would multiply by a rough reciprocal: 21 / 7 could fall short of 3, and a tanh pass 1. */
 INLINE vec divide(vec a, vec b) {
 #if !defined(__FAST_MATH__)
-    return a / b;
+    return BY_CHIP(X86(div_ps)(a, b), vdivq_f32(a, b), a / b);
 #elif LANES > 4
     __asm__("vdivps {%2, %1, %0|%0, %1, %2}" : "=v"(a) : "v"(a), "v"(b));
     return a;
-#elif LANES == 4 && defined(__x86_64__)
+#elif IS_X86
     __asm__("divps {%1, %0|%0, %1}" : "+x"(a) : "x"(b));
     return a;
 #else
@@ -138,83 +104,56 @@ INLINE vec divide(vec a, vec b) {
 #endif
 }
 
+#define IF_COMPARED(predicate, sse2, neon, plain) \
+    BY_CHIP(BY_WIDTH(_mm512_mask_blend_ps(_mm512_cmp_ps_mask(a, b, predicate), otherwise, then), \
+                     _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps(a, b, predicate)), \
+                     _mm_or_ps(_mm_and_ps(sse2(a, b), then), _mm_andnot_ps(sse2(a, b), otherwise))), \
+            vbslq_f32(neon(a, b), then, otherwise), plain ? then : otherwise)
+
 INLINE vec if_less(vec a, vec b, vec then, vec otherwise) {
-#if LANES == 1
-    return a < b ? then : otherwise;
-#else
-    const uvec holds = (uvec)(a < b);
-    return from_bits((bits_of(then) & holds) | (bits_of(otherwise) & ~holds));
-#endif
+    return IF_COMPARED(_CMP_LT_OQ, _mm_cmplt_ps, vcltq_f32, a < b);
 }
 
 INLINE vec if_equal(vec a, vec b, vec then, vec otherwise) {
-#if LANES == 1
-    return a == b ? then : otherwise;
-#else
-    const uvec holds = (uvec)(a == b);
-    return from_bits((bits_of(then) & holds) | (bits_of(otherwise) & ~holds));
-#endif
+    return IF_COMPARED(_CMP_EQ_OQ, _mm_cmpeq_ps, vceqq_f32, a == b);
 }
 
 /* A NaN in x stays NaN, where fmaxf would give the bound. */
 INLINE vec at_least(vec x, vec bound) {
-#if LANES == 16
-    return _mm512_maskz_max_ps(0xffff, bound, x);
-#elif LANES == 8
-    return _mm256_max_ps(bound, x);
-#elif LANES == 4 && defined(__x86_64__)
-    return _mm_max_ps(bound, x);
-#elif LANES == 4
-    return (vec)vmaxq_f32((float32x4_t)x, (float32x4_t)bound);
-#else
-    return x < bound ? bound : x;
-#endif
+    return BY_CHIP(X86(max_ps)(bound, x), vmaxq_f32(x, bound), x < bound ? bound : x);
 }
 
 /* A NaN in x stays NaN, where fminf would give the bound. */
 INLINE vec at_most(vec x, vec bound) {
-#if LANES == 16
-    return _mm512_maskz_min_ps(0xffff, bound, x);
-#elif LANES == 8
-    return _mm256_min_ps(bound, x);
-#elif LANES == 4 && defined(__x86_64__)
-    return _mm_min_ps(bound, x);
-#elif LANES == 4
-    return (vec)vminq_f32((float32x4_t)x, (float32x4_t)bound);
-#else
-    return x > bound ? bound : x;
-#endif
+    return BY_CHIP(X86(min_ps)(bound, x), vminq_f32(x, bound), x > bound ? bound : x);
 }
 
 /* Bit i says whether lane i is not zero. */
 INLINE unsigned nonzero_lanes(uvec v) {
 #if LANES == 16
-    return _mm512_test_epi32_mask((__m512i)v, (__m512i)v);
-#elif LANES == 8
-    return (unsigned)_mm256_movemask_ps((__m256)(v == 0)) ^ 0xffu;
-#elif LANES == 4 && defined(__x86_64__)
-    return (unsigned)_mm_movemask_ps((__m128)(v == 0)) ^ 0xfu;
-#elif LANES == 4
-    const uvec place = {1, 2, 4, 8};
-    return vaddvq_u32((uint32x4_t)((uvec)(v != 0) & place));
+    return _mm512_test_epi32_mask(v, v);
+#elif IS_X86
+    return (unsigned)X86(movemask_ps)(from_bits(X86(cmpeq_epi32)(v, splat_bits(0)))) ^ ((1u << LANES) - 1u);
+#elif IS_NEON
+    const uint32_t place[4] = {1, 2, 4, 8};
+    return vaddvq_u32(vandq_u32(vtstq_u32(v, v), vld1q_u32(place)));
 #else
     return v != 0;
 #endif
 }
 
-INLINE float sum_lanes(vec v) {
-#if LANES == 1
-    return v;
-#else
-    typedef float quad __attribute__((vector_size(16)));
-    quad q = {v[0], v[1], v[2], v[3]};
-    UNROLLED for (int i = 4; i < LANES; i += 4) {
-        const quad next = {v[i], v[i + 1], v[i + 2], v[i + 3]};
-        q += next;
-    }
-    return (q[0] + q[2]) + (q[1] + q[3]);
-#endif
-}
+/* Returns what an x86 operation, such as add_ps, makes of all lanes of v. */
+#define RETURN_FOLDED(operation) \
+    __m128 q = BY_WIDTH(_mm_##operation(_mm_##operation(_mm512_extractf32x4_ps(v, 0), _mm512_extractf32x4_ps(v, 1)), \
+                                        _mm_##operation(_mm512_extractf32x4_ps(v, 2), _mm512_extractf32x4_ps(v, 3))), \
+                        _mm_##operation(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1)), v); \
+    q = _mm_##operation(q, _mm_movehl_ps(q, q)); \
+    return _mm_cvtss_f32(_mm_##operation(q, _mm_shuffle_ps(q, q, 1)))
+
+INLINE float sum_lanes(vec v) { BY_CHIP(RETURN_FOLDED(add_ps), return vaddvq_f32(v), return v); }
+
+/* A NaN may be lost. */
+INLINE float max_lanes(vec v) { BY_CHIP(RETURN_FOLDED(max_ps), return vmaxvq_f32(v), return v); }
 
 /* Runs `statement` for each vector of a row of n floats. It starts at i, and m of its lanes are in use. */
 #define FOR_VECTORS(n, statement) \
@@ -232,7 +171,8 @@ INLINE float sum_lanes(vec v) {
 
 /* By the bits, which -ffast-math cannot reason away. */
 KERNEL int has_nan(const float *x, int n) {
-    uvec found = bits_of(splat(0.0f));
-    FOR_VECTORS(n, found |= 0x7f800000u - (bits_of(load_first(x + i, m)) & 0x7fffffffu));
-    return nonzero_lanes(found >> 31) != 0;
+    const uvec infinity = splat_bits(0x7f800000u);
+    uvec found = splat_bits(0);
+    FOR_VECTORS(n, found = bits_or(found, bits_sub(infinity, bits_and(bits_of(load_first(x + i, m)), 0x7fffffffu))));
+    return nonzero_lanes(shift_right(found, 31)) != 0;
 }

@@ -16,10 +16,17 @@ $constants
 
 /* Each vector width has its own version of these. */
 $renames
-#ifdef AVX2_AT_RUN_TIME
-/* The very text that follows this section, compiled for processors that turn out to have AVX2. */
+#ifdef AVX_AT_RUN_TIME
+/* The very text that follows this section, compiled for processors that turn out to have AVX-512 or AVX2. */
+#define LANES 16
+#define INSTRUCTIONS __attribute__((target("avx512f,fma")))
+
+$network
+
+#undef LANES
+#undef INSTRUCTIONS
 #define LANES 8
-#define INSTRUCTIONS __attribute__((target("avx2,fma")))
+#define INSTRUCTIONS __attribute__((target("avx2,fma,f16c")))
 
 $network
 
@@ -37,7 +44,8 @@ void ${name}_reset(${name}_t *p) {
 }
 
 int ${name}_act($parameters) {
-#ifdef AVX2_AT_RUN_TIME
+#ifdef AVX_AT_RUN_TIME
+    if (__builtin_cpu_supports("avx512f")) return forward_x16($arguments);
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return forward_x8($arguments);
 #endif
     return forward($arguments);

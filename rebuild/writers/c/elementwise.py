@@ -1,0 +1,105 @@
+"""Activations, arithmetic and casts."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from rebuild.graph import ops
+from rebuild.writers.c import margins
+from rebuild.writers.c.forward import Forward
+from rebuild.writers.c.literals import number
+from rebuild.writers.c.views import Cursor, View, inverse, merged, row_loops
+
+UNARY = (
+    ops.Relu, ops.LeakyRelu, ops.Elu, ops.Gelu, ops.Silu, ops.Mish, ops.Softplus, ops.Tanh, ops.Sigmoid,
+    ops.Exp, ops.Log, ops.Sqrt, ops.Erf, ops.Abs, ops.Floor, ops.Sin, ops.Cos,
+)  # fmt: skip
+ARITHMETIC = (
+    ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Fmod, ops.Pow, ops.Maximum, ops.Minimum, ops.Less, ops.Equal,
+    ops.Clip, ops.Where,
+)  # fmt: skip
+
+
+def unary(forward: Forward, node: ops.Op) -> View:
+    kernel, settings = f"op_{node.kind()}", []
+    match node:
+        case ops.LeakyRelu(slope=setting) | ops.Elu(alpha=setting):
+            settings = [number(setting)]
+        case ops.Gelu(form=form):
+            kernel = f"op_gelu_{form}"
+    return _map(forward, node, kernel, forward.first(node), *settings)
+
+
+def arithmetic(forward: Forward, node: ops.Op) -> View:
+    sources = list(map(forward.view, node.inputs))
+    return combine(forward, node, sources, forward.shape(node), forward.padding_after(node.name))
+
+
+def combine(
+    forward: Forward, node: ops.Op, sources: Sequence[View], shape: tuple[int, ...], room: ops.Padding
+) -> View:
+    def call(y: Cursor, *places: Cursor, count: int) -> str:
+        return f"op_{node.kind()}({y.pointer}, {', '.join(map(_operand, places))}, {count});"
+
+    return _each(forward, sources, shape, room, call, steps=(0, 1))
+
+
+def cast(forward: Forward, node: ops.Cast) -> View:
+    program, source, origin = forward.program, forward.first(node), forward.graph.types[node.inputs[0]].dtype
+    if source.is_int != (node.to == "int64"):
+        source = program.contiguous(source)
+        result = program.buffer((source.size,), is_int=not source.is_int)
+        arguments = f"{result.pointer}, {source.pointer}, {source.size}"
+        program.add(
+            f"from_int({arguments});" if source.is_int else f"if (to_int({arguments})) {forward.on_index}"
+        )
+        source = program.reshaped(result, source.shape)
+    return _map(forward, node, "to_bool", source) if node.to == "bool" and origin != "bool" else source
+
+
+def _map(forward: Forward, node: ops.Op, kernel: str, source: View, *settings: str) -> View:
+    def call(y: Cursor, x: Cursor, count: int) -> str:
+        return f"{kernel}({', '.join([y.pointer, x.pointer, *settings])}, {count});"
+
+    return _each(forward, [source], source.shape, forward.padding_after(node.name), call, steps=(1,))
+
+
+def _each(
+    forward: Forward,
+    sources: Sequence[View],
+    shape: tuple[int, ...],
+    room: ops.Padding,
+    call: Callable[..., str],
+    steps: Sequence[int],
+) -> View:
+    """Works in the order in which the data lies, so that an image stays channels last.
+
+    The kernel takes rows whose elements are one of `steps` apart. An image gets `room` around it.
+    """
+    program, views = forward.program, [view.broadcast(shape) for view in sources]
+    leader = next((v for v in sources if v.shape == shape and v.stored is None and all(v.strides)), None)
+    image = (
+        margins.image(forward, shape, room, bool(leader and leader.is_channels_last)) if any(room) else None
+    )
+    if image and image.transposed(image.memory_order()).step != 1:
+        image = None
+    order = leader.memory_order() if (leader := image or leader) else list(range(len(shape)))
+    views = [
+        replace(view, strides=(0,) * view.rank) if 0 in steps and view.single_value() is not None else view
+        for view in (view.transposed(order) for view in views)
+    ]
+    views = [view if view.step in steps else program.copied(view) for view in views]
+    if image:
+        result, *rows = merged([image.transposed(order), *views])
+    else:
+        rows, bases = merged(views), [view.base for view in views]
+        in_place = [v for v in rows if v.strides == (1,) and not v.offset and bases.count(v.base) == 1]
+        result = program.buffer(rows[0].shape, may_overwrite=in_place)
+    program.add(*row_loops([result, *rows], partial(call, count=result.shape[-1])))
+    return image or program.reshaped(result, views[0].shape).transposed(inverse(order))
+
+
+def _operand(place: Cursor) -> str:
+    if (value := place.view.single_value()) is not None:
+        return f"same({number(value)})"
+    return f"each({place.pointer})" if place.step else f"same({place.element})"

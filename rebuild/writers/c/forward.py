@@ -1,0 +1,70 @@
+"""What the lowerings of all ops share: where each value of the graph lies, and which node reads it next."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rebuild.graph import ops
+from rebuild.graph.graph import Graph
+from rebuild.graph.ports import Array
+from rebuild.writers.c.interface import Interface
+from rebuild.writers.c.program import Program
+from rebuild.writers.c.views import View, loops
+
+
+class Pixels(NamedTuple):
+    """An image that is still bytes, and the arithmetic with single numbers that it awaits."""
+
+    bytes: View
+    steps: list[ops.Op]
+
+
+def last_layer(graph: Graph) -> str | None:
+    return next(
+        (node.name for node in reversed(graph.nodes) if isinstance(node, ops.Linear | ops.Matmul)), None
+    )
+
+
+class Forward:
+    def __init__(self, graph: Graph, interface: Interface) -> None:
+        self.graph, self.program = graph, Program(interface.private_names())
+        self.on_nan, self.on_index = (f"return {interface.macro(f'ERROR_{e}')};" for e in ("NAN", "INDEX"))
+        self.values: dict[str, View | Pixels] = {}
+        """A lowering that does the work of the next node too enters that node's value here."""
+        self.mostly_zero: set[str] = set()
+        self.input_orders: dict[str, Array] = {}
+        """For a linear layer that takes its inputs as they lie in memory, which input each one is."""
+        self.framed: dict[tuple[View, ops.Padding], View] = {}
+        """For an image that has room for some padding, the image with that room."""
+        self._seen_outside = {last_layer(graph), *(port.value for port in graph.outputs)}
+
+    def view(self, name: str) -> View:
+        if name not in self.values:
+            self.values[name] = self.program.constant(name, self.graph.tensors[name])
+        view = self.values[name]
+        assert isinstance(view, View)
+        return view
+
+    def first(self, node: ops.Op) -> View:
+        return self.view(node.inputs[0])
+
+    def shape(self, node: ops.Op) -> tuple[int, ...]:
+        return self.graph.types[node.name].shape
+
+    def follower(self, name: str) -> ops.Op | None:
+        """The one node that reads this value, as its first operand, if nothing else can see the value."""
+        users = self.graph.users[name]
+        is_alone = len(users) == 1 and users[0].inputs[0] == name and name not in self._seen_outside
+        return users[0] if is_alone else None
+
+    def padding_after(self, name: str) -> ops.Padding:
+        """What a later layer will put around this image, so that room can be left for it."""
+        paddings = (it.padding for it in self.graph.users[name] if isinstance(it, ops.Conv2d | ops.Pool))
+        return max(paddings, default=(0, 0, 0, 0))
+
+    def call(self, kernel: str, views: Sequence[View], *settings: object) -> None:
+        """Call the kernel for each element of these views, with a pointer into each."""
+        rest = [str(setting) for setting in settings]
+        self.program.add(*loops(views, lambda *at: f"{kernel}({', '.join([x.pointer for x in at] + rest)});"))
+
+    def refuse_nan(self, view: View) -> None:
+        self.program.add(f"if (has_nan({view.pointer}, {view.size})) {self.on_nan}")

@@ -1,0 +1,96 @@
+/* Layers with many rows of results: the pixels of a convolution, agents or tokens. A tile of several rows by
+ * several vectors of channels is summed in registers, so that one load of a weight serves all its rows. */
+
+/* A grid of `lines` by `columns` windows, each of which gives one row of results. */
+typedef struct {
+    int lines, columns;
+    int down, across;       /* The floats from one window to the next, */
+    int y_down, y_across;   /* and from one row of results to the next. */
+    int taps, tap_step;     /* The elements of a window, and the floats between them, */
+    const int32_t *offsets; /* unless this says where each is. That covers any layout and any dilation. */
+} windows;
+
+/* Weights, with a row of `channels` for each tap. */
+typedef struct {
+    int channels;
+    int row_size; /* That of a computed matrix, which has no bias. Stored weights are in panels of 16 channels. */
+    int is_computed, is_half, is_depthwise, has_relu;
+} product;
+
+INLINE ptrdiff_t place(windows g, int row, int down, int across) {
+    return g.lines == 1 ? row * across : row / g.columns * down + row % g.columns * across;
+}
+
+INLINE ptrdiff_t tap_at(windows g, ptrdiff_t tap) { return g.offsets ? g.offsets[tap] : tap * g.tap_step; }
+
+#define TALLEST 8
+
+#define WIDEST 4
+
+/* `tall` rows from `row` on, by `width` channels from `channel` on. */
+INLINE void tile(float *y, const float *x, const void *w, const float *bias, windows g, product p, int row, int tall,
+                 int channel, int width) {
+    const int wide = (width + LANES - 1) / LANES, row_size = p.is_computed ? p.row_size : 16;
+    const float *window[TALLEST];
+    const void *weights[WIDEST];
+    vec sum[TALLEST][WIDEST];
+    UNROLLED for (int j = 0; j < wide; j++) {
+        const int first = channel + j * LANES;
+        weights[j] = weights_at(w, p.is_half, p.is_computed ? first : (first & ~15) * g.taps + (first & 15));
+        UNROLLED for (int i = 0; i < tall; i++) sum[i][j] = p.is_computed ? splat(0.0f) : load(bias + first);
+    }
+    UNROLLED for (int i = 0; i < tall; i++) {
+        window[i] = x + place(g, row + i, g.down, g.across) + (p.is_depthwise ? channel : 0);
+    }
+    for (ptrdiff_t tap = 0; tap < g.taps; tap++) {
+        const ptrdiff_t offset = tap_at(g, tap);
+        vec weight[WIDEST];
+        UNROLLED for (int j = 0; j < wide; j++) {
+            weight[j] = p.is_computed ? load_first((const float *)weights[j] + tap * row_size, width - j * LANES)
+                                      : load_weights(weights[j], p.is_half, tap * row_size);
+        }
+        UNROLLED for (int i = 0; i < tall; i++) {
+            UNROLLED for (int j = 0; j < wide; j++) {
+                const float *at = window[i] + offset;
+                const vec input = p.is_depthwise ? load_first(at + j * LANES, width - j * LANES) : splat(*at);
+                sum[i][j] = mul_add(input, weight[j], sum[i][j]);
+            }
+        }
+    }
+    UNROLLED for (int i = 0; i < tall; i++) {
+        float *result = y + place(g, row + i, g.y_down, g.y_across) + channel;
+        UNROLLED for (int j = 0; j < wide; j++) {
+            store_first(result + j * LANES, p.has_relu ? v_relu(sum[i][j]) : sum[i][j], width - j * LANES);
+        }
+    }
+}
+
+/* The vectors that a tile may keep in registers, beside its weights and one input. */
+#define TILE_SUMS (LANES == 16 ? 24 : IS_NEON ? 16 : 12)
+
+/* Some channels of every row. The tiles differ in height by one at most, since a low one would be slow. */
+INLINE void strip(float *y, const float *x, const void *w, const float *bias, windows g, product p, int channel,
+                  int width) {
+    /* Along a line, the windows of a tile are a constant distance apart. Short lines are taken as one. */
+    const int lines = g.columns >= 10 ? g.lines : 1, rows = g.lines / lines * g.columns;
+    const int room = TILE_SUMS / ((width + LANES - 1) / LANES), most = room < TALLEST ? room : TALLEST;
+    const int tiles = (rows + most - 1) / most, low = rows / tiles, in_high_tiles = rows % tiles * (low + 1);
+    g.lines /= lines;
+    for (int line = 0; line < lines; line++) {
+        float *results = y + line * g.y_down;
+        const float *inputs = x + line * g.down;
+        for (int row = 0; row < in_high_tiles; row += low + 1)
+            tile(results, inputs, w, bias, g, p, row, low + 1, channel, width);
+        for (int row = in_high_tiles; row < rows; row += low)
+            tile(results, inputs, w, bias, g, p, row, low, channel, width);
+    }
+}
+
+/* Every argument but the pointers must be a constant, so each shape of layer has a function that calls this. */
+INLINE void op_tiles(float *y, const float *x, const void *w, const float *bias, windows g, product p) {
+    const int rows = g.lines * g.columns;
+    const int width = LANES * (TILE_SUMS > 12 || rows <= 2 ? WIDEST : rows <= 4 ? 3 : 2);
+    const int rest = p.channels % width, whole = p.channels - rest;
+    for (int channel = 0; channel < whole; channel += width) strip(y, x, w, bias, g, p, channel, width);
+    if (rest) strip(y, x, w, bias, g, p, whole, rest);
+}

@@ -1,0 +1,77 @@
+"""The ops that work along one axis, and lookups."""
+
+import numpy as np
+
+from rebuild.graph import ops
+from rebuild.writers.c import packing
+from rebuild.writers.c.forward import Forward
+from rebuild.writers.c.literals import number
+from rebuild.writers.c.views import WIDEST_VECTOR, Cursor, View, inverse, loops, merged, row_major
+
+
+def layer_norm(forward: Forward, node: ops.LayerNorm) -> View:
+    source, weight, bias = map(forward.view, node.inputs)
+    return _row_by_row(forward, node, source, weight.pointer, bias.pointer, number(node.epsilon))
+
+
+def softmax(forward: Forward, node: ops.Softmax) -> View:
+    return _row_by_row(forward, node, forward.first(node).moved(node.axis, -1)).moved(-1, node.axis)
+
+
+def _row_by_row(forward: Forward, node: ops.Op, source: View, *settings: str) -> View:
+    source, result = forward.program.in_rows(source), forward.program.buffer(source.shape)
+    forward.call(f"op_{node.kind()}", [result.outer(), source.outer()], *settings, source.shape[-1])
+    return result
+
+
+def reduction(forward: Forward, node: ops.Reduction) -> View:
+    program, source = forward.program, forward.first(node).moved(node.axis, -1)
+    order = source.outer().memory_order()
+    kept = source.outer().transposed(order)
+    if source.strides[-1] != 1 and kept.size > 1 and kept.step == 1 and not isinstance(node, ops.Argmax):
+        # The results lie side by side in the source, so a vector makes several at once.
+        (columns,) = merged([kept])
+        result, sizes = (
+            program.buffer(columns.shape),
+            (source.shape[-1], source.strides[-1], columns.shape[-1]),
+        )
+        forward.call(f"op_{node.kind()}_down", [result.outer(), columns.outer()], *sizes)
+        return program.reshaped(result, kept.shape).transposed(inverse(order))
+    source = program.in_rows(source)
+    result = program.buffer(forward.shape(node), is_int=isinstance(node, ops.Argmax))
+
+    def statement(y: Cursor, x: Cursor) -> str:
+        assignment = f"{y.element} = op_{node.kind()}({x.pointer}, {source.shape[-1]})"
+        return f"if (({assignment}) < 0) {forward.on_nan}" if result.is_int else f"{assignment};"
+
+    program.add(*loops([result, source.outer()], statement))
+    return result
+
+
+def gather(forward: Forward, node: ops.Gather) -> View:
+    program, stored = forward.program, forward.graph.tensors.get(node.inputs[0])
+    table, indices = (program.contiguous(forward.view(name)) for name in node.inputs)
+    result = program.buffer(forward.shape(node))
+    rows, width = table.shape[node.axis], row_major(table.shape)[node.axis]
+    kernel, source = "op_gather", table.outer(table.rank - node.axis)
+    if stored is not None and (halves := packing.as_stored(stored)).dtype == np.float16:
+        kernel, result = "op_gather_halves", program.buffer(forward.shape(node), slack=WIDEST_VECTOR)
+        source = program.constant(node.inputs[0], np.pad(halves.ravel(), (0, WIDEST_VECTOR))).outer()
+    settings = f"{rows}, {width}, {indices.pointer}, {indices.size}"
+    program.add(
+        *loops(
+            [result.outer(result.rank - node.axis), source],
+            lambda y, x: f"if ({kernel}({y.pointer}, {x.pointer}, {settings})) {forward.on_index}",
+        )
+    )
+    return result
+
+
+def one_hot(forward: Forward, node: ops.OneHot) -> View:
+    indices, result = (
+        forward.program.contiguous(forward.first(node)),
+        forward.program.buffer(forward.shape(node)),
+    )
+    call = f"op_one_hot({result.pointer}, {indices.pointer}, {indices.size}, {node.depth})"
+    forward.program.add(f"if ({call}) {forward.on_index}")
+    return result

@@ -1,0 +1,61 @@
+"""Calls of the kernels that walk a grid of windows. Each shape of layer gets a C function of its own, in
+which all sizes are constants."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rebuild.graph import ops
+from rebuild.graph.ports import Array
+from rebuild.writers.c.forward import Forward
+from rebuild.writers.c.views import View
+
+
+def windows(forward: Forward, result: View, source: View, offsets: Array) -> str:
+    """The `windows` of kernels/tiles.c. The views are [lines, columns], of each window's first element."""
+    counts = result.shape
+    # With a single window the stride is unused, and may be too large for an int.
+    steps = [
+        step * (n > 1) for view in (source, result) for n, step in zip(counts, view.strides, strict=True)
+    ]
+    if all(down == counts[1] * across for down, across in (steps[:2], steps[2:])):
+        counts = 1, result.size
+    if np.array_equal(offsets, np.arange(len(offsets)) * (tap_step := offsets[:2][-1])):
+        taps = tap_step, "NULL"
+    else:
+        taps = 0, forward.program.constant("taps", offsets).pointer
+    return f"const windows g = {_braces(*counts, *steps, len(offsets), *taps)};"
+
+
+def multiply(
+    forward: Forward,
+    views: Sequence[View],
+    grid: str,
+    channels: int,
+    *,
+    row_size: int | None = None,
+    is_depthwise: bool = False,
+    has_relu: bool = False,
+) -> None:
+    """`views` are the results, the inputs, and either stored weights and their bias, or a computed matrix
+    whose rows are `row_size` apart."""
+    is_computed = row_size is not None
+    flags = is_computed, views[2].is_half and not is_computed, is_depthwise, has_relu
+    name = forward.program.function(
+        "depthwise" if is_depthwise else "tiled",
+        "float *y, const float *x, const void *w" + ("" if is_computed else ", const float *bias"),
+        grid,
+        f"const product p = {_braces(channels, row_size or 0, *map(int, flags))};",
+        f"op_tiles(y, x, w, {'NULL' if is_computed else 'bias'}, g, p);",
+    )
+    forward.call(name, views)
+
+
+def relu_after(forward: Forward, node: ops.Op) -> ops.Op | None:
+    """The ReLU that a tile can apply to this node's results while they are still in registers."""
+    follower = forward.follower(node.name)
+    return follower if isinstance(follower, ops.Relu) else None
+
+
+def _braces(*items: object) -> str:
+    return f"{{{', '.join(map(str, items))}}}"
