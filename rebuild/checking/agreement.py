@@ -144,15 +144,21 @@ def _in_row(flags: Array) -> Array:
 def _with_close_calls_flipped(
     graph: Graph, feeds: Sequence[Array], values: dict[str, Array]
 ) -> dict[str, Array]:
-    """The values if every close arg-max took its runner-up, and every close comparison went the other way."""
+    """The values if close neighbours in a ranking changed places, and close comparisons were reversed."""
 
     def flip(node: ops.Op, result: Array) -> Array:
         if isinstance(node, ops.Less):
             return np.asarray(result ^ _are_close(*(values[name] for name in node.inputs)))
-        if isinstance(node, ops.Argmax) and graph.types[node.inputs[0]].shape[node.axis] > 1:
+        if isinstance(node, ops.Argmax | ops.TopK):
             scores = np.moveaxis(values[node.inputs[0]], node.axis + 1, 0)
-            order = np.argsort(-scores, 0, kind="stable")[:2]
-            return np.where(_are_close(*np.take_along_axis(scores, order, 0)), order[1], result)
+            count = node.count if isinstance(node, ops.TopK) else 1
+            order = np.argsort(-scores, 0, kind="stable")[: count + 1]
+            best = np.take_along_axis(scores, order, 0)
+            swaps = _are_close(best[:-1], best[1:])
+            swaps[1:] &= ~swaps[:-1]
+            order[:-1][swaps], order[1:][swaps] = order[1:][swaps], order[:-1][swaps]
+            flipped = np.moveaxis(order[:count], 0, node.axis + 1).reshape(result.shape)
+            return np.where(flipped != values[node.name], flipped, result)
         return result
 
     return reference.evaluate(graph, feeds, flip)

@@ -17,6 +17,7 @@ from rebuild.graph.ports import Array
 from rebuild.graph.values import Operand, Value, as_value, concat, constant, elementwise, matmul, where
 
 _EXACT_INTEGERS = 2**24
+_SUM_BLOCK = 16
 
 
 def _op(op: type[ops.Op]) -> Callable[..., Value]:
@@ -283,11 +284,20 @@ def reduce(x: Value, axes: Sequence[int], along: Callable[[Value, int], Value]) 
 
 
 def cumulative_sum(x: Value, axis: int, reverse: bool = False) -> Value:
+    """A long axis is cut into blocks, each of which adds the blocks before it to its own running sum."""
     axis %= x.rank
-    size = x.shape[axis]
-    rows = x.reshape(math.prod(x.shape[:axis]), 1, size, -1)
-    counted = np.tri(size, dtype=bool).T if reverse else np.tri(size, dtype=bool)
-    return where(counted[..., None], rows, 0.0).sum(2).reshape(*x.shape)
+    outer, size = math.prod(x.shape[:axis]), x.shape[axis]
+    rows = x.reshape(outer, 1, size, -1)
+    if size <= _SUM_BLOCK:
+        counted = np.tri(size, dtype=bool).T if reverse else np.tri(size, dtype=bool)
+        return where(counted[..., None], rows, 0.0).sum(2).reshape(*x.shape)
+    inner, count = rows.shape[-1], -(-size // _SUM_BLOCK)
+    filling = [np.zeros((outer, 1, -size % _SUM_BLOCK, inner))] if size % _SUM_BLOCK else []
+    blocks = concat([rows, *filling], 2).reshape(outer, count, _SUM_BLOCK, inner)
+    totals, zero = blocks.sum(2, keepdims=True), constant(np.zeros((outer, 1, 1, inner)))
+    shifted = [totals.slice(1, count, 1), zero] if reverse else [zero, totals.slice(0, count - 1, 1)]
+    sums = cumulative_sum(blocks, 2, reverse) + cumulative_sum(concat(shifted, 1), 1, reverse)
+    return sums.reshape(outer, -1, inner).slice(0, size, 1).reshape(*x.shape)
 
 
 def running(combine: Callable[[Value, Value], Value], x: Value, axis: int, reverse: bool = False) -> Value:

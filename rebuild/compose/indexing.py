@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from rebuild.compose.arithmetic import choose, equal, maximum, minimum, product, smallest
+from rebuild.graph import values
 from rebuild.graph.graph import check_size
 from rebuild.graph.ports import Array, Type
 from rebuild.graph.values import Operand, Value, as_value, concat, gather, one_hot, where
@@ -56,9 +57,7 @@ def take_along(x: Value, indices: Value, axis: int) -> Value:
     axis %= x.rank
     for other in set(range(x.rank)) - {axis}:
         x = x.slice(0, indices.shape[other], other)
-    choices = one_hot(indices.cast("int64"), x.shape[axis]).cast("bool")
-    rows = x.reshape(*x.shape, 1).transpose(*(x.rank if i == axis else i for i in range(x.rank)), axis)
-    return where(choices, rows, 0.0).sum()
+    return values.take_along(x, indices.cast("int64"), axis)
 
 
 def join(parts: Sequence[Value], axis: int) -> Value:

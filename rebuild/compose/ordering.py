@@ -1,4 +1,4 @@
-"""Sorting and searching, by comparing every element with every other."""
+"""Sorting and searching."""
 
 import math
 from collections.abc import Sequence
@@ -7,13 +7,13 @@ import numpy as np
 
 from rebuild.compose.arithmetic import at_most, choose, equal, less
 from rebuild.errors import NoRule
-from rebuild.graph import reference
+from rebuild.graph import ops, reference
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array
-from rebuild.graph.values import Value, constant
+from rebuild.graph.values import Value, apply, constant, take_along
 
-# The names of two stored tensors, by which a finished graph shows that it depends on how ties are broken.
-_OPEN_TIES, _OPEN_ORDER = "open_ties", "open_order"
+# The name of a stored tensor, by which a finished graph shows that it depends on how ties are broken.
+_OPEN_ORDER = "open_order"
 
 
 class Order:
@@ -26,28 +26,38 @@ class Order:
         shape = keys[0].shape or (1,)
         self._outer, self._size = math.prod(shape[: axis % len(shape)]), shape[axis]
         self._is_open = is_open and self._size > 1
-        ahead = constant(np.tri(self._size, k=-1)[..., None], _OPEN_TIES if self._is_open else "")
-        for key in reversed(keys):
-            mine, others = key.reshape(self._outer, self._size, 1, -1), self._rows(key)
-            ahead = less(others, mine) + equal(mine, others) * ahead
-        self._chosen = equal(self._rows(ahead.sum(2)), np.arange(count).reshape(count, 1, 1))
-        # NaN has no rank, and must not be lost.
-        self._nan = self._rows(keys[0]).clip(0.0, 0.0).sum(2)
+        # One stable pass for each key, the first key last. Each pass holds places in the result of the last.
+        self._passes: list[Value] = []
+        for at, key in reversed(list(enumerate(keys))):
+            rows = self._moved(key, self._passes)
+            scores = choose(equal(rows, rows), -rows, 0.0)
+            self._passes.append(apply(ops.TopK, scores, axis=1, count=self._size if at else int(count)))
+        # NaN has no rank, and must not be lost. It is no error yet, since a `where` may still discard it.
+        first, *others = (self._moved(key, []).clip(0.0, 0.0).sum(1, keepdims=True) for key in keys)
+        self._nan = sum(others, first)
 
     def indices(self) -> Value:
-        positions = constant(np.arange(self._size)[:, None], _OPEN_ORDER if self._is_open else "")
-        return (self._chosen * positions).sum(2) + self._nan
+        first, *others = self._marked_passes()
+        return self._moved(first.cast("float32"), others, first.shape[1]) + self._nan
 
     def of_key(self, key: Value) -> Value:
-        return choose(self._chosen, self._rows(key), 0.0).sum(2) + self._nan
+        return self._moved(key, self._passes) + self._nan
 
     def of_other(self, x: Value) -> Value:
         """The elements of x that lie where those of the keys do."""
-        zero = constant(0.0, _OPEN_ORDER if self._is_open else "")
-        return choose(self._chosen, self._rows(x), zero).sum(2) + self._nan
+        return self._moved(x, self._marked_passes()) + self._nan
 
-    def _rows(self, x: Value) -> Value:
-        return x.reshape(self._outer, 1, self._size, -1)
+    def _marked_passes(self) -> list[Value]:
+        *earlier, last = self._passes
+        if self._is_open:
+            last = last.cast("float32").clip(constant(0.0, _OPEN_ORDER), np.inf).cast("int64")
+        return [*earlier, last]
+
+    def _moved(self, x: Value, passes: Sequence[Value], size: int = 0) -> Value:
+        x = x.reshape(self._outer, size or self._size, -1)
+        for places in passes:
+            x = take_along(x, places, 1)
+        return x
 
 
 def insertion_points(boundaries: Value, x: Value, right: bool) -> Value:
@@ -68,8 +78,12 @@ def open_ties(graph: Graph, feeds: Sequence[Array]) -> Array:
     """The rows in which the library is free to choose other indices."""
     tied = np.zeros(len(feeds[0]), bool)
     if has_open_order(graph):
-        values = reference.evaluate(graph, feeds)
+        values, nodes = reference.evaluate(graph, feeds), {node.name: node for node in graph.nodes}
         for node in graph.nodes:
-            if any(name.startswith(_OPEN_TIES) for name in node.inputs):
-                tied |= values[node.name].reshape(len(tied), -1).any(1)
+            if any(name.startswith(_OPEN_ORDER) for name in node.inputs):
+                while not isinstance(node, ops.TopK):
+                    node = nodes[node.inputs[0]]
+                # The first that is left out may tie with the last that is taken.
+                best = np.sort(np.moveaxis(values[node.inputs[0]], node.axis + 1, -1))[..., -node.count - 1 :]
+                tied |= (best[..., 1:] == best[..., :-1]).reshape(len(tied), -1).any(1)
     return tied

@@ -98,9 +98,9 @@ class Graph:
     def nan_checks(self) -> dict[str, tuple[str, ...]]:
         """The nodes that would turn NaN into a plausible result, each with the operands that must hold none.
 
-        Every target refuses a NaN there. They are each arg-max, each cast of a float to an integer, and each
-        test whose answer is given out. A test that only selects among computed floats is no choice, and nor
-        is one that looks for broken numbers on purpose.
+        Every target refuses a NaN there. They are each arg-max and top-k, each cast of a float to an integer,
+        and each test whose answer is given out. A test that only selects among computed floats is no choice,
+        and nor is one that looks for broken numbers on purpose.
         """
         given_out = self._given_out()
         nan_checks = {}

@@ -9,8 +9,8 @@ An op never changes its meaning. Rules that hold for all of them:
 - A node needs at least one computed operand, except `broadcast`. So every node's result has a batch axis.
 - NaN propagates through all arithmetic, including `relu`, `clip`, `maximum`, `minimum` and the pools.
 - A NaN that reaches a discrete choice leaves its sample without a result, and a target that can report an
-  error does so. The choices are `argmax`, a `cast` to int64, and a comparison or a `cast` to bool whose
-  answer is given out, as the bits of a MultiBinary action are. A test that only selects among computed
+  error does so. The choices are `argmax`, `top_k`, a `cast` to int64, and a comparison or a `cast` to bool
+  whose answer is given out, as the bits of a MultiBinary action are. A test that only selects among computed
   floats is no choice, and nor is a comparison of a value with itself or with infinity.
 """
 
@@ -448,6 +448,21 @@ class Argmax(Reduction, frozen=True):
         return Type("int64", super()._infer(*operands).shape)
 
 
+@Traits(own_axes="axis", rounding="exact", keeps_finite=False, magnifies=True, is_layer=False)
+class TopK(Reduction, frozen=True, kw_only=True):
+    """`x`: the int64 indices of the `count` largest elements along `axis`, from the largest down. Of equals,
+    the earlier comes first, and minus zero equals zero. With a NaN there are no right indices: a target that
+    can report an error does so."""
+
+    count: Size
+
+    def _infer(self, *operands: Type) -> Type:
+        super()._infer(*operands)
+        (x,) = operands
+        _require(1 <= self.count <= x.shape[self.axis], f"axis {self.axis} of {x} has no top {self.count}")
+        return Type("int64", _replaced(x.shape, self.axis, self.count))
+
+
 @Traits(own_axes="axis", rounding="approximate", keeps_finite=False, magnifies=False, is_layer=True)
 class Softmax(Reduction, frozen=True):
     """`x`: `exp(x) / sum(exp(x))` along `axis`, without overflow."""
@@ -552,6 +567,27 @@ class Gather(Op, frozen=True, kw_only=True):
         return Type("float32", _replaced(x.shape, self.axis, *indices.shape))
 
 
+@Traits(own_axes="axis", rounding="exact", keeps_finite=True, magnifies=False, is_layer=False)
+class TakeAlong(Op, frozen=True, kw_only=True):
+    """`x, indices`, both computed: `numpy.take_along_axis` of a float32 x. On every other axis than `axis`,
+    the int64 indices have the size of x, or 1 to serve all of it. An index outside [0, size) has no right
+    result: a target that can report an error does so."""
+
+    axis: Index
+
+    arity = (2, 2)
+
+    def _infer(self, *operands: Type) -> Type:
+        x, indices = operands
+        _require_float(x)
+        _require_axis(x, self.axis)
+        _require(not (x.constant or indices.constant), "a stored tensor must pass through broadcast first")
+        _require(indices.dtype == "int64" and indices.rank == x.rank, f"{indices} are no indices for {x}")
+        result = Type("float32", _replaced(x.shape, self.axis, indices.shape[self.axis]))
+        _require(_broadcast(result, indices) == result.shape, f"{indices} are no indices for {x}")
+        return result
+
+
 @Traits(own_axes=1, rounding="exact", keeps_finite=False, magnifies=True, is_layer=False)
 class OneHot(Op, frozen=True, kw_only=True):
     """`indices`, int64: float32 with a new last axis of size `depth`, 1 at the index and 0 elsewhere.
@@ -572,6 +608,7 @@ AnyOp = (
     | Add | Sub | Mul | Div | Fmod | Pow | Maximum | Minimum | Less | Equal | Clip | Where
     | ReduceSum | ReduceMax | Argmax | Softmax
     | Reshape | Transpose | Slice | Concat | Broadcast | Gather | OneHot
+    | TopK | TakeAlong
 )  # fmt: skip
 
 OPS: dict[str, type[Op]] = {op.kind(): op for op in AnyOp.__args__}

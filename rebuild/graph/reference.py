@@ -131,6 +131,15 @@ def _one_hot(node: ops.OneHot, indices: Array) -> Array:
     return np.equal(_checked(indices, node.depth)[..., None], np.arange(node.depth)).astype(np.float32)
 
 
+def _top_k(node: ops.TopK, x: Array) -> Array:
+    order = np.argsort(-_without_nan(x), node.axis + 1, kind="stable")
+    return order.take(range(node.count), node.axis + 1).astype(np.int64, copy=False)
+
+
+def _take_along(node: ops.TakeAlong, x: Array, indices: Array) -> Array:
+    return np.take_along_axis(x, _checked(indices, x.shape[node.axis + 1]), node.axis + 1)
+
+
 def _plain(function: Callable[..., Any]) -> Callable[..., Array]:
     return lambda node, *operands: function(*operands)
 
@@ -181,4 +190,6 @@ _FORMULAS: dict[type[ops.Op], Callable[..., Array]] = {
     ops.Slice: lambda n, x: x[(slice(None),) * (n.axis + 1) + (slice(n.start, n.stop),)],
     ops.Concat: lambda n, *parts: np.concatenate(parts, n.axis + 1),
     ops.OneHot: _one_hot,
+    ops.TopK: _top_k,
+    ops.TakeAlong: _take_along,
 }

@@ -260,15 +260,22 @@ def gather(x: Operand, indices: Value | Array | Sequence[int], axis: int = 0) ->
     x = as_value(x)
     indices = indices if isinstance(indices, Value) else constant(indices, "indices", "int64")
     axis = x._axis(axis)
-    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
     if indices.type.constant:
         taken = apply(ops.Gather, x, indices.flatten(), axis=axis)
     elif x.type.constant and axis == 0:
         taken = apply(ops.Gather, x, indices, axis=0)
     else:
-        choices = one_hot(indices.flatten(), size).reshape(indices.size, size, 1).cast("bool")
-        taken = where(choices, x.reshape(math.prod(before), 1, size, math.prod(after)), 0.0).sum(2)
+        taken = take_along(x, indices.reshape(*(1,) * axis, -1, *(1,) * len(after)), axis)
     return taken.reshape(*before, *indices.shape, *after)
+
+
+def take_along(x: Value, indices: Value, axis: int) -> Value:
+    """`numpy.take_along_axis`, for a float32 x and int64 indices that are not negative."""
+    if x.array is not None and (infinite := np.isinf(x.array)).any():
+        # A bundle may hold infinities in a `where`, but not in a `broadcast`.
+        x = where(infinite, x, computed(constant(np.where(infinite, 0, x.array))))
+    return apply(ops.TakeAlong, computed(x), computed(indices), axis=x._axis(axis))
 
 
 def one_hot(indices: Value, depth: int) -> Value:

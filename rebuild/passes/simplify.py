@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import asdict
 
 from rebuild.graph import ops
-from rebuild.graph.values import Value, apply, constant, elementwise, gather, sources_of, where
+from rebuild.graph.values import Value, apply, constant, elementwise, gather, sources_of, take_along, where
 from rebuild.passes.patterns import recognise
 
 _BROADCASTING = ops.Binary | ops.Where | ops.Clip
@@ -90,6 +90,8 @@ def _applied(op: ops.Op, operands: list[Value]) -> Value:
     if isinstance(op, ops.Broadcast) and operands[0].type.constant:
         # Not folded: this is how a constant takes part in a concat.
         return Value(op.result_type(operands[0].type), op, (operands[0],))
+    if isinstance(op, ops.TakeAlong):
+        return take_along(operands[0], operands[1], op.axis)
     return apply(type(op), *operands, **op.settings)
 
 

@@ -1,6 +1,6 @@
 """Bundles of format 1, which every later release must open and act on as recorded. Never change them.
 
-The actions are those of the real libraries. For `every_op`, the results are torch's.
+The actions are those of the real libraries. For `every_op` and `top_k_take_along`, the results are torch's.
 """
 
 import json

@@ -6,7 +6,17 @@ from rebuild.bundle import Bundle, Provenance
 from rebuild.compose import activations, layers
 from rebuild.graph import ops, ports
 from rebuild.graph.builder import Builder
-from rebuild.graph.values import apply, concat, constant, elementwise, gather, matmul, one_hot, where
+from rebuild.graph.values import (
+    apply,
+    concat,
+    constant,
+    elementwise,
+    gather,
+    matmul,
+    one_hot,
+    take_along,
+    where,
+)
 
 UNARY = (
     ops.Relu,
@@ -61,6 +71,13 @@ def _cases(kind, b, rng):
         stored = np.ceil(np.abs(w(7))) if op in (ops.Div, ops.Fmod, ops.Pow, ops.Equal) else w(7)
         pairs = (matrix, row), (column, row), (matrix, stored), (stored, column), (row, 2.0), (2.0, row)
         return [elementwise(op, *pair) for pair in pairs]
+    if op is ops.TopK:
+        # Whole numbers tie, and so do the zeros of both signs and the infinities.
+        ties = apply(ops.Floor, x.flatten() / 2.0) * np.resize([1, -1, 1], x.size)
+        ends = where(np.arange(7) % 3 > 0, np.array([1, -1, -1, 1, 1, -1, 1]) * np.inf, matrix)
+        uses = [(image, 0, 2), (image, 1, 5), (x, 3, 3), (row, 0, 1), (row, 0, 7), (column, 1, 1)]
+        uses += [(ties, 0, 9), (ties.slice(0, 67), 0, 67), (ties.reshape(70, 4), 0, 33), (ends, 1, 7)]
+        return [apply(op, scores, axis=axis, count=count) for scores, axis, count in uses]
     if issubclass(op, ops.Reduction):
         return [apply(op, image, axis=axis) for axis in range(3)] + [apply(op, row, axis=0)]
     if issubclass(op, ops.Pool):
@@ -69,7 +86,7 @@ def _cases(kind, b, rng):
             apply(op, image, kernel=(3, 3), stride=(2, 1), padding=(1, 1, 1, 1)),
             apply(op, x, kernel=(3, 2), stride=(1, 3), padding=(2, 0, 1, 1)),
         ]
-    if op in (ops.OneHot, ops.Gather, ops.Cast):
+    if op in (ops.OneHot, ops.Gather, ops.TakeAlong, ops.Cast):
         index = b.observation("int64", (), ports.Discrete(5), key="index")
         indices = b.observation("int64", (3,), ports.MultiDiscrete((2, 5, 4)), key="indices")
         pixels = b.observation("uint8", (2, 3), ports.Box(0, 255), key="pixels")
@@ -136,6 +153,16 @@ def _cases(kind, b, rng):
             gather(row, [6, 1]),
             gather(w(5, 3), index),
             gather(w(5, 2, 3), indices),
+        ],
+        "take_along": lambda: [
+            take_along(row, indices, 0),
+            take_along(matrix, index.reshape(1, 1), 1),
+            take_along(image, indices.reshape(1, 3, 1), 1),
+            take_along(image, image.argmax(0, keepdims=True), 0),
+            take_along(x, x.argmax(2, keepdims=True).slice(0, 1, 1).broadcast(2, 1, 9, 7), 2),
+            take_along(matrix.transpose(1, 0), indices.reshape(3, 1), 0),
+            take_along(constant(w(3, 5)), indices.reshape(3, 1), 1),
+            take_along(matrix, constant([[6, 0, 0]], dtype="int64"), 1),
         ],
         "one_hot": lambda: [one_hot(index, 5), one_hot(indices, 6), one_hot(matrix.argmax(), 7)],
     }[kind]()

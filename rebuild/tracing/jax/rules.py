@@ -258,8 +258,9 @@ def _round(x: Value, rounding_method: Any) -> Value:
 
 
 def _top(x: Value, k: int, axis: int = -1) -> list[Value]:
-    # Here minus zero is below zero, although not in a sort.
-    order = ordering.Order([-x, arithmetic.sign_bit(x)], axis, k, is_open=False)
+    # Here minus zero is below zero, although not in a sort. This is too little to move a number above 1e-30.
+    nudge = arithmetic.sign_bit(x) * float(np.finfo(np.float32).tiny)
+    order = ordering.Order([nudge - x], axis, k, is_open=False)
     return [order.of_key(x), order.indices()]
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from rebuild.errors import UnsupportedError
 from rebuild.graph import ops
+from rebuild.writers.onnx import ordering
 from rebuild.writers.onnx.guards import is_number, keeping_nan, require_indices
 from rebuild.writers.onnx.tape import Argument, Recorded, Tape, integers
 
@@ -274,4 +275,6 @@ OPERATORS: dict[type[ops.Op], Callable[..., str]] = {
     ops.Broadcast: _broadcast,
     ops.Gather: _gather,
     ops.OneHot: _one_hot,
+    ops.TopK: ordering.top_k,
+    ops.TakeAlong: ordering.take_along,
 }

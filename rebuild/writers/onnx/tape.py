@@ -85,10 +85,15 @@ class Tape:
         since, moved = _MOVED_TO_INPUTS.get(operator, (0, ()))
         if self.opset >= since:
             inputs += tuple(attributes.pop(name) for name in moved)
-        names = [self._name_of(input) for input in inputs]
+        names = [self.stored(input) for input in inputs]
         result = self._names.fresh(self._stem)
         self.nodes.append(helper.make_node(operator, names, [result], result, **attributes))
         return result
+
+    def further_result(self) -> str:
+        """The name of one more result of the last operator."""
+        self.nodes[-1].output.append(name := self._names.fresh(self._stem))
+        return name
 
     def reshape(self, x: Argument, shape: Sequence[int]) -> str:
         """Rows of this shape, as many as there are."""
@@ -105,7 +110,7 @@ class Tape:
 
     def name_outputs(self, results: Sequence[str]) -> None:
         """Give each result its public name: by renaming it, unless it has a public name already."""
-        private = {node.output[0] for node in self.nodes}
+        private = {name for node in self.nodes for name in node.output}
         renamed: dict[str, str] = {}
         for port, name in zip(self.graph.outputs, results, strict=True):
             if name in private and name not in renamed:
@@ -121,7 +126,8 @@ class Tape:
         used = {name for node in self.nodes for name in node.input}
         return [numpy_helper.from_array(array, name) for name, array in self._stored.items() if name in used]
 
-    def _name_of(self, input: Argument) -> str:
+    def stored(self, input: Argument) -> str:
+        """Its name. An array or a number is stored first."""
         if isinstance(input, Recorded | str):
             return input if isinstance(input, str) else input.name
         array = input if isinstance(input, np.ndarray) else np.array(input, np.float32)

@@ -237,6 +237,6 @@ class _Writer:
         code = self._code[port.value]
         if isinstance(producer, ops.Broadcast):
             return f"{code.text}.clone()"
-        if isinstance(producer, ops.Slice | ops.Reshape) or len(port.shape) > 1:
+        if isinstance(producer, ops.Slice | ops.Reshape | ops.TopK) or len(port.shape) > 1:
             return f"{code.at(spelling.ATOM)}.contiguous()"
         return code.text

@@ -95,6 +95,19 @@ def _gather(node: ops.Gather, x: Term, indices: Term) -> Code:
     return Code(f"{x.dot}.index_select(0, {indices.dot}.flatten()).reshape({shape})")
 
 
+def _top_k(node: ops.TopK, x: Term) -> Code:
+    # Not topk, which leaves the order of equals open.
+    order, axis = f"{x.dot}.sort(dim={node.axis + 1}, descending=True, stable=True)[1]", node.axis
+    return Code(order if node.count == x.type.shape[axis] else f"{order}.narrow({axis + 1}, 0, {node.count})")
+
+
+def _take_along(node: ops.TakeAlong, x: Term, indices: Term) -> Code:
+    # Not take_along_dim, which would take a negative index from the end.
+    shape = list(node.result_type(x.type, indices.type).shape)
+    spread = "" if tuple(shape) == indices.type.shape else f".expand({_listed([-1, *shape])})"
+    return Code(f"{x.dot}.gather({node.axis + 1}, {indices.dot}{spread})")
+
+
 _CASTS = {"float32": "float()", "int64": "long()", "bool": "to(torch.bool)"}
 _GELU = {"erf": "", "tanh": 'approximate="tanh"'}
 
@@ -143,6 +156,8 @@ EXPRESSIONS: dict[type[ops.Op], Callable[..., Code]] = {
     ),
     ops.Gather: _gather,
     ops.OneHot: lambda n, x: Code(f"F.one_hot({x}, {n.depth}).float()"),
+    ops.TopK: _top_k,
+    ops.TakeAlong: _take_along,
 }
 """The ops that are not here exist only as layers."""
 
