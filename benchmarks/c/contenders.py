@@ -8,7 +8,6 @@ import platform
 import subprocess
 import sys
 import time
-import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -25,8 +24,9 @@ HERE = Path(__file__).parent
 BUILD = HERE.parents[1] / "build" / "benchmark-c"
 CC, CXX = os.environ.get("CC", "cc"), os.environ.get("CXX", "c++")
 
-NATIVE, PLAIN, WORST = "rebuild", "rebuild, plain -O2", "rebuild, no zeros"
+OURS, WORST, HALVES = "rebuild", "no zeros", "float16"
 ONNX_RUNTIME, LIBTORCH, EIGEN = "ONNX Runtime", "libtorch", "Eigen"
+CFLAGS = os.environ.get("CFLAGS", "-O2")
 
 
 @dataclass
@@ -42,6 +42,7 @@ class Contender:
     cold: list = field(default_factory=list)
 
     def __post_init__(self):
+        self.expected = np.array(list(self.expected))
         self.observations = np.ascontiguousarray(self.observations)
         self.result = np.zeros(self.expected.shape[1:], np.int32 if self.expected.dtype == np.int64 else "f")
 
@@ -76,11 +77,15 @@ def _measured(*command):
     return time.perf_counter() - start, int(kilobytes.stdout) / 1000
 
 
+def folder_of(network, name):
+    return BUILD / f"{network.name}-{[OURS, WORST, HALVES].index(name)}"
+
+
 def ours(network, name):
     """The contender, and the seconds and megabytes that generating and compiling it took."""
-    folder = BUILD / f"{network.letter}-{[NATIVE, PLAIN, WORST].index(name)}"
+    folder = folder_of(network, name)
     bundle.save(network.bundle, folder / "bundle")
-    flags = ["-std=c99", "-O2", *["-march=native"] * (name != PLAIN), "-shared", "-fPIC"]
+    flags = ["-std=c99", *CFLAGS.split(), "-shared", "-fPIC"]
     (folder / "size.c").write_text('#include "c/policy.h"\nint size(void) { return sizeof(policy_t); }\n')
     costs = (
         _measured(sys.executable, "-m", "rebuild", "c", folder / "bundle", "-o", folder / "c"),
@@ -90,76 +95,42 @@ def ours(network, name):
     )
     policy = ctypes.CDLL(str(folder / "policy.so"))
     instance = pointer(np.zeros(policy.size(), np.uint8))
-    expected = network.values[network.graph.action.value]
-    contender = Contender(name, policy.policy_act, instance, network.observations, expected)
+    obs = (
+        network.observations.astype(np.int32)
+        if network.observations.dtype == np.int64
+        else network.observations
+    )
+    contender = Contender(name, policy.policy_act, instance, obs, network.actions())
     return contender, (sum(seconds for seconds, _ in costs), max(megabytes for _, megabytes in costs))
 
 
-def _bare_peers(name, peer, network, path):
-    inputs, expected = network.values[network.layers[0].inputs[0]], network.values[network.layers[-1].name]
-    shape = np.array([1, *inputs.shape[1:]], np.int64)
+def _peers(name, peer, network, path, *more):
+    expected = np.array(list(network.module_results()))
+    shapes = [np.array([1, *it.shape[1:]], np.int64) for it in (network.inputs, expected)]
     peer.open_peer.restype = ctypes.c_void_p
     for variant in (0, 1):
-        numbers = map(ctypes.c_long, (len(shape), expected.shape[1], variant))
-        instance = ctypes.c_void_p(peer.open_peer(bytes(path), pointer(shape), *numbers))
-        yield Contender(name, peer.act, instance, inputs, expected)
+        described = (it for shape in shapes for it in (pointer(shape), ctypes.c_long(len(shape))))
+        instance = peer.open_peer(bytes(path), *described, *map(ctypes.c_long, (variant, *more)))
+        yield Contender(name, peer.act, ctypes.c_void_p(instance), network.inputs, expected)
 
 
-def onnx_runtime(network, headers):
-    nodes, tensors, x = [], [], "x"
-    for node in network.bare_nodes:
-        y = "y" if node is network.layers[-1] else node.name
-        kind = {"linear": "Gemm", "conv2d": "Conv", "reshape": "Flatten"}.get(
-            node.kind(), node.kind().title()
-        )
-        settings = {"strides": node.stride} if kind == "Conv" else {"transB": 1} if kind == "Gemm" else {}
-        nodes.append(onnx.helper.make_node(kind, [x, *node.inputs[1:]], [y], **settings))
-        tensors += map(onnx.numpy_helper.from_array, network.weights(node), node.inputs[1:])
-        x = y
-    ends = ("x", network.layers[0].inputs[0]), ("y", network.layers[-1].name)
-    ports = [
-        [
-            onnx.helper.make_tensor_value_info(
-                name, onnx.TensorProto.FLOAT, [1, *network.graph.types[value].shape]
-            )
-        ]
-        for name, value in ends
-    ]
-    graph, path = onnx.helper.make_graph(nodes, "bare", *ports, tensors), BUILD / f"{network.letter}.onnx"
-    onnx.save(
-        onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)], ir_version=8), path
-    )
+def onnx_runtime(network):
+    path, count = BUILD / f"{network.name}.onnx", len(network.example)
+    names = {"input_names": ["x", "state"][:count], "output_names": ["y", "next_state"][:count]}
+    torch.onnx.export(network.module, network.example, path, opset_version=17, dynamo=False, **names)
     runtime = next((Path(onnxruntime.__file__).parent / "capi").glob("libonnxruntime.so*"))
     ctypes.CDLL(str(runtime), ctypes.RTLD_GLOBAL)
-    peer = library(HERE / "onnxruntime_peer.cpp", "-O2", f"-I{headers}")
-    return _bare_peers(ONNX_RUNTIME, peer, network, path)
-
-
-def _torch_layer(network, node):
-    nn = torch.nn
-    if not isinstance(node, ops.Linear | ops.Conv2d):
-        return {
-            "relu": nn.ReLU(True),
-            "elu": nn.ELU(inplace=True),
-            "tanh": nn.Tanh(),
-            "reshape": nn.Flatten(),
-        }[node.kind()]
-    weight, bias = map(torch.tensor, network.weights(node))
-    outputs, inputs, *kernel = weight.shape
-    layer = nn.Conv2d(inputs, outputs, kernel, node.stride) if kernel else nn.Linear(inputs, outputs)
-    layer.load_state_dict({"weight": weight, "bias": bias})
-    return layer
+    dtype = network.inputs.dtype
+    more = onnx.helper.np_dtype_to_tensor_dtype(dtype), dtype.itemsize, network.state
+    return _peers(ONNX_RUNTIME, library(HERE / "onnxruntime_peer.cpp", "-O2"), network, path, *more)
 
 
 def libtorch(network):
-    module = torch.nn.Sequential(*(_torch_layer(network, node) for node in network.bare_nodes)).eval()
-    path, home = BUILD / f"{network.letter}.pt", Path(torch.__file__).parent
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.jit.trace(module, torch.tensor(network.values[network.layers[0].inputs[0]][:1])).save(path)
+    path, home = BUILD / f"{network.name}.pt", Path(torch.__file__).parent
+    torch.jit.trace(network.module, network.example).save(path)
     flags = [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}", f"-I{home}/include"]
     flags += [f"-L{home}/lib", f"-Wl,-rpath,{home}/lib", "-ltorch_cpu", "-lc10"]
-    return _bare_peers(LIBTORCH, library(HERE / "libtorch_peer.cpp", "-O2", *flags), network, path)
+    return _peers(LIBTORCH, library(HERE / "libtorch_peer.cpp", "-O2", *flags), network, path)
 
 
 def eigen(network, headers):
@@ -170,13 +141,14 @@ def eigen(network, headers):
     statistics = [
         graph.tensors[name] if normalises else np.zeros(sizes[0]) for name in ("obs_mean", "obs_std")
     ]
-    weights = [array.ravel() for node in network.layers for array in network.weights(node)]
-    numbers = np.concatenate([*weights, *statistics, [OBS_BOUND, network.action_bound]]).astype(np.float32)
+    weights = [graph.tensors[name].ravel() for node in network.layers for name in node.inputs[1:]]
+    bound = graph.action.bounds()[1].max()
+    numbers = np.concatenate([*weights, *statistics, [OBS_BOUND, bound]]).astype(np.float32)
     after_last = graph.users[network.layers[-1].name][0]
     flags = [
         *("-O3", "-march=native", "-DNDEBUG", "-w", "-fvisibility-inlines-hidden", f"-I{headers}"),
         f"-DSIZES={','.join(map(str, sizes))}",
-        f"-DACTIVATION={type(network.bare_nodes[1]).__name__}",
+        f"-DACTIVATION={type(graph.users[network.layers[0].name][0]).__name__}",
         f"-DNORMALISES={int(normalises)}",
         f"-DSQUASHES={int(isinstance(after_last, ops.Tanh))}",
     ]
@@ -185,4 +157,4 @@ def eigen(network, headers):
         peer = library(HERE / "eigen_peer.cpp", *flags, f"-DORDER={order}", *width)
         peer.open_peer.restype = ctypes.c_void_p
         instance = ctypes.c_void_p(peer.open_peer(pointer(numbers)))
-        yield Contender(EIGEN, peer.act, instance, network.observations, network.values[graph.action.value])
+        yield Contender(EIGEN, peer.act, instance, network.observations, network.actions())

@@ -11,7 +11,7 @@ struct Peer {
 };
 
 // Variant 1 also passes through optimize_for_inference.
-extern "C" Peer *open_peer(const char *path, const int64_t *shape, long rank, long, long variant) {
+extern "C" Peer *open_peer(const char *path, const int64_t *shape, long rank, const int64_t *, long, long variant) {
     at::set_num_threads(1);
     torch::jit::Module module = torch::jit::load(path);
     module.eval();

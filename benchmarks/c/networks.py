@@ -1,27 +1,29 @@
-"""The five policies that are timed, and their observations."""
+"""The policies that are timed, their observations, and what the other runtimes are given."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import torch
+from modules import DESIGNS, seeded
 
 import rebuild
 from rebuild.bundle import Bundle, Provenance
 from rebuild.compose import activations, layers
 from rebuild.graph import ops, ports, reference
 from rebuild.graph.builder import Builder
-from rebuild.graph.graph import Graph
 
 OBS_BOUND = 10.0
 
-DESCRIPTIONS = {
+STOCK = {
     "A": "17-64-64-6, tanh",
     "B": "17-256-256-6, ReLU",
     "C": "3-400-300-1, ReLU",
     "D": "48-512-256-128-12, ELU",
     "E": "Nature CNN, 4x84x84",
 }
+"""The networks that the libraries make by default."""
+DESCRIPTIONS = STOCK | {name: design.description for name, design in DESIGNS.items()}
 _TRAINED = {
     "A": ("trpo-halfcheetah-v3", "halfcheetah"),
     "B": ("sac-halfcheetah-v3", "halfcheetah"),
@@ -31,32 +33,39 @@ _TRAINED = {
 
 @dataclass
 class Network:
-    letter: str
-    graph: Graph
+    name: str
+    bundle: Bundle
     observations: np.ndarray
+    module: torch.nn.Module
+    """What the other runtimes run, on `inputs`."""
+    inputs: np.ndarray
+    state: int = 0
     is_trained: bool = False
-    action_bound: float = 1.0
 
     @property
-    def bundle(self):
-        return Bundle(self.graph, Provenance("benchmark", self.letter))
+    def graph(self):
+        return self.bundle.graph
 
     @property
     def layers(self):
-        return [node for node in self.graph.nodes if isinstance(node, ops.Linear | ops.Conv2d)]
+        return _layers(self.graph)
 
     @property
-    def bare_nodes(self):
-        """From the first layer to the last: no normalising, squashing, clipping or arg-max."""
-        nodes = self.graph.nodes
-        return nodes[nodes.index(self.layers[0]) : nodes.index(self.layers[-1]) + 1]
+    def example(self):
+        return torch.tensor(self.inputs[:1]), *[torch.zeros(1, self.state)] * bool(self.state)
 
-    @cached_property
-    def values(self):
-        return reference.evaluate(self.graph, [self.observations])
+    def actions(self):
+        """Those of the NumPy reference, in one episode."""
+        policy, state = rebuild.Policy(self.bundle), None
+        for obs in self.observations:
+            action, state = policy.predict(obs, state)
+            yield action
 
-    def weights(self, node):
-        return [self.graph.tensors[name] for name in node.inputs[1:]]
+    def module_results(self):
+        state = self.example[1:]
+        for row in torch.tensor(self.inputs):
+            result, *state = self.module(row[None], *state) if state else [self.module(row[None])]
+            yield result[0].numpy()
 
     def without_zeros(self):
         """The worst case for zero-skipping: the same shapes, with every ReLU's input positive."""
@@ -64,29 +73,71 @@ class Network:
         for node in self.layers[:-1]:
             weight, bias = node.inputs[1:]
             tensors[weight], tensors[bias] = tensors[weight] * 1e-4, np.ones_like(tensors[bias])
-        worst = replace(self, graph=replace(self.graph, tensors=tensors))
-        assert all(worst.values[node.name].min() > 0 for node in self.layers[:-1])
-        return worst
+        graph = replace(self.graph, tensors=tensors)
+        values = reference.evaluate(graph, [self.observations[:1], *(it.numpy() for it in self.example[1:])])
+        assert all(values[node.name].min() > 0 for node in graph.nodes if isinstance(node, ops.Relu))
+        return replace(self, bundle=Bundle(graph, self.bundle.provenance))
 
 
-def load(letter, data: Path):
-    """With the RL Zoo's weights and real observations if `data` has them, else seeded."""
-    folder, episodes = _TRAINED.get(letter, ("", ""))
+def load(name, data: Path):
+    """A to C get the RL Zoo's weights and real observations, if `data` has them. All else is seeded."""
+    rng = np.random.default_rng(list(name.encode()))
+    if name in DESIGNS:
+        return _traced(name, rng)
+    folder, episodes = _TRAINED.get(name, ("", ""))
     agent, recorded = data / "conformance" / "zoo" / folder, data / "benchmark" / "observations.npz"
-    bound = 2.0 if letter == "C" else 1.0
     if folder and (agent / "model.zip").exists() and recorded.exists():
         statistics = agent / "vecnormalize.pkl"
         policy = rebuild.extract(
             agent / "model.zip", vecnormalize=statistics if statistics.exists() else False
         )
-        return Network(letter, policy._bundle.graph, np.load(recorded)[episodes], True, bound)
-    rng = np.random.default_rng(ord(letter))
-    if letter == "E":
-        return Network(letter, _nature_cnn(rng), rng.integers(0, 256, (32, 4, 84, 84), np.uint8))
-    sizes, activation = DESCRIPTIONS[letter].split(", ")
+        return replace(_stock(name, policy._bundle.graph, np.load(recorded)[episodes]), is_trained=True)
+    if name == "E":
+        return _stock(name, _nature_cnn(rng), rng.integers(0, 256, (32, 4, 84, 84), np.uint8))
+    sizes, activation = STOCK[name].split(", ")
     sizes = [int(size) for size in sizes.split("-")]
-    graph = _mlp(rng, sizes, activation.lower(), bound)
-    return Network(letter, graph, rng.standard_normal((1024, sizes[0]), np.float32), False, bound)
+    graph = _mlp(rng, sizes, activation.lower(), 2.0 if name == "C" else 1.0)
+    return _stock(name, graph, rng.standard_normal((1024, sizes[0]), np.float32))
+
+
+def _traced(name, rng):
+    design = DESIGNS[name]
+    if design.dtype == "float32":
+        obs = rng.standard_normal((256, *design.shape), np.float32)
+    else:
+        obs = rng.integers(0, 256 if design.dtype == "uint8" else 5000, (32, *design.shape), design.dtype)
+    module, state = seeded(design), torch.zeros(1, design.state) if design.state else None
+    policy = rebuild.extract(module, example=torch.tensor(obs[:1]), state=state)
+    return Network(name, policy._bundle, obs, module, obs, design.state)
+
+
+def _layers(graph):
+    return [node for node in graph.nodes if isinstance(node, ops.Linear | ops.Conv2d)]
+
+
+def _stock(name, graph, obs):
+    """The other runtimes get only the layers: no normalising, squashing, clipping or arg-max."""
+    first, *_, last = _layers(graph)
+    bare = graph.nodes[graph.nodes.index(first) : graph.nodes.index(last) + 1]
+    module = torch.nn.Sequential(*(_torch_layer(graph, node) for node in bare)).eval().requires_grad_(False)
+    inputs = reference.evaluate(graph, [obs])[first.inputs[0]]
+    return Network(name, Bundle(graph, Provenance("benchmark", name)), obs, module, inputs)
+
+
+def _torch_layer(graph, node):
+    nn = torch.nn
+    if not isinstance(node, ops.Linear | ops.Conv2d):
+        return {
+            "relu": nn.ReLU(True),
+            "elu": nn.ELU(inplace=True),
+            "tanh": nn.Tanh(),
+            "reshape": nn.Flatten(),
+        }[node.kind()]
+    weight, bias = (torch.tensor(graph.tensors[name]) for name in node.inputs[1:])
+    outputs, inputs, *kernel = weight.shape
+    layer = nn.Conv2d(inputs, outputs, kernel, node.stride) if kernel else nn.Linear(inputs, outputs)
+    layer.load_state_dict({"weight": weight, "bias": bias})
+    return layer
 
 
 def _seeded(rng, *shape):

@@ -7,17 +7,24 @@ from pathlib import Path
 
 import onnxruntime
 import torch
-from contenders import CC, EIGEN, LIBTORCH, NATIVE, ONNX_RUNTIME, PLAIN, WORST
+from contenders import CC, CFLAGS, EIGEN, HALVES, LIBTORCH, ONNX_RUNTIME, OURS, WORST
 from networks import DESCRIPTIONS
 
-PEERS = (EIGEN, ONNX_RUNTIME, LIBTORCH)
+_FACTS = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+_VECTORS = next((name for name in ("avx512f", "avx2") if name in _FACTS.get("flags", "").split()), "")
+
 GOALS = {
     EIGEN: {"A": 1.0, "B": 2.2, "C": 1.6, "D": 1.0},
-    ONNX_RUNTIME: {"A": 10, "B": 5.5, "C": 3.3, "D": 1.5, "E": 1.2},
     LIBTORCH: {"A": 30, "B": 10, "C": 5.5, "D": 2.6, "E": 2.1},
-}
-"""How many times faster than each peer `rebuild` is meant to be."""
+    ONNX_RUNTIME: {
+        "A": 10, "B": 5.5, "C": 3.3, "D": 1.5, "E": 1.2, "mlp1024x3": 1.1, "simba": 1.8, "one_hot5000": 50,
+        "lstm256": 1.6, "gru128": 3.2, "shared8": 1.25, "per_agent8": 1.3, "gatv2": 2.3, "transformer": 1.25,
+        "lidar": 1.4,
+    } | ({"E": 1.3, "shared8": 1.7, "shared32": 1.3, "transformer": 1.6} if _VECTORS == "avx512f" else {}),
+}  # fmt: skip
+"""How many times faster than each peer `rebuild` is meant to be, where that is more than once."""
 
+_FLOAT16_GOAL = 1.6
 _MEASURED = re.compile(r"(?<=<!-- measured -->\n).*(?=<!-- end -->)", re.DOTALL)
 
 
@@ -30,56 +37,43 @@ def _figure(value):
     return "" if value is None else f"{value:#.3g}".rstrip(".") if value < 999 else f"{value:.0f}"
 
 
-def _times(times, names):
-    rows = [[f"{k}: {DESCRIPTIONS[k]}", *(_figure(row.get(n)) for n in names)] for k, row in times.items()]
-    return _table(["Microseconds", *names], rows)
-
-
-def _leads(warm):
-    def cell(letter, peer):
-        if peer not in warm[letter]:
-            return ""
-        native, plain = (warm[letter][peer] / warm[letter][build] for build in (NATIVE, PLAIN))
-        return f"{_figure(native)} / {_figure(plain)} ({GOALS[peer][letter]})"
-
-    return _table(["Times faster than", *warm], [[peer, *(cell(k, peer) for k in warm)] for peer in PEERS])
+def _lead(row):
+    return row[ONNX_RUNTIME] / row[OURS]
 
 
 def shortfalls(warm):
-    return [
-        f"{letter} leads {peer} by {row[peer] / row[NATIVE]:.2f}, short of {GOALS[peer][letter]}."
-        for letter, row in warm.items()
-        for peer in PEERS
-        if peer in row and row[peer] / row[NATIVE] < GOALS[peer][letter]
+    leads = [
+        (f"{name} leads {peer}", row[peer] / row[OURS], GOALS[peer].get(name, 1))
+        for name, row in warm.items()
+        for peer in GOALS.keys() & row.keys()
     ]
+    if row := warm.get("mlp1024x3"):
+        leads.append(("mlp1024x3 gains from float16", row[OURS] / row[HALVES], _FLOAT16_GOAL))
+    return [f"{what} by {lead:.2f}, short of {goal}." for what, lead, goal in leads if lead < goal]
 
 
 def _machine():
-    facts = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
-    vectors = next((name for name in ("avx512f", "avx2") if name in facts.get("flags", "").split()), "")
-    details = f" (family {facts['cpu family']}, model {facts['model']}, {vectors})" if vectors else ""
+    details = f" (family {_FACTS['cpu family']}, model {_FACTS['model']}, {_VECTORS})" if _VECTORS else ""
     compiler = subprocess.run([CC, "--version"], capture_output=True, text=True).stdout.splitlines()[0]
     return (
-        f"One core of {facts.get('model name', platform.machine())}{details}; {compiler}; "
+        f"One core of {_FACTS.get('model name', platform.machine())}{details}; {compiler} with `{CFLAGS}`;\n"
         f"ONNX Runtime {onnxruntime.__version__}; libtorch {torch.__version__}."
     )
 
 
 def markdown(warm, cold, trained, costs):
-    seeded = [letter for letter in warm if letter not in trained]
-    weights = [f"Trained weights and recorded observations: {', '.join(trained)}."] * bool(trained)
-    weights += [f"Seeded weights and observations: {', '.join(seeded)}."] * bool(seeded)
+    def line(name, row):
+        ours = row[OURS], row.get(WORST), cold[name].get(WORST, cold[name][OURS]), row.get(HALVES)
+        times = *ours, row[ONNX_RUNTIME], _lead(row), row.get(LIBTORCH), row.get(EIGEN)
+        return [f"{name}: {DESCRIPTIONS[name]}", *map(_figure, times)]
+
+    columns = ["Microseconds", OURS, WORST, "cold", HALVES, ONNX_RUNTIME, "times faster", LIBTORCH, EIGEN]
     slowest = max(costs, key=costs.get)
     parts = [
-        f"{_machine()}\n{' '.join(weights)}\n",
-        "### One call\n",
-        _times(warm, (NATIVE, PLAIN, WORST, *PEERS)),
-        "### The lead\n\nWith `-O2 -march=native` / with plain `-O2`, and the goal in brackets.\n",
-        _leads(warm),
-        "### One call with cold caches\n",
-        _times(cold, (NATIVE, PLAIN, WORST, *PEERS)),
-        f"### Building\n\nGenerating {slowest} and compiling it with plain `-O2` took "
-        f"{costs[slowest][0]:.1f} s, and at most {costs[slowest][1]:.0f} MB of memory.\n",
+        f"{_machine()} Trained weights and recorded observations: {', '.join(trained) or 'none'}.\n",
+        _table(columns, [line(name, row) for name, row in warm.items()]),
+        f"The slowest to build was {slowest}. Generating and compiling it took {costs[slowest][0]:.1f} s, and at "
+        f"most {costs[slowest][1]:.0f} MB of memory.\n",
     ]
     return "\n".join(parts)
 
@@ -95,15 +89,15 @@ def _chart(warm, path):
     from matplotlib.figure import Figure
 
     matplotlib.rcParams.update({"svg.hashsalt": "rebuild", "svg.fonttype": "none", "font.size": 9})
-    figure = Figure(figsize=(7.5, 1.15 * len(warm) + 0.3), layout="constrained")
-    figure.suptitle("Microseconds for one action (each network has its own scale)", x=0.01, ha="left")
-    for axes, (letter, row) in zip(figure.subplots(len(warm), squeeze=False).flat, warm.items(), strict=True):
-        names = [name for name in (NATIVE, *PEERS) if name in row]
-        colours = ["#0b6bcb" if name == NATIVE else "#b4bcc6" for name in names]
-        bars = axes.barh(names, [row[name] for name in names], 0.75, color=colours)
-        axes.bar_label(bars, [_figure(row[name]) for name in names], padding=3)
-        axes.set_title(f"{letter}: {DESCRIPTIONS[letter]}", loc="left", fontsize=9, fontweight="bold")
-        axes.set(xticks=[], ylim=(3.5, -0.5), xlim=(0, 1.08 * max(row[name] for name in names)))
-        axes.tick_params(length=0)
-        axes.spines[:].set_visible(False)
+    leads = dict(sorted(((name, _lead(row)) for name, row in warm.items()), key=lambda it: it[1]))
+    figure = Figure(figsize=(7.5, 0.2 * len(leads) + 0.8), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(list(leads), [lead - 1 for lead in leads.values()], 0.75, left=1, color="#0b6bcb")
+    axes.bar_label(bars, list(map(_figure, leads.values())), padding=3)
+    axes.set_title("Times faster than ONNX Runtime, on a logarithmic scale", loc="left")
+    axes.set(xscale="log", xlim=(0.9, 1.4 * max(leads.values())), ylim=(-0.6, len(leads) - 0.4))
+    axes.set_xticks([1, 2, 5, 10, 100], ["1", "2", "5", "10", "100"])
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.tick_params(length=0, which="both")
+    axes.spines[:].set_visible(False)
     figure.savefig(path, metadata={"Date": None})

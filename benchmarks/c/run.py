@@ -1,8 +1,7 @@
 """Times policy_act beside ONNX Runtime, libtorch and Eigen. docs/c-speed.md describes the method.
 
-It needs Linux, a C and a C++ compiler, this package's `dev` extra, Eigen's headers (Debian: libeigen3-dev)
-and ONNX Runtime's C headers, which its wheel lacks: conda-forge's onnxruntime-cpp has them, and so does a
-release archive. They may be older than the wheel, whose library is the one that is timed.
+It needs Linux, a C and a C++ compiler, and this package's `dev` extra. Eigen takes part if its headers are
+installed (Debian: libeigen3-dev). CC and CFLAGS choose how the policies are built.
 """
 
 import argparse
@@ -11,6 +10,8 @@ import os
 import random
 import statistics
 import sys
+import warnings
+from dataclasses import replace
 from pathlib import Path
 
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", ORT_DISABLE_TELEMETRY="1")
@@ -18,13 +19,16 @@ os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", ORT_DISABLE_TEL
 import contenders
 import networks
 import report
-from contenders import NATIVE, PLAIN, WORST, pointer
+from contenders import HALVES, OURS, WORST, pointer
 
 from rebuild.graph import ops
+from rebuild.options import Options
+from rebuild.passes import surround
 
 ROOT = Path(__file__).resolve().parents[2]
 ROUND_MICROSECONDS = 1000
 FEWEST_WARMING_CALLS = 8
+WITH_HALVES = ("D", "E", "mlp1024x3")
 
 
 def parse_options():
@@ -32,42 +36,30 @@ def parse_options():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add(
-        "--onnxruntime",
-        type=Path,
-        default=Path("/usr"),
-        help="a folder with ONNX Runtime's headers in include/",
-    )
+    add("networks", nargs="*", help=f"which to time, if not all: {', '.join(networks.DESCRIPTIONS)}")
     add("--eigen", type=Path, default=Path("/usr/include/eigen3"), help="the folder that holds Eigen/")
     add("--data", type=Path, default=ROOT.parent / "shared", help="trained agents and their observations")
-    add("--networks", default="ABCDE", help="which to time (default: ABCDE)")
-    add("--rounds", type=int, default=400)
-    add("--update-docs", action="store_true", help="write the tables and the chart of docs/c-speed.md")
+    add("--rounds", type=int, default=200)
+    add("--update-docs", action="store_true", help="write the table and the chart of docs/c-speed.md")
     options = parser.parse_args()
-    header = next((options.onnxruntime / "include").rglob("onnxruntime_c_api.h"), None)
-    if header is None:
-        parser.error(
-            f"there is no onnxruntime_c_api.h under {options.onnxruntime}/include. Get one with\n"
-            "  micromamba create -p build/onnxruntime -c conda-forge onnxruntime-cpp\n"
-            "and pass --onnxruntime build/onnxruntime."
-        )
-    if not (options.eigen / "Eigen" / "Core").exists():
-        parser.error(f"there is no Eigen/Core in {options.eigen}. Install libeigen3-dev, or pass --eigen.")
-    if not options.networks or set(options.networks) - set(networks.DESCRIPTIONS) or options.rounds < 1:
-        parser.error("--networks takes letters from A to E, and --rounds a positive number.")
-    options.onnxruntime = header.parent
+    if set(options.networks) - set(networks.DESCRIPTIONS) or options.rounds < 1:
+        parser.error("--help lists the networks, and --rounds takes a positive number.")
     return options
 
 
 def build(network, options):
     """Every contender, and what it cost to build ours."""
-    plain, cost = contenders.ours(network, PLAIN)
-    field = [contenders.ours(network, NATIVE)[0], plain]
-    if any(isinstance(node, ops.Relu) for node in network.graph.nodes):
+    ours, cost = contenders.ours(network, OURS)
+    field = [ours, *contenders.onnx_runtime(network)]
+    if "op_linear_sparse" in (contenders.folder_of(network, OURS) / "c" / "policy.c").read_text():
         field.append(contenders.ours(network.without_zeros(), WORST)[0])
-    field += [*contenders.onnx_runtime(network, options.onnxruntime), *contenders.libtorch(network)]
-    if all(isinstance(node, ops.Linear) for node in network.layers):
-        field += contenders.eigen(network, options.eigen)
+    if network.name in WITH_HALVES:
+        rounded = surround.apply_options(network.bundle, Options(weights="float16"))
+        field.append(contenders.ours(replace(network, bundle=rounded), HALVES)[0])
+    if network.name in networks.STOCK:
+        field += contenders.libtorch(network)
+        if options.eigen.exists() and all(isinstance(node, ops.Linear) for node in network.layers):
+            field += contenders.eigen(network, options.eigen)
     return field, cost
 
 
@@ -108,19 +100,20 @@ def best_medians(field, kind):
 
 def main():
     options = parse_options()
+    warnings.simplefilter("ignore")
     cores = os.sched_getaffinity(0)
     warm, cold, costs, trained = {}, {}, {}, []
-    for letter in options.networks:
-        network = networks.load(letter, options.data)
-        print(f"{letter}: {'trained' if network.is_trained else 'seeded'} weights", file=sys.stderr)
-        trained += [letter] * network.is_trained
-        field, costs[letter] = build(network, options)
+    for name in options.networks or networks.DESCRIPTIONS:
+        network = networks.load(name, options.data)
+        print(f"{name}: {'trained' if network.is_trained else 'seeded'} weights", file=sys.stderr)
+        trained += [name] * network.is_trained
+        field, costs[name] = build(network, options)
         for contender in field:
             contender.check()
         os.sched_setaffinity(0, {max(cores)})
         race(field, options.rounds)
         os.sched_setaffinity(0, cores)
-        warm[letter], cold[letter] = best_medians(field, "warm"), best_medians(field, "cold")
+        warm[name], cold[name] = best_medians(field, "warm"), best_medians(field, "cold")
     text = report.markdown(warm, cold, trained, costs)
     print(text)
     if options.update_docs:

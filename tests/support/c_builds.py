@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from rebuild.checking.exports import check_export
 from rebuild.compose import activations, layers
 from rebuild.graph import ops, ports
 from rebuild.graph.builder import Builder
 from rebuild.graph.graph import Graph
-from rebuild.graph.values import where
+from rebuild.graph.values import apply, gather, matmul, where
 from rebuild.writers import c
 from rebuild.writers.c.runner import CompiledPolicy
 from tests.support.graphs import bundle_of, op_graph
@@ -31,7 +32,7 @@ _WIDTHS = {
     "avx2": ("-mavx2 -mfma", "avx2"),
     "avx512": ("-mavx512f -mfma", "avx512f"),
 }
-WIDTHS = tuple(_WIDTHS)
+EACH_WIDTH = [width for width in _WIDTHS if width != "dispatch"]
 
 
 def need(*tools):
@@ -66,6 +67,14 @@ def compiled(graph, folder, *flags):
         patch.setenv("CC", "cc")
         patch.setenv("CFLAGS", " ".join([*STRICT, *(flags or ["-O0", "-DREBUILD_NO_DISPATCH"])]))
         return CompiledPolicy(graph, folder / "policy.h")
+
+
+def check(graph, folder, width, level="-O1"):
+    policy = compiled(graph, folder, level, *width_flags(width))
+    # Nothing may depend on what scratch held before.
+    policy.memory[:] = np.nan
+    check_export(graph, policy, "C")
+    assert policy.self_test() == 0
 
 
 @functools.cache
@@ -104,3 +113,32 @@ def typical():
     scores = layers.linear(x, *weights(rng, 5, 21))
     action = where(builder.action_mask((5,)), scores, -1e8).argmax()
     return builder.finish(action, ports.Discrete(5), {"scores": scores})
+
+
+def halves(rng, *shape):
+    """Weights as `--weights float16` leaves them, and their bias."""
+    weight, bias = weights(rng, *shape)
+    return weight.astype(np.float16).astype(np.float32), bias
+
+
+@functools.cache
+def tuned():
+    """What only large values reach: bands of pixels, fused steps, group norm, and each use of halves."""
+    rng, builder = np.random.default_rng(0), Builder()
+    image = builder.observation("uint8", (75, 74, 3), ports.Box(0, 255), key="camera", layout="hwc")
+    index = builder.observation("int64", (2,), ports.MultiDiscrete((50, 50)), key="index")
+    x = (image.cast("float32") / 255.0).transpose(2, 0, 1) - 0.5
+    x = activations.hardswish(
+        layers.conv2d(x, *halves(rng, 43, 3, 3, 3), stride=(7, 7), padding=(1, 1, 1, 1))
+    )
+    x = activations.relu(layers.conv2d(x, *halves(rng, 43, 1, 5, 5), padding=(2, 2, 2, 2), groups=43))
+    x = apply(ops.MaxPool2d, x, kernel=(3, 3), stride=(2, 2), padding=(1, 1, 1, 1))
+    x = layers.group_norm(
+        layers.conv2d(x, *weights(rng, 18, 43, 1, 1)), 0, 3, *rng.normal(size=(2, 18)), 1e-3
+    )
+    tokens = x.flatten(-2).transpose(1, 0)
+    mixed = matmul(halves(rng, 31, 36)[0], activations.relu(layers.linear(tokens, *halves(rng, 59, 18))))
+    flat = layers.linear(activations.relu(x.flatten()), *halves(rng, 70, 648))
+    flat = layers.linear(layers.linear(flat, *halves(rng, 210, 70)), *halves(rng, 5, 210))
+    further = {"mean": tokens.mean(0), "most": mixed.max(0), "rows": gather(halves(rng, 50, 21)[0], index)}
+    return builder.finish(flat, None, further)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from rebuild.graph import ops
-from rebuild.writers.c import margins
+from rebuild.writers.c import fusion, margins
 from rebuild.writers.c.forward import Forward
 from rebuild.writers.c.literals import number
 from rebuild.writers.c.views import Cursor, View, inverse, merged, row_loops
@@ -27,21 +27,26 @@ def unary(forward: Forward, node: ops.Op) -> View:
             settings = [number(setting)]
         case ops.Gelu(form=form):
             kernel = f"op_gelu_{form}"
-    return _map(forward, node, kernel, forward.first(node), *settings)
+    return _fused(forward, node) or mapped(
+        forward, kernel, forward.first(node), forward.padding_after(node.name), *settings
+    )
 
 
 def arithmetic(forward: Forward, node: ops.Op) -> View:
-    sources = list(map(forward.view, node.inputs))
-    return combine(forward, node, sources, forward.shape(node), forward.padding_after(node.name))
-
-
-def combine(
-    forward: Forward, node: ops.Op, sources: Sequence[View], shape: tuple[int, ...], room: ops.Padding
-) -> View:
     def call(y: Cursor, *places: Cursor, count: int) -> str:
         return f"op_{node.kind()}({y.pointer}, {', '.join(map(_operand, places))}, {count});"
 
-    return _each(forward, sources, shape, room, call, steps=(0, 1))
+    sources, room = list(map(forward.view, node.inputs)), forward.padding_after(node.name)
+    return _fused(forward, node) or _each(forward, sources, forward.shape(node), room, call, steps=(0, 1))
+
+
+def _fused(forward: Forward, node: ops.Op) -> View | None:
+    if not (steps := fusion.steps_from(forward, node)):
+        return None
+    kernel = fusion.kernel(forward, steps)
+    result = mapped(forward, kernel, forward.first(node), forward.padding_after(steps[-1].name))
+    forward.values |= {step.name: result for step in steps}
+    return result
 
 
 def cast(forward: Forward, node: ops.Cast) -> View:
@@ -54,14 +59,16 @@ def cast(forward: Forward, node: ops.Cast) -> View:
             f"from_int({arguments});" if source.is_int else f"if (to_int({arguments})) {forward.on_index}"
         )
         source = program.reshaped(result, source.shape)
-    return _map(forward, node, "to_bool", source) if node.to == "bool" and origin != "bool" else source
+    return (
+        mapped(forward, "to_bool", source, (0, 0, 0, 0)) if node.to == "bool" and origin != "bool" else source
+    )
 
 
-def _map(forward: Forward, node: ops.Op, kernel: str, source: View, *settings: str) -> View:
+def mapped(forward: Forward, kernel: str, source: View, room: ops.Padding, *settings: str) -> View:
     def call(y: Cursor, x: Cursor, count: int) -> str:
         return f"{kernel}({', '.join([y.pointer, x.pointer, *settings])}, {count});"
 
-    return _each(forward, [source], source.shape, forward.padding_after(node.name), call, steps=(1,))
+    return _each(forward, [source], source.shape, room, call, steps=(1,))
 
 
 def _each(

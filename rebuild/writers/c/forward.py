@@ -30,6 +30,7 @@ class Forward:
         self.on_nan, self.on_index = (f"return {interface.macro(f'ERROR_{e}')};" for e in ("NAN", "INDEX"))
         self.values: dict[str, View | Pixels] = {}
         """A lowering that does the work of the next node too enters that node's value here."""
+        self.places = {node.name: place for place, node in enumerate(graph.nodes)}
         self.mostly_zero: set[str] = set()
         self.input_orders: dict[str, Array] = {}
         """For a linear layer that takes its inputs as they lie in memory, which input each one is."""
@@ -50,10 +51,14 @@ class Forward:
     def shape(self, node: ops.Op) -> tuple[int, ...]:
         return self.graph.types[node.name].shape
 
+    def is_only_for(self, name: str, nodes: Sequence[ops.Op]) -> bool:
+        """Whether nothing but these nodes can see the value."""
+        return name not in self._seen_outside and all(user in nodes for user in self.graph.users[name])
+
     def follower(self, name: str) -> ops.Op | None:
-        """The one node that reads this value, as its first operand, if nothing else can see the value."""
+        """The one node that sees this value, if that takes it once, as its first operand."""
         users = self.graph.users[name]
-        is_alone = len(users) == 1 and users[0].inputs[0] == name and name not in self._seen_outside
+        is_alone = len(users) == 1 and users[0].inputs[0] == name and self.is_only_for(name, users)
         return users[0] if is_alone else None
 
     def padding_after(self, name: str) -> ops.Padding:

@@ -24,6 +24,8 @@ LOWERINGS: dict[type[ops.Op], Callable[[Forward, Any], View]] = {
     ops.LayerNorm: rows.layer_norm,
     **dict.fromkeys((ops.ReduceSum, ops.ReduceMax, ops.Argmax), rows.reduction),
     ops.Softmax: rows.softmax,
+    ops.TopK: rows.top_k,
+    ops.TakeAlong: rows.take_along,
     ops.Gather: rows.gather,
     ops.OneHot: rows.one_hot,
     ops.Reshape: layout.reshape,

@@ -3,8 +3,10 @@
 import itertools
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from rebuild.graph import ops
-from rebuild.writers.c import elementwise
+from rebuild.writers.c import elementwise, fusion
 from rebuild.writers.c.forward import Forward, Pixels
 from rebuild.writers.c.views import View, inverse, merged
 
@@ -18,8 +20,10 @@ def put_off(forward: Forward, name: str, view: View) -> bool:
     while not isinstance(node := forward.follower(name), ops.Conv2d):
         if isinstance(node, ops.Transpose):
             pixels = Pixels(pixels.bytes.transposed(node.axes), pixels.steps)
-        elif isinstance(node, ops.Add | ops.Sub | ops.Mul | ops.Div) and _is_one_number(forward, node):
-            pixels = Pixels(pixels.bytes, [*pixels.steps, node])
+        elif node and fusion.is_step(forward, node, [name]):
+            # It follows the step before, whatever transposes lay between them.
+            scaled = pixels.steps[-1].name if pixels.steps else name
+            pixels = Pixels(pixels.bytes, [*pixels.steps, replace(node, inputs=(scaled, *node.inputs[1:]))])
         elif not (isinstance(node, ops.Cast) and node.to == "float32"):
             return False
         name = node.name
@@ -41,10 +45,8 @@ def bands(
         start, stop = first * node.stride[0] - top, (last - 1) * node.stride[0] - top + _height(forward, node)
         padding = max(-start, 0), left, max(stop - height, 0), right
         band = _as_floats(forward, pixels.bytes.sliced(-2, max(start, 0), min(stop, height)))
-        for step in pixels.steps:
-            room = padding if step is pixels.steps[-1] else (0, 0, 0, 0)
-            number = forward.view(step.inputs[1]).outer(forward.view(step.inputs[1]).rank)
-            band = elementwise.combine(forward, step, [band, number], band.shape, room)
+        if steps := pixels.steps:
+            band = elementwise.mapped(forward, fusion.kernel(forward, steps), band, padding)
         yield band, padding, (first, last)
 
 
@@ -58,11 +60,6 @@ def _as_floats(forward: Forward, source: View) -> View:
     else:
         forward.call("from_uint8", rows, 1)
     return result.transposed(inverse(order))
-
-
-def _is_one_number(forward: Forward, node: ops.Op) -> bool:
-    stored, types = forward.graph.tensors.get(node.inputs[1]), forward.graph.types
-    return stored is not None and stored.size == 1 and forward.shape(node) == types[node.inputs[0]].shape
 
 
 def _height(forward: Forward, node: ops.Conv2d) -> int:

@@ -9,6 +9,13 @@ from rebuild.writers.c.literals import number
 from rebuild.writers.c.views import WIDEST_VECTOR, Cursor, View, inverse, loops, merged, row_major
 
 
+def top_k(forward: Forward, node: ops.TopK) -> View:
+    source = forward.program.in_rows(forward.first(node).moved(node.axis, -1))
+    result = forward.program.buffer((*source.shape[:-1], node.count), is_int=True)
+    forward.call("op_top_k", [result.outer(), source.outer()], node.count, source.shape[-1])
+    return result.moved(-1, node.axis)
+
+
 def layer_norm(forward: Forward, node: ops.LayerNorm) -> View:
     source, weight, bias = map(forward.view, node.inputs)
     return _row_by_row(forward, node, source, weight.pointer, bias.pointer, number(node.epsilon))
@@ -63,6 +70,22 @@ def gather(forward: Forward, node: ops.Gather) -> View:
             [result.outer(result.rank - node.axis), source],
             lambda y, x: f"if ({kernel}({y.pointer}, {x.pointer}, {settings})) {forward.on_index}",
         )
+    )
+    return result
+
+
+def take_along(forward: Forward, node: ops.TakeAlong) -> View:
+    source, indices = map(forward.view, node.inputs)
+    result = forward.program.buffer(forward.shape(node))
+    size, step = source.shape[node.axis], source.strides[node.axis]
+
+    def statement(y: Cursor, x: Cursor, index: Cursor) -> str:
+        check = f"if ((uint32_t){index.element} >= {size}u) {forward.on_index}"
+        return f"{{ {check} {y.element} = ({x.pointer})[{index.element} * {step}]; }}"
+
+    starts = source.sliced(node.axis, 0, 1)
+    forward.program.add(
+        *loops([view.broadcast(result.shape) for view in (result, starts, indices)], statement)
     )
     return result
 

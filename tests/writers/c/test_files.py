@@ -101,4 +101,4 @@ def test_scratch_does_not_grow_with_depth_and_shared_weights_are_stored_once(tmp
 
     assert compiled(tower(12), tmp_path / "deep").memory.size == 2 * 64 + 15
     source = (written(tower(12), tmp_path / "again") / "policy.c").read_text()
-    assert len(re.findall(r"static const float w_", source)) == 1
+    assert re.findall(r"static const float w_\w+\[(\d+)", source) == ["4096", "64"]

@@ -6,27 +6,16 @@ import math
 import numpy as np
 import pytest
 
-from rebuild.checking.exports import check_export
 from rebuild.compose import activations, layers
 from rebuild.errors import GraphError
 from rebuild.graph import ops, ports, reference
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import apply, concat, elementwise, gather, matmul, where
 from rebuild.writers.c.lowering import LOWERINGS
-from tests.support.c_builds import WIDTHS, compiled, weights, width_flags
+from tests.support.c_builds import EACH_WIDTH, check, compiled, weights, width_flags
 from tests.support.graphs import BINARY, random_graph
 
 pytestmark = pytest.mark.slow
-
-EACH_WIDTH = [width for width in WIDTHS if width != "dispatch"]
-
-
-def check(graph, folder, width, level="-O1"):
-    policy = compiled(graph, folder, level, *width_flags(width))
-    # Nothing may depend on what scratch held before.
-    policy.memory[:] = np.nan
-    check_export(graph, policy, "C")
-    assert policy.self_test() == 0
 
 
 def test_every_op_has_a_lowering():
@@ -167,7 +156,17 @@ def test_nan_goes_exactly_where_the_reference_puts_it(tmp_path, width):
     results = [
         *(ours(x) for ours, _ in ACTIVATIONS.values()),
         *(elementwise(op, *pair) for op in (ops.Maximum, ops.Minimum) for pair in ((x, obs), (obs, x))),
-        *(x.clip(-1.0, 1.0), x.max(), x.max(0), x.softmax(), x.cast("bool").cast("float32")),
+        *(
+            x.clip(-1.0, 1.0),
+            x.max(),
+            x.max(0),
+            x.sum(0),
+            layers.conv2d(x, *weights(rng, 5, 3, 1, 1)),
+            activations.relu(layers.conv2d(x, *weights(rng, 3, 1, 2, 2), groups=3)),
+            activations.hardswish(x),
+            x.softmax(),
+            x.cast("bool").cast("float32"),
+        ),
         *(activations.relu(x), activations.leaky_relu(x, 0.1), where(elementwise(ops.Less, x, 9.0), x, 0.0)),
         apply(ops.MaxPool2d, x, kernel=(2, 2), stride=(1, 1), padding=(1, 1, 1, 1)),
         *(layers.linear(activations.relu(x), weight) for weight in (weights(rng, 20, 37)[0], infinite)),

@@ -39,7 +39,7 @@ HEADS = {
 def test_it_sees_a_small_fault_behind_an_action_that_never_changes(tmp_path, head):
     graph = network(HEADS[head])
     assert compiled(graph, tmp_path / "sound").self_test() == 0
-    assert faulty(graph, tmp_path / "c", "e, e + 2.0f", "e, e + 2.01f").self_test() == 1
+    assert faulty(graph, tmp_path / "c", "add(x, splat(2.0f))", "add(x, splat(2.01f))").self_test() == 1
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,10 @@ def test_it_sees_a_small_fault_behind_an_action_that_never_changes(tmp_path, hea
         ("x[i] > most ? i : best", "x[i] < most ? i : best"),
         ("memcpy(p->state, x", "if (!p) memcpy(p->state, x"),
         ("if (out_scores)", "memset(out_scores, 0, 20);\nif (!out_scores)"),
-        ("return nonzero_lanes(found >> 31) != 0", "return nonzero_lanes(found >> 31) > 999"),
+        (
+            "return nonzero_lanes(shift_right(found, 31)) != 0",
+            "return nonzero_lanes(shift_right(found, 31)) > 999",
+        ),
     ],
 )
 def test_it_sees_faults_in_the_head_the_state_further_outputs_and_the_nan_check(tmp_path, sound, broken):
@@ -87,7 +90,7 @@ def test_it_passes_a_policy_whose_sums_cancel(tmp_path):
     x = builder.observation("float32", (300,), ports.Box(1000, 1001))
     graph = builder.finish(layers.linear(x, weight - weight.mean(1, keepdims=True)))
     assert compiled(graph, tmp_path / "c").self_test() == 0
-    broken = faulty(graph, tmp_path / "faulty", "i < inputs; i++", "i < inputs - 1; i++")
+    broken = faulty(graph, tmp_path / "faulty", "k < count; k++", "k < count - 1; k++")
     assert broken.self_test() == 1
 
 

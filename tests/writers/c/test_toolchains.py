@@ -41,6 +41,11 @@ def test_the_self_test_of_every_op_checks_every_output(folders):
         ("every_op", "gcc", "baseline", f"{C} -O0 {SANITIZE}"),
         ("every_op", "clang", "avx512", f"{C} -O0 {SANITIZE}"),
         ("every_op", "clang", "portable", f"{C} -O0 {SANITIZE}"),
+        ("tuned", "gcc", "dispatch", f"{C} -O2"),
+        ("tuned", "g++", "avx2", f"{CPP} -O1"),
+        ("tuned", "clang", "avx2", f"{C} -O2 -U__GNUC__ -Wno-literal-range"),
+        ("tuned", "clang", "avx2", f"{C} -O0 {SANITIZE}"),
+        ("tuned", "gcc", "baseline", f"{C} -O0 {SANITIZE}"),
         ("typical", "gcc", "avx512", "-O3"),
         ("typical", "gcc", "portable", f"{C} -O2"),
         ("typical", "gcc", "avx2", "-O2 -ffast-math"),
@@ -55,7 +60,20 @@ def test_builds_on_this_machine(folders, tmp_path, policy, compiler, width, flag
     run(build(folders[policy], tmp_path / "program", compiler, *flags.split(), *width_flags(width)))
 
 
-@pytest.mark.parametrize("policy", ["every_op", "typical"])
+@pytest.mark.parametrize("policy", ["every_op", "tuned"])
+@pytest.mark.parametrize(("macro", "lanes"), [("_M_AMD64", 4), ("__AVX2__", 8), ("__AVX512F__", 16)])
+def test_a_compiler_without_gnu_extensions_gets_vectors(folders, tmp_path, policy, macro, lanes):
+    """It has the macros and the opaque types of MSVC. This is also where AVX-512 runs on any processor."""
+    need("clang")
+    flags = [C, "-U__GNUC__", "-U__clang__", "-Wno-literal-range", "-Wno-unused-function"]
+    flags += [f"-isystem{PROGRAMS / 'opaque'}", "-D_M_X64", f"-D{macro}"]
+    source = run("clang", *flags, "-E", folders[policy] / "policy.c").partition('policy.h"')[2]
+    assert f"forward_x{lanes}(" in source
+    assert not re.search("__attribute__|__builtin|__asm__", source[source.index(f" vec_x{lanes};") :])
+    run(build(folders[policy], tmp_path / "program", "clang", *flags, *SANITIZE.split() * (lanes == 16)))
+
+
+@pytest.mark.parametrize("policy", ["every_op", "typical", "tuned"])
 def test_aarch64_with_neon(folders, tmp_path, policy):
     need("aarch64-linux-gnu-gcc", "aarch64-linux-gnu-objdump", "qemu-aarch64")
     program = build(folders[policy], tmp_path / "program", "aarch64-linux-gnu-gcc", C, "-O2", "-static")
@@ -69,7 +87,7 @@ def test_a_processor_without_avx2_takes_the_other_path(folders, tmp_path):
     run("qemu-x86_64", "-cpu", "Nehalem", program)
 
 
-@pytest.mark.parametrize(("policy", "level"), [("every_op", "-Os"), ("typical", "-O2")])
+@pytest.mark.parametrize(("policy", "level"), [("every_op", "-Os"), ("typical", "-O2"), ("tuned", "-Os")])
 def test_bare_metal_cortex_m4(folders, tmp_path, policy, level):
     need("arm-none-eabi-gcc", "qemu-system-arm")
     flags = (C, level, *CORTEX_M4, "-Wdouble-promotion", "-nostartfiles", "-T", PROGRAMS / "cortex_m4.ld")

@@ -14,17 +14,14 @@ INLINE vec v_maximum(vec a, vec b) { return if_equal(b, b, at_least(a, b), b); }
 
 INLINE vec v_minimum(vec a, vec b) { return if_equal(b, b, at_most(a, b), b); }
 
+/* The bounds are stored, and so are never NaN. */
+INLINE vec v_clip(vec x, vec low, vec high) { return at_most(at_least(x, low), high); }
+
 KERNEL void op_add(float *y, OPERAND(a), OPERAND(b), int n) { FOR_VECTORS(n, store(y + i, add(AT(a), AT(b)))); }
 
 KERNEL void op_sub(float *y, OPERAND(a), OPERAND(b), int n) { FOR_VECTORS(n, store(y + i, sub(AT(a), AT(b)))); }
 
-KERNEL void op_mul(float *y, OPERAND(a), OPERAND(b), int n) {
-    FOR_VECTORS(n, store(y + i, mul(AT(a), AT(b))));
-#ifdef HAS_ATTRIBUTES
-    /* Fused with a later sum, the product would round differently, and an action could pass its bound. */
-    __asm__ __volatile__("" : : "r"(y) : "memory");
-#endif
-}
+KERNEL void op_mul(float *y, OPERAND(a), OPERAND(b), int n) { FOR_VECTORS(n, store(y + i, mul_alone(AT(a), AT(b)))); }
 
 KERNEL void op_div(float *y, OPERAND(a), OPERAND(b), int n) { FOR_VECTORS(n, store(y + i, divide(AT(a), AT(b)))); }
 
@@ -53,7 +50,7 @@ KERNEL void op_equal(float *y, OPERAND(a), OPERAND(b), int n) {
 }
 
 KERNEL void op_clip(float *y, OPERAND(x), OPERAND(low), OPERAND(high), int n) {
-    FOR_VECTORS(n, store(y + i, v_minimum(v_maximum(AT(x), AT(low)), AT(high))));
+    FOR_VECTORS(n, store(y + i, v_clip(AT(x), AT(low), AT(high))));
 }
 
 KERNEL void op_where(float *y, OPERAND(condition), OPERAND(a), OPERAND(b), int n) {

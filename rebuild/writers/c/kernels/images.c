@@ -6,7 +6,7 @@ INLINE void op_pool(float *y, const float *x, windows g, int channels, int is_ma
             const float *window = x + line * g.down + column * g.across;
             FOR_VECTORS(channels, {
                 vec v = load_first(window + i, m);
-                UNROLLED for (int tap = 1; tap < g.taps; tap++) {
+                for (int tap = 1; tap < g.taps; tap++) {
                     const vec next = load_first(window + tap_at(g, tap) + i, m);
                     v = is_max ? v_maximum(v, next) : add(v, next);
                 }

@@ -15,14 +15,14 @@ INLINE void linear_block(float *y, const float *x, const void *w, int is_half, c
     for (ptrdiff_t k = 0; k < count; k++) {
         const ptrdiff_t i = chosen ? chosen[k] : k;
         const void *row = weights_at(w, is_half, i * row_size);
+#if LANES == 1 && defined(__GNUC__)
+        /* Else gcc works out each weight's address by itself, where an offset from the row would do. */
+        __asm__("" : "+r"(row));
+#endif
         const vec input = splat(x[i]);
-        UNROLLED for (int j = 0; j < BLOCK; j++) {
-            if (j < vectors) sum[j] = mul_add(input, load_weights(row, is_half, j * LANES), sum[j]);
-        }
+        FOR_FIRST (j, vectors, BLOCK) sum[j] = mul_add(input, load_weights(row, is_half, j * LANES), sum[j]);
     }
-    UNROLLED for (int j = 0; j < BLOCK; j++) {
-        if (j < vectors) store(y + j * LANES, sum[j]);
-    }
+    FOR_FIRST (j, vectors, BLOCK) store(y + j * LANES, sum[j]);
 }
 
 INLINE void linear_panel(float *y, const float *x, const void *w, int is_half, const float *bias, const int32_t *chosen,
@@ -121,13 +121,9 @@ INLINE void linear_narrow(float *y, const float *x, const void *w, int is_half, 
     const int row_size = PADDED(inputs);
     vec sum[8];
     UNROLLED for (int j = 0; j < 8; j++) sum[j] = splat(0.0f);
-    FOR_VECTORS(
-        inputs, UNROLLED for (int j = 0; j < 8; j++) {
-            if (j < outputs) sum[j] = mul_add(load_first(x + i, m), load_weights(w, is_half, j * row_size + i), sum[j]);
-        });
-    UNROLLED for (int j = 0; j < 8; j++) {
-        if (j < outputs) y[j] = sum_lanes(sum[j]) + bias[j];
-    }
+    FOR_VECTORS(inputs, FOR_FIRST (j, outputs, 8) sum[j] =
+                            mul_add(load_first(x + i, m), load_weights(w, is_half, j * row_size + i), sum[j]));
+    FOR_FIRST (j, outputs, 8) y[j] = sum_lanes(sum[j]) + bias[j];
 }
 
 KERNEL void op_linear(float *y, const float *x, const float *w, const float *bias, int inputs, int outputs) {

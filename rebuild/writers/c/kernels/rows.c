@@ -21,13 +21,13 @@ INLINE vec term(const float *x, int m, const float *mean) {
 /* The sums of the terms in m columns of rows that are `step` floats apart. In two levels too. */
 INLINE vec sum_down(const float *x, int rows, int step, int m, const float *mean) {
     vec total = splat(0.0f);
-    int row = 0;
-    for (; row + 16 <= rows; row += 16) {
+    const int whole = rows - rows % 16;
+    for (int row = 0; row < whole; row += 16) {
         vec sum = term(x + row * step, m, mean);
         UNROLLED for (int k = 1; k < 16; k++) sum = add(sum, term(x + (row + k) * step, m, mean));
         total = add(total, sum);
     }
-    for (; row < rows; row++) total = add(total, term(x + row * step, m, mean));
+    for (int row = whole; row < rows; row++) total = add(total, term(x + row * step, m, mean));
     return total;
 }
 
@@ -111,4 +111,30 @@ KERNEL int op_gather_halves(float *y, const uint16_t *table, int rows, int width
         for (int j = 0; j < width; j += LANES) store(y + i * width + j, load_halves(table + indices[i] * width + j));
     }
     return 0;
+}
+
+/* The larger element comes first, and of equals the earlier. */
+INLINE int comes_after(const float *x, int32_t a, int32_t b) { return x[a] < x[b] || (x[a] == x[b] && a > b); }
+
+/* Puts an index into a heap whose top comes last, starting from the vacant place `at`. */
+FUNCTION void sift_down(int32_t *heap, int count, const float *x, int at, int32_t index) {
+    for (int child = 2 * at + 1; child < count; at = child, child = 2 * at + 1) {
+        if (child + 1 < count && comes_after(x, heap[child + 1], heap[child])) child++;
+        if (!comes_after(x, heap[child], index)) break;
+        heap[at] = heap[child];
+    }
+    heap[at] = index;
+}
+
+/* The indices of the `count` largest of n elements, in order. There must be no NaN. */
+FUNCTION void op_top_k(int32_t *y, const float *x, int count, int n) {
+    for (int i = count - 1; i >= 0; i--) sift_down(y, count, x, i, i);
+    for (int i = count; i < n; i++) {
+        if (x[i] > x[y[0]]) sift_down(y, count, x, 0, i);
+    }
+    for (int last = count - 1; last > 0; last--) {
+        const int32_t moved = y[last];
+        y[last] = y[0];
+        sift_down(y, last, x, 0, moved);
+    }
 }

@@ -34,32 +34,32 @@ INLINE void tile(float *y, const float *x, const void *w, const float *bias, win
     const float *window[TALLEST];
     const void *weights[WIDEST];
     vec sum[TALLEST][WIDEST];
-    UNROLLED for (int j = 0; j < wide; j++) {
+    FOR_FIRST (j, wide, WIDEST) {
         const int first = channel + j * LANES;
         weights[j] = weights_at(w, p.is_half, p.is_computed ? first : (first & ~15) * g.taps + (first & 15));
-        UNROLLED for (int i = 0; i < tall; i++) sum[i][j] = p.is_computed ? splat(0.0f) : load(bias + first);
+        FOR_FIRST (i, tall, TALLEST) sum[i][j] = p.is_computed ? splat(0.0f) : load(bias + first);
     }
-    UNROLLED for (int i = 0; i < tall; i++) {
+    FOR_FIRST (i, tall, TALLEST) {
         window[i] = x + place(g, row + i, g.down, g.across) + (p.is_depthwise ? channel : 0);
     }
     for (ptrdiff_t tap = 0; tap < g.taps; tap++) {
         const ptrdiff_t offset = tap_at(g, tap);
         vec weight[WIDEST];
-        UNROLLED for (int j = 0; j < wide; j++) {
+        FOR_FIRST (j, wide, WIDEST) {
             weight[j] = p.is_computed ? load_first((const float *)weights[j] + tap * row_size, width - j * LANES)
                                       : load_weights(weights[j], p.is_half, tap * row_size);
         }
-        UNROLLED for (int i = 0; i < tall; i++) {
-            UNROLLED for (int j = 0; j < wide; j++) {
+        FOR_FIRST (i, tall, TALLEST) {
+            FOR_FIRST (j, wide, WIDEST) {
                 const float *at = window[i] + offset;
                 const vec input = p.is_depthwise ? load_first(at + j * LANES, width - j * LANES) : splat(*at);
                 sum[i][j] = mul_add(input, weight[j], sum[i][j]);
             }
         }
     }
-    UNROLLED for (int i = 0; i < tall; i++) {
+    FOR_FIRST (i, tall, TALLEST) {
         float *result = y + place(g, row + i, g.y_down, g.y_across) + channel;
-        UNROLLED for (int j = 0; j < wide; j++) {
+        FOR_FIRST (j, wide, WIDEST) {
             store_first(result + j * LANES, p.has_relu ? v_relu(sum[i][j]) : sum[i][j], width - j * LANES);
         }
     }

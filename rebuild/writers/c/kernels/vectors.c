@@ -77,6 +77,15 @@ INLINE vec sub(vec a, vec b) { return BY_CHIP(X86(sub_ps)(a, b), vsubq_f32(a, b)
 
 INLINE vec mul(vec a, vec b) { return BY_CHIP(X86(mul_ps)(a, b), vmulq_f32(a, b), a * b); }
 
+/* A product that is rounded by itself. Fused with a later sum, an action could pass its bound. */
+INLINE vec mul_alone(vec a, vec b) {
+    vec product = mul(a, b);
+#ifdef HAS_ATTRIBUTES
+    __asm__("" : BY_CHIP("+v", "+w", "+m")(product));
+#endif
+    return product;
+}
+
 /* a * b + c. Spelled out, because -std=c99 stops gcc from fusing the two by itself. */
 INLINE vec mul_add(vec a, vec b, vec c) {
 #if LANES > 4 || IS_NEON
@@ -154,6 +163,9 @@ INLINE float sum_lanes(vec v) { BY_CHIP(RETURN_FOLDED(add_ps), return vaddvq_f32
 
 /* A NaN may be lost. */
 INLINE float max_lanes(vec v) { BY_CHIP(RETURN_FOLDED(max_ps), return vmaxvq_f32(v), return v); }
+
+/* A loop to `count` that leaves no loop behind. Its bound is a literal, since clang unrolls before it inlines. */
+#define FOR_FIRST(i, count, most) UNROLLED for (int i = 0; i < (most); i++) if (i < (count))
 
 /* Runs `statement` for each vector of a row of n floats. It starts at i, and m of its lanes are in use. */
 #define FOR_VECTORS(n, statement) \
