@@ -1,7 +1,7 @@
 """What each op computes, in NumPy. Every export is checked against this."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from rebuild.errors import InputError
 from rebuild.graph import ops
+from rebuild.graph.erf import erf
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Type
 
@@ -18,7 +19,7 @@ Disturb = Callable[[ops.Op, Array], Array]
 
 def run(graph: Graph, feeds: Sequence[Array]) -> list[Array]:
     """The outputs for one batch. `feeds` has one array for each input, of its exact type."""
-    values = evaluate(graph, feeds)
+    values = evaluate(graph, feeds, only={port.value for port in graph.outputs})
     return [np.array(values[port.value], order="C") for port in graph.outputs]
 
 
@@ -27,8 +28,12 @@ def evaluate(
     feeds: Sequence[Array],
     disturb: Disturb = lambda node, result: result,
     step: Callable[[ops.Op, Sequence[Array], Sequence[Type], int], Array] | None = None,
+    only: Collection[str] | None = None,
 ) -> dict[str, Array]:
-    """Every value for one batch, by name. `step` replaces `compute`, and its results pass `disturb`."""
+    """Every value for one batch, by name. `step` replaces `compute`, and its results pass `disturb`.
+
+    With `only`, any other value is freed after its last use.
+    """
     values = {**graph.tensors, **{port.value: feed for port, feed in zip(graph.inputs, feeds, strict=True)}}
     for node in graph.nodes:
         for name in graph.nan_checks.get(node.name, ()):
@@ -36,6 +41,9 @@ def evaluate(
         operands = [values[name] for name in node.inputs]
         types = [graph.types[name] for name in node.inputs]
         values[node.name] = disturb(node, (step or compute)(node, operands, types, len(feeds[0])))
+        for name in () if only is None else node.inputs:
+            if graph.users[name][-1] is node and name not in (only or ()):
+                values.pop(name, None)
     return values
 
 
@@ -90,13 +98,9 @@ def _layer_norm(node: ops.LayerNorm, x: Array, weight: Array, bias: Array) -> Ar
     return y
 
 
-def _erf(x: Array) -> Array:
-    return np.fromiter(map(math.erf, x.ravel().tolist()), x.dtype, x.size).reshape(x.shape)
-
-
 def _gelu(node: ops.Gelu, x: Array) -> Array:
     if node.form == "erf":
-        gate = _erf(x / math.sqrt(2))
+        gate = erf(x / math.sqrt(2))
     else:
         gate = np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
     y: Array = x / 2 * (1 + gate)
@@ -163,7 +167,7 @@ _FORMULAS: dict[type[ops.Op], Callable[..., Array]] = {
     ops.Exp: _plain(np.exp),
     ops.Log: _plain(np.log),
     ops.Sqrt: _plain(np.sqrt),
-    ops.Erf: _plain(_erf),
+    ops.Erf: _plain(erf),
     ops.Abs: _plain(np.abs),
     ops.Floor: _plain(np.floor),
     ops.Sin: _plain(np.sin),
