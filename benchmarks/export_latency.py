@@ -12,6 +12,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import copy
+import itertools
 import statistics
 import sys
 import tempfile
@@ -59,11 +60,54 @@ class GreedyCnn(nn.Module):
         return self.net(obs.float() / 255.0).argmax(1)
 
 
-def networks():
+class Pixels(nn.Sequential):
+    def forward(self, obs):
+        return super().forward(obs.float() / 255.0)
+
+
+class Codes(nn.Module):
+    """One-hot codes of these depths, side by side before an MLP."""
+
+    def __init__(self, depths):
+        super().__init__()
+        self.depths = depths
+        sizes = itertools.pairwise([sum(depths), 64, 64, 6])
+        self.net = nn.Sequential(*(layer for size in sizes for layer in (nn.Linear(*size), nn.Tanh())))
+
+    def forward(self, obs):
+        codes = [nn.functional.one_hot(obs[:, at], depth).float() for at, depth in enumerate(self.depths)]
+        return self.net(torch.cat(codes, 1))
+
+
+def batch_norm_cnn():
+    layers = []
+    for before, after in itertools.pairwise([3, 16, 32, 32]):
+        norm = nn.BatchNorm2d(after)
+        norm.running_mean.normal_(0, 0.2), norm.running_var.uniform_(0.5, 2)
+        layers += [nn.Conv2d(before, after, 3, 2, 1), norm, nn.ReLU()]
+    return Pixels(*layers, nn.Flatten(), nn.Linear(2048, 6), nn.Tanh())
+
+
+def networks(folder):
+    """The name, the policy, the module written by hand and the observation's space."""
     cheetah = Spaces(gym.spaces.Box(-np.inf, np.inf, (17,)), gym.spaces.Box(-1, 1, (6,)))
     atari = Spaces(gym.spaces.Box(0, 255, (4, 84, 84), np.uint8), gym.spaces.Discrete(6))
-    yield "B 17-256-256-6, ReLU", SAC("MlpPolicy", cheetah, buffer_size=1, seed=0), SquashedActor
-    yield "E Nature CNN, 4x84x84", DQN("CnnPolicy", atari, buffer_size=1, seed=0), GreedyCnn
+    for name, model, module in [
+        ("B 17-256-256-6, ReLU", SAC("MlpPolicy", cheetah, buffer_size=1, seed=0), SquashedActor),
+        ("E Nature CNN, 4x84x84", DQN("CnnPolicy", atari, buffer_size=1, seed=0), GreedyCnn),
+    ]:
+        model.save(folder / "model.zip")
+        yield name, rebuild.extract(folder / "model.zip"), module(model), model.observation_space
+    traced = {"CNN with batch norm": (batch_norm_cnn(), gym.spaces.Box(0, 255, (3, 64, 64), np.uint8))}
+    for name, depths in [
+        ("One-hot of 5000", [5000]),
+        ("20 one-hots of 10", [10] * 20),
+        ("20 one-hots of 3 to 22", list(range(3, 23))),
+    ]:
+        traced[name] = Codes(depths), gym.spaces.MultiDiscrete(depths)
+    for name, (module, space) in traced.items():
+        space.seed(0)
+        yield name, rebuild.extract(module.eval(), example=torch.tensor(space.sample()[None])), module, space
 
 
 def onnx_calls(policy, by_hand, observations, folder):
@@ -121,14 +165,10 @@ def main():
     ratios = []
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        for name, model, module in networks():
-            model.save(folder / "model.zip")
-            policy, by_hand = (
-                rebuild.extract(folder / "model.zip"),
-                module(model).eval().requires_grad_(False),
-            )
-            model.observation_space.seed(0)
-            observations = [model.observation_space.sample()[None] for _ in range(16)]
+        for name, policy, module, space in networks(folder):
+            by_hand = module.eval().requires_grad_(False)
+            space.seed(0)
+            observations = [space.sample()[None] for _ in range(16)]
             for kind, calls in (("ONNX", onnx_calls), ("TorchScript", torchscript_calls)):
                 ours, theirs, ratio = race(*calls(policy, by_hand, observations, folder))
                 print(f"{name:24}{kind:13}{ours * 1e6:9.1f}{theirs * 1e6:9.1f}{ratio:7.2f}", flush=True)

@@ -39,10 +39,23 @@ def _taken(x: Value, places: Array) -> Value:
     grid = [along[np.sort(np.unique(along, return_index=True)[1])] for along in coordinates]
     whole = np.arange(x.size).reshape(x.shape)
     if not np.array_equal(whole[np.ix_(*grid)].ravel(), places.ravel()):
-        return take(x.flatten(), places.ravel(), 0).reshape(*places.shape)
+        return _taken_by_rows(x, places.ravel()).reshape(*places.shape)
     for axis, indices in enumerate(grid):
         x = take(x, indices, axis)
     return x.reshape(*places.shape)
+
+
+def _taken_by_rows(x: Value, places: Array) -> Value:
+    """One index serves all the last axes that are taken whole, and all the first that are treated alike."""
+    width = _row_width(places, x.shape)
+    rows, count = places[::width] // width, x.size // width
+    for outer in (math.prod(x.shape[:axis]) for axis in reversed(range(x.rank + 1))):
+        if count % outer == len(rows) % outer == 0:
+            each = rows.reshape(outer, -1) - np.arange(outer)[:, None] * (count // outer)
+            if (each == each[0]).all():
+                break
+    before, after = ([size] * (size > 1) for size in (outer, width))
+    return take(x.reshape(*before, -1, *after), each[0], len(before))
 
 
 def take(x: Value, indices: Array, axis: int) -> Value:

@@ -78,11 +78,11 @@ def open_ties(graph: Graph, feeds: Sequence[Array]) -> Array:
     """The rows in which the library is free to choose other indices."""
     tied = np.zeros(len(feeds[0]), bool)
     if has_open_order(graph):
-        values, nodes = reference.evaluate(graph, feeds), {node.name: node for node in graph.nodes}
+        values = reference.evaluate(graph, feeds)
         for node in graph.nodes:
             if any(name.startswith(_OPEN_ORDER) for name in node.inputs):
                 while not isinstance(node, ops.TopK):
-                    node = nodes[node.inputs[0]]
+                    node = graph.producers[node.inputs[0]]
                 # The first that is left out may tie with the last that is taken.
                 best = np.sort(np.moveaxis(values[node.inputs[0]], node.axis + 1, -1))[..., -node.count - 1 :]
                 tied |= (best[..., 1:] == best[..., :-1]).reshape(len(tied), -1).any(1)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import get_args
 
 from msgspec.structs import replace
@@ -66,11 +66,16 @@ class Builder:
             raise GraphError(f"a state of {piece.type} cannot be followed by one of {value.type}")
         self._next_state[piece] = value
 
-    def call(self, graph: Graph, given: Mapping[str, Value] | None = None) -> dict[str, Value]:
+    def call(
+        self,
+        graph: Graph,
+        given: Mapping[str, Value] | None = None,
+        rewrite: Callable[[Value], Value] = lambda value: value,
+    ) -> dict[str, Value]:
         """The outputs of a finished graph, by name, for the values `given` to its inputs.
 
         Its other inputs become this builder's, and its state a further piece of this builder's. An input of
-        whole numbers may be given as floats.
+        whole numbers may be given as floats. `rewrite` gets each node's value, and may give another.
         """
         values = {name: Value(graph.types[name], array=x, name=name) for name, x in graph.tensors.items()}
         start, state = self._state.size, graph.state
@@ -93,7 +98,9 @@ class Builder:
             if type.dtype == "uint8":
                 type = op.result_type(*(x.type for x in operands))
             is_needless = isinstance(op, ops.Cast) and operands[0].dtype == op.to
-            values[node.name] = operands[0] if is_needless else Value(type, op, operands, name=node.name)
+            values[node.name] = (
+                operands[0] if is_needless else rewrite(Value(type, op, operands, name=node.name))
+            )
         outputs = {port.name: values[port.value] for port in graph.outputs}
         if state:
             self.update(values[state.value], outputs.pop(NEXT_STATE))

@@ -86,6 +86,10 @@ class Graph:
         return self.outputs[0]
 
     @cached_property
+    def producers(self) -> dict[str, ops.Op]:
+        return {node.name: node for node in self.nodes}
+
+    @cached_property
     def users(self) -> dict[str, list[ops.Op]]:
         """For each name, the nodes that read it: once for each time that they do."""
         users: dict[str, list[ops.Op]] = {name: [] for name in self.types}

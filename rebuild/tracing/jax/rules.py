@@ -141,19 +141,28 @@ def _gather(equation: Any, x: Any, indices: Any) -> Value:
         return indexing.moved([x], lambda numbers: places)
 
     layout, sizes = settings["dimension_numbers"], settings["slice_sizes"]
+    corner = _places(equation, x.shape, np.zeros(indices.shape, equation.invars[1].aval.dtype))
+    # The last axes that are taken whole form a row, which needs one index.
+    whole, indexed = 0, (*layout.start_index_map, *layout.collapsed_slice_dims, *layout.operand_batching_dims)
+    for axis, place in zip(reversed(range(x.rank)), reversed(range(corner.ndim)), strict=False):
+        if axis in indexed or sizes[axis] < x.shape[axis] or place not in layout.offset_dims:
+            break
+        whole += 1
+    width = math.prod(x.shape[x.rank - whole :])
+    corner = corner.reshape(*corner.shape[: corner.ndim - whole], width)[..., 0] // width
     offset, outside = as_value(0.0), as_value(0.0)
     for column, axis in enumerate(layout.start_index_map):
         start, last = indices.select(column, -1), x.shape[axis] - sizes[axis]
-        offset = offset + start.clip(0, last) * float(math.prod(x.shape[axis + 1 :]))
+        offset = offset + start.clip(0, last) * float(math.prod(x.shape[axis + 1 :]) // width)
         outside = outside + less(start, 0.0) + less(float(last), start)
     if settings["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
         if settings["fill_value"] is not None and np.isfinite(settings["fill_value"]):
             raise NoRule("with a fill value")
         # JAX fills in NaN. A position that is out of range is the graph's way to have no result.
-        offset = choose(outside, float(x.size), offset)
-    corner = _places(equation, x.shape, np.zeros(indices.shape, equation.invars[1].aval.dtype))
+        offset = choose(outside, float(x.size // width), offset)
     shape = [1 if axis in layout.offset_dims else size for axis, size in enumerate(corner.shape)]
-    return gather(x.flatten(), (offset.reshape(*shape) + corner).cast("int64"))
+    rows = x.reshape(-1, width) if width > 1 else x.flatten()
+    return gather(rows, (offset.reshape(*shape) + corner).cast("int64"))
 
 
 def _scatter(equation: Any, how: indexing.Combination, x: Any, indices: Any, updates: Any) -> Value:

@@ -10,10 +10,11 @@ from rebuild.bundle import Bundle
 from rebuild.checking.actors import Export, Stateless
 from rebuild.checking.exports import PLEASE_REPORT, check_export
 from rebuild.errors import ExportError, OptionError
+from rebuild.graph import ops
 from rebuild.output import staged_file
 from rebuild.writers.onnx import runtime
 from rebuild.writers.onnx.model import DESCRIPTION_KEY, build_model
-from rebuild.writers.onnx.tape import BARRACUDA_OPSET
+from rebuild.writers.onnx.tape import BARRACUDA_OPSET, LAYER_NORM_OPSET
 
 
 def write(bundle: Bundle, path: Path, force: bool, opset: int) -> str:
@@ -31,7 +32,10 @@ def write(bundle: Bundle, path: Path, force: bool, opset: int) -> str:
         except runtime.ERRORS as error:
             raise ExportError(f"ONNX Runtime cannot run the model: {error}", PLEASE_REPORT) from None
         scratch.write_bytes(content)
-    return f"Opset {opset}. In ONNX Runtime {onnxruntime.__version__} it matches the NumPy reference."
+    remark = f"Opset {opset}. In ONNX Runtime {onnxruntime.__version__} it matches the NumPy reference."
+    if opset < LAYER_NORM_OPSET and any(isinstance(node, ops.LayerNorm) for node in bundle.graph.nodes):
+        remark += f"\nIts layer norm is faster with --opset {LAYER_NORM_OPSET}, if your runtime takes that."
+    return remark
 
 
 def _check_opset(opset: object) -> None:

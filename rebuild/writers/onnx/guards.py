@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rebuild.graph.ports import Output
+from rebuild.graph.ports import Array, Output
 from rebuild.writers.onnx.tape import Argument, Recorded, Tape
 
 NO_ACTION = -(2**31)
@@ -24,11 +24,14 @@ def require_numbers(tape: Tape, x: Recorded) -> None:
         tape.requirements.append(tape("Greater", _row_sums(tape, tape("Abs", x), x.type.shape), -1.0))
 
 
-def require_indices(tape: Tape, indices: Recorded, size: int) -> str:
-    """A row with an index out of range is faulty. Gives the indices, with 0 for each such one."""
+def require_indices(tape: Tape, indices: Recorded, size: int | Array) -> str:
+    """A row with an index out of range is faulty. Gives the indices, with 0 for each such one.
+
+    An array gives a size for each place on the last axis.
+    """
     # As floats, which every runtime can compare. They hold any index that fits in memory.
     number = tape.cast(indices, "float32")
-    inside = tape("And", tape("Greater", number, -1.0), tape("Less", number, float(size)))
+    inside = tape("And", tape("Greater", number, -1.0), tape("Less", number, np.array(size, np.float32)))
     outside = _row_sums(tape, tape.cast(tape("Not", inside), "float32"), indices.type.shape)
     tape.requirements.append(tape("Less", outside, 0.5))
     return tape("Where", inside, indices, np.array(0, np.int64))

@@ -11,9 +11,9 @@ import numpy as np
 
 from rebuild.errors import UnsupportedError
 from rebuild.graph import ops
-from rebuild.writers.onnx import ordering
+from rebuild.writers.onnx import look_ups, ordering
 from rebuild.writers.onnx.guards import is_number, keeping_nan, require_indices
-from rebuild.writers.onnx.tape import Argument, Recorded, Tape, integers
+from rebuild.writers.onnx.tape import LAYER_NORM_OPSET, Argument, Recorded, Tape, integers
 
 _BARRACUDA_TRANSPOSE_AXES = 6
 _QUOTIENT_BITS = 40
@@ -76,7 +76,7 @@ def _max_pool2d(tape: Tape, node: ops.MaxPool2d, x: Recorded) -> str:
 
 def _layer_norm(tape: Tape, node: ops.LayerNorm, x: Recorded, weight: Recorded, bias: Recorded) -> str:
     axis = x.type.rank
-    if tape.opset >= 17:
+    if tape.opset >= LAYER_NORM_OPSET:
         return tape("LayerNormalization", x, weight, bias, axis=axis, epsilon=float(node.epsilon))
     centred = tape("Sub", x, tape.reduce("ReduceMean", x, axis, keepdims=True))
     variance = tape.reduce("ReduceMean", tape("Mul", centred, centred), axis, keepdims=True)
@@ -216,12 +216,6 @@ def _broadcast(tape: Tape, node: ops.Broadcast, x: Recorded) -> str:
     return tape("Expand", x, shape)
 
 
-def _gather(tape: Tape, node: ops.Gather, x: Recorded, indices: Recorded) -> str:
-    if indices.type.constant:
-        return tape("Gather", x, indices, axis=node.axis + 1)
-    return tape("Gather", x, require_indices(tape, indices, x.type.shape[0]), axis=0)
-
-
 def _one_hot(tape: Tape, node: ops.OneHot, indices: Recorded) -> str:
     inside = require_indices(tape, indices, node.depth)
     return tape("OneHot", inside, integers(node.depth), np.array([0, 1], np.float32))
@@ -271,9 +265,9 @@ OPERATORS: dict[type[ops.Op], Callable[..., str]] = {
     ops.Reshape: lambda t, n, x: t.reshape(x, n.shape),
     ops.Transpose: _transpose,
     ops.Slice: lambda t, n, x: t.slice(x, n.axis + 1, n.start, n.stop),
-    ops.Concat: lambda t, n, *parts: t("Concat", *parts, axis=n.axis + 1),
+    ops.Concat: look_ups.concat,
     ops.Broadcast: _broadcast,
-    ops.Gather: _gather,
+    ops.Gather: look_ups.gather,
     ops.OneHot: _one_hot,
     ops.TopK: ordering.top_k,
     ops.TakeAlong: ordering.take_along,

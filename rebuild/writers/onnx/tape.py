@@ -14,6 +14,7 @@ from rebuild.writers.names import Namer
 from rebuild.writers.onnx.precision import Precision
 
 BARRACUDA_OPSET = 9
+LAYER_NORM_OPSET = 17
 
 # For each operator, the opset from which these attributes are inputs, in this order.
 _MOVED_TO_INPUTS = {

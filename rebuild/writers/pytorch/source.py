@@ -233,7 +233,7 @@ class _Writer:
 
     def _result(self, port: Output) -> str:
         """C++ callers read results through a raw pointer, so none may be a view with strides of its own."""
-        producer = next((node for node in self.graph.nodes if node.name == port.value), None)
+        producer = self.graph.producers.get(port.value)
         code = self._code[port.value]
         if isinstance(producer, ops.Broadcast):
             return f"{code.text}.clone()"
