@@ -55,6 +55,9 @@ _onnx = _section("ONNX files")
 AROUND = ("frame_stack", "stacked_by", "frame_terms", "action_scale", "action_offset", "sample", "weights")
 """The options that passes carry out, for every source."""
 
+_NO_INT8 = " int8 took a CartPole agent's return from 500 to 85, while agreeing on 98% of random inputs."
+_OR_FLOAT32 = "Give --weights float16, or leave it out to keep the weights as they are."
+
 
 @dataclass(frozen=True)
 class Options:
@@ -119,6 +122,9 @@ class Options:
         for name in ("vecnormalize", "normalize"):
             if {name, f"no_{name}"} <= given(vars(self)).keys():
                 raise OptionError(f"--{name} and --no-{name} contradict each other.", "Give only one.")
+        if self.weights not in (None, "float16"):
+            reason = _NO_INT8 if "int8" in str(self.weights).lower() else ""
+            raise OptionError(f"--weights takes only float16, not {self.weights!r}.{reason}", _OR_FLOAT32)
         if self.frame_terms and not self.stacked_by:
             raise OptionError("--frame-terms needs --frame-stack and --stacked-by.", "Give all three.")
         if (self.frame_stack is None) != (self.stacked_by is None):

@@ -14,6 +14,7 @@ from rebuild.errors import OptionError
 from rebuild.graph import feeds, reference
 from rebuild.graph.ports import ACTION, NEXT_STATE, Array
 from rebuild.options import AROUND, Options, StrPath, given
+from rebuild.passes.speed import speed_up
 
 if TYPE_CHECKING:
     import torch
@@ -26,8 +27,8 @@ _TURN = threading.RLock()
 class Policy:
     """A policy, from the raw observation to the final action. Made by `extract` or `load`."""
 
-    def __init__(self, bundle: bundles.Bundle) -> None:
-        self._bundle = bundle
+    def __init__(self, bundle: bundles.Bundle, measured: tuple[str, ...] = ()) -> None:
+        self._bundle, self._measured = bundle, measured
 
     def __repr__(self) -> str:
         graph, origin = self._bundle.graph, self._bundle.provenance
@@ -38,8 +39,11 @@ class Policy:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """What the checkpoint could not record, and quirks of its library."""
-        return self._bundle.notes
+        """What the checkpoint could not record, and quirks of its library.
+
+        After `extract(weights="float16")`, the first says how far the actions moved. It is not saved.
+        """
+        return (*self._measured, *self._bundle.notes)
 
     def describe(self) -> dict[str, Any]:
         """The inputs, outputs, provenance and notes, as the JSON data that exports carry."""
@@ -173,11 +177,18 @@ def extract(
                 bundle = routes.extract_trusted(Path(source), options)
             else:
                 bundle = routes.extract_live(source, options, keywords)
-    if given(vars(options)).keys().isdisjoint(AROUND):
-        return Policy(bundle)
-    from rebuild.passes import surround
+    if not given(vars(options)).keys().isdisjoint(AROUND):
+        from rebuild.passes import surround
 
-    return Policy(surround.apply_options(bundle, options))
+        bundle = surround.apply_options(bundle, options)
+    bundle = speed_up(bundle)
+    if options.weights is None:
+        return Policy(bundle)
+    from rebuild.checking.halves import movement
+    from rebuild.passes.rounding import round_weights
+
+    rounded = round_weights(bundle)
+    return Policy(rounded, () if rounded.graph is bundle.graph else (movement(bundle.graph, rounded.graph),))
 
 
 def load(path: StrPath) -> Policy:

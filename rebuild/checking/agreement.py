@@ -33,6 +33,8 @@ class Agreement:
     """Rows that differ, but only in elements that rounding alone can decide, or move that far."""
     first_wrong: tuple[int, ...] = ()
     """The row, and the place in it."""
+    moved: int = 0
+    """Rows that differ, and are not wrong because the weights were rounded."""
 
     @property
     def holds(self) -> bool:
@@ -56,6 +58,11 @@ def compare(graph: Graph, feeds: Sequence[Array], port: Output, got: Array, expe
     first = tuple(np.argwhere(differs & ~excused)[0].tolist()) if wrong else ()
     largest = float(errors[~excused].max(initial=0.0))
     return Agreement(port.name, rows, largest, wrong, int(doubted.sum()) - wrong, first)
+
+
+def scaled_errors(port: Output, got: Array, expected: Array) -> Array:
+    """For each element, on the scale of TOLERANCE."""
+    return np.asarray(_distance(got, expected) / _scale(port, expected))
 
 
 def saturated(port: Output, actions: Array, seen: Array | None) -> Array:

@@ -50,7 +50,7 @@ def extract(checkpoint: Path, output: Path, force: bool, **options: Any) -> None
     with progress(f"Reading {checkpoint}"):
         policy = rebuild.extract(checkpoint, **given(options))
         policy.save(output, force=force)
-    click.echo(summary(policy._bundle))
+    click.echo(summary(policy))
     others, last = ", ".join(sorted(writers.TARGETS.keys() - {"torchscript"})).rsplit(", ", 1)
     then = f"rebuild torchscript {shlex.quote(str(output))}", f"or {others} or {last} in its place"
     click.echo(labelled(("Wrote", [f"{output}/"]), ("Next", then)))
@@ -74,7 +74,7 @@ def inspect(source: Path, as_json: bool, **options: Any) -> None:
     if as_json:
         click.echo(json.dumps(summary.as_json(policy._bundle), indent=2))
     else:
-        click.echo(summary.summary(policy._bundle))
+        click.echo(summary.summary(policy))
         summary.print_nodes(policy._bundle.graph)
 
 
@@ -94,7 +94,7 @@ def _add_exporter(format: str, target: writers.Target) -> None:
             say(f"Writing {output}")
             remark = writers.export(policy._bundle, output, format, force, **settings)
         if extracted:
-            click.echo(summary(policy._bundle))
+            click.echo(summary(policy))
         click.echo(
             labelled(("Wrote", [f"{output}/" if output.is_dir() else str(output), *remark.splitlines()]))
         )

@@ -15,12 +15,14 @@ from rebuild.errors import printable
 from rebuild.graph import ops
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Box, Discrete, Input, MultiBinary, MultiDiscrete, Port
+from rebuild.policy import Policy
 
 _MOST_LAYERS = 14
 _MOST_NUMBERS = 6
 
 
-def summary(bundle: Bundle) -> str:
+def summary(policy: Policy) -> str:
+    bundle = policy._bundle
     graph, origin = bundle.graph, bundle.provenance
     versions = ", ".join(f"{package} {version}" for package, version in origin.versions.items())
     name = f"{origin.library} {origin.algorithm}"
@@ -30,7 +32,7 @@ def summary(bundle: Bundle) -> str:
         ("Outputs", map(port_text, graph.outputs)),
         ("Layers", [f"{_layers(graph)} ({_parameters(graph):,} parameters)"]),
         ("Built in", bundle.built_in or ["nothing but the network"]),
-        ("Notes", (f"- {note}" for note in bundle.notes)),
+        ("Notes", (f"- {note}" for note in policy.notes)),
     )
 
 
@@ -121,15 +123,27 @@ def _layers(graph: Graph) -> str:
         if isinstance(node, ops.Linear | ops.Conv2d):
             out, inner, *kernel = graph.types[node.inputs[1]].shape
             return f"{node.kind()} {inner}->{out}" + (f" {kernel[0]}x{kernel[1]}" if kernel else "")
+        if isinstance(node, ops.Gather):
+            return "look-up {}->{}".format(*graph.types[node.inputs[0]].shape)
         return node.kind()
 
-    layers = [text(node) for node in graph.nodes if node.traits.is_layer] or ["none"]
+    layers = [text(node) for node in graph.nodes if node.traits.is_layer or _looks_up(graph, node)] or [
+        "none"
+    ]
     if (hidden := len(layers) - _MOST_LAYERS) > 1:
         layers[_MOST_LAYERS - 3 : -3] = [f"... {hidden} more ..."]
     return ", ".join(layers)
 
 
+def _looks_up(graph: Graph, node: ops.Op) -> bool:
+    """Whether it takes rows of a stored matrix, as an embedding does, or a layer after a one-hot code."""
+    table = graph.types[node.inputs[0]]
+    return isinstance(node, ops.Gather) and table.constant and table.rank == 2
+
+
 def _parameters(graph: Graph) -> int:
     weighted = ops.Linear | ops.Conv2d | ops.LayerNorm | ops.Matmul | ops.Gather
     names = {name for node in graph.nodes if isinstance(node, weighted) for name in node.inputs}
-    return sum(tensor.size for name, tensor in graph.tensors.items() if name in names)
+    # A look-up adds its bias in a node of its own, and its tables of classes only check the indices.
+    counted = (name for name in graph.tensors if name in names or name.endswith(".bias"))
+    return sum(graph.tensors[name].size for name in counted if not name.startswith("classes"))

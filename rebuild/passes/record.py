@@ -34,6 +34,8 @@ class Around(Struct, frozen=True, omit_defaults=True):
     scaling: Scaling | None = None
     wrappers: tuple[str, ...] = ()
     """Those of a live environment."""
+    rounded: tuple[str, ...] = ()
+    """The tensors that --weights changed."""
 
     @classmethod
     def of(cls, bundle: Bundle) -> "Around":

@@ -6,21 +6,26 @@ from functools import cache, partial
 
 import numpy as np
 
-from rebuild.checking.actors import Actor, Episode, Outputs, Stateless, joined, play
+from rebuild.checking.actors import Actor, Episode, Outputs, joined, play
 from rebuild.checking.agreement import Agreement, compare, saturated, varying
 from rebuild.checking.drift import drifted_rows
+from rebuild.checking.halves import actor_of
 from rebuild.errors import ExportError, RebuildError, blaming
-from rebuild.graph import reference
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, Array, Output
-from rebuild.verify.report import BUNDLE, RECORDING, OutputScore, Problem, Report, Sample
+from rebuild.verify import rounded as rounding
+from rebuild.verify.report import BUNDLE, LIBRARY, RECORDING, OutputScore, Problem, Report, Sample
 
 
 class Comparer:
-    def __init__(self, graph: Graph, library: Actor | None, report: Report) -> None:
+    def __init__(
+        self, graph: Graph, library: Actor | None, report: Report, rounded: Sequence[str] = ()
+    ) -> None:
+        """`rounded` names the tensors that --weights changed."""
         self.graph, self.library, self.report = graph, library, report
+        self.rounded = [name for name in rounded if name in graph.tensors]
         self._is_independent = report.reference != BUNDLE
-        self.bundle = Stateless(graph, partial(reference.run, graph))
+        self.bundle = actor_of(graph)
         self.exports: dict[str, Actor] = {}
         self._actions: list[tuple[str, Array]] = []
         self._scores_vary = False
@@ -52,10 +57,14 @@ class Comparer:
             return replace(part, rows=whole.rows, near_ties=near_ties, first_wrong=first)
 
         def score(subject: str, port: Output, got: Array) -> None:
-            # A library gives only the action.
-            to_library = self._is_independent and port.name == ACTION
+            # A library gives only the action. Only the bundle is allowed the error of its rounded weights.
+            to_library = (
+                self._is_independent and port.name == ACTION and (subject == BUNDLE or not self.rounded)
+            )
             fresh = OutputScore(subject, port.name, self.report.reference if to_library else BUNDLE)
             result = agreement(port, got, actions if to_library else ours[port.name])
+            if to_library and self.rounded and result.wrong:
+                result = rounding.within_rounding(self.graph, self.rounded, episodes, feeds, got, actions)
             self._comparisons.setdefault((subject, port.name), fresh).add(sample, result)
             if fresh.reference == RECORDING and (at := result.first_wrong):
                 element = f", element {', '.join(map(str, at[1:]))}" * (len(at) > 1)
@@ -108,12 +117,26 @@ class Comparer:
                 if sample.saturated == sample.rows
             ]
         report.notes += [
-            f"{it.subject} differs in {it.near_ties} near-ties of {it.output}: rows that float32 rounding "
-            "alone can decide, which do not count as wrong."
+            f"{it.subject} differs in {it.near_ties} near-ties of {it.output}: rows that "
+            + ("the rounding of the weights" if it.moved else "float32 rounding alone")
+            + " can decide, which do not count as wrong."
             for it in report.comparisons
             if it.near_ties
         ]
-        report.conclude(is_constant=not (self._scores_vary or varying(port, everything).any()))
+        is_constant = not (self._scores_vary or varying(port, everything).any())
+        report.conclude(is_constant, bool(self.rounded), bool(self.rounded) and self._note_rounding())
+
+    def _note_rounding(self) -> bool:
+        """Tells whether the rounded weights clearly earn less than the library."""
+        returns = self.report.returns
+        played = LIBRARY in returns
+        said, loses = (
+            rounding.paired_returns(returns[BUNDLE], returns[LIBRARY])
+            if played
+            else (rounding.NO_RETURNS, False)
+        )
+        self.report.notes[:0] = [rounding.NOTE, said, *[rounding.LIMIT] * self._is_independent]
+        return loses
 
     def _play_bundle(self, episodes: Sequence[Episode]) -> tuple[list[Array], Outputs]:
         """Also gives the feeds, state included, by which a near-tie can be told from a fault."""

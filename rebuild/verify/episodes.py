@@ -22,6 +22,8 @@ from rebuild.verify.report import BUNDLE
 from rebuild.verify.surroundings import Surroundings
 
 _EPISODES = 5
+_PAIRED_EPISODES = 20
+"""For rounded weights, whose returns enter the verdict. The actions are compared in the first five."""
 _MOST_STEPS = 2000
 
 
@@ -97,8 +99,9 @@ def run_episodes(environment: Environment, comparer: Comparer, say: Callable[[st
     """The reference acts, and each subject is asked what it would have done. Then each plays for itself."""
     report, name = comparer.report, environment.name
     returns, cut_short = report.returns, False
-    for seed in range(_EPISODES):
-        say(f"{name}: episode {seed + 1} of {_EPISODES}")
+    count = _PAIRED_EPISODES if comparer.rounded and comparer.library else _EPISODES
+    for seed in range(count):
+        say(f"{name}: episode {seed + 1} of {count}")
 
         def play_alone(subject: str, actor: Actor, seed: int = seed) -> None:
             total = environment.play(actor, seed).total_reward
@@ -107,7 +110,8 @@ def run_episodes(environment: Environment, comparer: Comparer, say: Callable[[st
         played = environment.play(comparer.library or comparer.bundle, seed)
         returns.setdefault(report.reference, []).append(played.total_reward)
         cut_short |= not played.ended
-        comparer.judge(name, [played.episode], played.actions)
+        if seed < _EPISODES:
+            comparer.judge(name, [played.episode], played.actions)
         if comparer.library:
             play_alone(BUNDLE, comparer.bundle)
         comparer.with_each_export(play_alone)

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from rebuild.checking.agreement import Agreement
 
-Verdict = Literal["match", "mismatch", "inconclusive", "not compared"]
+Verdict = Literal["match", "within rounding", "mismatch", "inconclusive", "not compared"]
 
 BUNDLE, LIBRARY, RECORDING = "bundle", "library", "recording"
 
@@ -31,19 +31,24 @@ class OutputScore(Struct):
     near_ties: int = 0
     wrong_in: list[str] = []
     """The names of the samples with a wrong row."""
+    moved: int = 0
+    """Rows that differ, but no further than the rounding of the weights explains."""
 
     def add(self, sample: str, result: Agreement) -> None:
         self.rows += result.rows
         self.largest_error = max(self.largest_error, result.largest_error)
         self.wrong += result.wrong
         self.near_ties += result.near_ties
+        self.moved += result.moved
         if result.wrong and sample not in self.wrong_in:
             self.wrong_in.append(sample)
 
     @property
     def verdict(self) -> Verdict:
         whole = Agreement(self.output, self.rows, self.largest_error, self.wrong, self.near_ties)
-        return "mismatch" if self.wrong else "match" if whole.holds else "inconclusive"
+        if not whole.holds:
+            return "mismatch" if self.wrong else "inconclusive"
+        return "within rounding" if self.moved else "match"
 
 
 class Problem(Struct):
@@ -66,11 +71,17 @@ class Report(Struct, kw_only=True):
     problems: list[Problem] = []
     notes: list[str] = []
 
-    def conclude(self, is_constant: bool) -> None:
-        """`is_constant` says that the reference gave one action in all rows, and no scores that vary."""
-        self.verdict, self.conclusion = self._judge(is_constant)
+    def conclude(self, is_constant: bool, is_rounded: bool = False, loses: bool = False) -> None:
+        """`is_constant` says that the reference gave one action in all rows, and no scores that vary.
+        `loses` says that the bundle's rounded weights clearly earn less than the library does."""
+        self.verdict, self.conclusion = self._judge(is_constant, is_rounded)
+        if loses and self.verdict != "mismatch":
+            self.verdict = "mismatch"
+            self.conclusion = (
+                "With its rounded weights, the bundle earns less than the library. Leave out --weights."
+            )
 
-    def _judge(self, is_constant: bool) -> tuple[Verdict, str]:
+    def _judge(self, is_constant: bool, is_rounded: bool) -> tuple[Verdict, str]:
         more = (
             "Record more varied steps."
             if self.reference == RECORDING
@@ -81,6 +92,7 @@ class Report(Struct, kw_only=True):
         if wrong or failed:
             differing = [
                 f"{it.subject} differs from the {it.reference} ({it.output}, {it.wrong} of {it.rows} rows)"
+                + " by more than its rounded weights explain" * (is_rounded and it.reference != BUNDLE)
                 for it in wrong
             ]
             return "mismatch", "; ".join([*differing, *(f"{name} fails" for name in failed)]) + "."
@@ -99,6 +111,12 @@ class Report(Struct, kw_only=True):
             )
         if unsure := [it.subject for it in self.comparisons if it.verdict == "inconclusive"]:
             return "inconclusive", f"Most rows of {_listed(unsure)} are near-ties, which prove nothing."
+        if any(it.moved for it in self.comparisons):
+            exports = [it.subject for it in self.comparisons if it.subject != BUNDLE]
+            return "within rounding", (
+                f"The bundle differs from the {self.reference} by no more than its rounded weights explain."
+                + (f" The exports agree with it: {_listed(exports)}." if exports else "")
+            )
         subjects = list(dict.fromkeys(it.subject for it in self.comparisons))
         verb = "agrees" if len(subjects) == 1 else "agree"
         return "match", f"{_listed(subjects)} {verb} with the {self.reference}."
