@@ -64,7 +64,7 @@ def _of_last_layers(graph: Graph) -> Iterator[str]:
 def _rounded(name: str, weight: Array) -> Array:
     largest = float(np.abs(weight).max())
     # Whole numbers are indices or counts. In a tensor of tiny numbers, halves would keep only a few digits.
-    if not (weight % 1).any() or largest < 16 * _HALF.smallest_normal:
+    if not (weight % 1).any() or largest < 16 * float(_HALF.smallest_normal):
         return weight
     with np.errstate(over="ignore"):
         half = weight.astype(np.float16)

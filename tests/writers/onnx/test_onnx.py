@@ -272,6 +272,15 @@ def test_a_wrong_model_is_not_put_in_place(cli, monkeypatch):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.parametrize(
+    ("kind", "opset", "is_suggested"),
+    [("layer_norm", 16, True), ("layer_norm", 17, False), ("relu", 15, False)],
+)
+def test_layer_norm_gets_the_suggestion_of_opset_17(cli, kind, opset, is_suggested):
+    Policy(bundle_of(op_graph(kind))).save("bundle")
+    assert ("--opset 17" in cli("onnx", "bundle", "--opset", opset)[1]) == is_suggested
+
+
 @pytest.mark.parametrize("opset", [8, -1, NEWEST + 1, 10**30])
 def test_an_opset_out_of_range_is_refused(cli, opset):
     status, _, err = cli("onnx", PENDULUM, "--opset", opset)
