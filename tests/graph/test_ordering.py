@@ -91,6 +91,14 @@ def test_operands_that_do_not_fit_are_refused(body, problem):
         graph_of(body, (2, 3))
 
 
+@pytest.mark.parametrize(
+    "body", [lambda x: apply(ops.TopK, x, axis=0, count=5000), lambda x: take_along(x, x.cast("int64"), 0)]
+)
+def test_an_old_opset_refuses_what_would_take_gigabytes(body):
+    with pytest.raises(rebuild.UnsupportedError, match="25,000,000 comparisons"):
+        in_onnx(graph_of(body, (5000,)), 10)
+
+
 def test_a_stored_table_with_infinities_can_be_taken_from():
     graph = graph_of(lambda x: take_along(constant(AWKWARD), x, 0), (7,), "int64")
     assert graph.unsound_tensor() is None
