@@ -161,6 +161,8 @@ class _Machine:
         self.stack.append(made)
 
     def _call(self, callee: Any, args: Any) -> Any:
+        if isinstance(callee, Global) and callee.module.startswith("__torch__") and type(args) is not tuple:
+            args = (args,)  # How TorchScript spells a member of an enum.
         record = Record(callee, _typed(args, tuple))
         if is_call(record, "collections", "OrderedDict"):
             pairs = _typed(args[0], list) if args else []

@@ -70,6 +70,16 @@ class Tensor:
             return Unreadable(self._subclass or self._storage.kind, self.shape)
         return None
 
+    @property
+    def torch_type(self) -> str:
+        """The name of the type that it has in torch."""
+        return "bfloat16" if self._storage.kind == "BFloat16Storage" else self.dtype.name
+
+    @property
+    def place(self) -> tuple[str, int, tuple[int, ...], bool]:
+        """The name of its storage, which others may share, its offset and strides there, and its sign."""
+        return self._storage.key, self._offset, self._strides, self._negated
+
     def rows(self, start: int, stop: int) -> Array:
         """`read()[start:stop]`, for which only that stretch of the file is read."""
         count = max(0, min(stop, self.shape[0]) - start)
@@ -175,19 +185,18 @@ def load(file: IO[bytes], label: str) -> Any:
     return _load_stream(io.BytesIO(file.read()), label)
 
 
-def load_archive(archive: Archive) -> Any:
-    """The object in a torch zip that is already open, or that was unpacked."""
+def load_archive(archive: Archive, pickle: str = TORCH_PICKLE) -> Any:
+    """The object in a torch zip that is already open, or that was unpacked. TorchScript has a second one."""
     if "byteorder" in archive and archive.read("byteorder") != b"little":
         raise CheckpointError(f"{archive.label} was saved on a big-endian machine, which is not supported.")
+    folder = pickle.removesuffix(".pkl")
     # Cached, because many tensors can be views into one storage.
-    read = functools.cache(lambda key: archive.read(f"data/{key}"))
+    read = functools.cache(lambda key: archive.read(f"{folder}/{key}"))
 
     def read_part(key: str, start: int, size: int) -> bytes:
-        return archive.read_part(f"data/{key}", start, size)
+        return archive.read_part(f"{folder}/{key}", start, size)
 
-    return pickles.loads(
-        archive.read(TORCH_PICKLE), archive.label, lambda saved: _storage(saved, read, read_part)
-    )
+    return pickles.loads(archive.read(pickle), archive.label, lambda saved: _storage(saved, read, read_part))
 
 
 def _load_stream(stream: io.BytesIO, label: str) -> Any:

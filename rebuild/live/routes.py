@@ -1,8 +1,8 @@
 """Chooses the library for a live object, or for a checkpoint whose code is trusted.
 
 Each library's package has three modules. `load` imports no library, and has `owns(source, keywords)` and
-`load(source)`. `extract` has `extract(live, options, keywords)` and `extract_loaded(loaded, options)`.
-`oracle` has `Oracle(loaded, graph, options)`, for `verify --against`.
+`load(source)`. `extract` has `extract_loaded(loaded, options)`, and `extract(live, options, keywords)` for
+what it owns. `oracle` has `Oracle(loaded, graph, options)`, for `verify --against`.
 """
 
 import contextlib

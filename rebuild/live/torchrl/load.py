@@ -16,7 +16,7 @@ def owns(source: Any, keywords: Keywords) -> bool:
 
 
 def load(source: Source) -> Loaded | None:
-    if source.kind not in ("torch", "torchscript"):
+    if source.kind != "torch":
         return None
     with library_loading("PyTorch", source.path):
         module = import_module("torch").load(source.path, "cpu", weights_only=False)

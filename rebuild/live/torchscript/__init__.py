@@ -1,0 +1,1 @@
+"""TorchScript and .pt2 files of other tools, loaded by torch."""

@@ -1,0 +1,27 @@
+"""Loads a TorchScript or .pt2 file, either of which can run code as it does so."""
+
+import contextlib
+from importlib import import_module
+from typing import Any
+
+from rebuild.containers.source import Source
+from rebuild.live.loading import Keywords, Loaded, library_loading
+
+
+def owns(source: Any, keywords: Keywords) -> bool:
+    """A module that is loaded already is traced like any other."""
+    return False
+
+
+def load(source: Source) -> Loaded | None:
+    return Loaded(source, fresh(source)) if source.kind in ("torchscript", "pt2") else None
+
+
+def fresh(source: Source) -> Any:
+    """The module in evaluation mode, with the memory that it was saved with."""
+    with library_loading("PyTorch", source.path):
+        module = import_module(f"rebuild.writers.pytorch.{source.kind}").load(source.path)
+        # A module from `torch.export` has no modes.
+        with contextlib.suppress(NotImplementedError):
+            module.eval()
+    return module

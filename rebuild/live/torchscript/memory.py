@@ -1,0 +1,107 @@
+"""Finds the attributes in which a loaded module remembers, so that a trace can take them as its state."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from rebuild.readers.torchscript import state
+from rebuild.tracing.refusals import running_their_code
+
+Path = tuple[str, ...]
+
+
+class Memory:
+    """`spare` is another copy of the module, which `call` may change."""
+
+    def __init__(self, module: Any, spare: Any, call: Callable[[Any], Any]) -> None:
+        self._module, reads = module, _reads(spare)
+        # The tensors are held, so that no new one can get the address of an old one.
+        held = {path: tree_leaves(_get(spare, path)) for path in reads}
+        before = {path: list(map(_mark, leaves)) for path, leaves in held.items()}
+        with running_their_code(""), torch.no_grad():
+            call(spare)
+        self.paths: list[Path] = []
+        for path, old in held.items():
+            if before[path] == list(map(_mark, new := tree_leaves(_get(spare, path)))):
+                continue
+            if len(old) == len(new) and all(map(torch.is_tensor, old + new)):
+                for a, b in zip(old, new, strict=True):
+                    state.check_change(path[-1], *((str(x.dtype)[6:], tuple(x.shape)) for x in (a, b)))
+                    state.check_type(path[-1], str(a.dtype)[6:])
+                self.paths.append(path)
+            elif reads[path]:
+                state.refuse_plain(path[-1])
+        leaves, self._layout = tree_flatten([_get(module, path) for path in self.paths])
+        self._saved = [x.detach().clone() for x in leaves]
+        self.starts_as_zeros = not any(x.any() for x in self._saved)
+
+    def zeros(self) -> list[torch.Tensor]:
+        """Where the module's own start is not zero, a last element says whether the episode has begun."""
+        return [torch.zeros(x.shape) for x in self._saved] + [torch.zeros(())] * (not self.starts_as_zeros)
+
+    def around(
+        self, call: Callable[[], Any], pieces: Sequence[torch.Tensor]
+    ) -> tuple[Any, list[torch.Tensor]]:
+        """The result of `call` with this state, and the next state."""
+        leaves = [x.to(saved.dtype, copy=True) for x, saved in zip(pieces, self._saved, strict=False)]
+        if not self.starts_as_zeros:
+            leaves = [torch.where(pieces[-1] != 0, *pair) for pair in zip(leaves, self._saved, strict=True)]
+        for path, value in zip(self.paths, tree_unflatten(leaves, self._layout), strict=True):
+            setattr(_get(self._module, path[:-1]), path[-1], value)
+        result = call()
+        after = [x.float() for x in tree_leaves([_get(self._module, path) for path in self.paths])]
+        return result, after + [torch.ones(())] * (not self.starts_as_zeros)
+
+
+def _get(module: Any, path: Path) -> Any:
+    return functools.reduce(getattr, path, module)
+
+
+def _mark(x: Any) -> Any:
+    """What differs once it has been changed or replaced."""
+    if torch.is_tensor(x):
+        return x.data_ptr(), x._version, x.shape, x.stride()
+    return repr(x) if x is None or isinstance(x, int | float | str) else None
+
+
+def _reads(module: Any) -> dict[Path, bool]:
+    """The attributes that a call may read before it sets them, each with whether it may matter."""
+    if not isinstance(module, torch.jit.ScriptModule):
+        return {tuple(name.split(".")): True for name, _ in module.named_buffers()}
+    graph = module.inlined_graph
+    paths: dict[int, Path] = {next(graph.inputs()).unique(): ()}
+    reads: dict[Path, bool] = {}
+    assigned = set()
+    for node, is_certain in _nodes(graph):
+        if node.kind() in ("prim::GetAttr", "prim::SetAttr") and node.inputsAt(0).unique() in paths:
+            path = (*paths[node.inputsAt(0).unique()], node.s("name"))
+            if node.kind() == "prim::GetAttr" and path not in assigned:
+                paths[node.output().unique()] = path
+                reads[path] = reads.get(path) or _may_matter(node.output(), path[-1])
+            elif is_certain:
+                assigned.add(path)
+    return reads
+
+
+def _nodes(block: Any, is_certain: bool = True) -> Iterator[tuple[Any, bool]]:
+    for node in block.nodes():
+        yield node, is_certain
+        for inner in node.blocks():
+            yield from _nodes(inner, is_certain=False)
+
+
+def _may_matter(value: Any, name: str) -> bool:
+    """Whether it can reach more than its own attribute and the terminal. A mere count of calls cannot."""
+    for node in (use.user for use in value.uses()):
+        if node.kind() == "prim::Print" or (node.kind() == "prim::SetAttr" and node.s("name") == name):
+            continue
+        is_number = node.kind() in ("aten::add", "aten::sub") and str(node.output().type()) in (
+            "int",
+            "float",
+        )
+        if not is_number or _may_matter(node.output(), name):
+            return True
+    return False

@@ -1,0 +1,81 @@
+"""How another tool's module is called, and which of its results is the action. Tracing it asks the same."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from rebuild.errors import OptionError, UnsupportedError, listed
+from rebuild.graph.ports import Array
+from rebuild.options import Options
+
+AS_IT_IS = (
+    "The action is the module's result as it is, in evaluation mode. Whatever the program around it does, "
+    "such as scaling observations, or clipping the result and adding a default pose, is not built in."
+)
+CHECK_SHAPE = "Check --obs-shape, which is that of one observation without a batch axis."
+_FIRST_OF_THREE = (
+    "The module returns three tensors, shaped as Stable-Baselines3's action, value and log-probability are, "
+    "and the first is taken. If the action is another, give its number with --action-output."
+)
+_IN_PYTHON = "In Python, load it and call rebuild.extract(function, example=obs), with state= if it has one."
+
+
+def observation_shape(options: Options) -> tuple[int, ...]:
+    if options.obs_shape is None:
+        raise OptionError(
+            "A TorchScript file does not say what shape its observation has.",
+            "Give that of one observation with --obs-shape, such as --obs-shape 47 or --obs-shape 3,84,84.",
+        )
+    return tuple(options.obs_shape)
+
+
+def refuse_arguments(names: Sequence[str]) -> NoReturn:
+    raise UnsupportedError(f"The module takes ({listed(names)}), and not just one tensor.", _IN_PYTHON)
+
+
+def means_the_same(batched: Array, bare: Array) -> bool:
+    """Whether code that also runs on a bare vector acts on it as on a batch of one, by its actions for each.
+
+    Code that makes a matrix of a bare vector has taken the elements for a batch, so it expects one.
+    """
+    if bare.ndim > 2:
+        return True
+    with np.errstate(all="ignore"):
+        return batched.size == bare.size and np.allclose(batched.ravel(), bare.ravel(), 1e-3, 1e-4, True)
+
+
+def refuse_both_ways() -> NoReturn:
+    raise UnsupportedError(
+        "The module gives one action for an observation with a batch axis, and another without it.",
+        f"{_IN_PYTHON} If it takes no batch, the function is lambda obs: module(obs[0])[None].",
+    )
+
+
+def chosen_action(result: Any, options: Options, is_tensor: Callable[[Any], bool]) -> tuple[Any, list[str]]:
+    """The action among what the module returned, and any note on that choice."""
+    if isinstance(result, tuple | list):
+        result = dict(zip(getattr(result, "_fields", range(len(result))), result, strict=True))
+    parts = result.items() if isinstance(result, dict) else [(0, result)]
+    choices = {str(name): part for name, part in parts if is_tensor(part)}
+    likely = list(choices) if len(parts) == 1 else [name for name in choices if name in ("action", "actions")]
+    name, notes = options.action_output, []
+    if name is None and len(likely) == 1:
+        (name,) = likely
+    elif name is None and list(choices) == ["0", "1", "2"] and _ends_as_in_sb3(list(result.values())):
+        name, notes = "0", [_FIRST_OF_THREE]
+    if name not in choices:
+        shown = listed(f"{name} of shape {list(x.shape)}" for name, x in choices.items())
+        problem = (
+            "It is not clear which result is the action" if name is None else f"There is no result {name!r}"
+        )
+        raise OptionError(
+            f"{problem}: the module returns {shown or 'no tensor'}.",
+            "Name it with --action-output." if choices else _IN_PYTHON,
+        )
+    return choices[name], notes
+
+
+def _ends_as_in_sb3(parts: list[Any]) -> bool:
+    shapes = [tuple(x.shape) if "float" in str(getattr(x, "dtype", "")) else None for x in parts[1:]]
+    return shapes == [(1, 1), (1,)]

@@ -1,0 +1,118 @@
+"""Whole files: how a module is called, what it returns, and what is said about it."""
+
+import subprocess
+import sys
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import rebuild
+from tests.support.scripts import (
+    assert_acts_alike, check, disturbed, episode_of, saved, scripted, torch_actions,
+)  # fmt: skip
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+
+
+def test_reading_imports_no_torch(path):
+    saved(nn.Sequential(nn.Linear(4, 2), nn.ELU()), path)
+    code = "import sys, rebuild; print(rebuild.extract(sys.argv[1], obs_shape=[4]), 'torch' in sys.modules)"
+    printed = subprocess.run([sys.executable, "-c", code, path], capture_output=True, text=True, check=True)
+    assert printed.stdout.startswith("<Policy TorchScript Sequential:")
+    assert printed.stdout.endswith(" False\n")
+
+
+class Deterministic(nn.Module):
+    def __init__(self, policy):
+        super().__init__()
+        self.policy = policy
+
+    def forward(self, obs):
+        return self.policy(obs, deterministic=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["Box", "Discrete", "MultiDiscrete", "MultiBinary", "SAC"])
+def test_traces_of_stable_baselines3(kind, path):
+    from gymnasium import spaces
+    from stable_baselines3.common.policies import ActorCriticPolicy
+    from stable_baselines3.sac.policies import SACPolicy
+
+    box = spaces.Box(-1, 1, (3,))
+    if kind == "SAC":
+        network = SACPolicy(box, box, lambda _: 0.0, net_arch=[8]).actor
+    else:
+        space = box if kind == "Box" else getattr(spaces, kind)([3, 2] if kind == "MultiDiscrete" else 3)
+        network = ActorCriticPolicy(box, space, lambda _: 0.0, net_arch=[8], ortho_init=False)
+    traced = torch.jit.trace(Deterministic(disturbed(network)).eval(), torch.zeros(1, 3), check_trace=False)
+    for module in (traced, torch.jit.optimize_for_inference(torch.jit.freeze(traced))):
+        policy = check(saved(module, path), (3,), lambda result: result if kind == "SAC" else result[0])
+        assert ("the first is taken" in policy.notes[0]) == (kind != "SAC")
+
+
+class Result(NamedTuple):
+    value: torch.Tensor
+    action: torch.Tensor
+
+
+def doubling(module, given: tuple[torch.Tensor], result: torch.Tensor) -> torch.Tensor:
+    return result * 2
+
+
+class Named(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 2)
+        self.layer.register_forward_hook(doubling)
+
+    def forward(self, x, gain: float = 3.0):
+        result = Result(x.sum(), self.layer(x))
+        print(result.value)
+        return Result(result.value, result.action * gain)
+
+
+def test_named_results_hooks_of_layers_and_default_arguments(path, capfd):
+    policy = check(saved(disturbed(Named()), path), (4,), lambda result: result[1])
+    assert policy.notes[0] == "The module's argument gain is left at its default, 3.0."
+    capfd.readouterr()
+    rebuild.extract(path, obs_shape=(4,))
+    assert capfd.readouterr().out == ""
+
+
+def test_several_results_need_a_choice(path):
+    saved(scripted("x * 2, x[:, :1], None"), path)
+    with pytest.raises(
+        rebuild.OptionError, match=r"0 of shape \[1, 4\], 1 of shape \[1, 1\].\n.*--action-out"
+    ):
+        rebuild.extract(path, obs_shape=(4,))
+    with pytest.raises(rebuild.OptionError, match="no result '2'"):
+        rebuild.extract(path, obs_shape=(4,), action_output="2")
+    check(path, (4,), lambda result: result[1], action_output="1")
+    check(saved(scripted("{'value': x, 'actions': -x}"), path), (4,), lambda result: result["actions"])
+
+
+def test_a_module_that_takes_no_batch(path):
+    saved(scripted("torch.cat([x[2:], x[:1] * 2])"), path)
+    episode = episode_of((4,))
+    assert_acts_alike(rebuild.extract(path, obs_shape=(4,)), episode, torch_actions(path, episode[:, 0]))
+
+
+def test_a_batch_that_is_read_from_the_first_axis_is_no_doubt(path):
+    check(saved(scripted("x + torch.ones(x.size(0), 4)"), path), (4,))
+
+
+def test_an_export_of_our_own_is_not_read_back(path, tmp_path):
+    rebuild.extract(saved(nn.Linear(4, 2), path), obs_shape=(4,)).export(ours := tmp_path / "ours.pt")
+    with pytest.raises(rebuild.CheckpointError, match="an output of rebuild"):
+        rebuild.extract(ours, obs_shape=(4,))
+    check(ours, (4,), trust_code=True)
+
+
+def test_what_surrounds_a_network_can_be_built_in(path):
+    saved(scripted("x * 3"), path)
+    assert rebuild.extract(path, obs_shape=(1,), action_offset=1).predict(np.ones(1))[0] == 4
+    with pytest.raises(rebuild.OptionError, match="--sample"):
+        rebuild.extract(path, obs_shape=(1,), sample=True)
