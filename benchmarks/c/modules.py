@@ -146,6 +146,10 @@ def cnn(widths, kernel, norm=nn.Identity):
     return pooled(steps, widths[-1])
 
 
+def wide():
+    return actor(mlp(nn.ELU, 128, 1024, 1024, 1024, 16))
+
+
 def shared():
     return actor(mlp(nn.Tanh, 18, 256, 256, 2))
 
@@ -165,7 +169,7 @@ def one_hot():
 _CAMERA = (3, 64, 64), "uint8"
 _SMALL = 16, 32, 64
 DESIGNS = {
-    "mlp1024x3": Design("128-1024-1024-1024-16, ELU", lambda: actor(mlp(nn.ELU, 128, 1024, 1024, 1024, 16)), (128,)),
+    "mlp1024x3": Design("128-1024-1024-1024-16, ELU", wide, (128,)),
     "simba": Design("two residual blocks of 128", simba, (64,)),
     "one_hot5000": Design("Discrete(5000)-64-64-6", one_hot, (), "int64"),
     "lstm256": Design("LSTM of 256, then an MLP", Lstm, (32,), state=512),
@@ -180,7 +184,7 @@ DESIGNS = {
     "lidar": Design("1-D CNN, 3x512", lidar, (3, 512)),
     "impala": Design("residual CNN, 3x64x64", impala, *_CAMERA),
     "depthwise": Design("separable CNN, 3x64x64", lambda: depthwise((16, 32, 64, 64, 128), 3), *_CAMERA),
-    "odd_depthwise": Design("the same, 5x5, odd widths", lambda: depthwise((12, 20, 36, 52, 99), 5), *_CAMERA),
+    "odd_depthwise": Design("the same, 5x5, odd", lambda: depthwise((12, 20, 36, 52, 99), 5), *_CAMERA),
     "batch_norm": Design("CNN 16-32-64, 3x64x64", lambda: cnn(_SMALL, 3, nn.BatchNorm2d), *_CAMERA),
     "group_norm": Design("the same", lambda: cnn(_SMALL, 3, lambda width: nn.GroupNorm(4, width)), *_CAMERA),
     "odd_cnn": Design("CNN 20-37-50, 5x5, 3x45x45", lambda: cnn((20, 37, 50), 5), (3, 45, 45), "uint8"),

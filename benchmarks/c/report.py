@@ -72,8 +72,8 @@ def markdown(warm, cold, trained, costs):
     parts = [
         f"{_machine()} Trained weights and recorded observations: {', '.join(trained) or 'none'}.\n",
         _table(columns, [line(name, row) for name, row in warm.items()]),
-        f"The slowest to build was {slowest}. Generating and compiling it took {costs[slowest][0]:.1f} s, and at "
-        f"most {costs[slowest][1]:.0f} MB of memory.\n",
+        f"The slowest to build was {slowest}. Generating and compiling it took {costs[slowest][0]:.1f} s,\n"
+        f"and at most {costs[slowest][1]:.0f} MB of memory.\n",
     ]
     return "\n".join(parts)
 

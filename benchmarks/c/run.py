@@ -22,8 +22,7 @@ import report
 from contenders import HALVES, OURS, WORST, pointer
 
 from rebuild.graph import ops
-from rebuild.options import Options
-from rebuild.passes import surround
+from rebuild.passes.rounding import round_weights
 
 ROOT = Path(__file__).resolve().parents[2]
 ROUND_MICROSECONDS = 1000
@@ -54,7 +53,7 @@ def build(network, options):
     if "op_linear_sparse" in (contenders.folder_of(network, OURS) / "c" / "policy.c").read_text():
         field.append(contenders.ours(network.without_zeros(), WORST)[0])
     if network.name in WITH_HALVES:
-        rounded = surround.apply_options(network.bundle, Options(weights="float16"))
+        rounded = round_weights(network.bundle)
         field.append(contenders.ours(replace(network, bundle=rounded), HALVES)[0])
     if network.name in networks.STOCK:
         field += contenders.libtorch(network)

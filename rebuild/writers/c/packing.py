@@ -3,12 +3,12 @@
 import numpy as np
 
 from rebuild.graph.ports import Array
+from rebuild.passes.rounding import LARGE
 from rebuild.writers.c.program import check_count
 from rebuild.writers.c.views import padded
 
 LINEAR_PANEL = 64
 TILE_PANEL = 16
-LARGE = 1024
 
 
 def as_stored(weight: Array) -> Array:
