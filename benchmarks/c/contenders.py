@@ -48,7 +48,7 @@ class Contender:
 
     def check(self):
         tolerance = 5e-5 * max(1, np.abs(self.expected).max())
-        for obs, expected in zip(self.observations, self.expected, strict=True):
+        for obs, expected in zip(self.observations[:, None], self.expected, strict=True):
             status = self.act(self.instance, pointer(obs), pointer(self.result))
             if status or not np.abs(self.result - expected).max() <= tolerance:
                 sys.exit(f"{self.name} gave {self.result} in place of {expected}.")

@@ -72,7 +72,10 @@ class Network:
         tensors = dict(self.graph.tensors)
         for node in self.layers[:-1]:
             weight, bias = node.inputs[1:]
-            tensors[weight], tensors[bias] = tensors[weight] * 1e-4, np.ones_like(tensors[bias])
+            tensors[weight], tensors[bias] = (
+                tensors[weight] * 1e-4,
+                np.linspace(1, 2, len(tensors[bias]), dtype="f"),
+            )
         graph = replace(self.graph, tensors=tensors)
         values = reference.evaluate(graph, [self.observations[:1], *(it.numpy() for it in self.example[1:])])
         assert all(values[node.name].min() > 0 for node in graph.nodes if isinstance(node, ops.Relu))

@@ -87,7 +87,7 @@ def race(field, rounds):
             contender.warm.append(warm(contender, first + warming, calls))
     for contender in field * 4:
         for _ in range(max(1, rounds // 8)):
-            obs = contender.observations[len(contender.cold) % len(contender.observations)]
+            obs = contender.observations[len(contender.cold) % len(contender.observations), None]
             arguments = contender.act, contender.instance, pointer(obs), pointer(contender.result)
             contender.cold.append(timer.time_cold(*arguments))
 
