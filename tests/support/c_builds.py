@@ -140,5 +140,10 @@ def tuned():
     mixed = matmul(halves(rng, 31, 36)[0], activations.relu(layers.linear(tokens, *halves(rng, 59, 18))))
     flat = layers.linear(activations.relu(x.flatten()), *halves(rng, 70, 648))
     flat = layers.linear(layers.linear(flat, *halves(rng, 210, 70)), *halves(rng, 5, 210))
-    further = {"mean": tokens.mean(0), "most": mixed.max(0), "rows": gather(halves(rng, 50, 21)[0], index)}
+    further = {
+        "planes": x,
+        "mean": tokens.mean(0),
+        "most": mixed.max(0),
+        "rows": gather(halves(rng, 50, 21)[0], index),
+    }
     return builder.finish(flat, None, further)

@@ -12,6 +12,8 @@ from rebuild.writers.c.literals import number
 from rebuild.writers.c.products import weight_and_bias
 from rebuild.writers.c.views import View, padded
 
+_MOST_PLANES = 16
+
 
 def conv2d(forward: Forward, node: ops.Conv2d) -> View:
     relu = tiles.relu_after(forward, node)
@@ -31,7 +33,9 @@ def _convolve(
     weight, bias = weight_and_bias(forward, node)
     is_depthwise = node.groups == len(weight) == image.shape[-3] > 1
     groups = 1 if is_depthwise else node.groups
-    image = margins.padded(forward, image, padding, 0.0, by_channel=is_depthwise)
+    # A window that spans many planes would evict its own cache lines.
+    by_channel = is_depthwise or weight.shape[1] > _MOST_PLANES
+    image = margins.padded(forward, image, padding, 0.0, by_channel)
     spacing = np.multiply(image.strides[-3:], (1, *node.dilation))
     offsets = spacing @ np.indices(weight.shape[1:]).reshape(3, -1)
     order, channels = np.argsort(offsets, kind="stable"), len(weight) // groups

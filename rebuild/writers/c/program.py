@@ -118,6 +118,11 @@ class Program:
             size = f"{target.shape[-1]} * sizeof({'int32_t' if source.is_int else 'float'})"
             rows = [target.outer(), source.outer()]
             self.add(*loops(rows, lambda y, x: f"memcpy({y.pointer}, {x.pointer}, {size});"))
+        elif target.step == 1 and not source.is_int and (axis := _axis_to_transpose(source)) is not None:
+            target, source = (view.moved(axis, -2) for view in (target, source))
+            sizes = ", ".join(map(str, (*target.shape[-2:], target.strides[-2], source.step)))
+            blocks = [target.outer(2), source.outer(2)]
+            self.add(*loops(blocks, lambda y, x: f"op_transpose({y.pointer}, {x.pointer}, {sizes});"))
         else:
             self.add(*loops([target, source], lambda y, x: f"{y.element} = {x.element};"))
 
@@ -184,6 +189,14 @@ class Program:
                 slots[base] = slot
             free += [slots[base] for base in ending]
         return slots
+
+
+def _axis_to_transpose(source: View) -> int | None:
+    """The axis along which its elements lie side by side, if that and the last are long enough for blocks."""
+    axes = (
+        axis for axis, stride in enumerate(source.strides[:-1]) if stride == 1 and source.shape[axis] >= 4
+    )
+    return next(axes, None) if source.shape[-1] >= 4 else None
 
 
 def _best_fit(free: list[Slot], buffer: Buffer) -> Slot | None:

@@ -10,6 +10,8 @@ from rebuild.graph.ports import Array
 from rebuild.writers.c.forward import Forward
 from rebuild.writers.c.views import View
 
+_LINE_LENGTHS = (48, 96, 72, *range(128, 23, -1))
+
 
 def windows(forward: Forward, result: View, source: View, offsets: Array) -> str:
     """The `windows` of kernels/tiles.c. The views are [lines, columns], of each window's first element."""
@@ -19,7 +21,9 @@ def windows(forward: Forward, result: View, source: View, offsets: Array) -> str
         step * (n > 1) for view in (source, result) for n, step in zip(counts, view.strides, strict=True)
     ]
     if all(down == counts[1] * across for down, across in (steps[:2], steps[2:])):
-        counts = 1, result.size
+        # Evenly spaced windows may be cut into any lines. The first lengths fill whole tiles.
+        columns = next((n for n in _LINE_LENGTHS if result.size % n == 0), result.size)
+        counts, steps[::2] = (result.size // columns, columns), [columns * across for across in steps[1::2]]
     if np.array_equal(offsets, np.arange(len(offsets)) * (tap_step := offsets[:2][-1])):
         taps = tap_step, "NULL"
     else:

@@ -23,7 +23,9 @@ def test_the_tuned_policy_reaches_the_kernels_that_it_is_for(folders):
     forward = (folders["tuned"] / "policy.c").read_text().rpartition("int forward(")[2]
     expected = {"fused_layer", "depthwise_layer", "fill_margins", "op_group_norm", "op_gather_halves"}
     expected |= {f"op_linear{kind}_halves" for kind in ("", "_sparse", "_narrow")}
-    assert expected | {"op_reduce_sum_down", "op_reduce_max_down"} <= set(re.findall(r"\w+", forward))
+    assert expected | {"op_reduce_sum_down", "op_reduce_max_down", "op_transpose"} <= set(
+        re.findall(r"\w+", forward)
+    )
     assert forward.count("from_uint8") == 4
 
 

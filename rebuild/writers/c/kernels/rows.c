@@ -85,6 +85,16 @@ KERNEL void op_layer_norm(float *y, const float *x, const float *weight, const f
     });
 }
 
+/* y has `rows` and `columns`, four or more of each. At an edge, the blocks overlap. */
+KERNEL void op_transpose(float *y, const float *x, int rows, int columns, int y_step, int x_step) {
+    for (int i = 0; i < rows; i += 4) {
+        for (int j = 0; j < columns; j += 4) {
+            const int row = i < rows - 4 ? i : rows - 4, column = j < columns - 4 ? j : columns - 4;
+            transpose_block(y + row * y_step + column, x + column * x_step + row, y_step, x_step);
+        }
+    }
+}
+
 /* Non-zero if an index is out of range. */
 FUNCTION int op_one_hot(float *y, const int32_t *indices, int count, int depth) {
     fill(y, 0.0f, count * depth);

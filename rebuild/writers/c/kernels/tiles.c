@@ -68,11 +68,13 @@ INLINE void tile(float *y, const float *x, const void *w, const float *bias, win
 /* The vectors that a tile may keep in registers, beside its weights and one input. */
 #define TILE_SUMS (LANES == 16 ? 24 : IS_NEON ? 16 : 12)
 
+/* Along a line, the windows of a tile are a constant distance apart. Short lines are taken as one. */
+INLINE int long_lines(windows g) { return g.columns >= 10 ? g.lines : 1; }
+
 /* Some channels of every row. The tiles differ in height by one at most, since a low one would be slow. */
 INLINE void strip(float *y, const float *x, const void *w, const float *bias, windows g, product p, int channel,
                   int width) {
-    /* Along a line, the windows of a tile are a constant distance apart. Short lines are taken as one. */
-    const int lines = g.columns >= 10 ? g.lines : 1, rows = g.lines / lines * g.columns;
+    const int lines = long_lines(g), rows = g.lines / lines * g.columns;
     const int room = TILE_SUMS / ((width + LANES - 1) / LANES), most = room < TALLEST ? room : TALLEST;
     const int tiles = (rows + most - 1) / most, low = rows / tiles, in_high_tiles = rows % tiles * (low + 1);
     g.lines /= lines;
@@ -91,6 +93,13 @@ INLINE void op_tiles(float *y, const float *x, const void *w, const float *bias,
     const int rows = g.lines * g.columns;
     const int width = LANES * (TILE_SUMS > 12 || rows <= 2 ? WIDEST : rows <= 4 ? 3 : 2);
     const int rest = p.channels % width, whole = p.channels - rest;
-    for (int channel = 0; channel < whole; channel += width) strip(y, x, w, bias, g, p, channel, width);
-    if (rest) strip(y, x, w, bias, g, p, whole, rest);
+    /* With fewer weights than results, a line is finished before the next, and it is the weights that are reread. */
+    const int lines = g.taps < rows ? long_lines(g) : 1;
+    g.lines /= lines;
+    for (int line = 0; line < lines; line++) {
+        float *results = y + line * g.y_down;
+        const float *inputs = x + line * g.down;
+        for (int channel = 0; channel < whole; channel += width) strip(results, inputs, w, bias, g, p, channel, width);
+        if (rest) strip(results, inputs, w, bias, g, p, whole, rest);
+    }
 }

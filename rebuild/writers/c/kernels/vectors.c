@@ -164,6 +164,22 @@ INLINE float sum_lanes(vec v) { BY_CHIP(RETURN_FOLDED(add_ps), return vaddvq_f32
 /* A NaN may be lost. */
 INLINE float max_lanes(vec v) { BY_CHIP(RETURN_FOLDED(max_ps), return vmaxvq_f32(v), return v); }
 
+/* Four rows of four floats become four columns. */
+INLINE void transpose_block(float *y, const float *x, int y_step, int x_step) {
+#if IS_X86
+    const __m128 a = _mm_loadu_ps(x), b = _mm_loadu_ps(x + x_step);
+    const __m128 c = _mm_loadu_ps(x + 2 * x_step), d = _mm_loadu_ps(x + 3 * x_step);
+    const __m128 ab[2] = {_mm_shuffle_ps(a, b, 0x44), _mm_shuffle_ps(a, b, 0xee)};
+    const __m128 cd[2] = {_mm_shuffle_ps(c, d, 0x44), _mm_shuffle_ps(c, d, 0xee)};
+    UNROLLED for (int i = 0; i < 2; i++) {
+        _mm_storeu_ps(y + 2 * i * y_step, _mm_shuffle_ps(ab[i], cd[i], 0x88));
+        _mm_storeu_ps(y + (2 * i + 1) * y_step, _mm_shuffle_ps(ab[i], cd[i], 0xdd));
+    }
+#else
+    for (int i = 0; i < 16; i++) y[i / 4 * y_step + i % 4] = x[i % 4 * x_step + i / 4];
+#endif
+}
+
 /* A loop to `count` that leaves no loop behind. Its bound is a literal, since clang unrolls before it inlines. */
 #define FOR_FIRST(i, count, most) UNROLLED for (int i = 0; i < (most); i++) if (i < (count))
 
