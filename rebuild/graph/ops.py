@@ -547,12 +547,7 @@ class Broadcast(Op, frozen=True, kw_only=True):
         return result
 
 
-@Traits(own_axes="axis", rounding="exact", keeps_finite=False, magnifies=False, is_layer=False)
-class Gather(Op, frozen=True, kw_only=True):
-    """`x, indices`: `numpy.take` of a float32 x along `axis`. Either the int64 indices are a stored vector,
-    or x is a stored table and `axis` is 0. An index outside [0, size) has no right result: a target that can
-    report an error does so."""
-
+class Indexing(Op, frozen=True, kw_only=True):
     axis: Index
 
     arity = (2, 2)
@@ -562,27 +557,33 @@ class Gather(Op, frozen=True, kw_only=True):
         _require_float(x)
         _require_axis(x, self.axis)
         _require(indices.dtype == "int64", f"its indices must be int64, not {indices}")
-        plain = indices.rank == 1 if indices.constant else x.constant and self.axis == 0
-        _require(plain, "needs a stored vector of indices, or a stored table and axis 0")
         return Type("float32", _replaced(x.shape, self.axis, *indices.shape))
 
 
+@Traits(own_axes="axis", rounding="exact", keeps_finite=False, magnifies=False, is_layer=False)
+class Gather(Indexing, frozen=True):
+    """`x, indices`: `numpy.take` of a float32 x along `axis`. Either the int64 indices are a stored vector,
+    or x is a stored table and `axis` is 0. An index outside [0, size) has no right result: a target that can
+    report an error does so."""
+
+    def _infer(self, *operands: Type) -> Type:
+        result, (x, indices) = super()._infer(*operands), operands
+        plain = indices.rank == 1 if indices.constant else x.constant and self.axis == 0
+        _require(plain, "needs a stored vector of indices, or a stored table and axis 0")
+        return result
+
+
 @Traits(own_axes="axis", rounding="exact", keeps_finite=True, magnifies=False, is_layer=False)
-class TakeAlong(Op, frozen=True, kw_only=True):
+class TakeAlong(Indexing, frozen=True):
     """`x, indices`, both computed: `numpy.take_along_axis` of a float32 x. On every other axis than `axis`,
     the int64 indices have the size of x, or 1 to serve all of it. An index outside [0, size) has no right
     result: a target that can report an error does so."""
 
-    axis: Index
-
-    arity = (2, 2)
-
     def _infer(self, *operands: Type) -> Type:
+        super()._infer(*operands)
         x, indices = operands
-        _require_float(x)
-        _require_axis(x, self.axis)
         _require(not (x.constant or indices.constant), "a stored tensor must pass through broadcast first")
-        _require(indices.dtype == "int64" and indices.rank == x.rank, f"{indices} are no indices for {x}")
+        _require(indices.rank == x.rank, f"{indices} are no indices for {x}")
         result = Type("float32", _replaced(x.shape, self.axis, indices.shape[self.axis]))
         _require(_broadcast(result, indices) == result.shape, f"{indices} are no indices for {x}")
         return result

@@ -80,7 +80,7 @@ def test_nan_or_a_bad_index_gives_no_action(body, dtype, fine, broken, problem):
     ("body", "problem"),
     [
         (lambda x: apply(ops.TopK, x, axis=1, count=4), "has no top 4"),
-        (lambda x: apply(ops.TakeAlong, x, x, axis=0), "no indices"),
+        (lambda x: apply(ops.TakeAlong, x, x, axis=0), "must be int64"),
         (lambda x: apply(ops.TakeAlong, x, x.argmax(), axis=0), "no indices"),
         (lambda x: apply(ops.TakeAlong, x.slice(0, 1), x.cast("int64"), axis=0), "no indices"),
         (lambda x: apply(ops.TakeAlong, np.ones((2, 3)), x.cast("int64"), axis=0), "broadcast first"),
