@@ -30,10 +30,14 @@ BRAX = Library(
     ("_METADATA", "manifest.ocdbt"), is_live=True,
 )  # fmt: skip
 
-# They are asked in this order.
-LIBRARIES = (
+_FORMATS = (
     Library("onnx", ("ONNX",), ("action_output", "state_pair", "obs_shape"), (), is_live=False),
     Library("torchscript", ("TorchScript",), ("obs_shape",), (), is_live=True),
+)
+
+# They are asked in this order.
+LIBRARIES = (
+    *_FORMATS,
     BASELINES,
     Library("rllib", ("RLlib",), ("module", "outputs", "channels_last"), ("rllib_checkpoint.json",), False),
     Library(
@@ -50,5 +54,13 @@ LIBRARIES = (
 
 
 def names(libraries: tuple[Library, ...] = LIBRARIES) -> str:
-    *others, last = (name for library in libraries for name in library.names)
-    return f"{', '.join(others)} and {last}"
+    """Words that follow "checkpoints of". A format is no library, so its files are named apart."""
+    trainers, formats = (
+        _joined([name for it in libraries if (it in _FORMATS) is is_format for name in it.names])
+        for is_format in (False, True)
+    )
+    return f"{trainers}, and {formats} files" if formats else trainers
+
+
+def _joined(words: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

@@ -26,6 +26,7 @@ _FOR_THE_LIBRARY = (
     "no_normalize",
     "obs_key",
 )
+_FOR_ONNX = ("action_output", "state_pair")
 
 
 @click.command(cls=Command)
@@ -35,7 +36,7 @@ _FOR_THE_LIBRARY = (
     "--against",
     type=PATH,
     metavar="FILE",
-    help="The reference: an .npz recording, or a checkpoint for its library.",
+    help="The reference: an .npz recording, another tool's ONNX or TorchScript file, or a checkpoint.",
 )
 @click.option("--env", metavar="ID", help="Also compare in seeded episodes of this Gymnasium environment.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
@@ -55,19 +56,27 @@ def verify(
     """
     import msgspec
 
+    from rebuild.bundle import is_bundle
     from rebuild.options import Options
-    from rebuild.verify import recording, run
+    from rebuild.verify import run
+    from rebuild.verify.library import reference_kind
 
-    loads = against is not None and not recording.is_recording(against)
-    if loads and not options["trust_code"]:
+    kind = against and reference_kind(against)
+    loads = kind not in (None, "npz")
+    if loads and kind != "onnx" and not options["trust_code"]:
+        loader = "torch" if kind == "torchscript" else "its library"
         raise OptionError(
-            f"--against loads {against} with its library, which runs the file's code.",
+            f"--against loads {against} with {loader}, which runs the file's code.",
             "If you trust the file, add --trust-code.",
         )
-    loading = Options(**{name: options[name] for name in _FOR_THE_LIBRARY})
+    theirs = _FOR_ONNX if kind == "onnx" else () if kind == "torchscript" else _FOR_THE_LIBRARY
+    loading = Options(**{name: options[name] for name in theirs})
+    # They describe the source too, unless it is a bundle, or they are for ONNX and it is not.
+    is_shared = not is_bundle(source) and (kind != "onnx" or reference_kind(source) == "onnx")
+    taken = ("trust_code", *(() if is_shared else theirs))
     # Outermost, since the spinner puts back whichever stdout it found when it started.
     with contextlib.redirect_stdout(io.StringIO()), progress(f"Reading {source}") as say:
-        policy = _independent(source, options) if loads else open_policy(source, options)[0]
+        policy = _independent(source, options, taken) if loads else open_policy(source, options)[0]
         report = run.verify(policy._bundle, exports, against, loading, env, say)
     if as_json:
         # By way of json, which writes ASCII: any encoding carries that, and no terminal acts on it.
@@ -82,11 +91,8 @@ def verify(
     return 0 if passed else 1
 
 
-def _independent(source: Path, options: dict[str, Any]) -> "Policy":
-    """The policy to hold against the library. --trust-code is given for the checkpoint of --against alone."""
-    from rebuild.bundle import is_bundle
-
-    taken = ("trust_code", *(_FOR_THE_LIBRARY if is_bundle(source) else ()))
+def _independent(source: Path, options: dict[str, Any], taken: tuple[str, ...]) -> "Policy":
+    """The policy to hold against the library. The options `taken` are given for --against alone."""
     try:
         return open_policy(source, {name: value for name, value in options.items() if name not in taken})[0]
     except UnsupportedError as error:

@@ -1,15 +1,20 @@
 """Recognises an export by its content, and loads it in the runtime that its users would."""
 
 import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from rebuild import writers
 from rebuild.bundle import Bundle, is_bundle
-from rebuild.checking.actors import Actor, Export
+from rebuild.checking.actors import Actor, Export, Outputs, Step
 from rebuild.containers.source import Source
-from rebuild.errors import CheckpointError, ExportError, blaming
+from rebuild.errors import DOWNLOAD, CheckpointError, ExportError, blaming
+from rebuild.output import is_ours
 
 _KINDS = "An export is a TorchScript, .pt2 or ONNX file, or a folder from `rebuild c` or `rebuild pytorch`."
+_AGAIN = "Export it again."
+_AS_REFERENCE = "To take another tool's ONNX or TorchScript file as the reference, put it after --against."
 
 
 def open_export(path: Path, bundle: Bundle) -> Export:
@@ -26,14 +31,42 @@ def open_export(path: Path, bundle: Bundle) -> Export:
     def start_or_blame() -> Actor:
         with _loading(path):
             actor: Actor = start()
-            return actor
+        return actor if description or path.is_dir() else _OfAnotherTool(path, actor)
 
     return Export(description, start_or_blame)
 
 
-def _loading(path: Path) -> contextlib.AbstractContextManager[None]:
-    problem = f"{path} is damaged, or too new for the installed runtime"
-    return blaming(ExportError, problem, "Export it again.")
+@dataclass
+class _OfAnotherTool:
+    """Exporting it again would not give it the bundle's inputs."""
+
+    path: Path
+    actor: Actor
+
+    def reset(self, rows: int) -> None:
+        with self._blaming():
+            self.actor.reset(rows)
+
+    def step(self, step: Step) -> Outputs:
+        with self._blaming():
+            return self.actor.step(step)
+
+    def _blaming(self) -> contextlib.AbstractContextManager[None]:
+        return blaming(ExportError, f"{self.path} cannot be run with this bundle's inputs", _AS_REFERENCE)
+
+
+@contextlib.contextmanager
+def _loading(path: Path) -> Iterator[None]:
+    try:
+        with blaming(ExportError, f"{path} is damaged, or too new for the installed runtime", _AGAIN):
+            yield
+    except ExportError as error:
+        if error.advice != _AGAIN or path.is_dir() or is_ours(path):
+            raise
+        # A dead branch is enough to make a runtime reject a file, and --against leaves those out.
+        raise ExportError(
+            error.problem, f"{DOWNLOAD.text} If it is another tool's, try it after --against."
+        ) from error
 
 
 def _target(path: Path) -> str:
@@ -48,7 +81,7 @@ def _target(path: Path) -> str:
         with Source(path) as source:
             kind, is_zip = source.kind, source.archive is not None
     except CheckpointError as error:
-        raise ExportError(error.problem, "Export it again.") from None
+        raise ExportError(error.problem, _AGAIN) from None
     if kind in writers.TARGETS:
         return kind
     # A checkpoint is a zip too, and is never loaded from here.

@@ -1,4 +1,4 @@
-"""The real library as the reference. The bundle gives it only names and shapes, and never a number."""
+"""What acts as the reference. The bundle gives a library only names and shapes, and never a number."""
 
 import contextlib
 import io
@@ -12,11 +12,14 @@ import numpy as np
 
 from rebuild.bundle import Bundle
 from rebuild.checking.actors import Outputs, Step
+from rebuild.containers.kinds import Kind
+from rebuild.containers.source import Source
 from rebuild.errors import CheckpointError, OptionError, blaming
 from rebuild.graph.ports import ACTION, Array
 from rebuild.live.loading import LoadingError
 from rebuild.live.routes import load_checkpoint, part
 from rebuild.options import Options
+from rebuild.verify import others
 from rebuild.verify.surroundings import Surroundings
 
 _NOT_THE_BUNDLE = "This says nothing against the bundle. Use the library versions that saved the checkpoint."
@@ -62,6 +65,16 @@ class LibraryActor:
         return {ACTION: self.around.scaled(action).astype(port.dtype)}
 
 
+def reference_kind(path: Path) -> Kind:
+    """By its content. A broken recording or ONNX file goes by its suffix, to get that format's refusal."""
+    kind: Kind = "unknown"
+    with contextlib.suppress(CheckpointError, OSError), Source(path) as source:
+        kind = source.kind
+    if kind in ("npz", *others.KINDS):
+        return kind
+    return "npz" if path.suffix == ".npz" else "onnx" if path.suffix == ".onnx" else kind
+
+
 @contextlib.contextmanager
 def open_library(path: Path, bundle: Bundle, options: Options) -> Iterator[LibraryActor]:
     around = Surroundings(bundle)
@@ -73,6 +86,10 @@ def open_library(path: Path, bundle: Bundle, options: Options) -> Iterator[Libra
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
+        if (kind := reference_kind(path)) in others.KINDS:
+            oracle = others.Oracle(kind, path, around.inside, bundle.graph.state is not None, options)
+            yield LibraryActor(path, around, oracle)
+            return
         try:
             library, loaded = stack.enter_context(load_checkpoint(path))
         except LoadingError as error:

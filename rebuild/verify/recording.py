@@ -1,6 +1,5 @@
 """`verify --against recording.npz`: the observations and actions that the user's own code logged."""
 
-import contextlib
 import itertools
 from pathlib import Path
 from typing import NamedTuple
@@ -23,13 +22,6 @@ _ROWS_AT_ONCE = 256
 class Recording(NamedTuple):
     episodes: list[Episode]
     actions: Array
-
-
-def is_recording(path: Path) -> bool:
-    with contextlib.suppress(CheckpointError, OSError), Source(path) as source:
-        if source.kind == "npz":
-            return True
-    return path.suffix == ".npz"
 
 
 def read(path: Path, graph: Graph) -> Recording:

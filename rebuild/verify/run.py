@@ -9,13 +9,16 @@ from rebuild.checking.agreement import TOLERANCE
 from rebuild.errors import ExportError, OptionError, UnsupportedError
 from rebuild.libraries import LIBRARIES
 from rebuild.options import Options
-from rebuild.verify import recording
+from rebuild.verify import others, recording
 from rebuild.verify.comparing import Comparer
 from rebuild.verify.episodes import open_environment, run_episodes
 from rebuild.verify.exports import open_export
-from rebuild.verify.library import open_library
+from rebuild.verify.library import open_library, reference_kind
 from rebuild.verify.report import BUNDLE, LIBRARY, RECORDING, Report
 from rebuild.verify.samples import draw_samples
+
+_FILE = "file"
+"""What the report calls another tool's export, as the reference."""
 
 _BUNDLE_ONLY = (
     "The bundle itself, run in NumPy. This shows only that exports agree with the bundle, and not that the "
@@ -32,16 +35,17 @@ def verify(
     say: Callable[[str], None],
 ) -> Report:
     """`options` tell how to load `against`, and `say` is told what is going on."""
-    graph = bundle.graph
-    if against is not None and recording.is_recording(against):
+    graph, kind = bundle.graph, against and reference_kind(against)
+    if against is not None and kind == "npz":
         if env is not None:
             raise OptionError("--env does not go with a recording.", "Run verify once for each.")
         return _against_recording(bundle, exports, against)
-    origin = bundle.provenance.library
-    if against is not None and any(origin in it.names and not it.is_live for it in LIBRARIES):
+    origin, is_file = bundle.provenance.library, kind in others.KINDS
+    if kind and not is_file and any(origin in it.names and not it.is_live for it in LIBRARIES):
         raise UnsupportedError(
             f"--against cannot load {origin}'s checkpoints.",
-            "Record its observations and actions in an .npz file, and give that. Or judge it by --env ID.",
+            "Record its observations and actions in an .npz file, and give that, or an ONNX or TorchScript "
+            "file of the policy. Or judge it by --env ID.",
         )
     with contextlib.ExitStack() as stack:
         environment = library = None
@@ -49,10 +53,10 @@ def verify(
             say(f"Making {env}")
             environment = stack.enter_context(open_environment(env, bundle))
         if against is not None:
-            say(f"Loading {against} with its library")
+            say(f"Loading {against}" + " with its library" * (not is_file))
             library = stack.enter_context(open_library(against, bundle, options))
         report = Report(
-            reference=LIBRARY if library else BUNDLE,
+            reference=_FILE if is_file else LIBRARY if library else BUNDLE,
             reference_description=library.policy.description if library else _BUNDLE_ONLY,
             tolerance=TOLERANCE,
         )
@@ -88,7 +92,9 @@ def _against_recording(bundle: Bundle, exports: Sequence[Path], path: Path) -> R
 
 def _add_export(path: Path, bundle: Bundle, comparer: Comparer) -> None:
     # A folder may be called `bundle`, and must not be taken for the subject of that name.
-    name = f"./{path}" if str(path) in (BUNDLE, LIBRARY) else f"{path}/" if path.is_dir() else str(path)
+    name = (
+        f"./{path}" if str(path) in (BUNDLE, LIBRARY, _FILE) else f"{path}/" if path.is_dir() else str(path)
+    )
     try:
         export = open_export(path, bundle)
         ours = bundle.interface()

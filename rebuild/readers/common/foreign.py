@@ -8,7 +8,16 @@ from rebuild.containers.archive import Archive
 from rebuild.containers.damage import LFS_POINTER, LFS_PULL
 from rebuild.containers.kinds import Kind
 from rebuild.containers.source import Source
-from rebuild.errors import DOWNLOAD, Advice, CheckpointError, RebuildError, Remedy, UnsupportedError
+from rebuild.errors import (
+    DOWNLOAD,
+    TRUST_CODE,
+    Advice,
+    CheckpointError,
+    RebuildError,
+    Remedy,
+    UnsupportedError,
+    listed,
+)
 from rebuild.output import STAMP, is_stamped
 from rebuild.readers.common.torch_modules import is_module
 
@@ -16,7 +25,6 @@ _Explanation = tuple[str, str | Advice]
 
 _KNOWN = f"rebuild reads checkpoints of {libraries.names()}."
 _MODEL = "Give the zip that `model.save()` wrote."
-_ORIGINAL = "Give the checkpoint that it was made from."
 _DESCRIBE = Advice("For bare weights, describe the network with --architecture FILE.", Remedy.DESCRIPTOR)
 _KNOWN_OR_DESCRIBE = Advice(f"{_KNOWN} {_DESCRIBE.text}", Remedy.DESCRIPTOR)
 _OUTPUT = (
@@ -29,8 +37,7 @@ _KINDS: dict[Kind, _Explanation] = {
     "html": ("an HTML page, not a checkpoint", "The download failed: fetch the raw file, not its web page."),
     "other archive": ("an archive, but not a zip", "Unpack it, and give the checkpoint that is inside."),
     "torch": ("a torch file, but not a policy that rebuild knows", _DESCRIBE),
-    "torchscript": ("a TorchScript file, not a checkpoint", _ORIGINAL),
-    "pt2": ("a torch.export program, not a checkpoint", _ORIGINAL),
+    "pt2": ("a torch.export program, which cannot be loaded without running its code", TRUST_CODE),
     "safetensors": ("a safetensors file, which holds only weights", _DESCRIBE),
     "npz": ("an .npz file, which holds only arrays", _DESCRIBE),
     "pickle": ("a pickle, but not a checkpoint that rebuild knows", _KNOWN_OR_DESCRIBE),
@@ -83,7 +90,14 @@ def _archive(archive: Archive) -> _Explanation | None:
     if "policy.pth" in archive:
         return "a Stable-Baselines3 checkpoint that lacks its `data` member", _MODEL
     is_c = "CMakeLists.txt" in archive and STAMP.encode() in archive.head("CMakeLists.txt")
-    return _OUTPUT if is_c or is_stamped(archive) else None
+    if is_c or is_stamped(archive):
+        return _OUTPUT
+    if exports := [name for name in archive.children() if name.endswith(".onnx") or name == "policy.pt"]:
+        return (
+            "no checkpoint, but holds an exported policy",
+            f"Give the file itself, unpacked: {listed(exports)}.",
+        )
+    return None
 
 
 def _holds_tensors(saved: dict[Any, Any]) -> bool:

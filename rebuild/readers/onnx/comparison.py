@@ -1,0 +1,133 @@
+"""Holds an imported graph against ONNX Runtime, before anything is written."""
+
+import contextlib
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rebuild.checking.agreement import compare
+from rebuild.checking.samples import sample_inputs, with_informative_rows
+from rebuild.errors import InputError, OptionError, UnsupportedError, cause
+from rebuild.graph import ops, reference
+from rebuild.graph.graph import Graph
+from rebuild.graph.ports import Array
+from rebuild.graph.values import Value, sources_of
+from rebuild.readers.common.notes import Notes
+from rebuild.readers.onnx.shapes import Shape
+from rebuild.readers.onnx.wiring import Wiring
+
+if TYPE_CHECKING:
+    from rebuild.readers.onnx.session import Session
+
+_MOST_ROWS, _FEWEST_ROWS = 32, 2
+_WORK = 1 << 30
+"""Multiplications, for all rows together. A small file can ask for hours of them."""
+
+
+def compare_with_runtime(
+    graph: Graph, wiring: Wiring, shapes: Mapping[str, Shape], computed: Sequence[Value], notes: Notes
+) -> None:
+    """Refuse a graph that differs, and note why if it could not be compared."""
+    rows = min(_WORK // sum(map(_work, sources_of(computed))), _MOST_ROWS)
+    if reason := _compare(graph, wiring, shapes, rows):
+        notes.specific.append(f"The import was not compared with ONNX Runtime, {reason}.")
+
+
+def _work(x: Value) -> int:
+    """A value's memory counts too, as some multiplications for each element."""
+    if x.type.constant:
+        return 0
+    if isinstance(x.op, ops.Linear | ops.Matmul):
+        return x.size * (x.operands[0].shape[-1] + 8)
+    if isinstance(x.op, ops.Conv2d):
+        return x.size * (math.prod(x.operands[1].shape[1:]) + 8)
+    return x.size * (8 + (math.prod(x.op.kernel) if isinstance(x.op, ops.Pool) else 0))
+
+
+def _compare(graph: Graph, wiring: Wiring, shapes: Mapping[str, Shape], rows: int) -> str | None:
+    if rows < _FEWEST_ROWS:
+        return "since the policy is too large for that. Run `rebuild verify --against` with the file"
+    try:
+        from rebuild.checking.onnx_runtime import ERRORS
+        from rebuild.readers.onnx.session import Session
+    except ImportError:
+        return "which is not installed. It is in the extra `onnx`"
+    try:
+        file = _File(Session(wiring.part), graph, wiring, shapes)
+    except ERRORS as error:
+        return f"which cannot load the file ({cause(error)})"
+
+    rng = np.random.default_rng(0)
+    batch = sample_inputs(graph, rows, rng)
+    with contextlib.suppress(InputError):
+        batch = with_informative_rows(graph, batch, rng)
+    kept, ours, theirs = [], [], []
+    for row in range(len(batch[0])):
+        # The policy need not be defined everywhere, and an error or a NaN of ours is no silent fault.
+        with contextlib.suppress(InputError, *ERRORS):
+            one = [feed[row : row + 1] for feed in batch]
+            results, expected = reference.run(graph, one), file.run(one)
+            if not any(np.isnan(result).any() for result in results):
+                kept.append(row)
+                ours.append(results)
+                theirs.append(expected)
+    if not kept:
+        return "since the policy gave no result for any of the sample observations"
+    batch = [feed[kept] for feed in batch]
+    for index, port in enumerate(graph.outputs):
+        got, wanted = (np.concatenate([results[index] for results in side]) for side in (ours, theirs))
+        if not (result := compare(graph, batch, port, got, wanted)).holds:
+            raise UnsupportedError(
+                f"The imported policy does not match ONNX Runtime: its {port.name} differs in "
+                f"{result.wrong + result.near_ties} of {result.rows} rows, "
+                f"by up to {result.largest_error:.1e}.",
+                "Nothing was written. Unless the policy needs float64, please report this with the file.",
+            )
+    # A file with a fixed batch fails here, as do many that only declare a dynamic one.
+    if any(isinstance(shapes[port.name].batch, str) for port in wiring.given):
+        with contextlib.suppress(*ERRORS):
+            _require_separate_rows(graph, file.run(batch)[0], np.concatenate([it[0] for it in theirs]), batch)
+    return None
+
+
+def _require_separate_rows(graph: Graph, together: Array, alone: Array, batch: list[Array]) -> None:
+    if compare(graph, batch, graph.action, together, alone).wrong:
+        raise OptionError(
+            "The file's first axis is dynamic, but it is not a batch: its rows affect each other's results.",
+            "Fix its size with --obs-shape, by giving the whole shape of the input. A first size of 1 will "
+            "do if the file is run on one row at a time.",
+        )
+
+
+class _File:
+    """The file, with the graph's inputs and outputs."""
+
+    def __init__(self, session: "Session", graph: Graph, wiring: Wiring, shapes: Mapping[str, Shape]) -> None:
+        self._session, self._graph, self._wiring, self._shapes = session, graph, wiring, shapes
+
+    def run(self, batch: Sequence[Array]) -> list[Array]:
+        graph, wiring, rows = self._graph, self._wiring, len(batch[0])
+        by_role = {(port.role, port.name): feed for port, feed in zip(graph.inputs, batch, strict=True)}
+        feeds = {}
+        for port in wiring.given:
+            role, key = wiring.roles.get(port.name), wiring.key(port)
+            feed = by_role[
+                (role, role) if role else ("observation", "obs") if key is None else ("entry", key)
+            ]
+            feeds[port.name] = feed[0] if self._shapes[port.name].batch is None else feed
+        start = 0
+        for port in (port for name in wiring.state for port in wiring.part.inputs if port.name == name):
+            shape, size = port.shape(), math.prod(port.shape())
+            axis = next((axis for axis, dim in enumerate(port.dims or ()) if isinstance(dim, str)), 0)
+            pieces = [row.reshape(shape) for row in batch[-1][:, start : start + size]]
+            feeds[port.name], start = np.concatenate(pieces, axis) if shape else pieces[0], start + size
+        results = self._session.run(feeds, rows)
+        outputs = [results[wiring.action]]
+        if wiring.state:
+            outputs.append(np.concatenate([results[name].ravel() for name in wiring.state.values()]))
+        return [
+            (y.reshape(rows, *port.shape) if y.size == rows * port.type.size else y[None]).astype(port.dtype)
+            for y, port in zip(outputs, graph.outputs, strict=True)
+        ]

@@ -1,0 +1,166 @@
+"""The parsed file: its ports, and the part of its graph that some outputs need."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+
+from rebuild import limits
+from rebuild.containers.archive import read_file
+from rebuild.containers.damage import damaged
+from rebuild.containers.source import Source
+from rebuild.errors import CheckpointError, UnsupportedError, listed
+from rebuild.readers.onnx.tensors import Tensors, type_name
+
+OLDEST_OPSET, NEWEST_OPSET = 9, 29
+"""The operators' definitions were read up to here. One that changes later is refused."""
+
+_STANDARD = ("", "ai.onnx")
+_RANDOM = (
+    "Bernoulli",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+)
+_OPERANDS_READ = {"Shape": 0, "Size": 0, "CastLike": 1}
+"""Of any further operand, these take only the shape or the type."""
+
+EXPORT_THE_ACTOR = "Export only the deterministic actor, or give rebuild the checkpoint that it came from."
+
+
+class Port(NamedTuple):
+    """An input or an output, as the file declares it."""
+
+    name: str
+    dtype: str
+    dims: tuple[int | str, ...] | None
+    """A symbolic axis is its name, which may be empty. None if not even the rank is declared."""
+
+    def __str__(self) -> str:
+        dims = "of no shape" if self.dims is None else f"[{listed(size or '?' for size in self.dims)}]"
+        return f"{self.name!r} {dims}"
+
+    def takes(self, shape: tuple[int, ...]) -> bool:
+        if self.dims is None:
+            return True
+        fits = (isinstance(dim, str) or dim == size for dim, size in zip(self.dims, shape, strict=True))
+        return len(self.dims) == len(shape) and all(fits)
+
+    def shape(self, rows: int = 1) -> tuple[int, ...]:
+        """With each symbolic axis taken for the batch."""
+        return tuple(rows if isinstance(dim, str) else dim for dim in self.dims or ())
+
+
+class Part(NamedTuple):
+    """What some outputs need, with no tensor left in another file."""
+
+    inputs: list[Port]
+    stored: list[onnx.TensorProto]
+    nodes: list[onnx.NodeProto]
+    outputs: list[str]
+    opset: int
+
+
+class Model:
+    def __init__(self, source: Source) -> None:
+        self.path, self._tensors = source.path, Tensors(source)
+        try:
+            self.proto = onnx.ModelProto.FromString(read_file(source.path))
+        except DecodeError:
+            raise damaged(str(self.path), "ONNX file") from None
+        graph = self.proto.graph
+        versions = {it.version for it in self.proto.opset_import if it.domain in _STANDARD}
+        if len(versions) != 1 or not graph.output:
+            raise damaged(str(self.path), "ONNX file")
+        (self.opset,) = versions
+        if sum(map(len, (graph.node, graph.initializer, graph.input, graph.output))) > 3 * limits.NODES:
+            raise CheckpointError(f"{self.path} is past the limit of {limits.NODES:,} nodes.")
+        self.metadata = {it.key: it.value for it in self.proto.metadata_props}
+        self._nodes = list(graph.node)
+        self._producers = {name: node for node in self._nodes for name in node.output if name}
+        stored = [tensor.name for tensor in graph.initializer]
+        # Old exporters list the weights among the inputs too.
+        weights = set(stored)
+        inputs = [_port(it) for it in graph.input if it.name not in weights]
+        self.inputs = {port.name: port for port in inputs}
+        self.outputs = {it.name: _port(it) for it in graph.output}
+        computed = (name for node in self._nodes for name in node.output)
+        self._definitions = Counter([*stored, *(port.name for port in inputs), *computed])
+
+    def sources(
+        self, outputs: Iterable[str], state: Mapping[str, str] = {}, shapes: bool = False
+    ) -> set[str]:
+        """The names whose values reach the outputs, also by way of the `state` at a later step.
+
+        With `shapes`, also those of which only the shape or the type is used.
+        """
+        seen, pending, visited = set[str](), list(outputs), set[int]()
+        while pending:
+            if (name := pending.pop()) and name not in seen:
+                seen.add(name)
+                pending += [state.get(name, "")]
+                if (node := self._producers.get(name)) is not None and id(node) not in visited:
+                    visited.add(id(node))
+                    pending += node.input[: None if shapes else _OPERANDS_READ.get(node.op_type)]
+                    # What a branch or a loop reads is hidden inside it. `part` refuses it.
+                    pending += self.inputs if _has_body(node) and not seen >= self.inputs.keys() else ()
+        return seen
+
+    def sampler(self, sources: set[str]) -> str | None:
+        """The operator that draws one of these at random."""
+        return min({it.op_type for it in self._nodes_of(sources)}.intersection(_RANDOM), default=None)
+
+    def part(self, outputs: list[str]) -> Part:
+        """Only this is judged: real files have dead branches that sample, or that nothing computes."""
+        names = self.sources(outputs, shapes=True)
+        nodes = self._nodes_of(names)
+        self._check_operators(nodes)
+        for name in sorted(names):
+            if (count := self._definitions[name]) != 1:
+                fault = "is defined twice" if count else "is no input, dense tensor or result of a node"
+                raise CheckpointError(f"In {self.path}, {name!r} {fault}.", EXPORT_THE_ACTOR)
+        stored = [tensor for tensor in self.proto.graph.initializer if tensor.name in names]
+        attributes = [it for node in nodes for it in node.attribute]
+        for tensor in (*stored, *(it.t for it in attributes if it.HasField("t"))):
+            self._tensors.load(tensor)
+        inputs = [port for name, port in self.inputs.items() if name in names]
+        return Part(inputs, stored, nodes, outputs, self.opset)
+
+    def _nodes_of(self, names: set[str]) -> list[onnx.NodeProto]:
+        return [node for node in self._nodes if not names.isdisjoint(node.output)]
+
+    def _check_operators(self, nodes: list[onnx.NodeProto]) -> None:
+        if not OLDEST_OPSET <= self.opset <= (newest := onnx.defs.onnx_opset_version()):
+            raise UnsupportedError(
+                f"{self.path} has opset {self.opset}. With onnx {onnx.__version__}, rebuild reads opsets "
+                f"{OLDEST_OPSET} to {newest}.",
+                "Upgrade onnx." if self.opset > newest else "Convert it with onnx.version_converter.",
+            )
+        functions = {it.name for it in self.proto.functions}
+        for node in nodes:
+            if node.domain not in _STANDARD or node.op_type in functions:
+                what = f"the custom operator or function {node.op_type} of the domain {node.domain!r}"
+            elif _has_body(node):
+                what = f"control flow, in the operator {node.op_type}"
+            elif any(
+                it.HasField("sparse_tensor") or it.sparse_tensors or it.tensors for it in node.attribute
+            ):
+                what = f"a sparse tensor or a list of tensors, in the operator {node.op_type}"
+            else:
+                node.domain = ""
+                continue
+            raise UnsupportedError(f"{self.path} has {what}, which rebuild does not read.", EXPORT_THE_ACTOR)
+
+
+def _has_body(node: onnx.NodeProto) -> bool:
+    return any(it.HasField("g") or it.graphs for it in node.attribute)
+
+
+def _port(declared: onnx.ValueInfoProto) -> Port:
+    tensor = declared.type.tensor_type
+    dims = tuple(dim.dim_value if dim.dim_value > 0 else str(dim.dim_param) for dim in tensor.shape.dim)
+    return Port(declared.name, type_name(tensor.elem_type), dims if tensor.HasField("shape") else None)

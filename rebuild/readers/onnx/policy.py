@@ -1,0 +1,125 @@
+"""From the wired ports and the interpreted nodes to a bundle."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from rebuild.bundle import Bundle, Provenance
+from rebuild.containers.source import Source
+from rebuild.errors import UnsupportedError, printable
+from rebuild.graph import ops
+from rebuild.graph.builder import Builder
+from rebuild.graph.graph import check_size
+from rebuild.graph.ports import Array, Box, Discrete, DType, MultiDiscrete, Space, Type
+from rebuild.graph.values import Value
+from rebuild.options import Options
+from rebuild.passes.simplify import simplify
+from rebuild.readers.common.notes import Notes
+from rebuild.readers.onnx import remarks
+from rebuild.readers.onnx.comparison import compare_with_runtime
+from rebuild.readers.onnx.interpreter import Tensor, interpret
+from rebuild.readers.onnx.model import Model, Port
+from rebuild.readers.onnx.rules import as_float
+from rebuild.readers.onnx.shapes import Shape, input_shapes
+from rebuild.readers.onnx.wiring import Wiring, wire
+
+_PORT_TYPES: dict[str, DType] = {"float32": "float32", "float64": "float32", "uint8": "uint8", "bool": "bool"}
+_PORT_TYPES |= dict.fromkeys(("int8", "int16", "int32", "int64"), "int64")
+
+
+def read(source: Source, options: Options) -> Bundle:
+    model, builder, notes = Model(source), Builder(), Notes()
+    wiring = wire(model, options)
+    shapes = input_shapes(wiring, options)
+    declared = _declare(builder, wiring, shapes)
+    inputs = {}
+    for port in wiring.part.inputs:
+        check_size(type := Type("float32", shapes[port.name].whole))
+        # An input of which only the shape is used is not declared.
+        x = declared.get(port.name) or Value(type)
+        inputs[port.name] = Tensor(x.cast("float32").reshape(*type.shape), port.dtype)
+    tensors = interpret(wiring.part, inputs, notes)
+
+    result = tensors[wiring.action]
+    action = as_float(result.data)
+    if action.shape[:1] == (1,) and any(shapes[port.name].batch is not None for port in wiring.given):
+        action = action.select(0)
+    following = [_next_state(name, declared[name], tensors[wiring.state[name]]) for name in wiring.state]
+    action, *following = simplify(
+        [action if "float" in result.dtype else action.cast("int64"), *following],
+        {x: x for x in declared.values()},
+    )
+    for name, value in zip(wiring.state, following, strict=True):
+        builder.update(declared[name], value)
+    graph = builder.finish(action, wiring.description.port(wiring.action).space or _space(action))
+
+    remarks.describe(model, wiring, shapes, {tensor.dtype for tensor in tensors.values()}, notes)
+    producer = {printable(model.proto.producer_name)[:60]: printable(model.proto.producer_version)[:60]}
+    provenance = Provenance("ONNX", "policy", producer if model.proto.producer_name else {})
+    # A tensor that holds NaN has a better refusal than a difference would get.
+    notes.bundle(graph, provenance)
+    computed = [tensor.data for tensor in tensors.values() if isinstance(tensor.data, Value)]
+    compare_with_runtime(graph, wiring, shapes, computed, notes)
+    return notes.bundle(graph, provenance)
+
+
+def _declare(builder: Builder, wiring: Wiring, shapes: Mapping[str, Shape]) -> dict[str, Value]:
+    declared, ports = {}, {port.name: port for port in wiring.part.inputs}
+    for port in wiring.given:
+        shape, described = shapes[port.name].sample, wiring.description.port(port.name)
+        role, dtype = wiring.roles.get(port.name), _port_type(port, *_PORT_TYPES)
+        if role == "action_mask":
+            declared[port.name] = builder.action_mask(shape)
+        elif role == "noise":
+            declared[port.name] = builder.noise(shape, described.distribution or "normal")
+        else:
+            space = described.space or {"float32": Box(), "uint8": Box(0, 255)}.get(dtype)
+            declared[port.name] = builder.observation(
+                dtype, shape, space, key=wiring.key(port), layout=described.layout, unprefixed=True
+            )
+    for name in wiring.state:
+        _port_type(ports[name], "float32", "float64")
+        declared[name] = builder.state(*shapes[name].sample)
+    return declared
+
+
+def _port_type(port: Port, *allowed: str) -> DType:
+    if port.dtype not in allowed:
+        raise UnsupportedError(
+            f"The input {port} is {port.dtype}, and not one of {', '.join(allowed)}.",
+            "Export the policy in float32.",
+        )
+    return _PORT_TYPES[port.dtype]
+
+
+def _next_state(name: str, state: Value, output: Tensor) -> Value:
+    before, after = ([size for size in it.shape if size != 1] for it in (state, output.data))
+    if before != after or "float" not in output.dtype:
+        raise UnsupportedError(
+            f"The state {name!r} is {state.type}, and the output that would feed it is "
+            f"{output.dtype}{list(output.data.shape)}.",
+            "Name the right output with --state-pair IN=OUT.",
+        )
+    return as_float(output.data).reshape(*state.shape)
+
+
+def _space(action: Value) -> Space | None:
+    if action.dtype == "float32":
+        return Box()
+    if (counts := _choices(action)) is None:
+        return None
+    return MultiDiscrete(tuple(counts.ravel().tolist())) if action.shape else Discrete(int(counts))
+
+
+def _choices(x: Value, depth: int = 8) -> Array | None:
+    """For each element, how many scores it is the arg-max of. None if it is anything else."""
+    if isinstance(x.op, ops.Argmax):
+        return np.full(x.shape, x.operands[0].shape[x.op.axis])
+    is_copy = isinstance(x.op, ops.Reshape | ops.Concat) or (isinstance(x.op, ops.Cast) and x.dtype != "bool")
+    if not (is_copy and depth):
+        return None
+    found = {it: _choices(it, depth - 1) for it in set(x.operands)}
+    parts = [counts for it in x.operands if (counts := found[it]) is not None]
+    if len(parts) < len(x.operands):
+        return None
+    return np.concatenate(parts, x.op.axis) if isinstance(x.op, ops.Concat) else parts[0].reshape(x.shape)

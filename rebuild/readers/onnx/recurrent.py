@@ -1,0 +1,66 @@
+"""LSTM and GRU, with their steps written out. Their gates are reordered to those of our cells."""
+
+import numpy as np
+
+from rebuild.compose import layers
+from rebuild.compose.activations import sigmoid, tanh
+from rebuild.errors import GraphError, NoRule
+from rebuild.graph.values import Value, computed, constant, stack
+from rebuild.readers.onnx.rules import Node, admit, rule, stored
+
+_ORDERS = {"LSTM": (0, 2, 3, 1), "GRU": (1, 0, 2)}
+"""ONNX has the gates as input, output, forget, cell, and as update, reset, new."""
+_ACTIVATIONS = {"LSTM": [b"sigmoid", b"tanh", b"tanh"], "GRU": [b"sigmoid", b"tanh"]}
+
+
+@rule("LSTM", "GRU")
+def _recurrent(
+    x: Value, weight_ih: Value, weight_hh: Value, bias: Value | None = None, lengths: Value | None = None,
+    h: Value | None = None, c: Value | None = None, peepholes: Value | None = None, *, node: Node,
+    hidden_size: int | None = None, activations: list[bytes] | None = None, linear_before_reset: int = 0,
+) -> list[Value]:  # fmt: skip
+    """x is [steps, batch, features], and a state [1, batch, hidden]."""
+    order, is_lstm, size = _ORDERS[node.operator], node.operator == "LSTM", weight_hh.shape[-1]
+    if activations is not None and [name.lower() for name in activations] != _ACTIVATIONS[node.operator]:
+        raise NoRule("with activations other than the usual ones")
+    if peepholes is not None and stored(peepholes, "peepholes").any():
+        raise NoRule("with peepholes")
+    if lengths is not None and (stored(lengths, "sequence lengths") != x.shape[0]).any():
+        raise NoRule("with sequence lengths")
+    shape, initial = (1, *x.shape[1:-1], size), (h, c)[: 1 + is_lstm]
+    if x.rank != 3 or hidden_size not in (None, size) or any(it and it.shape != shape for it in initial):
+        raise GraphError(f"its hidden size or its state does not fit {x.type} and its weights")
+    if x.shape[0] == 1 and any(it is None or it.type.constant for it in initial):
+        node.notes.specific.append(
+            f"The {node.operator} has lost its memory: the file starts it from the same state at every "
+            "call, and runs it for one step. It will not act as it did in training. Export it with its state "
+            "as inputs and outputs, or give rebuild the checkpoint or the TorchScript file."
+        )
+
+    def ordered(part: Value) -> Value:
+        gates = stored(part, "weights").reshape(len(order), size, *part.shape[2:])
+        return constant(np.concatenate(gates[list(order)]))
+
+    admit(shape)
+    weights = [ordered(part) for part in (weight_ih, weight_hh, *(bias.chunk(2) if bias else ()))]
+    state = [computed(it.select(0) if it else constant(np.zeros(shape[1:]))) for it in initial]
+    outputs = []
+    for step in range(x.shape[0]):
+        if is_lstm:
+            state = list(layers.lstm_cell(x.select(step), state[0], state[1], *weights))
+        else:
+            state = [
+                (layers.gru_cell if linear_before_reset else _reset_first)(x.select(step), state[0], *weights)
+            ]
+        outputs.append(state[0].with_rank(3))
+    return [stack(outputs), *(it.with_rank(3) for it in state)]
+
+
+def _reset_first(x: Value, h: Value, *weights: Value) -> Value:
+    """The GRU of the first paper, which resets h before its weights, where torch does so after them."""
+    size = h.shape[-1]
+    x_reset, x_update, x_new = layers.linear(x, *weights[::2]).chunk(3)
+    gates, candidate = zip(*(it.split([2 * size, size], 0) for it in weights[1::2]), strict=True)
+    h_reset, h_update = layers.linear(h, *gates).chunk(2)
+    new = tanh(x_new + layers.linear(sigmoid(x_reset + h_reset) * h, *candidate))
+    return new + sigmoid(x_update + h_update) * (h - new)

@@ -1,0 +1,151 @@
+"""Which port is what: the action, the recurrent state, the mask and the observations."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from rebuild.errors import OptionError, UnsupportedError, listed
+from rebuild.graph.ports import ACTION, NEXT_STATE, Layout, Noise, Role, Space
+from rebuild.options import Options
+from rebuild.output import ZIP_STAMP
+from rebuild.readers.onnx.model import EXPORT_THE_ACTOR, Model, Part, Port
+
+_DETERMINISTIC = ("deterministic_continuous_actions", "deterministic_discrete_actions")
+_USUAL = ("action", "actions", "output")
+_MOST_LISTED = 12
+
+
+class Described(msgspec.Struct):
+    """A port in the description that rebuild puts into its own files."""
+
+    name: str
+    role: Role | None = None
+    key: str | None = None
+    space: Space | None = None
+    layout: Layout | None = None
+    distribution: Noise | None = None
+
+
+class Description(msgspec.Struct):
+    inputs: tuple[Described, ...] = ()
+    outputs: tuple[Described, ...] = ()
+    built_in: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, model: Model) -> "Description":
+        """Empty for the file of another tool."""
+        try:
+            return msgspec.json.decode(model.metadata.get(ZIP_STAMP, "{}"), type=cls)
+        except msgspec.DecodeError as error:
+            raise UnsupportedError(
+                f"The description in {model.path} cannot be read: {error}.",
+                "If a newer rebuild wrote the file, upgrade.",
+            ) from None
+
+    def port(self, name: str) -> Described:
+        return next((it for it in (*self.inputs, *self.outputs) if it.name == name), Described(name))
+
+
+class Wiring(NamedTuple):
+    part: Part
+    action: str
+    state: dict[str, str]
+    """For each recurrent input that matters to the action, the output that feeds it."""
+    given: list[Port]
+    """The other inputs whose values matter to it."""
+    roles: dict[str, Role]
+    """Of those among them that are no observation."""
+    description: Description
+
+    @property
+    def observations(self) -> list[Port]:
+        return [port for port in self.given if port.name not in self.roles]
+
+    def key(self, observation: Port) -> str | None:
+        """Its key in a Dict observation, or None if it is the plain one."""
+        key = self.description.port(observation.name).key
+        return observation.name if key is None and len(self.observations) > 1 else key
+
+
+def wire(model: Model, options: Options) -> Wiring:
+    description = Description.of(model)
+    pairs = _pairs(model, options.state_pair or {}, description)
+    action = _action(model, options.action_output, pairs)
+    sources = model.sources([action], pairs)
+    if sampler := model.sampler(sources):
+        others = _choices(model, [name for name in model.outputs if name != action])
+        raise UnsupportedError(
+            f"The output {action!r} of {model.path} is a sample, drawn by the operator {sampler}.",
+            f"{EXPORT_THE_ACTOR} " + f"Or choose another with --action-output: {others}." * bool(others),
+        )
+    state = {name: output for name, output in pairs.items() if name in sources}
+    part = model.part(list(dict.fromkeys([action, *state.values()])))
+    given = [port for port in part.inputs if port.name in sources and port.name not in state]
+    roles: dict[str, Role] = {
+        it.name: it.role for it in description.inputs if it.role in ("action_mask", "noise")
+    }
+    # Only in ML-Agents is it known that 1 allows an action.
+    if "version_number" in model.outputs:
+        roles["action_masks"] = "action_mask"
+    wiring = Wiring(part, action, state, given, roles, description)
+    if not wiring.observations:
+        raise OptionError(
+            f"The output {action!r} of {model.path} depends on no observation.",
+            f"Check --action-output and --state-pair. The outputs are: {_choices(model, [*model.outputs])}.",
+        )
+    return wiring
+
+
+def _pairs(model: Model, asked: Mapping[str, str], description: Description) -> dict[str, str]:
+    """By name, and never by shape: many files call their observation `state`."""
+    for pair in asked.items():
+        for name, ports, side in zip(pair, (model.inputs, model.outputs), ("input", "output"), strict=True):
+            if name not in ports:
+                raise OptionError(
+                    f"{model.path} has no {side} {name!r} for --state-pair.", f"It has: {listed(ports)}."
+                )
+    usual = {
+        name: f"{found[1]}_out{found[2]}"
+        for name in model.inputs
+        if (found := re.fullmatch(r"(?!obs)(.+)_in(s?)", name))
+    }
+    usual["rnn_states"] = "output_rnn_states"
+    usual |= {it.name: NEXT_STATE for it in description.inputs if it.role == "state"}
+    pairs = {
+        name: output for name, output in usual.items() if name in model.inputs and output in model.outputs
+    }
+    # A lone `x_in` with its `x_out` is an observation and an action.
+    return {**(pairs if len(pairs) < len(model.inputs) else {}), **asked}
+
+
+def _action(model: Model, asked: str | None, pairs: Mapping[str, str]) -> str:
+    names: list[str] = list(model.outputs)
+    fed_back = set(pairs.values())
+    if asked in names:
+        return str(asked)
+    if asked is None:
+        deterministic = [name for name in names if name in _DETERMINISTIC]
+        left = [name for name in names if name not in fed_back]
+        usual = [name for name in names if name in _USUAL and not deterministic]
+        for candidates in (names, deterministic, left, usual):
+            if len(candidates) == 1:
+                return candidates[0]
+    problem = (
+        f"has no output {asked!r}" if asked is not None else f"has several outputs that may be the {ACTION}"
+    )
+    raise OptionError(
+        f"{model.path} {problem}.", f"Choose one with --action-output: {_choices(model, names)}."
+    )
+
+
+def _choices(model: Model, names: list[str]) -> str:
+    def choice(name: str) -> str:
+        sources = model.sources([name])
+        if sampler := model.sampler(sources):
+            return f"{name} (a sample, by {sampler})"
+        return f"{name} (a constant)" if sources.isdisjoint(model.inputs) else name
+
+    return listed([*map(choice, names[:_MOST_LISTED]), *names[_MOST_LISTED:]], _MOST_LISTED)
