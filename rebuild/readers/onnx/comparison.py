@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,7 @@ from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value, sources_of
 from rebuild.readers.common.notes import Notes
+from rebuild.readers.onnx.model import EXPORT_THE_ACTOR
 from rebuild.readers.onnx.shapes import Shape
 from rebuild.readers.onnx.wiring import Wiring
 
@@ -22,8 +24,12 @@ if TYPE_CHECKING:
     from rebuild.readers.onnx.session import Session
 
 _MOST_ROWS, _FEWEST_ROWS = 32, 2
-_WORK = 1 << 30
+_WORK = 1 << 29
 """Multiplications, for all rows together. A small file can ask for hours of them."""
+_FOR_MEMORY = 32
+"""What each element of a value adds to them."""
+_OUT_OF_DATE = re.compile("NOT_IMPLEMENTED|official support for domain|Unsupported model IR version")
+"""The runtime's errors that say nothing against the file."""
 
 
 def compare_with_runtime(
@@ -36,14 +42,12 @@ def compare_with_runtime(
 
 
 def _work(x: Value) -> int:
-    """A value's memory counts too, as some multiplications for each element."""
-    if x.type.constant:
-        return 0
+    terms = 0
     if isinstance(x.op, ops.Linear | ops.Matmul):
-        return x.size * (x.operands[0].shape[-1] + 8)
-    if isinstance(x.op, ops.Conv2d):
-        return x.size * (math.prod(x.operands[1].shape[1:]) + 8)
-    return x.size * (8 + (math.prod(x.op.kernel) if isinstance(x.op, ops.Pool) else 0))
+        terms = x.operands[0].shape[-1]
+    elif isinstance(x.op, ops.Conv2d | ops.Pool):
+        terms = math.prod(x.op.kernel if isinstance(x.op, ops.Pool) else x.operands[1].shape[1:])
+    return 0 if x.type.constant else x.size * (terms + _FOR_MEMORY)
 
 
 def _compare(graph: Graph, wiring: Wiring, shapes: Mapping[str, Shape], rows: int) -> str | None:
@@ -54,30 +58,19 @@ def _compare(graph: Graph, wiring: Wiring, shapes: Mapping[str, Shape], rows: in
         from rebuild.readers.onnx.session import Session
     except ImportError:
         return "which is not installed. It is in the extra `onnx`"
+    batch, ours = _samples(graph, rows)
     try:
         file = _File(Session(wiring.part), graph, wiring, shapes)
+        alone = [file.run([feed[row : row + 1] for feed in batch]) for row in range(len(batch[0]))]
     except ERRORS as error:
-        return f"which cannot load the file ({cause(error)})"
-
-    rng = np.random.default_rng(0)
-    batch = sample_inputs(graph, rows, rng)
-    with contextlib.suppress(InputError):
-        batch = with_informative_rows(graph, batch, rng)
-    kept, ours, theirs = [], [], []
-    for row in range(len(batch[0])):
-        # The policy need not be defined everywhere, and an error or a NaN of ours is no silent fault.
-        with contextlib.suppress(InputError, *ERRORS):
-            one = [feed[row : row + 1] for feed in batch]
-            results, expected = reference.run(graph, one), file.run(one)
-            if not any(np.isnan(result).any() for result in results):
-                kept.append(row)
-                ours.append(results)
-                theirs.append(expected)
-    if not kept:
+        if _OUT_OF_DATE.search(str(error)):
+            return f"which lacks something that the file needs ({cause(error)})"
+        problem = f"ONNX Runtime cannot run the file, so it is not clear what it computes ({cause(error)})."
+        raise UnsupportedError(problem, EXPORT_THE_ACTOR) from None
+    if not alone:
         return "since the policy gave no result for any of the sample observations"
-    batch = [feed[kept] for feed in batch]
-    for index, port in enumerate(graph.outputs):
-        got, wanted = (np.concatenate([results[index] for results in side]) for side in (ours, theirs))
+    theirs = [np.concatenate(results) for results in zip(*alone, strict=True)]
+    for port, got, wanted in zip(graph.outputs, ours, theirs, strict=True):
         if not (result := compare(graph, batch, port, got, wanted)).holds:
             raise UnsupportedError(
                 f"The imported policy does not match ONNX Runtime: its {port.name} differs in "
@@ -85,20 +78,31 @@ def _compare(graph: Graph, wiring: Wiring, shapes: Mapping[str, Shape], rows: in
                 f"by up to {result.largest_error:.1e}.",
                 "Nothing was written. Unless the policy needs float64, please report this with the file.",
             )
-    # A file with a fixed batch fails here, as do many that only declare a dynamic one.
     if any(isinstance(shapes[port.name].batch, str) for port in wiring.given):
+        # Many files declare a dynamic batch, and then fail on any but one row.
         with contextlib.suppress(*ERRORS):
-            _require_separate_rows(graph, file.run(batch)[0], np.concatenate([it[0] for it in theirs]), batch)
+            if compare(graph, batch, graph.action, file.run(batch)[0], theirs[0]).wrong:
+                raise OptionError(
+                    "The file's first axis is dynamic, but is no batch: its rows affect each other.",
+                    "Fix its size with --obs-shape, by giving the whole shape of the input. A first size "
+                    "of 1 will do if the file is run on one row at a time.",
+                )
     return None
 
 
-def _require_separate_rows(graph: Graph, together: Array, alone: Array, batch: list[Array]) -> None:
-    if compare(graph, batch, graph.action, together, alone).wrong:
-        raise OptionError(
-            "The file's first axis is dynamic, but it is not a batch: its rows affect each other's results.",
-            "Fix its size with --obs-shape, by giving the whole shape of the input. A first size of 1 will "
-            "do if the file is run on one row at a time.",
-        )
+def _samples(graph: Graph, rows: int) -> tuple[list[Array], list[Array]]:
+    """Inputs for which the graph has a result, and its results. An error or a NaN is no silent fault."""
+    rng = np.random.default_rng(0)
+    batch = sample_inputs(graph, rows, rng)
+    with contextlib.suppress(InputError):
+        batch = with_informative_rows(graph, batch, rng)
+    found = {}
+    for row in range(len(batch[0])):
+        with contextlib.suppress(InputError):
+            results = reference.run(graph, [feed[row : row + 1] for feed in batch])
+            if not any(np.isnan(result).any() for result in results):
+                found[row] = results
+    return [feed[list(found)] for feed in batch], list(map(np.concatenate, zip(*found.values(), strict=True)))
 
 
 class _File:

@@ -15,7 +15,7 @@ from rebuild.graph.values import Value
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.onnx import elementwise, layers, layouts, recurrent  # noqa: F401  They fill the table.
 from rebuild.readers.onnx.model import EXPORT_THE_ACTOR, NEWEST_OPSET, Part
-from rebuild.readers.onnx.rules import RULES, SIZES, Data, Node, as_float, stored
+from rebuild.readers.onnx.rules import RULES, SIZES, Data, Node, admit, as_float, stored
 from rebuild.readers.onnx.tensors import as_array, type_name
 
 _SPELLINGS = {"float32": "float", "float64": "double"}
@@ -39,7 +39,7 @@ def interpret(part: Part, inputs: Mapping[str, Tensor], notes: Notes) -> dict[st
         )
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": part.opset}
-    known = {**{it.name: Tensor(as_array(it), type_name(it.data_type)) for it in part.stored}, **inputs}
+    known = {**{it.name: _typed(as_array(it), "") for it in part.stored}, **inputs}
     used, elements = {name for node in part.nodes for name in node.input} | {*part.outputs}, 0
     for node in part.nodes:
         what = f"The {node.op_type} node {node.name or node.output[0]!r}"
@@ -56,7 +56,7 @@ def interpret(part: Part, inputs: Mapping[str, Tensor], notes: Notes) -> dict[st
         except (GraphError, onnx.checker.ValidationError) as error:
             raise CheckpointError(
                 f"{what} does not fit, at a batch of one: {str(error).splitlines()[0].rstrip('.')}.",
-                "If you gave --obs-shape, check it.",
+                "If an input has a dynamic axis that is no batch, give its size with --obs-shape.",
             ) from None
         known |= zip(node.output, results, strict=False)
         elements += sum(it.data.size for it in results if isinstance(it.data, Value))
@@ -77,6 +77,7 @@ def _run(node: onnx.NodeProto, inputs: list[Tensor | None], part: Part, notes: N
     schema, (function, takes_data) = onnx.defs.get_schema(node.op_type, part.opset), RULES[node.op_type]
     types = _Types(schema)
     arguments: list[Any] = []
+    limits.spend(nodes=(len(inputs) + len(node.output)) // limits.RANK)
     for index, x in enumerate(inputs):
         formal = schema.inputs[min(index, len(schema.inputs) - 1)]
         if x is None:
@@ -84,7 +85,7 @@ def _run(node: onnx.NodeProto, inputs: list[Tensor | None], part: Part, notes: N
             continue
         types.bind(formal, x.dtype)
         if formal.name in SIZES:
-            limits.spend(opcodes=x.data.size)
+            limits.spend(nodes=x.data.size // limits.RANK)
             arguments.append(stored(x.data, formal.name).ravel().tolist())
         else:
             if not takes_data or isinstance(x.data, Value):
@@ -171,4 +172,6 @@ def _typed(y: Data, dtype: str) -> Tensor:
     if "int" in dtype and not np.isfinite(array).all():
         raise NoRule(f"with an integer that is not finite, or is above {_EXACT:,.0f}")
     limits.spend(elements=array.size)
+    if not array.size or array.ndim > limits.RANK:
+        admit(array.shape)
     return Tensor(array.astype(dtype or array.dtype, copy=False), dtype or array.dtype.name)

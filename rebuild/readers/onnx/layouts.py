@@ -58,7 +58,9 @@ def _size(x: Data) -> Array:
 
 
 @_layout("RandomNormalLike", "RandomUniformLike")
-def _noise(x: Data, *, mean: Any = 0, scale: Any = 0, low: Any = 0, high: Any = 0, seed: Any = 0) -> Value:
+def _noise(
+    x: Data, *, mean: Any = 0, scale: Any = 0, low: Any = 0, high: Any = 0, seed: Any = 0, dtype: Any = 0
+) -> Value:
     """A sampled action has been refused by now, so only the shape of this is used."""
     check_size(type := Type("float32", x.shape))
     return Value(type)

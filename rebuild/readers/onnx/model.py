@@ -87,6 +87,7 @@ class Model:
         weights = set(stored)
         inputs = [_port(it) for it in graph.input if it.name not in weights]
         self.inputs = {port.name: port for port in inputs}
+        self.defaults = [it.name for it in graph.input if it.name in weights]
         self.outputs = {it.name: _port(it) for it in graph.output}
         computed = (name for node in self._nodes for name in node.output)
         self._definitions = Counter([*stored, *(port.name for port in inputs), *computed])
@@ -99,6 +100,7 @@ class Model:
         With `shapes`, also those of which only the shape or the type is used.
         """
         seen, pending, visited = set[str](), list(outputs), set[int]()
+        unread = iter(self.inputs)
         while pending:
             if (name := pending.pop()) and name not in seen:
                 seen.add(name)
@@ -106,17 +108,20 @@ class Model:
                 if (node := self._producers.get(name)) is not None and id(node) not in visited:
                     visited.add(id(node))
                     pending += node.input[: None if shapes else _OPERANDS_READ.get(node.op_type)]
-                    # What a branch or a loop reads is hidden inside it. `part` refuses it.
-                    pending += self.inputs if _has_body(node) and not seen >= self.inputs.keys() else ()
+                    # What a branch or a loop reads is hidden inside it, and may be any input.
+                    pending += unread if _has_body(node) else ()
         return seen
 
     def sampler(self, sources: set[str]) -> str | None:
         """The operator that draws one of these at random."""
         return min({it.op_type for it in self._nodes_of(sources)}.intersection(_RANDOM), default=None)
 
-    def part(self, outputs: list[str]) -> Part:
-        """Only this is judged: real files have dead branches that sample, or that nothing computes."""
-        names = self.sources(outputs, shapes=True)
+    def part(self, outputs: list[str], kept: set[str]) -> Part:
+        """Only this is judged: real files have dead branches that sample, or that nothing computes.
+
+        The inputs `kept` belong to it even if nothing reads them.
+        """
+        names = self.sources(outputs, shapes=True) | kept
         nodes = self._nodes_of(names)
         self._check_operators(nodes)
         for name in sorted(names):
@@ -134,7 +139,8 @@ class Model:
         return [node for node in self._nodes if not names.isdisjoint(node.output)]
 
     def _check_operators(self, nodes: list[onnx.NodeProto]) -> None:
-        if not OLDEST_OPSET <= self.opset <= (newest := onnx.defs.onnx_opset_version()):
+        newest = onnx.defs.onnx_opset_version()
+        if not OLDEST_OPSET <= self.opset <= newest:
             raise UnsupportedError(
                 f"{self.path} has opset {self.opset}. With onnx {onnx.__version__}, rebuild reads opsets "
                 f"{OLDEST_OPSET} to {newest}.",
@@ -162,5 +168,8 @@ def _has_body(node: onnx.NodeProto) -> bool:
 
 def _port(declared: onnx.ValueInfoProto) -> Port:
     tensor = declared.type.tensor_type
-    dims = tuple(dim.dim_value if dim.dim_value > 0 else str(dim.dim_param) for dim in tensor.shape.dim)
+    dims = tuple(
+        dim.dim_value if dim.dim_value > 0 else str(dim.dim_param)
+        for dim in tensor.shape.dim[: limits.RANK + 2]
+    )
     return Port(declared.name, type_name(tensor.elem_type), dims if tensor.HasField("shape") else None)

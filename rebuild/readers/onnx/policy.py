@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from rebuild import limits
 from rebuild.bundle import Bundle, Provenance
 from rebuild.containers.source import Source
 from rebuild.errors import UnsupportedError, printable
@@ -75,7 +76,12 @@ def _declare(builder: Builder, wiring: Wiring, shapes: Mapping[str, Shape]) -> d
         else:
             space = described.space or {"float32": Box(), "uint8": Box(0, 255)}.get(dtype)
             declared[port.name] = builder.observation(
-                dtype, shape, space, key=wiring.key(port), layout=described.layout, unprefixed=True
+                dtype,
+                shape,
+                space,
+                key=wiring.key(port),
+                layout=described.layout,
+                unprefixed=port.name == "state",
             )
     for name in wiring.state:
         _port_type(ports[name], "float32", "float64")
@@ -106,7 +112,7 @@ def _next_state(name: str, state: Value, output: Tensor) -> Value:
 def _space(action: Value) -> Space | None:
     if action.dtype == "float32":
         return Box()
-    if (counts := _choices(action)) is None:
+    if action.size > limits.NODES or (counts := _choices(action)) is None:
         return None
     return MultiDiscrete(tuple(counts.ravel().tolist())) if action.shape else Discrete(int(counts))
 

@@ -30,6 +30,12 @@ def describe(
         notes.specific.append(
             f"No axis of {listed(whole)} is taken for a batch: all of it is one observation."
         )
+    # Some exporters list every weight as an input. If only a few are, they are meant to be given.
+    stored = {tensor.name for tensor in wiring.part.stored}
+    if 0 < len(defaults := [name for name in model.defaults if name in stored]) < len(stored):
+        notes.specific.append(
+            f"These inputs are fixed at the default that the file gives them: {listed(defaults)}."
+        )
     if wiring.description.inputs:
         return
 

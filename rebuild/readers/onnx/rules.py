@@ -5,7 +5,6 @@ attribute that became an input in a later opset is one parameter. An attribute t
 refused, unless it has its default value. A rule with a keyword `node` is also told about its node.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -82,7 +81,6 @@ def axes_in(rank: int, axes: Sequence[int]) -> list[int]:
 
 def admit(shape: Sequence[int]) -> None:
     """Call it before making a tensor from less data."""
-    if min(shape, default=0) < 0:
-        raise NoRule(f"with the shape {list(shape)}")
-    check_size(Type("float32", tuple(max(size, 1) for size in shape)))
-    limits.spend(elements=math.prod(shape))
+    # An empty one counts too, since its other axes may be walked.
+    check_size(type := Type("float32", tuple(size or 1 for size in shape[: limits.RANK + 1])))
+    limits.spend(elements=type.size)

@@ -57,7 +57,7 @@ def _declared(port: Port) -> Shape:
     if port.dims is None or any(isinstance(dim, str) for dim in port.dims[1:]):
         raise OptionError(
             f"The file leaves the shape of the input {port} open.",
-            "Give it with --obs-shape, without the batch axis.",
+            "Give it with --obs-shape, without the batch axis. If it is recurrent state, pass --state-pair.",
         )
     dims = port.dims
     # The one axis of a vector holds its features, unless it is dynamic.

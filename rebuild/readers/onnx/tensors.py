@@ -11,6 +11,7 @@ from onnx import TensorProto, numpy_helper
 from rebuild import limits
 from rebuild.containers.archive import Folder
 from rebuild.containers.damage import damaged
+from rebuild.containers.kinds import file_kind
 from rebuild.containers.source import Source
 from rebuild.errors import CheckpointError, UnsupportedError
 from rebuild.graph.ports import Array
@@ -78,7 +79,9 @@ class Tensors:
             self._credited.add(status.st_ino)
             limits.credit_bytes(min(status.st_size, limits.MEMBER_BYTES))
         start, length = int(place.get("offset", 0)), size * itemsize
-        if int(place.get("length", length)) != length or not 0 <= start <= status.st_size - length:
-            raise damaged(str(path), "external data file", folder.head(name))
+        fits = int(place.get("length", length)) == length and 0 <= start <= status.st_size - length
+        # Any bytes would pass for a small tensor, those of a failed download too.
+        if file_kind(head := folder.head(name)) in ("lfs pointer", "html") or not fits:
+            raise damaged(str(path), "external data file", head)
         limits.spend(elements=size)
         return folder.read_part(name, start, length)

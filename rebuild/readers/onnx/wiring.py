@@ -21,6 +21,8 @@ class Described(msgspec.Struct):
     """A port in the description that rebuild puts into its own files."""
 
     name: str
+    dtype: str = ""
+    shape: tuple[int, ...] = ()
     role: Role | None = None
     key: str | None = None
     space: Space | None = None
@@ -36,14 +38,20 @@ class Description(msgspec.Struct):
 
     @classmethod
     def of(cls, model: Model) -> "Description":
-        """Empty for the file of another tool."""
+        """Empty for the file of another tool, and without ports if they are no longer the file's."""
         try:
-            return msgspec.json.decode(model.metadata.get(ZIP_STAMP, "{}"), type=cls)
+            found = msgspec.json.decode(model.metadata.get(ZIP_STAMP, "{}"), type=cls)
         except msgspec.DecodeError as error:
             raise UnsupportedError(
                 f"The description in {model.path} cannot be read: {error}.",
                 "If a newer rebuild wrote the file, upgrade.",
             ) from None
+        fits = (
+            (port := ports.get(it.name)) and port.dtype == it.dtype and port.takes((1, *it.shape))
+            for described, ports in ((found.inputs, model.inputs), (found.outputs, model.outputs))
+            for it in described
+        )
+        return found if all(fits) else cls(notes=found.notes)
 
     def port(self, name: str) -> Described:
         return next((it for it in (*self.inputs, *self.outputs) if it.name == name), Described(name))
@@ -81,8 +89,11 @@ def wire(model: Model, options: Options) -> Wiring:
             f"The output {action!r} of {model.path} is a sample, drawn by the operator {sampler}.",
             f"{EXPORT_THE_ACTOR} " + f"Or choose another with --action-output: {others}." * bool(others),
         )
+    # A file of ours keeps all its inputs, so that it is called as before.
+    kept = {it.name for it in description.inputs if it.role != "state"}
+    sources |= kept
     state = {name: output for name, output in pairs.items() if name in sources}
-    part = model.part(list(dict.fromkeys([action, *state.values()])))
+    part = model.part(list(dict.fromkeys([action, *state.values()])), kept)
     given = [port for port in part.inputs if port.name in sources and port.name not in state]
     roles: dict[str, Role] = {
         it.name: it.role for it in description.inputs if it.role in ("action_mask", "noise")
@@ -113,7 +124,9 @@ def _pairs(model: Model, asked: Mapping[str, str], description: Description) -> 
         if (found := re.fullmatch(r"(?!obs)(.+)_in(s?)", name))
     }
     usual["rnn_states"] = "output_rnn_states"
-    usual |= {it.name: NEXT_STATE for it in description.inputs if it.role == "state"}
+    usual |= {
+        it.name: NEXT_STATE for it in description.inputs if it.role == "state" and NEXT_STATE in model.outputs
+    }
     pairs = {
         name: output for name, output in usual.items() if name in model.inputs and output in model.outputs
     }
