@@ -53,7 +53,7 @@ def interpret(part: Part, inputs: Mapping[str, Tensor], notes: Notes) -> dict[st
                 raise NoRule(f"for its further output {min(further)!r}")
         except NoRule as error:
             raise UnsupportedError(f"{what} cannot be read {error}.", EXPORT_THE_ACTOR) from None
-        except (GraphError, onnx.checker.ValidationError) as error:
+        except (GraphError, onnx.checker.ValidationError, ValueError, IndexError) as error:
             raise CheckpointError(
                 f"{what} does not fit, at a batch of one: {str(error).splitlines()[0].rstrip('.')}.",
                 "If an input has a dynamic axis that is no batch, give its size with --obs-shape.",

@@ -247,17 +247,30 @@ def _gather_elements(x: Data, indices: Data, *, axis: int) -> Data:
     axis = axis_in(len(x.shape), axis)
     if isinstance(indices, Value):
         return indexing.take_along(as_float(x), _from_the_start(indices, x.shape[axis]), axis)
+    places = _places_along(x, indices, axis)
+    return _moved([x], lambda arrays: arrays[0][places])
+
+
+def _places_along(x: Data, indices: Array, axis: int) -> tuple[Array, ...]:
     admit(indices.shape)
     places: list[Array] = list(np.indices(indices.shape, sparse=True))
     places[axis] = _positions(indices, x.shape[axis])
-    return _moved([x], lambda arrays: arrays[0][tuple(places)])
+    return tuple(places)
+
+
+@_layout("ScatterElements")
+def _scatter_elements(x: Data, indices: Data, updates: Data, *, axis: int) -> Data:
+    return _assigned(x, _places_along(x, stored(indices, "indices"), axis_in(len(x.shape), axis)), updates)
 
 
 @_layout("ScatterND")
 def _scatter(x: Data, indices: Data, updates: Data) -> Data:
-    """What torch makes of an assignment to a slice."""
     columns = np.moveaxis(stored(indices, "indices"), -1, 0)
-    places = tuple(_positions(column, x.shape[axis]) for axis, column in enumerate(columns))
+    return _assigned(x, tuple(_positions(it, x.shape[axis]) for axis, it in enumerate(columns)), updates)
+
+
+def _assigned(x: Data, places: tuple[Array, ...], updates: Data) -> Data:
+    """torch makes a scatter of an assignment to a slice."""
     flat = np.ravel_multi_index(places, x.shape[: len(places)])
     if np.unique(flat).size < flat.size or updates.shape != (*flat.shape, *x.shape[len(places) :]):
         raise NoRule("unless each update has a place of its own")

@@ -225,6 +225,7 @@ def test_assignment_triangles_and_running_sums(holds):
             ints(0, 2, 0, -3).reshape(2, 2),
             f("Mul", f("ReduceMax", x, keepdims=0), weights(2, 4)),
         )
+        put = f("ScatterElements", put, ints(3, -4).reshape(1, 2, 1), weights(1, 2, 1), axis=-1)
         sums = (f("CumSum", x, ints(axis).reshape(()), reverse=axis % 2) for axis in (1, 2))
         return joined(f, put, *sums, f("Trilu", x), f("Trilu", x, ints(1).reshape(()), upper=0))
 
