@@ -30,14 +30,14 @@ BRAX = Library(
     ("_METADATA", "manifest.ocdbt"), is_live=True,
 )  # fmt: skip
 
-_FORMATS = (
+FORMATS = (
     Library("onnx", ("ONNX",), ("action_output", "state_pair", "obs_shape"), (), is_live=False),
-    Library("torchscript", ("TorchScript",), ("obs_shape",), (), is_live=True),
+    Library("torchscript", ("TorchScript",), ("obs_shape", "action_output"), (), is_live=True),
 )
 
 # They are asked in this order.
 LIBRARIES = (
-    *_FORMATS,
+    *FORMATS,
     BASELINES,
     Library("rllib", ("RLlib",), ("module", "outputs", "channels_last"), ("rllib_checkpoint.json",), False),
     Library(
@@ -56,7 +56,7 @@ LIBRARIES = (
 def names(libraries: tuple[Library, ...] = LIBRARIES) -> str:
     """Words that follow "checkpoints of". A format is no library, so its files are named apart."""
     trainers, formats = (
-        _joined([name for it in libraries if (it in _FORMATS) is is_format for name in it.names])
+        _joined([name for it in libraries if (it in FORMATS) is is_format for name in it.names])
         for is_format in (False, True)
     )
     return f"{trainers}, and {formats} files" if formats else trainers

@@ -26,7 +26,11 @@ _FOR_THE_LIBRARY = (
     "no_normalize",
     "obs_key",
 )
-_FOR_ONNX = ("action_output", "state_pair")
+_FOR_A_FILE = {
+    "onnx": ("action_output", "state_pair"),
+    "torchscript": ("action_output",),
+    "pt2": ("action_output",),
+}
 
 
 @click.command(cls=Command)
@@ -64,15 +68,15 @@ def verify(
     kind = against and reference_kind(against)
     loads = kind not in (None, "npz")
     if loads and kind != "onnx" and not options["trust_code"]:
-        loader = "torch" if kind == "torchscript" else "its library"
+        loader = "torch" if kind in _FOR_A_FILE else "its library"
         raise OptionError(
             f"--against loads {against} with {loader}, which runs the file's code.",
             "If you trust the file, add --trust-code.",
         )
-    theirs = _FOR_ONNX if kind == "onnx" else () if kind == "torchscript" else _FOR_THE_LIBRARY
+    theirs = _FOR_A_FILE.get(str(kind), _FOR_THE_LIBRARY)
     loading = Options(**{name: options[name] for name in theirs})
-    # They describe the source too, unless it is a bundle, or they are for ONNX and it is not.
-    is_shared = not is_bundle(source) and (kind != "onnx" or reference_kind(source) == "onnx")
+    # They describe the source too, unless it is a bundle, or they are for a file of another format.
+    is_shared = not is_bundle(source) and (kind not in _FOR_A_FILE or reference_kind(source) == kind)
     taken = ("trust_code", *(() if is_shared else theirs))
     # Outermost, since the spinner puts back whichever stdout it found when it started.
     with contextlib.redirect_stdout(io.StringIO()), progress(f"Reading {source}") as say:
@@ -85,7 +89,7 @@ def verify(
         _print(report)
     for problem in report.problems:
         click.echo(f"error: {problem.problem}\n{problem.advice}".rstrip(), err=True)
-    passed = report.verdict in ("match", "not compared")
+    passed = report.verdict in ("match", "within rounding", "not compared")
     if not passed and not report.problems:
         click.echo(f"error: {printable(report.conclusion)}", err=True)
     return 0 if passed else 1

@@ -7,8 +7,9 @@ from pathlib import Path
 from rebuild.bundle import Bundle
 from rebuild.checking.agreement import TOLERANCE
 from rebuild.errors import ExportError, OptionError, UnsupportedError
-from rebuild.libraries import LIBRARIES
+from rebuild.libraries import FORMATS, LIBRARIES
 from rebuild.options import Options
+from rebuild.passes.record import Around
 from rebuild.verify import others, recording
 from rebuild.verify.comparing import Comparer
 from rebuild.verify.episodes import open_environment, run_episodes
@@ -41,7 +42,8 @@ def verify(
             raise OptionError("--env does not go with a recording.", "Run verify once for each.")
         return _against_recording(bundle, exports, against)
     origin, is_file = bundle.provenance.library, kind in others.KINDS
-    if kind and not is_file and any(origin in it.names and not it.is_live for it in LIBRARIES):
+    cannot_load = any(origin in it.names for it in LIBRARIES if not (it.is_live or it in FORMATS))
+    if cannot_load and kind not in (None, "pt2", *others.KINDS):
         raise UnsupportedError(
             f"--against cannot load {origin}'s checkpoints.",
             "Record its observations and actions in an .npz file, and give that, or an ONNX or TorchScript "
@@ -60,7 +62,7 @@ def verify(
             reference_description=library.policy.description if library else _BUNDLE_ONLY,
             tolerance=TOLERANCE,
         )
-        comparer = Comparer(graph, library, report)
+        comparer = Comparer(graph, library, report, Around.of(bundle).rounded)
         for path in dict.fromkeys(exports):
             say(f"Loading {path}")
             _add_export(path, bundle, comparer)
@@ -82,7 +84,7 @@ def _against_recording(bundle: Bundle, exports: Sequence[Path], path: Path) -> R
     recorded = recording.read(path, bundle.graph)
     description = f"The actions that {path} records."
     report = Report(reference=RECORDING, reference_description=description, tolerance=TOLERANCE)
-    comparer = Comparer(bundle.graph, None, report)
+    comparer = Comparer(bundle.graph, None, report, Around.of(bundle).rounded)
     for export in dict.fromkeys(exports):
         _add_export(export, bundle, comparer)
     comparer.judge(RECORDING, *recorded)

@@ -49,22 +49,18 @@ class Actor(nn.Module):
 
 
 class InBuffers(nn.Module):
-    """It was called before it was saved, so only its reset gives a fresh state."""
+    """As legged_gym exports it, and saved in training mode."""
 
     def __init__(self, actor):
         super().__init__()
         self.actor, self.dropout = actor, nn.Dropout()
-        self.register_buffer("h", actor.zeros() + 1), self.register_buffer("c", actor.zeros() + 1)
+        self.register_buffer("h", actor.zeros()), self.register_buffer("c", actor.zeros())
 
     def forward(self, x):
         print("acting")
         action, h, c = self.actor(self.dropout(x), self.h, self.c)
         self.h[:], self.c[:] = h, c
         return action
-
-    @torch.jit.export
-    def reset_memory(self):
-        self.h[:], self.c[:] = 0.0, 0.0
 
 
 @pytest.fixture
@@ -102,6 +98,8 @@ def test_torchscript_with_its_state_in_buffers_needs_trust(verify, actor):
     status, _, err = verify("bundle", "--against", "policy.pt")
     assert status == 1 and "runs the file's code" in err
     assert verify("bundle", "--against", "policy.pt", TRUST)[1]["verdict"] == "match"
+    shape = ("--obs-shape", actor.mean.numel())
+    assert verify("policy.pt", *shape, "--against", export_recurrent(actor))[1]["verdict"] == "match"
 
 
 class Forgetful(nn.Module):
@@ -141,7 +139,7 @@ class EyesOnList(Eyes):
 
 class EyesOnDict(Eyes):
     def forward(self, obs: dict[str, torch.Tensor]):
-        return self.conv(obs["depth"]).flatten(1) + self.linear(obs["policy"]), obs["policy"]
+        return {"actions": self.conv(obs["depth"]).flatten(1) + self.linear(obs["policy"]), "": obs["depth"]}
 
 
 def test_several_inputs_go_by_name_and_images_in_either_layout(verify):

@@ -10,7 +10,6 @@ from rebuild.containers.kinds import Kind
 from rebuild.containers.source import Source
 from rebuild.errors import (
     DOWNLOAD,
-    TRUST_CODE,
     Advice,
     CheckpointError,
     RebuildError,
@@ -37,7 +36,6 @@ _KINDS: dict[Kind, _Explanation] = {
     "html": ("an HTML page, not a checkpoint", "The download failed: fetch the raw file, not its web page."),
     "other archive": ("an archive, but not a zip", "Unpack it, and give the checkpoint that is inside."),
     "torch": ("a torch file, but not a policy that rebuild knows", _DESCRIBE),
-    "pt2": ("a torch.export program, which cannot be loaded without running its code", TRUST_CODE),
     "safetensors": ("a safetensors file, which holds only weights", _DESCRIBE),
     "npz": ("an .npz file, which holds only arrays", _DESCRIBE),
     "pickle": ("a pickle, but not a checkpoint that rebuild knows", _KNOWN_OR_DESCRIBE),

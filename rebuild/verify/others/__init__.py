@@ -46,7 +46,8 @@ class Oracle:
         self.notes = [own] if is_ours(path) else []
         self.doubts = [
             f"{path} may come from another checkpoint. It may also lack the normaliser, the scaling of the "
-            "action or the memory, which some exporters leave out."
+            "action or the memory, which some exporters leave out, or have been saved in the middle of an "
+            "episode."
         ]
 
     def reset(self, rows: int) -> None:

@@ -11,18 +11,18 @@ from rebuild.errors import DOWNLOAD, CheckpointError, blaming
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array
 from rebuild.options import Options
+from rebuild.readers.torchscript.interface import chosen_action
 from rebuild.verify.others import Player, matched, turned
 from rebuild.writers.pytorch.torchscript import load
 
-_RESETS = ("reset", "reset_memory")
 _FORMS = ((True, False), (False, False), (True, True), (False, True))
 """Whether it takes a batch axis, and whether it takes images in the other layout. No file says."""
 
 
 class File:
     def __init__(self, path: Path, graph: Graph, options: Options) -> None:
-        options.allow_only(str(path))
-        self._path, self._graph = path, graph
+        options.allow_only(str(path), "action_output")
+        self._path, self._graph, self._options = path, graph, options
         with blaming(CheckpointError, f"torch {torch.__version__} cannot load {path}", DOWNLOAD.text):
             module = load(path)
             self._parameters = [
@@ -38,10 +38,6 @@ class File:
     def start(self) -> Player:
         # A copy would share the constants, which traced code can write to.
         module = load(self._path).eval()
-        for name in _RESETS:
-            if hasattr(module, name) and len(getattr(module, name).schema.arguments) == 1:
-                with torch.no_grad():
-                    getattr(module, name)()
 
         def play(samples: Sequence[Array]) -> Array:
             self._form = self._form or self._form_that_runs(samples)
@@ -65,7 +61,7 @@ class File:
             tensors[port.name] = x[None] if has_batch else x
         with torch.no_grad():
             result = module(*self._arguments(tensors))
-        action: Array = (result[0] if isinstance(result, tuple | list) else result).detach().numpy().copy()
+        action: Array = chosen_action(result, self._options, torch.is_tensor)[0].detach().numpy().copy()
         return action
 
     def _arguments(self, tensors: dict[str, torch.Tensor]) -> list[Any]:

@@ -113,7 +113,7 @@ def test_a_pair_is_never_made_by_shape_but_is_pointed_out(path):
     f = File()
     y = f("Add", f.input("x", [1, 2]), f.dense(f.input("state", [1, 3]), 3, 2))
     policy = rebuild.extract(f.save(path, action=y, next_state=f.dense(y, 2, 3)))
-    assert list(inputs_of(policy)) == ["state", "x"] and noted(policy, "pass --state-pair: state=next_state")
+    assert list(inputs_of(policy)) == ["state", "x"] and noted(policy, "state=next_state")
 
 
 def test_lost_memory_is_the_first_note(path):
