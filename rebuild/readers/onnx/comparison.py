@@ -81,7 +81,12 @@ def _compare(graph: Graph, wiring: Wiring, shapes: Mapping[str, Shape], rows: in
     if any(isinstance(shapes[port.name].batch, str) for port in wiring.given):
         # Many files declare a dynamic batch, and then fail on any but one row.
         with contextlib.suppress(*ERRORS):
-            if compare(graph, batch, graph.action, file.run(batch)[0], theirs[0]).wrong:
+            # With a state that has no batch axis, the rows may be steps. Even then the first stands alone.
+            is_fixed = any(it.dims == it.shape() for it in wiring.part.inputs if it.name in wiring.state)
+            together, apart, *given = (
+                x[: 1 if is_fixed else None] for x in (file.run(batch)[0], theirs[0], *batch)
+            )
+            if compare(graph, given, graph.action, together, apart).wrong:
                 raise OptionError(
                     "The file's first axis is dynamic, but is no batch: its rows affect each other.",
                     "Fix its size with --obs-shape, by giving the whole shape of the input. A first size "
@@ -124,9 +129,9 @@ class _File:
         start = 0
         for port in (port for name in wiring.state for port in wiring.part.inputs if port.name == name):
             shape, size = port.shape(), math.prod(port.shape())
-            axis = next((axis for axis, dim in enumerate(port.dims or ()) if isinstance(dim, str)), 0)
+            axes = [axis for axis, dim in enumerate(port.dims or ()) if isinstance(dim, str)]
             pieces = [row.reshape(shape) for row in batch[-1][:, start : start + size]]
-            feeds[port.name], start = np.concatenate(pieces, axis) if shape else pieces[0], start + size
+            feeds[port.name], start = np.concatenate(pieces, axes[0]) if axes else pieces[0], start + size
         results = self._session.run(feeds, rows)
         outputs = [results[wiring.action]]
         if wiring.state:

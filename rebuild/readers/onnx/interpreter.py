@@ -21,6 +21,7 @@ from rebuild.readers.onnx.tensors import as_array, type_name
 _SPELLINGS = {"float32": "float", "float64": "double"}
 _EXACT = 2.0**24
 _GROWING = ("Add", "CumSum", "Div", "MatMul", "Mod", "Mul", "ReduceProd", "ReduceSum", "Sub")
+_COMPARING = ("ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _ON_INTEGERS = (*_GROWING, "Abs", "Clip", "Max", "Min", "Neg", "ReduceMax", "ReduceMin", "Relu", "Sign")
 """The rules that are right for integers too, when these are whole floats."""
 
@@ -97,11 +98,11 @@ def _run(node: onnx.NodeProto, inputs: list[Tensor | None], part: Part, notes: N
         dtypes = [x.dtype if x else "" for x in inputs]
         keywords["node"] = Node(node.op_type, part.opset, dtypes, len(node.output), notes)
     dtype = type_name(keywords["to"]) if "to" in keywords else types.of(schema.outputs[0])
-    is_arithmetic = not takes_data and "int" in dtype and node.op_type not in ("ArgMax", "ArgMin")
+    is_arithmetic = not takes_data and "int" in dtype and node.op_type not in _COMPARING
     if is_arithmetic and node.op_type not in _ON_INTEGERS:
         raise NoRule(f"on {dtype}")
     may_round = is_arithmetic and node.op_type in _GROWING
-    if may_round:
+    if may_round or (node.op_type in _COMPARING and inputs[0] and "int" in inputs[0].dtype):
         arguments = [_while_exact(x) if isinstance(x, Value) else x for x in arguments]
     results = function(*arguments, **keywords)
     results = results if isinstance(results, list) else [results]
@@ -160,8 +161,11 @@ def _check_type(dtype: str) -> None:
 
 
 def _while_exact(x: Value) -> Value:
-    """An integer that float32 may have rounded becomes NaN, which no target takes for an action."""
-    return arithmetic.choose(arithmetic.less(arithmetic.absolute(x), _EXACT), x, np.nan)
+    """An integer that float32 may have rounded becomes NaN, and every target refuses to cast that."""
+    x = arithmetic.choose(arithmetic.less(arithmetic.absolute(x), _EXACT), x, np.nan)
+    if x.array is not None and np.isnan(x.array).any():
+        raise NoRule(f"with an integer that is above {_EXACT:,.0f}")
+    return x.cast("int64").cast("float32")
 
 
 def _typed(y: Data, dtype: str) -> Tensor:
@@ -169,8 +173,6 @@ def _typed(y: Data, dtype: str) -> Tensor:
         _check_type(dtype or "float32")
         return Tensor(y.cast("float32"), dtype or "float32")
     array = np.asarray(y.array if isinstance(y, Value) else y)
-    if "int" in dtype and not np.isfinite(array).all():
-        raise NoRule(f"with an integer that is not finite, or is above {_EXACT:,.0f}")
     limits.spend(elements=array.size)
     if not array.size or array.ndim > limits.RANK:
         admit(array.shape)

@@ -116,6 +116,15 @@ def test_a_pair_is_never_made_by_shape_but_is_pointed_out(path):
     assert list(inputs_of(policy)) == ["state", "x"] and noted(policy, "state=next_state")
 
 
+def test_beside_a_fixed_state_a_dynamic_axis_may_be_time_but_may_not_mix_rows(path):
+    f = File()
+    x, h = f.input("x", ["steps", 1, 4]), f.input("h_in", [1, 1, 2])
+    y, h = f("GRU", x, weights(1, 6, 4), weights(1, 6, 2), None, None, h, hidden_size=2, results=2)
+    assert inputs_of(rebuild.extract(f.save(path, y=y, h_out=h)))["obs"] == ("float32", (1, 4))
+    with pytest.raises(rebuild.OptionError, match="its rows affect each other"):
+        rebuild.extract(f.save(path, y=f("Softmax", y, axis=0), h_out=h))
+
+
 def test_lost_memory_is_the_first_note(path):
     export(Recurrent(nn.LSTM), path, {"x": torch.zeros(1, 5)}, ["y", "h", "c"])
     assert check(path, weights(1, 5), action_output="y").notes[0].startswith("The LSTM has lost its memory")
@@ -153,7 +162,9 @@ def test_an_index_as_the_observation_and_as_the_action(path):
 
 def test_an_integer_that_float32_would_round_gives_no_action(path):
     f = File()
-    f.save(path, y=f("Mod", f.input("x", [1, 1], "int64"), ints(2)))
+    f.save(
+        path, y=f("Where", f("Equal", f("Mod", f.input("x", [1, 1], "int64"), ints(2)), ints(1)), 2.0, 3.0)
+    )
     policy = check(path, ints(2**24 - 1)[None])
     with pytest.raises(rebuild.InputError):
         policy.predict(ints(2**40 + 1))
