@@ -26,6 +26,11 @@ _FOR_THE_LIBRARY = (
     "no_normalize",
     "obs_key",
 )
+_FOR_A_FILE = {
+    "onnx": ("action_output", "state_pair"),
+    "torchscript": ("action_output",),
+    "pt2": ("action_output",),
+}
 
 
 @click.command(cls=Command)
@@ -35,7 +40,7 @@ _FOR_THE_LIBRARY = (
     "--against",
     type=PATH,
     metavar="FILE",
-    help="The reference: an .npz recording, or a checkpoint for its library.",
+    help="The reference: an .npz recording, another tool's ONNX or TorchScript file, or a checkpoint.",
 )
 @click.option("--env", metavar="ID", help="Also compare in seeded episodes of this Gymnasium environment.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
@@ -55,19 +60,27 @@ def verify(
     """
     import msgspec
 
+    from rebuild.bundle import is_bundle
     from rebuild.options import Options
-    from rebuild.verify import recording, run
+    from rebuild.verify import run
+    from rebuild.verify.library import reference_kind
 
-    loads = against is not None and not recording.is_recording(against)
-    if loads and not options["trust_code"]:
+    kind = against and reference_kind(against)
+    loads = kind not in (None, "npz")
+    if loads and kind != "onnx" and not options["trust_code"]:
+        loader = "torch" if kind in _FOR_A_FILE else "its library"
         raise OptionError(
-            f"--against loads {against} with its library, which runs the file's code.",
+            f"--against loads {against} with {loader}, which runs the file's code.",
             "If you trust the file, add --trust-code.",
         )
-    loading = Options(**{name: options[name] for name in _FOR_THE_LIBRARY})
+    theirs = _FOR_A_FILE.get(str(kind), _FOR_THE_LIBRARY)
+    loading = Options(**{name: options[name] for name in theirs})
+    # They describe the source too, unless it is a bundle, or they are for a file of another format.
+    is_shared = not is_bundle(source) and (kind not in _FOR_A_FILE or reference_kind(source) == kind)
+    taken = ("trust_code", *(() if is_shared else theirs))
     # Outermost, since the spinner puts back whichever stdout it found when it started.
     with contextlib.redirect_stdout(io.StringIO()), progress(f"Reading {source}") as say:
-        policy = _independent(source, options) if loads else open_policy(source, options)[0]
+        policy = _independent(source, options, taken) if loads else open_policy(source, options)[0]
         report = run.verify(policy._bundle, exports, against, loading, env, say)
     if as_json:
         # By way of json, which writes ASCII: any encoding carries that, and no terminal acts on it.
@@ -76,17 +89,14 @@ def verify(
         _print(report)
     for problem in report.problems:
         click.echo(f"error: {problem.problem}\n{problem.advice}".rstrip(), err=True)
-    passed = report.verdict in ("match", "not compared")
+    passed = report.verdict in ("match", "within rounding", "not compared")
     if not passed and not report.problems:
         click.echo(f"error: {printable(report.conclusion)}", err=True)
     return 0 if passed else 1
 
 
-def _independent(source: Path, options: dict[str, Any]) -> "Policy":
-    """The policy to hold against the library. --trust-code is given for the checkpoint of --against alone."""
-    from rebuild.bundle import is_bundle
-
-    taken = ("trust_code", *(_FOR_THE_LIBRARY if is_bundle(source) else ()))
+def _independent(source: Path, options: dict[str, Any], taken: tuple[str, ...]) -> "Policy":
+    """The policy to hold against the library. The options `taken` are given for --against alone."""
     try:
         return open_policy(source, {name: value for name, value in options.items() if name not in taken})[0]
     except UnsupportedError as error:
