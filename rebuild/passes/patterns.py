@@ -170,6 +170,30 @@ def _layer_norm(value: Value, x: Value, weight: Value | None = None, **parts: Va
     return layers.layer_norm(x, weight, None, np.asarray(parts["epsilon"].array).item()) if fits else None
 
 
+_CENTRED = ["centred", (Sub, "x", ["mean", (Div, ["total", (ReduceSum, "x")], "N")])]
+_SPREAD = ["variance", (Div, ["squares", (ReduceSum, (Mul, "centred", "centred"))], "M")]
+
+
+@_rule((Div, _CENTRED, ["std", (Sqrt, (Add, _SPREAD, "EPSILON"))]))
+def _centred_layer_norm(value: Value, x: Value, epsilon: Value, **parts: Value) -> Value | None:
+    """As ONNX has it before opset 17."""
+    last, number = x.rank - 1, float(np.min(np.asarray(epsilon.array)))
+    fits = (
+        x.shape == value.shape
+        and all(_reduces(parts[name], last) for name in ("total", "squares"))
+        and all(_is_per_row(parts[name], x, last) for name in ("mean", "std"))
+        and all(_is_number(parts[name], x.shape[-1]) for name in ("n", "m"))
+    )
+    return layers.layer_norm(x, None, None, number) if fits and epsilon.size == 1 and number >= 0 else None
+
+
+@_rule((Mul, (ops.LayerNorm, "x", "ONES", "ZEROS"), "W"))
+def _layer_norm_weight(value: Value, x: Value, ones: Value, zeros: Value, w: Value) -> Value | None:
+    norm = next(operand.op for operand in value.operands if isinstance(operand.op, ops.LayerNorm))
+    weight, is_bare = _vector(w, x.shape[-1]), np.all(ones.array == 1) and not np.any(zeros.array)
+    return layers.layer_norm(x, weight, None, norm.epsilon) if weight and is_bare else None
+
+
 @_rule((Add, (ops.LayerNorm, "x", "W", "ZEROS"), "B"))
 def _layer_norm_bias(value: Value, x: Value, w: Value, zeros: Value, b: Value) -> Value | None:
     norm = next(operand.op for operand in value.operands if isinstance(operand.op, ops.LayerNorm))
@@ -215,7 +239,13 @@ def _mish(value: Value, x: Value) -> Value:
 _CUBIC = (Add, "x", (Mul, 0.044715, (Mul, (Mul, "x", "x"), "x")))
 
 
-@_rule((Mul, "x", (Mul, 0.5, (Add, 1, (ops.Tanh, (Mul, math.sqrt(2 / math.pi), _CUBIC))))))
+def _gated(gate: Pattern) -> list[Pattern]:
+    """`x / 2 * (1 + gate)`, in each order in which exporters multiply."""
+    factors = ("x", 0.5, (Add, 1, gate))
+    return [(Mul, factors[i], (Mul, factors[i - 1], factors[i - 2])) for i in range(3)]
+
+
+@_rule(*_gated((ops.Tanh, (Mul, math.sqrt(2 / math.pi), _CUBIC))))
 def _gelu_tanh(value: Value, x: Value) -> Value:
     return activations.gelu(x, "tanh")
 
@@ -224,6 +254,6 @@ _TAIL = (Div, (Exp, "square"), (Mul, "fraction", math.sqrt(math.pi)))
 _ERFC = (ops.Where, "is_far", _TAIL, (Sub, 1, (Erf, (Mul, (Mul, "x", -1), math.sqrt(0.5)))))
 
 
-@_rule((Mul, (Mul, 0.5, "x"), _ERFC))
+@_rule((Mul, (Mul, 0.5, "x"), _ERFC), *_gated((Erf, (Div, "x", math.sqrt(2)))))
 def _gelu_erf(value: Value, x: Value, **tail: Value) -> Value:
     return activations.gelu(x, "erf")

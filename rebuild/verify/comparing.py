@@ -14,7 +14,7 @@ from rebuild.errors import ExportError, RebuildError, blaming
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, Array, Output
 from rebuild.verify import rounded as rounding
-from rebuild.verify.report import BUNDLE, LIBRARY, RECORDING, OutputScore, Problem, Report, Sample
+from rebuild.verify.report import BUNDLE, RECORDING, OutputScore, Problem, Report, Sample
 
 
 class Comparer:
@@ -129,9 +129,9 @@ class Comparer:
     def _note_rounding(self) -> bool:
         """Tells whether the rounded weights clearly earn less than the library."""
         returns = self.report.returns
-        played = LIBRARY in returns
+        played = self._is_independent and self.report.reference in returns
         said, loses = (
-            rounding.paired_returns(returns[BUNDLE], returns[LIBRARY])
+            rounding.paired_returns(returns[BUNDLE], returns[self.report.reference])
             if played
             else (rounding.NO_RETURNS, False)
         )

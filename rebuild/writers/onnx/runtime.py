@@ -6,29 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import onnx
-import onnxruntime
-from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 from rebuild.checking.exports import Runner
+from rebuild.checking.onnx_runtime import ERRORS as ERRORS
+from rebuild.checking.onnx_runtime import session as session
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array
 from rebuild.writers.onnx.model import input_names, with_opset
-
-ERRORS: tuple[type[Exception], ...] = tuple(
-    kind for kind in vars(native).values() if isinstance(kind, type) and issubclass(kind, Exception)
-)
-"""ONNX Runtime's errors have no base class of their own."""
-
-_FATAL_ONLY = 4
-
-
-def session(model: bytes | str) -> Any:
-    """A session for a file's content or its path."""
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = _FATAL_ONLY
-    options.intra_op_num_threads = 1
-    # With its fallback on, it prints a failure to stdout before it raises it.
-    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
 
 
 def runner(graph: Graph, session: Any) -> Runner:
