@@ -43,6 +43,9 @@ def limit_table():
         "A YAML file, with its aliases written out": (
             f"{limits.YAML_BYTES >> 20} MiB and {limits.YAML_VALUES:,} values"
         ),
+        "The code of a TorchScript file, and one call of it": (
+            f"{limits.SCRIPT_BYTES >> 20} MiB, {limits.SCRIPT_STEPS:,} steps and {2 * limits.NESTING} levels"
+        ),
         "Nesting of modules, wrappers and parameter trees": limits.NESTING,
         "A descriptor": f"{limits.DESCRIPTOR_BYTES >> 20} MiB and {limits.NODES:,} nodes",
         "Axes of a tensor": limits.RANK,

@@ -40,6 +40,8 @@ def _divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
 
 
 def _elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
+    if input_scale < 0:
+        raise NoRule("with a negative input_scale")
     if input_scale == 1:
         return activations.elu(x, alpha) * scale
     return (activations.relu(x) + activations.elu(x.clip(-np.inf, 0.0) * input_scale, alpha)) * scale

@@ -26,6 +26,7 @@ from rebuild.containers import msgpacks, pickles, torch_files, yamls
 from rebuild.containers.arrays import as_array
 from rebuild.containers.records import Global, Record, describe
 from rebuild.graph import ops, reference
+from rebuild.readers.torchscript import calls, plain
 from tests.support.graphs import bundle_of, op_graph, random_graph
 from tests.support.paths import ROOT
 
@@ -175,7 +176,7 @@ def _damaged(data, choices):
     if not zipfile.is_zipfile(io.BytesIO(data)) or choices.below(6) == 0:
         return choices.damage(data)
     with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(result := io.BytesIO(), "w") as new:
-        parsed = [name for name in old.namelist() if name.endswith(("data", "policy.pth", ".pkl"))]
+        parsed = [name for name in old.namelist() if name.endswith(("data", "policy.pth", ".pkl", ".py"))]
         chosen = choices.of(parsed * 4 + old.namelist())
         for name in old.namelist():
             new.writestr(name, _damaged(old.read(name), choices) if name == chosen else old.read(name))
@@ -245,7 +246,61 @@ def descriptors(data):
         )
 
 
+SCRIPT = ROOT / "tests/readers/torchscript/recorded/lstm-state-in-buffers/policy.pt"
+SCRIPT_CALLS = [*plain.CALLS, *(f"torch.{name}" for name in (*plain.ON_PLAIN, *calls.ON_TENSORS))]
+SCRIPT_ATOMS = """x x x x s s.hidden_state s.cell_state s.n.std s.memory.weight_ih_l0 s.memory._flat_weights
+torch.view(x,[1,1,1,7]) torch.view(x,[1,1,7]) torch.gt(x,0) torch.argmax(x,1) torch.ones([1,1,1,1])
+torch.ones([7,7]) torch.tensor([1,0]) torch.to(x,7) None True False 0 0 1 1 -1 -1 2 3 4 6 7 -9 4096 16777216
+9223372036854775807 0.5 -0. 1e300 inf nan "" "same" "floor" "reflect" "\\x1b" [] [0] [1] [1,1] [-1] [1,7]
+[0,1] torch.device("cuda")""".split()  # noqa: SIM905
+SCRIPT_KEYWORDS = ("dtype", "alpha", "out", "rounding_mode", "correction", "decimals", "memory_format")
+SCRIPT_STATEMENTS = (
+    *["x = {}"] * 3, *["{1} = {0}"] * 6, "{1}, _ = {0}", "s.hidden_state = {}", "if {}:\n      x = s.n.std",
+    "with {}:\n      pass", "x = ({}).forward(x)",
+)  # fmt: skip
+
+
+def script_code(data):
+    """A TorchScript file whose `forward` starts with any known calls, on any arguments."""
+    choices, names, lines = Choices(data), ["x"], []
+
+    def argument():
+        kind = choices.below(8)
+        if kind == 7:
+            return f"[{choices.of(names + SCRIPT_ATOMS)}, {choices.of(names + SCRIPT_ATOMS)}]"
+        return choices.of(names if kind < 2 else SCRIPT_ATOMS)
+
+    for index in range(1 + choices.below(5)):
+        arguments = [argument() for _ in range(choices.of([1, 1, 2, 2, 2, 3, 3, 4, 5, 6, 7, 9, 0]))]
+        arguments += [f"{choices.of(SCRIPT_KEYWORDS)}={argument()}"] if choices.below(8) == 7 else []
+        names.append(f"v{index}")
+        call = f"{choices.of(SCRIPT_CALLS)}({', '.join(arguments)})"
+        lines.append(choices.of(SCRIPT_STATEMENTS).format(call, names[-1]))
+    start = "".join(f"    {line}\n" for line in lines).encode()
+    is_whole, is_damaged = choices.below(8) == 7, choices.below(8) == 7
+    with tempfile.TemporaryDirectory() as scratch:
+        with zipfile.ZipFile(SCRIPT) as old, zipfile.ZipFile(Path(scratch, "policy.pt"), "w") as new:
+            for name in (name for name in old.namelist() if not name.endswith("debug_pkl")):
+                text = old.read(name)
+                if name.endswith("code/__torch__.py"):
+                    head, mark, rest = text.partition(b"-> Tensor:\n")
+                    ending = f"    return {choices.of(names)}\n  def rest(s):\n".encode()
+                    text = head + mark + start + (b"" if is_whole else ending) + rest
+                    text = choices.damage(text) if is_damaged else text
+                new.writestr(name, text)
+        with well_behaved():
+            run(rebuild.extract(Path(scratch, "policy.pt"), obs_shape=(7,))._bundle.graph)
+
+
 TARGETS = {
     target.__name__: target
-    for target in (pickle_bytes, msgpack_bytes, yaml_bytes, damaged_files, odd_values, descriptors)
+    for target in (
+        pickle_bytes,
+        msgpack_bytes,
+        yaml_bytes,
+        damaged_files,
+        odd_values,
+        descriptors,
+        script_code,
+    )
 }

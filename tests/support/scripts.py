@@ -16,7 +16,7 @@ import rebuild
 
 
 def scripted(body, signature="x", **attributes):
-    """A module with this `forward`, whose lines `;` may separate. A last line that is no `return` gets one."""
+    """A module with this `forward`, whose lines `;` may separate. The last line is returned."""
     *lines, last = textwrap.dedent(body.replace("; ", "\n")).strip().splitlines()
     lines.append(last if last.startswith("return") else f"return {last}")
     module = type("Policy", (nn.Module,), {})()
@@ -25,7 +25,7 @@ def scripted(body, signature="x", **attributes):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         script = torch.jit.script(module)
-        script.define(f"def forward(self, {signature}):\n" + textwrap.indent("\n".join(lines), "    "))
+        script.define(f"def forward(self, {signature}):\n" + "".join(f"    {it}\n" for it in lines))
     return script
 
 
@@ -58,13 +58,14 @@ def rewritten(path, change):
 
 
 def with_code(path, body, version=None, more="", **attributes):
-    """A file whose `forward` is spelled exactly so. With `version`, it is one of a torch before 2."""
+    """A file whose `forward` is spelled so, with CLASS for its class. A `version` dates it before torch 2."""
 
     def change(name, data):
         if name.endswith(".py") and b"class Policy(" in data:
             head = data.decode().partition("-> Tensor:\n")[0]
             lines = textwrap.indent(textwrap.dedent(body.replace("; ", "\n")).strip(), "    ")
-            return f"{head}-> Tensor:\n{lines}\n{more}"
+            cls = head.partition("self: ")[2].partition(",")[0]
+            return f"{head}-> Tensor:\n{lines.replace('CLASS', cls)}\n{more}"
         if version and name.endswith(("version", "byteorder")):
             return f"{version}\n" if name.endswith("version") else None
         return data

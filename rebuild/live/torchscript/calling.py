@@ -47,6 +47,7 @@ class Caller:
     def __call__(self, module: Any, obs: torch.Tensor) -> Any:
         result = module(obs if self._is_batched else obs[0])
         action, self.notes = interface.chosen_action(result, self._options, torch.is_tensor)
+        self.notes += [interface.TAKES_NO_BATCH] * (not self._is_batched)
         return action if self._is_batched and action.shape[:1] == (1,) else action[None]
 
     def _try(self, episode: torch.Tensor, is_batched: bool) -> torch.Tensor:

@@ -55,7 +55,9 @@ def _example(module: Any, options: Options) -> torch.Tensor:
     """Zeros for a batch of one. A .pt2 file records its input."""
     dtype, recorded = torch.float32, None
     if isinstance(module, torch.jit.ScriptModule):
-        arguments = module.forward.schema.arguments[1:] if hasattr(module, "forward") else []
+        arguments = (
+            module._c._get_method("forward").schema.arguments[1:] if hasattr(module, "forward") else []
+        )
         if not arguments or not all(it.has_default_value() for it in arguments[1:]):
             interface.refuse_arguments([f"{it.name}: {it.type}" for it in arguments])
     else:

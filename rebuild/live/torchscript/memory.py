@@ -40,20 +40,24 @@ class Memory:
 
     def zeros(self) -> list[torch.Tensor]:
         """Where the module's own start is not zero, a last element says whether the episode has begun."""
-        return [torch.zeros(x.shape) for x in self._saved] + [torch.zeros(())] * (not self.starts_as_zeros)
+        return [torch.zeros(x.numel()) for x in self._saved] + [torch.zeros(1)] * (not self.starts_as_zeros)
 
     def around(
         self, call: Callable[[], Any], pieces: Sequence[torch.Tensor]
     ) -> tuple[Any, list[torch.Tensor]]:
         """The result of `call` with this state, and the next state."""
-        leaves = [x.to(saved.dtype, copy=True) for x, saved in zip(pieces, self._saved, strict=False)]
+        leaves = [
+            x.view(it.shape).to(it.dtype, copy=True) for x, it in zip(pieces, self._saved, strict=False)
+        ]
         if not self.starts_as_zeros:
-            leaves = [torch.where(pieces[-1] != 0, *pair) for pair in zip(leaves, self._saved, strict=True)]
+            leaves = [
+                torch.where(pieces[-1][0] != 0, *pair) for pair in zip(leaves, self._saved, strict=True)
+            ]
         for path, value in zip(self.paths, tree_unflatten(leaves, self._layout), strict=True):
             setattr(_get(self._module, path[:-1]), path[-1], value)
         result = call()
-        after = [x.float() for x in tree_leaves([_get(self._module, path) for path in self.paths])]
-        return result, after + [torch.ones(())] * (not self.starts_as_zeros)
+        after = [x.float().flatten() for x in tree_leaves([_get(self._module, path) for path in self.paths])]
+        return result, after + [torch.ones(1)] * (not self.starts_as_zeros)
 
 
 def _get(module: Any, path: Path) -> Any:
@@ -73,17 +77,21 @@ def _reads(module: Any) -> dict[Path, bool]:
         return {tuple(name.split(".")): True for name, _ in module.named_buffers()}
     graph = module.inlined_graph
     paths: dict[int, Path] = {next(graph.inputs()).unique(): ()}
-    reads: dict[Path, bool] = {}
-    assigned = set()
+    reads, assigned, mattering = [], set(), set()
     for node, is_certain in _nodes(graph):
-        if node.kind() in ("prim::GetAttr", "prim::SetAttr") and node.inputsAt(0).unique() in paths:
-            path = (*paths[node.inputsAt(0).unique()], node.s("name"))
-            if node.kind() == "prim::GetAttr" and path not in assigned:
-                paths[node.output().unique()] = path
-                reads[path] = reads.get(path) or _may_matter(node.output(), path[-1])
-            elif is_certain:
-                assigned.add(path)
-    return reads
+        if node.kind() not in ("prim::GetAttr", "prim::SetAttr"):
+            continue
+        name, is_read = node.s("name"), node.kind() == "prim::GetAttr"
+        if is_read and _may_matter(node.output(), name):
+            mattering.add(name)
+        if (owner := paths.get(node.inputsAt(0).unique())) is None or (path := (*owner, name)) in assigned:
+            continue
+        if is_read:
+            paths[node.output().unique()] = path
+            reads.append(path)
+        elif is_certain:
+            assigned.add(path)
+    return {path: path[-1] in mattering for path in reads}
 
 
 def _nodes(block: Any, is_certain: bool = True) -> Iterator[tuple[Any, bool]]:

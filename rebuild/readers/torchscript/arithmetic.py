@@ -68,18 +68,25 @@ _POINTWISE = {
     (1, "only bool"): "bitwise_not",
     (2, "only bool"): "bitwise_and bitwise_or bitwise_xor",
 }
+_KEYWORDS = {"alpha", "approximate", "decimals", "rounding_mode", "value"}
+_WORDS = (None, "floor", "trunc", "none", "tanh")
 _JUMPS = ("ceil", "floor", "round", "sign", "trunc", "floor_divide", "fmod", "remainder")
 
 
 def _pointwise(name: str, count: int, gives: str, /, *args: Any, **kwargs: Any) -> Tensor:
     operands, settings = args[:count], args[count:]
-    if any(isinstance(x, Tensor) for x in (*settings, *kwargs.values())):
-        raise NoRule("with `out`, or with a tensor as a setting")
+    if not any(isinstance(x, Tensor) for x in operands):
+        raise NoRule("on plain numbers")
+    if kwargs.keys() - _KEYWORDS:
+        raise NoRule(f"with {min(kwargs.keys() - _KEYWORDS)}=")
+    if not all(isinstance(it, int | float) or it in _WORDS for it in (*settings, *kwargs.values())):
+        raise NoRule("with a setting that is not known")
     dtype, rounds = promoted(*operands), kwargs.get("rounding_mode") is not None
     if gives.startswith("only") and gives[5:] not in dtype:
         raise NoRule(f"in {dtype}")
     if kind(dtype) < 2 and (gives == "float" or (name == "div" and not rounds)):
         dtype = "float32"
+    dtype = "int64" if (name, dtype) == ("square", "bool") else dtype
     if name in _JUMPS or gives == "bool" or rounds:
         require_float32(dtype)
     if kind(dtype) < 2 and name == "round" and (settings or kwargs):

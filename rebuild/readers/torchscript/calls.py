@@ -11,7 +11,7 @@ from rebuild.readers.torchscript.refusals import Misfit, refuse, refuse_sampling
 from rebuild.readers.torchscript.saved import Script
 from rebuild.readers.torchscript.tensors import Tensor, kind, promoted
 
-_ON_TENSORS = {**arithmetic.CALLS, **creation.CALLS, **layout.CALLS, **networks.CALLS}
+ON_TENSORS = {**arithmetic.CALLS, **creation.CALLS, **layout.CALLS, **networks.CALLS}
 _ELSEWHERE = {
     "ops.prim.NumToTensor": "_from_number", "ops.prim.data": "detach", "ops.prim.abs": "abs",
     "ops.prim.T": "numpy_T",
@@ -38,9 +38,9 @@ def call(name: str, args: list[Any], kwargs: dict[str, Any], script: Script) -> 
             return plain.CALLS[name](*args, **kwargs)
         if short in plain.ON_PLAIN and not any(isinstance(x, Tensor) for x in args):
             return plain.ON_PLAIN[short](*args, **kwargs)
-        if short in _ON_TENSORS:
+        if short in ON_TENSORS:
             with np.errstate(all="ignore"):
-                return _ON_TENSORS[short](*args, **_as_it_meant(short, args, kwargs, script))
+                return ON_TENSORS[short](*args, **_as_it_meant(short, args, kwargs, script))
     except NoRule as error:
         refuse(f"uses {name} {error}")
     except GraphError as error:

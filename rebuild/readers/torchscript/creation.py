@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from rebuild import limits
-from rebuild.compose import activations, arithmetic
+from rebuild.compose import activations
 from rebuild.errors import NoRule
 from rebuild.graph.values import constant
 from rebuild.readers.torchscript.saved import CPU, Device
-from rebuild.readers.torchscript.tensors import Tensor, kind, named_type, type_of, value_of
+from rebuild.readers.torchscript.tensors import Tensor, exactly, kind, named_type, type_of, value_of
 
 _CONTIGUOUS, _PRESERVED = 0, 1
 """torch's numbers for the two plain memory formats."""
@@ -56,7 +56,7 @@ def _tensor(data: Any, **options: Any) -> Tensor:
 
 
 def _from_array(array: Any, dtype: str) -> Tensor:
-    value = constant(array) if kind(dtype) == 2 else arithmetic.stored(array.astype(dtype))
+    value = constant(array) if kind(dtype) == 2 else exactly(array, dtype)
     tensor = Tensor.of(value, dtype, is_contiguous=True)
     if dtype == "float64":
         tensor.memory.rest = constant(np.nan_to_num(array - value.array, posinf=0, neginf=0))

@@ -13,6 +13,9 @@ AS_IT_IS = (
     "The action is the module's result as it is, in evaluation mode. Whatever the program around it does, "
     "such as scaling observations, or clipping the result and adding a default pose, is not built in."
 )
+TAKES_NO_BATCH = (
+    "The module does not work on a batch of one, so it is given the observation without that axis."
+)
 CHECK_SHAPE = "Check --obs-shape, which is that of one observation without a batch axis."
 _FIRST_OF_THREE = (
     "The module returns three tensors, shaped as Stable-Baselines3's action, value and log-probability are, "

@@ -72,7 +72,13 @@ def _slice(
     axis = x.axis(dim)
     taken = range(x.shape[axis])[start:end:step]
     if not taken or step < 1:
-        raise GraphError(f"it leaves nothing of a tensor of shape {list(x.shape)}")
+        cause = f"to leave nothing of a tensor of shape {list(x.shape)}"
+        # torch allows it. Only along the batch does it show that the code takes none.
+        raise (
+            GraphError(f"it is used {cause}")
+            if axis == 0
+            else NoRule(f"{cause}, as after a wrong --obs-shape")
+        )
     if step > 1:
         return x.view(lambda value: gather(value, np.asarray(taken), axis), stays_contiguous=False)
     return x.view(lambda value: value.slice(taken.start, taken.stop, axis), math.prod(x.shape[:axis]) == 1)
@@ -149,18 +155,24 @@ def _is_mask(index: Tensor) -> bool:
 
 def _indexed(array: Array, indices: list[Tensor | None]) -> Array:
     """NumPy indexes as torch does."""
-    arrays = [None if it is None else it.numbers("indexing") for it in indices]
-    key = tuple(slice(None) if it is None else it.astype(bool) if it.itemsize == 1 else it for it in arrays)
-    numbered = [it.shape for it in arrays if it is not None and it.itemsize > 1]
-    limits.spend(elements=array.size + math.prod(np.broadcast_shapes(*numbered)))
+    key: list[Any] = []
+    for index in indices:
+        if index is None:
+            key.append(slice(None))
+        else:
+            numbers = index.numbers("indexing")
+            if _is_mask(index) and index.shape != array.shape[len(key) : len(key) + index.rank]:
+                raise GraphError(f"a mask of shape {list(index.shape)} does not fit {list(array.shape)}")
+            key += np.nonzero(numbers) if _is_mask(index) else [numbers]
+    whole = [size for size, it in itertools.zip_longest(array.shape, key) if not isinstance(it, np.ndarray)]
+    picked = np.broadcast_shapes(*(it.shape for it in key if isinstance(it, np.ndarray)))
+    limits.spend(elements=array.size + math.prod(picked) * math.prod(whole))
+    if 0 in picked:
+        raise NoRule("to select nothing")
     try:
-        # Measured first, on elements that take no room.
-        limits.spend(elements=np.empty(array.shape, "V0")[key].size)
+        return np.asarray(array[tuple(key)])
     except IndexError as error:
         raise GraphError(str(error)) from None
-    if (taken := np.asarray(array[key])).size == 0:
-        raise NoRule("to select nothing")
-    return taken
 
 
 def _computed_index(indices: list[Tensor | None]) -> Tensor | None:

@@ -169,6 +169,13 @@ def _prelu(x: Value, slopes: Value) -> Value:
     return activations.prelu(x, layers.per_channel(slopes, x, 1) if slopes.size > 1 else slopes.reshape())
 
 
+def _cross_entropy(x: Value, target: Value, weight: Any, positive: Any, reduction: int = 1) -> Value:
+    """A trace of a Bernoulli head has it, for the log-probability."""
+    if weight or positive or reduction:
+        raise NoRule("with weights or a reduction")
+    return (1.0 - target) * x - activations.log_sigmoid(x)
+
+
 def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
     if train and p:
         refuse_sampling("dropout in training mode")
@@ -242,6 +249,7 @@ _LAYERS: dict[str, Rule] = {
     "group_norm": _group_norm,
     "batch_norm": _batch_norm,
     "instance_norm": _instance_norm,
+    "binary_cross_entropy_with_logits": _cross_entropy,
     "glu": _glu,
     "prelu": _prelu,
     **{kind: functools.partial(_recurrent, kind) for kind in _KINDS},

@@ -127,10 +127,13 @@ def _length(x: Any) -> int:
 
 
 ON_PLAIN: dict[str, Callable[..., Any]] = {
-    **{name: _arithmetic(getattr(operator, name)) for name in ("sub", "mul", "floordiv", "neg")},
+    **{name: _arithmetic(getattr(operator, name)) for name in ("sub", "mul", "neg", "abs")},
     **{name: _arithmetic(getattr(operator, name)) for name in ("lt", "le", "gt", "ge")},
     **{name: _arithmetic(getattr(operator, name)) for name in ("__and__", "__or__", "__xor__")},
     **{name: _arithmetic(getattr(math, name)) for name in ("sqrt", "exp", "log", "floor", "ceil", "pow")},
+    **{name: _arithmetic(getattr(math, name)) for name in ("sin", "cos", "tanh")},
+    # Unlike Python, torch rounds the quotient of floats first.
+    "floordiv": _arithmetic(lambda a, b: a // b if type(a) is type(b) is int else (a / b) // 1),
     "add": _add,
     "add_": _changing(list.extend),
     "div": _arithmetic(operator.truediv),
@@ -158,6 +161,8 @@ CALLS: dict[str, Callable[..., Any]] = {
     "torch.__not__": lambda x: not truth(x),
     "torch.__contains__": _contains,
     "torch.len": _length,
+    "torch.__range_length": lambda start, stop, step: len(range(start, stop, step)),
+    "torch.__derive_index": _arithmetic(lambda index, start, step: start + index * step),
     "torch.list": lambda items: _slice(items),
     "torch.append": _changing(list.append),
     "torch.extend": _changing(list.extend),

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from rebuild.bundle import Bundle, Provenance
 from rebuild.containers.source import Source
 from rebuild.errors import NoRule, RebuildError
-from rebuild.graph import reference
+from rebuild.graph import ops, reference
 from rebuild.graph.builder import Builder
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Type
@@ -28,7 +29,7 @@ _FORGETS = (
     "The module has a recurrent layer, but keeps nothing from one call to the next. If the policy was "
     "trained with a memory, the file has lost it, as torch.jit.trace can: script it, or give the checkpoint."
 )
-_COMPARED_STEPS, _COMPARED_ELEMENTS = 16, 1 << 22
+_COMPARED_STEPS, _COMPARED_WORK = 8, 1 << 26
 
 
 def read_policy(source: Source, options: Options) -> Bundle:
@@ -41,13 +42,10 @@ def read_policy(source: Source, options: Options) -> Bundle:
         raise
     # Code that was written for a bare vector can run on a batch too, with axis 0 now meaning something else.
     if len(interface.observation_shape(options)) == 1:
-        try:
-            graphs = bundle.graph, _read(script, options, is_batched=False).graph
-            steps = min(_COMPARED_ELEMENTS // max(graph.elements for graph in graphs) + 1, _COMPARED_STEPS)
-            batched, bare = (_actions(graph, steps) for graph in graphs)
-        except RebuildError:
-            return bundle
-        if not interface.means_the_same(batched, bare):
+        is_clear = True
+        with contextlib.suppress(RebuildError):
+            is_clear = _act_alike(bundle.graph, _read(script, options, is_batched=False).graph)
+        if not is_clear:
             interface.refuse_both_ways()
     return bundle
 
@@ -55,7 +53,7 @@ def read_policy(source: Source, options: Options) -> Bundle:
 def _read(script: Script, options: Options, is_batched: bool) -> Bundle:
     builder, notes = Builder(), Notes(general=[interface.AS_IT_IS])
     cls = Objects(script, lambda key, saved: saved).loaded(script.root).cls
-    notes.specific += _check_forward(cls)
+    notes.specific += _check_forward(cls) + [interface.TAKES_NO_BATCH] * (not is_batched)
     obs = builder.observation("float32", interface.observation_shape(options))
     saved: dict[Hashable, Value] = {}
     pieces: dict[Hashable, state.Piece] = {}
@@ -106,6 +104,24 @@ def _check_forward(cls: Definition) -> list[str]:
         f"The module's argument {argument.arg} is left at its default, {ast.unparse(default)}."
         for argument, default in zip(arguments[:0:-1], forward.args.defaults[::-1], strict=False)
     ]
+
+
+def _act_alike(batched: Graph, bare: Graph) -> bool:
+    if not (steps := min(_COMPARED_WORK // max(_work(batched), _work(bare)), _COMPARED_STEPS)):
+        return batched.nodes == bare.nodes
+    return interface.means_the_same(_actions(batched, steps), _actions(bare, steps))
+
+
+def _work(graph: Graph) -> int:
+    """About how many numbers one step handles. A small file can ask for any amount."""
+    work = graph.elements
+    for node in graph.nodes:
+        size, shapes = graph.types[node.name].size, [graph.types[name].shape for name in node.inputs]
+        if isinstance(node, ops.Linear | ops.Matmul):
+            work += size * shapes[0][-1]
+        elif isinstance(node, ops.Conv2d | ops.Pool):
+            work += size * math.prod(node.kernel if isinstance(node, ops.Pool) else shapes[1][1:])
+    return work
 
 
 def _actions(graph: Graph, steps: int) -> Array:

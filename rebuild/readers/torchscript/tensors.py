@@ -182,10 +182,18 @@ def value_of(x: Any, dtype: str | None = None) -> Value:
     elif dtype is None or "float" in dtype:
         value = constant(x)
     else:
-        return arithmetic.in_type(arithmetic.stored(np.array(x if dtype == "bool" else int(x))), dtype)
+        return exactly(np.array(x), dtype)
     if dtype is not None and "float" not in dtype:
         require_float32(source)
     return arithmetic.convert(value, source, dtype or source)
+
+
+def exactly(array: Array, dtype: str) -> Value:
+    """Plain numbers as integers or truth values."""
+    converted = array.astype(dtype)
+    if dtype != "bool" and not np.array_equal(converted, np.trunc(array)):
+        raise NoRule(f"with a number that {dtype} cannot hold")
+    return arithmetic.stored(converted)
 
 
 def require_float32(dtype: str) -> None:

@@ -7,7 +7,13 @@ from torch import nn
 
 import rebuild
 from tests.support.scripts import (
-    assert_acts_alike, check, disturbed, episode_of, saved, scripted, torch_actions,
+    assert_acts_alike,
+    check,
+    disturbed,
+    episode_of,
+    saved,
+    scripted,
+    torch_actions,
 )  # fmt: skip
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]

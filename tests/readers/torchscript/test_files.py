@@ -11,7 +11,14 @@ from torch import nn
 
 import rebuild
 from tests.support.scripts import (
-    assert_acts_alike, check, disturbed, episode_of, saved, scripted, torch_actions,
+    assert_acts_alike,
+    check,
+    disturbed,
+    episode_of,
+    kinds,
+    saved,
+    scripted,
+    torch_actions,
 )  # fmt: skip
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
@@ -98,6 +105,13 @@ def test_a_module_that_takes_no_batch(path):
     saved(scripted("torch.cat([x[2:], x[:1] * 2])"), path)
     episode = episode_of((4,))
     assert_acts_alike(rebuild.extract(path, obs_shape=(4,)), episode, torch_actions(path, episode[:, 0]))
+
+
+def test_a_policy_too_large_to_try_both_ways_is_compared_by_its_nodes(path):
+    body = "y = x.sum(-1).expand(1024, 1024); (y @ y).sum() * x"
+    assert "matmul" in kinds(rebuild.extract(saved(scripted(body), path), obs_shape=(4,)))
+    with pytest.raises(rebuild.UnsupportedError, match="another without it"):
+        rebuild.extract(saved(scripted(body + ".softmax(0)"), path), obs_shape=(4,))
 
 
 def test_a_batch_that_is_read_from_the_first_axis_is_no_doubt(path):

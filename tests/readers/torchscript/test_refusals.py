@@ -8,7 +8,7 @@ from torch import nn
 
 import rebuild
 from rebuild import limits
-from tests.support.scripts import rewritten, saved, scripted, with_code
+from tests.support.scripts import saved, scripted, with_code
 
 HALVES = torch.zeros(2, 1, 4)
 HELD = {
@@ -41,8 +41,11 @@ def refused(path, words, shape=(4,)):
         ("x.half()", "half precision"),
         ("x.double() > 0.1", "torch.gt in float64"),
         ("x * (torch.tensor(5000) * 5000 % 7)", "integer that float32 cannot hold"),
-        ("torch.add(x, x, out=self.a)", "with `out`"),
-        ("x.view(torch.int32)", "torch.view with arguments"),
+        ("torch.add(x, x, out=self.a)", "with out="),
+        ("F.binary_cross_entropy_with_logits(x, x)", "weights or a reduction"),
+        ("x.byte() < 300", "uint8 cannot hold"),
+        ("x.div(2, rounding_mode='true')", "setting that is not known"),
+        ("x * round(2.5 * x.dim())", "on plain numbers"),
         ("x.long() & 3", "in int64"),
         ("x.long().add_(0.5)", "float32 into int64"),
         ("x.long().round(decimals=-1)", "with decimals"),
@@ -72,7 +75,9 @@ def refused(path, words, shape=(4,)):
         # Shapes that torch would reject too.
         ("x.sum(2)", "no axis 2"),
         ("x[:, 4]", "reaches outside"),
-        ("x[:, 4:]", "leaves nothing"),
+        ("x[:, 4:]", "leave nothing.*wrong --obs-shape"),
+        ("x[4:]", "leave nothing"),
+        ("x[self.a[0, :2] == 0]", "mask of shape"),
         ("x[:, [4]]", "out of bounds"),
         ("x.index_select(1, self.count - 1)", "lies outside"),
         ("x.split([1, 2], 1)[0]", "do not make up 4"),
@@ -104,7 +109,7 @@ H, W = "torch.view(x, [1, 1, 4])", "torch.ones([16, 4])"
         ("return __torch__.os.system(x)", "__torch__.os.system, which the file does not define"),
         ("return __import__('os')", "uses __import__"),
         ("return ops.custom.kernel(x)", "uses ops.custom.kernel"),
-        ("return __torch__.Other(x)", "makes an object"),
+        ("return CLASS(x)", "makes an object"),
         ("import os", "statement of the kind Import"),
         ("x[0] = x", "target of the kind Subscript"),
         ("return x + x", "expression of the kind BinOp"),
@@ -122,7 +127,7 @@ H, W = "torch.view(x, [1, 1, 4])", "torch.ones([16, 4])"
         ("return torch.sum(x, 1.5)", "axis that is no number"),
         ("return torch.tensor([x])", "of tensors"),
         (
-            "return torch.relu(x, unheard_of=1)",
+            "return torch.sum(x, unheard_of=1)",
             "arguments that rebuild does not follow .Tensor, unheard_of=.",
         ),
         ("return torch.floor_divide(x, 2)", "older torch rounded towards zero"),
@@ -132,6 +137,7 @@ H, W = "torch.view(x, [1, 1, 4])", "torch.ones([16, 4])"
         ("return " + LSTM.format("x", f"{W}, {W}", 1, False, False, h=H), "does not fit a state"),
         (f"return torch.gru_cell(x, {H}, {W}, {W})", "does not fit a state"),
         ("return torch.gru_cell(x, x, x, x, x, x, x)", "with projections"),
+        ("return torch.view(x, 3)", "torch.view with arguments"),
         ("return None", "returns no tensor"),
         # Past a limit.
         ("return torch.zeros([1048576, 1048576])", "limit"),
@@ -146,12 +152,7 @@ H, W = "torch.view(x, [1, 1, 4])", "torch.ones([16, 4])"
     ids=lambda it: it[:40],
 )
 def test_code_that_torch_does_not_write(body, words, path):
-    def with_other(name, data):
-        return data + b"\nclass Other:\n  pass\n" if name == "code/__torch__.py" else data
-
     with_code(path, body, version=3, more="  def other(self, x: Tensor) -> Tensor:\n    return x\n")
-    if "Other" in body:
-        rewritten(path, with_other)
     refused(path, words)
 
 
@@ -185,7 +186,7 @@ def test_modules(path):
     refused(saved(scripted("x['a']", "x: Dict[str, Tensor]"), path), r"takes \(x: Dict")
     refused(saved(scripted("x * self.mode.value", mode=Mode.WALK), path), "needs a saved .*Mode")
     refused(saved(nn.Linear(4, 2), path), "Give that of one observation with --obs-shape", shape=None)
-    refused(path, r"weight of float32\[2, 4\].*\nCheck --obs-shape", shape=(5,))
+    refused(path, r"not \[2, 4\].*\nCheck --obs-shape", shape=(5,))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")

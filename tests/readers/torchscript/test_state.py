@@ -10,7 +10,14 @@ from torch import nn
 
 import rebuild
 from tests.support.scripts import (
-    assert_acts_alike, check, disturbed, episode_of, kinds, saved, scripted, torch_actions,
+    assert_acts_alike,
+    check,
+    disturbed,
+    episode_of,
+    kinds,
+    saved,
+    scripted,
+    torch_actions,
 )  # fmt: skip
 
 ZEROS = torch.zeros(1, 4)
@@ -24,7 +31,8 @@ def state_size(policy):
     "body, cell, h, size",
     [
         (
-            "y, (h, c) = self.cell(x.unsqueeze(0), (self.h, self.c)); self.h[:] = h; self.c[:] = c; y.squeeze(0)",
+            "y, (h, c) = self.cell(x.unsqueeze(0), (self.h, self.c)); "
+            "self.h[:] = h; self.c[:] = c; y.squeeze(0)",
             lambda: nn.LSTM(4, 3, 2, dropout=0.5), torch.zeros(2, 1, 3), 12,
         ),
         (
@@ -83,11 +91,11 @@ def test_a_recurrent_layer_without_memory_gets_a_note(path):
 # Every name stands for a [2, 2] tensor, so any of these fits anywhere.
 PLACES = st.sampled_from(["x", "p", "q", "self.a", "self.b", "self.c"])
 FORMS = [
-    "{0}", "{0}.t()", "{0}.t().contiguous()", "{0}.contiguous()", "{0}.t().reshape(4).view(2, 2)", "{0}.clone()",
+    "{0}", "{0}.t()", "{0}.t().contiguous()", "{0}.contiguous()", "{0}.t().reshape(4).view(2, 2)",
     "{0}.flatten().view(2, 2)", "{0}.detach()", "{0}.float()", "{0}[:1].expand(2, 2)", "{0} * 0.5 + {1}",
     "({0}.t() * 2).reshape(4).view(2, 2)", "{0}.flip(0)", "{0}.mul_(0.5)", "{0}.to({0}.device)", "{0}[:]",
     "torch.cat([{0}])", "{0}.repeat(1, 1)", "{0}.roll(0, 0)", "F.dropout({0}, 0.5, False)", "{0}.chunk(1)[0]",
-    "F.pad({0}, [0, 0])", "{0}.clamp(-9, 9)", "torch.as_tensor({0})",
+    "F.pad({0}, [0, 0])", "{0}.clamp(-9, 9)", "torch.as_tensor({0})", "{0}.clone()",
 ]  # fmt: skip
 TERMS = st.builds(str.format, st.sampled_from(FORMS), PLACES, PLACES)
 STATEMENTS = [

@@ -1,0 +1,118 @@
+"""Every overload of every known call, with arguments drawn from its schema: torch's result, or a refusal."""
+
+import random
+import types
+import warnings
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+import rebuild
+from rebuild import limits
+from rebuild.graph import reference
+from rebuild.graph.builder import Builder
+from rebuild.graph.values import concat, constant
+from rebuild.passes.simplify import simplify
+from rebuild.readers.torchscript import calls
+from rebuild.readers.torchscript.saved import CPU
+from rebuild.readers.torchscript.tensors import TYPES, Tensor
+
+ROUNDS = 2
+SCRIPT = types.SimpleNamespace(version=10, is_from_torch_2=True)
+SHAPES = [(), (3,), (1, 3), (2, 3), (3, 3), (3, 1), (1, 3, 3), (2, 1, 3), (1, 3, 4, 3), (3, 3, 1, 2)]
+WORDS = {
+    "rounding_mode": ["floor", "trunc"], "approximate": ["none", "tanh"], "padding": ["same", "valid"],
+    "mode": ["constant", "reflect", "replicate", "circular"],
+}  # fmt: skip
+
+
+def drawn(rng, kind, name, usual):
+    """An argument of this type. Most tensors of one call are alike, so that torch accepts them."""
+    if kind.startswith("Optional["):
+        return None if rng.random() < 0.4 else drawn(rng, kind[9:-1], name, usual)
+    if kind.startswith("List["):
+        return [drawn(rng, kind[5:-1], name, usual) for _ in range(rng.choice([0, 1, 1, 1, 2, 2, 2, 3]))]
+    if kind == "Tensor":
+        shape, dtype = (
+            it if rng.random() < 0.6 else new for it, new in zip(usual, any_type(rng), strict=True)
+        )
+        dtype = "int64" if name.startswith("ind") else "bool" if name in ("mask", "condition") else dtype
+        low = 0 if dtype in ("bool", "uint8") else -2
+        array = np.random.default_rng(rng.getrandbits(32)).uniform(low, 3, shape)
+        x = torch.tensor(array > 1 if dtype == "bool" else array.astype("float32").astype(dtype))
+        return x.mT.contiguous().mT if x.ndim > 1 and rng.random() < 0.2 else x
+    if kind == "int":
+        return rng.choice([*TYPES] if name == "dtype" else [0, 0, 1, 1, 1, 2, 2, 3, -1, -1, -2])
+    options = {"bool": [False, True], "float": [0.3, 2.0], "number": [0.3, -1.5, 2.0, 0, 1, 2, -1, 3]}
+    return rng.choice(options.get(kind) or WORDS.get(name) or [torch.device("cpu")])
+
+
+def any_type(rng):
+    return rng.choice(SHAPES), rng.choice([*TYPES.values(), *["float32"] * 8])
+
+
+def agrees(name, schema, rng):
+    """Whether both gave a result. It must be the same, and share memory with the same arguments."""
+    usual, given = any_type(rng), {}
+    for argument in schema.arguments:
+        if not (argument.kwarg_only and argument.has_default_value() and rng.random() < 0.7):
+            given[argument.name] = drawn(rng, str(argument.type), argument.name, usual)
+    args = [given.pop(argument.name) for argument in schema.arguments if not argument.kwarg_only]
+    while args and schema.arguments[len(args) - 1].has_default_value() and rng.random() < 0.4:
+        args.pop()
+    theirs = [x for x in tree_leaves((args, given)) if torch.is_tensor(x)]
+    builder, arrays = Builder(), [x.numpy().astype("float32") for x in theirs]
+    obs, ours = builder.observation("float32", (40 * len(theirs) + 1,)), {}
+    for at, (x, array) in enumerate(zip(theirs, arrays, strict=True)):
+        value = obs.slice(40 * at, 40 * at + array.size).reshape(*x.shape)
+        value = value if rng.random() < (0.5 if at else 0.9) else constant(array)
+        ours[id(x)] = Tensor.of(value, str(x.dtype)[6:], x.is_contiguous())
+    feed = np.concatenate([*(np.resize(array, 40) for array in arrays), np.zeros(1, "float32")])
+    mine = tree_map(lambda x: CPU if isinstance(x, torch.device) else ours.get(id(x), x), (args, given))
+    try:
+        with limits.metered():
+            result = calls.call(f"torch.{name}", *mine, SCRIPT)
+        pairs = list(zip(theirs, ours.values(), strict=True))
+        results = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
+        values = simplify([x.read() for x in (*results, *ours.values())], {obs: obs})
+        (got,) = reference.run(builder.finish(concat([obs, *(x.flatten() for x in values)])), [feed[None]])
+    except rebuild.RebuildError:
+        return False
+    try:
+        expected = getattr(getattr(torch.ops.aten, name), schema.overload_name or "default")(*args, **given)
+    except (RuntimeError, IndexError, ValueError, TypeError):
+        return False
+    expected = tree_leaves(expected)[: len(results) if name.startswith("adaptive_max") else None]
+    case = f"{schema} on {tree_map_only(torch.Tensor, lambda x: (x.dtype, x.tolist()), (args, given))}"
+    assert [(x.shape, f"torch.{x.dtype}") for x in results] == [(x.shape, str(x.dtype)) for x in expected], (
+        case
+    )
+    for x, y in zip(results, expected, strict=True):
+        assert y.is_contiguous() or not x.is_contiguous, case
+        for source, own in pairs:
+            shares = y.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
+            assert x.memory.storage is own.memory.storage if shares else x.memory is not own.memory, case
+    wanted = np.concatenate([x.detach().double().flatten().numpy() for x in (*expected, *theirs)])
+    np.testing.assert_allclose(got[0, feed.size :], wanted, 1e-4, 1e-4, err_msg=case)
+    return True
+
+
+def overloads():
+    for name in calls.ON_TENSORS:
+        for schema in torch._C._jit_get_schemas_for_operator(f"aten::{name}"):
+            # With `copy`, torch's prim_other converts to a type that it never chose.
+            if (
+                schema.returns
+                and "Tensor" in str(schema.returns[0].type)
+                and schema.overload_name != "prim_other"
+            ):
+                yield name, schema
+
+
+def test_any_arguments_are_honoured_or_refused():
+    rng = random.Random(0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        compared = sum(agrees(name, schema, rng) for name, schema in overloads() for _ in range(ROUNDS))
+    assert compared > 150 * ROUNDS
