@@ -1,13 +1,15 @@
 """Finds the attributes in which a loaded module remembers, so that a trace can take them as its state."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from rebuild.readers.torchscript import state
+from rebuild.readers.torchscript.refusals import refuse
 from rebuild.tracing.refusals import running_their_code
 
 Path = tuple[str, ...]
@@ -21,6 +23,7 @@ class Memory:
         # The tensors are held, so that no new one can get the address of an old one.
         held = {path: tree_leaves(_get(spare, path)) for path in reads}
         before = {path: list(map(_mark, leaves)) for path, leaves in held.items()}
+        versions = [(x, x._version) for x in _tensors(held.values())]
         with running_their_code(""), torch.no_grad():
             call(spare)
         self.paths: list[Path] = []
@@ -34,6 +37,9 @@ class Memory:
                 self.paths.append(path)
             elif reads[path]:
                 state.refuse_plain(path[-1])
+        if any(x._version != version for x, version in versions):
+            for tensors in (held, {path: _get(spare, path) for path in reads}):
+                _refuse_sharing(tensors, self.paths)
         leaves, self._layout = tree_flatten([_get(module, path) for path in self.paths])
         self._saved = [x.detach().clone() for x in leaves]
         self.starts_as_zeros = not any(x.any() for x in self._saved)
@@ -62,6 +68,21 @@ class Memory:
 
 def _get(module: Any, path: Path) -> Any:
     return functools.reduce(getattr, path, module)
+
+
+def _tensors(trees: Iterable[Any]) -> list[torch.Tensor]:
+    return [x for x in tree_leaves(list(trees)) if torch.is_tensor(x)]
+
+
+def _refuse_sharing(values: dict[Path, Any], changing: Sequence[Path]) -> None:
+    """Each piece of the state gets a tensor of its own, so a write in place would not reach the others."""
+    holders = Counter(x.untyped_storage().data_ptr() for x in _tensors(values.values()))
+    for path in changing:
+        if any(holders[x.untyped_storage().data_ptr()] > 1 for x in _tensors([values[path]])):
+            refuse(
+                f"changes its attributes in place, and {path[-1]} shares its memory with another",
+                "In the module's source, give each attribute a tensor of its own, with `clone()`.",
+            )
 
 
 def _mark(x: Any) -> Any:

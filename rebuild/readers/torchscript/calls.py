@@ -55,7 +55,7 @@ def call(name: str, args: list[Any], kwargs: dict[str, Any], script: Script) -> 
 
 def fail(cause: str) -> NoReturn:
     raise Misfit(
-        f"The TorchScript code fails on an observation of this shape ({cause}).",
+        f"The module's code fails on an observation of this shape ({cause}).",
         f"{CHECK_SHAPE} {TRUST_CODE.text}",
     )
 

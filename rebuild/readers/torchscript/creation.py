@@ -83,6 +83,8 @@ def _to(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     kwargs |= zip(("non_blocking", "copy", "memory_format")[: len(given)], given, strict=True)
     kwargs.pop("non_blocking", None)
     must_copy = kwargs.pop("copy", False)
+    if must_copy and not any(type(it) in (int, Device, Tensor) for it in (*args, *kwargs.values())):
+        raise NoRule("to copy, with neither a type nor a device, where torch picks any type")
     x = _converted(x, _type(x.dtype, **kwargs))
     if must_copy:
         return _clone(x)

@@ -68,7 +68,7 @@ class Interpreter:
         self._steps += steps
         if self._steps > limits.SCRIPT_STEPS or self._depth > 2 * limits.NESTING:
             limit = f"{limits.SCRIPT_STEPS:,} steps, or of {2 * limits.NESTING} levels"
-            raise CheckpointError(f"The TorchScript code is past the limit of {limit}.", TRUST_CODE)
+            raise CheckpointError(f"The module's code is past the limit of {limit}.", TRUST_CODE)
 
     @contextlib.contextmanager
     def _step(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ class Misfit(OptionError):
 
 
 def refuse(what: str, advice: str | Advice = TRUST_CODE) -> NoReturn:
-    raise UnsupportedError(f"The TorchScript code {what}.", advice)
+    raise UnsupportedError(f"The module's code {what}.", advice)
 
 
 def refuse_reading(how: str) -> NoReturn:

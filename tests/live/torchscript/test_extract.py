@@ -63,7 +63,7 @@ def test_a_module_that_takes_no_batch(path):
     [
         ("y: List[float] = x[0].tolist(); x * 0 if y[0] > 1000.0 else x", "x", "tolist"),
         ("self.n += 1; x * 0 if self.n > 1000 else x", "x", "keeps n from one call"),
-        ("y = self.a * 1; self.c += x; y", "x", "differs from the live one|keeps data from one call"),
+        ("self.c += x; torch.where(self.a > 1000, x, -x)", "x", "c shares its memory"),
         ("x.softmax(0)", "x", "another without it"),
         ("x + torch.rand(4)", "x", "samples"),
         ("x + h", "x, h", r"takes \(x: Tensor, h: Tensor\)"),
@@ -85,6 +85,12 @@ class Smoothing(nn.Module):
     def forward(self, x):
         self.last.copy_(self.last * 0.5 + self.layer(x))
         return self.last.tanh()
+
+
+def test_a_program_with_two_inputs(tmp_path):
+    torch.export.save(torch.export.export(nn.MSELoss(), tuple(torch.zeros(2, 1, 4))), tmp_path / "policy.pt2")
+    with pytest.raises(rebuild.UnsupportedError, match="not just one tensor"):
+        rebuild.extract(tmp_path / "policy.pt2", trust_code=True)
 
 
 def test_a_program_of_torch_export(tmp_path):

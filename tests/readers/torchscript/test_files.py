@@ -1,7 +1,9 @@
 """Whole files: how a module is called, what it returns, and what is said about it."""
 
+import json
 import subprocess
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -24,12 +26,22 @@ from tests.support.scripts import (
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 
 
-def test_reading_imports_no_torch(path):
-    saved(nn.Sequential(nn.Linear(4, 2), nn.ELU()), path)
-    code = "import sys, rebuild; print(rebuild.extract(sys.argv[1], obs_shape=[4]), 'torch' in sys.modules)"
-    printed = subprocess.run([sys.executable, "-c", code, path], capture_output=True, text=True, check=True)
-    assert printed.stdout.startswith("<Policy TorchScript Sequential:")
-    assert printed.stdout.endswith(" False\n")
+@pytest.mark.parametrize(
+    "folder", sorted(Path(__file__).with_name("recorded").iterdir()), ids=lambda it: it.name
+)
+def test_reading_imports_no_torch(folder, tmp_path):
+    """These files are the fuzzer's seeds too."""
+    case, recorded = json.loads((folder / "case.json").read_text()), np.load(folder / "expected.npz")
+    arguments = ["extract", str(folder / "policy.pt"), *case["extract_args"], "-o", str(tmp_path / "bundle")]
+    code = f"import sys, rebuild.cli; print(rebuild.cli.main({arguments}), 'torch' in sys.modules)"
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert printed.endswith("\n0 False\n")
+    policy = rebuild.load(tmp_path / "bundle")
+    assert repr(policy).startswith("<Policy TorchScript ")
+    first = (0,) * (recorded["obs"].ndim - 1)
+    np.testing.assert_allclose(
+        policy.predict(recorded["obs"][first])[0], recorded["action"][first], atol=1e-5
+    )
 
 
 class Deterministic(nn.Module):

@@ -46,6 +46,7 @@ def refused(path, words, shape=(4,)):
         ("x.byte() < 300", "uint8 cannot hold"),
         ("x.div(2, rounding_mode='true')", "setting that is not known"),
         ("x * round(2.5 * x.dim())", "on plain numbers"),
+        ("x.to(copy=True)", "neither a type nor a device"),
         ("x.long() & 3", "in int64"),
         ("x.long().add_(0.5)", "float32 into int64"),
         ("x.long().round(decimals=-1)", "with decimals"),
@@ -138,6 +139,7 @@ H, W = "torch.view(x, [1, 1, 4])", "torch.ones([16, 4])"
         (f"return torch.gru_cell(x, {H}, {W}, {W})", "does not fit a state"),
         ("return torch.gru_cell(x, x, x, x, x, x, x)", "with projections"),
         ("return torch.view(x, 3)", "torch.view with arguments"),
+        ("return torch._unwrap_optional(None)", "a value is None"),
         ("return None", "returns no tensor"),
         # Past a limit.
         ("return torch.zeros([1048576, 1048576])", "limit"),

@@ -101,12 +101,7 @@ def agrees(name, schema, rng):
 def overloads():
     for name in calls.ON_TENSORS:
         for schema in torch._C._jit_get_schemas_for_operator(f"aten::{name}"):
-            # With `copy`, torch's prim_other converts to a type that it never chose.
-            if (
-                schema.returns
-                and "Tensor" in str(schema.returns[0].type)
-                and schema.overload_name != "prim_other"
-            ):
+            if schema.returns and "Tensor" in str(schema.returns[0].type):
                 yield name, schema
 
 

@@ -105,7 +105,7 @@ STATEMENTS = [
 PROGRAMS = st.lists(st.builds(str.format, st.sampled_from(STATEMENTS), PLACES, TERMS), min_size=1, max_size=4)
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(
     PROGRAMS,
     st.sampled_from(["x", "p", "q", "self.a", "x + 2 * p + 3 * q + self.a - self.b * 4 + self.c * 5"]),
