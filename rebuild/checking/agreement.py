@@ -33,6 +33,8 @@ class Agreement:
     """Rows that differ, but only in elements that rounding alone can decide, or move that far."""
     first_wrong: tuple[int, ...] = ()
     """The row, and the place in it."""
+    moved: int = 0
+    """Rows that differ, and are not wrong because the weights were rounded."""
 
     @property
     def holds(self) -> bool:
@@ -56,6 +58,11 @@ def compare(graph: Graph, feeds: Sequence[Array], port: Output, got: Array, expe
     first = tuple(np.argwhere(differs & ~excused)[0].tolist()) if wrong else ()
     largest = float(errors[~excused].max(initial=0.0))
     return Agreement(port.name, rows, largest, wrong, int(doubted.sum()) - wrong, first)
+
+
+def scaled_errors(port: Output, got: Array, expected: Array) -> Array:
+    """For each element, on the scale of TOLERANCE."""
+    return np.asarray(_distance(got, expected) / _scale(port, expected))
 
 
 def saturated(port: Output, actions: Array, seen: Array | None) -> Array:
@@ -144,15 +151,21 @@ def _in_row(flags: Array) -> Array:
 def _with_close_calls_flipped(
     graph: Graph, feeds: Sequence[Array], values: dict[str, Array]
 ) -> dict[str, Array]:
-    """The values if every close arg-max took its runner-up, and every close comparison went the other way."""
+    """The values if close neighbours in a ranking changed places, and close comparisons were reversed."""
 
     def flip(node: ops.Op, result: Array) -> Array:
         if isinstance(node, ops.Less):
             return np.asarray(result ^ _are_close(*(values[name] for name in node.inputs)))
-        if isinstance(node, ops.Argmax) and graph.types[node.inputs[0]].shape[node.axis] > 1:
+        if isinstance(node, ops.Argmax | ops.TopK):
             scores = np.moveaxis(values[node.inputs[0]], node.axis + 1, 0)
-            order = np.argsort(-scores, 0, kind="stable")[:2]
-            return np.where(_are_close(*np.take_along_axis(scores, order, 0)), order[1], result)
+            count = node.count if isinstance(node, ops.TopK) else 1
+            order = np.argsort(-scores, 0, kind="stable")[: count + 1]
+            best = np.take_along_axis(scores, order, 0)
+            swaps = _are_close(best[:-1], best[1:])
+            swaps[1:] &= ~swaps[:-1]
+            order[:-1][swaps], order[1:][swaps] = order[1:][swaps], order[:-1][swaps]
+            flipped = np.moveaxis(order[:count], 0, node.axis + 1).reshape(result.shape)
+            return np.where(flipped != values[node.name], flipped, result)
         return result
 
     return reference.evaluate(graph, feeds, flip)

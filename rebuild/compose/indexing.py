@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from rebuild.compose.arithmetic import choose, equal, maximum, minimum, product, smallest
+from rebuild.graph import values
 from rebuild.graph.graph import check_size
 from rebuild.graph.ports import Array, Type
 from rebuild.graph.values import Operand, Value, as_value, concat, gather, one_hot, where
@@ -38,10 +39,23 @@ def _taken(x: Value, places: Array) -> Value:
     grid = [along[np.sort(np.unique(along, return_index=True)[1])] for along in coordinates]
     whole = np.arange(x.size).reshape(x.shape)
     if not np.array_equal(whole[np.ix_(*grid)].ravel(), places.ravel()):
-        return take(x.flatten(), places.ravel(), 0).reshape(*places.shape)
+        return _taken_by_rows(x, places.ravel()).reshape(*places.shape)
     for axis, indices in enumerate(grid):
         x = take(x, indices, axis)
     return x.reshape(*places.shape)
+
+
+def _taken_by_rows(x: Value, places: Array) -> Value:
+    """One index serves all the last axes that are taken whole, and all the first that are treated alike."""
+    width = _row_width(places, x.shape)
+    rows, count = places[::width] // width, x.size // width
+    for outer in (math.prod(x.shape[:axis]) for axis in reversed(range(x.rank + 1))):
+        if count % outer == len(rows) % outer == 0:
+            each = rows.reshape(outer, -1) - np.arange(outer)[:, None] * (count // outer)
+            if (each == each[0]).all():
+                break
+    before, after = ([size] * (size > 1) for size in (outer, width))
+    return take(x.reshape(*before, -1, *after), each[0], len(before))
 
 
 def take(x: Value, indices: Array, axis: int) -> Value:
@@ -56,9 +70,7 @@ def take_along(x: Value, indices: Value, axis: int) -> Value:
     axis %= x.rank
     for other in set(range(x.rank)) - {axis}:
         x = x.slice(0, indices.shape[other], other)
-    choices = one_hot(indices.cast("int64"), x.shape[axis]).cast("bool")
-    rows = x.reshape(*x.shape, 1).transpose(*(x.rank if i == axis else i for i in range(x.rank)), axis)
-    return where(choices, rows, 0.0).sum()
+    return values.take_along(x, indices.cast("int64"), axis)
 
 
 def join(parts: Sequence[Value], axis: int) -> Value:

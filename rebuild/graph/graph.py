@@ -86,6 +86,10 @@ class Graph:
         return self.outputs[0]
 
     @cached_property
+    def producers(self) -> dict[str, ops.Op]:
+        return {node.name: node for node in self.nodes}
+
+    @cached_property
     def users(self) -> dict[str, list[ops.Op]]:
         """For each name, the nodes that read it: once for each time that they do."""
         users: dict[str, list[ops.Op]] = {name: [] for name in self.types}
@@ -98,9 +102,9 @@ class Graph:
     def nan_checks(self) -> dict[str, tuple[str, ...]]:
         """The nodes that would turn NaN into a plausible result, each with the operands that must hold none.
 
-        Every target refuses a NaN there. They are each arg-max, each cast of a float to an integer, and each
-        test whose answer is given out. A test that only selects among computed floats is no choice, and nor
-        is one that looks for broken numbers on purpose.
+        Every target refuses a NaN there. They are each arg-max and top-k, each cast of a float to an integer,
+        and each test whose answer is given out. A test that only selects among computed floats is no choice,
+        and nor is one that looks for broken numbers on purpose.
         """
         given_out = self._given_out()
         nan_checks = {}
