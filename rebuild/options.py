@@ -49,7 +49,7 @@ _around = _section("Around any policy")
 _baselines = _section("Stable-Baselines3 and SBX")
 _agents = _section("TorchRL, BenchMARL and RLlib")
 _robots = _section("Brax, rsl_rl, rl_games and skrl")
-_onnx = _section("ONNX files")
+_onnx = _section("ONNX and TorchScript files")
 
 
 AROUND = ("frame_stack", "stacked_by", "frame_terms", "action_scale", "action_offset", "sample", "weights")
@@ -92,7 +92,9 @@ class Options:
     no_normalize: bool = _robots("flag", "Brax: they were not.")
     obs_key: str | None = _robots("name", "Brax: the one Dict entry that the policy reads.")
     action_output: str | None = _onnx("name", "The output that is the action.")
-    state_pair: Mapping[str, str] | None = _onnx("pairs", "A recurrent input and its output. Repeatable.")
+    state_pair: Mapping[str, str] | None = _onnx(
+        "pairs", "ONNX: a recurrent input and its output. Repeatable."
+    )
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":

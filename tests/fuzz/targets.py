@@ -27,6 +27,7 @@ from rebuild.containers.arrays import as_array
 from rebuild.containers.records import Global, Record, describe
 from rebuild.graph import ops, reference
 from rebuild.readers.torchscript import calls, plain
+from tests.support import onnx_mutations
 from tests.support.graphs import bundle_of, op_graph, random_graph
 from tests.support.paths import ROOT
 
@@ -292,6 +293,16 @@ def script_code(data):
             run(rebuild.extract(Path(scratch, "policy.pt"), obs_shape=(7,))._bundle.graph)
 
 
+def onnx_files(data):
+    """An ONNX file with a few bytes changed, or with odd nodes, attributes, tensors or ports."""
+    choices = Choices(data)
+    content = choices.of(onnx_mutations.seeds())
+    content = onnx_mutations.mutated(content, choices) if choices.below(5) else choices.damage(content)
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "policy.onnx").write_bytes(content)
+        extract(scratch, {"checkpoint": "policy.onnx", "extract_args": []})
+
+
 TARGETS = {
     target.__name__: target
     for target in (
@@ -302,5 +313,6 @@ TARGETS = {
         odd_values,
         descriptors,
         script_code,
+        onnx_files,
     )
 }
