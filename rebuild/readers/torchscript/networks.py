@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rebuild import limits
 from rebuild.compose import activations, arithmetic, aten, layers, windows
 from rebuild.errors import GraphError, NoRule
 from rebuild.graph import ops
@@ -111,6 +112,7 @@ def _over_one_axis(pool: Rule, *neutral: int) -> Rule:
 
 
 def _adaptive(op: type[ops.Pool], x: Value, sizes: list[int]) -> Value:
+    limits.spend(nodes=sum(map(abs, sizes)))
     return windows.adaptive_pool(op, computed(x), aten.each(sizes, 2))
 
 

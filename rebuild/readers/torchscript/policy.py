@@ -108,8 +108,13 @@ def _check_forward(cls: Definition) -> list[str]:
 
 def _act_alike(batched: Graph, bare: Graph) -> bool:
     if not (steps := min(_COMPARED_WORK // max(_work(batched), _work(bare)), _COMPARED_STEPS)):
-        return batched.nodes == bare.nodes
+        return _outline(batched) == _outline(bare)
     return interface.means_the_same(_actions(batched, steps), _actions(bare, steps))
+
+
+def _outline(graph: Graph) -> list[Any]:
+    nodes = (node for node in graph.nodes if not isinstance(node, ops.Reshape))
+    return [(node.kind(), node.settings, [graph.types[name] for name in node.inputs]) for node in nodes]
 
 
 def _work(graph: Graph) -> int:

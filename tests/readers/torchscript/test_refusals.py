@@ -143,6 +143,7 @@ H, W = "torch.view(x, [1, 1, 4])", "torch.ones([16, 4])"
         ("return None", "returns no tensor"),
         # Past a limit.
         ("return torch.zeros([1048576, 1048576])", "limit"),
+        (f"return torch.adaptive_avg_pool2d({H}, [4000001, 3])", "limit"),
         ("return torch.arange(1099511627776)", "limit"),
         ("return torch.split(torch.zeros([1000000]), 1)", "limit"),
         ("a = [1]; " + "a = torch.add(a, a); " * 40 + "return x", "200,000 steps"),
