@@ -36,6 +36,7 @@ conformance:
 
 conformance-targets: .venv/installed
 	$(CHECK) --targets numpy,torchscript,pytorch,pt2,onnx
+	CFLAGS="-O2 -DREBUILD_PORTABLE" $(CHECK) --targets c
 
 conformance-variants: .venv/installed
 	$(CHECK) --targets c

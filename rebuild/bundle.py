@@ -19,6 +19,7 @@ from rebuild.errors import BundleError, CheckpointError, GraphError
 from rebuild.graph import ops
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Input, Output
+from rebuild.libraries import FORMATS
 from rebuild.output import STAMP, is_ours, staged_folder
 
 FORMAT: Final = "rebuild-bundle"
@@ -74,7 +75,9 @@ class Bundle:
     def title(self) -> str:
         """The first sentence of an export's comments."""
         origin, kind = self.provenance, "sampled" if self.graph.noise else "deterministic"
-        return f"{origin.library} {origin.algorithm}, from the raw observation to the final {kind} action."
+        is_imported = any(origin.library in it.names for it in FORMATS)
+        end = "that file's output" if is_imported else f"the final {kind} action"
+        return f"{origin.library} {origin.algorithm}, from the raw observation to {end}."
 
     def interface(self) -> dict[str, Any]:
         """How to call the policy, as JSON data that exports carry inside them."""

@@ -43,7 +43,7 @@ def verify(
         return _against_recording(bundle, exports, against)
     origin, is_file = bundle.provenance.library, kind in others.KINDS
     cannot_load = any(origin in it.names for it in LIBRARIES if not (it.is_live or it in FORMATS))
-    if cannot_load and kind not in (None, "pt2", *others.KINDS):
+    if cannot_load and kind not in (None, *others.KINDS):
         raise UnsupportedError(
             f"--against cannot load {origin}'s checkpoints.",
             "Record its observations and actions in an .npz file, and give that, or an ONNX or TorchScript "

@@ -1,6 +1,7 @@
 """Finds out how a loaded module takes an observation, and calls it that way."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,18 @@ import torch
 
 from rebuild.containers.source import Source
 from rebuild.errors import RebuildError
+from rebuild.graph.ports import Array, Input
 from rebuild.live.torchscript.load import fresh
 from rebuild.options import Options
 from rebuild.readers.torchscript import interface
 from rebuild.tracing.refusals import running_their_code
 
 _STEPS = 8
+
+
+def as_given(port: Input, sample: Array) -> torch.Tensor:
+    """A batch of one, as the module takes it."""
+    return torch.tensor(np.moveaxis(sample, -1, -3).copy() if port.layout == "hwc" else sample)[None]
 
 
 class Caller:
@@ -49,6 +56,16 @@ class Caller:
         action, self.notes = interface.chosen_action(result, self._options, torch.is_tensor)
         self.notes += [interface.TAKES_NO_BATCH] * (not self._is_batched)
         return action if self._is_batched and action.shape[:1] == (1,) else action[None]
+
+    def player(self, port: Input) -> Callable[[Array], Array]:
+        """From one sample to its action, by a module of its own, since its memory may hide inside it."""
+        module = fresh(self._source)
+
+        @torch.no_grad()
+        def play(sample: Array) -> Array:
+            return np.array(self(module, as_given(port, sample))[0].numpy())
+
+        return play
 
     def _try(self, episode: torch.Tensor, is_batched: bool) -> torch.Tensor:
         module, self._is_batched = fresh(self._source), is_batched

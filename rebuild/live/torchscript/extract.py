@@ -2,19 +2,20 @@
 
 import contextlib
 import io
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from rebuild.bundle import Bundle, Provenance
-from rebuild.graph.ports import ACTION
+from rebuild.graph.ports import ACTION, Array
 from rebuild.live import comparison, functions
 from rebuild.live.loading import Loaded
 from rebuild.live.torchscript.calling import Caller
 from rebuild.live.torchscript.load import fresh
 from rebuild.live.torchscript.memory import Memory
-from rebuild.live.torchscript.oracle import Oracle
 from rebuild.options import Options
 from rebuild.readers.torchscript import interface, state
 
@@ -44,9 +45,12 @@ def _traced(loaded: Loaded, example: torch.Tensor, options: Options) -> Bundle:
     )
     if memory.paths:
         # The trace gave each attribute a tensor of its own, which the module as it was saved may not have.
-        oracle = Oracle(loaded, bundle.graph, Options(action_output=options.action_output))
-        oracle.reset(_ROWS)
-        comparison.check_episode(bundle.graph, lambda feeds: {ACTION: oracle.act(list(feeds))}, _ROWS)
+        players = [call.player(bundle.graph.inputs[0]) for _ in range(_ROWS)]
+
+        def play(feeds: Sequence[Array]) -> dict[str, Array]:
+            return {ACTION: np.stack([player(row) for player, row in zip(players, feeds[0], strict=False)])}
+
+        comparison.check_episode(bundle.graph, play, _ROWS)
     notes = [*call.notes, *[state.SAVED_START] * (not memory.starts_as_zeros), *bundle.notes]
     return replace(bundle, notes=tuple(notes))
 

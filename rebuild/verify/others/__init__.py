@@ -17,7 +17,7 @@ from rebuild.options import Options
 from rebuild.output import is_ours
 from rebuild.readers.onnx import require
 
-KINDS = ("onnx", "torchscript")
+KINDS = ("onnx", "torchscript", "pt2")
 """Each has a module here, with a `File(path, graph, options)`."""
 
 SAME_POLICY = "Give a file that was exported from the same policy as the bundle."

@@ -102,3 +102,14 @@ def test_a_program_of_torch_export(tmp_path):
     assert repr(policy).startswith("<Policy torch.export traced code")
     with torch.no_grad():
         assert_acts_alike(policy, episode, np.stack([module(torch.tensor(obs)).numpy() for obs in episode]))
+
+
+def test_verify_gives_each_row_its_own_memory_and_sees_a_bundle_that_has_none(cli):
+    module, example = disturbed(Smoothing()), torch.zeros(1, 4)
+    torch.export.save(torch.export.export(module, (example,)), "policy.pt2")
+    rebuild.extract("policy.pt2", trust_code=True).save("whole")
+    rebuild.extract(nn.Sequential(module.layer, nn.Tanh()), example=example).save("forgetful")
+    statuses = [
+        cli("verify", it, "--against", "policy.pt2", "--trust-code")[0] for it in ("whole", "forgetful")
+    ]
+    assert statuses == [0, 1]
