@@ -70,7 +70,7 @@ def load_checkpoint(path: Path) -> Iterator[tuple[Library, Loaded]]:
             f"--trust-code does not apply to {source.path}: it loads only checkpoints of "
             f"{libraries.names(_LIVE)}.",
             "Leave it out, and rebuild reads the file or says what it is. A custom RLlib model needs "
-            "--architecture FILE.",
+            "--architecture FILE. Of a folder of exports, give one file.",
         )
 
 

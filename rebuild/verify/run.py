@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rebuild.bundle import Bundle
 from rebuild.checking.agreement import TOLERANCE
-from rebuild.errors import ExportError, OptionError, UnsupportedError
+from rebuild.errors import ExportError, InputError, OptionError, UnsupportedError
 from rebuild.libraries import FORMATS, LIBRARIES
 from rebuild.options import Options
 from rebuild.passes.record import Around
@@ -16,7 +16,7 @@ from rebuild.verify.episodes import open_environment, run_episodes
 from rebuild.verify.exports import open_export
 from rebuild.verify.library import open_library, reference_kind
 from rebuild.verify.report import BUNDLE, LIBRARY, RECORDING, Report
-from rebuild.verify.samples import draw_samples
+from rebuild.verify.samples import FAR_OUT, draw_samples
 
 _FILE = "file"
 """What the report calls another tool's export, as the reference."""
@@ -66,9 +66,11 @@ def verify(
         for path in dict.fromkeys(exports):
             say(f"Loading {path}")
             _add_export(path, bundle, comparer)
-        for name, episodes in draw_samples(graph, with_noise=library is None):
+        for name, episodes in draw_samples(graph, with_noise=library is None, far_out=is_file):
             say(f"Comparing: {name}")
-            comparer.judge(name, episodes)
+            # A policy need not be defined so far out.
+            with contextlib.suppress(*[InputError] * (name == FAR_OUT)):
+                comparer.judge(name, episodes)
         if environment:
             run_episodes(environment, comparer, say)
         comparer.finish()

@@ -15,10 +15,15 @@ _ELEMENTS = 1 << 20
 
 _LANES = 4
 
+FAR_OUT = "far out"
+"""A sample that shows a clip of the observation, which exporters often leave out."""
+
 Draw = Callable[[Input, int, np.random.Generator], Array]
 
 
-def draw_samples(graph: Graph, with_noise: bool = True) -> Iterator[tuple[str, list[Episode]]]:
+def draw_samples(
+    graph: Graph, with_noise: bool = True, far_out: bool = False
+) -> Iterator[tuple[str, list[Episode]]]:
     """Named samples, which are the same on every run."""
     draws: dict[str, Draw] = {
         "typical": lambda port, rows, rng: samples.typical(graph, port, rows, rng),
@@ -27,6 +32,10 @@ def draw_samples(graph: Graph, with_noise: bool = True) -> Iterator[tuple[str, l
         "near zero": samples.near_zero,
         "in patches": samples.in_patches,
     }
+    if far_out:
+        draws[FAR_OUT] = lambda port, rows, rng: samples.typical(
+            graph, port, rows, rng, 10 ** rng.uniform(0.5, 2.3, rows)
+        )
     ports = [port for port in graph.inputs if port.role != "state"]
     rows = min(max(_ELEMENTS // sum(port.type.size for port in ports), _FEWEST_ROWS), _MOST_ROWS)
     rng = np.random.default_rng(0)

@@ -193,3 +193,20 @@ def test_a_file_that_does_not_fit_or_load_is_never_to_be_exported_again(verify):
     ]:
         status, _, err = verify("bundle", *arguments)
         assert status == 1 and words in err and "xport it again" not in err
+
+
+def test_a_file_that_runs_with_and_without_a_batch_axis_must_mean_one_thing(cli):
+    rebuild.extract(nn.Softmax(1), example=torch.zeros(1, 4)).save("bundle")
+    torch.jit.script(nn.Softmax(0)).save("policy.pt")
+    status, _, error = cli("verify", "bundle", "--against", "policy.pt", TRUST)
+    assert status == 1
+    assert "with a batch axis, and another without" in error
+
+
+def test_a_clip_of_the_observation_on_one_side_only_is_seen(cli):
+    layer = nn.Linear(6, 3)
+    rebuild.extract(layer, example=torch.zeros(1, 6)).save("bundle")
+    torch.jit.script(nn.Sequential(nn.Hardtanh(-10.0, 10.0), layer)).save("policy.pt")
+    status, printed, _ = cli("verify", "bundle", "--against", "policy.pt", TRUST)
+    assert status == 1
+    assert "MISMATCH: far out" in printed

@@ -43,9 +43,8 @@ class Caller:
                 return
             raise
         bare = None
-        if episode.ndim == 3:
-            with contextlib.suppress(RebuildError):
-                bare = self._try(episode, is_batched=False)
+        with contextlib.suppress(RebuildError):
+            bare = self._try(episode, is_batched=False)
         # A module that differs even from itself is left to the trace, which names the cause.
         is_repeatable = torch.equal(batched, self._try(episode, is_batched=True))
         if is_repeatable and bare is not None and not interface.means_the_same(batched.numpy(), bare.numpy()):

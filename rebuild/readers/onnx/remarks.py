@@ -63,12 +63,13 @@ def _possible_state(model: Model, wiring: Wiring) -> list[str]:
     if len(wiring.observations) == 1 or wiring.description.inputs:
         return []
     outputs = [port for port in model.outputs.values() if port.name not in wiring.part.outputs]
-    pairs = [
-        f"{port.name}={output.name}"
-        for output in outputs[:_MOST_PORTS]
-        for port in wiring.observations[:_MOST_PORTS]
-        if output.takes(port.shape()) and not model.sampler(model.sources([output.name]))
-    ]
+    pairs, free = [], wiring.observations[:_MOST_PORTS][::-1]
+    # States come last, and in the same order on both sides.
+    for output in outputs[:_MOST_PORTS][::-1]:
+        port = next((port for port in free if output.takes(port.shape())), None)
+        if port and not model.sampler(model.sources([output.name])):
+            pairs.insert(0, f"{port.name}={output.name}")
+            free.remove(port)
     note = (
         "An input that is taken for an observation has the shape of an output. If that output must be fed "
         f"back to it, pass --state-pair: {listed(pairs)}."

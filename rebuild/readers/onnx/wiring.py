@@ -159,6 +159,11 @@ def _choices(model: Model, names: list[str]) -> str:
         sources = model.sources([name])
         if sampler := model.sampler(sources):
             return f"{name} (a sample, by {sampler})"
-        return f"{name} (a constant)" if sources.isdisjoint(model.inputs) else name
+        shape = listed(size or "?" for size in model.outputs[name].dims or ())
+        return (
+            f"{name} (a constant)"
+            if sources.isdisjoint(model.inputs)
+            else f"{name} [{shape}]".removesuffix(" []")
+        )
 
     return listed([*map(choice, names[:_MOST_LISTED]), *names[_MOST_LISTED:]], _MOST_LISTED)

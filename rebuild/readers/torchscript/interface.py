@@ -38,11 +38,11 @@ def refuse_arguments(names: Sequence[str]) -> NoReturn:
 
 
 def means_the_same(batched: Array, bare: Array) -> bool:
-    """Whether code that also runs on a bare vector acts on it as on a batch of one, by its actions for each.
+    """Whether code that also runs on a bare observation acts as on a batch of one, by its actions for each.
 
-    Code that makes a matrix of a bare vector has taken the elements for a batch, so it expects one.
+    Code that makes a larger matrix of it has taken its first axis for a batch, so it expects one.
     """
-    if bare.ndim > 2:
+    if bare.ndim > 2 and bare.size > batched.size:
         return True
     with np.errstate(all="ignore"):
         return batched.size == bare.size and np.allclose(batched.ravel(), bare.ravel(), 1e-3, 1e-4, True)
@@ -51,7 +51,8 @@ def means_the_same(batched: Array, bare: Array) -> bool:
 def refuse_both_ways() -> NoReturn:
     raise UnsupportedError(
         "The module gives one action for an observation with a batch axis, and another without it.",
-        f"{_IN_PYTHON} If it takes no batch, the function is lambda obs: module(obs[0])[None].",
+        f"{CHECK_SHAPE} If that is right, say how it is called. {_IN_PYTHON} The function is the module "
+        "itself if it takes a batch, and else lambda obs: module(obs[0])[None].",
     )
 
 

@@ -40,13 +40,12 @@ def read_policy(source: Source, options: Options) -> Bundle:
         with contextlib.suppress(RebuildError):
             return _read(script, options, is_batched=False)
         raise
-    # Code that was written for a bare vector can run on a batch too, with axis 0 now meaning something else.
-    if len(interface.observation_shape(options)) == 1:
-        is_clear = True
-        with contextlib.suppress(RebuildError):
-            is_clear = _act_alike(bundle.graph, _read(script, options, is_batched=False).graph)
-        if not is_clear:
-            interface.refuse_both_ways()
+    # Code that was written for a bare observation can run on a batch too, with each axis meaning another.
+    is_clear = True
+    with contextlib.suppress(RebuildError):
+        is_clear = _act_alike(bundle.graph, _read(script, options, is_batched=False).graph)
+    if not is_clear:
+        interface.refuse_both_ways()
     return bundle
 
 

@@ -176,7 +176,7 @@ def _lower_node(node: fx.Node, args: Any, kwargs: dict[str, Any]) -> Any:
     if not any(isinstance(leaf, Value) for leaf in leaves):
         return op(*args, **kwargs)
 
-    for result in tree_leaves(example):
+    for result in filter(torch.is_tensor, tree_leaves(example)):
         arithmetic.check_type(rules.type_name(result))
     if name in index_rules.RULES:
         lowered = index_rules.RULES[name](node, *args, **kwargs)

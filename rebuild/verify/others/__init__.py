@@ -47,7 +47,7 @@ class Oracle:
         self.doubts = [
             f"{path} may come from another checkpoint. It may also lack the normaliser, the scaling of the "
             "action or the memory, which some exporters leave out, or have been saved in the middle of an "
-            "episode."
+            "episode. If only the sample 'far out' differs, only one side clips observations."
         ]
 
     def reset(self, rows: int) -> None:

@@ -7,16 +7,13 @@ from typing import Any
 
 import torch
 
-from rebuild.errors import DOWNLOAD, CheckpointError, blaming
+from rebuild.errors import DOWNLOAD, CheckpointError, UnsupportedError, blaming
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array
 from rebuild.options import Options
-from rebuild.readers.torchscript.interface import chosen_action
+from rebuild.readers.torchscript.interface import chosen_action, means_the_same
 from rebuild.verify.others import Player, matched, turned
 from rebuild.writers.pytorch.torchscript import load
-
-_FORMS = ((True, False), (False, False), (True, True), (False, True))
-"""Whether it takes a batch axis, and whether it takes images in the other layout. No file says."""
 
 
 class File:
@@ -30,6 +27,7 @@ class File:
             ]
         self._is_double = any(weight.dtype == torch.float64 for weight in module.parameters())
         self._form: tuple[bool, bool] | None = None
+        """Whether it takes a batch axis, and whether it takes images in the other layout. No file says."""
         self.description = (
             f"{path}, run row by row in torch {torch.__version__}, in evaluation mode, and loaded afresh for "
             "each episode."
@@ -47,11 +45,22 @@ class File:
 
     def _form_that_runs(self, samples: Sequence[Array]) -> tuple[bool, bool]:
         """Tried on modules of their own, since a call may change a buffer. If none runs, the usual one."""
-        for form in _FORMS:
-            with contextlib.suppress(RuntimeError, IndexError, torch.jit.Error):
-                self._call(load(self._path).eval(), samples, *form)
-                return form
-        return _FORMS[0]
+        for turn in (False, True):
+            actions = {}
+            for has_batch in (True, False):
+                with (
+                    contextlib.suppress(RuntimeError, IndexError, torch.jit.Error),
+                    torch.random.fork_rng([]),
+                ):
+                    actions[has_batch] = self._call(load(self._path).eval(), samples, has_batch, turn)
+            if len(actions) == 2 and not means_the_same(actions[True], actions[False][None]):
+                raise UnsupportedError(
+                    f"{self._path} gives one action with a batch axis, and another without it.",
+                    "Record what it gives when your program calls it, and pass that .npz file to --against.",
+                )
+            if actions:
+                return True in actions, turn
+        return True, False
 
     def _call(self, module: Any, samples: Sequence[Array], has_batch: bool, turn: bool) -> Array:
         tensors = {}

@@ -113,3 +113,12 @@ def test_verify_gives_each_row_its_own_memory_and_sees_a_bundle_that_has_none(cl
         cli("verify", it, "--against", "policy.pt2", "--trust-code")[0] for it in ("whole", "forgetful")
     ]
     assert statuses == [0, 1]
+
+
+def test_a_fused_layer_with_a_result_of_none_is_refused_by_name(tmp_path):
+    attention = nn.MultiheadAttention(8, 2, batch_first=True)
+    path = saved(
+        scripted("self.layer(x, x, x, need_weights=False)[0]", layer=attention), tmp_path / "policy.pt"
+    )
+    with pytest.raises(rebuild.UnsupportedError, match="native_multi_head_attention"):
+        rebuild.extract(path, obs_shape=(5, 8), trust_code=True)

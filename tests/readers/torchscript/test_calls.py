@@ -81,7 +81,8 @@ GROUPS = {
 
 def joined(expressions):
     parts = ", ".join(f"({it}).flatten().float()" for it in expressions)
-    return scripted(f"torch.cat([{parts}])[None]", **HELD)
+    # Asking for the third axis leaves no doubt that it takes a batch.
+    return scripted(f"torch.cat([{parts}])[None] * (x.size(2) / 4)", **HELD)
 
 
 @pytest.mark.parametrize("group", GROUPS)

@@ -119,6 +119,21 @@ def test_a_module_that_takes_no_batch(path):
     assert_acts_alike(rebuild.extract(path, obs_shape=(4,)), episode, torch_actions(path, episode[:, 0]))
 
 
+@pytest.mark.parametrize("trust_code", [False, True])
+@pytest.mark.parametrize(
+    ("body", "shape"),
+    [
+        ("x.unsqueeze(0).softmax(1)", (4,)),
+        ("x.softmax(1)", (1, 4)),
+        ("x - x.mean(0)", (3, 4)),
+        ("x.mean(0)", (3, 4)),
+    ],
+)
+def test_code_that_means_another_thing_without_a_batch_axis_is_refused(path, body, shape, trust_code):
+    with pytest.raises(rebuild.UnsupportedError, match="another without it"):
+        rebuild.extract(saved(scripted(body), path), obs_shape=shape, trust_code=trust_code)
+
+
 def test_a_policy_too_large_to_try_both_ways_is_compared_by_its_nodes(path):
     body = "y = x.sum(-1).expand(1024, 1024); (y @ y).sum() * x"
     assert "matmul" in kinds(rebuild.extract(saved(scripted(body), path), obs_shape=(4,)))
