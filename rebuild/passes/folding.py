@@ -96,6 +96,6 @@ class Folding:
 
 
 def _has_round_row(rows: Array) -> bool:
-    """Weights such as 1 and -1 give exact products, and an exact difference of large inputs. Scaled, not."""
-    is_round = np.frexp(rows)[0] * 16 % 1 == 0
+    """Weights such as 50 and -50 give exact products, and so an exact difference. Scaled, they do not."""
+    is_round = np.frexp(rows)[0] * 1024 % 1 == 0
     return bool((is_round.all(1) & rows.any(1)).any())

@@ -84,7 +84,9 @@ def _rows(codes: Sequence[_Codes], leading: tuple[int, ...], label: str) -> Valu
     if codes[0].is_lenient:
         index = _joined(codes, leading)
         is_class = elementwise(ops.Equal, apply(ops.Floor, index).clip(0, depths - 1), index)
-        index, table = where(is_class, index + starts, len(table)), np.pad(table, [(0, 1), (0, 0)])
+        # Any other index picks a last row of zeros, by way of a clip, which keeps NaN a fault.
+        index = where(is_class, index + starts, index.clip(len(table), len(table)))
+        table = np.pad(table, [(0, 1), (0, 0)])
     elif len(depths) > 1:
         # Looked up in a table of itself, an index is refused before it could reach the next code's rows.
         checked = [

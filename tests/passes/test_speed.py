@@ -107,6 +107,7 @@ LEFT_ALONE = {
     "a tiny variance": lambda x: [norm(dense(x), mean=1.0, variance=0.0)],
     "a bias that the mean cancels": lambda x: [norm(layers.linear(x, normal(4, 4), np.full(4, 1e3)), 1e3)],
     "exact differences": lambda x: [norm(dense(x, np.eye(4) - np.eye(4, k=1)))],
+    "exact differences, scaled": lambda x: [norm(dense(x, 50 * (np.eye(4) - np.eye(4, k=1))))],
     "weights that would overflow": lambda x: [(layers.linear(x, normal(4, 4) * 1e30) - 1e-12) * 1e12],
     "an observation normaliser": lambda x: [layers.standardize(dense(x), normal(4), np.full(4, 2.0))],
     "a norm before the layer": lambda x: [dense(norm(x))],
@@ -276,3 +277,15 @@ def test_a_computed_gather_in_jax_has_one_index_for_each_row():
     graph = traced(act, jnp.asarray(normal(1, 5, 6, 4)))
     takers = [node for node in graph.nodes if isinstance(node, ops.Gather | ops.TakeAlong)]
     assert max(graph.types[node.inputs[1]].size for node in takers) == 5 * 6
+
+
+@pytest.mark.filterwarnings("ignore:jax.nn.one_hot input")
+def test_nan_is_no_class_of_a_code_that_is_looked_up():
+    weight = np.random.default_rng(0).normal(size=(10, 3)).astype(np.float32)
+    policy = rebuild.extract(
+        lambda x: jax.nn.one_hot(jnp.floor(x[:, 0] / x[:, 1]), 10) @ weight, example=jnp.ones((1, 2))
+    )
+    assert "gather" in kinds(policy._bundle.graph)
+    assert policy.predict([[7, 2], [50, 1], [1, 0]])[0].tolist() == [weight[3].tolist(), [0] * 3, [0] * 3]
+    with pytest.raises(rebuild.InputError, match="NaN"):
+        policy.predict([0, 0])

@@ -217,3 +217,10 @@ def test_layers_and_activations_are_recovered(path, opset):
     disturb(net := nn.Sequential(*layers))
     policy = check(export(net, path, {"x": torch.zeros(1, 2, 4, 4)}, ["y"], opset), weights(1, 2, 4, 4))
     assert [it for it in kinds(policy) if it != "reshape"] == ["conv2d", "silu", "linear", "mish", "linear"]
+
+
+def test_states_that_are_not_paired_by_name_are_pointed_out_in_order(path):
+    f = File()
+    x, h, c = (f.input(name, [1, 4]) for name in ("x", "h0", "c0"))
+    f.save(path, action=f("Add", f("Add", x, h), c), hn=f("Tanh", h), cn=f("Relu", c))
+    assert noted(rebuild.extract(path), "--state-pair: h0=hn, c0=cn.")

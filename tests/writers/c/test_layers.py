@@ -157,3 +157,11 @@ def test_fused_steps_round_as_separate_ones_do(tmp_path, width):
     policy = compiled(graph, tmp_path / "c", "-O2", "-ffp-contract=fast", *width_flags(width))
     np.testing.assert_array_equal(policy([rows])[0], reference.run(graph, [rows])[0])
     assert "fused_layer(" in (tmp_path / "c" / "policy.c").read_text()
+
+
+def test_the_mean_of_a_large_blank_image_is_accurate(tmp_path):
+    builder = Builder()
+    graph = builder.finish(builder.observation("float32", (224 * 224, 16), ports.Box(0, 1)).mean(0))
+    levels = np.random.default_rng(0).random(16, np.float32)
+    (means,) = compiled(graph, tmp_path / "c")([np.tile(levels, (1, 224 * 224, 1))])
+    np.testing.assert_allclose(means[0], levels, rtol=3e-6)

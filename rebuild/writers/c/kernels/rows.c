@@ -18,8 +18,8 @@ INLINE vec term(const float *x, int m, const float *mean) {
     return mean ? mul(v, v) : v;
 }
 
-/* The sums of the terms in m columns of rows that are `step` floats apart. In two levels too. */
-INLINE vec sum_down(const float *x, int rows, int step, int m, const float *mean) {
+/* The sums of the terms in m columns of rows that are `step` floats apart. */
+INLINE vec sum_some_down(const float *x, int rows, int step, int m, const float *mean) {
     vec total = splat(0.0f);
     const int whole = rows - rows % 16;
     for (int row = 0; row < whole; row += 16) {
@@ -28,6 +28,15 @@ INLINE vec sum_down(const float *x, int rows, int step, int m, const float *mean
         total = add(total, sum);
     }
     for (int row = whole; row < rows; row++) total = add(total, term(x + row * step, m, mean));
+    return total;
+}
+
+/* In three levels, since on a blank image every addition rounds the same way. */
+INLINE vec sum_down(const float *x, int rows, int step, int m, const float *mean) {
+    vec total = splat(0.0f);
+    for (int row = 0; row < rows; row += 512) {
+        total = add(total, sum_some_down(x + row * step, rows - row < 512 ? rows - row : 512, step, m, mean));
+    }
     return total;
 }
 
