@@ -68,12 +68,11 @@ def markdown(warm, cold, trained, costs):
         return [f"{name}: {DESCRIPTIONS[name]}", *map(_figure, times)]
 
     columns = ["Microseconds", OURS, WORST, "cold", HALVES, ONNX_RUNTIME, "times faster", LIBTORCH, EIGEN]
-    slowest = max(costs, key=costs.get)
+    seconds, megabytes = map(max, zip(*costs.values(), strict=True))
     parts = [
         f"{_machine()} Trained weights and recorded observations: {', '.join(trained) or 'none'}.\n",
         _table(columns, [line(name, row) for name, row in warm.items()]),
-        f"The slowest to build was {slowest}. Generating and compiling it took {costs[slowest][0]:.1f} s,\n"
-        f"and at most {costs[slowest][1]:.0f} MB of memory.\n",
+        f"Generating and compiling any of them took at most {seconds:.1f} s and {megabytes:.0f} MB of memory.\n",
     ]
     return "\n".join(parts)
 

@@ -161,7 +161,8 @@ def test_fused_steps_round_as_separate_ones_do(tmp_path, width):
 
 def test_the_mean_of_a_large_blank_image_is_accurate(tmp_path):
     builder = Builder()
-    graph = builder.finish(builder.observation("float32", (224 * 224, 16), ports.Box(0, 1)).mean(0))
-    levels = np.random.default_rng(0).random(16, np.float32)
-    (means,) = compiled(graph, tmp_path / "c")([np.tile(levels, (1, 224 * 224, 1))])
-    np.testing.assert_allclose(means[0], levels, rtol=3e-6)
+    pixel = builder.observation("float32", (1, 16), ports.Box(0, 1))
+    levels = np.random.default_rng(0).random((1, 1, 16), np.float32)
+    (means,) = compiled(builder.finish(pixel.broadcast(224 * 224, 16).mean(0)), tmp_path / "c")([levels])
+    np.testing.assert_allclose(means, levels[0], rtol=3e-6)
+    assert "op_reduce_sum_down(" in (tmp_path / "c" / "policy.c").read_text()
