@@ -72,7 +72,7 @@ def markdown(warm, cold, trained, costs):
     parts = [
         f"{_machine()} Trained weights and recorded observations: {', '.join(trained) or 'none'}.\n",
         _table(columns, [line(name, row) for name, row in warm.items()]),
-        f"Generating and compiling any of them took at most {seconds:.1f} s and {megabytes:.0f} MB of memory.\n",
+        f"Generating and compiling any of them took at most {seconds:.1f} s and {megabytes:.0f} MB.\n",
     ]
     return "\n".join(parts)
 

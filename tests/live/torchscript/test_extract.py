@@ -104,7 +104,8 @@ def test_a_program_of_torch_export(tmp_path):
         assert_acts_alike(policy, episode, np.stack([module(torch.tensor(obs)).numpy() for obs in episode]))
 
 
-def test_verify_gives_each_row_its_own_memory_and_sees_a_bundle_that_has_none(cli):
+def test_verify_gives_each_row_its_own_memory_and_sees_a_bundle_that_has_none(cli, monkeypatch):
+    monkeypatch.setattr("rebuild.verify.samples._MOST_ROWS", 12)
     module, example = disturbed(Smoothing()), torch.zeros(1, 4)
     torch.export.save(torch.export.export(module, (example,)), "policy.pt2")
     rebuild.extract("policy.pt2", trust_code=True).save("whole")

@@ -60,7 +60,7 @@ INLINE int lowest_bit(uint64_t bits) {
 #endif
 }
 
-/* Bit i says whether element i of the first m is not zero. NaN is not. */
+/* Bit i says whether element i of the first m is other than zero, as NaN is. */
 INLINE unsigned nonzero_elements(const float *x, int m) {
     return nonzero_lanes(shift_left(bits_of(load_first(x, m)), 1));
 }
@@ -107,8 +107,9 @@ INLINE void linear_sparse(float *y, const float *x, const void *w, int is_half, 
         }
         for (ptrdiff_t j = 0; j < outputs; j += LANES) {
             vec sum = load(y + j);
-            UNROLLED for (int k = 0; k < ROWS_AT_ONCE; k++) sum =
-                mul_add(input[k], load_weights(row[k], is_half, j), sum);
+            UNROLLED for (int k = 0; k < ROWS_AT_ONCE; k++) {
+                sum = mul_add(input[k], load_weights(row[k], is_half, j), sum);
+            }
             store(y + j, sum);
         }
     }
@@ -121,8 +122,10 @@ INLINE void linear_narrow(float *y, const float *x, const void *w, int is_half, 
     const int row_size = PADDED(inputs);
     vec sum[8];
     UNROLLED for (int j = 0; j < 8; j++) sum[j] = splat(0.0f);
-    FOR_VECTORS(inputs, FOR_FIRST (j, outputs, 8) sum[j] =
-                            mul_add(load_first(x + i, m), load_weights(w, is_half, j * row_size + i), sum[j]));
+    FOR_VECTORS(inputs, {
+        const vec input = load_first(x + i, m);
+        FOR_FIRST (j, outputs, 8) sum[j] = mul_add(input, load_weights(w, is_half, j * row_size + i), sum[j]);
+    });
     FOR_FIRST (j, outputs, 8) y[j] = sum_lanes(sum[j]) + bias[j];
 }
 
