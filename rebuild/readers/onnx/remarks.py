@@ -63,7 +63,8 @@ def _possible_state(model: Model, wiring: Wiring) -> list[str]:
     if len(wiring.observations) == 1 or wiring.description.inputs:
         return []
     outputs = [port for port in model.outputs.values() if port.name not in wiring.part.outputs]
-    pairs, free = [], wiring.observations[:_MOST_PORTS][::-1]
+    pairs: list[str] = []
+    free = wiring.observations[:_MOST_PORTS][::-1]
     # States come last, and in the same order on both sides.
     for output in outputs[:_MOST_PORTS][::-1]:
         port = next((port for port in free if output.takes(port.shape())), None)
