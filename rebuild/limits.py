@@ -1,4 +1,4 @@
-"""Caps on what a file may ask of us, all far above real checkpoints. docs/security.md lists them."""
+"""Caps on what a file may ask of us, all far above real checkpoints."""
 
 import contextlib
 from collections.abc import Iterator

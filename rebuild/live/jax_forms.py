@@ -23,7 +23,10 @@ _KEY = re.compile(r"(^|_)(key|rng|prng)(_|$)")
 _MEMORIES = ("carry", "h", "hidden", "hidden_state", "hstate", "rnn_state")
 _BRAX = " For Brax, write `rebuild.extract(make_policy(params, deterministic=True), example=obs)`."
 _EQUINOX = " For Equinox's dropout and batch norm, first write `model = eqx.nn.inference_mode(model)`."
-_RECURRENT = " If a part is a recurrent state, that would forget it: pass it along, as docs/jax.md shows."
+_RECURRENT = (
+    " If a part is a recurrent state, that would forget it: write fn(obs, state) to return (action, state), "
+    "and pass the zero state as `state=`."
+)
 
 
 class Form:
@@ -46,8 +49,8 @@ class Form:
         self._keys = list(filter(_KEY.search, required))
         self._refuse_flax_calls(inner, parameters)
         self.advice = (
-            f"It must run under `jax.jit` as fn(obs{', state' * self._has_state}), with obs like `example`. "
-            f"docs/jax.md has a function for each library.{_EQUINOX * self.uses_equinox}"
+            f"It must run under `jax.jit` as fn(obs{', state' * self._has_state}), with obs like `example`."
+            + _EQUINOX * self.uses_equinox
         )
 
     def __call__(self, *arguments: Any) -> Any:

@@ -44,7 +44,8 @@ def users_line(frames: Iterable[tuple[str, int]]) -> str:
 def unknown_op(op: str, line: str, use: str = "") -> UnsupportedError:
     return UnsupportedError(
         f"The policy uses {op}{f' ({use})' if use else ''}{_at(line)}, which rebuild cannot express.",
-        "Write that step with other operations (docs/live.md lists them), or move it out of the policy.",
+        "Write that step with arithmetic, matrix products, 1-D or 2-D convolutions, reductions and indexing, "
+        "or move it out of the policy.",
     )
 
 

@@ -23,7 +23,7 @@ from rebuild.readers.common.observations import Observation, Observed
 
 _WRAPPERS = (
     "A checkpoint does not record environment wrappers, such as frame stacking or action rescaling. "
-    "If training used any, apply them around the export too."
+    "If training used any, build them in with --frame-stack or --action-scale, or apply them yourself."
 )
 _OTHER_WRAPPERS = "A checkpoint records no environment wrappers. Apply any other one around the export."
 _SDE = (

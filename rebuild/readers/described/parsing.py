@@ -17,7 +17,7 @@ from rebuild.containers.records import describe
 from rebuild.errors import BundleError, CheckpointError
 from rebuild.readers.described.form import DescribedPolicy
 
-_MANUAL = "The format is in docs/descriptors.md, and architectures/ has descriptors to copy."
+_EXAMPLE = '{"inputs": [{"shape": [4]}], "nodes": [{"op": "linear", "layer": "model.0"}, {"op": "tanh"}]}'
 _NEAREST = 4
 
 
@@ -29,7 +29,9 @@ class Mistake(Exception):
 
     def in_file(self, path: Path) -> BundleError:
         place = f"{path}, {self.where}" if self.where else str(path)
-        return BundleError(f"{place}: {self.problem.rstrip('.')}.", self.advice or _MANUAL)
+        return BundleError(
+            f"{place}: {self.problem.rstrip('.')}.", self.advice or f"A descriptor looks like {_EXAMPLE}."
+        )
 
 
 def nearest(name: str, known: Iterable[str]) -> list[str]:
