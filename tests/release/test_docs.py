@@ -1,5 +1,6 @@
 """The manual stays true: its examples run, its links lead somewhere and its generated parts are current."""
 
+import doctest
 import os
 import re
 import shutil
@@ -8,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import tomllib
 
 from tests import generated
 from tests.support.paths import ROOT
@@ -17,7 +19,15 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("archit
 
 def examples(page):
     """Blocks marked `python` or `sh` run. Those that cannot are marked `text` or `console`."""
-    return re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return re.findall(r"^```(python|sh|output)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def shows(block, printed):
+    """A block marked `output` is what the last command printed, less `...`. Rounding errors may vary."""
+    block, printed = (re.sub(r"\d\.\de-0[5-9]", "error", text) for text in (block, printed))
+    return doctest.OutputChecker().check_output(
+        block, printed, doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    )
 
 
 def anchors(page):
@@ -37,9 +47,11 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     for language, code in examples(page):
         if language == "python":
             exec(compile(code, page.name, "exec"), names)
-        else:
+        elif language == "sh":
             done = subprocess.run(["sh", "-ec", code], capture_output=True, text=True, timeout=300)
             assert done.returncode == 0, code + done.stdout + done.stderr
+        else:
+            assert shows(code, done.stdout), done.stdout
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -59,6 +71,17 @@ def test_the_readme_lists_every_page():
 def test_nothing_sends_users_to_a_strangers_package():
     files = [*PAGES, *ROOT.glob("rebuild/**/*.py")]
     assert [file for file in files if re.search(r"pip install ['\"]?rebuild", file.read_text())] == []
+
+
+def test_the_package_cites_no_page_since_the_wheel_has_none():
+    files = [file for file in ROOT.glob("rebuild/**/*.*") if "__pycache__" not in file.parts]
+    assert [file for file in files if re.search(r"\w\.md\b|\b(docs|architectures)/", file.read_text())] == []
+
+
+def test_the_install_without_torch_has_every_other_dependency():
+    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    names = [name for name in (it.partition(">")[0] for it in needed) if name != "torch"]
+    assert f"$ pip install {' '.join(names)}\n" in (ROOT / "docs" / "install.md").read_text()
 
 
 @pytest.mark.parametrize("name, text", generated.contents().items(), ids=generated.contents())
