@@ -104,12 +104,17 @@ class Policy:
         force: bool = False,
         opset: int | None = None,
         name: str | None = None,
+        engine: str | None = None,
+        sensors: Sequence[int | Sequence[int]] | None = None,
+        branches: Sequence[int] | None = None,
     ) -> None:
         """Write an export. The suffix tells the format, unless `format` names one of the export commands.
 
-        `opset` is for ONNX, and `name` starts the identifiers in C.
+        `name` starts the identifiers in C. The others are for ONNX: `engine` is "ml-agents" or "godot", and
+        ML-Agents may need the sizes of its `sensors`, with a shape for a camera, and of its `branches`.
         """
-        settings = {key: value for key, value in (("opset", opset), ("name", name)) if value is not None}
+        keywords = {"opset": opset, "name": name, "engine": engine, "sensors": sensors, "branches": branches}
+        settings = {key: value for key, value in keywords.items() if value is not None}
         with _TURN:
             writers.export(self._bundle, Path(path), format, force, **settings)
 

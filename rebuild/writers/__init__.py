@@ -3,12 +3,19 @@
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rebuild.errors import ExportError, OptionError
 
 if TYPE_CHECKING:
     from rebuild.bundle import Bundle
+
+
+class Setting(NamedTuple):
+    help: str
+    kind: str
+    """How it is written on the command line."""
+    default: str | None = None
 
 
 class Target(NamedTuple):
@@ -22,8 +29,7 @@ class Target(NamedTuple):
     """For a target that is one file, whose kind has the target's name."""
     folder_mark: str = ""
     """For a target that is a folder: a pattern that one of its files matches."""
-    settings: dict[str, tuple[int | str, str]] = {}  # noqa: RUF012
-    """The default and the help of each."""
+    settings: dict[str, Setting] = {}  # noqa: RUF012
 
 
 TARGETS = {
@@ -40,16 +46,26 @@ TARGETS = {
     ),
     "onnx": Target(
         "onnx", "Write an ONNX model with a dynamic batch.", "policy.onnx", "onnx onnxruntime", (".onnx",),
-        settings={"opset": (15, "From 9, which suits Unity's Barracuda.")},
+        settings={
+            "opset": Setting(
+                "From 9, which suits Unity's Barracuda. The default is 15, or 9 for ML-Agents.", "integer"
+            ),
+            "engine": Setting("Write the tensors that this engine wants: ml-agents or godot.", "name"),
+            "sensors": Setting(
+                "ML-Agents: the size of each sensor, in the order of their names. A camera is 3x84x84.",
+                "sensors",
+            ),
+            "branches": Setting("ML-Agents: the branches that were flattened into one action.", "branches"),
+        },
     ),
     "c": Target(
         "c", "Write dependency-free C99, with a C++ header.", "policy_c", "", folder_mark="*.[ch]",
-        settings={"name": ("policy", "Starts every file name and C identifier.")},
+        settings={"name": Setting("Starts every file name and C identifier.", "text", "policy")},
     ),
 }  # fmt: skip
 
 
-def export(bundle: "Bundle", path: Path, format: str | None, force: bool, **settings: int | str) -> str:
+def export(bundle: "Bundle", path: Path, format: str | None, force: bool, **settings: Any) -> str:
     """Write `bundle` in this format, or the one that the path's suffix stands for, and say what was made."""
     by_suffix = {suffix: name for name, target in TARGETS.items() for suffix in target.suffixes}
     name = format or by_suffix.get(path.suffix.lower())
@@ -58,7 +74,7 @@ def export(bundle: "Bundle", path: Path, format: str | None, force: bool, **sett
             f"There is no format {format!r}." if format else f"The name {path} does not tell the format."
         )
         raise OptionError(problem, f"Pass format= as one of: {', '.join(TARGETS)}.")
-    defaults = {setting: default for setting, (default, _) in TARGETS[name].settings.items()}
+    defaults = {key: setting.default for key, setting in TARGETS[name].settings.items()}
     if extra := [setting for setting in settings if setting not in defaults]:
         raise OptionError(f"{extra[0]} does not apply to the {name} format.", "Leave it out.")
     remark: str = writer(name).write(bundle, path, force, **defaults | settings)

@@ -50,7 +50,7 @@ def test_the_public_api():
         "run": "observation state episode_start action_masks noise",
         "save": "path force",
         "to_torch": "",
-        "export": "path format force opset name",
+        "export": "path format force opset name engine sensors branches",
     }
     assert set(parameters(rebuild.extract).split()) == {
         "source", "example", "state", "env", "vecnormalize", "no_vecnormalize", "channels_last", "outputs",

@@ -35,6 +35,7 @@ class Description(msgspec.Struct):
     outputs: tuple[Described, ...] = ()
     built_in: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    engine: object = None
 
     @classmethod
     def of(cls, model: Model) -> "Description":
@@ -46,6 +47,13 @@ class Description(msgspec.Struct):
                 f"The description in {model.path} cannot be read: {error}.",
                 "If a newer rebuild wrote the file, upgrade.",
             ) from None
+        if found.engine is not None:
+            raise UnsupportedError(
+                f"{model.path} was written with --engine, so it takes and gives that engine's tensors, and "
+                "not the policy's own observation and action.",
+                "Give the bundle or checkpoint that it was made from. To check the file, run "
+                "`rebuild verify BUNDLE FILE`.",
+            )
         fits = (
             (port := ports.get(it.name)) and port.dtype == it.dtype and port.takes((1, *it.shape))
             for described, ports in ((found.inputs, model.inputs), (found.outputs, model.outputs))

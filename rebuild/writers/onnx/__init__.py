@@ -1,7 +1,9 @@
 """`rebuild onnx`: one file of plain float32 operators, written straight from the graph."""
 
 import json
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnxruntime
@@ -12,27 +14,36 @@ from rebuild.checking.exports import PLEASE_REPORT, check_export
 from rebuild.errors import ExportError, OptionError
 from rebuild.graph import ops
 from rebuild.output import staged_file
-from rebuild.writers.onnx import runtime
+from rebuild.writers.onnx import engines, runtime
 from rebuild.writers.onnx.model import DESCRIPTION_KEY, build_model
 from rebuild.writers.onnx.tape import BARRACUDA_OPSET, LAYER_NORM_OPSET
 
+_USUAL_OPSET = 15
 
-def write(bundle: Bundle, path: Path, force: bool, opset: int) -> str:
+
+def write(bundle: Bundle, path: Path, force: bool, opset: int | None, **for_engine: Any) -> str:
+    engine = engines.choose(bundle, **for_engine)
+    opset = engine.opset(opset) if engine else _USUAL_OPSET if opset is None else opset
     _check_opset(opset)
+    graph = engine.served if engine else bundle.graph
+    build = engine.model if engine else partial(build_model, bundle)
+    runner = engine.runner if engine else partial(runtime.runner, graph)
     if sum(tensor.nbytes for tensor in bundle.graph.tensors.values()) >= onnx.checker.MAXIMUM_PROTOBUF:
         raise ExportError("The weights are past the 2 GB that one ONNX file can hold.", "Use `rebuild pt2`.")
     with staged_file(path, force) as scratch:
-        content = build_model(bundle, opset).SerializeToString(deterministic=True)
+        content = build(opset).SerializeToString(deterministic=True)
         try:
             onnx.checker.check_model(content, full_check=True)
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
             raise ExportError(f"The ONNX checker rejects the model: {error}", PLEASE_REPORT) from None
         try:
-            check_export(bundle.graph, runtime.runner(bundle.graph, runtime.session(content)), "ONNX file")
+            check_export(graph, runner(runtime.session(content)), "ONNX file")
         except runtime.ERRORS as error:
             raise ExportError(f"ONNX Runtime cannot run the model: {error}", PLEASE_REPORT) from None
         scratch.write_bytes(content)
     remark = f"Opset {opset}. In ONNX Runtime {onnxruntime.__version__} it matches the NumPy reference."
+    if engine:
+        return "\n".join([remark, *engine.remarks(opset)])
     if opset < LAYER_NORM_OPSET and any(isinstance(node, ops.LayerNorm) for node in bundle.graph.nodes):
         remark += f"\nIts layer norm is faster with --opset {LAYER_NORM_OPSET}, if your runtime takes that."
     return remark
@@ -50,5 +61,11 @@ def _check_opset(opset: object) -> None:
 
 def open_export(path: Path, bundle: Bundle) -> Export:
     session = runtime.session(str(path))
-    text = session.get_modelmeta().custom_metadata_map.get(DESCRIPTION_KEY, "null")
-    return Export(json.loads(text), lambda: Stateless(bundle.graph, runtime.runner(bundle.graph, session)))
+    description = json.loads(session.get_modelmeta().custom_metadata_map.get(DESCRIPTION_KEY, "null"))
+
+    def start() -> Stateless:
+        if engine := engines.recorded(bundle, description or {}, path):
+            return Stateless(engine.served, engine.runner(session))
+        return Stateless(bundle.graph, runtime.runner(bundle.graph, session))
+
+    return Export(description, start)

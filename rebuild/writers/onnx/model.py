@@ -1,6 +1,7 @@
 """A bundle as an ONNX model: its ports, its nodes and the description that it carries."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from onnx import helper
 from rebuild._version import VERSION
 from rebuild.bundle import Bundle
 from rebuild.graph.graph import Graph
-from rebuild.graph.ports import ACTION, NEXT_STATE, Port
+from rebuild.graph.ports import ACTION, NEXT_STATE
 from rebuild.output import STAMP, ZIP_STAMP
 from rebuild.writers.onnx.guards import NO_ACTION, guarded_outputs, require_numbers
 from rebuild.writers.onnx.operators import OPERATORS
@@ -22,24 +23,36 @@ DESCRIPTION_KEY = ZIP_STAMP
 
 def build_model(bundle: Bundle, opset: int) -> onnx.ModelProto:
     graph = bundle.graph
-    inputs = input_names(graph)
-    tape = Tape(graph, opset, inputs)
-    for node in graph.nodes:
-        tape.record(node, OPERATORS[type(node)])
-        for name in graph.nan_checks.get(node.name, ()):
-            require_numbers(tape, tape.operand(name))
-    tape.name_outputs(guarded_outputs(tape))
-    body = helper.make_graph(
-        tape.nodes,
-        "policy",
-        [_declared(name, port) for name, port in zip(inputs, graph.inputs, strict=True)],
-        [_declared(port.name, port) for port in graph.outputs],
-        tape.initializers(),
+    inputs, outputs = (
+        dict(zip(input_names(graph), graph.inputs, strict=True)),
+        {it.name: it for it in graph.outputs},
     )
-    model = with_opset(body, opset)
+    tape = Tape(graph, opset, list(inputs))
+    tape.name_outputs(dict(zip(outputs, record_graph(tape), strict=True)))
+    ports = ([declared(name, it.dtype, it.shape) for name, it in side.items()] for side in (inputs, outputs))
+    return assemble(tape, _description(bundle), *ports)
+
+
+def record_graph(tape: Tape) -> list[str]:
+    """Put the graph's nodes on the tape, and give the result for each output."""
+    for node in tape.graph.nodes:
+        tape.record(node, OPERATORS[type(node)])
+        for name in tape.graph.nan_checks.get(node.name, ()):
+            require_numbers(tape, tape.operand(name))
+    return guarded_outputs(tape)
+
+
+def assemble(
+    tape: Tape,
+    description: dict[str, Any],
+    inputs: Sequence[onnx.ValueInfoProto],
+    outputs: Sequence[onnx.ValueInfoProto],
+) -> onnx.ModelProto:
+    body = helper.make_graph(tape.nodes, "policy", inputs, outputs, tape.initializers())
+    model = with_opset(body, tape.opset)
     # The doc string is encoded ahead of the graph, so the stamp is in the file's first bytes.
     model.producer_name, model.producer_version, model.doc_string = "rebuild", VERSION, STAMP
-    helper.set_model_props(model, {DESCRIPTION_KEY: json.dumps(_description(bundle))})
+    helper.set_model_props(model, {DESCRIPTION_KEY: json.dumps(description)})
     return model
 
 
@@ -81,6 +94,6 @@ def _description(bundle: Bundle) -> dict[str, Any]:
     return description
 
 
-def _declared(name: str, port: Port) -> onnx.ValueInfoProto:
-    dtype = helper.np_dtype_to_tensor_dtype(np.dtype(port.dtype))
-    return helper.make_tensor_value_info(name, dtype, ["batch", *port.shape])
+def declared(name: str, dtype: str, shape: Sequence[int], batched: bool = True) -> onnx.ValueInfoProto:
+    number = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    return helper.make_tensor_value_info(name, number, ["batch", *shape] if batched else shape)

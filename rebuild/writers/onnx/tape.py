@@ -1,6 +1,6 @@
 """Records ONNX nodes, and hides how their spelling changes from one opset to the next."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 
 from rebuild.graph import ops
 from rebuild.graph.graph import Graph
-from rebuild.graph.ports import Array, Type
+from rebuild.graph.ports import Array, Input, Type
 from rebuild.writers.names import Namer
 from rebuild.writers.onnx.precision import Precision
 
@@ -41,13 +41,16 @@ Argument = Recorded | str | Array | float
 
 
 class Tape:
-    def __init__(self, graph: Graph, opset: int, input_names: Sequence[str]) -> None:
+    def __init__(
+        self, graph: Graph, opset: int, input_names: Sequence[str], others: Iterable[str] = ()
+    ) -> None:
+        """`others` names the file's inputs and outputs that are not the graph's."""
         self.graph, self.opset = graph, opset
         self.precision = Precision(graph)
         self.nodes: list[onnx.NodeProto] = []
         self.requirements: list[str] = []
         """Bool tensors of [batch]. A row in which one is false has no result."""
-        self._names = Namer([*input_names, *(port.name for port in graph.outputs)])
+        self._names = Namer([*input_names, *others, *(port.name for port in graph.outputs)])
         self._stem = ""
         self._stored: dict[str, Array] = {}
         self._operands = {
@@ -69,6 +72,11 @@ class Tape:
     def operand(self, name: str) -> Recorded:
         """An input, a tensor or a recorded node of the graph."""
         return self._operands[name]
+
+    def convert(self, port: Input, spell: Callable[[str], str]) -> None:
+        """For an input that the file takes in another form. `spell` turns that into the graph's."""
+        self._stem, given = port.value, self._operands[port.value]
+        self._operands[port.value] = given._replace(name=spell(given.name))
 
     def record(self, node: ops.Op, spell: Callable[..., str]) -> None:
         """Add one node of the graph. `spell` adds its operators, and names the last one's result."""
@@ -109,15 +117,15 @@ class Tape:
     def cast(self, x: Argument, to: str) -> str:
         return self("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(to)))
 
-    def name_outputs(self, results: Sequence[str]) -> None:
+    def name_outputs(self, results: Mapping[str, str]) -> None:
         """Give each result its public name: by renaming it, unless it has a public name already."""
         private = {name for node in self.nodes for name in node.output}
         renamed: dict[str, str] = {}
-        for port, name in zip(self.graph.outputs, results, strict=True):
+        for public, name in results.items():
             if name in private and name not in renamed:
-                renamed[name] = port.name
+                renamed[name] = public
             else:
-                self.nodes.append(helper.make_node("Identity", [name], [port.name], port.name))
+                self.nodes.append(helper.make_node("Identity", [name], [public], public))
         for node in self.nodes:
             for names in (node.input, node.output):
                 names[:] = [renamed.get(name, name) for name in names]

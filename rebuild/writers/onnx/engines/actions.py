@@ -1,0 +1,67 @@
+"""An action as engines take it: a row of floats, or of indices from 0 with one for each branch."""
+
+import math
+
+import numpy as np
+
+from rebuild.errors import OptionError, UnsupportedError, listed
+from rebuild.graph import ops
+from rebuild.graph.ports import Array, Box, MultiBinary, Output
+from rebuild.graph.values import Value, apply
+
+
+class FlatAction:
+    def __init__(self, port: Output, branches: tuple[int, ...]) -> None:
+        """`branches` may be those that one discrete action was made of, with the last varying fastest."""
+        if port.is_discrete and isinstance(port.space, Box | None):
+            raise UnsupportedError(
+                f"The action is {port.type}, but the policy does not record how many choices there are.",
+                "Leave out --engine, or extract a policy whose action is the arg-max of its scores.",
+            )
+        self._port = port
+        self.low, self.high = (bound.ravel() for bound in port.bounds())
+        own = tuple(map(int, self.high - self.low + 1)) if port.is_discrete else ()
+        self.branches = branches or own
+        """Empty for a continuous action."""
+        self.is_split = self.branches != own
+        if self.is_split and own != (math.prod(branches),):
+            has = f"branches of {listed(own)}" if own[1:] else f"{own[0]} choices" if own else "no branches"
+            raise OptionError(
+                f"--branches {listed(branches)} make {math.prod(branches)} combinations, but the policy's "
+                f"{'discrete' if own else 'continuous'} action has {has}.",
+                "Give --branches only for one discrete action that stands for each of their combinations.",
+            )
+        self.width = len(self.branches) or port.type.size
+
+    def notes(self) -> list[str]:
+        port, notes = self._port, []
+        if self.branches and self.low.any():
+            notes.append(
+                f"The policy counts its choices from {listed(map(int, self.low))}, and the file from 0."
+            )
+        if isinstance(port.space, MultiBinary):
+            notes.append("Each bit of the action is a discrete action with two choices.")
+        if sum(size > 1 for size in port.shape) > 1:
+            notes.append(f"The action, of shape {list(port.shape)}, is given row by row.")
+        if self.is_split:
+            notes.append("The action is split with the last branch varying fastest, as by flatten_branched.")
+        return notes
+
+    def flatten(self, action: Value) -> Value:
+        x = action.reshape(-1)
+        if self.branches and self.low.any():
+            x = x.cast("float32") - self.low
+        if self.is_split:
+            sizes = np.array(self.branches)
+            # The half keeps each quotient away from a whole number, however a chip divides.
+            x, spans = x.cast("float32") + 0.5, np.cumprod(sizes[::-1])[::-1]
+            x = apply(ops.Floor, x / (spans // sizes)) - apply(ops.Floor, x / spans) * sizes
+        return x.cast("int64") if self.branches else x
+
+    def restore(self, rows: Array) -> Array:
+        """The bundle's action for what an engine got."""
+        if self.is_split:
+            rows = np.ravel_multi_index(tuple(rows.T), self.branches)[:, None]
+        if self.branches:
+            rows = (rows + self.low).astype(self._port.dtype)
+        return rows.reshape(-1, *self._port.shape)

@@ -1,0 +1,175 @@
+"""The model of Behavior Parameters in Unity ML-Agents, from package 2.0 on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from rebuild.bundle import Bundle
+from rebuild.checking.exports import Runner
+from rebuild.errors import OptionError, UnsupportedError, listed
+from rebuild.graph import ops
+from rebuild.graph.builder import Builder
+from rebuild.graph.ports import Array, Shape
+from rebuild.options import _is_size
+from rebuild.passes.record import Around
+from rebuild.writers.onnx.engines.engine import Engine, named
+from rebuild.writers.onnx.engines.sensors import match, written
+from rebuild.writers.onnx.model import assemble, declared, record_graph
+from rebuild.writers.onnx.tape import BARRACUDA_OPSET, Tape
+
+_MASKS, _MEMORY_IN, _MEMORY_OUT = "action_masks", "recurrent_in", "recurrent_out"
+_MODEL_VERSION = 3
+_MOST_AXES, _BARRACUDA_ONE_HOT_AXES = 8, 4
+"""With the batch."""
+_BY_HAND = "Leave out --engine, and call the file from your own script."
+
+
+class MLAgents(Engine):
+    name, title = "ml-agents", "ML-Agents"
+    opsets, default_opset, runtime = range(9, 16), BARRACUDA_OPSET, "Barracuda or Sentis"
+
+    def __init__(self, bundle: Bundle, sensors: object = None, branches: object = None) -> None:
+        shapes, sizes = _shapes("sensors", sensors, 3), [size for (size,) in _shapes("branches", branches, 1)]
+        super().__init__(bundle, tuple(sizes))
+        self.settings = {"sensors": shapes or None, "branches": sizes or None}
+        graph, action = self.served, self.action
+        if graph.mask and (action.is_split or graph.mask.type.size != sum(action.branches)):
+            has = f"branches of {listed(action.branches)}" if action.branches else "a continuous action"
+            raise UnsupportedError(
+                f"ML-Agents masks each choice of each branch on its own, and this policy's mask of "
+                f"{graph.mask.type.size} entries does not do that for {has}.",
+                "Leave out --branches, and give the agent one branch." if action.is_split else _BY_HAND,
+            )
+        self._sensors, self._readings = match(graph, shapes)
+        builder = Builder()
+        fed = {name: builder.observation("float32", shape, key=name) for name, shape in self._sensors.items()}
+        self._graph = self.around(builder, {it.port.name: it.observation(fed) for it in self._readings})
+
+        self._memory = graph.state.type.size if graph.state else 0
+        kind, size = ("discrete", [action.branches]) if action.branches else ("continuous", [action.width])
+        # The box Deterministic Inference picks one of the two.
+        self._actions = [f"{kind}_actions", f"deterministic_{kind}_actions"]
+        self._constants = {
+            "version_number": np.array([_MODEL_VERSION], np.float32),
+            "memory_size": np.array([self._memory], np.float32),
+            f"{kind}_action_output_shape": np.array(size, np.float32),
+        }
+        self._inputs = dict(self._sensors)
+        self._inputs |= {_MASKS: (sum(action.branches),)} if action.branches else {}
+        self._inputs |= {_MEMORY_IN: (1, self._memory)} if self._memory else {}
+
+    def remarks(self, opset: int) -> list[str]:
+        graph, action, sensors = self.served, self.action, self._sensors
+        actions = (
+            f"discrete branches of size {listed(action.branches)}"
+            if action.branches
+            else f"continuous actions of size {action.width}"
+        )
+        remarks = [
+            f"The agent must have sensors of size {listed(map(written, sensors.values()))} and {actions}."
+        ]
+        if len(self._readings) > 1:
+            order = ", ".join(f"{' + '.join(it.sensors)} for {named(it.port)}" for it in self._readings)
+            remarks.append(f"Unity numbers the sensors in the order of their names. The file takes {order}.")
+        if unread := [name for name in sensors if all(name not in it.sensors for it in self._readings)]:
+            remarks.append(f"The policy does not read {listed(unread)}.")
+        remarks += [note for it in self._readings for note in it.notes()] + self.notes
+        if action.branches and not graph.mask:
+            remarks.append("The policy takes no mask, so it may choose an action that the game has masked.")
+        if not action.branches and ((action.low < -1) | (action.high > 1)).any():
+            bounds = f"{action.low.min():g} to {action.high.max():g}"
+            remarks.append(f"The actions are from {bounds}, so the game must not clamp them to -1 and 1.")
+        if Around.of(self.bundle).frames:
+            remarks.append("The file stacks the frames itself, so Unity must not stack them too.")
+        if self._memory:
+            remarks.append(
+                "Call RequestDecision() in OnEpisodeBegin(). Otherwise ML-Agents may start an episode with "
+                "the memory of one step on an observation of zeros."
+            )
+        if opset != BARRACUDA_OPSET:
+            remarks.append(f"ML-Agents 2 runs models in Barracuda, which needs --opset {BARRACUDA_OPSET}.")
+        return remarks
+
+    def model(self, opset: int) -> onnx.ModelProto:
+        graph = self._graph
+        self._check_axes(opset)
+        names = [{"action_mask": _MASKS, "state": _MEMORY_IN}.get(it.role, it.name) for it in graph.inputs]
+        tape = Tape(graph, opset, names, [_MASKS, _MEMORY_OUT, *self._actions, *self._constants])
+        if mask := graph.mask:
+            tape.convert(mask, lambda given: tape("Greater", tape.reshape(given, mask.shape), 0.5))
+        if state := graph.state:
+            tape.convert(state, lambda given: tape.reshape(given, state.shape))
+        action, *memory = record_graph(tape)
+        results = dict.fromkeys(self._actions, action)
+        outputs = [declared(name, graph.action.dtype, graph.action.shape) for name in self._actions]
+        if memory:
+            results[_MEMORY_OUT] = tape.reshape(memory[0], self._inputs[_MEMORY_IN])
+            outputs.append(declared(_MEMORY_OUT, "float32", self._inputs[_MEMORY_IN]))
+        tape.name_outputs(results)
+        inputs = [declared(name, "float32", shape) for name, shape in self._inputs.items()]
+        constants = [declared(name, "float32", x.shape, batched=False) for name, x in self._constants.items()]
+        model = assemble(tape, self.description(opset), inputs, constants + outputs)
+        # Barracuda looks them up among the stored tensors.
+        model.graph.initializer.extend(
+            numpy_helper.from_array(x, name) for name, x in self._constants.items()
+        )
+        return model
+
+    def _check_axes(self, opset: int) -> None:
+        for node in self._graph.nodes:
+            is_barracudas = isinstance(node, ops.OneHot) and opset == BARRACUDA_OPSET
+            most = _BARRACUDA_ONE_HOT_AXES if is_barracudas else _MOST_AXES
+            if (axes := self._graph.types[node.name].rank + 1) > most:
+                problem = f"The node {node.name!r} has {axes} axes with the batch, and Unity takes {most}."
+                newer = "Pass --opset 15, which needs ML-Agents 3 or later."
+                raise UnsupportedError(problem, newer if is_barracudas else "Use `rebuild c`.")
+
+    def runner(self, session: Any) -> Runner:
+        graph, flat, branches = self.served, self._graph.action, self.action.branches
+        inputs = {it.name: (it.type, *it.shape[1:]) for it in session.get_inputs()}
+        wanted = {name: ("tensor(float)", *shape) for name, shape in self._inputs.items()}
+        self.require(inputs == wanted, f"its inputs are not {listed(wanted)}, with the sizes that it records")
+        fetched = [*self._constants, *self._actions, *[_MEMORY_OUT] * bool(graph.state)]
+
+        def run(batches: Sequence[Array]) -> list[Array]:
+            rows, given = len(batches[0]), {it.value: x for it, x in zip(graph.inputs, batches, strict=True)}
+            # Ones allow every action. They also stand in for the sensors that the policy does not read.
+            feeds = {name: np.ones((rows, *shape), np.float32) for name, shape in self._inputs.items()}
+            for reading in self._readings:
+                feeds |= reading.sensed(given[reading.port.value])
+            for name, port in ((_MASKS, graph.mask), (_MEMORY_IN, graph.state)):
+                if port:
+                    feeds[name] = given[port.value].astype(np.float32).reshape(feeds[name].shape)
+            got = dict(zip(fetched, session.run(fetched, feeds), strict=True))
+            for name, constant in self._constants.items():
+                self.require(_same(got[name], constant), f"its {name} is not {constant.tolist()} in floats")
+            action, other = (got[name] for name in self._actions)
+            self.require(_same(action, other), f"its {' and '.join(self._actions)} differ")
+            fits = (action.dtype, action.shape) == (flat.dtype, (rows, *flat.shape))
+            is_choice = fits and (not branches or ((action >= 0) & (action < branches)).all())
+            self.require(
+                is_choice, f"its action is not {flat.type}{', within the branches' * bool(branches)}"
+            )
+            return [self.action.restore(action), *([got[_MEMORY_OUT][:, 0]] if graph.state else [])]
+
+        return run
+
+
+def _same(a: Array, b: Array) -> bool:
+    return a.dtype == b.dtype and np.array_equal(a, b, equal_nan=True)
+
+
+def _shapes(option: str, given: object, most_axes: int) -> list[Shape]:
+    """A bare size is a shape of one axis."""
+    shapes = [it if isinstance(it, Sequence) else [it] for it in given] if isinstance(given, Sequence) else []
+    fit = shapes and all(0 < len(it) <= most_axes and all(map(_is_size, it)) for it in shapes)
+    if given is not None and not fit:
+        example = "56,56,4, or 3x84x84,4 with a camera" if most_axes > 1 else "3,2"
+        problem = f"--{option} must be a list of positive sizes, not {given!r}."
+        raise OptionError(
+            problem, f"Write it as {example}. In Python, give a list, with a tuple for a shape."
+        )
+    return [tuple(map(int, it)) for it in shapes]

@@ -1,0 +1,147 @@
+"""Which of an ML-Agents agent's sensors make up each observation, and how."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from rebuild.errors import OptionError, UnsupportedError, listed
+from rebuild.graph import ops
+from rebuild.graph.graph import Graph
+from rebuild.graph.ports import Array, Input, Layout, Shape
+from rebuild.graph.values import Value, apply, concat
+from rebuild.passes.frames import _with_layout
+from rebuild.writers.onnx.engines.engine import named
+
+_CAMERA_AXES = 3
+_SLACK = 1e-3
+"""A byte that Unity divided by 255 must not come back as the one below it."""
+
+
+class Reading(NamedTuple):
+    """One observation: a camera or a table, or vector sensors side by side."""
+
+    port: Input
+    sensors: dict[str, Shape]
+
+    @property
+    def axes(self) -> int:
+        return len(next(iter(self.sensors.values())))
+
+    @property
+    def takes_bytes(self) -> bool:
+        low, high = self.port.bounds()
+        return self.axes == _CAMERA_AXES and not low.any() and bool((high == 255).all())
+
+    def observation(self, sensors: dict[str, Value]) -> Value:
+        x = concat([sensors[name] for name in self.sensors])
+        # Rounded down, as ML-Agents' Gym wrapper does with the grey levels between bytes.
+        if self.takes_bytes:
+            x = apply(ops.Floor, x * 255.0 + _SLACK) if self.port.is_discrete else x * 255.0
+        return x.transpose(1, 2, 0) if self.port.layout == "hwc" else x
+
+    def sensed(self, batch: Array) -> dict[str, Array]:
+        """What Unity would feed for these observations."""
+        x = batch.astype(np.float32) / (255 if self.takes_bytes else 1)
+        x = np.moveaxis(x, -1, 1) if self.port.layout == "hwc" else x
+        parts = np.split(x.reshape(len(x), -1), np.cumsum([*map(math.prod, self.sensors.values())])[:-1], 1)
+        return {
+            name: it.reshape(-1, *shape)
+            for (name, shape), it in zip(self.sensors.items(), parts, strict=True)
+        }
+
+    def notes(self) -> list[str]:
+        what, (low, high) = named(self.port), self.port.bounds()
+        if self.takes_bytes:
+            return [f"Unity's pixels, from 0 to 1, are multiplied by 255 for {what}."]
+        if self.axes == _CAMERA_AXES and (low.any() or (high != 1).any()):
+            bounds = f"{low.min():g} to {high.max():g}"
+            return [f"A camera gives 0 to 1, and that goes unscaled into {what}, which is from {bounds}."]
+        if sum(size > 1 for size in self.port.shape) > 1 and self.axes == 1:
+            return [f"The sensors must give {what}, of shape {list(self.port.shape)}, row by row."]
+        return []
+
+
+def match(graph: Graph, given: Sequence[Shape]) -> tuple[dict[str, Shape], list[Reading]]:
+    """All sensors by the name of their input, and the observations. With none given, each has its own."""
+    # Numbers count as numbers, so that the keys obs_2 and obs_10 keep Unity's order.
+    ports = sorted(graph.observations, key=lambda it: re.sub("[0-9]+", lambda n: n[0].zfill(12), it.name))
+    ports = [_with_layout(graph, port) for port in ports]
+    if wrong := next((port for port in ports if len(port.shape) > _CAMERA_AXES), None):
+        raise UnsupportedError(
+            f"A sensor has at most {_CAMERA_AXES} axes, and {named(wrong)} is {wrong.type}.",
+            "If those are stacked frames, extract the policy with --frame-stack.",
+        )
+    sensors = {f"obs_{number}": shape for number, shape in enumerate(given or map(_own_sensor, ports))}
+    free, readings = dict(sensors), []
+    for port in ports:
+        if (reading := _whole(port, free) or _joined(port, free)) is None:
+            raise _misfit(ports, given)
+        readings.append(reading)
+        free = {name: shape for name, shape in free.items() if name not in reading.sensors}
+    # Vectors are joined without exception, so one that is left over means that the widths are wrong.
+    if any(len(it) == 1 for it in free.values()) and any(
+        len(sensors[it]) == 1 for it in sensors.keys() - free
+    ):
+        raise _misfit(ports, given)
+    return sensors, readings
+
+
+def written(shape: Shape) -> str:
+    return "x".join(map(str, shape))
+
+
+def _own_sensor(port: Input) -> Shape:
+    if len(port.shape) < _CAMERA_AXES:
+        return (port.type.size,)
+    if port.layout is None:
+        raise OptionError(
+            f"The policy does not record which axis of {named(port)}, {list(port.shape)}, has the channels.",
+            "Give --sensors, with the camera as channels x height x width, such as 3x84x84.",
+        )
+    return next(iter(_fitting(port)))
+
+
+def _fitting(port: Input) -> dict[Shape, Layout | None]:
+    """The cameras and tables that could give the observation, each with the layout that it then has."""
+    if len(shape := port.shape) < _CAMERA_AXES:
+        return {shape: None, (1, *shape): None} if len(shape) > 1 else {}
+    ways: dict[Shape, Layout | None] = {} if port.layout == "chw" else {(shape[-1], *shape[:-1]): "hwc"}
+    return ways if port.layout == "hwc" else ways | {shape: "chw"}
+
+
+def _whole(port: Input, free: dict[str, Shape]) -> Reading | None:
+    """The first camera or table that fits."""
+    ways = _fitting(port)
+    found = (Reading(replace(port, layout=ways[it]), {name: it}) for name, it in free.items() if it in ways)
+    return next(found, None)
+
+
+def _joined(port: Input, free: dict[str, Shape]) -> Reading | None:
+    """The next vectors, if they end where the observation does."""
+    taken: dict[str, Shape] = {}
+    for name, shape in free.items():
+        if len(shape) == 1 and len(port.shape) < _CAMERA_AXES:
+            taken[name] = shape
+            if sum(size for (size,) in taken.values()) == port.type.size:
+                return Reading(port, taken)
+    return None
+
+
+def _misfit(ports: Sequence[Input], given: Sequence[Shape]) -> OptionError:
+    def need(port: Input) -> str:
+        if len(port.shape) < _CAMERA_AXES:
+            return f"{port.type.size} numbers for {named(port)}"
+        return f"a camera of {' or '.join(map(written, _fitting(port)))} for {named(port)}"
+
+    total = sum(shape[0] for shape in given if len(shape) == 1)
+    order = " Entries take them in the order of their keys: rename Unity's sensors to sort that way too."
+    return OptionError(
+        f"--sensors {listed(map(written, given))} do not fit: the vectors among them add up to {total}, and "
+        f"the policy takes {listed(map(need, ports))}.",
+        "List every sensor of the agent in the order of their names, and a camera as channels x height x "
+        f"width.{order * (len(ports) > 1)}",
+    )
