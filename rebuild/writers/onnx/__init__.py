@@ -41,9 +41,12 @@ def write(bundle: Bundle, path: Path, force: bool, opset: int | None, **for_engi
         except runtime.ERRORS as error:
             raise ExportError(f"ONNX Runtime cannot run the model: {error}", PLEASE_REPORT) from None
         scratch.write_bytes(content)
-    remark = f"Opset {opset}. In ONNX Runtime {onnxruntime.__version__} it matches the NumPy reference."
+    match = f"ONNX Runtime {onnxruntime.__version__} it matches the NumPy reference."
     if engine:
-        return "\n".join([remark, *engine.remarks(opset)])
+        return "\n".join(
+            [f"Opset {opset}. Called as {engine.title} calls it, in {match}", *engine.remarks(opset)]
+        )
+    remark = f"Opset {opset}. In {match}"
     if opset < LAYER_NORM_OPSET and any(isinstance(node, ops.LayerNorm) for node in bundle.graph.nodes):
         remark += f"\nIts layer norm is faster with --opset {LAYER_NORM_OPSET}, if your runtime takes that."
     return remark

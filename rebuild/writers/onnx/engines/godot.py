@@ -77,7 +77,11 @@ class Godot(Engine):
             if action.branches
             else f"only continuous actions, whose sizes add up to {action.width}"
         )
-        remarks = [f"get_obs() must give {keys}.", f"get_action_space() must have {actions}.", *self.notes]
+        remarks = [
+            f"get_obs() must give exactly {keys}.",
+            f"get_action_space() must have {actions}.",
+            *self.notes,
+        ]
         if not action.branches and (action.low == -1).all() and (action.high == 1).all():
             remarks.append(
                 "If the game also has discrete actions, which training turned into continuous ones, the "

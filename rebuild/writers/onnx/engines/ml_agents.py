@@ -81,7 +81,7 @@ class MLAgents(Engine):
             remarks.append("The policy takes no mask, so it may choose an action that the game has masked.")
         if not action.branches and ((action.low < -1) | (action.high > 1)).any():
             bounds = f"{action.low.min():g} to {action.high.max():g}"
-            remarks.append(f"The actions are from {bounds}, so the game must not clamp them to -1 and 1.")
+            remarks.append(f"Many games expect actions from -1 to 1. These can be from {bounds}.")
         if Around.of(self.bundle).frames:
             remarks.append("The file stacks the frames itself, so Unity must not stack them too.")
         if self._memory:
