@@ -12,7 +12,7 @@ T = TypeVar("T")
 StrPath = str | os.PathLike[str]
 
 
-def _is_size(value: object) -> bool:
+def is_size(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
 
 
@@ -25,8 +25,8 @@ _KINDS: dict[str, tuple[Callable[[object], bool], str]] = {
     ),
     "name": (lambda it: isinstance(it, str), "a name"),
     "names": (lambda it: isinstance(it, Sequence) and all(isinstance(x, str) for x in it), "a list of names"),
-    "size": (_is_size, "a positive integer"),
-    "shape": (lambda it: isinstance(it, Sequence) and all(map(_is_size, it)), "a list of sizes"),
+    "size": (is_size, "a positive integer"),
+    "shape": (lambda it: isinstance(it, Sequence) and all(map(is_size, it)), "a list of sizes"),
     "sizes": (lambda it: _KINDS["shape"][0](it), "a list of sizes"),
     "pairs": (
         lambda it: isinstance(it, Mapping) and all(isinstance(x, str) for x in (*it, *it.values())),

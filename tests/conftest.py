@@ -5,6 +5,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+# One vector width compiles in a quarter of the time. tests/writers/c builds the others.
+os.environ["CFLAGS"] = "-O1 -DREBUILD_NO_DISPATCH"
 
 import pytest
 from hypothesis import HealthCheck, settings

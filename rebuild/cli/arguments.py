@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -27,6 +28,12 @@ def _shape(text: str) -> tuple[int, ...]:
     return tuple(map(int, sizes))
 
 
+def _sensors(text: str) -> list[tuple[int, ...]]:
+    if not re.fullmatch(r"\d+([,x]\d+)*", sizes := re.sub(r" *([,x]) *", r"\1", text.strip())):
+        raise ValueError(f"{text!r} is not a list of sizes, such as 56,4 or 3x84x84,4.")
+    return [tuple(map(int, sensor.split("x"))) for sensor in sizes.split(",")]
+
+
 def _numbers(text: str) -> Any:
     try:
         return json.loads(text) if text.lstrip().startswith("[") else float(text)
@@ -41,7 +48,7 @@ def _pairs(context: click.Context, option: click.Parameter, texts: Sequence[str]
     return pairs
 
 
-_SPELLINGS: dict[str, dict[str, Any]] = {
+SPELLINGS: dict[str, dict[str, Any]] = {
     "flag": {"is_flag": True},
     "path": {"type": PATH, "metavar": "FILE"},
     "statistics": {"type": PATH, "metavar": "FILE"},
@@ -52,6 +59,9 @@ _SPELLINGS: dict[str, dict[str, Any]] = {
     "sizes": {"type": _shape, "metavar": "3,3,12"},
     "pairs": {"multiple": True, "callback": _pairs, "metavar": "IN=OUT"},
     "numbers": {"type": _numbers, "metavar": "X"},
+    "integer": {"type": int, "metavar": "N"},
+    "sensors": {"type": _sensors, "metavar": "56,56,4"},
+    "branches": {"type": _shape, "metavar": "3,2"},
 }
 """How each kind of option is written on the command line."""
 
@@ -61,7 +71,7 @@ force_option = click.option("--force", is_flag=True, help="Replace something tha
 def extract_options(command: F) -> F:
     """Add the options that apply wherever a checkpoint is taken."""
     for option in reversed(fields(Options)):
-        spelling = _SPELLINGS[option.metadata["kind"]]
+        spelling = SPELLINGS[option.metadata["kind"]]
         command = click.option(flags([option.name]), help=option.metadata["help"], **spelling)(command)
     return command
 

@@ -1,7 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is instant."""
 
 import json
-import re
 import shlex
 from pathlib import Path
 from typing import Any
@@ -79,20 +78,6 @@ def inspect(source: Path, as_json: bool, **options: Any) -> None:
         summary.print_nodes(policy._bundle.graph)
 
 
-def _sensors(text: str) -> list[tuple[int, ...]]:
-    if not re.fullmatch(r"\d+([,x]\d+)*", sizes := re.sub(r" *([,x]) *", r"\1", text.strip())):
-        raise ValueError(f"{text!r} is not a list of sizes, such as 56,4 or 3x84x84,4.")
-    return [tuple(map(int, sensor.split("x"))) for sensor in sizes.split(",")]
-
-
-_SPELLINGS: dict[str, dict[str, Any]] = arguments._SPELLINGS | {
-    "integer": {"type": int},
-    "text": {},
-    "sensors": {"type": _sensors, "metavar": "56,56,4"},
-    "branches": arguments._SPELLINGS["sizes"] | {"metavar": "3,2"},
-}
-
-
 def _add_exporter(format: str, target: writers.Target) -> None:
     @cli.command(format, cls=Command, help=target.help)
     @click.argument("source", type=PATH, metavar="BUNDLE|CHECKPOINT")
@@ -116,7 +101,7 @@ def _add_exporter(format: str, target: writers.Target) -> None:
 
     for name, (help, kind, default) in target.settings.items():
         option = click.Option(
-            [flags([name])], default=default, show_default=True, help=help, **_SPELLINGS[kind]
+            [flags([name])], default=default, show_default=True, help=help, **arguments.SPELLINGS[kind]
         )
         export.params.append(option)
 

@@ -85,7 +85,7 @@ def _may_be_unturned(shape: tuple[int, ...], count: int) -> bool:
     return is_plausible and (second != last or first == last)
 
 
-def _with_layout(graph: Graph, port: Input) -> Input:
+def with_layout(graph: Graph, port: Input) -> Input:
     """A traced image has no layout, but a convolution that takes it as it is shows its channels."""
     same = {port.value}
     for node in graph.nodes if len(port.shape) == 3 and not port.layout else ():
@@ -99,7 +99,7 @@ def _with_layout(graph: Graph, port: Input) -> Input:
 def stack(bundle: Bundle, how: Stacking, each_frame: Callable[[Input, Value], Value] | None = None) -> Bundle:
     """`each_frame` acts on a frame before it is kept."""
     builder, given = Builder(), {}
-    inputs = tuple(_with_layout(bundle.graph, port) for port in bundle.graph.inputs)
+    inputs = tuple(with_layout(bundle.graph, port) for port in bundle.graph.inputs)
     try:
         for port in inputs[: len(bundle.graph.observations)]:
             frame = builder.declare(own := how.frame_port(port))

@@ -60,7 +60,7 @@ TARGETS = {
     ),
     "c": Target(
         "c", "Write dependency-free C99, with a C++ header.", "policy_c", "", folder_mark="*.[ch]",
-        settings={"name": Setting("Starts every file name and C identifier.", "text", "policy")},
+        settings={"name": Setting("Starts every file name and C identifier.", "name", "policy")},
     ),
 }  # fmt: skip
 

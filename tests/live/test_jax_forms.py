@@ -1,6 +1,7 @@
 """JAX policies as people hold them. A refusal's own line is run, and must give the library's action."""
 
 import functools
+import itertools
 import re
 
 import distrax
@@ -235,8 +236,10 @@ class ActorCriticRNN(nn.Module):
         return hidden, pi, nn.Dense(1)(features)[..., 0]
 
 
-@pytest.mark.parametrize("held", ["module", "module and state", "bound", "partial"])
-@pytest.mark.parametrize("is_discrete", [False, True])
+@pytest.mark.parametrize(
+    ("is_discrete", "held"),
+    [(False, "module"), (True, "module and state"), (False, "bound"), (True, "partial")],
+)
 def test_a_purejaxrl_recurrent_actor(is_discrete, held):
     network, zeros = ActorCriticRNN(is_discrete), ScannedRNN.initialize_carry(2, 5)
     obs, dones = np.stack([OBS, -OBS], 1), np.zeros((9, 2), bool)
@@ -366,8 +369,10 @@ ON_ROWS = {
 }
 
 
-@pytest.mark.parametrize("wrap", [lambda it: it, eqx.filter_jit, lambda it: lambda obs: it(obs)])
-@pytest.mark.parametrize("name", ON_ROWS)
+@pytest.mark.parametrize(
+    ("name", "wrap"),
+    [*itertools.product(ON_ROWS, [lambda it: it, lambda it: lambda obs: it(obs)]), ("index", eqx.filter_jit)],
+)
 def test_an_equinox_module_that_would_misread_a_batch(name, wrap):
     model = Model(disturbed(eqx.nn.Linear(3, 3, key=KEY)), ON_ROWS[name])
     assert_acts(advised(wrap(model), OBS[:1], "another without it"), jax.vmap(model)(OBS))

@@ -41,6 +41,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     for folder in ("examples", "architectures"):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("node_modules"))
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("CFLAGS")
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     monkeypatch.syspath_prepend(tmp_path)
     names = {}

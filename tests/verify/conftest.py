@@ -4,9 +4,8 @@ import pytest
 
 
 @pytest.fixture
-def verify(cli, monkeypatch):
+def verify(cli):
     """Runs `rebuild verify --json`, and gives its status, its report and its stderr."""
-    monkeypatch.setenv("CFLAGS", "-O0")
 
     def run(*arguments):
         status, out, err = cli("verify", *arguments, "--json")

@@ -42,8 +42,7 @@ def side_by_side(graphs):
 
 
 @pytest.mark.parametrize("target", writers.TARGETS)
-def test_every_writer_has_every_op(target, tmp_path, monkeypatch):
-    monkeypatch.setenv("CFLAGS", "-O0")
+def test_every_writer_has_every_op(target, tmp_path):
     graph = side_by_side({kind: op_graph(kind) for kind in ops.OPS})
     assert {node.kind() for node in graph.nodes} == set(ops.OPS)
     writers.export(bundle_of(graph), tmp_path / "export", target, force=False)

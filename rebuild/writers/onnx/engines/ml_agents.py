@@ -13,7 +13,7 @@ from rebuild.errors import OptionError, UnsupportedError, listed
 from rebuild.graph import ops
 from rebuild.graph.builder import Builder
 from rebuild.graph.ports import Array, Shape
-from rebuild.options import _is_size
+from rebuild.options import is_size
 from rebuild.passes.record import Around
 from rebuild.writers.onnx.engines.engine import Engine, named
 from rebuild.writers.onnx.engines.sensors import match, written
@@ -165,7 +165,7 @@ def _same(a: Array, b: Array) -> bool:
 def _shapes(option: str, given: object, most_axes: int) -> list[Shape]:
     """A bare size is a shape of one axis."""
     shapes = [it if isinstance(it, Sequence) else [it] for it in given] if isinstance(given, Sequence) else []
-    fit = shapes and all(0 < len(it) <= most_axes and all(map(_is_size, it)) for it in shapes)
+    fit = shapes and all(0 < len(it) <= most_axes and all(map(is_size, it)) for it in shapes)
     if given is not None and not fit:
         example = "56,56,4, or 3x84x84,4 with a camera" if most_axes > 1 else "3,2"
         problem = f"--{option} must be a list of positive sizes, not {given!r}."

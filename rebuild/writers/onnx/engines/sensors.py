@@ -13,7 +13,7 @@ from rebuild.graph import ops
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Input, Layout, Shape
 from rebuild.graph.values import Value, apply, concat
-from rebuild.passes.frames import _with_layout
+from rebuild.passes.frames import with_layout
 from rebuild.writers.onnx.engines.engine import named
 
 _CAMERA_AXES = 3
@@ -69,7 +69,7 @@ def match(graph: Graph, given: Sequence[Shape]) -> tuple[dict[str, Shape], list[
     """All sensors by the name of their input, and the observations. With none given, each has its own."""
     # Numbers count as numbers, so that the keys obs_2 and obs_10 keep Unity's order.
     ports = sorted(graph.observations, key=lambda it: re.sub("[0-9]+", lambda n: n[0].zfill(12), it.name))
-    ports = [_with_layout(graph, port) for port in ports]
+    ports = [with_layout(graph, port) for port in ports]
     if wrong := next((port for port in ports if len(port.shape) > _CAMERA_AXES), None):
         raise UnsupportedError(
             f"A sensor has at most {_CAMERA_AXES} axes, and {named(wrong)} is {wrong.type}.",
