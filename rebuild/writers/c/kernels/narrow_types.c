@@ -5,6 +5,8 @@ INLINE vec load_bytes(const uint8_t *x) {
     return to_float(_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)(const void *)x)));
 #elif LANES == 8
     return to_float(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)(const void *)x)));
+#elif IS_WASM
+    return to_float(wasm_u32x4_extend_low_u16x8(wasm_u16x8_extend_low_u8x16(wasm_v128_load32_zero(x))));
 #else
     float lanes[LANES];
     UNROLLED for (int i = 0; i < LANES; i++) lanes[i] = x[i];
@@ -27,7 +29,9 @@ INLINE vec load_halves(const uint16_t *x) {
 #else
 #if LANES == 8
     const uvec half = _mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)(const void *)x));
-#elif LANES == 4
+#elif IS_WASM
+    const uvec half = wasm_u32x4_load16x4(x);
+#elif IS_X86
     const uvec half = _mm_unpacklo_epi16(_mm_loadl_epi64((const __m128i *)(const void *)x), splat_bits(0));
 #else
     const uvec half = *x;

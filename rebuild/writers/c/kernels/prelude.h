@@ -9,7 +9,7 @@
 
 /* BASE_LANES is how many floats the compiler's flags let one instruction handle. */
 #if !defined(REBUILD_PORTABLE) && (defined(__SSE2__) && defined(__x86_64__) || defined(_M_X64))
-#define BY_CHIP(x86, neon, plain) x86
+#define BY_CHIP(x86, neon, wasm, plain) x86
 #if defined(__AVX512F__)
 #define BASE_LANES 16
 #elif defined(__AVX2__) && (defined(__FMA__) || !defined(HAS_ATTRIBUTES))
@@ -22,18 +22,24 @@
 #endif
 #endif
 #elif !defined(REBUILD_PORTABLE) && (defined(__ARM_NEON) && defined(__aarch64__) || defined(_M_ARM64))
-#define BY_CHIP(x86, neon, plain) neon
+#define BY_CHIP(x86, neon, wasm, plain) neon
+#define BASE_LANES 4
+#elif !defined(REBUILD_PORTABLE) && defined(__wasm_simd128__)
+#define BY_CHIP(x86, neon, wasm, plain) wasm
 #define BASE_LANES 4
 #else
-#define BY_CHIP(x86, neon, plain) plain
+#define BY_CHIP(x86, neon, wasm, plain) plain
 #define BASE_LANES 1
 #endif
 
-#define IS_X86 BY_CHIP(1, 0, 0)
-#define IS_NEON BY_CHIP(0, 1, 0)
+#define IS_X86 BY_CHIP(1, 0, 0, 0)
+#define IS_NEON BY_CHIP(0, 1, 0, 0)
+#define IS_WASM BY_CHIP(0, 0, 1, 0)
 
 #if IS_NEON
 #include <arm_neon.h>
+#elif IS_WASM
+#include <wasm_simd128.h>
 #elif BASE_LANES == 4 && !defined(AVX_AT_RUN_TIME)
 #include <emmintrin.h>
 #elif IS_X86 && defined(__GNUC__) && !defined(__clang__)

@@ -1,21 +1,23 @@
-/* Vectors of LANES floats: AVX-512, AVX2, SSE2, NEON or a single float. Only this file tells them apart.
- * MSVC has no operators for them, so the other files compute only through these functions.
+/* Vectors of LANES floats: AVX-512, AVX2, SSE2, NEON, WebAssembly's SIMD128 or a single float. Only this file
+ * tells them apart. MSVC has no operators for them, so the other files compute only through these functions.
  *
  * In all files here, definitions stand between blank lines. The writer emits those that a policy needs. */
 
-typedef BY_CHIP(BY_WIDTH(__m512, __m256, __m128), float32x4_t, float) vec;
+typedef BY_CHIP(BY_WIDTH(__m512, __m256, __m128), float32x4_t, v128_t, float) vec;
 
-typedef BY_CHIP(BY_WIDTH(__m512i, __m256i, __m128i), uint32x4_t, uint32_t) uvec;
+typedef BY_CHIP(BY_WIDTH(__m512i, __m256i, __m128i), uint32x4_t, v128_t, uint32_t) uvec;
 
-INLINE vec splat(float x) { return BY_CHIP(X86(set1_ps)(x), vdupq_n_f32(x), x); }
+INLINE vec splat(float x) { return BY_CHIP(X86(set1_ps)(x), vdupq_n_f32(x), wasm_f32x4_splat(x), x); }
 
-INLINE uvec splat_bits(uint32_t x) { return BY_CHIP(X86(set1_epi32)((int)x), vdupq_n_u32(x), x); }
+INLINE uvec splat_bits(uint32_t x) {
+    return BY_CHIP(X86(set1_epi32)((int)x), vdupq_n_u32(x), wasm_i32x4_splat((int32_t)x), x);
+}
 
-INLINE vec load(const float *x) { return BY_CHIP(X86(loadu_ps)(x), vld1q_f32(x), *x); }
+INLINE vec load(const float *x) { return BY_CHIP(X86(loadu_ps)(x), vld1q_f32(x), wasm_v128_load(x), *x); }
 
 /* Scratch has room for a whole vector at the end of its last row. So a kernel whose rows are written in
  * rising order may run past the end of each. */
-INLINE void store(float *y, vec v) { BY_CHIP(X86(storeu_ps)(y, v), vst1q_f32(y, v), *y = v); }
+INLINE void store(float *y, vec v) { BY_CHIP(X86(storeu_ps)(y, v), vst1q_f32(y, v), wasm_v128_store(y, v), *y = v); }
 
 INLINE void store_first(float *y, vec v, int n) {
     if (n >= LANES) store(y, v);
@@ -41,7 +43,7 @@ INLINE uvec bits_of(vec v) {
     memcpy(&bits, &v, sizeof bits);
     return bits;
 #else
-    return BY_CHIP(X86_BITS(castps)(v), vreinterpretq_u32_f32(v), );
+    return BY_CHIP(X86_BITS(castps)(v), vreinterpretq_u32_f32(v), v, );
 #endif
 }
 
@@ -52,36 +54,45 @@ INLINE vec from_bits(uvec bits) {
     return v;
 #else
     return BY_CHIP(BY_WIDTH(_mm512_castsi512_ps, _mm256_castsi256_ps, _mm_castsi128_ps)(bits),
-                   vreinterpretq_f32_u32(bits), );
+                   vreinterpretq_f32_u32(bits), bits, );
 #endif
 }
 
 INLINE uvec bits_and(uvec a, uint32_t b) {
-    return BY_CHIP(X86_BITS(and)(a, splat_bits(b)), vandq_u32(a, splat_bits(b)), a & b);
+    return BY_CHIP(X86_BITS(and)(a, splat_bits(b)), vandq_u32(a, splat_bits(b)), wasm_v128_and(a, splat_bits(b)),
+                   a & b);
 }
 
-INLINE uvec bits_or(uvec a, uvec b) { return BY_CHIP(X86_BITS(or)(a, b), vorrq_u32(a, b), a | b); }
+INLINE uvec bits_or(uvec a, uvec b) { return BY_CHIP(X86_BITS(or)(a, b), vorrq_u32(a, b), wasm_v128_or(a, b), a | b); }
 
-INLINE uvec bits_sub(uvec a, uvec b) { return BY_CHIP(X86(sub_epi32)(a, b), vsubq_u32(a, b), a - b); }
+INLINE uvec bits_sub(uvec a, uvec b) {
+    return BY_CHIP(X86(sub_epi32)(a, b), vsubq_u32(a, b), wasm_i32x4_sub(a, b), a - b);
+}
 
-INLINE uvec shift_left(uvec a, int n) { return BY_CHIP(X86(slli_epi32)(a, n), vshlq_u32(a, vdupq_n_s32(n)), a << n); }
+INLINE uvec shift_left(uvec a, int n) {
+    return BY_CHIP(X86(slli_epi32)(a, n), vshlq_u32(a, vdupq_n_s32(n)), wasm_i32x4_shl(a, n), a << n);
+}
 
-INLINE uvec shift_right(uvec a, int n) { return BY_CHIP(X86(srli_epi32)(a, n), vshlq_u32(a, vdupq_n_s32(-n)), a >> n); }
+INLINE uvec shift_right(uvec a, int n) {
+    return BY_CHIP(X86(srli_epi32)(a, n), vshlq_u32(a, vdupq_n_s32(-n)), wasm_u32x4_shr(a, n), a >> n);
+}
 
 /* Whole numbers below 2^31 as floats. */
-INLINE vec to_float(uvec whole) { return BY_CHIP(X86(cvtepi32_ps)(whole), vcvtq_f32_u32(whole), (float)whole); }
+INLINE vec to_float(uvec whole) {
+    return BY_CHIP(X86(cvtepi32_ps)(whole), vcvtq_f32_u32(whole), wasm_f32x4_convert_i32x4(whole), (float)whole);
+}
 
-INLINE vec add(vec a, vec b) { return BY_CHIP(X86(add_ps)(a, b), vaddq_f32(a, b), a + b); }
+INLINE vec add(vec a, vec b) { return BY_CHIP(X86(add_ps)(a, b), vaddq_f32(a, b), wasm_f32x4_add(a, b), a + b); }
 
-INLINE vec sub(vec a, vec b) { return BY_CHIP(X86(sub_ps)(a, b), vsubq_f32(a, b), a - b); }
+INLINE vec sub(vec a, vec b) { return BY_CHIP(X86(sub_ps)(a, b), vsubq_f32(a, b), wasm_f32x4_sub(a, b), a - b); }
 
-INLINE vec mul(vec a, vec b) { return BY_CHIP(X86(mul_ps)(a, b), vmulq_f32(a, b), a * b); }
+INLINE vec mul(vec a, vec b) { return BY_CHIP(X86(mul_ps)(a, b), vmulq_f32(a, b), wasm_f32x4_mul(a, b), a * b); }
 
 /* A product that is rounded by itself. Fused with a later sum, an action could pass its bound. */
 INLINE vec mul_alone(vec a, vec b) {
     vec product = mul(a, b);
 #ifdef HAS_ATTRIBUTES
-    __asm__("" : BY_CHIP("+v", "+w", "+m")(product));
+    __asm__("" : BY_CHIP("+v", "+w", "+r", "+m")(product));
 #endif
     return product;
 }
@@ -89,7 +100,7 @@ INLINE vec mul_alone(vec a, vec b) {
 /* a * b + c. Spelled out, because -std=c99 stops gcc from fusing the two by itself. */
 INLINE vec mul_add(vec a, vec b, vec c) {
 #if LANES > 4 || IS_NEON
-    return BY_CHIP(X86(fmadd_ps)(a, b, c), vfmaq_f32(c, a, b), );
+    return BY_CHIP(X86(fmadd_ps)(a, b, c), vfmaq_f32(c, a, b), , );
 #elif LANES == 1 && defined(__GNUC__) && defined(__FP_FAST_FMAF)
     return __builtin_fmaf(a, b, c);
 #else
@@ -100,7 +111,7 @@ INLINE vec mul_add(vec a, vec b, vec c) {
 /* a / b. -ffast-math would multiply by a rough reciprocal: 21 / 7 could fall short of 3, and a tanh pass 1. */
 INLINE vec divide(vec a, vec b) {
 #if !defined(__FAST_MATH__)
-    return BY_CHIP(X86(div_ps)(a, b), vdivq_f32(a, b), a / b);
+    return BY_CHIP(X86(div_ps)(a, b), vdivq_f32(a, b), wasm_f32x4_div(a, b), a / b);
 #elif LANES > 4
     __asm__("vdivps {%2, %1, %0|%0, %1, %2}" : "=v"(a) : "v"(a), "v"(b));
     return a;
@@ -109,32 +120,33 @@ INLINE vec divide(vec a, vec b) {
     return a;
 #else
     const volatile vec divisor = b;
-    return a / divisor;
+    return BY_CHIP(, a / divisor, wasm_f32x4_div(a, divisor), a / divisor);
 #endif
 }
 
-#define IF_COMPARED(predicate, sse2, neon, plain) \
+#define IF_COMPARED(predicate, sse2, neon, wasm, plain) \
     BY_CHIP(BY_WIDTH(_mm512_mask_blend_ps(_mm512_cmp_ps_mask(a, b, predicate), otherwise, then), \
                      _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps(a, b, predicate)), \
                      _mm_or_ps(_mm_and_ps(sse2(a, b), then), _mm_andnot_ps(sse2(a, b), otherwise))), \
-            vbslq_f32(neon(a, b), then, otherwise), plain ? then : otherwise)
+            vbslq_f32(neon(a, b), then, otherwise), wasm_v128_bitselect(then, otherwise, wasm(a, b)), \
+            plain ? then : otherwise)
 
 INLINE vec if_less(vec a, vec b, vec then, vec otherwise) {
-    return IF_COMPARED(_CMP_LT_OQ, _mm_cmplt_ps, vcltq_f32, a < b);
+    return IF_COMPARED(_CMP_LT_OQ, _mm_cmplt_ps, vcltq_f32, wasm_f32x4_lt, a < b);
 }
 
 INLINE vec if_equal(vec a, vec b, vec then, vec otherwise) {
-    return IF_COMPARED(_CMP_EQ_OQ, _mm_cmpeq_ps, vceqq_f32, a == b);
+    return IF_COMPARED(_CMP_EQ_OQ, _mm_cmpeq_ps, vceqq_f32, wasm_f32x4_eq, a == b);
 }
 
 /* A NaN in x stays NaN, where fmaxf would give the bound. */
 INLINE vec at_least(vec x, vec bound) {
-    return BY_CHIP(X86(max_ps)(bound, x), vmaxq_f32(x, bound), x < bound ? bound : x);
+    return BY_CHIP(X86(max_ps)(bound, x), vmaxq_f32(x, bound), wasm_f32x4_pmax(x, bound), x < bound ? bound : x);
 }
 
 /* A NaN in x stays NaN, where fminf would give the bound. */
 INLINE vec at_most(vec x, vec bound) {
-    return BY_CHIP(X86(min_ps)(bound, x), vminq_f32(x, bound), x > bound ? bound : x);
+    return BY_CHIP(X86(min_ps)(bound, x), vminq_f32(x, bound), wasm_f32x4_pmin(x, bound), x > bound ? bound : x);
 }
 
 /* Bit i says whether lane i is not zero. */
@@ -146,6 +158,8 @@ INLINE unsigned nonzero_lanes(uvec v) {
 #elif IS_NEON
     const uint32_t place[4] = {1, 2, 4, 8};
     return vaddvq_u32(vandq_u32(vtstq_u32(v, v), vld1q_u32(place)));
+#elif IS_WASM
+    return (unsigned)wasm_i32x4_bitmask(wasm_i32x4_ne(v, splat_bits(0)));
 #else
     return v != 0;
 #endif
@@ -159,10 +173,19 @@ INLINE unsigned nonzero_lanes(uvec v) {
     q = _mm_##operation(q, _mm_movehl_ps(q, q)); \
     return _mm_cvtss_f32(_mm_##operation(q, _mm_shuffle_ps(q, q, 1)))
 
-INLINE float sum_lanes(vec v) { BY_CHIP(RETURN_FOLDED(add_ps), return vaddvq_f32(v), return v); }
+/* The same for WebAssembly. */
+#define RETURN_FOLDED_WASM(operation) \
+    v = operation(v, wasm_i32x4_shuffle(v, v, 2, 3, 2, 3)); \
+    return wasm_f32x4_extract_lane(operation(v, wasm_i32x4_shuffle(v, v, 1, 1, 1, 1)), 0)
+
+INLINE float sum_lanes(vec v) {
+    BY_CHIP(RETURN_FOLDED(add_ps), return vaddvq_f32(v), RETURN_FOLDED_WASM(add), return v);
+}
 
 /* A NaN may be lost. */
-INLINE float max_lanes(vec v) { BY_CHIP(RETURN_FOLDED(max_ps), return vmaxvq_f32(v), return v); }
+INLINE float max_lanes(vec v) {
+    BY_CHIP(RETURN_FOLDED(max_ps), return vmaxvq_f32(v), RETURN_FOLDED_WASM(at_least), return v);
+}
 
 /* Four rows of four floats become four columns. */
 INLINE void transpose_block(float *y, const float *x, int y_step, int x_step) {
