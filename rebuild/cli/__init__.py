@@ -36,7 +36,8 @@ def run() -> int:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command. The status is 0, 1 for an error, 2 for wrong usage, or 130 for an interrupt."""
     try:
-        return int(cli.main(arguments, prog_name="rebuild", standalone_mode=False) or 0)
+        # On Windows click would take `--action-scale [2,3]` for a pattern, and match it with a file named 2.
+        return int(cli.main(arguments, "rebuild", standalone_mode=False, windows_expand_args=False) or 0)
     except RebuildError as error:
         click.echo(f"error: {error}", err=True)
         return 1
@@ -59,5 +60,5 @@ def _prepare_streams() -> None:
 def _clean_up_on_signals() -> None:
     """By default these end the process at once, and would leave a half-written output's scratch folder."""
     for stop in signal.Signals:
-        if stop.name in ("SIGTERM", "SIGHUP") and signal.getsignal(stop) is signal.SIG_DFL:
+        if stop.name in ("SIGTERM", "SIGHUP", "SIGBREAK") and signal.getsignal(stop) is signal.SIG_DFL:
             signal.signal(stop, lambda number, frame: sys.exit(128 + number))

@@ -61,7 +61,8 @@ class Folder:
         self.path, self.label, self._closer = path, str(path), closer
 
     def __contains__(self, name: str) -> bool:
-        inside = ".." not in Path(name).parts and not Path(name).is_absolute()
+        # On Windows `/file` and `C:file` lead outside too, though they are not absolute.
+        inside = ".." not in Path(name).parts and not Path(name).anchor
         # Not Path.is_file, which raises in a folder that we may not enter.
         return inside and os.path.isfile(self.path / name)  # noqa: PTH113
 

@@ -1,19 +1,27 @@
 """Outputs appear whole or not at all, and cost nobody a file."""
 
+import contextlib
 import errno
 import itertools
 import os
 import pickle
+import re
+import runpy
 import shutil
 import stat
 import zipfile
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
+from types import SimpleNamespace
+from unittest import mock
 
+import click
 import pytest
 import torch
 
 import rebuild
-from rebuild import bundle
+from rebuild import bundle, output
+from rebuild.cli import main
+from rebuild.containers import archive
 from tests.support.graphs import bundle_of, random_graph
 from tests.support.paths import PENDULUM
 
@@ -153,3 +161,93 @@ def test_a_pt2_file_in_the_layout_of_torch_2_7(ours, cli):
             old.writestr("extra_files/rebuild.json", "{}")
     assert cli("onnx", PENDULUM, "-o", "policy.pt2")[0] == (0 if ours else 1)
     assert cli("onnx", PENDULUM, "-o", "policy.pt2", "--force")[0] == 0
+
+
+@pytest.fixture
+def windows(monkeypatch):
+    """Windows' rules for renaming. Gives a list for the files and folders that other programs are using."""
+    elsewhere, replace, access = [], os.replace, os.access
+
+    def in_use():
+        opened = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+        mapped = re.findall(r" (/.*)", Path("/proc/self/maps").read_text())
+        return [Path(path).absolute() for path in (*elsewhere, *opened, *mapped)]
+
+    def is_read_only(path):
+        return os.path.exists(path) and not os.stat(path).st_mode & stat.S_IWUSR  # noqa: PTH110, PTH116
+
+    def windows_replace(origin, destination):
+        ends = Path(origin).absolute(), Path(destination).absolute()
+        is_used = any(path.is_relative_to(end) for path in in_use() for end in ends)
+        if is_used or ends[1].is_dir() or is_read_only(destination):
+            raise PermissionError(errno.EACCES, "Access is denied")
+        replace(origin, destination)
+
+    if not Path("/proc/self/maps").exists():
+        pytest.skip("needs /proc, to see which files are open")
+    monkeypatch.setattr(output, "IS_WINDOWS", True)
+    monkeypatch.setattr(os, "replace", windows_replace)
+    monkeypatch.setattr(os, "access", lambda path, mode: access(path, mode) and not is_read_only(path))
+    return elsewhere
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", COMMANDS[1:])
+def test_on_windows_we_hold_no_file_open_that_must_move(command, cli, windows):
+    assert cli("extract", PENDULUM)[0] == 0
+    for _ in range(2):
+        assert cli(command, "bundle", "-o", "out")[0] == 0
+    assert cli("extract", PENDULUM)[0] == 0
+
+
+def test_on_windows_a_loaded_policy_does_not_lock_its_files(cli, windows):
+    cli("extract", PENDULUM)
+    cli("pytorch", "bundle", "-o", "out")
+    loaded = rebuild.load("bundle"), runpy.run_path("out/policy.py")["load"]()
+    loaded[0].save("bundle")
+    loaded[0].export("out", "pytorch")
+
+
+def test_on_windows_a_folder_that_a_terminal_is_in_gets_its_new_files(cli, windows):
+    bundle.save(bundle_of(random_graph(0)), Path("bundle"))
+    windows.append("bundle")
+    assert cli("extract", PENDULUM)[0] == 0
+    assert rebuild.load("bundle").describe()["provenance"]["algorithm"] == "TD3"
+
+
+@pytest.mark.parametrize("name", ["architecture.json", "weights.safetensors"])
+@pytest.mark.parametrize("words", ["Close any program", "is read-only"])
+def test_on_windows_a_file_that_is_open_or_read_only_stops_the_command(name, words, cli, windows):
+    bundle.save(bundle_of(random_graph(0)), Path("bundle"))
+    before = snapshot()
+    if words == "is read-only":
+        Path("bundle", name).chmod(0o444)
+    else:
+        windows.append(f"bundle/{name}")
+    status, _, error = cli("extract", PENDULUM, "--force")
+    assert (status, snapshot()) == (1, before)
+    assert words in error
+
+
+@pytest.mark.parametrize("is_windows", [True, False])
+def test_the_scratch_folder_is_private_except_on_windows(is_windows, tmp_path, monkeypatch):
+    """There a file keeps the permissions of the folder that it was made in."""
+    monkeypatch.setattr(output, "IS_WINDOWS", is_windows)
+    with mock.patch("os.mkdir", wraps=os.mkdir) as mkdir, output.staged_file(tmp_path / "out", False) as file:
+        file.touch()
+    assert (mkdir.call_args.args[1] == 0o700) != is_windows
+
+
+def test_on_windows_a_list_is_not_taken_for_a_pattern_of_file_names(cli, monkeypatch):
+    Path("2").touch()
+    monkeypatch.setattr(click.core, "os", SimpleNamespace(**vars(os) | {"name": "nt"}))
+    monkeypatch.setattr("sys.argv", ["rebuild", "extract", str(PENDULUM), "--action-scale", "[0.25]"])
+    assert main() == 0
+    assert rebuild.load("bundle")._bundle.graph.action.bounds()[1] == 0.5
+
+
+@pytest.mark.parametrize("name", ["C:file", "\\file"])
+def test_on_windows_a_name_with_a_drive_or_a_root_is_outside_its_folder(name, tmp_path, monkeypatch):
+    (tmp_path / name).touch()
+    monkeypatch.setattr(archive, "Path", PureWindowsPath)
+    assert name not in archive.Folder(tmp_path, contextlib.ExitStack())

@@ -17,9 +17,9 @@ _CODE_FILE, _WEIGHTS_FILE = "policy.py", "policy.safetensors"
 _IMPORTS = """
 from pathlib import Path
 
+import safetensors.torch
 import torch
-{functional}from safetensors.torch import load_file
-from torch import Tensor, nn
+{functional}from torch import Tensor, nn
 
 """
 
@@ -28,7 +28,9 @@ _LOAD = f'''
 def load(device: str = "cpu") -> Policy:
     """The trained policy. A bare `Policy()` has no trained weights."""
     policy = Policy()
-    policy.load_state_dict(load_file(Path(__file__).with_name("{_WEIGHTS_FILE}")), assign=True)
+    # Read whole, since Windows would lock a memory-mapped file for as long as the policy lives.
+    weights = Path(__file__).with_name("{_WEIGHTS_FILE}").read_bytes()
+    policy.load_state_dict(safetensors.torch.load(weights), assign=True)
     return policy.to(device).eval().requires_grad_(False)
 '''
 
