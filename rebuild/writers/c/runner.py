@@ -1,14 +1,16 @@
 """Compiles a folder that `rebuild c` wrote, and calls it through ctypes."""
 
+import atexit
 import ctypes
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +18,7 @@ import numpy as np
 from rebuild.errors import ExportError, InputError
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import NEXT_STATE, Array
+from rebuild.output import IS_WINDOWS
 
 _FINGERPRINT = re.compile(rb'^#define \w+_FINGERPRINT "([0-9a-f]{64})"', re.MULTILINE)
 _PROBLEMS = {1: "An input or a result holds NaN.", 2: "An index is out of range."}
@@ -90,37 +93,68 @@ def _as_c(array: Array) -> Array:
 def _compile(header: Path) -> list[Callable[..., int]]:
     """The three public functions, and one that gives the size of NAME_t in floats."""
     source, name = header.absolute().with_suffix(".c"), header.stem
-    try:
-        compiler = shlex.split(os.environ.get("CC") or "cc")
-        flags = shlex.split(os.environ.get("CFLAGS", "-O2"))
-    except ValueError as error:
-        raise ExportError(f"Could not read CC and CFLAGS: {error}.", "Mend their quotes.") from None
+    functions = (f"{name}_act", f"{name}_reset", f"{name}_self_test", "rebuild_words")
+    # clang with Microsoft's libraries exports only what it is told to. MinGW exports everything.
+    exports = "".join(f'#pragma comment(linker, "/export:{function}")\n' for function in functions)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        probe, library = Path(scratch, "probe.c"), Path(scratch, "policy.so")
+        probe, library = Path(scratch, "probe.c"), Path(scratch, "policy.dll" if IS_WINDOWS else "policy.so")
         probe.write_text(
-            f'#include "{header.name}"\nint rebuild_words(void);\n'
+            f'#include "{header.name}"\n#ifdef _MSC_VER\n{exports}#endif\nint rebuild_words(void);\n'
             f"int rebuild_words(void) {{ return (int)(sizeof({name}_t) / sizeof(float)); }}\n"
         )
-        options = ["-std=c99", *flags, "-shared", "-fPIC", "-iquote", str(source.parent), "-o", str(library)]
-        try:
-            command = [*compiler, *options, str(source), str(probe), "-lm"]
-            built = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        except OSError as error:
-            problem = f"Could not run the C compiler {shlex.join(compiler)}: {error.strerror}."
-            raise ExportError(problem, "Install gcc or clang, or name a compiler in CC.") from None
-        if built.returncode:
-            lines = built.stderr.splitlines() or [f"status {built.returncode}"]
-            cause = next((line for line in lines if "error" in line), lines[-1])
-            raise ExportError(
-                f"{source} does not compile: {cause}", "Check CC and CFLAGS, or run `rebuild c` again."
-            )
+        _build(source, probe, library)
         try:
             # A library built with -ffast-math makes the thread that loads it flush small numbers to zero.
             with ThreadPoolExecutor(1) as other_thread:
                 loaded = other_thread.submit(ctypes.CDLL, str(library)).result()
-            return [
-                loaded[it] for it in (f"{name}_act", f"{name}_reset", f"{name}_self_test", "rebuild_words")
-            ]
+            if IS_WINDOWS:
+                atexit.register(_unload_and_delete, loaded, scratch)
+            return [loaded[function] for function in functions]
         except (OSError, AttributeError) as error:
             advice = "Check that CC and CFLAGS build for this machine, or run `rebuild c` again."
             raise ExportError(f"Could not load the compiled {source.name}: {error}.", advice) from None
+
+
+def _build(source: Path, probe: Path, library: Path) -> None:
+    compiler, flags = _compiler(), _words(os.environ.get("CFLAGS", "-O2"))
+    options = ["-std=c99", *flags, "-shared", "-iquote", str(source.parent), "-o", str(library)]
+    # Windows needs neither, and clang with Microsoft's libraries refuses both.
+    posix_only = [] if IS_WINDOWS else ["-fPIC", "-lm"]
+    try:
+        command = [*compiler, *options, str(source), str(probe), *posix_only]
+        built = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        problem = f"Could not run the C compiler {' '.join(compiler)}: {error.strerror}."
+        raise ExportError(problem, "Install gcc or clang, or name a compiler in CC.") from None
+    if built.returncode:
+        lines = built.stderr.splitlines() or [f"status {built.returncode}"]
+        cause = next((line for line in lines if "error" in line), lines[-1])
+        raise ExportError(
+            f"{source} does not compile: {cause}", "Check CC and CFLAGS, or run `rebuild c` again."
+        )
+
+
+def _compiler() -> list[str]:
+    given = os.environ.get("CC", "").strip() or next(filter(shutil.which, ("cc", "gcc", "clang")), "cc")
+    # A program's path needs no quotes, even with spaces in it.
+    words = [given] if shutil.which(given) else _words(given)
+    if any(PureWindowsPath(word).stem.lower() in ("cl", "clang-cl") for word in words):
+        raise ExportError(
+            f"CC is {given}, which takes MSVC's options. rebuild can only run gcc or clang.",
+            "Set CC to one of those. To check a build by MSVC, call the self-test from your own program.",
+        )
+    return words
+
+
+def _words(text: str) -> list[str]:
+    """As a shell splits them, except that on Windows a backslash is part of a path."""
+    try:
+        return shlex.split(text.replace("\\", "\\\\") if IS_WINDOWS else text)
+    except ValueError as error:
+        raise ExportError(f"Could not read CC and CFLAGS: {error}.", "Mend their quotes.") from None
+
+
+def _unload_and_delete(library: ctypes.CDLL, folder: str) -> None:
+    """Windows cannot delete a library while it is loaded."""
+    ctypes.CDLL("kernel32").FreeLibrary(ctypes.c_void_p(library._handle))
+    shutil.rmtree(folder, ignore_errors=True)
