@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 
 import rebuild
+from tests.support import webassembly
 from tests.support.paths import EXAMPLES
 
 pytestmark = pytest.mark.slow
@@ -92,25 +93,31 @@ def return_in_gymnasium(policy, angle):
     return total
 
 
-def test_the_pendulum_ends_upright(tmp_path):
+def test_the_pendulum_ends_upright_with_each_export(tmp_path):
     chromium = require(shutil.which("chromium") or shutil.which("chromium-browser"), "needs chromium on PATH")
     require((PAGE / "node_modules/onnxruntime-web").is_dir(), "needs `npm install` in examples/browser")
-    site = shutil.copytree(PAGE, tmp_path / "site", ignore=shutil.ignore_patterns("node_modules", "*.onnx"))
+    site = shutil.copytree(PAGE, tmp_path / "site", ignore=shutil.ignore_patterns("node_modules", "policy.*"))
     (site / "node_modules").symlink_to(PAGE / "node_modules")
     policy = rebuild.extract(EXAMPLES / "sbx_td3.zip")
     policy.export(site / "policy.onnx")
+    policy.export(tmp_path / "policy_c", "c")
+    webassembly.build(tmp_path / "policy_c", site / "policy.wasm")
+    # Else the episode would take its ten seconds of real time.
+    with (site / "index.html").open("a") as page:
+        page.write("<script>setTimeout = (then) => queueMicrotask(then)</script>")
+    expected = return_in_gymnasium(policy, 3.0)
 
     with serving(site) as url, browsing(chromium, url, tmp_path / "profile") as evaluate:
 
-        def text(element):
-            return evaluate(f"document.getElementById('{element}')?.textContent") or ""
+        def text(panel, part):
+            return evaluate(f"document.querySelector('#{panel} .{part}')?.textContent") or ""
 
         deadline = time.monotonic() + PATIENCE_SECONDS
-        while (
-            not text("status").startswith(("The episode is over", "Failed")) and time.monotonic() < deadline
-        ):
-            time.sleep(0.2)
-        assert (text("status"), text("step")) == ("The episode is over.", "200")
-        assert abs(float(text("angle"))) < 15
-        # Also shows that it began hanging down, and that the page's physics are Gymnasium's.
-        assert float(text("return")) == pytest.approx(return_in_gymnasium(policy, 3.0), abs=1)
+        for panel in ("wasm", "onnx"):
+            while not text(panel, "status").startswith(("The episode is over", "Failed")):
+                assert time.monotonic() < deadline, panel
+                time.sleep(0.1)
+            assert (text(panel, "status"), text(panel, "step")) == ("The episode is over.", "200")
+            assert abs(float(text(panel, "angle"))) < 15
+            # Also shows that it began hanging down, and that the page's physics are Gymnasium's.
+            assert float(text(panel, "return")) == pytest.approx(expected, abs=1)
