@@ -27,6 +27,9 @@ export async function loadPolicy(bytes) {
     reset: () => c.policy_reset(p),
     act(given) {
       for (const input of inputs) fill(input, given[input.name]);
+      for (const name in given) {
+        if (!inputs.some((it) => it.name === name)) throw new TypeError(`The policy has no input ${name}.`);
+      }
       const status = c.policy_act(p, ...pointers);
       if (status) throw new Error(`The policy did not act. ${PROBLEMS[status]}`);
       const results = {};
@@ -49,18 +52,19 @@ function parametersOf(module) {
   const header = new TextDecoder().decode(section);
   const declared = header.match(/^int policy_act\(policy_t \*p, ([^)]*)/m)[1];
   return [...declared.matchAll(/(const )?(\w+) \*(\w+)/g)].map(([, isInput, type, name]) => {
-    const size = Number(header.match(new RegExp(`^#define POLICY_${name.toUpperCase()}_SIZE (\\d+)`, "m"))[1]);
-    return { name, type, size, isInput };
+    const [, size] = header.match(new RegExp(`^#define POLICY_${name.toUpperCase()}_SIZE (\\d+)`, "m"));
+    return { name, type, size: Number(size), isInput };
   });
 }
 
 function fill({ name, type, size, array }, values) {
   if (values?.length !== size) throw new TypeError(`${name} must be a flat array of length ${size}.`);
   array.set(values);
-  if (type === "float" || (type !== "bool" && values instanceof ARRAYS[type])) return;
-  // A typed array would turn a pixel of 0.5 or 256 into 0 without a word.
+  if (type !== "bool" && values instanceof ARRAYS[type]) return;
+  // A typed array turns a pixel of 0.5 or 256 into 0 without a word, and also null, which is JSON's NaN.
   for (let i = 0; i < size; i++) {
-    if (array[i] !== Number(values[i]) || (type === "bool" && array[i] > 1)) {
+    const fits = type === "float" ? typeof values[i] === "number" : array[i] == values[i];
+    if (!fits || (type === "bool" && array[i] > 1)) {
       throw new RangeError(`${name}[${i}] is ${values[i]}, which does not fit the type ${type}.`);
     }
   }

@@ -102,12 +102,13 @@ def module(request, folder):
 GOOD = "{joints: [1, 2, 3, 4, 5], pixels: [7, 255], row: [2], action_mask: [true, 0], noise: [0, 0, 0]}"
 REFUSALS = {
     "joints: [1, 2, 3, 4, NaN]": NAN,
-    "joints: [1, undefined, 3, 4, 5]": NAN,
     "joints: [Infinity, 2, 3, 4, 5]": NAN,
     "joints: [1, 2, 3, 4, Infinity]": NAN,
     "row: [3]": "The policy did not act. An index is out of range.",
     "joints: [1, 2, 3, 4]": "joints must be a flat array of length 5.",
     "joints: undefined": "joints must be a flat array of length 5.",
+    "state: [0]": "The policy has no input state.",
+    "joints: [1, null, 3, 4, 5]": "joints[1] is null, which does not fit the type float.",
     "row: 2": "row must be a flat array of length 1.",
     "pixels: [0.5, 1]": "pixels[0] is 0.5, which does not fit the type uint8_t.",
     "pixels: new Int32Array([1, 256])": "pixels[1] is 256, which does not fit the type uint8_t.",
