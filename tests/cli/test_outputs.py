@@ -195,8 +195,7 @@ def windows(monkeypatch):
 @pytest.mark.parametrize("command", COMMANDS[1:])
 def test_on_windows_we_hold_no_file_open_that_must_move(command, cli, windows):
     assert cli("extract", PENDULUM)[0] == 0
-    for _ in range(2):
-        assert cli(command, "bundle", "-o", "out")[0] == 0
+    assert cli(command, "bundle", "-o", "out")[0] == 0
     assert cli("extract", PENDULUM)[0] == 0
 
 

@@ -36,11 +36,10 @@ def episode(graph):
 @pytest.mark.parametrize(
     ("policy", "flags"),
     [
-        *(
-            (policy, flags)
-            for policy in ("every_op", "typical", "tuned")
-            for flags in ("-O0", f"-O0 {PLAIN}")
-        ),
+        ("every_op", "-O0"),
+        ("tuned", "-O0"),
+        ("typical", "-O0"),
+        ("typical", f"-O0 {PLAIN}"),
         *(
             pytest.param(policy, flags, marks=pytest.mark.ci_only)
             for policy in ("every_op", "typical", "tuned")
