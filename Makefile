@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := .venv-demo/bin
 
-.PHONY: demo test quick refusals lint conformance conformance-targets conformance-variants generated
+.PHONY: demo test ci-tests quick refusals lint conformance conformance-targets conformance-variants generated
 
 # Its environment has no RL library, which is the point.
 demo: .venv-demo/installed
@@ -12,13 +12,16 @@ demo: .venv-demo/installed
 
 PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile -rs
 test: .venv/installed
-	$(PYTEST)
+	$(PYTEST) -m "not ci_only"
+
+ci-tests: .venv/installed
+	$(PYTEST) -m ci_only
 
 quick: .venv/installed
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not ci_only"
 
 refusals: .venv/installed
-	$(PYTEST) --cov=rebuild/readers --cov-report=
+	$(PYTEST) -m "not ci_only" --cov=rebuild/readers --cov-report=
 	$(BIN)/python -m tests.refusals
 
 lint: .venv/installed

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import subprocess
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,7 @@ def extract(checkpoint: Path, output: Path, force: bool, **options: Any) -> None
     """
     from rebuild.bundle import DESCRIPTOR_FILE, WEIGHTS_FILE, is_bundle
     from rebuild.cli.summary import labelled, summary
+    from rebuild.output import IS_WINDOWS
 
     if is_bundle(checkpoint):
         problem = f"{checkpoint} is a bundle already."
@@ -52,7 +54,9 @@ def extract(checkpoint: Path, output: Path, force: bool, **options: Any) -> None
         policy.save(output, force=force)
     click.echo(summary(policy))
     others, last = ", ".join(sorted(writers.TARGETS.keys() - {"torchscript"})).rsplit(", ", 1)
-    then = f"rebuild torchscript {shlex.quote(str(output))}", f"or {others} or {last} in its place"
+    # Windows' command prompt knows no single quotes, which shlex puts around any backslash.
+    quoted = subprocess.list2cmdline([output]) if IS_WINDOWS else shlex.quote(str(output))
+    then = f"rebuild torchscript {quoted}", f"or {others} or {last} in its place"
     click.echo(labelled(("Wrote", [f"{output}/"]), ("Next", then)))
 
 

@@ -250,3 +250,7 @@ def test_on_windows_a_name_with_a_drive_or_a_root_is_outside_its_folder(name, tm
     (tmp_path / name).touch()
     monkeypatch.setattr(archive, "Path", PureWindowsPath)
     assert name not in archive.Folder(tmp_path, contextlib.ExitStack())
+
+
+def test_on_windows_the_suggested_command_has_double_quotes(cli, windows):
+    assert 'rebuild torchscript "my bundle"' in cli("extract", PENDULUM, "-o", "my bundle")[1]
