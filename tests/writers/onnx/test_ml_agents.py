@@ -148,6 +148,8 @@ def test_numbered_keys_keep_unitys_order(export):
         (("uint8", (4, 5)), (1, 4, 5), lambda x: np.floor(x * 255)[:, 0], "by 255"),
         (("float32", (3, 4, 5), ports.Box(0, 255), "chw"), (3, 4, 5), lambda x: x * 255, "by 255"),
         (("float32", (4, 5, 3), None, "hwc"), (3, 4, 5), lambda x: x.transpose(0, 2, 3, 1), "unscaled"),
+        (("float32", (4, 4, 4)), (4, 4, 4), lambda x: x, "channels are assumed to come first"),
+        (("uint8", (4, 4, 4), None, "chw"), (4, 4, 4), lambda x: np.floor(x * 255), "assumed to come first"),
         (("float32", (4, 5)), (4, 5), lambda x: x, "4x5"),
         (("float32", (4, 5)), (20,), lambda x: x.reshape(-1, 4, 5), "row by row"),
     ],

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -53,16 +53,20 @@ class Reading(NamedTuple):
             for (name, shape), it in zip(self.sensors.items(), parts, strict=True)
         }
 
-    def notes(self) -> list[str]:
-        what, (low, high) = named(self.port), self.port.bounds()
+    def notes(self) -> Iterator[str]:
+        what, shape, (low, high) = named(self.port), self.port.shape, self.port.bounds()
         if self.takes_bytes:
-            return [f"Unity's pixels, from 0 to 1, are multiplied by 255 for {what}."]
-        if self.axes == _CAMERA_AXES and (low.any() or (high != 1).any()):
+            yield f"Unity's pixels, from 0 to 1, are multiplied by 255 for {what}."
+        elif self.axes == _CAMERA_AXES and (low.any() or (high != 1).any()):
             bounds = f"{low.min():g} to {high.max():g}"
-            return [f"A camera gives 0 to 1, and that goes unscaled into {what}, which is from {bounds}."]
-        if sum(size > 1 for size in self.port.shape) > 1 and self.axes == 1:
-            return [f"The sensors must give {what}, of shape {list(self.port.shape)}, row by row."]
-        return []
+            yield f"A camera gives 0 to 1, and that goes unscaled into {what}, which is from {bounds}."
+        elif sum(size > 1 for size in shape) > 1 and self.axes == 1:
+            yield f"The sensors must give {what}, of shape {list(shape)}, row by row."
+        if self.port.layout == "chw" and min(shape) == max(shape) > 1:
+            yield (
+                f"The axes of {what} have one size, so its channels are assumed to come first. If they came "
+                "last in training, as under ML-Agents 2, this file gives wrong actions."
+            )
 
 
 def match(graph: Graph, given: Sequence[Shape]) -> tuple[dict[str, Shape], list[Reading]]:
