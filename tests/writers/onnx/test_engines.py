@@ -70,6 +70,7 @@ REFUSALS = [
     (lambda: made({"state_ins": (2,)}), GODOT, "the key 'state_ins'"),
     (lambda: made({"": (2,)}), GODOT, "the key ''"),
     (lambda: made(space=ports.Box(-1, (1, 1, 1.5, 1, 1, 1))), GODOT, "element 2|-1 to 1.5|--action-scale"),
+    (lambda: made(space=ports.Box(-1, 1.000002)), GODOT, "-1 to 1.000002"),
     (lambda: made(space=None), GODOT, "-inf to inf|--action-low"),
 ]
 

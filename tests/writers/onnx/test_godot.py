@@ -72,3 +72,10 @@ def test_nan_never_becomes_an_action(export):
     assert np.isnan(export(made(), [("continuous", 6)]).act(obs)).all()
     with pytest.raises(runtime.ERRORS, match="the observation holds NaN"):
         export(choosing(), [("discrete", 6)]).act(obs)
+
+
+def test_bounds_that_were_scaled_to_fit_are_taken_despite_rounding(export, tmp_path):
+    options = {"action_scale": 2 / 9, "action_offset": -11 / 9}
+    model, policy = trained(SAC, VECTOR, spaces.Box(1, 10, (2,)), tmp_path, **options)
+    godot, obs = export(policy, [("continuous", 2)]), observations(VECTOR)
+    assert_same(np.array([godot.act({"obs": x}) for x in obs]), (2 * library_action(model, obs) - 11) / 9)

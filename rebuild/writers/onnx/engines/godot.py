@@ -18,6 +18,8 @@ from rebuild.writers.onnx.tape import Tape
 _OWN_NAMES = _STATE_IN, _OUTPUT, _STATE_OUT = "state_ins", "output", "state_outs"
 _MARGIN = 1000.0
 """Between the chosen score and any other, so that a softmax gives those no chance at all."""
+_ROUNDING = 1e-6
+"""Bounds that were scaled to -1 and 1 in float32 can miss them by this."""
 _BY_HAND = "Leave out --engine and call the file from your own script, or use `rebuild c`."
 
 
@@ -57,11 +59,12 @@ class Godot(Engine):
             if port.name in ("", *_OWN_NAMES):
                 problem = f"{self.title} cannot feed the key {port.name!r}: no input can have that name."
                 raise UnsupportedError(problem, _BY_HAND)
-        if not action.branches and (beyond := np.flatnonzero((action.low < -1) | (action.high > 1))).size:
+        beyond = np.flatnonzero(np.maximum(-action.low, action.high) > 1 + _ROUNDING)
+        if not action.branches and beyond.size:
             low, high = action.low[at := beyond[0]], action.high[at]
             raise UnsupportedError(
-                f"{self.title} clamps actions to -1 and 1, and element {at} of this one is from {low:g} to "
-                f"{high:g}.",
+                f"{self.title} clamps actions to -1 and 1, and element {at} of this one is from {low:.7g} "
+                f"to {high:.7g}.",
                 "Extract it with --action-scale and --action-offset to fit that range, and scale it back in "
                 "the game."
                 if np.isfinite(high - low)
