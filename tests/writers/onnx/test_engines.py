@@ -42,6 +42,8 @@ REFUSALS = [
     (made, f"{GODOT} --opset 19", "Opset 19|1.15.1|from 9 to 18"),
     (made, f"{UNITY} --sensors 2,1", "add up to 3|takes 4 numbers"),
     (made, f"{UNITY} --sensors 4,1", "add up to 5|takes 4 numbers"),
+    (made, f"{UNITY} --sensors 4,3x4000x4000", "--sensors is past the limit of 16,777,216"),
+    (choosing, f"{UNITY} --branches {10**3000},{10**3000}", "--branches is past the limit"),
     (made, f"{UNITY} --sensors 4,0", "positive sizes"),
     (made, f"{UNITY} --sensors 4,1x1x1x1", "positive sizes"),
     (lambda: made({"a": (1,), "b": (3,)}), f"{UNITY} --sensors 3,1", "3 numbers for the entry 'b'|rename"),

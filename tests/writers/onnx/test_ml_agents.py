@@ -182,6 +182,12 @@ def test_a_start_is_taken_off_and_a_fault_stays_one(branches, export):
     assert_same(got[1:], np.stack(divmod(index, 3) if branches else [index], 1)[1:])
 
 
+def test_more_branches_than_numpy_has_axes(export):
+    policy, obs = choosing(), RNG.normal(size=(20, 4))
+    expected = np.stack([*np.zeros((70, 20), int), *divmod(policy.predict(obs)[0], 2)], 1)
+    assert_same(export(policy, branches=[1] * 70 + [3, 2]).decide([obs]), expected)
+
+
 def test_other_outputs_are_left_out(export):
     unity = export(choosing(scores=True))
     assert "leaves out: scores" in unity.said

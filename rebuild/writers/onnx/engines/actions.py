@@ -61,7 +61,7 @@ class FlatAction:
     def restore(self, rows: Array) -> Array:
         """The bundle's action for what an engine got."""
         if self.is_split:
-            rows = np.ravel_multi_index(tuple(rows.T), self.branches)[:, None]
+            rows = rows @ (math.prod(self.branches) // np.cumprod(self.branches))[:, None]
         if self.branches:
             rows = (rows + self.low).astype(self._port.dtype)
         return rows.reshape(-1, *self._port.shape)

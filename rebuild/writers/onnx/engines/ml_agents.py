@@ -1,5 +1,6 @@
 """The model of Behavior Parameters in Unity ML-Agents, from package 2.0 on."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from rebuild import limits
 from rebuild.bundle import Bundle
 from rebuild.checking.exports import Runner
 from rebuild.errors import OptionError, UnsupportedError, listed
@@ -172,4 +174,7 @@ def _shapes(option: str, given: object, most_axes: int) -> list[Shape]:
         raise OptionError(
             problem, f"Write it as {example}. In Python, give a list, with a tuple for a shape."
         )
+    if any(math.prod(map(int, it)) > limits.VALUE_ELEMENTS for it in shapes):
+        problem = f"One of the --{option} is past the limit of {limits.VALUE_ELEMENTS:,} elements."
+        raise OptionError(problem, "Give the sizes that the agent has in Unity.")
     return [tuple(map(int, it)) for it in shapes]
