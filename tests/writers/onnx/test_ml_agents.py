@@ -148,6 +148,8 @@ def test_numbered_keys_keep_unitys_order(export):
         (("uint8", (4, 5)), (1, 4, 5), lambda x: np.floor(x * 255)[:, 0], "by 255"),
         (("float32", (3, 4, 5), ports.Box(0, 255), "chw"), (3, 4, 5), lambda x: x * 255, "by 255"),
         (("float32", (4, 5, 3), None, "hwc"), (3, 4, 5), lambda x: x.transpose(0, 2, 3, 1), "unscaled"),
+        (("float32", (4, 4, 4)), (4, 4, 4), lambda x: x, "channels are assumed to come first"),
+        (("uint8", (4, 4, 4), None, "chw"), (4, 4, 4), lambda x: np.floor(x * 255), "assumed to come first"),
         (("float32", (4, 5)), (4, 5), lambda x: x, "4x5"),
         (("float32", (4, 5)), (20,), lambda x: x.reshape(-1, 4, 5), "row by row"),
     ],
@@ -178,6 +180,12 @@ def test_a_start_is_taken_off_and_a_fault_stays_one(branches, export):
     got = unity.decide([obs])
     assert "from -2, and the file from 0" in unity.said and (got[0] == NO_ACTION).all()
     assert_same(got[1:], np.stack(divmod(index, 3) if branches else [index], 1)[1:])
+
+
+def test_more_branches_than_numpy_has_axes(export):
+    policy, obs = choosing(), RNG.normal(size=(20, 4))
+    expected = np.stack([*np.zeros((70, 20), int), *divmod(policy.predict(obs)[0], 2)], 1)
+    assert_same(export(policy, branches=[1] * 70 + [3, 2]).decide([obs]), expected)
 
 
 def test_other_outputs_are_left_out(export):
