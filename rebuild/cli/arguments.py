@@ -24,7 +24,9 @@ PATH = click.Path(path_type=Path, readable=False)
 def _shape(text: str) -> tuple[int, ...]:
     sizes = [size.strip() for size in text.split(",")]
     if not all(size.isdecimal() and int(size) > 0 for size in sizes):
-        raise ValueError(f"{text!r} is not a list of sizes, such as 3,84,84.")
+        raise ValueError(
+            f"{text!r} is not a list of sizes: whole numbers above zero, with commas between them."
+        )
     return tuple(map(int, sizes))
 
 

@@ -3,6 +3,7 @@
 import json
 import shlex
 import subprocess
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -96,7 +97,9 @@ def _add_exporter(format: str, target: writers.Target) -> None:
         with progress(f"Reading {source}") as say:
             policy, extracted = arguments.open_policy(source, options)
             say(f"Writing {output}")
-            remark = writers.export(policy._bundle, output, format, force, **settings)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # They are for Python callers, and the remark repeats them.
+                remark = writers.export(policy._bundle, output, format, force, **settings)
         if extracted:
             click.echo(summary(policy))
         click.echo(

@@ -1,6 +1,7 @@
 """`rebuild onnx`: one file of plain float32 operators, written straight from the graph."""
 
 import json
+import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from rebuild.writers.onnx.model import DESCRIPTION_KEY, build_model
 from rebuild.writers.onnx.tape import BARRACUDA_OPSET, LAYER_NORM_OPSET
 
 _USUAL_OPSET = 15
+_CALLER = 4
+"""How far up the stack the caller of `Policy.export` is."""
 
 
 def write(bundle: Bundle, path: Path, force: bool, opset: int | None, **for_engine: Any) -> str:
@@ -43,6 +46,8 @@ def write(bundle: Bundle, path: Path, force: bool, opset: int | None, **for_engi
         scratch.write_bytes(content)
     match = f"ONNX Runtime {onnxruntime.__version__} it matches the NumPy reference."
     if engine:
+        for assumption in engine.assumptions(opset):
+            warnings.warn(assumption, stacklevel=_CALLER)
         return "\n".join(
             [f"Opset {opset}. Called as {engine.title} calls it, in {match}", *engine.remarks(opset)]
         )

@@ -15,7 +15,7 @@ from rebuild.writers.onnx.engines import actions, godot, sensors
 from tests.support.paths import PENDULUM
 from tests.writers.onnx.games import Unity, choosing, made
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 UNITY, GODOT = "--engine ml-agents", "--engine godot"
 CAMERA = ("uint8", (3, 4, 5), None, "chw")
@@ -199,3 +199,13 @@ def test_the_file_passes_for_no_other_bundle_and_is_no_source(engine, cli):
     ):
         status, _, err = cli(*command)
         assert status == 1 and "was written with --engine" in err
+
+
+def test_an_assumption_is_a_warning_in_python_and_a_line_of_the_command(cli, recwarn):
+    choosing().save("bundle")
+    assert "takes no mask" in cli("onnx", "bundle", *UNITY.split())[1]
+    made(head=lambda y: y.clip(-1.0, 1.0), space=ports.Box(-1, 1)).export("plain.onnx", engine="ml-agents")
+    assert not recwarn
+    choosing().export("policy.onnx", engine="ml-agents")
+    (warning,) = recwarn
+    assert "takes no mask" in str(warning.message) and warning.filename == __file__

@@ -13,7 +13,7 @@ from tests.support.baselines import VECTOR, assert_same, library_action, observa
 from tests.support.graphs import bundle_of
 from tests.writers.onnx.games import PLUGINS, Godot, choosing, made, trained
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 
 @pytest.fixture

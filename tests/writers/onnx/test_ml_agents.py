@@ -14,7 +14,7 @@ from tests.support.baselines import BOUNDS, VECTOR, assert_same, library_action,
 from tests.writers.onnx.games import Unity, choosing, made, trained
 from tests.writers.onnx.test_onnx import NO_ACTION, assert_barracuda_imports
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 BATCHES = (slice(0, 1), slice(1, 4), slice(4, None))
 RNG = np.random.default_rng(0)

@@ -18,6 +18,8 @@ from rebuild.graph.ports import ACTION, NEXT_STATE, Discrete, Input
 from rebuild.graph.values import Value, apply, elementwise, where
 from rebuild.writers.onnx.engines.actions import FlatAction
 
+BY_HAND = "Leave out --engine, and call the file from your own script."
+
 
 class Engine(ABC):
     """A policy as one engine runs it."""
@@ -40,7 +42,7 @@ class Engine(ABC):
             raise UnsupportedError(
                 f"This policy seems to act for {agents} agents at once: its observation and its action both "
                 f"have {agents} rows. {self.title} runs a model for each agent on its own.",
-                "Leave out --engine, and call the file from your own script.",
+                BY_HAND,
             )
         kept = tuple(port for port in graph.outputs if port.name in (ACTION, NEXT_STATE))
         self.served = replace(graph, outputs=kept)
@@ -59,8 +61,15 @@ class Engine(ABC):
         """Takes and gives what `served` does, and in between calls the file as the engine would."""
 
     @abstractmethod
+    def needs(self) -> list[str]:
+        """The sizes that the game must have."""
+
+    @abstractmethod
+    def assumptions(self, opset: int) -> list[str]:
+        """What could make the file act wrongly in a game of those sizes."""
+
     def remarks(self, opset: int) -> list[str]:
-        """What the game must have, and what had to be assumed."""
+        return self.needs() + self.assumptions(opset)
 
     def opset(self, asked: int | None) -> int:
         if asked is not None and asked not in self.opsets:

@@ -11,7 +11,7 @@ from rebuild.checking.exports import Runner
 from rebuild.errors import UnsupportedError, listed
 from rebuild.graph.builder import Builder
 from rebuild.graph.ports import Array
-from rebuild.writers.onnx.engines.engine import Engine, named
+from rebuild.writers.onnx.engines.engine import BY_HAND, Engine, named
 from rebuild.writers.onnx.model import assemble, declared, record_graph
 from rebuild.writers.onnx.tape import Tape
 
@@ -20,7 +20,6 @@ _MARGIN = 1000.0
 """Between the chosen score and any other, so that a softmax gives those no chance at all."""
 _ROUNDING = 1e-6
 """Bounds that were scaled to -1 and 1 in float32 can miss them by this."""
-_BY_HAND = "Leave out --engine and call the file from your own script, or use `rebuild c`."
 
 
 class Godot(Engine):
@@ -46,19 +45,17 @@ class Godot(Engine):
             raise UnsupportedError(
                 f"This policy keeps a state of {graph.state.type.size} numbers, for its memory or its "
                 f"stacked frames, and {self.title} carries nothing from one step to the next.",
-                f"{_BY_HAND} For frames, you can also leave out --frame-stack, and stack them in get_obs().",
+                f"{BY_HAND} For frames, you can also leave out --frame-stack, and stack them in get_obs().",
             )
         if graph.mask:
-            raise UnsupportedError(
-                f"This policy takes an action mask, and {self.title} gives none.", _BY_HAND
-            )
+            raise UnsupportedError(f"This policy takes an action mask, and {self.title} gives none.", BY_HAND)
         for port in graph.observations:
             if len(port.shape) > 2:
                 problem = f"{self.title} gives a model no images, and {named(port)} is {port.type}."
-                raise UnsupportedError(problem, _BY_HAND)
+                raise UnsupportedError(problem, BY_HAND)
             if port.name in ("", *_OWN_NAMES):
                 problem = f"{self.title} cannot feed the key {port.name!r}: no input can have that name."
-                raise UnsupportedError(problem, _BY_HAND)
+                raise UnsupportedError(problem, BY_HAND)
         beyond = np.flatnonzero(np.maximum(-action.low, action.high) > 1 + _ROUNDING)
         if not action.branches and beyond.size:
             low, high = action.low[at := beyond[0]], action.high[at]
@@ -72,7 +69,7 @@ class Godot(Engine):
                 "where its source takes those. Otherwise leave out --engine.",
             )
 
-    def remarks(self, opset: int) -> list[str]:
+    def needs(self) -> list[str]:
         ports, action = self._graph.inputs, self.action
         keys = listed(f"{port.name!r} of size {port.type.size}" for port in ports)
         actions = (
@@ -80,17 +77,16 @@ class Godot(Engine):
             if action.branches
             else f"only continuous actions, whose sizes add up to {action.width}"
         )
-        remarks = [
-            f"get_obs() must give exactly {keys}.",
-            f"get_action_space() must have {actions}.",
-            *self.notes,
-        ]
+        return [f"get_obs() must give exactly {keys}.", f"get_action_space() must have {actions}."]
+
+    def assumptions(self, opset: int) -> list[str]:
+        action, remarks = self.action, list(self.notes)
         if not action.branches and (action.low == -1).all() and (action.high == 1).all():
             remarks.append(
                 "If the game also has discrete actions, which training turned into continuous ones, the "
                 "plugin will misread this file."
             )
-        if [port.name for port in ports] != ["obs"]:
+        if [port.name for port in self._graph.inputs] != ["obs"]:
             remarks.append("Keys other than 'obs' need a plugin from April 2025 or later.")
         return remarks
 

@@ -17,7 +17,7 @@ from rebuild.graph.builder import Builder
 from rebuild.graph.ports import Array, Shape
 from rebuild.options import is_size
 from rebuild.passes.record import Around
-from rebuild.writers.onnx.engines.engine import Engine, named
+from rebuild.writers.onnx.engines.engine import BY_HAND, Engine, named
 from rebuild.writers.onnx.engines.sensors import match, written
 from rebuild.writers.onnx.model import assemble, declared, record_graph
 from rebuild.writers.onnx.tape import BARRACUDA_OPSET, Tape
@@ -26,7 +26,6 @@ _MASKS, _MEMORY_IN, _MEMORY_OUT = "action_masks", "recurrent_in", "recurrent_out
 _MODEL_VERSION = 3
 _MOST_AXES, _BARRACUDA_ONE_HOT_AXES = 8, 4
 """With the batch."""
-_BY_HAND = "Leave out --engine, and call the file from your own script."
 
 
 class MLAgents(Engine):
@@ -43,7 +42,7 @@ class MLAgents(Engine):
             raise UnsupportedError(
                 f"ML-Agents masks each choice of each branch on its own, and this policy's mask of "
                 f"{graph.mask.type.size} entries does not do that for {has}.",
-                "Leave out --branches, and give the agent one branch." if action.is_split else _BY_HAND,
+                "Leave out --branches, and give the agent one branch." if action.is_split else BY_HAND,
             )
         self._sensors, self._readings = match(graph, shapes)
         builder = Builder()
@@ -63,16 +62,17 @@ class MLAgents(Engine):
         self._inputs |= {_MASKS: (sum(action.branches),)} if action.branches else {}
         self._inputs |= {_MEMORY_IN: (1, self._memory)} if self._memory else {}
 
-    def remarks(self, opset: int) -> list[str]:
-        graph, action, sensors = self.served, self.action, self._sensors
+    def needs(self) -> list[str]:
+        action, sensors = self.action, listed(map(written, self._sensors.values()))
         actions = (
             f"discrete branches of size {listed(action.branches)}"
             if action.branches
             else f"continuous actions of size {action.width}"
         )
-        remarks = [
-            f"The agent must have sensors of size {listed(map(written, sensors.values()))} and {actions}."
-        ]
+        return [f"The agent must have sensors of size {sensors} and {actions}."]
+
+    def assumptions(self, opset: int) -> list[str]:
+        graph, action, sensors, remarks = self.served, self.action, self._sensors, []
         if len(self._readings) > 1:
             order = ", ".join(f"{' + '.join(it.sensors)} for {named(it.port)}" for it in self._readings)
             remarks.append(f"Unity numbers the sensors in the order of their names. The file takes {order}.")
