@@ -63,7 +63,7 @@ def test_an_exporter_takes_a_checkpoint_and_its_options(command, output, cli):
         (["extract", PENDULUM, "--vecnormalize", "x.pkl", "--no-vecnormalize"], 1, "contradict"),
         (["torchscript", "bundle", "--channels-last"], 1, "applies to a checkpoint"),
         (["extract"], 2, "Missing argument"),
-        (["extract", PENDULUM, "--obs-shape", "3x84"], 2, "3,84,84"),
+        (["extract", PENDULUM, "--obs-shape", "3x84"], 2, "with commas"),
         (["convert"], 2, "No such command"),
     ],
 )
