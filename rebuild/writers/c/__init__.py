@@ -22,7 +22,7 @@ def write(bundle: Bundle, path: Path, force: bool, name: str = "policy") -> str:
     plan = lowering.plan(graph, interface)
     test = self_test(graph, interface, plan)
     texts = {
-        f"{name}.c": c_source(graph, interface, plan, test.code),
+        f"{name}.c": c_source(graph, interface, plan, test),
         f"{name}.h": headers.c_header(bundle, interface, plan),
         f"{name}.hpp": headers.cpp_header(interface),
         "CMakeLists.txt": headers.cmake_file(interface),
@@ -30,11 +30,10 @@ def write(bundle: Bundle, path: Path, force: bool, name: str = "policy") -> str:
     with staged_folder(path, list(texts), force) as scratch:
         for file, text in texts.items():
             (scratch / file).write_bytes(text.encode("ascii"))
-    weights = sum(array.nbytes for array in plan.constants.values())
-    memory = 4 * sum(size for _, size, _ in headers.members(bundle, plan))
+    weights, examples = (sum(array.nbytes for array in data.values()) for data in (plan.constants, test.data))
     lines = [
-        f"Flash: {weights:,} bytes of weights and {test.data_bytes:,} of self-test examples, plus the code.",
-        f"RAM: {memory:,} bytes for each {name}_t, and no heap.",
+        f"Flash: {weights:,} bytes of weights and {examples:,} of self-test examples, plus the code.",
+        f"RAM: {headers.memory_bytes(graph, plan):,} bytes for each {name}_t, plus the stack, and no heap.",
     ]
     if not test.examples:
         lines.append(f"No example gave a result that can be checked, so {name}_self_test will fail.")

@@ -109,4 +109,7 @@ def _each(
 def _operand(place: Cursor) -> str:
     if (value := place.view.single_value()) is not None:
         return f"same({number(value)})"
-    return f"each({place.pointer})" if place.step else f"same({place.element})"
+    if not place.step:
+        return f"same({place.element})"
+    place = replace(place, view=place.view.uncopied())
+    return f"{'stored' if place.view.is_in_flash else 'each'}({place.pointer})"

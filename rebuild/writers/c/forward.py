@@ -39,8 +39,9 @@ class Forward:
         self._seen_outside = {last_layer(graph), *(port.value for port in graph.outputs)}
 
     def view(self, name: str) -> View:
+        """Any kernel can read it. One that can also read flash takes it `uncopied`."""
         if name not in self.values:
-            self.values[name] = self.program.constant(name, self.graph.tensors[name])
+            self.values[name] = self.program.in_ram(self.program.constant(name, self.graph.tensors[name]))
         view = self.values[name]
         assert isinstance(view, View)
         return view

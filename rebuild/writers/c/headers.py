@@ -3,6 +3,7 @@
 from string import Template
 
 from rebuild.bundle import Bundle
+from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Input
 from rebuild.output import STAMP
 from rebuild.writers.c.interface import Argument, Interface
@@ -22,9 +23,9 @@ def filled(template: str, interface: Interface, **parts: object) -> str:
     return Template(file_text(f"templates/{template}")).substitute(names, **parts)
 
 
-def members(bundle: Bundle, plan: Plan) -> list[tuple[str, int, str]]:
+def _members(graph: Graph, plan: Plan) -> list[tuple[str, int, str]]:
     """The arrays in NAME_t: type and name, length, and purpose. Every element has four bytes."""
-    state = bundle.graph.state
+    state = graph.state
     arrays = [
         ("float state", state.type.size if state else 0, "What the policy remembers of the episode."),
         # The slack lets the code align its vectors, wherever the caller has put the struct.
@@ -32,6 +33,11 @@ def members(bundle: Bundle, plan: Plan) -> list[tuple[str, int, str]]:
         ("int32_t indices", plan.scratch(is_int=True), "Private."),
     ]
     return [array for array in arrays if array[1]]
+
+
+def memory_bytes(graph: Graph, plan: Plan) -> int:
+    """The size of NAME_t."""
+    return 4 * sum(size for _, size, _ in _members(graph, plan))
 
 
 def c_header(bundle: Bundle, interface: Interface, plan: Plan) -> str:
@@ -53,7 +59,9 @@ def c_header(bundle: Bundle, interface: Interface, plan: Plan) -> str:
         about=comment(about),
         fingerprint=bundle.fingerprint(),
         sizes="".join(f"#define {interface.size_macro(a)} {a.port.type.size}\n" for a in interface.arguments),
-        members="".join(f"    {array}[{size}]; /* {why} */\n" for array, size, why in members(bundle, plan)),
+        members="".join(
+            f"    {array}[{size}]; /* {why} */\n" for array, size, why in _members(bundle.graph, plan)
+        ),
         act_comment=comment(act),
         parameters=interface.parameters(private=False),
         draw_noise=filled("draw_noise.h", interface) if interface.noise else "",

@@ -51,13 +51,15 @@ def definitions(arrays: Mapping[str, Array]) -> str:
     return (_LITTLE_ENDIAN_ONLY if large else "") + "".join(written)
 
 
+def copy_in_ram(name: str, constant: str, array: Array) -> str:
+    return f"IN_RAM({C_TYPES[array.dtype.name]}, {name}, {constant});"
+
+
 def _as_words(name: str, flat: Array, bits: int) -> str:
     words = flat.astype(f"<f{flat.itemsize}").view(f"<u{bits // 8}")
     union = f"union {{ uint{bits}_t words[{words.size}]; {C_TYPES[flat.dtype.name]} numbers[{flat.size}]; }}"
     body = _lines([f"{word:#x}u" for word in words.tolist()], 5)
-    return (
-        f"static const {union} {name}{_alignment(flat)} = {{{{\n{body}}}}};\n#define {name} {name}.numbers\n"
-    )
+    return f"static const {union} {name} {_place(flat)} = {{{{\n{body}}}}};\n#define {name} {name}.numbers\n"
 
 
 def _as_numbers(name: str, flat: Array) -> str:
@@ -70,11 +72,11 @@ def _as_numbers(name: str, flat: Array) -> str:
         items = ["INT32_MIN" if value == -(2**31) else str(int(value)) for value in flat.tolist()]
         per_line = 20
     body = ", ".join(items) if len(items) <= 4 else f"\n{_lines(items, per_line)}"
-    return f"static const {C_TYPES[flat.dtype.name]} {name}[{flat.size}]{_alignment(flat)} = {{{body}}};\n"
+    return f"static const {C_TYPES[flat.dtype.name]} {name}[{flat.size}] {_place(flat)} = {{{body}}};\n"
 
 
-def _alignment(flat: Array) -> str:
-    return " ALIGNED" if flat.dtype.kind == "f" and flat.size >= 16 else ""
+def _place(flat: Array) -> str:
+    return "STORED ALIGNED" if flat.dtype.kind == "f" and flat.size >= 16 else "STORED"
 
 
 def _lines(items: Sequence[str], per_line: int) -> str:

@@ -37,7 +37,7 @@ def matmul(forward: Forward, node: ops.Matmul) -> View:
         source, bias = forward.view(node.inputs[1]).moved(-1, -2), np.zeros(left.shape[-2], np.float32)
         result = _dense(forward, node, source, left[..., None, :, :], bias, may_fuse=False)
         return forward.program.contiguous(result.moved(-1, -2))
-    a, b = forward.first(node), forward.program.in_rows(forward.view(node.inputs[1]))
+    a, b = forward.first(node).uncopied(), forward.program.in_rows(forward.view(node.inputs[1]))
     result = forward.program.buffer(forward.shape(node))
     matrices = replace(b, shape=(*b.shape[:-2], 1), strides=(*b.strides[:-2], 0))
     views, grid = _rows(forward, [result.outer(), a.outer(), matrices], a)

@@ -51,6 +51,8 @@ class Plan:
 
     steps: list[Statement]
     constants: dict[str, Array]
+    copies: dict[str, str]
+    """By the name of its copy in RAM, each constant that a step reads through a plain pointer."""
     functions: dict[str, str]
     """Those that the steps call for one shape of layer each, by name."""
     slots: list[Slot]
@@ -68,6 +70,7 @@ class Program:
     _steps: list[Statement] = field(default_factory=list)
     _buffers: dict[str, Buffer] = field(default_factory=dict)
     _constants: dict[str, Array] = field(default_factory=dict)
+    _copies: dict[str, str] = field(default_factory=dict)
     _names_by_content: dict[object, str] = field(default_factory=dict)
     _functions: dict[str, str] = field(default_factory=dict)
 
@@ -100,6 +103,12 @@ class Program:
         self._constants[base] = stored
         return View(base, array.shape, row_major(array.shape), is_int=is_int, stored=stored)
 
+    def in_ram(self, constant: View) -> View:
+        """The same values for a plain pointer. On AVR that takes a copy, if a step mentions it."""
+        base = self._name(f"copy_of_{constant.base}", constant.base)
+        self._copies[base] = constant.base
+        return replace(constant, base=base, original=constant.base)
+
     def function(self, name: str, parameters: str, *lines: str) -> str:
         """The name of a C function with these lines. Layers of the same shape share one."""
         name = self._name(f"{name}_layer", (parameters, lines))
@@ -116,8 +125,9 @@ class Program:
         target, source = merged([target, source])
         if target.step == source.step == 1 and target.size > 1:
             size = f"{target.shape[-1]} * sizeof({'int32_t' if source.is_int else 'float'})"
-            rows = [target.outer(), source.outer()]
-            self.add(*loops(rows, lambda y, x: f"memcpy({y.pointer}, {x.pointer}, {size});"))
+            rows = [target.outer(), source.uncopied().outer()]
+            memcpy = "memcpy_stored" if rows[1].is_in_flash else "memcpy"
+            self.add(*loops(rows, lambda y, x: f"{memcpy}({y.pointer}, {x.pointer}, {size});"))
         elif target.step == 1 and not source.is_int and (axis := _axis_to_transpose(source)) is not None:
             target, source = (view.moved(axis, -2) for view in (target, source))
             sizes = ", ".join(map(str, (*target.shape[-2:], target.strides[-2], source.step)))
@@ -159,10 +169,12 @@ class Program:
         ]
         lines = [*self._functions.values(), *(line for step in steps for line in step.lines)]
         words = set(re.findall(r"\w+", " ".join(lines)))
+        copies = {name: original for name, original in self._copies.items() if name in words}
+        words.update(copies.values())
         constants = {name: array for name, array in self._constants.items() if name in words}
         check_count(sum(slot.capacity for slot in distinct), "scratch space")
         check_count(sum(array.size for array in constants.values()), "weights")
-        return Plan(steps, constants, self._functions, distinct, slots[keep.base] if keep else None)
+        return Plan(steps, constants, copies, self._functions, distinct, slots[keep.base] if keep else None)
 
     def _assign_slots(self, keep: str) -> dict[str, Slot]:
         mentions = [list(dict.fromkeys(_BUFFER.findall(" ".join(step.lines)))) for step in self._steps]

@@ -1,5 +1,7 @@
 """The ops that work along one axis, and lookups."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from rebuild.graph import ops
@@ -17,8 +19,8 @@ def top_k(forward: Forward, node: ops.TopK) -> View:
 
 
 def layer_norm(forward: Forward, node: ops.LayerNorm) -> View:
-    source, weight, bias = map(forward.view, node.inputs)
-    return _row_by_row(forward, node, source, weight.pointer, bias.pointer, number(node.epsilon))
+    weight, bias = (forward.view(name).uncopied().pointer for name in node.inputs[1:])
+    return _row_by_row(forward, node, forward.first(node), weight, bias, number(node.epsilon))
 
 
 def softmax(forward: Forward, node: ops.Softmax) -> View:
@@ -57,14 +59,15 @@ def reduction(forward: Forward, node: ops.Reduction) -> View:
 
 def gather(forward: Forward, node: ops.Gather) -> View:
     program, stored = forward.program, forward.graph.tensors.get(node.inputs[0])
-    table, indices = (program.contiguous(forward.view(name)) for name in node.inputs)
+    table, indices = (program.contiguous(forward.view(name)).uncopied() for name in node.inputs)
     result = program.buffer(forward.shape(node))
     rows, width = table.shape[node.axis], row_major(table.shape)[node.axis]
     kernel, source = "op_gather", table.outer(table.rank - node.axis)
     if stored is not None and (halves := packing.as_stored(stored)).dtype == np.float16:
         kernel, result = "op_gather_halves", program.buffer(forward.shape(node), slack=WIDEST_VECTOR)
         source = program.constant(node.inputs[0], np.pad(halves.ravel(), (0, WIDEST_VECTOR))).outer()
-    settings = f"{rows}, {width}, {indices.pointer}, {indices.size}"
+    settings = f"{rows}, {width}, {indices.pointer}, {indices.size}, {int(indices.is_in_flash)}"
+    settings += f", {int(table.is_in_flash)}" if kernel == "op_gather" else ""
     program.add(
         *loops(
             [result.outer(result.rank - node.axis), source],
@@ -81,7 +84,8 @@ def take_along(forward: Forward, node: ops.TakeAlong) -> View:
 
     def statement(y: Cursor, x: Cursor, index: Cursor) -> str:
         check = f"if ((uint32_t){index.element} >= {size}u) {forward.on_index}"
-        return f"{{ {check} {y.element} = ({x.pointer})[{index.element} * {step}]; }}"
+        taken = replace(x, index=" + ".join(filter(None, [x.index, f"{index.element} * {step}"])))
+        return f"{{ {check} {y.element} = {taken.element}; }}"
 
     starts = source.sliced(node.axis, 0, 1)
     forward.program.add(

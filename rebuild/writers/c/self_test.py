@@ -19,7 +19,7 @@ _LARGEST_NAN_EXAMPLE = 1024
 
 class SelfTest(NamedTuple):
     code: str
-    data_bytes: int
+    data: dict[str, Array]
     examples: int
 
 
@@ -44,7 +44,7 @@ def self_test(graph: Graph, interface: Interface, plan: Plan) -> SelfTest:
         writer.check_example(number, example, results)
     if examples:
         writer.check_refusal(len(examples) + 1)
-    return SelfTest(writer.code(), sum(array.nbytes for array in writer.data.values()), len(examples))
+    return SelfTest(writer.code(), writer.data, len(examples))
 
 
 class _Writer:
@@ -60,8 +60,8 @@ class _Writer:
         self._inputs = [self._store(f"example_{number}_{argument.name}", feed) for argument, feed in feeds]
         if self.graph.state:
             state = self._store(f"example_{number}_state", example.inputs[-1])
-            self._lines.append(f"memcpy(p->state, {state}, sizeof p->state);")
-        failures = [f"{self._call(self._inputs)} != 0"]
+            self._lines.append(f"memcpy_stored(p->state, {state}, sizeof p->state);")
+        failures = []
         for label, value, pointer, count in results:
             if value not in example.tolerances:
                 continue
@@ -70,9 +70,8 @@ class _Writer:
                 tolerance = literals.number(float(f"{example.tolerances[value]:.2g}"))
                 failures.append(f"floats_differ({pointer}, {expected}, {count}, {tolerance})")
             else:
-                failures.append(f"memcmp({pointer}, {expected}, sizeof {expected}) != 0")
-        self._lines += [f"if ({failures[0]}", *(f"    || {failure}" for failure in failures[1:])]
-        self._lines[-1] += f") return {number};"
+                failures.append(f"memcmp_stored({pointer}, {expected}, sizeof {expected}) != 0")
+        self._act(number, self._inputs, "0", failures)
 
     def check_refusal(self, number: int) -> None:
         """A build that acts on NaN must not pass."""
@@ -82,9 +81,7 @@ class _Writer:
                 broken[-1] = np.nan
                 inputs = self._inputs.copy()
                 inputs[index] = self._store(f"example_{number}_{argument.name}", broken)
-                self._lines.append(
-                    f"if ({self._call(inputs)} != {self.interface.macro('ERROR_NAN')}) return {number};"
-                )
+                self._act(number, inputs, self.interface.macro("ERROR_NAN"), [])
                 return
 
     def code(self) -> str:
@@ -108,9 +105,16 @@ class _Writer:
             ]
         )
 
-    def _call(self, inputs: list[str]) -> str:
-        outputs = (argument.private_name for argument in self.interface.outputs)
-        return f"{self.interface.name}_act({', '.join(['p', *inputs, *outputs])})"
+    def _act(self, number: int, inputs: list[str], status: str, failures: list[str]) -> None:
+        """A block of its own, so that the next example can use the same stack."""
+        names = [argument.private_name for argument in self.interface.arguments]
+        lines = [
+            *(literals.copy_in_ram(name, it, self.data[it]) for name, it in zip(names, inputs, strict=False)),
+            f"if ({self.interface.name}_act(p, {', '.join(names)}) != {status}",
+            *(f"    || {failure}" for failure in failures),
+        ]
+        lines[-1] += f") return {number};"
+        self._lines += ["{", *(f"    {line}" for line in lines), "}"]
 
     def _store(self, name: str, array: Array) -> str:
         name = self._names.fresh(name)

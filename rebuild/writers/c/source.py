@@ -1,10 +1,11 @@
 """Writes NAME.c."""
 
 from rebuild.graph.graph import Graph
-from rebuild.writers.c import library, literals
+from rebuild.writers.c import avr, library, literals
 from rebuild.writers.c.headers import filled
 from rebuild.writers.c.interface import Interface
 from rebuild.writers.c.program import Plan, Slot
+from rebuild.writers.c.self_test import SelfTest
 
 _MOST_INLINED_STEPS = 120
 _COMMENT_COLUMN = 64
@@ -15,7 +16,7 @@ _DRAWS: dict[str | None, str] = {
 }
 
 
-def c_source(graph: Graph, interface: Interface, plan: Plan, self_test: str) -> str:
+def c_source(graph: Graph, interface: Interface, plan: Plan, self_test: SelfTest) -> str:
     forward = f"FUNCTION int forward({interface.parameters(private=True)}) {{\n{_body(plan)}}}"
     noise = graph.noise
     draw_noise = filled("draw_noise.c", interface, from_uniform=_DRAWS[noise.distribution]) if noise else ""
@@ -29,17 +30,21 @@ def c_source(graph: Graph, interface: Interface, plan: Plan, self_test: str) -> 
         parameters=interface.parameters(private=True),
         arguments=", ".join(["p", *(argument.private_name for argument in interface.arguments)]),
         prelude=library.file_text("kernels/prelude.h"),
+        flash=library.file_text("kernels/flash.h"),
+        avr_limits=avr.limits(graph, interface, plan, self_test.data.values()),
+        reach_check=avr.reach_check(interface, plan),
         is_long=int(len(plan.steps) > _MOST_INLINED_STEPS),
         renames="".join(f"#define {name} WITH_LANES({name}, LANES)\n" for name in versioned),
         constants=literals.definitions(plan.constants),
         reset="memset(p->state, 0, sizeof p->state);" if graph.state else "(void)p;",
         draw_noise=draw_noise,
-        self_test=self_test,
+        self_test=self_test.code,
     )
 
 
 def _body(plan: Plan) -> str:
-    lines = [*map(_declaration, plan.slots), ""]
+    copies = (literals.copy_in_ram(copy, name, plan.constants[name]) for copy, name in plan.copies.items())
+    lines = [*map(_declaration, plan.slots), *copies, ""]
     for step in plan.steps:
         first, *rest = step.lines
         lines += [f"{first:{_COMMENT_COLUMN}} /* {step.comment} */" if step.comment else first, *rest]

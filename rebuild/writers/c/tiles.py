@@ -44,7 +44,7 @@ def multiply(
     """`views` are the results, the inputs, and either stored weights and their bias, or a computed matrix
     whose rows are `row_size` apart."""
     is_computed = row_size is not None
-    flags = is_computed, views[2].is_half and not is_computed, is_depthwise, has_relu
+    flags = is_computed, views[2].is_half and not is_computed, is_depthwise, has_relu, views[1].is_in_flash
     name = forward.program.function(
         "depthwise" if is_depthwise else "tiled",
         "float *y, const float *x, const void *w" + ("" if is_computed else ", const float *bias"),

@@ -26,6 +26,8 @@ class View:
     """Indices are int32_t. All else is float, bools and bytes included."""
     stored: Array | None = None
     """The contents of `base`, if it is a constant."""
+    original: str = ""
+    """The constant of which `base` is a copy in RAM, on AVR. Elsewhere the two are the same memory."""
 
     @property
     def rank(self) -> int:
@@ -56,6 +58,14 @@ class View:
     @property
     def is_half(self) -> bool:
         return self.stored is not None and self.stored.dtype == np.float16
+
+    @property
+    def is_in_flash(self) -> bool:
+        return self.stored is not None and not self.original
+
+    def uncopied(self) -> "View":
+        """For code that can read a constant where it is stored, as kernels/flash.h does."""
+        return replace(self, base=self.original or self.base, original="")
 
     def reshaped(self, shape: tuple[int, ...]) -> "View | None":
         """None if that takes a copy."""
@@ -134,6 +144,9 @@ class Cursor:
 
     @property
     def element(self) -> str:
+        if self.view.stored is not None:
+            pointer = replace(self, view=self.view.uncopied()).pointer
+            return f"stored_{'int' if self.view.is_int else 'float'}({pointer})"
         return f"{self.view.base}[{self._position() or 0}]"
 
     def _position(self) -> str:

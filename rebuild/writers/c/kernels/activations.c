@@ -74,12 +74,16 @@ INLINE vec v_gelu_tanh(vec x) {
 }
 
 /* The normal distribution's tail is formula 7.1.26 of Abramowitz and Stegun, halved. */
-INLINE vec v_gelu_erf(vec x) {
+INLINE vec normal_tail(vec x) {
     const vec t = divide(splat(1.0f), mul_add(v_abs(x), splat(0.3275911f * 0.707106781f), splat(1.0f)));
     vec series = mul_add(t, splat(1.061405429f / 2), splat(-1.453152027f / 2));
     series = mul_add(t, mul_add(t, series, splat(1.421413741f / 2)), splat(-0.284496736f / 2));
     series = mul_add(t, series, splat(0.254829592f / 2));
-    const vec tail = mul(mul(t, series), v_exp(mul(mul(splat(-0.5f), x), x)));
+    return mul(mul(t, series), v_exp(mul(mul(splat(-0.5f), x), x)));
+}
+
+INLINE vec v_gelu_erf(vec x) {
+    const vec tail = normal_tail(x);
     return mul(x, if_less(x, splat(0.0f), tail, sub(splat(1.0f), tail)));
 }
 
@@ -120,7 +124,16 @@ FUNCTION void op_sqrt(float *y, const float *x, int n) {
 }
 
 FUNCTION void op_erf(float *y, const float *x, int n) {
+#ifdef __AVR__
+    /* Its libm has no erf. Near zero the tail would cancel, so the Taylor series takes over. */
+    for (int i = 0; i < n; i++) {
+        const float v = x[i], s = v * v, size = 1.0f - 2.0f * normal_tail(v * 1.41421356f);
+        const float ratio = 1.12837917f + s * (-0.376126389f + s * (0.112837917f + s * -0.0268661706f));
+        y[i] = s < 0.0625f ? v * ratio : v < 0.0f ? -size : size;
+    }
+#else
     for (int i = 0; i < n; i++) y[i] = erff(x[i]);
+#endif
 }
 
 FUNCTION void op_floor(float *y, const float *x, int n) {

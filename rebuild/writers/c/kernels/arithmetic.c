@@ -1,14 +1,19 @@
 /* Functions of several elements, and casts. Inside a policy a bool is the float 0 or 1. */
 
-/* A row of floats, or one float that stands for a whole row. Not a struct, since compilers give each
- * temporary struct its own piece of the stack. */
+/* A computed row of floats, a stored one, or one float that stands for a whole row. Not a struct, since compilers give
+ * each temporary struct its own piece of the stack. */
 #define OPERAND(x) int x##_is_row, const float *x##_row, float x##_single
 
 #define each(row) 1, (row), 0.0f
 
+#define stored(row) BY_FLASH(2, 1), (row), 0.0f
+
 #define same(single) 0, NULL, (single)
 
-#define AT(x) (x##_is_row ? load_first(x##_row + i, m) : splat(x##_single))
+#define AT(x) \
+    IF_STORED(x##_is_row == 2, stored_float(x##_row + i), x##_is_row ? load_first(x##_row + i, m) : splat(x##_single))
+
+#define ELEMENT(x) IF_STORED(x##_is_row == 2, stored_float(x##_row + i), x##_is_row ? x##_row[i] : x##_single)
 
 INLINE vec v_maximum(vec a, vec b) { return if_equal(b, b, at_least(a, b), b); }
 
@@ -26,11 +31,11 @@ KERNEL void op_mul(float *y, OPERAND(a), OPERAND(b), int n) { FOR_VECTORS(n, sto
 KERNEL void op_div(float *y, OPERAND(a), OPERAND(b), int n) { FOR_VECTORS(n, store(y + i, divide(AT(a), AT(b)))); }
 
 FUNCTION void op_fmod(float *y, OPERAND(a), OPERAND(b), int n) {
-    for (int i = 0; i < n; i++) y[i] = fmodf(a_is_row ? a_row[i] : a_single, b_is_row ? b_row[i] : b_single);
+    for (int i = 0; i < n; i++) y[i] = fmodf(ELEMENT(a), ELEMENT(b));
 }
 
 FUNCTION void op_pow(float *y, OPERAND(a), OPERAND(b), int n) {
-    for (int i = 0; i < n; i++) y[i] = powf(a_is_row ? a_row[i] : a_single, b_is_row ? b_row[i] : b_single);
+    for (int i = 0; i < n; i++) y[i] = powf(ELEMENT(a), ELEMENT(b));
 }
 
 KERNEL void op_maximum(float *y, OPERAND(a), OPERAND(b), int n) {

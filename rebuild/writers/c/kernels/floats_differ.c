@@ -3,9 +3,9 @@ static int floats_differ(const float *got, const float *expected, int n, float t
     for (int i = 0; i < n; i++) {
         uint32_t got_bits, expected_bits;
         memcpy(&got_bits, got + i, sizeof got_bits);
-        memcpy(&expected_bits, expected + i, sizeof expected_bits);
+        memcpy_stored(&expected_bits, expected + i, sizeof expected_bits);
         if (got_bits == expected_bits) continue;
-        if ((got_bits & 0x7fffffffu) >= 0x7f800000u || fabsf(got[i] - expected[i]) > tolerance) return 1;
+        if ((got_bits & 0x7fffffffu) >= 0x7f800000u || fabsf(got[i] - stored_float(expected + i)) > tolerance) return 1;
     }
     return 0;
 }

@@ -11,7 +11,7 @@
 INLINE void linear_block(float *y, const float *x, const void *w, int is_half, const float *bias, int row_size,
                          const int32_t *chosen, int count, int vectors) {
     vec sum[BLOCK];
-    UNROLLED for (int j = 0; j < BLOCK; j++) sum[j] = j < vectors ? load(bias + j * LANES) : splat(0.0f);
+    UNROLLED for (int j = 0; j < BLOCK; j++) sum[j] = j < vectors ? load_stored(bias + j * LANES, LANES) : splat(0.0f);
     for (ptrdiff_t k = 0; k < count; k++) {
         const ptrdiff_t i = chosen ? chosen[k] : k;
         const void *row = weights_at(w, is_half, i * row_size);
@@ -94,7 +94,7 @@ INLINE void linear_sparse(float *y, const float *x, const void *w, int is_half, 
 #if LANES == 1
     linear_panel(y, x, w, is_half, bias, chosen, count, outputs);
 #else
-    for (int j = 0; j < outputs; j += LANES) store(y + j, load(bias + j));
+    for (int j = 0; j < outputs; j += LANES) store(y + j, load_stored(bias + j, LANES));
     for (int first = 0; first < count; first += ROWS_AT_ONCE) {
         vec input[ROWS_AT_ONCE];
         const void *row[ROWS_AT_ONCE];
@@ -126,7 +126,7 @@ INLINE void linear_narrow(float *y, const float *x, const void *w, int is_half, 
         const vec input = load_first(x + i, m);
         FOR_FIRST (j, outputs, 8) sum[j] = mul_add(input, load_weights(w, is_half, j * row_size + i), sum[j]);
     });
-    FOR_FIRST (j, outputs, 8) y[j] = sum_lanes(sum[j]) + bias[j];
+    FOR_FIRST (j, outputs, 8) y[j] = sum_lanes(sum[j]) + stored_float(bias + j);
 }
 
 KERNEL void op_linear(float *y, const float *x, const float *w, const float *bias, int inputs, int outputs) {

@@ -14,7 +14,7 @@ INLINE vec load_bytes(const uint8_t *x) {
 #endif
 }
 
-/* They must be finite. */
+/* They must be finite, and a constant. */
 INLINE vec load_halves(const uint16_t *x) {
 #if LANES == 16
     return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(const void *)x));
@@ -34,7 +34,7 @@ INLINE vec load_halves(const uint16_t *x) {
 #elif IS_X86
     const uvec half = _mm_unpacklo_epi16(_mm_loadl_epi64((const __m128i *)(const void *)x), splat_bits(0));
 #else
-    const uvec half = *x;
+    const uvec half = stored_half(x);
 #endif
     /* A half's exponent counts from 15, and a float's from 127. A half below 2^-14 has no leading one, so its
      * value is 2 * normal - 2^-14, and only then is that the smaller. No step makes a denormal float. */
@@ -50,5 +50,5 @@ INLINE const void *weights_at(const void *w, int is_half, ptrdiff_t at) {
 }
 
 INLINE vec load_weights(const void *w, int is_half, ptrdiff_t at) {
-    return is_half ? load_halves((const uint16_t *)w + at) : load((const float *)w + at);
+    return is_half ? load_halves((const uint16_t *)w + at) : load_stored((const float *)w + at, LANES);
 }

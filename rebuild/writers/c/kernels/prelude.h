@@ -54,13 +54,18 @@
 #endif
 
 #ifdef HAS_ATTRIBUTES
-#define ALIGNED __attribute__((aligned(64)))
 #define FUNCTION static __attribute__((unused)) INSTRUCTIONS
 #define LAYER FUNCTION __attribute__((noinline))
 #else
-#define ALIGNED
 #define FUNCTION static
 #define LAYER static
+#endif
+
+/* On AVR the gaps would only waste flash. */
+#if defined(HAS_ATTRIBUTES) && !defined(__AVR__)
+#define ALIGNED __attribute__((aligned(64)))
+#else
+#define ALIGNED
 #endif
 
 /* Inlining gives each call its sizes as constants, and unrolling keeps the sums in registers. */

@@ -90,7 +90,7 @@ KERNEL void op_layer_norm(float *y, const float *x, const float *weight, const f
     const vec scale = splat(1.0f / sqrtf(op_reduce_sum(y, n) / (float)n + epsilon));
     FOR_VECTORS(n, {
         const vec scaled = mul(sub(load_first(x + i, m), mean), scale);
-        store(y + i, mul_add(scaled, load_first(weight + i, m), load_first(bias + i, m)));
+        store(y + i, mul_add(scaled, load_stored(weight + i, m), load_stored(bias + i, m)));
     });
 }
 
@@ -115,19 +115,25 @@ FUNCTION int op_one_hot(float *y, const int32_t *indices, int count, int depth) 
 }
 
 /* Copies `count` of a table's rows, each of `width` floats. Non-zero if an index is out of range. */
-KERNEL int op_gather(float *y, const float *table, int rows, int width, const int32_t *indices, int count) {
+KERNEL int op_gather(float *y, const float *table, int rows, int width, const int32_t *indices, int count,
+                     int has_stored_indices, int has_stored_table) {
     for (int i = 0; i < count; i++) {
-        if (indices[i] < 0 || indices[i] >= rows) return 1;
-        memcpy(y + i * width, table + indices[i] * width, (size_t)width * sizeof(float));
+        const int32_t row = IF_STORED(has_stored_indices, stored_int(indices + i), indices[i]);
+        if (row < 0 || row >= rows) return 1;
+        const size_t size = (size_t)width * sizeof(float);
+        IF_STORED(has_stored_table, memcpy_stored(y + i * width, table + row * width, size),
+                  memcpy(y + i * width, table + row * width, size));
     }
     return 0;
 }
 
 /* The same for a table of halves, after whose end a whole vector can be read. */
-KERNEL int op_gather_halves(float *y, const uint16_t *table, int rows, int width, const int32_t *indices, int count) {
+KERNEL int op_gather_halves(float *y, const uint16_t *table, int rows, int width, const int32_t *indices, int count,
+                            int has_stored_indices) {
     for (int i = 0; i < count; i++) {
-        if (indices[i] < 0 || indices[i] >= rows) return 1;
-        for (int j = 0; j < width; j += LANES) store(y + i * width + j, load_halves(table + indices[i] * width + j));
+        const int32_t row = IF_STORED(has_stored_indices, stored_int(indices + i), indices[i]);
+        if (row < 0 || row >= rows) return 1;
+        for (int j = 0; j < width; j += LANES) store(y + i * width + j, load_halves(table + row * width + j));
     }
     return 0;
 }

@@ -14,16 +14,21 @@ typedef struct {
 typedef struct {
     int channels;
     int row_size; /* That of a computed matrix, which has no bias. Stored weights are in panels of 16 channels. */
-    int is_computed, is_half, is_depthwise, has_relu;
+    int is_computed, is_half, is_depthwise, has_relu, has_stored_inputs;
 } product;
 
 INLINE ptrdiff_t place(windows g, int row, int down, int across) {
     return g.lines == 1 ? row * across : row / g.columns * down + row % g.columns * across;
 }
 
-INLINE ptrdiff_t tap_at(windows g, ptrdiff_t tap) { return g.offsets ? g.offsets[tap] : tap * g.tap_step; }
+INLINE ptrdiff_t tap_at(windows g, ptrdiff_t tap) { return g.offsets ? stored_int(g.offsets + tap) : tap * g.tap_step; }
 
+#ifdef __AVR__
+/* Its registers hold no tile, and a tall one would take much of its stack. */
+#define TALLEST 1
+#else
 #define TALLEST 8
+#endif
 
 #define WIDEST 4
 
@@ -37,7 +42,7 @@ INLINE void tile(float *y, const float *x, const void *w, const float *bias, win
     FOR_FIRST (j, wide, WIDEST) {
         const int first = channel + j * LANES;
         weights[j] = weights_at(w, p.is_half, p.is_computed ? first : (first & ~15) * g.taps + (first & 15));
-        FOR_FIRST (i, tall, TALLEST) sum[i][j] = p.is_computed ? splat(0.0f) : load(bias + first);
+        FOR_FIRST (i, tall, TALLEST) sum[i][j] = p.is_computed ? splat(0.0f) : load_stored(bias + first, LANES);
     }
     FOR_FIRST (i, tall, TALLEST) {
         window[i] = x + place(g, row + i, g.down, g.across) + (p.is_depthwise ? channel : 0);
@@ -52,7 +57,9 @@ INLINE void tile(float *y, const float *x, const void *w, const float *bias, win
         FOR_FIRST (i, tall, TALLEST) {
             FOR_FIRST (j, wide, WIDEST) {
                 const float *at = window[i] + offset;
-                const vec input = p.is_depthwise ? load_first(at + j * LANES, width - j * LANES) : splat(*at);
+                const vec input =
+                    IF_STORED(p.has_stored_inputs, stored_float(at),
+                              p.is_depthwise ? load_first(at + j * LANES, width - j * LANES) : splat(*at));
                 sum[i][j] = mul_add(input, weight[j], sum[i][j]);
             }
         }

@@ -37,6 +37,9 @@ INLINE vec load_first(const float *x, int n) {
 #endif
 }
 
+/* The same from a constant. */
+INLINE vec load_stored(const float *x, int n) { return BY_FLASH(((void)n, stored_float(x)), load_first(x, n)); }
+
 INLINE uvec bits_of(vec v) {
 #if LANES == 1
     uvec bits;

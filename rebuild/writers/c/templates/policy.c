@@ -11,6 +11,8 @@
 #define LONG_PASS $is_long
 
 $prelude
+$flash
+$avr_limits
 $constants
 #define SCRATCH (p->scratch + (64 - (uintptr_t)p->scratch % 64) % 64 / sizeof(float))
 
@@ -44,7 +46,7 @@ void ${name}_reset(${name}_t *p) {
 }
 
 int ${name}_act($parameters) {
-#ifdef AVX_AT_RUN_TIME
+$reach_check#ifdef AVX_AT_RUN_TIME
     if (__builtin_cpu_supports("avx512f")) return forward_x16($arguments);
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return forward_x8($arguments);
 #endif

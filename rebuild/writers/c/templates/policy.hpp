@@ -4,6 +4,10 @@
 #ifndef REBUILD_${NAME}_HPP
 #define REBUILD_${NAME}_HPP
 
+#if defined(__AVR__) && !__has_include(<array>)
+#error "$name.hpp needs <array>, which AVR's compiler lacks. Include $name.h and call its C functions."
+#endif
+
 #include <array>
 
 #include "$name.h"

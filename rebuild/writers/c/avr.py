@@ -1,0 +1,41 @@
+"""The checks by which a policy that an AVR chip cannot hold is refused there, and never runs wrongly."""
+
+from collections.abc import Iterable
+
+from rebuild.graph.graph import Graph
+from rebuild.graph.ports import Array
+from rebuild.writers.c.headers import filled, memory_bytes
+from rebuild.writers.c.interface import Interface
+from rebuild.writers.c.program import Plan
+
+_STACK = 256
+"""The bytes that the kernels' own variables and calls take at most."""
+
+
+def limits(graph: Graph, interface: Interface, plan: Plan, examples: Iterable[Array]) -> str:
+    """The `#error`s. Within them, every index and every size also fits AVR's 16-bit int."""
+    weights, tests = ([array.nbytes for array in arrays] for arrays in (plan.constants.values(), examples))
+    # A broadcast value takes no memory, but loops count its elements.
+    values = [4 * type.size for type in graph.types.values() if not type.constant]
+    arguments = (
+        a.port.type.size * (4 if a.c_type in ("float", "int32_t") else 1) for a in interface.arguments
+    )
+    copies = (plan.constants[name].nbytes for name in plan.copies.values())
+    return filled(
+        "avr_limits.c",
+        interface,
+        largest=max(*weights, *values, memory := memory_bytes(graph, plan)),
+        weights=sum(weights),
+        data=sum(weights) + sum(tests),
+        ram=memory + sum(arguments) + sum(copies) + _STACK,
+    )
+
+
+def reach_check(interface: Interface, plan: Plan) -> str:
+    """Lines of NAME_act. Only the linker knows where the rest of a program has pushed the constants."""
+    error = interface.macro("ERROR_FLASH")
+    checks = (
+        f"    if (pgm_get_far_address({name}) + sizeof {name} > 0x10000) return {error};\n"
+        for name in plan.constants
+    )
+    return f"#if BY_FLASH(FLASHEND > 0xffff, 0)\n{''.join(checks)}#endif\n"
