@@ -2,7 +2,8 @@
 
 #define PANEL 64
 
-#define PADDED(n) (((n) + 15) / 16 * 16)
+/* Not by a signed division, whose AVR instructions simavr 1.6 runs wrongly. */
+#define PADDED(n) (((n) + 15) & ~15)
 
 #define BLOCK (LANES == 16 ? 4 : LANES == 1 ? 16 : 8)
 
