@@ -78,10 +78,10 @@ def check(graph, folder, width, level="-O1"):
 
 
 @functools.cache
-def every_op():
-    """One graph with the awkward cases of all ops."""
+def every_op(kinds=tuple(ops.OPS)):
+    """One graph with the awkward cases of all ops, or of some."""
     inputs, outputs, nodes, tensors = {}, [], [], {}
-    for kind in ops.OPS:
+    for kind in kinds:
         graph = op_graph(kind)
         inputs |= {port.name: port for port in graph.inputs}
         names = {name: f"{kind}_{name}" for name in graph.types} | {p.value: p.value for p in graph.inputs}

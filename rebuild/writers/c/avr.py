@@ -8,8 +8,8 @@ from rebuild.writers.c.headers import filled, memory_bytes
 from rebuild.writers.c.interface import Interface
 from rebuild.writers.c.program import Plan
 
-_STACK = 256
-"""The bytes that the kernels' own variables and calls take at most."""
+_STACK = 320
+"""Bytes for the kernels' own variables and calls. The most that was measured, in an optimised build, is 267."""
 
 
 def limits(graph: Graph, interface: Interface, plan: Plan, examples: Iterable[Array]) -> str:

@@ -10,6 +10,7 @@ _FILES = (
     "vectors.c",
     "narrow_types.c",
     "activations.c",
+    "libm.c",
     "arithmetic.c",
     "rows.c",
     "linear.c",

@@ -27,7 +27,7 @@ def build(folder, program, compiler, *flags, main="self_test.c"):
 def test_the_self_test_of_every_op_checks_every_output(folders):
     """The builds below rest on it."""
     source = (folders["every_op"] / "policy.c").read_text()
-    checked = set(re.findall(r"(?:floats_differ|memcmp)\((?:out_)?(\w+), example_1_", source))
+    checked = set(re.findall(r"(?:floats_differ|memcmp_stored)\((?:out_)?(\w+), example_1_", source))
     assert checked == {port.name for port in every_op().outputs}
 
 

@@ -1,4 +1,4 @@
-/* Functions of one element. Those that networks use are vectorised, and the rest come from libm. */
+/* Functions of one element that networks use, vectorised. The rest are in libm.c. */
 
 #define MAP(function) FOR_VECTORS(n, store(y + i, function(load_first(x + i, m))))
 
@@ -114,36 +114,3 @@ KERNEL void op_gelu_erf(float *y, const float *x, int n) { MAP(v_gelu_erf); }
 KERNEL void op_exp(float *y, const float *x, int n) { MAP(v_exp); }
 
 KERNEL void op_abs(float *y, const float *x, int n) { MAP(v_abs); }
-
-FUNCTION void op_log(float *y, const float *x, int n) {
-    for (int i = 0; i < n; i++) y[i] = logf(x[i]);
-}
-
-FUNCTION void op_sqrt(float *y, const float *x, int n) {
-    for (int i = 0; i < n; i++) y[i] = sqrtf(x[i]);
-}
-
-FUNCTION void op_erf(float *y, const float *x, int n) {
-#ifdef __AVR__
-    /* Its libm has no erf. Near zero the tail would cancel, so the Taylor series takes over. */
-    for (int i = 0; i < n; i++) {
-        const float v = x[i], s = v * v, size = 1.0f - 2.0f * normal_tail(v * 1.41421356f);
-        const float ratio = 1.12837917f + s * (-0.376126389f + s * (0.112837917f + s * -0.0268661706f));
-        y[i] = s < 0.0625f ? v * ratio : v < 0.0f ? -size : size;
-    }
-#else
-    for (int i = 0; i < n; i++) y[i] = erff(x[i]);
-#endif
-}
-
-FUNCTION void op_floor(float *y, const float *x, int n) {
-    for (int i = 0; i < n; i++) y[i] = floorf(x[i]);
-}
-
-FUNCTION void op_sin(float *y, const float *x, int n) {
-    for (int i = 0; i < n; i++) y[i] = sinf(x[i]);
-}
-
-FUNCTION void op_cos(float *y, const float *x, int n) {
-    for (int i = 0; i < n; i++) y[i] = cosf(x[i]);
-}

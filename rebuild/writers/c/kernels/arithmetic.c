@@ -35,7 +35,7 @@ FUNCTION void op_fmod(float *y, OPERAND(a), OPERAND(b), int n) {
 }
 
 FUNCTION void op_pow(float *y, OPERAND(a), OPERAND(b), int n) {
-    for (int i = 0; i < n; i++) y[i] = powf(ELEMENT(a), ELEMENT(b));
+    for (int i = 0; i < n; i++) y[i] = raised(ELEMENT(a), ELEMENT(b));
 }
 
 KERNEL void op_maximum(float *y, OPERAND(a), OPERAND(b), int n) {
