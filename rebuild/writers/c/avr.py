@@ -9,7 +9,7 @@ from rebuild.writers.c.interface import Interface
 from rebuild.writers.c.program import Plan
 
 _STACK = 320
-"""Bytes for the kernels' own variables and calls. The most that was measured, in an optimised build, is 267."""
+"""Bytes for the kernels' own variables and calls, in an optimised build."""
 
 
 def limits(graph: Graph, interface: Interface, plan: Plan, examples: Iterable[Array]) -> str:
@@ -21,13 +21,16 @@ def limits(graph: Graph, interface: Interface, plan: Plan, examples: Iterable[Ar
         a.port.type.size * (4 if a.c_type in ("float", "int32_t") else 1) for a in interface.arguments
     )
     copies = (plan.constants[name].nbytes for name in plan.copies.values())
+    # The callers are not optimised, so each pointer and loop counter has two bytes, and each argument is passed on.
+    loops = sum(len(step.lines) - 1 for step in plan.steps)
+    variables = 2 * (len(plan.slots) + loops + 2 * len(interface.arguments))
     return filled(
         "avr_limits.c",
         interface,
         largest=max(*weights, *values, memory := memory_bytes(graph, plan)),
         weights=sum(weights),
         data=sum(weights) + sum(tests),
-        ram=memory + sum(arguments) + sum(copies) + _STACK,
+        ram=memory + sum(arguments) + sum(copies) + variables + _STACK,
     )
 
 
@@ -38,4 +41,4 @@ def reach_check(interface: Interface, plan: Plan) -> str:
         f"    if (pgm_get_far_address({name}) + sizeof {name} > 0x10000) return {error};\n"
         for name in plan.constants
     )
-    return f"#if BY_FLASH(FLASHEND > 0xffff, 0)\n{''.join(checks)}#endif\n"
+    return f"#if defined(__AVR_HAVE_ELPM__) && BY_FLASH(1, 0)\n{''.join(checks)}#endif\n"

@@ -99,7 +99,7 @@ class _Writer:
             [
                 literals.definitions(self.data),
                 *([file_text("kernels/floats_differ.c")] if "floats_differ(" in body else []),
-                f"static int first_failure({name}_t *p) {{\n{body}}}\n",
+                f"static CALLER int first_failure({name}_t *p) {{\n{body}}}\n",
                 f"int {name}_self_test({name}_t *p) {{\n"
                 f"    const int failure = first_failure(p);\n    {name}_reset(p);\n    return failure;\n}}\n",
             ]

@@ -17,7 +17,7 @@ _DRAWS: dict[str | None, str] = {
 
 
 def c_source(graph: Graph, interface: Interface, plan: Plan, self_test: SelfTest) -> str:
-    forward = f"FUNCTION int forward({interface.parameters(private=True)}) {{\n{_body(plan)}}}"
+    forward = f"FUNCTION CALLER int forward({interface.parameters(private=True)}) {{\n{_body(plan)}}}"
     noise = graph.noise
     draw_noise = filled("draw_noise.c", interface, from_uniform=_DRAWS[noise.distribution]) if noise else ""
     layers = "\n\n".join([*plan.functions.values(), forward])

@@ -76,7 +76,7 @@
 #else
 #define INLINE FUNCTION inline
 #endif
-#if LONG_PASS || (BASE_LANES == 1 && defined(__OPTIMIZE_SIZE__))
+#if LONG_PASS || defined(__AVR__) || (BASE_LANES == 1 && defined(__OPTIMIZE_SIZE__))
 #define KERNEL FUNCTION
 #else
 #define KERNEL INLINE
@@ -85,6 +85,15 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 #else
 #define UNROLLED
+#endif
+
+/* For a function that calls one kernel after another. Where avr-gcc 5.4 and 7.3 work out many addresses in a row,
+ * their postreload pass can reuse a register that it has just overwritten. Only -O0 turns that pass off from the
+ * source. The kernels, which take the time, are still optimised. */
+#if defined(__AVR__) && !defined(__clang__)
+#define CALLER __attribute__((noinline, optimize("O0")))
+#else
+#define CALLER
 #endif
 
 #define JOINED(name, lanes) name##_x##lanes
