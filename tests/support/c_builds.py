@@ -36,7 +36,10 @@ EACH_WIDTH = [width for width in _WIDTHS if width != "dispatch"]
 
 
 def need(*tools):
-    if missing := [tool for tool in tools if not shutil.which(tool)]:
+    """Each is the name of a program, or the Path of a file or folder."""
+    if missing := [
+        str(it) for it in tools if not (it.exists() if isinstance(it, Path) else shutil.which(it))
+    ]:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {', '.join(missing)}")
 
 
