@@ -21,13 +21,14 @@ def limits(graph: Graph, interface: Interface, plan: Plan, examples: Iterable[Ar
         a.port.type.size * (4 if a.c_type in ("float", "int32_t") else 1) for a in interface.arguments
     )
     copies = (plan.constants[name].nbytes for name in plan.copies.values())
-    # The callers are not optimised, so each pointer and loop counter has two bytes, and each argument is passed on.
+    # Unoptimised, `forward` keeps each pointer and loop counter on the stack, and each argument twice.
     loops = sum(len(step.lines) - 1 for step in plan.steps)
     variables = 2 * (len(plan.slots) + loops + 2 * len(interface.arguments))
+    memory = memory_bytes(graph, plan)
     return filled(
         "avr_limits.c",
         interface,
-        largest=max(*weights, *values, memory := memory_bytes(graph, plan)),
+        largest=max(*weights, *values, memory),
         weights=sum(weights),
         data=sum(weights) + sum(tests),
         ram=memory + sum(arguments) + sum(copies) + variables + _STACK,

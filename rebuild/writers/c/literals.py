@@ -51,10 +51,6 @@ def definitions(arrays: Mapping[str, Array]) -> str:
     return (_LITTLE_ENDIAN_ONLY if large else "") + "".join(written)
 
 
-def copy_in_ram(name: str, constant: str, array: Array) -> str:
-    return f"IN_RAM({C_TYPES[array.dtype.name]}, {name}, {constant});"
-
-
 def _as_words(name: str, flat: Array, bits: int) -> str:
     words = flat.astype(f"<f{flat.itemsize}").view(f"<u{bits // 8}")
     union = f"union {{ uint{bits}_t words[{words.size}]; {C_TYPES[flat.dtype.name]} numbers[{flat.size}]; }}"

@@ -86,6 +86,10 @@ class _Writer:
 
     def code(self) -> str:
         name = self.interface.name
+        inputs = [
+            f"DECLARE_COPY({a.c_type}, {a.private_name}, {self.interface.size_macro(a)});"
+            for a in self.interface.inputs
+        ]
         outputs = [
             f"{a.c_type} {a.private_name}[{self.interface.size_macro(a)}];" for a in self.interface.outputs
         ]
@@ -93,7 +97,9 @@ class _Writer:
             "/* No example gave a result that can be checked, so nothing can be proved. */",
             "(void)p;",
         ]
-        lines = [*outputs, *self._lines, "return 0;"] if self._lines else [*no_examples, "return -1;"]
+        lines = (
+            [*inputs, *outputs, *self._lines, "return 0;"] if self._lines else [*no_examples, "return -1;"]
+        )
         body = "".join(f"    {line}\n" for line in lines)
         return "\n".join(
             [
@@ -106,15 +112,13 @@ class _Writer:
         )
 
     def _act(self, number: int, inputs: list[str], status: str, failures: list[str]) -> None:
-        """A block of its own, so that the next example can use the same stack."""
         names = [argument.private_name for argument in self.interface.arguments]
-        lines = [
-            *(literals.copy_in_ram(name, it, self.data[it]) for name, it in zip(names, inputs, strict=False)),
+        self._lines += [
+            *(f"SET_COPY({name}, {stored});" for name, stored in zip(names, inputs, strict=False)),
             f"if ({self.interface.name}_act(p, {', '.join(names)}) != {status}",
             *(f"    || {failure}" for failure in failures),
         ]
-        lines[-1] += f") return {number};"
-        self._lines += ["{", *(f"    {line}" for line in lines), "}"]
+        self._lines[-1] += f") return {number};"
 
     def _store(self, name: str, array: Array) -> str:
         name = self._names.fresh(name)

@@ -43,8 +43,11 @@ def c_source(graph: Graph, interface: Interface, plan: Plan, self_test: SelfTest
 
 
 def _body(plan: Plan) -> str:
-    copies = (literals.copy_in_ram(copy, name, plan.constants[name]) for copy, name in plan.copies.items())
-    lines = [*map(_declaration, plan.slots), *copies, ""]
+    lines = list(map(_declaration, plan.slots))
+    for copy, name in plan.copies.items():
+        type, size = literals.C_TYPES[plan.constants[name].dtype.name], plan.constants[name].size
+        lines += [f"DECLARE_COPY({type}, {copy}, {size});", f"SET_COPY({copy}, {name});"]
+    lines.append("")
     for step in plan.steps:
         first, *rest = step.lines
         lines += [f"{first:{_COMMENT_COLUMN}} /* {step.comment} */" if step.comment else first, *rest]

@@ -163,7 +163,7 @@ def every_layout():
 
 
 def groups():
-    """As many ops as a chip's RAM holds. The cases of `linear` are too large, so `every_layout` has its own."""
+    """As many ops as a chip's RAM holds. The cases of `linear` are too large: see `every_layout`."""
     kinds, starts = (
         [kind for kind in ops.OPS if kind != "linear"],
         ("max_pool2d", "relu", "div", "reduce_sum", "concat", "take_along"),

@@ -17,7 +17,6 @@
 /* For an argument that may be a constant: the first expression if it must be read as one. */
 #define IF_STORED(is_stored, stored, plain) BY_FLASH(((is_stored) ? (stored) : (plain)), ((void)(is_stored), plain))
 
-/* Declares `copy`, by which a plain pointer reaches a constant. Only where flash is apart does that take stack. */
-#define IN_RAM(type, copy, constant) \
-    BY_FLASH(type copy[sizeof constant / sizeof(type)], const type *const copy = constant); \
-    BY_FLASH(memcpy_P(copy, constant, sizeof copy), (void)0)
+/* A copy by which a plain pointer reaches a constant. It is on the stack, or else the very constant. */
+#define DECLARE_COPY(type, copy, n) BY_FLASH(type copy[n], const type *copy)
+#define SET_COPY(copy, constant) BY_FLASH(memcpy_P(copy, constant, sizeof copy), copy = constant)

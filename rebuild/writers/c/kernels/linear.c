@@ -2,8 +2,12 @@
 
 #define PANEL 64
 
-/* Not by a signed division, whose AVR instructions simavr 1.6 runs wrongly. */
+#ifdef __AVR__
+/* Not by a signed division, whose instructions simavr 1.6 runs wrongly. */
 #define PADDED(n) (((n) + 15) & ~15)
+#else
+#define PADDED(n) (((n) + 15) / 16 * 16)
+#endif
 
 #define BLOCK (LANES == 16 ? 4 : LANES == 1 ? 16 : 8)
 
@@ -12,7 +16,7 @@
 INLINE void linear_block(float *y, const float *x, const void *w, int is_half, const float *bias, int row_size,
                          const int32_t *chosen, int count, int vectors) {
     vec sum[BLOCK];
-    UNROLLED for (int j = 0; j < BLOCK; j++) sum[j] = j < vectors ? load_stored(bias + j * LANES, LANES) : splat(0.0f);
+    UNROLLED for (int j = 0; j < BLOCK; j++) sum[j] = j < vectors ? load_stored(bias + j * LANES) : splat(0.0f);
     for (ptrdiff_t k = 0; k < count; k++) {
         const ptrdiff_t i = chosen ? chosen[k] : k;
         const void *row = weights_at(w, is_half, i * row_size);
@@ -95,7 +99,7 @@ INLINE void linear_sparse(float *y, const float *x, const void *w, int is_half, 
 #if LANES == 1
     linear_panel(y, x, w, is_half, bias, chosen, count, outputs);
 #else
-    for (int j = 0; j < outputs; j += LANES) store(y + j, load_stored(bias + j, LANES));
+    for (int j = 0; j < outputs; j += LANES) store(y + j, load_stored(bias + j));
     for (int first = 0; first < count; first += ROWS_AT_ONCE) {
         vec input[ROWS_AT_ONCE];
         const void *row[ROWS_AT_ONCE];

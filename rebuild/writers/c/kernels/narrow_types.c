@@ -50,5 +50,5 @@ INLINE const void *weights_at(const void *w, int is_half, ptrdiff_t at) {
 }
 
 INLINE vec load_weights(const void *w, int is_half, ptrdiff_t at) {
-    return is_half ? load_halves((const uint16_t *)w + at) : load_stored((const float *)w + at, LANES);
+    return is_half ? load_halves((const uint16_t *)w + at) : load_stored((const float *)w + at);
 }

@@ -90,7 +90,7 @@ KERNEL void op_layer_norm(float *y, const float *x, const float *weight, const f
     const vec scale = splat(1.0f / sqrtf(op_reduce_sum(y, n) / (float)n + epsilon));
     FOR_VECTORS(n, {
         const vec scaled = mul(sub(load_first(x + i, m), mean), scale);
-        store(y + i, mul_add(scaled, load_stored(weight + i, m), load_stored(bias + i, m)));
+        store(y + i, mul_add(scaled, load_first_stored(weight + i, m), load_first_stored(bias + i, m)));
     });
 }
 

@@ -42,7 +42,7 @@ INLINE void tile(float *y, const float *x, const void *w, const float *bias, win
     FOR_FIRST (j, wide, WIDEST) {
         const int first = channel + j * LANES;
         weights[j] = weights_at(w, p.is_half, p.is_computed ? first : (first & ~15) * g.taps + (first & 15));
-        FOR_FIRST (i, tall, TALLEST) sum[i][j] = p.is_computed ? splat(0.0f) : load_stored(bias + first, LANES);
+        FOR_FIRST (i, tall, TALLEST) sum[i][j] = p.is_computed ? splat(0.0f) : load_stored(bias + first);
     }
     FOR_FIRST (i, tall, TALLEST) {
         window[i] = x + place(g, row + i, g.down, g.across) + (p.is_depthwise ? channel : 0);

@@ -37,8 +37,10 @@ INLINE vec load_first(const float *x, int n) {
 #endif
 }
 
-/* The same from a constant. */
-INLINE vec load_stored(const float *x, int n) { return BY_FLASH(((void)n, stored_float(x)), load_first(x, n)); }
+/* The same two loads from a constant. */
+#define load_stored(x) BY_FLASH(stored_float(x), load(x))
+
+#define load_first_stored(x, n) BY_FLASH(((void)(n), stored_float(x)), load_first(x, n))
 
 INLINE uvec bits_of(vec v) {
 #if LANES == 1
