@@ -110,7 +110,7 @@ def test_the_printed_ram_is_true_and_the_stack_is_small(cartpole):
     _, folder, printed = cartpole
     image = build(folder, UNO)
     assert f"RAM: {sections(image)['bss']:,} bytes" in printed
-    assert 0 < simulate(image, UNO)[1] < 256
+    assert 0 < simulate(image, UNO)[1] < 200
 
 
 def test_the_sketch_of_the_docs_fits_an_uno_and_acts(cartpole, tmp_path):
