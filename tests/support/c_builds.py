@@ -36,7 +36,10 @@ EACH_WIDTH = [width for width in _WIDTHS if width != "dispatch"]
 
 
 def need(*tools):
-    if missing := [tool for tool in tools if not shutil.which(tool)]:
+    """Each is the name of a program, or the Path of a file or folder."""
+    if missing := [
+        str(it) for it in tools if not (it.exists() if isinstance(it, Path) else shutil.which(it))
+    ]:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {', '.join(missing)}")
 
 
@@ -78,10 +81,10 @@ def check(graph, folder, width, level="-O1"):
 
 
 @functools.cache
-def every_op():
-    """One graph with the awkward cases of all ops."""
+def every_op(kinds=tuple(ops.OPS)):
+    """One graph with the awkward cases of all ops, or of some."""
     inputs, outputs, nodes, tensors = {}, [], [], {}
-    for kind in ops.OPS:
+    for kind in kinds:
         graph = op_graph(kind)
         inputs |= {port.name: port for port in graph.inputs}
         names = {name: f"{kind}_{name}" for name in graph.types} | {p.value: p.value for p in graph.inputs}

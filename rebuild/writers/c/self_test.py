@@ -19,7 +19,7 @@ _LARGEST_NAN_EXAMPLE = 1024
 
 class SelfTest(NamedTuple):
     code: str
-    data_bytes: int
+    data: dict[str, Array]
     examples: int
 
 
@@ -44,7 +44,7 @@ def self_test(graph: Graph, interface: Interface, plan: Plan) -> SelfTest:
         writer.check_example(number, example, results)
     if examples:
         writer.check_refusal(len(examples) + 1)
-    return SelfTest(writer.code(), sum(array.nbytes for array in writer.data.values()), len(examples))
+    return SelfTest(writer.code(), writer.data, len(examples))
 
 
 class _Writer:
@@ -60,8 +60,8 @@ class _Writer:
         self._inputs = [self._store(f"example_{number}_{argument.name}", feed) for argument, feed in feeds]
         if self.graph.state:
             state = self._store(f"example_{number}_state", example.inputs[-1])
-            self._lines.append(f"memcpy(p->state, {state}, sizeof p->state);")
-        failures = [f"{self._call(self._inputs)} != 0"]
+            self._lines.append(f"memcpy_stored(p->state, {state}, sizeof p->state);")
+        failures = []
         for label, value, pointer, count in results:
             if value not in example.tolerances:
                 continue
@@ -70,9 +70,8 @@ class _Writer:
                 tolerance = literals.number(float(f"{example.tolerances[value]:.2g}"))
                 failures.append(f"floats_differ({pointer}, {expected}, {count}, {tolerance})")
             else:
-                failures.append(f"memcmp({pointer}, {expected}, sizeof {expected}) != 0")
-        self._lines += [f"if ({failures[0]}", *(f"    || {failure}" for failure in failures[1:])]
-        self._lines[-1] += f") return {number};"
+                failures.append(f"memcmp_stored({pointer}, {expected}, sizeof {expected}) != 0")
+        self._act(number, self._inputs, "0", failures)
 
     def check_refusal(self, number: int) -> None:
         """A build that acts on NaN must not pass."""
@@ -82,13 +81,15 @@ class _Writer:
                 broken[-1] = np.nan
                 inputs = self._inputs.copy()
                 inputs[index] = self._store(f"example_{number}_{argument.name}", broken)
-                self._lines.append(
-                    f"if ({self._call(inputs)} != {self.interface.macro('ERROR_NAN')}) return {number};"
-                )
+                self._act(number, inputs, self.interface.macro("ERROR_NAN"), [])
                 return
 
     def code(self) -> str:
         name = self.interface.name
+        inputs = [
+            f"DECLARE_COPY({a.c_type}, {a.private_name}, {self.interface.size_macro(a)});"
+            for a in self.interface.inputs
+        ]
         outputs = [
             f"{a.c_type} {a.private_name}[{self.interface.size_macro(a)}];" for a in self.interface.outputs
         ]
@@ -96,21 +97,28 @@ class _Writer:
             "/* No example gave a result that can be checked, so nothing can be proved. */",
             "(void)p;",
         ]
-        lines = [*outputs, *self._lines, "return 0;"] if self._lines else [*no_examples, "return -1;"]
+        lines = (
+            [*inputs, *outputs, *self._lines, "return 0;"] if self._lines else [*no_examples, "return -1;"]
+        )
         body = "".join(f"    {line}\n" for line in lines)
         return "\n".join(
             [
                 literals.definitions(self.data),
                 *([file_text("kernels/floats_differ.c")] if "floats_differ(" in body else []),
-                f"static int first_failure({name}_t *p) {{\n{body}}}\n",
+                f"static CALLER int first_failure({name}_t *p) {{\n{body}}}\n",
                 f"int {name}_self_test({name}_t *p) {{\n"
                 f"    const int failure = first_failure(p);\n    {name}_reset(p);\n    return failure;\n}}\n",
             ]
         )
 
-    def _call(self, inputs: list[str]) -> str:
-        outputs = (argument.private_name for argument in self.interface.outputs)
-        return f"{self.interface.name}_act({', '.join(['p', *inputs, *outputs])})"
+    def _act(self, number: int, inputs: list[str], status: str, failures: list[str]) -> None:
+        names = [argument.private_name for argument in self.interface.arguments]
+        self._lines += [
+            *(f"SET_COPY({name}, {stored});" for name, stored in zip(names, inputs, strict=False)),
+            f"if ({self.interface.name}_act(p, {', '.join(names)}) != {status}",
+            *(f"    || {failure}" for failure in failures),
+        ]
+        self._lines[-1] += f") return {number};"
 
     def _store(self, name: str, array: Array) -> str:
         name = self._names.fresh(name)

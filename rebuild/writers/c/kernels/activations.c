@@ -1,4 +1,4 @@
-/* Functions of one element. Those that networks use are vectorised, and the rest come from libm. */
+/* Functions of one element that networks use, vectorised. The rest are in libm.c. */
 
 #define MAP(function) FOR_VECTORS(n, store(y + i, function(load_first(x + i, m))))
 
@@ -74,12 +74,16 @@ INLINE vec v_gelu_tanh(vec x) {
 }
 
 /* The normal distribution's tail is formula 7.1.26 of Abramowitz and Stegun, halved. */
-INLINE vec v_gelu_erf(vec x) {
+INLINE vec normal_tail(vec x) {
     const vec t = divide(splat(1.0f), mul_add(v_abs(x), splat(0.3275911f * 0.707106781f), splat(1.0f)));
     vec series = mul_add(t, splat(1.061405429f / 2), splat(-1.453152027f / 2));
     series = mul_add(t, mul_add(t, series, splat(1.421413741f / 2)), splat(-0.284496736f / 2));
     series = mul_add(t, series, splat(0.254829592f / 2));
-    const vec tail = mul(mul(t, series), v_exp(mul(mul(splat(-0.5f), x), x)));
+    return mul(mul(t, series), v_exp(mul(mul(splat(-0.5f), x), x)));
+}
+
+INLINE vec v_gelu_erf(vec x) {
+    const vec tail = normal_tail(x);
     return mul(x, if_less(x, splat(0.0f), tail, sub(splat(1.0f), tail)));
 }
 
@@ -110,27 +114,3 @@ KERNEL void op_gelu_erf(float *y, const float *x, int n) { MAP(v_gelu_erf); }
 KERNEL void op_exp(float *y, const float *x, int n) { MAP(v_exp); }
 
 KERNEL void op_abs(float *y, const float *x, int n) { MAP(v_abs); }
-
-FUNCTION void op_log(float *y, const float *x, int n) {
-    for (int i = 0; i < n; i++) y[i] = logf(x[i]);
-}
-
-FUNCTION void op_sqrt(float *y, const float *x, int n) {
-    for (int i = 0; i < n; i++) y[i] = sqrtf(x[i]);
-}
-
-FUNCTION void op_erf(float *y, const float *x, int n) {
-    for (int i = 0; i < n; i++) y[i] = erff(x[i]);
-}
-
-FUNCTION void op_floor(float *y, const float *x, int n) {
-    for (int i = 0; i < n; i++) y[i] = floorf(x[i]);
-}
-
-FUNCTION void op_sin(float *y, const float *x, int n) {
-    for (int i = 0; i < n; i++) y[i] = sinf(x[i]);
-}
-
-FUNCTION void op_cos(float *y, const float *x, int n) {
-    for (int i = 0; i < n; i++) y[i] = cosf(x[i]);
-}

@@ -54,13 +54,18 @@
 #endif
 
 #ifdef HAS_ATTRIBUTES
-#define ALIGNED __attribute__((aligned(64)))
 #define FUNCTION static __attribute__((unused)) INSTRUCTIONS
 #define LAYER FUNCTION __attribute__((noinline))
 #else
-#define ALIGNED
 #define FUNCTION static
 #define LAYER static
+#endif
+
+/* On AVR the gaps would only waste flash. */
+#if defined(HAS_ATTRIBUTES) && !defined(__AVR__)
+#define ALIGNED __attribute__((aligned(64)))
+#else
+#define ALIGNED
 #endif
 
 /* Inlining gives each call its sizes as constants, and unrolling keeps the sums in registers. */
@@ -71,7 +76,7 @@
 #else
 #define INLINE FUNCTION inline
 #endif
-#if LONG_PASS || (BASE_LANES == 1 && defined(__OPTIMIZE_SIZE__))
+#if LONG_PASS || defined(__AVR__) || (BASE_LANES == 1 && defined(__OPTIMIZE_SIZE__))
 #define KERNEL FUNCTION
 #else
 #define KERNEL INLINE
@@ -80,6 +85,15 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 #else
 #define UNROLLED
+#endif
+
+/* For a function that calls one kernel after another. Where avr-gcc 5.4 and 7.3 work out many addresses in a row,
+ * their postreload pass can reuse a register that it has just overwritten. Only -O0 turns that pass off from the
+ * source. The kernels, which take the time, are still optimised. */
+#if defined(__AVR__) && !defined(__clang__)
+#define CALLER __attribute__((noinline, optimize("O0")))
+#else
+#define CALLER
 #endif
 
 #define JOINED(name, lanes) name##_x##lanes
