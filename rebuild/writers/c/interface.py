@@ -35,7 +35,7 @@ _SYSTEM_NAMES = _words("""
     alloca arm_neon ctype dirent dlfcn emmintrin endian fcntl features fenv immintrin inttypes iso646
     libintl limits locale malloc math memory mm_malloc mmintrin newlib poll pthread sched semaphore setjmp
     signal stdalign stdarg stdatomic stdbool stddef stdint stdio stdlib string strings syscall tgmath threads
-    time uchar unistd wchar wctype windows xmmintrin
+    time uchar unistd wasm_simd128 wchar wctype windows xmmintrin
     blkcnt blksize caddr clock clockid daddr dev div error fpos fsblkcnt fsfilcnt fsid gid id ino intmax
     intptr key ldiv lldiv loff max_align mbstate mode nlink off pid ptrdiff quad sig sig_atomic sigset size
     socklen ssize stack suseconds timer uid uintmax uintptr useconds wctrans wint

@@ -135,6 +135,7 @@ def test_any_key_and_any_note_stay_text(tmp_path):
     [
         "", "a b", "a*/", "a\n", "é", "7up", "_a", "a__b", "a_", "a-b", "../a", "a" * 49, "int", "class",
         "math", "Math", "string", "stdint", "pid", "size", "uint8", "float32x4", "linux", "std",
+        "wasm_simd128",
     ],
 )  # fmt: skip
 def test_a_name_that_cannot_work_is_refused(cli, name):
