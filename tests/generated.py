@@ -72,8 +72,8 @@ def contents():
     return {
         "architectures/bundle.schema.json": json_schema(bundle.Descriptor),
         "architectures/descriptor.schema.json": json_schema(form.DescribedPolicy),
-        "docs/bundle.md": with_part("docs/bundle.md", op_table()),
-        "docs/security.md": with_part("docs/security.md", limit_table()),
+        "docs/reference/bundle.md": with_part("docs/reference/bundle.md", op_table()),
+        "docs/reference/security.md": with_part("docs/reference/security.md", limit_table()),
     }
 
 

@@ -1,4 +1,4 @@
-"""Times policy_act beside ONNX Runtime, libtorch and Eigen. docs/c-speed.md describes the method.
+"""Times policy_act beside ONNX Runtime, libtorch and Eigen. docs/reference/c-speed.md describes the method.
 
 It needs Linux, a C and a C++ compiler, and this package's `dev` extra. Eigen takes part if its headers are
 installed (Debian: libeigen3-dev). CC and CFLAGS choose how the policies are built.
@@ -39,7 +39,7 @@ def parse_options():
     add("--eigen", type=Path, default=Path("/usr/include/eigen3"), help="the folder that holds Eigen/")
     add("--data", type=Path, default=ROOT.parent / "shared", help="trained agents and their observations")
     add("--rounds", type=int, default=200)
-    add("--update-docs", action="store_true", help="write the table and the chart of docs/c-speed.md")
+    add("--update-docs", action="store_true", help="write the table and the chart of c-speed.md")
     options = parser.parse_args()
     if set(options.networks) - set(networks.DESCRIPTIONS) or options.rounds < 1:
         parser.error("--help lists the networks, and --rounds takes a positive number.")
@@ -116,7 +116,7 @@ def main():
     text = report.markdown(warm, cold, trained, costs)
     print(text)
     if options.update_docs:
-        report.update_docs(ROOT / "docs", text, warm)
+        report.update_docs(ROOT / "docs" / "reference", text, warm)
     print("\n".join(report.shortfalls(warm)) or "Every goal is met.")
 
 

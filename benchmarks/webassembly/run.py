@@ -2,7 +2,8 @@
 
     python benchmarks/webassembly/run.py
 
-It needs what docs/browser.md installs, and Node.js. The policies are Stable-Baselines3's defaults, untrained.
+It needs what docs/targets/browser.md installs, and Node.js.
+The policies are Stable-Baselines3's defaults, untrained.
 """
 
 import gzip

@@ -1,4 +1,4 @@
-"""The control loop in docs/robots.md, against the real rsl_rl with the environment's side written out."""
+"""The manual's control loop, against the real rsl_rl with the environment's side written out."""
 
 import re
 
@@ -31,7 +31,9 @@ def test_it_gives_the_joint_targets(tmp_path):
     actor["distribution_cfg"] = {"class_name": "GaussianDistribution"}
     runner, _ = rsl_rl_runner(tmp_path / "run", actor, {"policy": (12,)})
     rebuild.extract(tmp_path / "run").export(folder := tmp_path / "policy_c", format="c")
-    (loop,) = re.findall(r"```cpp\n(.*?)```", (ROOT / "docs" / "robots.md").read_text(), re.DOTALL)
+    (loop,) = re.findall(
+        r"```cpp\n(.*?)```", (ROOT / "docs" / "sources" / "robots.md").read_text(), re.DOTALL
+    )
     (folder / "loop.cpp").write_text(loop + MAIN)
     run("cc", "-c", "policy.c", cwd=folder)
     run("c++", "-std=c++17", *STRICT, "loop.cpp", "policy.o", "-o", "loop", cwd=folder)

@@ -14,7 +14,8 @@ import tomllib
 from tests import generated
 from tests.support.paths import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("architectures/*.md")]
+MANUAL = sorted(ROOT.glob("docs/**/*.md"))
+PAGES = [ROOT / "README.md", *MANUAL, *ROOT.glob("architectures/*.md")]
 
 
 def examples(page):
@@ -66,7 +67,7 @@ def test_the_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+    assert [page for page in MANUAL if f"({page.relative_to(ROOT).as_posix()})" not in readme] == []
 
 
 def test_nothing_sends_users_to_a_strangers_package():
@@ -82,7 +83,7 @@ def test_the_package_cites_no_page_since_the_wheel_has_none():
 def test_the_install_without_torch_has_every_other_dependency():
     needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     names = [name for name in (it.partition(">")[0] for it in needed) if name != "torch"]
-    assert f"$ pip install {' '.join(names)}\n" in (ROOT / "docs" / "install.md").read_text()
+    assert f"$ pip install {' '.join(names)}\n" in (ROOT / "docs" / "start" / "install.md").read_text()
 
 
 @pytest.mark.parametrize("name, text", generated.contents().items(), ids=generated.contents())

@@ -116,7 +116,9 @@ def test_the_printed_ram_is_true_and_the_stack_is_small(cartpole):
 def test_the_sketch_of_the_docs_fits_an_uno_and_acts(cartpole, tmp_path):
     need("avr-g++", ARDUINO)
     model, folder, _ = cartpole
-    (sketch,) = re.findall(r"```cpp\n(.*?)```", (ROOT / "docs" / "arduino.md").read_text(), re.DOTALL)
+    (sketch,) = re.findall(
+        r"```cpp\n(.*?)```", (ROOT / "docs" / "targets" / "arduino.md").read_text(), re.DOTALL
+    )
     (tmp_path / "sketch.cpp").write_text(f"""
         #include <Arduino.h>
         #include <avr/sleep.h>
