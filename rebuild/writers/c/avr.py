@@ -1,5 +1,6 @@
 """The checks by which a policy that an AVR chip cannot hold is refused there, and never runs wrongly."""
 
+import re
 from collections.abc import Iterable
 
 from rebuild.graph.graph import Graph
@@ -11,6 +12,9 @@ from rebuild.writers.c.program import Plan
 _STACK = 320
 """Bytes for the kernels' own variables and calls, in an optimised build."""
 
+_LAYER_SIZES = 32
+"""The two structs of kernels/tiles.c, for each shape of layer. Without --gc-sections they stay in RAM."""
+
 
 def limits(graph: Graph, interface: Interface, plan: Plan, examples: Iterable[Array]) -> str:
     """The `#error`s. Within them, every index and every size also fits AVR's 16-bit int."""
@@ -21,9 +25,11 @@ def limits(graph: Graph, interface: Interface, plan: Plan, examples: Iterable[Ar
         a.port.type.size * (4 if a.c_type in ("float", "int32_t") else 1) for a in interface.arguments
     )
     copies = (plan.constants[name].nbytes for name in plan.copies.values())
-    # Unoptimised, `forward` keeps each pointer and loop counter on the stack, and each argument twice.
+    # Unoptimised, `forward` keeps each pointer and loop counter on the stack, each argument twice, and the
+    # address and the result of each read from flash.
     loops = sum(len(step.lines) - 1 for step in plan.steps)
-    variables = 2 * (len(plan.slots) + loops + 2 * len(interface.arguments))
+    reads = sum(len(re.findall(r"\bstored_(?:float|int)\(", step.lines[-1])) for step in plan.steps)
+    variables = 2 * (len(plan.slots) + loops + 2 * len(interface.arguments)) + 6 * reads
     memory = memory_bytes(graph, plan)
     return filled(
         "avr_limits.c",
@@ -31,7 +37,7 @@ def limits(graph: Graph, interface: Interface, plan: Plan, examples: Iterable[Ar
         largest=max(*weights, *values, memory),
         weights=sum(weights),
         data=sum(weights) + sum(tests),
-        ram=memory + sum(arguments) + sum(copies) + variables + _STACK,
+        ram=memory + sum(arguments) + sum(copies) + variables + _LAYER_SIZES * len(plan.functions) + _STACK,
     )
 
 

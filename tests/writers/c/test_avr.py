@@ -190,6 +190,31 @@ def test_every_layout_of_constants_passes_as_cpp_within_the_ram_that_is_checked_
     assert sections(image)["bss"] + stack <= int(allowed)
 
 
+def many_reads():
+    builder = Builder()
+    x = builder.observation("float32", (2, 2), ports.Box(-1, 1))
+    for step in range(70):
+        x = x * np.float32([[1], [1 + step / 4096]])
+    return builder.finish(x)
+
+
+def many_shapes():
+    rng, builder = np.random.default_rng(0), Builder()
+    x = builder.observation("float32", (2, 2), ports.Box(-1, 1))
+    for size in range(3, 23):
+        x = layers.linear(x, *weights(rng, size, x.shape[-1]))
+    return builder.finish(x)
+
+
+@pytest.mark.parametrize("graph", [many_reads, many_shapes])
+def test_the_ram_that_is_checked_for_grows_with_the_steps(tmp_path, graph):
+    image = build(written(graph(), tmp_path), MEGA, "-Wl,--no-gc-sections")
+    (failure, stack), sizes = simulate(image, MEGA), sections(image)
+    allowed = re.search(r"about (\d+) bytes of RAM", (tmp_path / "policy.c").read_text())[1]
+    assert failure == 0
+    assert sizes["data"] + sizes["bss"] + stack <= int(allowed)
+
+
 def test_the_simulator_runs_a_narrow_layer_rightly(tmp_path):
     """Here simavr 1.6 would skip one instruction too many, if the kernel rounded a length up by dividing."""
     assert simulate(build(written(dense(8, 4, 70, 3), tmp_path), UNO), UNO)[0] == 0
