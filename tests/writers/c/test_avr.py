@@ -280,3 +280,7 @@ def test_what_the_chip_cannot_run_does_not_compile_and_says_why(tmp_path, graph,
     command = ["avr-gcc", f"-mmcu={chip}", "-E", written(graph(), tmp_path) / file]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode and re.search(f"#error.*{words}", done.stderr)
+
+
+def test_tiled_layers_compile_without_a_warning_at_o2(tmp_path):
+    run("avr-gcc", f"-mmcu={MEGA}", "-O2", *STRICT, "-c", "policy.c", cwd=written(many_shapes(), tmp_path))

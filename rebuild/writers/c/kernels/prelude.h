@@ -92,6 +92,8 @@
  * source. The kernels, which take the time, are still optimised. */
 #if defined(__AVR__) && !defined(__clang__)
 #define CALLER __attribute__((noinline, optimize("O0")))
+/* At -O2 avr-gcc 5.4 cannot see that a tile reads only the weights that it has loaded. */
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
 #else
 #define CALLER
 #endif
