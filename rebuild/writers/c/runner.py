@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
@@ -138,7 +139,8 @@ def _compiler() -> list[str]:
     given = os.environ.get("CC", "").strip() or next(filter(shutil.which, ("cc", "gcc", "clang")), "cc")
     # A program's path needs no quotes, even with spaces in it.
     words = [given] if shutil.which(given) else _words(given)
-    if any(PureWindowsPath(word).stem.lower() in ("cl", "clang-cl") for word in words):
+    programs = takewhile(lambda word: not word.startswith("-"), words)
+    if any(PureWindowsPath(word).stem.lower() in ("cl", "clang-cl") for word in programs):
         raise ExportError(
             f"CC is {given}, which takes MSVC's options. rebuild can only run gcc or clang.",
             "Set CC to one of those. To check a build by MSVC, call the self-test from your own program.",

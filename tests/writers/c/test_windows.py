@@ -130,6 +130,7 @@ def start(tmp_path, monkeypatch):
         (r"C:\mingw\gcc.exe", r"C:\mingw\gcc.exe -m64", ["-m64"]),
         (r"C:\Program Files\gcc.exe", r"C:\Program Files\gcc.exe", []),
         (r"C:\Program Files\gcc.exe", r'"C:\Program Files\gcc.exe" -m64', ["-m64"]),
+        ("gcc", "gcc -I include/CL", ["-I", "include/CL"]),
         ("gcc", "", []),
         ("clang", " ", []),
     ],
