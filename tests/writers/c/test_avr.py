@@ -227,7 +227,9 @@ def test_large_angles_whole_powers_and_small_erf_are_right(tmp_path):
     results = [apply(ops.Sin, angle), apply(ops.Cos, angle), apply(ops.Erf, small) / small]
     graph = builder.finish(concat([elementwise(ops.Pow, base, exponent), *results]))
     obs = np.float32([[3e7, 3, 2, 1e-6], [-8e8, -7, 5, -1e-4], [5e6, 49, 0.5, 0.24], [1, 4, -3, -0.26]])
-    actions = act(written(graph, tmp_path), UNO, obs)[1].view(np.float32)
+    statuses, bits = act(written(graph, tmp_path), UNO, [*obs, [1e12, 1, 1, 1]])
+    assert statuses.tolist() == [0, 0, 0, 0, 1]
+    actions = bits[:-1].view(np.float32)
     assert actions[:, 0].tolist() == [9, -16807, 7, 1 / 64]
     assert_same(actions[:, 1:], reference.run(graph, [obs])[0][:, 1:])
 

@@ -16,7 +16,8 @@ INLINE float error_function(float x) {
 INLINE float small_angle(float x) {
 #ifdef __AVR__
     const float rest = fmodf(x, 6.28318548f);
-    return rest + (x - rest) * 2.78275344e-8f;
+    /* Further out that product is too coarse, and no action is better than a wrong one. */
+    return fabsf(x) > 1e10f ? NAN : rest + (x - rest) * 2.78275344e-8f;
 #else
     return x;
 #endif
