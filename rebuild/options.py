@@ -45,6 +45,7 @@ def _section(heading: str) -> Callable[[str, str], Any]:
 
 
 _any = _section("Any checkpoint")
+_missing = _section("Where the checkpoint does not record it")
 _around = _section("Around any policy")
 _baselines = _section("Stable-Baselines3 and SBX")
 _agents = _section("TorchRL, BenchMARL and RLlib")
@@ -65,13 +66,13 @@ class Options:
 
     outputs: Sequence[str] = _any("names", "Return more: action,scores,mean,log_std,value.")
     channels_last: bool = _any("flag", "Take images as height, width, channels.")
-    obs_shape: Sequence[int] | None = _any("shape", "The observation's shape, if unrecorded.")
-    action_low: Any = _any("numbers", "Lower action bound, if unrecorded: a number or a JSON list.")
-    action_high: Any = _any("numbers", "Upper action bound, likewise.")
     architecture: StrPath | None = _any("path", "A descriptor for a file of bare weights.")
     trust_code: bool = _any(
         "flag", "Load the checkpoint with its library. This runs the file's code: you must trust it."
     )
+    obs_shape: Sequence[int] | None = _missing("shape", "The observation's shape.")
+    action_low: Any = _missing("numbers", "Lower action bound: a number or a JSON list.")
+    action_high: Any = _missing("numbers", "Upper action bound, likewise.")
     frame_stack: int | None = _around("size", "Take one frame, and keep this many in all.")
     stacked_by: str | None = _around(
         "name", "VecFrameStack, FrameStackObservation, CatFrames, IsaacLab or newest-first."
@@ -139,7 +140,8 @@ class Options:
     def allow_only(self, subject: str, *names: str) -> None:
         """Refuse any other option, since ignoring it would hide a misunderstanding."""
         if extra := [name for name in given(vars(self)) if name not in (*names, *AROUND)]:
-            raise OptionError(f"{flags(extra)} does not apply to {subject}.", "Leave it out.")
+            others = f", nor does {flags(extra[1:])}" if extra[1:] else ""
+            raise OptionError(f"{flags(extra[:1])} does not apply to {subject}{others}.", "Leave it out.")
 
     def check_channels_last(self, has_image: bool) -> None:
         if self.channels_last and not has_image:

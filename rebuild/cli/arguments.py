@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -80,6 +81,10 @@ def extract_options(command: F) -> F:
 
 class Command(click.Command):
     """Its help lists the options for a checkpoint by the source that they apply to."""
+
+    def get_short_help_str(self, limit: int = 45) -> str:
+        """The whole first sentence, which click would cut to fit one line."""
+        return super().get_short_help_str(sys.maxsize)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         headings: dict[str | None, str] = {it.name: it.metadata["section"] for it in fields(Options)}

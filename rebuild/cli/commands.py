@@ -26,6 +26,7 @@ def cli(context: click.Context) -> None:
 
     \b
       rebuild extract model.zip     # the checkpoint becomes bundle/
+      rebuild c bundle/             # the bundle becomes C and C++, in policy_c/
       rebuild torchscript bundle/   # the bundle becomes policy.torchscript.pt
     """
     if context.invoked_subcommand is None:
@@ -54,11 +55,10 @@ def extract(checkpoint: Path, output: Path, force: bool, **options: Any) -> None
         policy = rebuild.extract(checkpoint, **given(options))
         policy.save(output, force=force)
     click.echo(summary(policy))
-    others, last = ", ".join(sorted(writers.TARGETS.keys() - {"torchscript"})).rsplit(", ", 1)
     # Windows' command prompt knows no single quotes, which shlex puts around any backslash.
     quoted = subprocess.list2cmdline([output]) if IS_WINDOWS else shlex.quote(str(output))
-    then = f"rebuild torchscript {quoted}", f"or {others} or {last} in its place"
-    click.echo(labelled(("Wrote", [f"{output}/"]), ("Next", then)))
+    then = f"rebuild c {quoted}, rebuild onnx {quoted} or rebuild torchscript {quoted}"
+    click.echo(labelled(("Wrote", [f"{output}/"]), ("Next", [then])))
 
 
 @cli.command(cls=Command)
@@ -90,7 +90,7 @@ def _add_exporter(format: str, target: writers.Target) -> None:
     @extract_options
     @force_option
     def export(source: Path, output: Path, force: bool, **options: Any) -> None:
-        from rebuild.cli.summary import labelled, summary
+        from rebuild.cli.summary import brief, labelled, summary
 
         settings = {name: options.pop(name) for name in target.settings}
         arguments.protect_inputs([output], source, options)
@@ -100,8 +100,8 @@ def _add_exporter(format: str, target: writers.Target) -> None:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # They are for Python callers, and the remark repeats them.
                 remark = writers.export(policy._bundle, output, format, force, **settings)
-        if extracted:
-            click.echo(summary(policy))
+        # A bundle may be left from an earlier `extract`.
+        click.echo(summary(policy) if extracted else labelled(("Read", [f"{source}: {brief(policy)}"])))
         click.echo(
             labelled(("Wrote", [f"{output}/" if output.is_dir() else str(output), *remark.splitlines()]))
         )

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from rebuild.bundle import VERSION, Bundle
-from rebuild.errors import printable
+from rebuild.errors import listed, printable
 from rebuild.graph import ops
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Box, Discrete, Input, MultiBinary, MultiDiscrete, Port
@@ -34,6 +34,12 @@ def summary(policy: Policy) -> str:
         ("Built in", bundle.built_in or ["nothing but the network"]),
         ("Notes", (f"- {note}" for note in policy.notes)),
     )
+
+
+def brief(policy: Policy) -> str:
+    origin, graph = policy._bundle.provenance, policy._bundle.graph
+    inputs = listed(f"{port.name} {port.type}" for port in graph.observations)
+    return f"{origin.library} {origin.algorithm}, from {inputs} to {graph.action.type}"
 
 
 def labelled(*sections: tuple[str, Iterable[str]]) -> str:

@@ -56,7 +56,8 @@ def verify(
     """Check that exports act like the bundle, and the bundle like its library.
 
     An EXPORT is a TorchScript, .pt2 or ONNX file, or a C or PyTorch folder, and is run. The status is 1 if
-    anything differs, or if the comparison proves nothing.
+    anything differs, or if the comparison proves nothing. With a bundle, the options for a checkpoint
+    describe the one after --against, and most do not apply.
     """
     import msgspec
 

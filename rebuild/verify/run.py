@@ -76,7 +76,10 @@ def verify(
         comparer.finish()
         report.notes += library.policy.notes if library else []
         if library and library.around.stacking:
-            report.notes.append("Both sides stacked frames as the bundle says. Only a recording checks that.")
+            report.notes.append(
+                "A match does not show that --frame-stack and --stacked-by are right: the library was given "
+                "frames stacked in the same way. Only --against with a recording shows that."
+            )
         if library and any(it.subject == BUNDLE and it.wrong for it in report.comparisons):
             report.notes += library.policy.doubts
     return report

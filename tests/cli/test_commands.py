@@ -152,3 +152,12 @@ def test_help_lists_each_option_under_its_source(cli, command):
     assert "--outputs" in sections["Any checkpoint"]
     assert "--help" in sections["Options"]
     assert "--outputs" not in sections["Options"]
+
+
+def test_an_export_says_which_policy_the_bundle_held(cli):
+    cli("extract", PENDULUM)
+    assert "bundle: SBX TD3, from obs float32[3] to float32[1]\n" in cli("c", "bundle")[1]
+
+
+def test_the_list_of_commands_cuts_no_sentence(cli):
+    assert "..." not in cli("--help")[1].partition("Commands:")[2]

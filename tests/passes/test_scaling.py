@@ -67,5 +67,8 @@ def test_a_run_folder_gives_the_flags(tmp_path):
     history, scaling = run.extract().notes[-3:-1]
     assert history.endswith("--frame-stack 3 --stacked-by IsaacLab --frame-terms 2,1.")
     assert scaling.endswith("--action-scale 0.5 --action-offset '[0,0.1,0,-1]'. The clip is not among them.")
-    built = run.extract(frame_stack=3, stacked_by="IsaacLab", frame_terms=[2, 1], action_scale=0.5)
+    flags = {"frame_stack": 3, "stacked_by": "IsaacLab", "frame_terms": [2, 1], "action_scale": 0.5}
+    assert scaling in run.extract(**flags).notes
+    built = run.extract(**flags, action_offset=[0, 0.1, 0, -1])
     assert not any("--" in note for note in built.notes)
+    assert "Feed back (action - offset) / scale" in built.notes[0]

@@ -98,6 +98,7 @@ def _load_sbx(saved: Saved) -> Any:
 def _load_sb3(saved: Saved) -> Any:
     """The policy, as the algorithm's `load` makes it. That would also want an environment for HER, and
     memory for a replay buffer."""
+    import_module("stable_baselines3")  # So that it is named if it is missing, and not one of its own needs.
     if patched := {"predict", "policy"} & set(saved.data):
         raise UnsupportedError(
             f"{saved.label} was saved with a `{min(patched)}` of its own.",

@@ -66,8 +66,8 @@ def assemble(
     graph = head.finish(builder, options, f"This {network.algorithm} policy")
     if options.sample and saved.get("use_sde"):
         notes.specific.append(_SDE)
-    if not (options.frame_stack or has_wrappers):
-        notes.specific += stacking.hints(saved.observation_space)
+    if not has_wrappers:
+        notes.specific += stacking.hints(saved.observation_space, options)
     notes.general += saved.unrecorded
     has_some = options.frame_stack or options.action_scale is not None
     notes.general += [] if has_wrappers else [_OTHER_WRAPPERS if has_some else _WRAPPERS]

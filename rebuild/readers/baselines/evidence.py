@@ -21,6 +21,8 @@ from rebuild.readers.common.notes import Notes
 REPRODUCED = 0.01
 """The error, in standard deviations, that a few more steps of training can explain."""
 
+MISSED = 10 * REPRODUCED
+
 _DEFAULT_CLIP = 10
 
 
@@ -114,16 +116,24 @@ class Evidence:
             )
         if self.used is False:
             notes.specific.append("A VecNormalize is built in, but the model was last trained without one.")
-        elif self.saved.is_off_policy and 10 * REPRODUCED < (error := self.error(file)) < math.inf:
-            notes.specific.append(
-                f"The given VecNormalize misses the model's last observation by {error:.2g} standard "
-                "deviations. Check that it is from the same run, and from about the same step."
-            )
         elif file.statistics and isinstance(steps, int) and 1 < 10 * file.count < steps:
             notes.specific.append(
                 f"The given VecNormalize has seen only {file.count:,.0f} observations, and the model "
                 f"{steps:,}. Check that it is the training environment's."
             )
+        elif self._is_comparable and MISSED < (error := self.error(file)) < math.inf:
+            notes.specific.append(
+                f"The given VecNormalize misses the model's last observation by {error:.2g} standard "
+                "deviations. Check that it is from the same run, and from about the same step."
+            )
+
+    @property
+    def _is_comparable(self) -> bool:
+        """A callback saves in mid-step, when the statistics' last observation is one ahead of the model's."""
+        steps, total = (self.saved.data.get(name) for name in ("num_timesteps", "_total_timesteps"))
+        return self.saved.is_off_policy or (
+            isinstance(steps, int) and isinstance(total, int) and steps >= total
+        )
 
     @cached_property
     def _shows_normalising(self) -> bool:

@@ -1,5 +1,6 @@
 """Chooses a model's VecNormalize statistics, from the options and from the files around it."""
 
+import math
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from rebuild.containers.archive import read_file
 from rebuild.errors import OptionError
 from rebuild.options import Options
 from rebuild.readers.baselines import nearby, stacking, vecnormalize, zoo
-from rebuild.readers.baselines.evidence import Evidence
+from rebuild.readers.baselines.evidence import MISSED, REPRODUCED, Evidence
 from rebuild.readers.baselines.locating import Place
 from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.baselines.vecnormalize import VecNormalize
@@ -43,6 +44,7 @@ def _choose(
 ) -> VecNormalize | None:
     if options.vecnormalize is not None:
         given = read_given(Path(options.vecnormalize))
+        _note_better(place, evidence, given, notes)
         evidence.check(given, notes)
         return given
     if options.no_vecnormalize:
@@ -60,6 +62,17 @@ def _choose(
     if used is None:
         evidence.note_unknown(notes, "extract again with --vecnormalize FILE.")
     return None
+
+
+def _note_better(place: Place, evidence: Evidence, given: VecNormalize, notes: Notes) -> None:
+    if not MISSED < evidence.error(given) < math.inf:
+        return
+    beside = nearby.candidates(place.around, [place.folder], evidence)
+    if better := [it.name.rpartition("/")[2] for it in beside if it.normalises and it.error <= REPRODUCED]:
+        notes.specific.append(
+            f"The given VecNormalize may be the wrong one: {better[0]}, beside the model, reproduces the "
+            "last observation that the model saw, and the given one does not."
+        )
 
 
 def _by_layout(place: Place, notes: Notes) -> str | None:

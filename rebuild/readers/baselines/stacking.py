@@ -7,6 +7,7 @@ from typing import NoReturn
 import numpy as np
 
 from rebuild.errors import UnsupportedError
+from rebuild.options import Options
 from rebuild.readers.baselines.vecnormalize import by_key, is_image
 from rebuild.readers.common import spaces
 
@@ -24,16 +25,24 @@ def flags(count: int | str) -> str:
     return f"--frame-stack {count} --stacked-by VecFrameStack"
 
 
-def hints(space: spaces.Space) -> Iterator[str]:
+def hints(space: spaces.Space, options: Options) -> Iterator[str]:
     leaves = [leaf for leaf in by_key(space).values() if isinstance(leaf, spaces.Box) and leaf.shape]
     if len(leaves) < len(by_key(space)):
         return
     if (count := math.gcd(*map(_count, leaves))) > 1:
         # Both wrappers make the same space of grey images.
         is_grey = all(is_image(leaf) and leaf.shape[0] == count for leaf in leaves)
-        other = " If FrameStackObservation stacked them, name that: it starts otherwise." * is_grey
-        yield f"The observation looks like {count} stacked frames. To give one, pass {flags(count)}.{other}"
-    elif len(leaves) == 1 and _has_equal_rows(box := leaves[0]):
+        ways = ("vecframestack", *["framestackobservation"] * is_grey)
+        if not options.frame_stack:
+            other = " If FrameStackObservation stacked them, name that: it starts otherwise." * is_grey
+            advice = f"To pass one at a time, add {flags(count)}.{other}"
+            yield f"The observation looks like {count} stacked frames. {advice}"
+        elif options.frame_stack != count or str(options.stacked_by).lower() not in ways:
+            yield (
+                f"Check the stacking: the observation's space looks like {flags(count)}, and you gave "
+                f"{options.frame_stack} and {options.stacked_by}."
+            )
+    elif len(leaves) == 1 and _has_equal_rows(box := leaves[0]) and not options.frame_stack:
         way = f"--frame-stack {box.shape[0]} --stacked-by FrameStackObservation"
         yield f"The observation looks like stacked frames, or a list of like things. For frames, pass {way}."
 

@@ -40,8 +40,13 @@ def describe(
         return
 
     if wiring.state:
-        pairs = listed(f"{name} from {output}" for name, output in wiring.state.items())
-        notes.general.append(f"The state starts from zero, and holds {pairs}.")
+        pairs = listed(f"{output} to {name}" for name, output in wiring.state.items())
+        notes.general.append(f"The state starts from zero, and feeds back {pairs}.")
+        fed = [wiring.state[name] for name in model.inputs if name in wiring.state]
+        if fed != sorted(fed, key=list(model.outputs).index):
+            notes.specific.append(
+                f"Check that these pairs are not crossed. The file's order differs: {pairs}."
+            )
     used = {*wiring.state, *(port.name for port in wiring.given)}
     if idle := [name for name in model.inputs if name not in used]:
         notes.general.append(f"Inputs that the action does not depend on are left out: {listed(idle)}.")

@@ -39,7 +39,7 @@ def notes(env: Mapping[Any, Any], deploy: Mapping[Any, Any], config: Any, groups
     else:
         return [_NOTHING]
     found.insert(
-        0, "The environment did what follows. Your control loop must do all of it that is not built in."
+        0, "In training the environment did the steps below. Your control loop must do those not built in."
     )
     return [note if len(note) <= _LONGEST_NOTE else f"{note[:_LONGEST_NOTE]}..." for note in found]
 

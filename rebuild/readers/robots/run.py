@@ -162,10 +162,16 @@ class Run:
         self.notes.general += contract.notes(self.env.values, deploy, self.whole_config, groups)
         if not self.options.frame_stack:
             self.notes.general += contract.stacking_flags(self.env.values, deploy, groups)
-        if self.options.action_scale is None:
+        scaling = [it is not None for it in (self.options.action_scale, self.options.action_offset)]
+        if any(scaling):
+            self.notes.specific.append(
+                "If the observation holds the last action, as most robots' does, that is the action before "
+                "your scaling. Feed back (action - offset) / scale, and not what the export gives."
+            )
+        if not all(scaling):
             self.notes.general += contract.scaling_flags(self.env.values, deploy, self.whole_config)
         self.notes.general.append(
-            f"If you changed the code of {self.library} in place, say by a last tanh, no file shows it."
+            f"If you edited {self.library} itself, for example to add a tanh, the export lacks that change."
         )
         return self.notes.bundle(graph, Provenance(self.library, algorithm))
 

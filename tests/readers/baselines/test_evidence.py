@@ -274,6 +274,33 @@ def test_doubtful_statistics_are_noted(hidden, elsewhere):
     assert "has seen only 1 " in rebuild.extract(path, vecnormalize=saved(barely, "barely.pkl")).notes[0]
 
 
+def test_another_runs_statistics_are_noted_for_an_on_policy_model():
+    own, other = VecNormalize(drift()), VecNormalize(drift(length=5))
+    model = trained(own, sb3.A2C, 20, CheckpointCallback(10, "steps", save_vecnormalize=True))
+    path = saved(model, "model.zip")
+    trained(other, sb3.A2C, 20)
+
+    def first_note(model, statistics):
+        return rebuild.extract(model, vecnormalize=statistics).notes[0]
+
+    assert "misses the model's last observation" in first_note(path, saved(other, "other.pkl"))
+    assert "VecNormalize" not in first_note(path, saved(own, "own.pkl"))
+    assert "own.pkl, beside the model, reproduces" in first_note(path, "other.pkl")
+    pair = "steps/rl_model_10_steps.zip", "steps/rl_model_vecnormalize_10_steps.pkl"
+    assert "VecNormalize" not in first_note(*pair)
+
+
+@pytest.mark.parametrize(
+    ("count", "way", "is_noted"),
+    [(4, "vecframestack", False), (2, "VecFrameStack", True), (4, "newest-first", True)],
+)
+def test_stacking_that_the_space_speaks_against_is_noted(count, way, is_noted):
+    env = VecFrameStack(DummyVecEnv([lambda: gym.make("Pendulum-v1")]), 4)
+    path = saved(make_model(sb3.A2C, "MlpPolicy", env), "model.zip")
+    note = rebuild.extract(path, frame_stack=count, stacked_by=way).notes[0]
+    assert ("looks like --frame-stack 4 --stacked-by VecFrameStack" in note) == is_noted
+
+
 @pytest.mark.parametrize("kind", [tuple, set, dict.fromkeys])
 def test_any_collection_of_keys(kind):
     model = trained(VecNormalize(drift(GOAL), norm_obs_keys=kind(["far"])), sb3.A2C)

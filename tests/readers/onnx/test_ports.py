@@ -106,7 +106,10 @@ def test_state_is_carried_from_zero(path, kind, pairs, is_named, opset):
         state = {name: results[output] for name, output in pairs.items()}
         action, ours = policy.predict(obs, ours)
         assert_same(action, results["actions"])
-    assert not noted(policy, "lost its memory")
+    assert not noted(policy, "lost its memory") and not noted(policy, "not crossed")
+    if len(pairs) == 2:
+        crossed = dict(zip(pairs, reversed(pairs.values()), strict=True))
+        assert noted(rebuild.extract(path, state_pair=crossed), "not crossed")
 
 
 def test_a_pair_is_never_made_by_shape_but_is_pointed_out(path):

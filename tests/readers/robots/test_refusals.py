@@ -169,7 +169,7 @@ def test_with_no_config(case, name, options, words):
     [
         (OLD, {"activation": "relu"}, "contradicts policy.activation in agent.yaml"),
         (SKRL, {"activation": "relu"}, "--activation does not apply"),
-        (OLD, {"action_low": -1, "action_high": 1}, "--action-low, --action-high does not apply"),
+        (OLD, {"action_low": -1, "action_high": 1}, "nor does --action-high"),
         (GAMES, {"action_low": -1, "action_high": 1}, "does not apply"),
         (OLD, {"obs_shape": (9,)}, "--obs-shape does not apply"),
         (OLD, {"channels_last": True}, "holds no image"),

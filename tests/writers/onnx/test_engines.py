@@ -5,7 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
+import torch
 from onnx import numpy_helper
 
 import rebuild
@@ -71,9 +73,13 @@ REFUSALS = [
     (lambda: made(CAMERA), GODOT, "no images|uint8[3, 4, 5]"),
     (lambda: made({"state_ins": (2,)}), GODOT, "the key 'state_ins'"),
     (lambda: made({"": (2,)}), GODOT, "the key ''"),
-    (lambda: made(space=ports.Box(-1, (1, 1, 1.5, 1, 1, 1))), GODOT, "element 2|-1 to 1.5|--action-scale"),
-    (lambda: made(space=ports.Box(-1, 1.000002)), GODOT, "-1 to 1.000002"),
-    (lambda: made(space=None), GODOT, "-inf to inf|--action-low"),
+    (
+        lambda: made(head=lambda y: y, space=ports.Box(-1, (1, 1, 1.5, 1, 1, 1))),
+        GODOT,
+        "element 2|-1 to 1.5|--action-scale",
+    ),
+    (lambda: made(head=lambda y: y, space=ports.Box(-1, 1.000002)), GODOT, "-1 to 1.000002"),
+    (lambda: made(head=lambda y: y, space=None), GODOT, "-inf to inf|clamp(-1, 1)"),
 ]
 
 
@@ -127,6 +133,16 @@ def test_a_wrong_file_is_not_put_in_place(policy, options, fault, cli, monkeypat
 def test_an_action_that_leaves_its_stated_bounds_is_not_left_to_be_clamped(tmp_path):
     with pytest.raises(rebuild.ExportError, match="does not match"):
         made(head=lambda y: y).export(tmp_path / "policy.onnx", engine="godot")
+
+
+@pytest.mark.parametrize("bound", [torch.tanh, lambda x: x.clamp(-1, 1)])
+def test_a_last_tanh_or_clip_is_bounds_enough_for_godot(bound, tmp_path):
+    inner = made(head=lambda y: y, space=None).to_torch()
+    policy = rebuild.extract(lambda obs: bound(inner(obs)).reshape(1, 2, -1), example=torch.zeros(1, 4))
+    policy.export(tmp_path / "policy.onnx", engine="godot")
+    session, obs = onnxruntime.InferenceSession(tmp_path / "policy.onnx"), np.float32([[3, -2, 1, 0.5]])
+    (output,) = session.run(["output"], {"obs": obs, "state_ins": np.ones(1, np.float32)})
+    np.testing.assert_allclose(output, bound(inner(torch.tensor(obs))), atol=1e-6)
 
 
 def _stored(test, change):

@@ -103,7 +103,7 @@ def test_frames_are_kept_in_the_memory(export, tmp_path):
     options = {"frame_stack": 3, "stacked_by": "VecFrameStack"}
     model, policy = trained(PPO, spaces.Box(-3, 3, (6,)), BOUNDS, tmp_path, **options)
     unity, frames = export(policy), np.zeros((3, 6), np.float32)
-    assert "Unity must not stack" in unity.said
+    assert "stacks the frames itself" in unity.said
     for _ in range(4):
         frames = np.hstack([frames[:, 2:], np.float32(RNG.normal(size=(3, 2)))])
         assert_same(unity.decide([frames[:, -2:]]), library_action(model, frames))

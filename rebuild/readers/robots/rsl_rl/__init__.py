@@ -53,7 +53,10 @@ def read(run: Run) -> Bundle:
     if "0.weight" in critic.mlp and _sees_the_same(run, actor, critic):
         head = head.with_output("value", value)
     if not run.config:
-        run.notes.specific.append("There is no config, so a wrapper's clip_actions is not built in.")
+        run.notes.specific.append(
+            "There is no config, so a wrapper's clip_actions is not built in. If the run had one, give its "
+            "config with --config, or clip the action yourself."
+        )
     head = run.clip_action(head, run.config.limit("clip_actions"))
     algorithm = "Distillation" if is_student else "SAC" if "log_alpha" in run.saved else "PPO"
     return run.finish(head, algorithm, actor.groups)

@@ -6,20 +6,22 @@ import numpy as np
 
 from rebuild.errors import OptionError, UnsupportedError, listed
 from rebuild.graph import ops
-from rebuild.graph.ports import Array, Box, MultiBinary, Output
+from rebuild.graph.graph import Graph
+from rebuild.graph.ports import Array, Box, MultiBinary
 from rebuild.graph.values import Value, apply
 
 
 class FlatAction:
-    def __init__(self, port: Output, branches: tuple[int, ...]) -> None:
+    def __init__(self, graph: Graph, branches: tuple[int, ...]) -> None:
         """`branches` may be those that one discrete action was made of, with the last varying fastest."""
+        port = graph.action
         if port.is_discrete and isinstance(port.space, Box | None):
             raise UnsupportedError(
                 f"The action is {port.type}, but the policy does not record how many choices there are.",
                 "Leave out --engine, or extract a policy whose action is the arg-max of its scores.",
             )
         self._port = port
-        self.low, self.high = (bound.ravel() for bound in port.bounds())
+        self.low, self.high = (bound.ravel() for bound in _bounds(graph))
         own = tuple(map(int, self.high - self.low + 1)) if port.is_discrete else ()
         self.branches = branches or own
         """Empty for a continuous action."""
@@ -65,3 +67,16 @@ class FlatAction:
         if self.branches:
             rows = (rows + self.low).astype(self._port.dtype)
         return rows.reshape(-1, *self._port.shape)
+
+
+def _bounds(graph: Graph) -> tuple[Array, Array]:
+    """A traced or imported policy records none, but its last step may show them."""
+    low, high = graph.action.bounds()
+    last = graph.producers.get(graph.action.value)
+    while isinstance(last, ops.Reshape):
+        last = graph.producers.get(last.inputs[0])
+    if isinstance(last, ops.Clip):
+        return np.maximum(low, graph.tensors[last.inputs[1]].min()), np.minimum(
+            high, graph.tensors[last.inputs[2]].max()
+        )
+    return (np.maximum(low, -1), np.minimum(high, 1)) if isinstance(last, ops.Tanh) else (low, high)

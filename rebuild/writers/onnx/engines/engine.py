@@ -47,7 +47,7 @@ class Engine(ABC):
         kept = tuple(port for port in graph.outputs if port.name in (ACTION, NEXT_STATE))
         self.served = replace(graph, outputs=kept)
         """The bundle's graph, with only the outputs that the engine fetches."""
-        self.action = FlatAction(graph.action, branches)
+        self.action = FlatAction(graph, branches)
         self.settings: dict[str, Any] = {}
         self.notes = self.action.notes()
         if extra := [port.name for port in graph.outputs if port not in kept]:

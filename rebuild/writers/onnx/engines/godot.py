@@ -65,8 +65,8 @@ class Godot(Engine):
                 "Extract it with --action-scale and --action-offset to fit that range, and scale it back in "
                 "the game."
                 if np.isfinite(high - low)
-                else "If it was trained with those bounds, extract it with --action-low -1 --action-high 1, "
-                "where its source takes those. Otherwise leave out --engine.",
+                else "If training clamped it so too, say that in Python: with m = policy.to_torch(), export "
+                "rebuild.extract(lambda obs: m(obs).clamp(-1, 1), example=obs).",
             )
 
     def needs(self) -> list[str]:

@@ -85,7 +85,9 @@ class MLAgents(Engine):
             bounds = f"{action.low.min():g} to {action.high.max():g}"
             remarks.append(f"Many games expect actions from -1 to 1. These can be from {bounds}.")
         if Around.of(self.bundle).frames:
-            remarks.append("The file stacks the frames itself, so Unity must not stack them too.")
+            remarks.append(
+                "The file stacks the frames itself. Leave Unity's own stacking as it was in training."
+            )
         if self._memory:
             remarks.append(
                 "Call RequestDecision() in OnEpisodeBegin(). Otherwise ML-Agents may start an episode with "
