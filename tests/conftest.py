@@ -4,6 +4,8 @@ import os
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# JAX spends most of its time compiling tiny programs. Together these two halve that.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false")
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 # One vector width compiles in a quarter of the time. tests/writers/c builds the others.
 os.environ["CFLAGS"] = "-O1 -DREBUILD_NO_DISPATCH"

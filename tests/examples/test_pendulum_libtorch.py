@@ -9,7 +9,7 @@ import torch
 import rebuild
 from tests.support.paths import EXAMPLES, PENDULUM_ACTIONS
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.ci_only
 
 
 def run(*command, stdin=None):

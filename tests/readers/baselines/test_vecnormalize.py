@@ -157,10 +157,8 @@ def test_statistics_that_do_not_fit_are_refused(ppo, space, problem, tmp_path):
 
 def test_statistics_with_other_bounds_get_a_note(ppo, tmp_path):
     make_env(spaces.Box(-7, 7, (5,)), clip_obs=2).save(tmp_path / "other.pkl")
-    assert (
-        "other bounds"
-        in rebuild.extract(save(ppo, tmp_path)[0], vecnormalize=tmp_path / "other.pkl").notes[0]
-    )
+    notes = rebuild.extract(save(ppo, tmp_path)[0], vecnormalize=tmp_path / "other.pkl").notes
+    assert any("other bounds" in note for note in notes)
 
 
 def test_another_file_is_not_taken_for_statistics(ppo, tmp_path):

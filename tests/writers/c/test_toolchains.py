@@ -34,14 +34,14 @@ def test_the_self_test_of_every_op_checks_every_output(folders):
 @pytest.mark.parametrize(
     ("policy", "compiler", "width", "flags"),
     [
-        ("every_op", "gcc", "dispatch", f"{C} -O2"),
+        pytest.param("every_op", "gcc", "dispatch", f"{C} -O2", marks=pytest.mark.ci_only),
         ("every_op", "g++", "avx512", f"{CPP} -O1"),
         ("every_op", "clang", "avx512", f"{C} -O1"),
         ("every_op", "clang++", "baseline", f"{CPP} -O0"),
         ("every_op", "gcc", "baseline", f"{C} -O0 {SANITIZE}"),
         ("every_op", "clang", "avx512", f"{C} -O0 {SANITIZE}"),
         ("every_op", "clang", "portable", f"{C} -O0 {SANITIZE}"),
-        ("tuned", "gcc", "dispatch", f"{C} -O2"),
+        pytest.param("tuned", "gcc", "dispatch", f"{C} -O2", marks=pytest.mark.ci_only),
         ("tuned", "g++", "avx2", f"{CPP} -O1"),
         ("tuned", "clang", "avx2", f"{C} -O2 -U__GNUC__ -Wno-literal-range"),
         ("tuned", "clang", "avx2", f"{C} -O0 {SANITIZE}"),
@@ -99,8 +99,8 @@ def test_bare_metal_cortex_m4(folders, tmp_path, policy, level):
 def test_a_microcontroller_needs_no_heap_no_globals_little_stack_and_the_printed_memory(cli, tmp_path):
     need("arm-none-eabi-gcc", "arm-none-eabi-nm")
     Policy(bundle_of(typical())).save("bundle")
-    _, printed, _ = cli("c", "bundle")
-    weights, examples, memory = (int(n.replace(",", "")) for n in re.findall(r"\d[\d,]*", printed))
+    sizes = cli("c", "bundle")[1].partition("Flash")[2]
+    weights, examples, memory = (int(n.replace(",", "")) for n in re.findall(r"\d[\d,]*", sizes))
     Path("size.c").write_text(
         f'#include "policy_c/policy.h"\n_Static_assert(sizeof(policy_t) == {memory}, "");'
     )
@@ -122,8 +122,9 @@ def test_a_microcontroller_needs_no_heap_no_globals_little_stack_and_the_printed
     assert sum(int(size) for _, size, _ in frames) < 2048
 
 
-def test_cmake_links_two_policies_into_one_cpp_program(tmp_path):
+def test_cmake_links_two_policies_into_one_cpp_program(tmp_path, monkeypatch):
     need("cmake", "c++")
+    monkeypatch.delenv("CFLAGS")
     pendulum, robot = rebuild.extract(EXAMPLES / "sbx_td3.zip"), Policy(bundle_of(typical()))
     pendulum.export(tmp_path / "pendulum", "c", name="pendulum")
     written(typical(), tmp_path / "robot", "robot")
