@@ -22,6 +22,7 @@ REPRODUCED = 0.01
 """The error, in standard deviations, that a few more steps of training can explain."""
 
 MISSED = 10 * REPRODUCED
+"""An error past which the statistics are in doubt."""
 
 _DEFAULT_CLIP = 10
 
@@ -129,11 +130,12 @@ class Evidence:
 
     @property
     def _is_comparable(self) -> bool:
-        """A callback saves in mid-step, when the statistics' last observation is one ahead of the model's."""
-        steps, total = (self.saved.data.get(name) for name in ("num_timesteps", "_total_timesteps"))
-        return self.saved.is_off_policy or (
-            isinstance(steps, int) and isinstance(total, int) and steps >= total
-        )
+        """Whether the right statistics would reproduce the last observation. Not for ARS, which keeps its
+        first one, or from a callback, which saves when the statistics' last one is a step ahead."""
+        data = self.saved.data
+        steps, total = data.get("num_timesteps"), data.get("_total_timesteps")
+        has_finished = isinstance(steps, int) and isinstance(total, int) and steps >= total
+        return self.saved.is_off_policy or (has_finished and "n_steps" in data)
 
     @cached_property
     def _shows_normalising(self) -> bool:

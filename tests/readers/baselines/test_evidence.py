@@ -7,6 +7,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+import sb3_contrib as contrib
 import sbx
 import stable_baselines3 as sb3
 import yaml
@@ -288,6 +289,8 @@ def test_another_runs_statistics_are_noted_for_an_on_policy_model():
     assert "own.pkl, beside the model, reproduces" in first_note(path, "other.pkl")
     pair = "steps/rl_model_10_steps.zip", "steps/rl_model_vecnormalize_10_steps.pkl"
     assert "VecNormalize" not in first_note(*pair)
+    ars = contrib.ARS("LinearPolicy", env := VecNormalize(drift(length=5)), n_delta=2).learn(10)
+    assert "VecNormalize" not in first_note(saved(ars, "steps/ars.zip"), saved(env, "steps/ars.pkl"))
 
 
 @pytest.mark.parametrize(
