@@ -13,7 +13,7 @@ import numpy as np
 import safetensors.numpy
 from msgspec import Meta, Struct
 
-from rebuild import limits
+from rebuild import _version, limits
 from rebuild.containers.archive import read_file
 from rebuild.errors import BundleError, CheckpointError, GraphError
 from rebuild.graph import ops
@@ -49,6 +49,8 @@ class Descriptor(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     format: Literal["rebuild-bundle"]
     version: Literal[1]
     comment: str = ""
+    # It goes into the comments of generated code, so it holds nothing but a version.
+    rebuild_version: Annotated[str, Meta(pattern=r"^[0-9][0-9a-z.+]{0,39}$(?!\n)")] | None = None
     provenance: Provenance
     built_in: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
@@ -70,6 +72,8 @@ class Bundle:
     notes: tuple[str, ...] = ()
     """What the checkpoint cannot record, and quirks of its library."""
     metadata: Mapping[str, Any] = field(default_factory=dict)
+    rebuild_version: str | None = _version.VERSION
+    """The version that read the checkpoint. Those before 0.2.0 did not record it."""
 
     @property
     def title(self) -> str:
@@ -87,7 +91,8 @@ class Bundle:
             del port["value"]
         described = {"provenance": self.provenance, "built_in": self.built_in, "notes": self.notes}
         data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(ports | described))
-        return data | {"fingerprint": self.fingerprint()}
+        versions = {"bundle": self.rebuild_version, "export": _version.VERSION}
+        return data | {"rebuild_version": versions, "fingerprint": self.fingerprint()}
 
     def fingerprint(self) -> str:
         """A hash of the computation and its weights, which tells whether an export came from this bundle."""
@@ -118,6 +123,7 @@ def save(bundle: Bundle, folder: Path, force: bool = False) -> None:
         "format": FORMAT,
         "version": VERSION,
         "comment": STAMP,
+        **({"rebuild_version": bundle.rebuild_version} if bundle.rebuild_version else {}),
         "provenance": bundle.provenance,
         "built_in": bundle.built_in,
         "notes": bundle.notes,
@@ -160,7 +166,10 @@ def load(folder: Path) -> Bundle:
         ) from None
     if name := graph.unsound_tensor():
         raise BundleError(f"In {folder / WEIGHTS_FILE}, {name} holds NaN or infinity.", _EXTRACT_AGAIN)
-    return Bundle(graph, descriptor.provenance, descriptor.built_in, descriptor.notes, descriptor.metadata)
+    return Bundle(
+        graph, descriptor.provenance, descriptor.built_in, descriptor.notes, descriptor.metadata,
+        descriptor.rebuild_version,
+    )  # fmt: skip
 
 
 def encode_tensors(tensors: Mapping[str, Array]) -> bytes:

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rebuild import bundle as bundles
-from rebuild import readers, writers
-from rebuild.errors import OptionError
+from rebuild import readers, targets
+from rebuild.errors import ExportError, OptionError
 from rebuild.graph import feeds, reference
 from rebuild.graph.ports import ACTION, NEXT_STATE, Array
 from rebuild.options import AROUND, Options, StrPath, given
+from rebuild.packages import needing_packages
 from rebuild.passes.speed import speed_up
 
 if TYPE_CHECKING:
@@ -92,8 +93,8 @@ class Policy:
     def to_torch(self) -> "torch.nn.Module":
         """A plain module in evaluation mode, which takes batches in the declared layout."""
         with _TURN:
-            from rebuild.writers.pytorch.module import build_module
-
+            with needing_packages(ExportError, "to_torch()"):
+                from rebuild.writers.pytorch.module import build_module
             return build_module(self._bundle)
 
     def export(
@@ -116,7 +117,7 @@ class Policy:
         keywords = {"opset": opset, "name": name, "engine": engine, "sensors": sensors, "branches": branches}
         settings = {key: value for key, value in keywords.items() if value is not None}
         with _TURN:
-            writers.export(self._bundle, Path(path), format, force, **settings)
+            targets.export(self._bundle, Path(path), format, force, **settings)
 
 
 def extract(

@@ -1,11 +1,13 @@
 import os
+from importlib.metadata import version
 
 # Set before any library is imported: tests run side by side, on small networks.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
-# JAX spends most of its time compiling tiny programs. Together these two halve that.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false")
+# JAX spends most of its time compiling tiny programs. Together these two halve that. JAX 0.11 lacks the second.
+_OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else ""
+os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0{_OLD_EMITTERS}")
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 # One vector width compiles in a quarter of the time. tests/writers/c builds the others.
 os.environ["CFLAGS"] = "-O1 -DREBUILD_NO_DISPATCH"

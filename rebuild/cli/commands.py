@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 import rebuild
-from rebuild import writers
+from rebuild import targets
 from rebuild.cli import arguments
 from rebuild.cli.arguments import PATH, Command, extract_options, force_option, output_option
 from rebuild.cli.progress import progress
@@ -83,7 +83,7 @@ def inspect(source: Path, as_json: bool, **options: Any) -> None:
         summary.print_nodes(policy._bundle.graph)
 
 
-def _add_exporter(format: str, target: writers.Target) -> None:
+def _add_exporter(format: str, target: targets.Target) -> None:
     @cli.command(format, cls=Command, help=target.help)
     @click.argument("source", type=PATH, metavar="BUNDLE|CHECKPOINT")
     @output_option(target.default_output)
@@ -99,7 +99,7 @@ def _add_exporter(format: str, target: writers.Target) -> None:
             say(f"Writing {output}")
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # They are for Python callers, and the remark repeats them.
-                remark = writers.export(policy._bundle, output, format, force, **settings)
+                remark = targets.export(policy._bundle, output, format, force, **settings)
         # A bundle may be left from an earlier `extract`.
         click.echo(summary(policy) if extracted else labelled(("Read", [f"{source}: {brief(policy)}"])))
         click.echo(
@@ -113,6 +113,6 @@ def _add_exporter(format: str, target: writers.Target) -> None:
         export.params.append(option)
 
 
-for _name, _target in writers.TARGETS.items():
+for _name, _target in targets.TARGETS.items():
     _add_exporter(_name, _target)
 cli.add_command(verify)

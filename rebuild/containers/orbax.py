@@ -15,6 +15,7 @@ from rebuild.containers.damage import damaged
 from rebuild.containers.kinds import ORBAX_FILES, file_kind
 from rebuild.containers.records import expect
 from rebuild.errors import Advice, CheckpointError, OptionError, Remedy, UnsupportedError, listed
+from rebuild.packages import needing_packages
 
 _METADATA, _MANIFEST, _AGGREGATE = ORBAX_FILES
 _PLACEHOLDER = "PLACEHOLDER://"
@@ -116,13 +117,8 @@ class Checkpoint:
     @cached_property
     def _open(self) -> Any:
         """Opens an array in a copy of the folder in memory, where no path or address leads anywhere."""
-        try:
+        with needing_packages(UnsupportedError, f"Reading the arrays of {self.label}"):
             import tensorstore
-        except ImportError:
-            problem = f"The arrays of {self.label} are read with TensorStore, which is not installed."
-            raise UnsupportedError(
-                problem, "Run `pip install tensorstore`, which is the extra `orbax`."
-            ) from None
         context, size = tensorstore.Context(), 0
         files = tensorstore.KvStore.open("memory://", context=context).result()
         for name in self.archive.names():

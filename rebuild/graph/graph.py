@@ -217,12 +217,12 @@ class Graph:
             raise GraphError(f"a state input and a last output {NEXT_STATE!r} of its type go together")
 
 
-def check_size(type: Type) -> None:
+def check_size(type: Type, spare_axes: int = 0) -> None:
     """Refuse a value that is empty or past the limits."""
     most = limits.TENSOR_ELEMENTS if type.constant else limits.VALUE_ELEMENTS
     if min(type.shape, default=1) < 1:
         raise GraphError(f"{type} is empty")
-    if type.rank > limits.RANK or type.size > most:
+    if type.rank > limits.RANK + spare_axes or type.size > most:
         raise GraphError(f"{type} is past the limit of {limits.RANK} axes and {most:,} elements")
 
 

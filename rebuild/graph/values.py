@@ -21,6 +21,8 @@ from rebuild.graph.graph import check_size
 from rebuild.graph.ports import Array, DType, Type
 
 _serials = itertools.count()
+_BATCH_AXIS = 1
+"""Code that is followed for a batch of one has one axis more than a graph may keep."""
 
 
 @dataclass(eq=False, repr=False)
@@ -179,7 +181,7 @@ Operand = Value | Array | float
 def constant(array: Any, label: str = "", dtype: DType = "float32") -> Value:
     """A stored tensor. `label` names it in the bundle and in generated code."""
     type = Type(dtype, np.shape(array), constant=True)
-    check_size(type)
+    check_size(type, _BATCH_AXIS)
     limits.spend(elements=type.size)
     with np.errstate(over="ignore", invalid="ignore"):
         return Value(type, array=np.asarray(array, dtype, order="C"), label=label)
@@ -203,7 +205,7 @@ def apply(op: type[ops.Op], *operands: Operand, **attributes: Any) -> Value:
     types = [v.type._replace(constant=False) if b else v.type for v, b in zip(values, batched, strict=True)]
     try:
         result = node.result_type(*types)
-        check_size(result)
+        check_size(result, _BATCH_AXIS)
     except GraphError as error:
         raise error.within(op.kind()) from None
     if not folds:

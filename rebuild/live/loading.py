@@ -10,13 +10,8 @@ from typing import Any, NamedTuple
 
 from rebuild.containers.source import Source
 from rebuild.errors import CheckpointError, OptionError, RebuildError, UnsupportedError, cause
+from rebuild.packages import install_advice, missing_package
 
-PACKAGES = {
-    "benchmarl": "benchmarl", "brax": "brax", "flax": "sbx-rl", "gym": "gym shimmy", "gymnasium": "gymnasium",
-    "jax": "sbx-rl", "pettingzoo": "pettingzoo", "sb3_contrib": "sb3-contrib", "sbx": "sbx-rl",
-    "shimmy": "shimmy", "stable_baselines3": "stable-baselines3", "tensordict": "torchrl",
-    "torch_geometric": "torch-geometric", "torchrl": "torchrl", "vmas": "vmas",
-}  # fmt: skip
 _SAME_VERSIONS = "Use the Python and library versions that saved it. A stock policy needs no --trust-code."
 
 
@@ -81,10 +76,10 @@ def library_loading(library: str, path: Path) -> Iterator[None]:
         raise
     except Exception as error:
         missing = error if isinstance(error, ModuleNotFoundError) else error.__cause__
+        if package := missing_package(missing):
+            problem = f"Loading {path} needs {package}, which is not installed."
+            raise UnsupportedError(problem, install_advice(package)) from error
         name = missing.name or "" if isinstance(missing, ModuleNotFoundError) else ""
-        if name in PACKAGES:
-            problem = f"Loading {path} needs {name}, which is not installed."
-            raise UnsupportedError(problem, f"Run `pip install {PACKAGES[name]}`.") from error
         if name and name.partition(".")[0] not in sys.modules:
             advice = "Install it or, if it is your own, run rebuild in the folder that holds it."
             raise LoadingError(f"{failed}: it needs the module {name}.", advice) from error

@@ -19,8 +19,9 @@ from rebuild.bundle import Bundle
 from rebuild.containers.source import Source
 from rebuild.errors import OptionError, UnsupportedError
 from rebuild.libraries import Library
-from rebuild.live.loading import PACKAGES, Keywords, Loaded, importing_from_here
+from rebuild.live.loading import Keywords, Loaded, importing_from_here
 from rebuild.options import Options
+from rebuild.packages import install_advice, missing_package
 from rebuild.readers import with_implied_suffix
 
 _LIVE = tuple(library for library in libraries.LIBRARIES if library.is_live)
@@ -78,12 +79,11 @@ def part(library: Library, name: str) -> ModuleType:
     try:
         return import_module(f"{__package__}.{library.package}.{name}")
     except ModuleNotFoundError as error:
-        if (missing := (error.name or "").partition(".")[0]) not in PACKAGES:
+        if (missing := missing_package(error)) is None:
             raise
         raise UnsupportedError(
             f"This policy is run by {library.names[0]}, and {missing} is not installed.",
-            f"Run `pip install {PACKAGES[missing]}`. In Python, rebuild.extract(function, example=obs) needs "
-            "only torch.",
+            f"{install_advice(missing)} In Python, rebuild.extract(function, example=obs) needs only torch.",
         ) from error
 
 

@@ -17,6 +17,7 @@ from rebuild.graph import feeds
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, Array, Input, Port
 from rebuild.live.loading import importing_from_here
+from rebuild.packages import needing_packages
 from rebuild.verify.comparing import Comparer
 from rebuild.verify.report import BUNDLE
 from rebuild.verify.surroundings import Surroundings
@@ -69,12 +70,8 @@ class Environment:
 @contextlib.contextmanager
 def open_environment(name: str, bundle: Bundle) -> Iterator[Environment]:
     """The environment, if its spaces are the policy's."""
-    try:
+    with needing_packages(OptionError, "--env"):
         gymnasium = import_module("gymnasium")
-    except ImportError:
-        raise OptionError(
-            "--env needs gymnasium, which is not installed.", "Run `pip install gymnasium`."
-        ) from None
     advice = "Give a registered Gymnasium ID, or MODULE:ID if importing your module registers it."
     # What it prints would spoil the JSON.
     with importing_from_here(), warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from rebuild import writers
+from rebuild import targets
 from rebuild.bundle import Bundle, is_bundle
 from rebuild.checking.actors import Actor, Export, Outputs, Step
 from rebuild.containers.source import Source
@@ -24,7 +24,7 @@ def open_export(path: Path, bundle: Bundle) -> Export:
             f"{path} {'is not a file or a folder' if path.exists() else 'does not exist'}.", _KINDS
         )
     with _loading(path):
-        description, start = writers.writer(_target(path)).open_export(path, bundle)
+        description, start = targets.writer(_target(path)).open_export(path, bundle)
         if not isinstance(description, dict | None):
             raise ValueError("its description is not a JSON object")
 
@@ -71,7 +71,7 @@ def _loading(path: Path) -> Iterator[None]:
 
 def _target(path: Path) -> str:
     if path.is_dir():
-        for name, target in writers.TARGETS.items():
+        for name, target in targets.TARGETS.items():
             if target.folder_mark and any(path.glob(target.folder_mark)):
                 return name
         raise ExportError(f"{path} is {'a bundle, ' if is_bundle(path) else ''}not an export.", _KINDS)
@@ -82,7 +82,7 @@ def _target(path: Path) -> str:
             kind, is_zip = source.kind, source.archive is not None
     except CheckpointError as error:
         raise ExportError(error.problem, _AGAIN) from None
-    if kind in writers.TARGETS:
+    if kind in targets.TARGETS:
         return kind
     # A checkpoint is a zip too, and is never loaded from here.
     if is_zip:

@@ -16,8 +16,9 @@ from rebuild.bundle import Bundle, Provenance
 from rebuild.compose import layers
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import concat, constant
+from rebuild.targets import TARGETS
 from rebuild.verify.exports import open_export
-from rebuild.writers import TARGETS
+from tests.support import jit
 from tests.support.c_builds import need
 
 MARK = "REBUILD_TEST_RAN"
@@ -87,7 +88,7 @@ def test_a_layer_may_be_named_like_an_attribute_of_torchs_own_modules(tmp_path):
 
 def test_the_plain_module_can_be_scripted_whatever_its_keys():
     key = "# type: (Tensor) -> Tensor"
-    module = torch.jit.script(rebuild.Policy(bundle_with([key], [])).to_torch())
+    module = jit.script(rebuild.Policy(bundle_with([key], [])).to_torch())
     assert module({key: torch.ones(1, 1)}).tolist() == [[2.0]]
 
 

@@ -15,6 +15,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 
 import rebuild
 from rebuild import OptionError
+from tests.support import jit
 from tests.support.baselines import BOUNDS, VECTOR, assert_same, make_env, make_model, observations, save
 from tests.support.c_builds import STRICT, run
 from tests.support.exports import is_traced, runners
@@ -111,7 +112,7 @@ def test_each_target_draws_its_own_noise(tmp_path, space, kind):
     obs, state = repeated(OBS), np.zeros((DRAWS, *memory["shape"]), np.float32)
 
     torch.manual_seed(0)
-    for drawing in (torch.jit.load(tmp_path / "script.pt"), module):
+    for drawing in (jit.load(tmp_path / "script.pt"), module):
         noise = drawing.draw_noise(DRAWS).numpy()
         assert_same_distribution(script([obs, noise, state])[0], theirs)
     assert_same_distribution(onnx([obs, noise, state])[0], theirs)

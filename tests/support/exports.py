@@ -5,6 +5,7 @@ import onnxruntime
 import torch
 
 from rebuild.writers.c.runner import CompiledPolicy
+from tests.support import jit
 
 
 def disturb(module, seed=0):
@@ -40,7 +41,7 @@ def runners(policy, folder):
     policy.export(folder / "script.pt", "torchscript")
     policy.export(folder / "policy.onnx")
     policy.export(folder / "c", "c")
-    script = torch.jit.load(folder / "script.pt")
+    script = jit.load(folder / "script.pt")
     session = onnxruntime.InferenceSession(folder / "policy.onnx")
 
     def run_script(feeds):

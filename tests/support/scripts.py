@@ -13,6 +13,7 @@ from torch import Tensor, nn  # noqa: F401
 from torch.nn import functional as F  # noqa: F401
 
 import rebuild
+from tests.support import jit
 
 
 def scripted(body, signature="x", **attributes):
@@ -24,7 +25,7 @@ def scripted(body, signature="x", **attributes):
         setattr(module, name, value)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        script = torch.jit.script(module)
+        script = jit.script(module)
         script.define(f"def forward(self, {signature}):\n" + "".join(f"    {it}\n" for it in lines))
     return script
 
@@ -42,7 +43,7 @@ def saved(module, path):
     """A plain module is scripted first."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        torch.jit.script(module).save(str(path))
+        jit.script(module).save(str(path))
     return path
 
 
@@ -76,7 +77,7 @@ def with_code(path, body, version=None, more="", **attributes):
 def torch_actions(path, episode, pick=lambda result: result):
     with warnings.catch_warnings(), torch.no_grad(), torch.jit.optimized_execution(False):
         warnings.simplefilter("ignore")
-        module = torch.jit.load(str(path)).eval()
+        module = jit.load(path).eval()
         return np.stack([pick(module(torch.tensor(obs))).numpy().copy() for obs in episode])
 
 

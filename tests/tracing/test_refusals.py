@@ -16,6 +16,7 @@ from torch import nn
 import rebuild
 from rebuild.passes.simplify import simplify
 from rebuild.tracing.refusals import running_their_code
+from tests.support import jit
 
 X = torch.ones(1, 3)
 
@@ -184,7 +185,7 @@ def stopping(x, limit: float = 1e9):
 
 
 def stopping_aside(x):
-    return torch.jit.wait(torch.jit.fork(stopping, x))
+    return jit.wait(jit.fork(stopping, x))
 
 
 def stopping_by_item(x):
@@ -197,7 +198,7 @@ class Stopping(nn.Module):
 
 
 def behind_an_interface():
-    @torch.jit.interface
+    @jit.interface
     class Layer(nn.Module):
         def forward(self, x: torch.Tensor) -> torch.Tensor:
             pass
@@ -212,7 +213,7 @@ def behind_an_interface():
         def forward(self, x):
             return self.layer.forward(x)
 
-    return torch.jit.script(Outer())
+    return jit.script(Outer())
 
 
 class Guard(nn.Module):
@@ -229,12 +230,12 @@ class Guard(nn.Module):
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda: torch.jit.script(stopping), "tolist in TorchScript"),
-        (lambda: torch.jit.script(stopping_aside), "tolist in TorchScript"),
-        (lambda: nn.Sequential(nn.Tanh(), torch.jit.script(Guard())), "tolist in TorchScript"),
-        (lambda: torch.jit.freeze(torch.jit.script(Guard().eval())).forward, "tolist in TorchScript"),
+        (lambda: jit.script(stopping), "tolist in TorchScript"),
+        (lambda: jit.script(stopping_aside), "tolist in TorchScript"),
+        (lambda: nn.Sequential(nn.Tanh(), jit.script(Guard())), "tolist in TorchScript"),
+        (lambda: jit.freeze(jit.script(Guard().eval())).forward, "tolist in TorchScript"),
         (behind_an_interface, "tolist in TorchScript"),
-        (lambda: torch.jit.script(stopping_by_item), "branches on its data"),
+        (lambda: jit.script(stopping_by_item), "branches on its data"),
     ],
 )
 def test_torchscript_hides_no_branch(make, words):
@@ -248,7 +249,7 @@ def test_torchscript_hides_no_branch(make, words):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_torchscript_may_read_constants_and_hold_a_branch_that_never_runs():
-    guard = torch.jit.script(Guard())
+    guard = jit.script(Guard())
     guard.is_on = False
     policy = rebuild.extract(lambda x: guard(x, shift=1.0), example=X)
     np.testing.assert_array_equal(policy.predict([1, 2, 3])[0], [5, 7])
@@ -256,9 +257,7 @@ def test_torchscript_may_read_constants_and_hold_a_branch_that_never_runs():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_a_scripted_encoder_that_packs_its_tokens():
-    encoder = torch.jit.script(
-        nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1)
-    )
+    encoder = jit.script(nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1))
     with pytest.raises(rebuild.UnsupportedError, match="enable_nested_tensor=False"):
         rebuild.extract(lambda x: encoder(x, None, x[..., 0] > 9), example=torch.ones(1, 3, 4))
 

@@ -20,6 +20,7 @@ from jax import numpy as jnp
 from torch import nn
 
 import rebuild
+from tests.support import jit
 from tests.support.exports import assert_close, disturb
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -237,7 +238,7 @@ class Rebinding(nn.Linear):
         return self.bias[None]
 
 
-@pytest.mark.parametrize("make", [Remembering, lambda: torch.jit.script(Remembering())])
+@pytest.mark.parametrize("make", [Remembering, lambda: jit.script(Remembering())])
 def test_a_torch_module_keeps_its_attributes(make):
     holder = types.SimpleNamespace(module=make())
     with pytest.raises(rebuild.UnsupportedError, match="from one call to the next"):
@@ -312,7 +313,7 @@ class Learner:
     """One step of training with torch, TorchScript and NNX, and draws from every global generator."""
 
     def __init__(self):
-        self.eager, self.script, self.nnx = nn.Dropout(), torch.jit.script(nn.Dropout()), NnxActor()
+        self.eager, self.script, self.nnx = nn.Dropout(), jit.script(nn.Dropout()), NnxActor()
         self.compiled = torch.compile(nn.Dropout(), backend="eager")
         self.seen, self.steps, self.gain = [], 0, 2.0
 

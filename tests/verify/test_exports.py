@@ -16,6 +16,7 @@ from rebuild.compose import activations, layers
 from rebuild.graph import ports
 from rebuild.graph.builder import Builder
 from rebuild.policy import Policy
+from tests.support import jit
 from tests.support.graphs import bundle_of, random_graph
 from tests.support.paths import PENDULUM
 
@@ -151,7 +152,7 @@ class NeverReset(torch.nn.Module):
 def test_catches_a_foreign_module_that_keeps_its_state(verify):
     policy = small_policy(recurrent=True)
     write(policy)
-    torch.jit.script(NeverReset(policy.to_torch())).save("theirs.pt")
+    jit.script(NeverReset(policy.to_torch())).save("theirs.pt")
     status, report, _ = verify("bundle", "theirs.pt")
     assert status == 1 and ("theirs.pt", "action") in wrong(report)
     assert "theirs.pt does not say which bundle it came from." in report["notes"]

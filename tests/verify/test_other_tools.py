@@ -11,6 +11,7 @@ import rebuild
 from rebuild.compose import layers
 from rebuild.graph.builder import Builder
 from rebuild.policy import Policy
+from tests.support import jit
 from tests.support.exports import disturb
 from tests.support.graphs import bundle_of
 from tests.support.onnx_files import File, export, weights
@@ -94,7 +95,7 @@ def test_options_for_the_file_reach_it_and_also_a_source_that_is_the_same_file(v
 
 
 def test_torchscript_with_its_state_in_buffers_needs_trust(verify, actor):
-    torch.jit.script(InBuffers(actor)).save("policy.pt")
+    jit.script(InBuffers(actor)).save("policy.pt")
     status, _, err = verify("bundle", "--against", "policy.pt")
     assert status == 1 and "runs the file's code" in err
     assert verify("bundle", "--against", "policy.pt", TRUST)[1]["verdict"] == "match"
@@ -113,7 +114,7 @@ class Forgetful(nn.Module):
 
 def test_a_lost_memory_shows_on_either_side(verify, actor):
     export(Forgetful(actor), "forgetful.onnx", {"obs": actor.mean}, ["actions"])
-    torch.jit.script(InBuffers(copy.deepcopy(actor))).save("policy.pt")
+    jit.script(InBuffers(copy.deepcopy(actor))).save("policy.pt")
     pairs = [
         ("bundle", "forgetful.onnx"),
         ("forgetful.onnx", export_recurrent(actor)),
@@ -155,7 +156,7 @@ def test_several_inputs_go_by_name_and_images_in_either_layout(verify):
     assert verify("b", "--against", "p.onnx")[0] == 0
     for module in (Eyes(), EyesOnList(), EyesOnDict()):
         module.load_state_dict(net.state_dict())
-        torch.jit.script(module).save("p.pt")
+        jit.script(module).save("p.pt")
         assert verify("b", "--against", "p.pt", TRUST)[0] == 0
 
 
@@ -178,7 +179,7 @@ def test_our_own_export_is_no_independent_reference(cli, verify):
 
 def test_a_file_that_does_not_fit_or_load_is_never_to_be_exported_again(verify):
     rebuild.extract(dense("p.onnx", [1, 4])).save("bundle")
-    torch.jit.script(nn.Linear(5, 2)).save("wide.pt")
+    jit.script(nn.Linear(5, 2)).save("wide.pt")
     Path("cut.pt").write_bytes(Path("wide.pt").read_bytes()[:900])
     Path("cut.onnx").write_bytes(Path("p.onnx").read_bytes()[:60])
     Path("lfs.onnx").write_text("version https://git-lfs.github.com/spec/v1")
@@ -197,7 +198,7 @@ def test_a_file_that_does_not_fit_or_load_is_never_to_be_exported_again(verify):
 
 def test_a_file_that_runs_with_and_without_a_batch_axis_must_mean_one_thing(cli):
     rebuild.extract(nn.Softmax(1), example=torch.zeros(1, 4)).save("bundle")
-    torch.jit.script(nn.Softmax(0)).save("policy.pt")
+    jit.script(nn.Softmax(0)).save("policy.pt")
     status, _, error = cli("verify", "bundle", "--against", "policy.pt", TRUST)
     assert status == 1
     assert "with a batch axis, and another without" in error
@@ -206,7 +207,7 @@ def test_a_file_that_runs_with_and_without_a_batch_axis_must_mean_one_thing(cli)
 def test_a_clip_of_the_observation_on_one_side_only_is_seen(cli):
     layer = nn.Linear(6, 3)
     rebuild.extract(layer, example=torch.zeros(1, 6)).save("bundle")
-    torch.jit.script(nn.Sequential(nn.Hardtanh(-10.0, 10.0), layer)).save("policy.pt")
+    jit.script(nn.Sequential(nn.Hardtanh(-10.0, 10.0), layer)).save("policy.pt")
     status, printed, _ = cli("verify", "bundle", "--against", "policy.pt", TRUST)
     assert status == 1
     assert "MISMATCH: far out" in printed

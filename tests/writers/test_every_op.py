@@ -6,19 +6,20 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from rebuild import writers
+from rebuild import targets
 from rebuild.checking.samples import sample_inputs
 from rebuild.graph import ops, reference
 from rebuild.graph.graph import Graph
 from rebuild.writers.c.runner import CompiledPolicy
 from rebuild.writers.onnx import runtime
-from rebuild.writers.pytorch import module, pt2, torchscript
+from rebuild.writers.pytorch import module, pt2
+from tests.support import jit
 from tests.support.graphs import bundle_of, op_graph
 
 pytestmark = pytest.mark.slow
 
 LOADERS = {
-    "torchscript": lambda graph, path: module.runner(graph, torchscript.load(path)),
+    "torchscript": lambda graph, path: module.runner(graph, jit.load(path)),
     "pytorch": lambda graph, path: module.runner(graph, runpy.run_path(str(path / "policy.py"))["load"]()),
     "pt2": lambda graph, path: module.runner(graph, pt2.load(path)),
     "onnx": lambda graph, path: runtime.runner(graph, runtime.session(str(path))),
@@ -41,11 +42,11 @@ def side_by_side(graphs):
     return Graph(tuple(ordered), (replace(outputs[0], name="action"), *outputs[1:]), tuple(nodes), tensors)
 
 
-@pytest.mark.parametrize("target", writers.TARGETS)
+@pytest.mark.parametrize("target", targets.TARGETS)
 def test_every_writer_has_every_op(target, tmp_path):
     graph = side_by_side({kind: op_graph(kind) for kind in ops.OPS})
     assert {node.kind() for node in graph.nodes} == set(ops.OPS)
-    writers.export(bundle_of(graph), tmp_path / "export", target, force=False)
+    targets.export(bundle_of(graph), tmp_path / "export", target, force=False)
 
     feeds = sample_inputs(graph, 9, np.random.default_rng(1))
     results = LOADERS[target](graph, tmp_path / "export")(feeds)

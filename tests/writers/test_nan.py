@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from rebuild import InputError, Policy, writers
+from rebuild import InputError, Policy, targets
 from rebuild.compose import layers
 from rebuild.graph import ops, ports
 from rebuild.graph.builder import Builder
@@ -62,7 +62,7 @@ def loaded(graph, target, folder, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["numpy", "to_torch", *writers.TARGETS])
+@pytest.mark.parametrize("target", ["numpy", "to_torch", *targets.TARGETS])
 @pytest.mark.parametrize("name", HEADS)
 def test_nan_never_becomes_a_discrete_action(name, target, tmp_path, monkeypatch):
     head, space, expected = HEADS[name]
@@ -79,7 +79,7 @@ def test_nan_never_becomes_a_discrete_action(name, target, tmp_path, monkeypatch
                 run([obs])
 
 
-@pytest.mark.parametrize("target", ["numpy", "to_torch", *writers.TARGETS])
+@pytest.mark.parametrize("target", ["numpy", "to_torch", *targets.TARGETS])
 def test_code_that_replaces_nan_on_purpose_still_acts(target, tmp_path, monkeypatch):
     def head(x):
         is_number = elementwise(ops.Equal, x, x)

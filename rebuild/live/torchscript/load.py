@@ -1,7 +1,6 @@
 """Loads a TorchScript or .pt2 file, either of which can run code as it does so."""
 
 import contextlib
-from importlib import import_module
 from typing import Any
 
 from rebuild.containers.source import Source
@@ -20,7 +19,9 @@ def load(source: Source) -> Loaded | None:
 def fresh(source: Source) -> Any:
     """The module in evaluation mode, with the memory that it was saved with."""
     with library_loading("PyTorch", source.path):
-        module = import_module(f"rebuild.writers.pytorch.{source.kind}").load(source.path)
+        from rebuild.writers.pytorch import jit, pt2
+
+        module = (pt2 if source.kind == "pt2" else jit).load(source.path)
         # A module from `torch.export` has no modes.
         with contextlib.suppress(NotImplementedError):
             module.eval()

@@ -61,6 +61,7 @@ class Node(_Strict, frozen=True, kw_only=True, tag_field="op"):
     name: str | UnsetType = UNSET
     inputs: tuple[DescribedOperand, ...] = (PREVIOUS,)
     comment: str = ""
+    rebuild_version: str | None = None
 
     @property
     def op(self) -> str:
@@ -150,6 +151,7 @@ class DescribedPolicy(_Strict, frozen=True, kw_only=True):
     format: Literal["rebuild-bundle"] = "rebuild-bundle"
     version: Literal[1] = 1
     comment: str = ""
+    rebuild_version: str | None = None
     provenance: Provenance | UnsetType = UNSET
     built_in: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

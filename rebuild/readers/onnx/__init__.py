@@ -6,6 +6,7 @@ from rebuild.bundle import Bundle
 from rebuild.containers.source import Source
 from rebuild.errors import UnsupportedError
 from rebuild.options import Options
+from rebuild.packages import needing_packages
 
 
 def recognise(source: Source) -> Source | None:
@@ -21,11 +22,6 @@ def read(source: Source, options: Options) -> Bundle:
 
 def require(*packages: str) -> None:
     """They are an extra, and take a second to import, so nothing imports them before this."""
-    for package in packages:
-        try:
+    with needing_packages(UnsupportedError, "An ONNX file"):
+        for package in packages:
             import_module(package)
-        except ImportError:
-            raise UnsupportedError(
-                f"An ONNX file needs the package {package}, which could not be imported.",
-                "Run `pip install onnx onnxruntime`, which is the extra `onnx`.",
-            ) from None

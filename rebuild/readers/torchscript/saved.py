@@ -62,9 +62,10 @@ class Instance:
 class Script:
     """The file. Nothing in it changes."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, is_limited: bool = True) -> None:
+        """The limit on the size of the code is for files that we did not just write."""
         assert source.archive is not None
-        self._archive, self._bytes = source.archive, 0
+        self._archive, self._bytes, self._is_limited = source.archive, 0, is_limited
         self.root = expect(source.tree, Record, "the module")
         name = ".data/version" if ".data/version" in self._archive else "version"
         self.version = int(self._archive.head(name))
@@ -106,7 +107,7 @@ class Script:
             return []
         text = self._archive.read(member)
         self._bytes += len(text)
-        if self._bytes > limits.SCRIPT_BYTES:
+        if self._is_limited and self._bytes > limits.SCRIPT_BYTES:
             problem = f"The code in {self._archive.label} is past the limit of {limits.SCRIPT_BYTES:,} bytes."
             raise CheckpointError(problem, TRUST_CODE)
         try:

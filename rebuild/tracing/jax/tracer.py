@@ -228,17 +228,26 @@ class _Lowering:
             carried = self.run(body_jaxpr, args[cond_nconsts:fixed] + carried, line)
 
     def _scan(
-        self, args: list[Any], line: str, jaxpr: Any, length: int, reverse: bool, num_consts: int,
-        num_carry: int, **rest: Any,
-    ) -> list[Any]:  # fmt: skip
-        carried, rows = args[num_consts : num_consts + num_carry], []
+        self, args: list[Any], line: str, jaxpr: Any, length: int, reverse: bool, **settings: Any
+    ) -> list[Any]:
+        constants, carried, sequences = _scan_arguments(args, settings)
+        rows = []
         for step in range(length)[:: -1 if reverse else 1]:
             self._count()
-            current = [_row(sequence, step) for sequence in args[num_consts + num_carry :]]
-            results = self.run(jaxpr, args[:num_consts] + carried + current, line)
-            carried = results[:num_carry]
-            rows.append(results[num_carry:])
+            current = [_row(sequence, step) for sequence in sequences]
+            results = self.run(jaxpr, constants + carried + current, line)
+            rows.append(results[len(carried) :])
+            carried = results[: len(carried)]
         return carried + [_stacked(column) for column in zip(*rows[:: -1 if reverse else 1], strict=True)]
+
+
+def _scan_arguments(args: list[Any], settings: dict[str, Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    """The constants, the carry and the sequences. JAX 0.11 holds their counts in a tree."""
+    if "ft_in" in settings:
+        constants, carried, _ = map(len, settings["ft_in"].unpack())
+    else:
+        constants, carried = settings["num_consts"], settings["num_carry"]
+    return args[:constants], args[constants : constants + carried], args[constants + carried :]
 
 
 def _decision_refusal(decision: Value | UnsupportedError, op: str, line: str) -> UnsupportedError:

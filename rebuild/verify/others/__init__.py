@@ -10,11 +10,12 @@ import numpy as np
 
 from rebuild.checking.actors import Step
 from rebuild.containers.kinds import Kind
-from rebuild.errors import CheckpointError, OptionError, blaming, listed
+from rebuild.errors import CheckpointError, OptionError, UnsupportedError, blaming, listed
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Input
 from rebuild.options import Options
 from rebuild.output import is_ours
+from rebuild.packages import needing_packages
 from rebuild.readers.onnx import require
 
 KINDS = ("onnx", "torchscript", "pt2")
@@ -39,7 +40,9 @@ class Oracle:
         self._path, self._action, self._has_state = path, graph.action, has_state
         if kind == "onnx":
             require("onnx", "onnxruntime")
-        self._file: File = import_module(f"{__name__}.{kind}").File(path, graph, options)
+        with needing_packages(UnsupportedError, f"Running {path}"):
+            runtime = import_module(f"{__name__}.{kind}")
+        self._file: File = runtime.File(path, graph, options)
         self._players: list[Player] = []
         self.description = self._file.description
         own = f"rebuild wrote {path}, so a match says nothing about the trained agent."

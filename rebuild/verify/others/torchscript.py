@@ -13,7 +13,7 @@ from rebuild.graph.ports import Array
 from rebuild.options import Options
 from rebuild.readers.torchscript.interface import chosen_action, means_the_same
 from rebuild.verify.others import Player, matched, turned
-from rebuild.writers.pytorch.torchscript import load
+from rebuild.writers.pytorch.jit import load
 
 
 class File:

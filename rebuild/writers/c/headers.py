@@ -2,10 +2,11 @@
 
 from string import Template
 
+from rebuild._version import VERSION
 from rebuild.bundle import Bundle
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Input
-from rebuild.output import STAMP
+from rebuild.output import VERSIONED_STAMP
 from rebuild.writers.c.interface import Argument, Interface
 from rebuild.writers.c.library import file_text
 from rebuild.writers.c.literals import comment, number
@@ -19,7 +20,7 @@ _LAYOUTS = {"chw": "channels, height, width", "hwc": "height, width, channels"}
 
 def filled(template: str, interface: Interface, **parts: object) -> str:
     """A file of templates/, with its $names replaced."""
-    names = {"stamp": STAMP, "name": interface.name, "NAME": interface.name.upper()}
+    names = {"stamp": VERSIONED_STAMP, "name": interface.name, "NAME": interface.name.upper()}
     return Template(file_text(f"templates/{template}")).substitute(names, **parts)
 
 
@@ -58,6 +59,8 @@ def c_header(bundle: Bundle, interface: Interface, plan: Plan) -> str:
         interface,
         about=comment(about),
         fingerprint=bundle.fingerprint(),
+        export_version=VERSION,
+        bundle_version=bundle.rebuild_version or "",
         sizes="".join(f"#define {interface.size_macro(a)} {a.port.type.size}\n" for a in interface.arguments),
         members="".join(
             f"    {array}[{size}]; /* {why} */\n" for array, size, why in _members(bundle.graph, plan)

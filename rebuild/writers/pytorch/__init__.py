@@ -1,1 +1,1 @@
-"""One PyTorch source for a graph, and the targets that are made from it."""
+"""One spelling of the ops in PyTorch, and the targets that are made from it."""

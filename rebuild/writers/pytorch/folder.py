@@ -8,7 +8,7 @@ from pathlib import Path
 from rebuild.bundle import Bundle, encode_tensors
 from rebuild.checking.actors import Export
 from rebuild.checking.exports import check_export
-from rebuild.output import STAMP, staged_folder
+from rebuild.output import VERSIONED_STAMP, staged_folder
 from rebuild.writers.pytorch.module import actor, runner
 from rebuild.writers.pytorch.source import argument, module_source
 
@@ -74,6 +74,7 @@ def _heading(bundle: Bundle) -> str:
     # A checkpoint's text goes only into comments, as ASCII, below the two lines that may name an encoding.
     escaped = (paragraph.encode("unicode_escape").decode() for paragraph in paragraphs)
     comments = [f"# {line}\n" for text in escaped for line in textwrap.wrap(text, 98, subsequent_indent="  ")]
-    return f'"""{STAMP}, which replaces this file when it runs again. Use `load()`."""\n\n' + "".join(
-        comments
+    return (
+        f'"""{VERSIONED_STAMP}, which replaces this file when it runs again. Use `load()`."""\n\n'
+        + "".join(comments)
     )

@@ -38,7 +38,7 @@ def build_module(bundle: Bundle, check_inputs: bool = True) -> nn.Module:
 
 def _policy_class(code: str) -> type[nn.Module]:
     """No other process can import the class, so a pickle of the module carries its source."""
-    kind: type[nn.Module] = execute(code).Policy
+    kind: type[nn.Module] = _execute(code).Policy
     copyreg.pickle(kind, lambda module: (unpickled, (code,), module.__getstate__()))
     return kind
 
@@ -48,7 +48,7 @@ def unpickled(code: str) -> nn.Module:
     return object.__new__(_policy_class(code))
 
 
-def execute(code: str) -> Any:
+def _execute(code: str) -> Any:
     """Run generated source as a Python module, in which TorchScript and tracebacks can find their lines."""
     name = f"rebuilt_{hashlib.sha256(code.encode()).hexdigest()[:12]}"
     if name not in sys.modules:
@@ -58,16 +58,6 @@ def execute(code: str) -> Any:
         exec(compile(code, module.__file__, "exec"), module.__dict__)
         sys.modules[name] = module
     return sys.modules[name]
-
-
-def refuse_keys(graph: Graph, characters: str, why: str) -> None:
-    """torch pastes the keys of a Dict into source of its own, where these characters do not stay text."""
-    for port in graph.observations:
-        if held := sorted(set(characters) & set(port.name)):
-            raise ExportError(
-                f"The observation's key {port.name!r} holds {held[0]!r}, {why}.",
-                "Export to onnx, c or pytorch, which carry any key.",
-            )
 
 
 def arguments(graph: Graph, feeds: Sequence[Array]) -> tuple[Any, ...]:

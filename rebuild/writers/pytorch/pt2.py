@@ -16,14 +16,15 @@ from torch import nn
 
 from rebuild.bundle import Bundle
 from rebuild.checking.exports import check_export
+from rebuild.errors import ExportError
 from rebuild.graph.graph import Graph
 from rebuild.output import ZIP_STAMP, staged_file
-from rebuild.writers.pytorch.module import arguments, build_module, open_archive, refuse_keys, runner
+from rebuild.writers.pytorch.module import arguments, build_module, open_archive, runner
 
 
 def write(bundle: Bundle, path: Path, force: bool) -> str:
     graph = bundle.graph
-    refuse_keys(graph, "'\"", "after which torch would run it as code, for whoever loads a .pt2 file")
+    _refuse_quotes(graph)
     with staged_file(path, force) as scratch, _quietly():
         module = build_module(bundle, check_inputs=False)
         if graph.action.is_discrete:
@@ -43,6 +44,17 @@ def load(path: Path) -> Any:
 
 
 open_export = functools.partial(open_archive, load)
+
+
+def _refuse_quotes(graph: Graph) -> None:
+    """torch pastes the keys of a Dict into source of its own, where a quote does not stay text."""
+    for port in graph.observations:
+        if held := sorted(set("'\"") & set(port.name)):
+            raise ExportError(
+                f"The observation's key {port.name!r} holds {held[0]!r}, after which torch would run it as "
+                "code, for whoever loads a .pt2 file.",
+                "Export to torchscript, onnx, c or pytorch, which carry any key.",
+            )
 
 
 def _program(graph: Graph, module: nn.Module) -> torch.export.ExportedProgram:

@@ -10,7 +10,7 @@ from torch import fx, nn
 
 from rebuild.graph import ops
 from rebuild.graph.graph import Graph
-from rebuild.graph.ports import Array, Input, Output
+from rebuild.graph.ports import Array, Input
 from rebuild.writers.names import Namer
 from rebuild.writers.pytorch import spelling
 from rebuild.writers.pytorch.spelling import Code, Term
@@ -30,9 +30,9 @@ def _check_whole(name: str, x: Tensor, dtype: str) -> None:
 
 """
 # A trace cannot hold a test of data, and torch.export can hold one only as an assertion.
-_NO_NAN = """
+_NO_NAN = f"""
 def _no_nan(x: Tensor) -> Tensor:
-    problem = "The scores hold NaN, so no action is the best. Check the observation."
+    problem = "{spelling.NAN_IN_SCORES}"
     if not torch.jit.is_scripting() and torch.compiler.is_compiling():
         torch._assert_async(x.eq(x).all(), problem)
     elif not (torch.jit.is_tracing() or x.is_meta or torch.equal(x, x)):
@@ -40,12 +40,6 @@ def _no_nan(x: Tensor) -> Tensor:
     return x
 
 """
-_UNIFORM = "u = torch.rand({size}, device=self.zero_noise.device).clamp(min=2.0**-25)"
-_DRAWS = {
-    "normal": ["return torch.randn({size}, device=self.zero_noise.device)"],
-    "gumbel": [_UNIFORM, "return -(-u.log()).log()"],
-    "logistic": [_UNIFORM, "return u.logit()"],
-}
 _LONGEST_INLINE = 64
 _RESERVED_LOCALS = (
     *keyword.kwlist, "self", "torch", "nn", "x", "batch", "float", "obs", "state", "action_mask",
@@ -68,12 +62,11 @@ def module_source(graph: Graph, check_inputs: bool = True) -> ModuleSource:
     writer = _Writer(graph)
     forward = writer.forward()
     whole = [port for port in graph.observations if port.dtype != "float32"]
-    helpers = _NO_NAN * bool(graph.nan_checks)
+    helpers = {_CHECK: check_inputs, _CHECK_WHOLE: check_inputs and whole, _NO_NAN: graph.nan_checks}
     if check_inputs:
-        helpers = _CHECK + _CHECK_WHOLE * bool(whole) + helpers
         forward = [
-            *(f"_check({text(port.name)}, {argument(port)}, {list(port.shape)})" for port in graph.inputs),
-            *(f"_check_whole({text(port.name)}, {argument(port)}, {text(port.dtype)})" for port in whole),
+            *(f"_check({_text(port.name)}, {argument(port)}, {list(port.shape)})" for port in graph.inputs),
+            *(f"_check_whole({_text(port.name)}, {argument(port)}, {_text(port.dtype)})" for port in whole),
             *forward,
         ]
     if graph.state:
@@ -81,22 +74,20 @@ def module_source(graph: Graph, check_inputs: bool = True) -> ModuleSource:
     if graph.noise:
         writer.add_buffer("zero_noise", np.zeros(graph.noise.shape, np.float32))
     methods = [
-        method("__init__(self) -> None", ["super().__init__()", *writer.layers, *writer.buffers]),
-        method(signature(graph), forward),
+        _method("__init__(self) -> None", ["super().__init__()", *writer.layers, *writer.buffers]),
+        _method(_signature(graph), forward),
     ]
     if graph.state:
-        body = ['"""The state at the start of an episode."""', "return self.zero_state.repeat(batch, 1)"]
-        methods.append(method("initial_state(self, batch: int = 1) -> Tensor", body))
+        body = ['"""The state at the start of an episode."""', f"return {spelling.ZERO_STATE}"]
+        methods.append(_method("initial_state(self, batch: int = 1) -> Tensor", body))
     if noise := graph.noise:
-        size = ", ".join(["batch", *map(str, noise.shape)])
-        body = [line.format(size=size) for line in _DRAWS[str(noise.distribution)]]
-        about = f'"""Standard {noise.distribution} noise, for one step."""'
-        methods.append(method("draw_noise(self, batch: int = 1) -> Tensor", [about, *body]))
-    code = helpers + "\nclass Policy(nn.Module):\n" + "\n".join(methods)
-    return ModuleSource(code, writer.state_dict)
+        body = [f'"""Standard {noise.distribution} noise, for one step."""', f"return {spelling.draw(noise)}"]
+        methods.append(_method("draw_noise(self, batch: int = 1) -> Tensor", body))
+    needed = "".join(helper for helper, is_needed in helpers.items() if is_needed)
+    return ModuleSource(needed + "\nclass Policy(nn.Module):\n" + "\n".join(methods), writer.state_dict)
 
 
-def signature(graph: Graph) -> str:
+def _signature(graph: Graph) -> str:
     arguments = ["obs: dict[str, Tensor]" if graph.takes_dict else "obs: Tensor"]
     arguments += [f"{port.name}: Tensor" for port in (graph.mask, graph.noise, graph.state) if port]
     results = ", ".join(["Tensor"] * len(graph.outputs))
@@ -105,17 +96,17 @@ def signature(graph: Graph) -> str:
 
 def argument(port: Input) -> str:
     """How `forward` reaches an input."""
-    return f"obs[{text(port.name)}]" if port.role == "entry" else port.name
+    return f"obs[{_text(port.name)}]" if port.role == "entry" else port.name
 
 
-def text(value: str) -> str:
+def _text(value: str) -> str:
     """A string literal, whatever the string holds."""
     # torch.jit.script takes any line with "# type:" for an annotation, even inside a string.
     literal = ascii(value).replace("#", r"\x23")
     return literal if '"' in value or "'" in value else f'"{literal[1:-1]}"'
 
 
-def method(header: str, body: Sequence[str]) -> str:
+def _method(header: str, body: Sequence[str]) -> str:
     return f"    def {header}:\n" + "".join(f"        {line}\n" for line in body)
 
 
@@ -126,8 +117,10 @@ class _Writer:
         self.buffers: list[str] = []
         self.state_dict: dict[str, Array] = {}
         self._lines: list[str] = []
-        self._attributes = Namer([*_RESERVED_ATTRIBUTES, *["draw_noise", "zero_noise"] * bool(graph.noise)])
-        self._locals = Namer([*_RESERVED_LOCALS, *["noise"] * bool(graph.noise)])
+        self._attributes = Namer(
+            [*_RESERVED_ATTRIBUTES, *(["draw_noise", "zero_noise"] if graph.noise else [])]
+        )
+        self._locals = Namer([*_RESERVED_LOCALS, *(["noise"] if graph.noise else [])])
         self._code = {port.value: Code(argument(port)) for port in graph.inputs}
         self._shared_layers: dict[tuple[str, ...], str] = {}
         self._uses = Counter(name for node in graph.nodes for name in node.inputs)
@@ -149,7 +142,8 @@ class _Writer:
                 self._bind(node, Code(f"{layer}({self._code[chain[0].inputs[0]].text})"), chain[0].inputs[:1])
             elif node.name not in in_chains:
                 self._bind(node, self._expression(node), node.inputs)
-        return [*self._lines, f"return {', '.join(map(self._result, graph.outputs))}"]
+        results = (spelling.result(graph, port, self._code[port.value]) for port in graph.outputs)
+        return [*self._lines, f"return {', '.join(results)}"]
 
     def add_buffer(self, attribute: str, tensor: Array) -> None:
         dtype = "" if tensor.dtype == np.float32 else f", dtype=torch.{tensor.dtype}"
@@ -198,22 +192,18 @@ class _Writer:
         if type(node) not in spelling.EXPRESSIONS:
             return spelling.layer_call(node, self._add_layer(node), self._operand(node.inputs[0]))
         operands = (
-            self._operand(name, may_be_number=not isinstance(node, ops.Broadcast)) for name in node.inputs
+            spelling.plain_number(self.graph, node, name) or self._operand(name) for name in node.inputs
         )
         if node.name in self.graph.nan_checks:
             operands = (x if x.type.constant else x._replace(code=Code(f"_no_nan({x})")) for x in operands)
         return spelling.EXPRESSIONS[type(node)](node, *operands)
 
-    def _operand(self, name: str, may_be_number: bool = False) -> Term:
-        type = self.graph.types[name]
-        if may_be_number and type.constant and type.dtype == "float32" and not type.shape:
-            value = float(self.graph.tensors[name])
-            return Term(Code(spelling.number(value)), type, value)
+    def _operand(self, name: str) -> Term:
         if name not in self._code:
             attribute = self._attributes.fresh(name)
             self.add_buffer(attribute, self.graph.tensors[name])
             self._code[name] = Code(f"self.{attribute}")
-        return Term(self._code[name], type)
+        return Term(self._code[name], self.graph.types[name])
 
     def _bind(self, node: ops.Op, code: Code, operands: Sequence[str]) -> None:
         """Keep a short expression for its one user to inline. Write out any other as a statement."""
@@ -230,13 +220,3 @@ class _Writer:
             variable = self._locals.fresh(returned or node.name)
         self._lines.append(f"{variable} = {code.text}")
         self._code[node.name] = Code(variable)
-
-    def _result(self, port: Output) -> str:
-        """C++ callers read results through a raw pointer, so none may be a view with strides of its own."""
-        producer = self.graph.producers.get(port.value)
-        code = self._code[port.value]
-        if isinstance(producer, ops.Broadcast):
-            return f"{code.text}.clone()"
-        if isinstance(producer, ops.Slice | ops.Reshape | ops.TopK) or len(port.shape) > 1:
-            return f"{code.at(spelling.ATOM)}.contiguous()"
-        return code.text

@@ -7,9 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rebuild.graph import ops
-from rebuild.graph.ports import Type
+from rebuild.graph.graph import Graph
+from rebuild.graph.ports import Input, Output, Type
 
 COMPARISON, SUM, PRODUCT, ATOM = range(4)
+
+NAN_IN_SCORES = "The scores hold NaN, so no action is the best. Check the observation."
+ZERO_STATE = "self.zero_state.repeat(batch, 1)"
 
 
 class Code(NamedTuple):
@@ -43,6 +47,36 @@ def number(value: float) -> str:
         return f'float("{value}")'
     # The shortest text for the largest float32 lies just beyond it, and torch refuses that.
     return repr(value if abs(value) > 3e38 else float(str(np.float32(value))))
+
+
+def plain_number(graph: Graph, node: ops.Op, name: str) -> Term | None:
+    """This operand of the node as a plain number, if it can be written as one."""
+    type = graph.types[name]
+    if not type.constant or type.dtype != "float32" or type.shape or isinstance(node, ops.Broadcast):
+        return None
+    value = float(graph.tensors[name])
+    return Term(Code(number(value)), type, value)
+
+
+def result(graph: Graph, port: Output, code: Code) -> str:
+    """C++ callers read results through a raw pointer, so none may be a view with strides of its own."""
+    producer = graph.producers.get(port.value)
+    if isinstance(producer, ops.Broadcast):
+        return f"{code.text}.clone()"
+    if isinstance(producer, ops.Slice | ops.Reshape | ops.TopK) or len(port.shape) > 1:
+        return f"{code.at(ATOM)}.contiguous()"
+    return code.text
+
+
+def draw(noise: Input) -> str:
+    """The standard noise of one step, for `batch` rows, on the module's device."""
+    arguments = _listed(["batch", *noise.shape, "device=self.zero_noise.device"])
+    uniform = f"torch.rand({arguments}).clamp(min={2.0**-25})"
+    return {
+        "normal": f"torch.randn({arguments})",
+        "gumbel": f"-(-{uniform}.log()).log()",
+        "logistic": f"{uniform}.logit()",
+    }[str(noise.distribution)]
 
 
 def _listed(numbers: Sequence[object]) -> str:
@@ -169,18 +203,27 @@ def _symmetric(node: ops.Conv2d | ops.Pool) -> bool:
     return (top, left) == (bottom, right) and small
 
 
-def _window_settings(node: ops.Conv2d | ops.Pool, kernel: Sequence[int], **more: Any) -> str:
-    padding = node.padding[:2] if _symmetric(node) else (0, 0)
-    pairs = {"kernel_size": kernel, "stride": node.stride, "padding": padding}
-    settings = {name: a if a == b else (a, b) for name, (a, b) in (pairs | more).items()}
-    defaults = {"padding": 0, "dilation": 1}
-    return _listed([f"{name}={value}" for name, value in settings.items() if defaults.get(name) != value])
+def _window(node: ops.Conv2d | ops.Pool) -> dict[str, Any]:
+    """The settings of a convolution or a pool, in the order in which its function takes them."""
+    common = {"stride": node.stride, "padding": node.padding[:2] if _symmetric(node) else (0, 0)}
+    if isinstance(node, ops.Pool):
+        return {"kernel_size": node.kernel} | common
+    return common | {"dilation": node.dilation, "groups": node.groups}
+
+
+def _keywords(settings: dict[str, Any]) -> str:
+    """As a person would write them: one number for a square, and no defaults."""
+    short = {
+        name: value[0] if isinstance(value, tuple) and value[0] == value[1] else value
+        for name, value in settings.items()
+    }
+    defaults = {"padding": 0, "dilation": 1, "groups": 1, "bias": True}
+    return _listed([f"{name}={value}" for name, value in short.items() if defaults.get(name) != value])
 
 
 def _conv2d(node: ops.Conv2d, x: Type, weight: Type, *bias: Type) -> str:
-    settings = _window_settings(node, weight.shape[2:], dilation=node.dilation)
-    settings += (f", groups={node.groups}" if node.groups > 1 else "") + ("" if bias else ", bias=False")
-    return f"nn.Conv2d({x.shape[-3]}, {weight.shape[0]}, {settings})"
+    settings = {"kernel_size": weight.shape[2:], **_window(node), "bias": bool(bias)}
+    return f"nn.Conv2d({x.shape[-3]}, {weight.shape[0]}, {_keywords(settings)})"
 
 
 LAYERS: dict[type[ops.Op], Callable[..., str]] = {
@@ -188,8 +231,8 @@ LAYERS: dict[type[ops.Op], Callable[..., str]] = {
         f"nn.Linear({w.shape[1]}, {w.shape[0]}{'' if bias else ', bias=False'})"
     ),
     ops.Conv2d: _conv2d,
-    ops.MaxPool2d: lambda n, x: f"nn.MaxPool2d({_window_settings(n, n.kernel)})",
-    ops.AvgPool2d: lambda n, x: f"nn.AvgPool2d({_window_settings(n, n.kernel)})",
+    ops.MaxPool2d: lambda n, x: f"nn.MaxPool2d({_keywords(_window(n))})",
+    ops.AvgPool2d: lambda n, x: f"nn.AvgPool2d({_keywords(_window(n))})",
     ops.LayerNorm: lambda n, x, *_: f"nn.LayerNorm({x.shape[-1]}, eps={number(n.epsilon)})",
     ops.Relu: lambda n, x: "nn.ReLU()",
     ops.LeakyRelu: lambda n, x: f"nn.LeakyReLU({number(n.slope)})",
@@ -214,14 +257,26 @@ def is_plain_layer(node: ops.Op, x: Type) -> bool:
     return type(node) in LAYERS
 
 
-def layer_call(node: ops.Op, layer: str, x: Term) -> Code:
+def layer_call(node: ops.Op, layer: str, x: Term, *more: object) -> Code:
     """The call of a layer, with the padding and the leading axes that the layer cannot see to itself."""
     if not isinstance(node, ops.Conv2d | ops.Pool):
-        return Code(f"{layer}({x})")
+        return Code(f"{layer}({_listed([x, *more])})")
     leading = x.type.shape[:-3]
     argument = f"{x.dot}.flatten(0, -4)" if leading else str(x)
     if not _symmetric(node):
         top, left, bottom, right = node.padding
         fill = ', value=float("-inf")' if isinstance(node, ops.MaxPool2d) else ""
         argument = f"F.pad({argument}, {[left, right, top, bottom]}{fill})"
-    return Code(f"{layer}({argument})" + (f".unflatten(0, {[-1, *leading]})" if leading else ""))
+    call = f"{layer}({_listed([argument, *more])})"
+    return Code(f"{call}.unflatten(0, {[-1, *leading]})" if leading else call)
+
+
+def layer_function(node: ops.Op, x: Term, *weights: Term) -> Code:
+    """A layer as the function that its module calls, for code that has no modules."""
+    arguments: list[object] = [*weights, None] if len(weights) == 1 else [*weights]
+    if isinstance(node, ops.LayerNorm):
+        arguments = [[x.type.shape[-1]], *arguments, number(node.epsilon)]
+    if isinstance(node, ops.Conv2d | ops.Pool):
+        arguments += [list(value) if isinstance(value, tuple) else value for value in _window(node).values()]
+    # These ops have the names of torch's functions.
+    return layer_call(node, f"F.{node.kind()}", x, *arguments)

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import rebuild
+from tests.support import jit
 from tests.support.scripts import (
     assert_acts_alike,
     check,
@@ -42,7 +43,7 @@ def test_scripts(body, has_state, path):
 
 def test_a_frozen_module_with_the_options_of_a_plain_one(path):
     network = disturbed(nn.Sequential(nn.Conv2d(3, 2, 2), nn.Flatten())).eval()
-    saved(torch.jit.freeze(torch.jit.script(network)), path)
+    saved(jit.freeze(jit.script(network)), path)
     policy, episode = (
         rebuild.extract(path, obs_shape=(3, 2, 4), channels_last=True, trust_code=True),
         episode_of((3, 2, 4)),

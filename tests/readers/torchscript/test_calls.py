@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from rebuild.readers.torchscript import arithmetic
+from tests.support import jit
 from tests.support.scripts import check, disturbed, kinds, saved, scripted, with_code
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
@@ -123,7 +124,7 @@ def test_layers(name, is_traced, path):
     shape, layers = NETWORKS[name]
     network = disturbed(nn.Sequential(*layers()))
     if is_traced:
-        network = torch.jit.trace(network.eval(), torch.zeros(1, *shape), check_trace=False)
+        network = jit.trace(network.eval(), torch.zeros(1, *shape), check_trace=False)
     check(saved(network, path), shape)
 
 

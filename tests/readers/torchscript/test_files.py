@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import rebuild
+from tests.support import jit
 from tests.support.scripts import (
     assert_acts_alike,
     check,
@@ -66,8 +67,8 @@ def test_traces_of_stable_baselines3(kind, path):
     else:
         space = box if kind == "Box" else getattr(spaces, kind)([3, 2] if kind == "MultiDiscrete" else 3)
         network = ActorCriticPolicy(box, space, lambda _: 0.0, net_arch=[8], ortho_init=False)
-    traced = torch.jit.trace(Deterministic(disturbed(network)).eval(), torch.zeros(1, 3), check_trace=False)
-    for module in (traced, torch.jit.optimize_for_inference(torch.jit.freeze(traced))):
+    traced = jit.trace(Deterministic(disturbed(network)).eval(), torch.zeros(1, 3), check_trace=False)
+    for module in (traced, jit.optimize_for_inference(jit.freeze(traced))):
         policy = check(saved(module, path), (3,), lambda result: result if kind == "SAC" else result[0])
         assert ("the first is taken" in policy.notes[0]) == (kind != "SAC")
 

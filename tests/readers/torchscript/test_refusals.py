@@ -8,6 +8,7 @@ from torch import nn
 
 import rebuild
 from rebuild import limits
+from tests.support import jit
 from tests.support.scripts import saved, scripted, with_code
 
 HALVES = torch.zeros(2, 1, 4)
@@ -199,4 +200,4 @@ def test_a_constant_that_a_trace_changes(path):
             return total.add_(x)
 
     total = torch.zeros(1, 4)
-    refused(saved(torch.jit.trace(Tracing(), total + 1, check_trace=False), path), "constant of the code")
+    refused(saved(jit.trace(Tracing(), total + 1, check_trace=False), path), "constant of the code")

@@ -13,6 +13,7 @@ from sbx.common.jax_layers import BatchRenorm
 from torch import nn
 
 import rebuild
+from tests.support import jit
 from tests.support.exports import assert_close, disturb
 
 pytestmark = pytest.mark.filterwarnings(
@@ -78,14 +79,14 @@ def test_a_module_behind_a_function(reach):
 
 @pytest.mark.parametrize("reach", [lambda net: lambda x: net(x), by_a_list])
 def test_a_scripted_module(reach):
-    net = torch.jit.script(disturb(Agent()).net)
+    net = jit.script(disturb(Agent()).net)
     policy = rebuild.extract(reach(net), example=OBS[:1])
     assert all(module.training for module in net.modules())
     assert_close(policy.predict(OBS.numpy())[0], net.eval()(OBS).detach())
 
 
 def test_a_frozen_module_has_no_mode():
-    net = torch.jit.freeze(torch.jit.script(disturb(Agent()).net.eval()))
+    net = jit.freeze(jit.script(disturb(Agent()).net.eval()))
     policy = rebuild.extract(net, example=OBS[:1])
     assert not hasattr(net, "training")
     assert_close(policy.predict(OBS.numpy())[0], net(OBS))
@@ -124,10 +125,10 @@ SEQUENCE = OBS.T[None]
     [
         (batch_only, OBS[:1]),
         (batch_only, SEQUENCE),
-        (lambda: torch.jit.script(batch_only()), SEQUENCE),
+        (lambda: jit.script(batch_only()), SEQUENCE),
         (lambda: nn.Sequential(nn.Flatten(0, 1), batch_only()), OBS[None]),
         (lambda: StubbornNorm(3), SEQUENCE),
-        (lambda: torch.jit.trace(nn.BatchNorm1d(3), SEQUENCE), SEQUENCE),
+        (lambda: jit.trace(nn.BatchNorm1d(3), SEQUENCE), SEQUENCE),
         (
             lambda: lambda x: nn.functional.batch_norm(x, torch.zeros(3), torch.ones(3), training=True),
             SEQUENCE,
@@ -148,7 +149,7 @@ def test_a_batch_norm_that_uses_the_batch_is_refused(make, example):
 
 def test_what_only_resembles_it_is_not():
     norm, critic = nn.InstanceNorm1d(3), batch_only()
-    for function in (norm, torch.jit.script(norm), lambda x: (norm(x), critic(x))[0]):
+    for function in (norm, jit.script(norm), lambda x: (norm(x), critic(x))[0]):
         assert_close(rebuild.extract(function, example=SEQUENCE).predict(SEQUENCE.numpy())[0], norm(SEQUENCE))
 
     # JAX keeps the trace of `mean`, with the stack of its first caller, which is the batch norm here.

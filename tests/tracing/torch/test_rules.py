@@ -10,6 +10,7 @@ from torch.distributions import Beta, Dirichlet
 from torch.nn import functional as F
 
 import rebuild
+from tests.support import jit
 from tests.support.exports import assert_close, disturb, kinds
 
 pytestmark = pytest.mark.slow
@@ -380,7 +381,7 @@ def test_a_plain_network_is_nothing_but_its_layers():
 
 
 @pytest.mark.parametrize(
-    "wrap", [torch.jit.script, torch.compile, lambda it: torch.export.export(it, (W,)).module()]
+    "wrap", [jit.script, torch.compile, lambda it: torch.export.export(it, (W,)).module()]
 )
 def test_wrapped_modules(wrap):
     network = nn.Sequential(nn.Linear(6, 3), nn.Tanh())

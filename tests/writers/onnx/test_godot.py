@@ -4,7 +4,7 @@ import pytest
 from gymnasium import spaces
 from stable_baselines3 import DQN, PPO, SAC
 
-from rebuild import writers
+from rebuild import targets
 from rebuild.graph import ports
 from rebuild.graph.builder import Builder
 from rebuild.policy import Policy
@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning"
 def export(tmp_path):
     def run(policy, space):
         path = tmp_path / "policy.onnx"
-        said = writers.export(policy._bundle, path, None, False, engine="godot")
+        said = targets.export(policy._bundle, path, None, False, engine="godot")
         # ONNX Runtime 1.15.1 loads IR versions up to 9.
         assert onnx.load(path).ir_version == 8
         godot = Godot(path, space)

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3 import DQN, PPO, SAC
 
-from rebuild import writers
+from rebuild import targets
 from rebuild.graph import ports
 from rebuild.graph.values import stack
 from tests.support.baselines import BOUNDS, VECTOR, assert_same, library_action, observations
@@ -26,7 +26,7 @@ def export(tmp_path):
 
     def run(policy, **settings):
         path = tmp_path / "policy.onnx"
-        said = writers.export(policy._bundle, path, None, False, engine="ml-agents", **settings)
+        said = targets.export(policy._bundle, path, None, False, engine="ml-agents", **settings)
         if "opset" not in settings:
             assert_barracuda_imports(model := onnx.load(path))
             assert (model.ir_version, model.opset_import[0].version) == (4, 9)

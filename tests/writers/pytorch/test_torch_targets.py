@@ -21,8 +21,9 @@ from rebuild.compose import layers
 from rebuild.graph import ops, ports, reference
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import concat, one_hot, where
-from rebuild.writers.pytorch import pt2, spelling, torchscript
+from rebuild.writers.pytorch import pt2, spelling
 from rebuild.writers.pytorch.module import arguments, runner
+from tests.support import jit
 from tests.support.graphs import bundle_of, random_graph
 from tests.support.paths import PENDULUM, PENDULUM_ACTIONS
 
@@ -34,7 +35,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*torch.jit.*
 
 def scripted(policy, folder):
     policy.export(folder / "policy.pt")
-    return torchscript.load(folder / "policy.pt")
+    return jit.load(folder / "policy.pt")
 
 
 def close(got, expected):
@@ -100,8 +101,8 @@ def test_floats_are_refused_where_whole_numbers_are_declared(form, tmp_path):
         policy.export(tmp_path / "out", form)
     module = {
         "to_torch": policy.to_torch,
-        "script": lambda: torch.jit.script(policy.to_torch()),
-        "trace": lambda: lambda obs: torch.jit.trace(policy.to_torch(), (obs,))(obs),
+        "script": lambda: jit.script(policy.to_torch()),
+        "trace": lambda: lambda obs: jit.trace(policy.to_torch(), (obs,))(obs),
         "pytorch": lambda: runpy.run_path(str(tmp_path / "out/policy.py"))["load"](),
         "pt2": lambda: pt2.load(tmp_path / "out"),
     }[form]()
@@ -127,7 +128,7 @@ def test_a_trace_of_any_module_serves_other_batch_sizes(seed):
     feeds = sample_inputs(graph, 7, np.random.default_rng(seed))
     with warnings.catch_warnings():
         warnings.simplefilter("error", torch.jit.TracerWarning)
-        traced = torch.jit.trace(
+        traced = jit.trace(
             rebuild.Policy(bundle_of(graph)).to_torch(), arguments(graph, [x[:1] for x in feeds])
         )
     for got, expected in zip(runner(graph, traced)(feeds), reference.run(graph, feeds), strict=True):
@@ -249,5 +250,5 @@ def test_text_from_a_checkpoint_stays_text(format, text, tmp_path):
     graph = builder.finish(builder.observation("float32", (2,), key=text) * 2.0)
     policy = rebuild.Policy(Bundle(graph, Provenance(text, text), (text,), (text,)))
     policy.export(tmp_path / "out", format)
-    module = torchscript.load(tmp_path / "out") if format == "torchscript" else policy.to_torch()
+    module = jit.load(tmp_path / "out") if format == "torchscript" else policy.to_torch()
     close(module({text: torch.ones(1, 2)}), torch.full((1, 2), 2.0))

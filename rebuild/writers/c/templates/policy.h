@@ -14,6 +14,10 @@ extern "C" {
 /* Identifies the bundle that this code came from. */
 #define ${NAME}_FINGERPRINT "$fingerprint"
 
+/* The versions of rebuild that wrote this code, and that read the checkpoint, if the bundle says. */
+#define ${NAME}_EXPORT_VERSION "$export_version"
+#define ${NAME}_BUNDLE_VERSION "$bundle_version"
+
 /* The number of elements in each argument. */
 $sizes
 /* What ${name}_act returns when it does not act. */

@@ -1,0 +1,1 @@
+"""Makes a TorchScript file without torch, whose own functions for that have been removed."""
