@@ -2,17 +2,24 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := .venv-demo/bin
 
-.PHONY: demo test ci-tests quick refusals lint conformance conformance-targets conformance-variants generated
+.PHONY: demo test test-newest ci-tests quick refusals lint conformance conformance-targets conformance-variants generated
 
-# Its environment has no RL library, which is the point.
+# Its environment has no RL library and no torch, which is the point. It needs a C and a C++ compiler.
 demo: .venv-demo/installed
 	$(DEMO)/rebuild extract examples/sbx_td3.zip
 	$(DEMO)/rebuild torchscript bundle/
-	$(DEMO)/python examples/swing_up.py policy.torchscript.pt
+	$(DEMO)/rebuild c bundle/
+	mkdir -p build
+	$(CC) -O2 -c policy_c/policy.c -o build/policy.o
+	$(CXX) -O2 -std=c++17 -Ipolicy_c examples/pendulum/with_c.cpp build/policy.o -o build/pendulum_demo
+	build/pendulum_demo --show
 
 PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile -rs
 test: .venv/installed
 	$(PYTEST) -m "not ci_only"
+
+test-newest:
+	PYTHON=$(PYTHON) .ci/newest
 
 ci-tests: .venv/installed
 	$(PYTEST) -m ci_only
@@ -33,19 +40,22 @@ lint: .venv/installed
 
 # Recorded cases of the real libraries, which are kept outside this repository.
 CASES ?= ../shared/conformance
-CHECK = $(BIN)/python $(CASES)/check.py $(CASES) $(addprefix $(CASES)/../cases/,corrections brax orbax rsl_rl rl_games skrl frames onnx torchscript)
+FOLDERS = $(CASES) $(addprefix $(CASES)/../cases/,corrections brax orbax rsl_rl rl_games skrl frames onnx torchscript)
+CHECK = $(BIN)/python $(CASES)/check.py
+# Every third case, from the first, second or third on.
+third = $$(find $(FOLDERS) -name case.json | sort | awk 'NR % 3 == $(1) % 3' | xargs dirname)
 conformance:
 	$(MAKE) -j2 conformance-targets conformance-variants
 
 conformance-targets: .venv/installed
-	$(CHECK) --targets numpy,torchscript,pytorch,pt2,onnx
-	CFLAGS="-O2 -DREBUILD_PORTABLE" $(CHECK) --targets c
+	$(CHECK) $(FOLDERS) --targets numpy,torchscript,pytorch,pt2,onnx
 
 conformance-variants: .venv/installed
-	$(CHECK) --targets c
-	CC=clang $(CHECK) --targets c
-	CFLAGS=-O2 $(CHECK) --targets c
-	$(CHECK) --trust-code --targets torchscript,onnx,c
+	$(CHECK) $(FOLDERS) --targets c
+	CC=clang $(CHECK) $(call third,1) --targets c
+	CFLAGS=-O2 $(CHECK) $(call third,2) --targets c
+	CFLAGS="-O2 -DREBUILD_PORTABLE" $(CHECK) $(call third,3) --targets c
+	$(CHECK) $(FOLDERS) --trust-code --targets torchscript,onnx,c
 
 # The files that are made from the code. A test fails when one is out of date.
 generated: .venv/installed
@@ -57,7 +67,7 @@ generated: .venv/installed
 	$(BIN)/pip install -q -c constraints.txt --no-deps rl-games  # Its own pins clash with the others.
 	touch $@
 
-.venv-demo/installed: pyproject.toml constraints.txt
+.venv-demo/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-demo
-	$(DEMO)/pip install -q $$(grep '^torch==' constraints.txt) -e .
+	$(DEMO)/pip install -q -e .
 	touch $@

@@ -5,9 +5,10 @@ from importlib.metadata import version
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
-# JAX spends most of its time compiling tiny programs. Together these two halve that. JAX 0.11 lacks the second.
-_OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else ""
-os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0{_OLD_EMITTERS}")
+# JAX spends most of its time compiling tiny programs. Together these two flags halve that.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+if version("jaxlib").startswith("0.10."):  # Later ones abort on the second.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 # One vector width compiles in a quarter of the time. tests/writers/c builds the others.
 os.environ["CFLAGS"] = "-O1 -DREBUILD_NO_DISPATCH"

@@ -12,6 +12,7 @@ namespace pendulum {
 
 constexpr double pi = 3.14159265358979323846;
 constexpr int steps_per_episode = 200;
+constexpr double seconds_per_step = 0.05;
 
 using Observation = std::array<float, 3>;
 
@@ -23,14 +24,15 @@ struct Simulation {
         return {float(std::cos(angle)), float(std::sin(angle)), float(speed)};
     }
 
-    // Applies a torque for 0.05 s, and returns the reward.
+    double tilt() const { return std::remainder(angle, 2 * pi); }
+
+    // Applies a torque for one step, and returns the reward.
     double step(double torque) {
-        constexpr double gravity = 10, seconds = 0.05;
+        constexpr double gravity = 10;
         torque = std::clamp(torque, -2.0, 2.0);
-        const double tilt = std::remainder(angle, 2 * pi);
-        const double cost = tilt * tilt + 0.1 * speed * speed + 0.001 * torque * torque;
-        speed = std::clamp(speed + (1.5 * gravity * std::sin(angle) + 3 * torque) * seconds, -8.0, 8.0);
-        angle += speed * seconds;
+        const double cost = tilt() * tilt() + 0.1 * speed * speed + 0.001 * torque * torque;
+        speed = std::clamp(speed + (1.5 * gravity * std::sin(angle) + 3 * torque) * seconds_per_step, -8.0, 8.0);
+        angle += speed * seconds_per_step;
         return -cost;
     }
 };
@@ -51,7 +53,25 @@ double mean_return(Policy &act, int episodes) {
     return total / episodes;
 }
 
-// With no option, runs 100 episodes. With --act, prints the action for each observation on standard input.
+// Prints one episode that starts almost straight down, and says whether it ends upright.
+template <class Policy>
+bool show_swing_up(Policy &act) {
+    Simulation simulation{3, 0};
+    std::printf("seconds  degrees from upright  torque\n");
+    for (int step = 0; step <= 100; ++step) {
+        const double torque = act(simulation.observe());
+        if (step % 10 == 0) {
+            std::printf("%7.1f  %20.1f  %6.2f\n", step * seconds_per_step, simulation.tilt() * 180 / pi, torque);
+        }
+        simulation.step(torque);
+    }
+    const bool is_upright = std::abs(simulation.tilt()) < 0.25;
+    std::puts(is_upright ? "The pendulum is upright." : "The pendulum has fallen.");
+    return is_upright;
+}
+
+// With no option, runs 100 episodes. With --show, prints one swing-up. With --act, prints the action for each
+// observation on standard input.
 template <class Policy>
 int run(Policy act, const std::string &option) {
     if (option == "--act") {
@@ -59,6 +79,8 @@ int run(Policy act, const std::string &option) {
         while (std::scanf("%f %f %f", &obs[0], &obs[1], &obs[2]) == 3) {
             std::printf("%.9g\n", double(act(obs)));
         }
+    } else if (option == "--show") {
+        return show_swing_up(act) ? 0 : 1;
     } else if (option.empty()) {
         std::printf("mean return over 100 episodes: %.1f\n", mean_return(act, 100));
     } else {

@@ -5,7 +5,7 @@
 
 int main(int argc, char **argv) {
     if (argc < 2) {
-        std::fprintf(stderr, "usage: %s policy.torchscript.pt [--act]\n", argv[0]);
+        std::fprintf(stderr, "usage: %s policy.torchscript.pt [--act | --show]\n", argv[0]);
         return 2;
     }
     try {

@@ -15,7 +15,7 @@ from rebuild.errors import RebuildError, printable
 
 def run() -> int:
     """`main` for a process of its own. Starting and ending one is most of the time that `extract` takes."""
-    if sys.argv[1:2] in (["extract"], ["inspect"]):
+    if sys.argv[1:2] in (["extract"], ["inspect"], ["torchscript"]):
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Else importing NumPy starts one for each core.
     # Nearly all objects come from imports and stay, so looking for garbage among them finds none.
     gc.set_threshold(100_000)

@@ -29,9 +29,9 @@ PIECES = [
     "*/", "/*", "??/", "\n#error injected\n", ')"', "L[", "]", ".", "/", "..", " ", "coding: utf-7", "graph",
 ]  # fmt: skip
 TEXT = st.lists(st.sampled_from(PIECES) | st.text(st.characters(min_codepoint=1, codec="utf-8"), max_size=3))
-NOT_CARRIED = {"torchscript": "\r", "pt2": "'\""}
+NOT_CARRIED = {"pt2": "'\""}
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")]
+pytestmark = pytest.mark.slow
 
 
 def bundle_with(keys, texts):

@@ -98,23 +98,11 @@ def test_the_module_runs_and_help_loads_nothing_heavy():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("command", ["torchscript", "pytorch", "pt2"])
-def test_a_missing_torch_is_named(command, tmp_path):
-    script = (
-        "import sys; sys.modules['torch'] = None; from rebuild.cli import main; sys.exit(main(sys.argv[1:]))"
-    )
-    done = subprocess.run(
-        [sys.executable, "-c", script, command, PENDULUM], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert (done.returncode, done.stderr.splitlines()[1]) == (1, "Run `pip install torch`.")
-
-
-@pytest.mark.slow
 def test_long_work_shows_progress_on_a_terminal(tmp_path):
     builder = Builder()
     bundle.save(bundle_of(builder.finish(builder.observation("float32", (2,)) * 2.0)), tmp_path / "bundle")
     ours, theirs = pty.openpty()
-    script = "import rebuild.cli as cli; cli.progress._QUIET_SECONDS = 0; cli.main(['torchscript', 'bundle'])"
+    script = "import rebuild.cli as cli; cli.progress._QUIET_SECONDS = 0; cli.main(['pytorch', 'bundle'])"
     environment = os.environ | {"TERM": "xterm"}
     with subprocess.Popen(
         [sys.executable, "-c", script], cwd=tmp_path, stdout=theirs, stderr=theirs, env=environment
@@ -124,7 +112,7 @@ def test_long_work_shows_progress_on_a_terminal(tmp_path):
         while b"Wrote" not in shown:
             shown += os.read(ours, 4096)
     os.close(ours)
-    assert b"Writing policy.torchscript.pt" in shown
+    assert b"Writing policy_torch" in shown
     assert b"Warning" not in shown
 
 

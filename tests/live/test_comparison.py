@@ -14,7 +14,7 @@ from rebuild.tracing.torch.rules import RULES as TORCH_RULES
 from tests.support.c_builds import compiled, width_flags
 from tests.writers.test_every_op import LOADERS
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")]
+pytestmark = pytest.mark.slow
 
 SIZES = np.float32([0, 0.1, 0.2, 0.3, 0.49999997, 0.5, 0.8, 1, 1.5, 2, 2.4, 2.5, 3, 4, 7, 21, 1000, 8388609])
 PAIRS = np.stack(np.meshgrid(*[np.concatenate([SIZES, -SIZES])] * 2), -1).reshape(-1, 2)
@@ -22,11 +22,20 @@ EDGES = [-np.inf, -1, 0, 0.1, 0.3, 2]
 W = torch.randn(8, 3, generator=torch.Generator().manual_seed(0))
 
 
+def sector(y, x):
+    return (y.atan2(x) / (torch.pi / 4)).floor()
+
+
+SECTORS_ARE_STEADY = sector(*torch.full((2, 1, 1), 30.0)).item() == 1
+"""In torch 2.16, one row on a diagonal falls into another sector than the same row in a batch."""
+
+
 def torch_steps(x):
     a, b = x[:, :1].clone(), x[:, 1:]
     whole, three, one = a.long(), torch.cat([a, b, a], 1), b + (b == 0)
     moved, near = torch.zeros_like(x), x.clamp(-30, 30)
     moved[:, 0], moved[:, 1] = -x[:, 1], -x[:, 0]
+    sectors = [sector(near[:, :1], sign * near[:, 1:]) for sign in (1, -1)]
     return {
         "floor division": [a // 0.2, a // -0.3, 3 // one, a // one, a.div(one, rounding_mode="trunc")],
         "remainders": [a % 0.1, a % -0.8, a.fmod(0.8), 3 % one, a % one, a.fmod(one)],
@@ -35,7 +44,7 @@ def torch_steps(x):
         "reciprocals": [(41 / (one * 41)).floor(), ((1 / one) * a).floor()],
         "rounding": [a.round(), a.trunc(), a.ceil(), a.round(decimals=1), a.round(decimals=-1)],
         "zeros": [a.signbit(), a.round().signbit(), a.trunc().signbit(), moved.signbit(), b.copysign(a)],
-        "sectors": [(near[:, :1].atan2(sign * near[:, 1:]) / (torch.pi / 4)).floor() for sign in (1, -1)],
+        "sectors": sectors if SECTORS_ARE_STEADY else [],
         "logarithms": [(a.abs() + 1).log2().floor(), (a.abs() * 8192 + (a == 0)).log2().floor()],
         "distances": [torch.hypot(a.round(), b.round()) <= 5, torch.stack([x, x, x], 1).std(1) > 0],
         "buckets": [torch.bucketize(a, torch.tensor(EDGES), right=right) for right in (False, True)],
@@ -96,12 +105,20 @@ def test_steps_fall_as_in_torch(from_torch):
     assert_same(policy.predict(PAIRS)[0], expected, names)
 
 
+@pytest.mark.skipif(SECTORS_ARE_STEADY, reason="this torch puts a diagonal into one sector")
+def test_a_step_at_which_torch_differs_from_itself_is_refused():
+    with pytest.raises(rebuild.UnsupportedError, match="round, equal or zero elements"):
+        rebuild.extract(lambda x: sector(x[:, :1], x[:, 1:]), example=torch.tensor([[0.33, 0.71]]))
+
+
 def test_steps_fall_as_in_jax():
     policy, expected, names = extracted(jax_steps, jnp.asarray, jnp.concatenate, jax.jit)
     assert_same(policy.predict(PAIRS)[0], expected, names)
 
 
-@pytest.mark.parametrize(("target", "options"), [("pytorch", {}), ("onnx", {}), ("onnx", {"opset": 9})])
+@pytest.mark.parametrize(
+    ("target", "options"), [("torchscript", {}), ("pytorch", {}), ("onnx", {}), ("onnx", {"opset": 9})]
+)
 def test_steps_fall_as_in_torch_in_an_export(from_torch, target, options, tmp_path):
     policy, expected, names = from_torch
     policy.export(tmp_path / "export", target, **options)

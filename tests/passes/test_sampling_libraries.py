@@ -13,8 +13,6 @@ from torchrl.data import Unbounded
 from torchrl.envs.utils import ExplorationType, set_exploration_type
 
 import rebuild
-from tests.readers.benchmarl.oracle import algorithm, train
-from tests.readers.benchmarl.toy import Toy
 from tests.readers.robots import test_rl_games, test_rsl_rl, test_skrl
 from tests.support import brax, rllib, robots
 from tests.support.exports import assert_close, disturb, is_traced
@@ -98,6 +96,9 @@ def test_modules_after_torchrls_distribution(is_custom):
 
 
 def test_benchmarl(tmp_path):
+    from tests.readers.benchmarl.oracle import algorithm, train
+    from tests.readers.benchmarl.toy import Toy
+
     experiment = train(tmp_path, Toy(), algorithm("ippo"))
     data = experiment.test_env.reset()
     policy, data = rebuild.extract(experiment, sample=True), data[0] if data.batch_size else data

@@ -11,11 +11,13 @@ from pathlib import Path
 import pytest
 import tomllib
 
+import rebuild
+from rebuild.packages import PACKAGES
 from tests import generated
-from tests.support.paths import ROOT
+from tests.support.paths import ROOT, SBX_LOADS_PENDULUM
 
 MANUAL = sorted(ROOT.glob("docs/**/*.md"))
-PAGES = [ROOT / "README.md", *MANUAL, *ROOT.glob("architectures/*.md")]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *MANUAL, *ROOT.glob("architectures/*.md")]
 
 
 def examples(page):
@@ -47,6 +49,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     names = {}
     for language, code in examples(page):
+        if "sbx_td3.zip --trust-code" in code and not SBX_LOADS_PENDULUM:
+            pytest.skip("the rest of the page needs the Python that saved the example")
         if language == "python":
             exec(compile(code, page.name, "exec"), names)
         elif language == "sh":
@@ -80,10 +84,17 @@ def test_the_package_cites_no_page_since_the_wheel_has_none():
     assert [file for file in files if re.search(r"\w\.md\b|\b(docs|architectures)/", file.read_text())] == []
 
 
-def test_the_install_without_torch_has_every_other_dependency():
-    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    names = [name for name in (it.partition(">")[0] for it in needed) if name != "torch"]
-    assert f"$ pip install {' '.join(names)}\n" in (ROOT / "docs" / "start" / "install.md").read_text()
+def test_the_page_on_installing_names_every_extra_for_users():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    page = (ROOT / "docs" / "start" / "install.md").read_text()
+    assert {name for name in extras if f"`{name}`" not in page} == {"test", "dev"}
+    assert {install.extra for install in PACKAGES.values()} - {""} == extras.keys() - {"test", "dev"}
+
+
+def test_the_changelog_starts_with_this_version():
+    assert (
+        re.findall(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[0] == rebuild.__version__
+    )
 
 
 @pytest.mark.parametrize("name, text", generated.contents().items(), ids=generated.contents())

@@ -1,7 +1,8 @@
 """Compares an extracted policy, and its exports, with the live object."""
 
+import importlib.util
+
 import numpy as np
-import onnxruntime
 import torch
 
 from rebuild.writers.c.runner import CompiledPolicy
@@ -39,10 +40,8 @@ def runners(policy, folder):
     """TorchScript, ONNX and C, each as a function from a list of feeds to a list of outputs."""
     graph = policy._bundle.graph
     policy.export(folder / "script.pt", "torchscript")
-    policy.export(folder / "policy.onnx")
     policy.export(folder / "c", "c")
     script = jit.load(folder / "script.pt")
-    session = onnxruntime.InferenceSession(folder / "policy.onnx")
 
     def run_script(feeds):
         tensors, count = [torch.from_numpy(feed) for feed in feeds], len(graph.observations)
@@ -50,10 +49,18 @@ def runners(policy, folder):
         results = script(obs if graph.takes_dict else tensors[0], *tensors[count:])
         return [x.detach().numpy() for x in (results if isinstance(results, tuple) else [results])]
 
-    def run_onnx(feeds):
-        return session.run(None, {port.name: x for port, x in zip(session.get_inputs(), feeds, strict=True)})
+    # ONNX Runtime comes to a new Python later than torch does.
+    onnx = [onnx_runner(policy, folder)] if importlib.util.find_spec("onnxruntime") else []
+    return [run_script, *onnx, CompiledPolicy(graph, folder / "c" / "policy.h")]
 
-    return [run_script, run_onnx, CompiledPolicy(graph, folder / "c" / "policy.h")]
+
+def onnx_runner(policy, folder):
+    import onnxruntime
+
+    policy.export(folder / "policy.onnx")
+    session = onnxruntime.InferenceSession(folder / "policy.onnx")
+    names = [port.name for port in session.get_inputs()]
+    return lambda feeds: session.run(None, dict(zip(names, feeds, strict=True)))
 
 
 def assert_exports_match(policy, folder, sample, live):

@@ -5,12 +5,14 @@ import json
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
 import yaml
 
 import rebuild
+from tests.support import jit
 from tests.support.paths import ROOT
 
 RECORDED = ROOT / "tests" / "readers" / "robots" / "recorded"
@@ -78,7 +80,9 @@ def rl_games_player(folder, params, observation_space, action_space):
     params = copy.deepcopy(params)
     spaces = {"observation_space": observation_space, "action_space": action_space}
     params["config"] |= {"env_name": "", "env_info": spaces, "device_name": "cpu", "reward_shaper": {}}
-    player = getattr(players, kind or "PpoPlayerContinuous")(params)
+    # rl_games scripts its normalisers, by a name that torch 2.16 lacks.
+    with mock.patch.object(torch.jit, "script", jit.script, create=True):
+        player = getattr(players, kind or "PpoPlayerContinuous")(params)
     disturb(player.model)
     saved = {"model": player.model.state_dict()}
     if kind == "SACPlayer":

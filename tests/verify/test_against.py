@@ -22,7 +22,7 @@ from rebuild.graph.graph import Graph
 from rebuild.policy import Policy
 from tests.support import baselines
 from tests.support.graphs import bundle_of
-from tests.support.paths import PENDULUM
+from tests.support.paths import PENDULUM, SBX_LOADS_PENDULUM
 
 pytestmark = pytest.mark.slow
 
@@ -80,6 +80,7 @@ def test_agrees_with_stable_baselines(verify, name):
     assert to_library == ["bundle", "p.onnx"]
 
 
+@pytest.mark.skipif(not SBX_LOADS_PENDULUM, reason="needs the Python that saved the example")
 def test_agrees_with_sbx(cli, verify):
     cli("extract", PENDULUM)
     status, report, _ = verify("bundle", "--against", PENDULUM, "--trust-code")

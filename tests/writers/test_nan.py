@@ -13,8 +13,6 @@ from rebuild.writers.pytorch.module import runner
 from tests.support.graphs import bundle_of
 from tests.writers.test_every_op import LOADERS
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
-
 # Infinities pass any check of the input, and become NaN in the first score.
 FINE, BROKEN = np.float32([[1, 2]]), np.float32([[[np.nan, 0]], [[np.inf, np.inf]]])
 

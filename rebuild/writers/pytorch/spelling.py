@@ -55,7 +55,9 @@ def plain_number(graph: Graph, node: ops.Op, name: str) -> Term | None:
     if not type.constant or type.dtype != "float32" or type.shape or isinstance(node, ops.Broadcast):
         return None
     value = float(graph.tensors[name])
-    return Term(Code(number(value)), type, value)
+    # TorchScript merges equal numbers, and takes minus zero for equal to zero.
+    is_minus_zero = value == 0 and math.copysign(1, value) < 0
+    return None if is_minus_zero else Term(Code(number(value)), type, value)
 
 
 def result(graph: Graph, port: Output, code: Code) -> str:

@@ -132,7 +132,7 @@ def test_optimisers_and_critics_are_never_read(tmp_path, monkeypatch):
             read.append(super().readinto(buffer))
             return read[-1]
 
-    with io.BufferedReader(Counting(tmp_path / "m.zip")) as file:
+    with io.BufferedReader(Counting(tmp_path / "m.zip"), buffer_size=8192) as file:
         monkeypatch.setattr("rebuild.containers.source.Source.file", file)
         rebuild.extract(tmp_path / "m.zip")
     assert 0 < sum(read) < (tmp_path / "m.zip").stat().st_size / 10

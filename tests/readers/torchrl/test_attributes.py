@@ -73,6 +73,8 @@ def test_the_table_lists_all_that_the_libraries_save():
         "AdditiveGaussianWrapper",
         "OrnsteinUhlenbeckProcessWrapper",
     }
+    if rl.NoisyLazyLinear.cls_to_become:  # In TorchRL 0.15 it turns into a NoisyLinear at its first call.
+        older.add("NoisyLazyLinear")
     assert set(attributes._OF_CLASS) - {part.name for part in parts} == older
 
 

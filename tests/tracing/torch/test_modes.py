@@ -2,6 +2,7 @@
 
 import functools
 import types
+from importlib import import_module
 
 import flax.linen as linen
 import jax
@@ -9,7 +10,6 @@ import pytest
 import torch
 from flax import nnx
 from jax import numpy as jnp
-from sbx.common.jax_layers import BatchRenorm
 from torch import nn
 
 import rebuild
@@ -135,7 +135,10 @@ SEQUENCE = OBS.T[None]
         ),
         (linen_norm, jnp.ones((1, 3))),
         (lambda: linen_norm(mutable="batch_stats"), jnp.ones((1, 3))),
-        (lambda: linen_norm(BatchRenorm, mutable="batch_stats"), jnp.ones((1, 3))),
+        (
+            lambda: linen_norm(import_module("sbx.common.jax_layers").BatchRenorm, mutable="batch_stats"),
+            jnp.ones((1, 3)),
+        ),
         (lambda: jax.jit(linen_norm(mutable="batch_stats")), jnp.ones((1, 5, 3))),
         (lambda: functools.partial(nnx_norm(), use_running_average=False), jnp.ones((1, 3))),
         (lambda: merged_norm(copy=True), jnp.ones((1, 3))),

@@ -312,5 +312,5 @@ def test_a_missing_package_is_named(package, tmp_path):
     assert result.returncode == 1
     assert result.stderr.splitlines() == [
         f"error: The onnx target needs the package {package}, which could not be imported.",
-        "Run `pip install onnx onnxruntime`.",
+        "Run `pip install onnx onnxruntime`, which is the extra `onnx`.",
     ]

@@ -1,11 +1,10 @@
-"""`to_torch()`, policy.py and the TorchScript file."""
+"""`to_torch()` and policy.py, and what the TorchScript file shares with them."""
 
 import json
 import runpy
 import subprocess
 import sys
 import warnings
-import zipfile
 
 import numpy as np
 import pytest
@@ -17,51 +16,24 @@ from torch import nn
 import rebuild
 from rebuild.bundle import Bundle, Provenance
 from rebuild.checking.samples import sample_inputs
-from rebuild.compose import layers
 from rebuild.graph import ops, ports, reference
 from rebuild.graph.builder import Builder
-from rebuild.graph.values import concat, one_hot, where
+from rebuild.graph.values import concat
 from rebuild.writers.pytorch import pt2, spelling
 from rebuild.writers.pytorch.module import arguments, runner
+from rebuild.writers.pytorch.spelling import Code
 from tests.support import jit
 from tests.support.graphs import bundle_of, random_graph
-from tests.support.paths import PENDULUM, PENDULUM_ACTIONS
+from tests.support.paths import PENDULUM_ACTIONS
 
 RECORDED = np.load(PENDULUM_ACTIONS)
 OBS, ACTIONS = torch.from_numpy(RECORDED["obs"]), torch.from_numpy(RECORDED["action"])
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")]
-
-
-def scripted(policy, folder):
-    policy.export(folder / "policy.pt")
-    return jit.load(folder / "policy.pt")
+pytestmark = pytest.mark.slow
 
 
 def close(got, expected):
     torch.testing.assert_close(got, torch.as_tensor(expected), rtol=0, atol=5e-5)
-
-
-@pytest.fixture(scope="module")
-def td3():
-    return rebuild.extract(PENDULUM)
-
-
-@pytest.fixture(scope="module")
-def everything():
-    """A Dict with an image and an index, a mask, state and a further output."""
-    b, rng = Builder(), np.random.default_rng(0)
-    image = (
-        b.observation("uint8", (2, 3, 4), ports.Box(0, 255), key="image", layout="chw").cast("float32")
-        / 255.0
-    )
-    mode = one_hot(b.observation("int64", (), ports.Discrete(3), key="mode"), 3)
-    x, h = concat([image.flatten(), mode, b.observation("float32", (2,), key="speed")]), b.state(5)
-    scores = layers.gru_cell(x, h, rng.normal(size=(15, 29)) / 4, rng.normal(size=(15, 5)))
-    b.update(h, scores)
-    action = where(b.action_mask((5,)), scores, -1e8).argmax()
-    graph = b.finish(action, ports.Discrete(5), {"scores": scores})
-    return rebuild.Policy(bundle_of(graph)), arguments(graph, sample_inputs(graph, 8, rng))
 
 
 def test_the_module_prints_like_a_hand_written_one(td3):
@@ -144,67 +116,11 @@ def test_both_exports_run_where_rebuild_cannot_be_imported(td3, tmp_path):
     assert len((tmp_path / "policy_torch" / "policy.py").read_text().splitlines()) < 70
     script = (
         "import sys; sys.modules['rebuild'] = None; import torch; from policy_torch import policy\n"
-        f"for module in policy.load(), torch.jit.load('policy.pt'):\n"
+        f"for module in policy.load(), torch.jit._serialization.load('policy.pt'):\n"
         f"    print(module(torch.tensor({OBS[:1].tolist()})).item())"
     )
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
     close(torch.tensor([*map(float, printed.split())]), ACTIONS[0].expand(2))
-
-
-def test_torchscript_answers_in_kind(td3, tmp_path):
-    module = scripted(td3, tmp_path)
-    for rows in (0, slice(0, 1), slice(0, 3), slice(None)):
-        close(module(OBS[rows]), ACTIONS[rows])
-        close(module(OBS[rows].double()), ACTIONS[rows])
-
-
-@pytest.mark.parametrize("shape", [(), (1,), (4,), (3, 1), (2, 4), (1, 1, 3)])
-def test_torchscript_names_the_shape_that_it_expects(td3, shape, tmp_path):
-    with pytest.raises(torch.jit.Error, match=r"obs must have shape \[3\] or \[batch, 3\], not"):
-        scripted(td3, tmp_path)(torch.zeros(shape))
-
-
-def test_torchscript_takes_what_predict_takes(everything, tmp_path):
-    policy, (obs, mask, state) = everything
-    module, turned = scripted(policy, tmp_path), obs | {"image": obs["image"].permute(0, 2, 3, 1).double()}
-    for rows, state_rows in ((slice(None), slice(None)), (2, 2), (2, slice(2, 3))):
-        expected = policy.run({key: x[rows] for key, x in obs.items()}, state[rows], None, mask[rows])
-        for given_obs in (obs, turned):
-            action, scores, after = module(
-                {k: x[rows] for k, x in given_obs.items()}, mask[rows], state[state_rows]
-            )
-            close(action, expected["action"])
-            close(scores, expected["scores"])
-            close(after, expected["next_state"].reshape(state[state_rows].shape))
-    close(module.initial_state(3), torch.zeros(3, 5))
-
-
-@pytest.mark.parametrize(
-    "change, words",
-    [
-        (lambda obs: obs | {"image": obs["image"] / 255}, "whole numbers from 0 to 255"),
-        (lambda obs: obs | {"mode": obs["mode"] + 0.5}, "whole numbers"),
-        (lambda obs: obs | {"mode": obs["mode"] + 3}, "out of range|smaller than num_classes"),
-        (lambda obs: obs | {"speed": obs["speed"] * np.nan}, "NaN"),
-        (lambda obs: obs | {"speed": obs["speed"][:1]}, "batch sizes|rows"),
-        (lambda obs: {"image": obs["image"]}, "lacks.*mode"),
-    ],
-)
-def test_predict_and_torchscript_refuse_what_would_give_a_wrong_action(everything, change, words, tmp_path):
-    policy, (obs, mask, state) = everything
-    with pytest.raises(rebuild.InputError, match=words):
-        policy.predict(change(obs), state, None, mask)
-    with pytest.raises((torch.jit.Error, RuntimeError), match=words):
-        scripted(policy, tmp_path)(change(obs), mask, state)
-
-
-def test_torchscript_carries_its_description(td3, tmp_path):
-    module = scripted(td3, tmp_path)
-    assert json.loads(module.describe()) == td3.describe()
-    assert (
-        json.loads(zipfile.ZipFile(tmp_path / "policy.pt").read("archive/extra/rebuild.json"))
-        == td3.describe()
-    )
 
 
 def test_policy_py_carries_its_description(td3, tmp_path):
@@ -212,21 +128,10 @@ def test_policy_py_carries_its_description(td3, tmp_path):
     assert json.loads(runpy.run_path(str(tmp_path / "out/policy.py"))["DESCRIPTION"]) == td3.describe()
 
 
-def test_a_deprecated_torch_jit_makes_no_noise(td3, tmp_path, monkeypatch, recwarn):
-    for name in ("script", "save", "load", "export"):
-
-        def deprecated(*arguments, real=getattr(torch.jit, name), **keywords):  # noqa: B008
-            warnings.warn("going away", FutureWarning, stacklevel=2)
-            return real(*arguments, **keywords)
-
-        monkeypatch.setattr(torch.jit, name, deprecated)
-    td3.export(tmp_path / "policy.pt")
-    assert not recwarn.list
-
-
 @pytest.mark.parametrize("format", ["torchscript", "pytorch"])
 def test_an_export_that_differs_from_the_reference_is_not_put_in_place(td3, format, tmp_path, monkeypatch):
     monkeypatch.setitem(spelling.LAYERS, ops.Relu, lambda node, x: "nn.LeakyReLU(0.001)")
+    monkeypatch.setitem(spelling.EXPRESSIONS, ops.Relu, lambda node, x: Code(f"F.leaky_relu({x}, 0.001)"))
     with pytest.raises(rebuild.ExportError, match="does not match the NumPy reference"):
         td3.export(tmp_path / "out", format)
     assert not list(tmp_path.iterdir())
