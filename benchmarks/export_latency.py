@@ -1,4 +1,4 @@
-"""Latency of our ONNX and TorchScript files, against a torch export written by hand.
+"""Latency of our ONNX files, against a torch export written by hand.
 
     python benchmarks/export_latency.py
 
@@ -130,14 +130,6 @@ def onnx_calls(policy, by_hand, observations, folder):
         yield (lambda feed, session=session: session.run(["action"], feed)[0]), feeds
 
 
-def torchscript_calls(policy, by_hand, observations, folder):
-    tensors = [torch.from_numpy(obs) for obs in observations]
-    policy.export(folder / "ours.pt")
-    torch.jit.trace(by_hand, tensors[0]).save(folder / "hand.pt")
-    for name in ("ours.pt", "hand.pt"):
-        yield torch.jit.load(folder / name).forward, tensors
-
-
 def seconds_a_call(call, inputs, count):
     start = time.perf_counter()
     for index in range(count):
@@ -145,11 +137,11 @@ def seconds_a_call(call, inputs, count):
     return (time.perf_counter() - start) / count
 
 
-def race(ours, theirs):
+def race(ours, theirs, fewest_calls=8):
     """The median of each, and of their ratio, over short rounds in which they take turns to go first."""
     for mine, other in zip(ours[1], theirs[1], strict=True):
         np.testing.assert_allclose(np.asarray(ours[0](mine)), np.asarray(theirs[0](other)), atol=5e-5)
-    count = max(8, int(ROUND_SECONDS / seconds_a_call(*theirs, 50)))
+    count = max(fewest_calls, int(ROUND_SECONDS / seconds_a_call(*theirs, 50)))
     rounds = []
     for index in range(ROUNDS):
         turn = 1 if index % 2 else -1
@@ -161,7 +153,7 @@ def main():
     warnings.simplefilter("ignore")
     torch.set_grad_enabled(False)
     print(f"torch {torch.__version__}, ONNX Runtime {onnxruntime.__version__}; median microseconds a call")
-    print(f"{'network':24}{'format':13}{'rebuild':>9}{'by hand':>9}{'ratio':>7}")
+    print(f"{'network':24}{'rebuild':>9}{'by hand':>9}{'ratio':>7}")
     ratios = []
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -169,10 +161,9 @@ def main():
             by_hand = module.eval().requires_grad_(False)
             space.seed(0)
             observations = [space.sample()[None] for _ in range(16)]
-            for kind, calls in (("ONNX", onnx_calls), ("TorchScript", torchscript_calls)):
-                ours, theirs, ratio = race(*calls(policy, by_hand, observations, folder))
-                print(f"{name:24}{kind:13}{ours * 1e6:9.1f}{theirs * 1e6:9.1f}{ratio:7.2f}", flush=True)
-                ratios.append(ratio)
+            ours, theirs, ratio = race(*onnx_calls(policy, by_hand, observations, folder))
+            print(f"{name:24}{ours * 1e6:9.1f}{theirs * 1e6:9.1f}{ratio:7.2f}", flush=True)
+            ratios.append(ratio)
     return int(max(ratios) > GOAL)
 
 
