@@ -2,6 +2,8 @@
 #include <ATen/ATen.h>
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 
+#include <cstdlib>
+
 #include "pendulum.hpp"
 
 int main(int argc, char **argv) {
@@ -9,11 +11,13 @@ int main(int argc, char **argv) {
         std::fprintf(stderr, "usage: %s policy_aoti.pt2 [--act | --show]\n", argv[0]);
         return 2;
     }
+    // Without this, the package reads any tensor as if it had the right type, shape and strides.
+    setenv("AOTI_RUNTIME_CHECK_INPUTS", "1", 1);
     try {
         torch::inductor::AOTIModelPackageLoader policy(argv[1]);
         c10::InferenceMode no_gradients;
 
-        // The package takes only batches, and trusts its caller for their shape and type.
+        // The package takes only batches.
         auto act = [&](pendulum::Observation obs) {
             return policy.run({at::from_blob(obs.data(), {1, 3})})[0].item<float>();
         };

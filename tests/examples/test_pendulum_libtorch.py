@@ -78,3 +78,8 @@ def test_pt2_through_aotinductor():
     rebuild.extract(PENDULUM).export("policy.pt2")
     follow("aoti_compile_and_package")
     assert_matches_sbx_and_balances(built("aoti"), "policy_aoti.pt2")
+
+    call = "import torch; torch._inductor.aoti_load_package('policy_aoti.pt2')(torch.ones(1, 3).double())"
+    checking = os.environ | {"AOTI_RUNTIME_CHECK_INPUTS": "1"}
+    refused = subprocess.run([sys.executable, "-c", call], env=checking, capture_output=True, text=True)
+    assert refused.returncode and "unmatched dtype" in refused.stderr
