@@ -1,22 +1,31 @@
-"""A plugin for `make test-newest`: a test that imports a package which is not installed is skipped."""
+"""A plugin for `make test-newest`: a test is skipped if a package that it imports is missing or broken."""
 
 import contextlib
 import importlib.util
+import sysconfig
+import traceback
 
 import pytest
+
+
+def is_the_packages_fault(error):
+    """It is not installed, or it cannot import what it needs itself. A name that we import is our fault."""
+    if traceback.extract_tb(error.__traceback__)[-1].filename.startswith(sysconfig.get_path("purelib")):
+        return True
+    return isinstance(error, ModuleNotFoundError) and not importlib.util.find_spec(
+        error.name.partition(".")[0]
+    )
 
 
 @contextlib.contextmanager
 def skipping_missing_packages():
     try:
         yield
-    except Exception as error:
-        # pytest wraps an error from the import of a test file.
-        missing = error if isinstance(error, ModuleNotFoundError) else error.__cause__
-        package = missing.name.partition(".")[0] if isinstance(missing, ModuleNotFoundError) else None
-        if package is None or importlib.util.find_spec(package):
+    except (ImportError, pytest.Collector.CollectError) as error:
+        cause = error if isinstance(error, ImportError) else error.__cause__
+        if not (isinstance(cause, ImportError) and is_the_packages_fault(cause)):
             raise
-        pytest.skip(f"needs {package}", allow_module_level=True)
+        pytest.skip(str(cause), allow_module_level=True)
 
 
 class Module(pytest.Module):
