@@ -20,6 +20,7 @@ from rebuild.graph.ports import ACTION, NEXT_STATE, Array
 from rebuild.graph.values import Value, sources_of
 from rebuild.live import comparison, dangers
 from rebuild.options import Options
+from rebuild.packages import needing_packages
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.observations import Observation
 from rebuild.tracing.belongings import Belongings
@@ -158,8 +159,9 @@ def _in_jax(
 
 @contextlib.contextmanager
 def _in_torch(function: Any, example: Any, flattened: Callable[..., Flat]) -> Iterator[_Framework]:
-    from rebuild.tracing.torch.modules import device_of, evaluating
-    from rebuild.tracing.torch.tracer import Tracer
+    with needing_packages(OptionError, "Tracing a function that is not written in JAX"):
+        from rebuild.tracing.torch.modules import device_of, evaluating
+        from rebuild.tracing.torch.tracer import Tracer
 
     devices = (leaf.device for _, leaf in _leaves(example) if hasattr(leaf, "is_cuda"))
     tracer = Tracer(device_of(function) or next(devices, "cpu"))

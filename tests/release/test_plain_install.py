@@ -67,9 +67,18 @@ def test_a_command_that_needs_torch_names_the_extra(exports, words):
     assert done.returncode == 1 and NEEDS_TORCH in done.stderr and "Traceback" not in done.stderr
 
 
-def test_to_torch_names_the_extra(exports):
-    done = run("rebuild.load('bundle').to_torch()", exports)
-    assert done.stderr.splitlines()[-2:] == [
-        "rebuild.errors.ExportError: to_torch() needs the package torch, which could not be imported.",
+@pytest.mark.parametrize(
+    "code, start",
+    [
+        ("rebuild.load('bundle').to_torch()", "ExportError: to_torch()"),
+        (
+            "import numpy; rebuild.extract(lambda x: 2 * x, example=numpy.ones((1, 3)))",
+            "OptionError: Tracing a function that is not written in JAX",
+        ),
+    ],
+)
+def test_a_call_that_needs_torch_names_the_extra(exports, code, start):
+    assert run(code, exports).stderr.splitlines()[-2:] == [
+        f"rebuild.errors.{start} needs the package torch, which could not be imported.",
         NEEDS_TORCH,
     ]

@@ -8,7 +8,7 @@ import numpy as np
 
 from rebuild.graph import ops
 from rebuild.graph.graph import Graph
-from rebuild.graph.ports import Input, Output, Type
+from rebuild.graph.ports import Array, Input, Output, Type
 
 COMPARISON, SUM, PRODUCT, ATOM = range(4)
 
@@ -54,20 +54,35 @@ def plain_number(graph: Graph, node: ops.Op, name: str) -> Term | None:
     type = graph.types[name]
     if not type.constant or type.dtype != "float32" or type.shape or isinstance(node, ops.Broadcast):
         return None
-    value = float(graph.tensors[name])
+    value = float(tensor := graph.tensors[name])
     # TorchScript merges equal numbers, and takes minus zero for equal to zero.
-    is_minus_zero = value == 0 and math.copysign(1, value) < 0
-    return None if is_minus_zero else Term(Code(number(value)), type, value)
+    return None if has_minus_zero(tensor) else Term(Code(number(value)), type, value)
+
+
+def has_minus_zero(tensor: Array) -> bool:
+    return bool(np.signbit(tensor[tensor == 0]).any())
 
 
 def result(graph: Graph, port: Output, code: Code) -> str:
     """C++ callers read results through a raw pointer, so none may be a view with strides of its own."""
-    producer = graph.producers.get(port.value)
-    if isinstance(producer, ops.Broadcast):
-        return f"{code.text}.clone()"
-    if isinstance(producer, ops.Slice | ops.Reshape | ops.TopK) or len(port.shape) > 1:
-        return f"{code.at(ATOM)}.contiguous()"
-    return code.text
+    source = last = graph.producers.get(port.value)
+    while source and _may_share_memory(graph, source):
+        source = graph.producers.get(source.inputs[0])
+    # A broadcast may be a view of a weight, which the caller must not be able to change.
+    calls = ".clone()" if isinstance(source, ops.Broadcast) else ""
+    if source is not last or isinstance(last, ops.TopK) or len(port.shape) > 1:
+        calls += ".contiguous()"
+    return code.at(ATOM) + calls if calls else code.text
+
+
+def _may_share_memory(graph: Graph, node: ops.Op) -> bool:
+    """Whether torch may give the first operand, or a view of it, as the node's result."""
+    if isinstance(node, ops.Clip):
+        bounds = (plain_number(graph, node, name) for name in node.inputs[1:])
+        return [bound and bound.number for bound in bounds] == [-math.inf, math.inf]
+    if isinstance(node, ops.Cast):
+        return graph.types[node.inputs[0]].dtype == node.to
+    return isinstance(node, ops.Slice | ops.Reshape | ops.Transpose)
 
 
 def draw(noise: Input) -> str:

@@ -147,6 +147,23 @@ def test_any_graph(tmp_path_factory, seed):
     assert_acts_like_the_reference(random_graph(seed), tmp_path_factory.mktemp("graph"))
 
 
+@pytest.mark.parametrize(
+    "last_step", [lambda x: x, lambda x: x.clip(-np.inf, np.inf), lambda x: apply(ops.Cast, x, to="float32")]
+)
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_a_result_is_dense_and_no_view_of_a_weight(last_step, is_constant, tmp_path):
+    builder = Builder()
+    x = builder.observation("float32", (4,))
+    whole = apply(ops.Broadcast, constant([1.0, 2, 3, 4]), shape=(4,)) if is_constant else x * 2.0
+    graph = builder.finish(last_step(apply(ops.Slice, whole, axis=0, start=0, stop=2)))
+    module = scripted(rebuild.Policy(bundle_of(graph)), tmp_path)
+    before = module(torch.ones(1, 4)).clone()
+    module(torch.ones(1, 4)).zero_()
+    after = module(torch.ones(3, 4))
+    assert after.is_contiguous()
+    close(after, before.expand(3, 2))
+
+
 def test_awkward_numbers(tmp_path):
     builder = Builder()
     x = builder.observation("float32", (3,))
@@ -155,6 +172,21 @@ def test_awkward_numbers(tmp_path):
     parts += [x * 1e-20 * 1e20, arithmetic.less(x * 0.0, tiny), arithmetic.less(x, largest)]
     parts += [arithmetic.less(-np.inf, x), arithmetic.sign_bit(x * 0.0), arithmetic.sign_bit(x * -0.0)]
     assert_acts_like_the_reference(builder.finish(concat(parts)), tmp_path, [np.float32([[1, -0.5, 3]])])
+
+
+@pytest.mark.parametrize("zero", [0.0, [0.0, 1.0, 0.0]])
+def test_freezing_tells_minus_zero_from_zero(zero, tmp_path):
+    builder = Builder()
+    x, plus = builder.observation("float32", (3,)), np.float32(zero)
+    minus = np.where(plus == 0, -plus, plus)
+    layer = apply(ops.Linear, x, constant(np.eye(3)), constant(np.broadcast_to(minus, 3)))
+    graph = builder.finish(concat([layer, x / constant(plus), x / constant(minus)]))
+    module, obs = scripted(rebuild.Policy(bundle_of(graph)), tmp_path), np.ones((1, 3), np.float32)
+    expected = torch.from_numpy(reference.run(graph, [obs])[0])
+    assert expected[0, [3, 6]].tolist() == [np.inf, -np.inf]
+    for form in (module, jit.freeze(module), jit.optimize_for_inference(jit.freeze(module))):
+        for _ in range(3):
+            close(form(torch.from_numpy(obs)), expected)
 
 
 def test_a_layer_may_be_named_like_a_part_of_the_file(tmp_path):
@@ -184,7 +216,7 @@ def test_the_bytes_are_the_same_on_every_machine(tmp_path, monkeypatch):
             patch.setattr(sys, "platform", platform)
             archive.write_archive(policy._bundle, tmp_path / name)
         # A deliberate change to what is written changes this too.
-        assert hashlib.sha256((tmp_path / name).read_bytes()).hexdigest()[:16] == "f1c3f245c8b02741"
+        assert hashlib.sha256((tmp_path / name).read_bytes()).hexdigest()[:16] == "0858b08f387da7ef"
 
 
 @pytest.mark.parametrize(

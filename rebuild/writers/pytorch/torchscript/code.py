@@ -167,8 +167,23 @@ class _Writer:
         if number := spelling.plain_number(self._graph, node, name):
             return number
         if name not in self._code:
-            self._code[name] = Code(self._attribute(name, self._graph.tensors[name]))
+            self._code[name] = self._stored(name, is_weight=type(node) not in spelling.EXPRESSIONS)
         return Term(self._code[name], self._graph.types[name])
+
+    def _stored(self, name: str, is_weight: bool) -> Code:
+        """Freezing merges constants that compare equal, so none may hold minus zero."""
+        tensor = self._graph.tensors[name]
+        if not spelling.has_minus_zero(tensor):
+            return Code(self._attribute(name, tensor))
+        magnitudes, signs = np.asarray(np.abs(tensor)), np.asarray(np.copysign(np.float32(1), tensor))
+        if is_weight:
+            # In a layer's sums, the sign of a zero is left to chance anyway.
+            return Code(self._attribute(name, np.where(tensor == 0, magnitudes, tensor)))
+        # The 1 comes from the input, or freezing would fold this into a constant again.
+        one = "x0.new_ones([1], dtype=torch.float32).squeeze(0)"
+        return Code(
+            f"({self._attribute(name, magnitudes)} * ({self._attribute(f'{name}_signs', signs)} * {one}))"
+        )
 
     def _attribute(self, name: str, value: Array | str) -> str:
         name = self._namer.fresh(name)
