@@ -58,7 +58,8 @@ def compare(name, policy, module, space, folder, checkout):
     cells = [" / ".join(f"{cost.seconds:.2f} s, {cost.megabytes:.0f} MB" for cost in measure(*commands))]
     for rows in (1, 64):
         sides = ((torch.jit.load(path).forward, batches(space, rows)) for path in (ours, theirs))
-        mine, other, ratio = race(*sides, fewest_calls=2)
+        # Two large networks push each other out of the cache, so a turn must outlast the first, cold calls.
+        mine, other, ratio = race(*sides, fewest_calls=max(2, 64 // rows))
         cells.append(f"{mine * 1e6:.0f} / {other * 1e6:.0f} µs, {ratio:.2f}")
     print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
