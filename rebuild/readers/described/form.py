@@ -61,7 +61,6 @@ class Node(_Strict, frozen=True, kw_only=True, tag_field="op"):
     name: str | UnsetType = UNSET
     inputs: tuple[DescribedOperand, ...] = (PREVIOUS,)
     comment: str = ""
-    rebuild_version: str | None = None
 
     @property
     def op(self) -> str:
