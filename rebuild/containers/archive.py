@@ -173,9 +173,9 @@ class Zip:
             return None
         with self._reading():
             name_and_extra = struct.unpack("<HH", _read_stretch(self._file, info.header_offset + 26, 4))
-        return io.BufferedReader(
-            _Window(self._file, info.header_offset + 30 + sum(name_and_extra), info.file_size)
-        )
+        window = _Window(self._file, info.header_offset + 30 + sum(name_and_extra), info.file_size)
+        # Python 3.14's default of 128 KB would read far past each small member that is sought.
+        return io.BufferedReader(window, buffer_size=8192)
 
     def _member(self, name: str) -> zipfile.ZipInfo:
         if name not in self._members:
