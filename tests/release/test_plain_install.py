@@ -33,6 +33,7 @@ def exports(tmp_path_factory):
     policy.save(folder / "bundle")
     policy.export(folder / "policy.pt")
     policy.export(folder / "folder", "pytorch")
+    policy.export(folder / "policy.onnx")
     jit.script(torch.nn.Linear(3, 1)).save(str(folder / "theirs.pt"))
     torch.save(torch.nn.Linear(3, 1), folder / "pickled.pt")
     return folder
@@ -65,6 +66,11 @@ def test_the_main_job(exports, tmp_path):
 def test_a_command_that_needs_torch_names_the_extra(exports, words):
     done = command(exports, *words.split())
     assert done.returncode == 1 and NEEDS_TORCH in done.stderr and "Traceback" not in done.stderr
+
+
+def test_an_onnx_file_as_the_reference_names_the_extra(exports):
+    done = command(exports, "verify", "bundle", "--against", "policy.onnx")
+    assert done.returncode == 1 and "which is the extra `onnx`" in done.stderr
 
 
 @pytest.mark.parametrize(

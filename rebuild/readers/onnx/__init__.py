@@ -14,14 +14,9 @@ def recognise(source: Source) -> Source | None:
 
 
 def read(source: Source, options: Options) -> Bundle:
-    require("onnx")
+    # It is an extra, and takes a second to import, so nothing imports it before this.
+    with needing_packages(UnsupportedError, "An ONNX file"):
+        import_module("onnx")
     from rebuild.readers.onnx import policy
 
     return policy.read(source, options)
-
-
-def require(*packages: str) -> None:
-    """They are an extra, and take a second to import, so nothing imports them before this."""
-    with needing_packages(UnsupportedError, "An ONNX file"):
-        for package in packages:
-            import_module(package)

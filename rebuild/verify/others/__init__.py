@@ -16,7 +16,6 @@ from rebuild.graph.ports import Array, Input
 from rebuild.options import Options
 from rebuild.output import is_ours
 from rebuild.packages import needing_packages
-from rebuild.readers.onnx import require
 
 KINDS = ("onnx", "torchscript", "pt2")
 """Each has a module here, with a `File(path, graph, options)`."""
@@ -38,8 +37,6 @@ class Oracle:
     def __init__(self, kind: Kind, path: Path, graph: Graph, has_state: bool, options: Options) -> None:
         """`graph` has the inputs and the action, and `has_state` says whether the bundle remembers."""
         self._path, self._action, self._has_state = path, graph.action, has_state
-        if kind == "onnx":
-            require("onnx", "onnxruntime")
         with needing_packages(UnsupportedError, f"Running {path}"):
             runtime = import_module(f"{__name__}.{kind}")
         self._file: File = runtime.File(path, graph, options)

@@ -75,7 +75,7 @@ def module_source(graph: Graph, check_inputs: bool = True) -> ModuleSource:
         writer.add_buffer("zero_noise", np.zeros(graph.noise.shape, np.float32))
     methods = [
         _method("__init__(self) -> None", ["super().__init__()", *writer.layers, *writer.buffers]),
-        _method(_signature(graph), forward),
+        _method(spelling.signature(graph), forward),
     ]
     if graph.state:
         body = ['"""The state at the start of an episode."""', f"return {spelling.ZERO_STATE}"]
@@ -85,13 +85,6 @@ def module_source(graph: Graph, check_inputs: bool = True) -> ModuleSource:
         methods.append(_method("draw_noise(self, batch: int = 1) -> Tensor", body))
     needed = "".join(helper for helper, is_needed in helpers.items() if is_needed)
     return ModuleSource(needed + "\nclass Policy(nn.Module):\n" + "\n".join(methods), writer.state_dict)
-
-
-def _signature(graph: Graph) -> str:
-    arguments = ["obs: dict[str, Tensor]" if graph.takes_dict else "obs: Tensor"]
-    arguments += [f"{port.name}: Tensor" for port in (graph.mask, graph.noise, graph.state) if port]
-    results = ", ".join(["Tensor"] * len(graph.outputs))
-    return f"forward(self, {', '.join(arguments)}) -> {f'tuple[{results}]' if graph.outputs[1:] else results}"
 
 
 def argument(port: Input) -> str:

@@ -63,6 +63,15 @@ def has_minus_zero(tensor: Array) -> bool:
     return bool(np.signbit(tensor[tensor == 0]).any())
 
 
+def signature(graph: Graph, dict_type: str = "dict", tuple_type: str = "tuple") -> str:
+    """That of `forward`. Saved TorchScript has other names for the two containers."""
+    arguments = [f"obs: {dict_type}[str, Tensor]" if graph.takes_dict else "obs: Tensor"]
+    arguments += [f"{port.name}: Tensor" for port in (graph.mask, graph.noise, graph.state) if port]
+    results = _listed(["Tensor"] * len(graph.outputs))
+    returned = f"{tuple_type}[{results}]" if graph.outputs[1:] else results
+    return f"forward(self, {_listed(arguments)}) -> {returned}"
+
+
 def result(graph: Graph, port: Output, code: Code) -> str:
     """C++ callers read results through a raw pointer, so none may be a view with strides of its own."""
     source = last = graph.producers.get(port.value)

@@ -82,7 +82,7 @@ def script_module(graph: Graph, description: str) -> ScriptModule:
     writer = _Writer(graph)
     writer.attributes["description"] = description
     methods = {
-        _signature(graph): writer.forward(),
+        spelling.signature(graph, "Dict", "Tuple"): writer.forward(),
         "describe(self) -> str": ["return self.description"],
     }
     if graph.state:
@@ -97,13 +97,6 @@ def script_module(graph: Graph, description: str) -> ScriptModule:
     for header, body in methods.items():
         lines += [f"  def {header}:", *(f"    {line}" for line in body)]
     return ScriptModule("\n".join([*lines, _CHECKS]), writer.attributes)
-
-
-def _signature(graph: Graph) -> str:
-    arguments = ["obs: Dict[str, Tensor]" if graph.takes_dict else "obs: Tensor"]
-    arguments += [f"{port.name}: Tensor" for port in (graph.mask, graph.noise, graph.state) if port]
-    results = ", ".join(["Tensor"] * len(graph.outputs))
-    return f"forward(self, {', '.join(arguments)}) -> {f'Tuple[{results}]' if graph.outputs[1:] else results}"
 
 
 class _Writer:
