@@ -3,8 +3,8 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal
 
@@ -15,6 +15,7 @@ from msgspec import Meta, Struct
 
 from rebuild import _version, limits
 from rebuild.containers.archive import read_file
+from rebuild.doubts import Doubt, refuse_unless_accepted
 from rebuild.errors import BundleError, CheckpointError, GraphError
 from rebuild.graph import ops
 from rebuild.graph.graph import Graph
@@ -54,6 +55,9 @@ class Descriptor(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     provenance: Provenance
     built_in: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    not_seen: str = ""
+    accepted: tuple[str, ...] = ()
+    acts_as: Literal["training", "inference"] | None = None
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
     nodes: tuple[ops.AnyOp, ...]
@@ -70,7 +74,15 @@ class Bundle:
     built_in: tuple[str, ...] = ()
     """The steps around the network that the graph performs, in words."""
     notes: tuple[str, ...] = ()
-    """What the checkpoint cannot record, and quirks of its library."""
+    """Sentences on this very policy."""
+    not_seen: str = ""
+    """What could change the action, and no source of this kind can show."""
+    doubts: tuple[Doubt, ...] = ()
+    """Those that a reader had. They are settled before the bundle reaches a user, and never saved."""
+    accepted: tuple[str, ...] = ()
+    """The names of the doubts that the user overruled."""
+    acts_as: str | None = None
+    """The user's choice, where the library acts otherwise in training than in inference."""
     metadata: Mapping[str, Any] = field(default_factory=dict)
     rebuild_version: str | None = _version.VERSION
     """The version that read the checkpoint. Those before 0.2.0 did not record it."""
@@ -83,13 +95,30 @@ class Bundle:
         end = "that file's output" if is_imported else f"the final {kind} action"
         return f"{origin.library} {origin.algorithm}, from the raw observation to {end}."
 
+    @property
+    def remarks(self) -> list[str]:
+        """What an export's comments say about the policy, a sentence or two in each."""
+        return [
+            *([f"Built in: {'; '.join(self.built_in)}."] if self.built_in else []),
+            *([f"Not seen: {self.not_seen}."] if self.not_seen else []),
+            *(f"Note: {note}" for note in self.notes),
+        ]
+
+    def settled(self, accept: Collection[str]) -> "Bundle":
+        """The bundle with each doubt turned into a note. It is refused unless the user accepts them all."""
+        refuse_unless_accepted(self.doubts, accept)
+        notes = dict.fromkeys([*(doubt.seen for doubt in self.doubts), *self.notes])
+        accepted = sorted({*self.accepted, *(doubt.name for doubt in self.doubts)})
+        return replace(self, doubts=(), notes=tuple(notes), accepted=tuple(accepted))
+
     def interface(self) -> dict[str, Any]:
         """How to call the policy, as JSON data that exports carry inside them."""
         graph = self.graph
         ports = msgspec.to_builtins({"inputs": graph.inputs, "outputs": graph.outputs})
         for port in (*ports["inputs"], *ports["outputs"]):
             del port["value"]
-        described = {"provenance": self.provenance, "built_in": self.built_in, "notes": self.notes}
+        names = ("provenance", "built_in", "notes", "not_seen", "accepted", "acts_as")
+        described = {name: getattr(self, name) for name in names}
         data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(ports | described))
         versions = {"bundle": self.rebuild_version, "export": _version.VERSION}
         return data | {"rebuild_version": versions, "fingerprint": self.fingerprint()}
@@ -127,6 +156,7 @@ def save(bundle: Bundle, folder: Path, force: bool = False) -> None:
         "provenance": bundle.provenance,
         "built_in": bundle.built_in,
         "notes": bundle.notes,
+        **{name: value for name in ("not_seen", "accepted", "acts_as") if (value := getattr(bundle, name))},
         "inputs": graph.inputs,
         "outputs": graph.outputs,
         "nodes": graph.nodes,
@@ -167,8 +197,9 @@ def load(folder: Path) -> Bundle:
     if name := graph.unsound_tensor():
         raise BundleError(f"In {folder / WEIGHTS_FILE}, {name} holds NaN or infinity.", _EXTRACT_AGAIN)
     return Bundle(
-        graph, descriptor.provenance, descriptor.built_in, descriptor.notes, descriptor.metadata,
-        descriptor.rebuild_version,
+        graph, descriptor.provenance, descriptor.built_in, descriptor.notes, descriptor.not_seen,
+        accepted=descriptor.accepted, acts_as=descriptor.acts_as, metadata=descriptor.metadata,
+        rebuild_version=descriptor.rebuild_version,
     )  # fmt: skip
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from numbers import Integral
 from typing import Any, TypeVar
 
+from rebuild import doubts
 from rebuild.errors import OptionError
 
 T = TypeVar("T")
@@ -56,6 +57,9 @@ _onnx = _section("ONNX and TorchScript files")
 AROUND = ("frame_stack", "stacked_by", "frame_terms", "action_scale", "action_offset", "sample", "weights")
 """The options that passes carry out, for every source."""
 
+_DECISIONS = ("accept", "act_as")
+"""The options that answer a refusal, which any source may give."""
+
 _NO_INT8 = " int8 took a CartPole agent's return from 500 to 85, while agreeing on 98% of random inputs."
 _OR_FLOAT32 = "Give --weights float16, or leave it out to keep the weights as they are."
 
@@ -70,6 +74,8 @@ class Options:
     trust_code: bool = _any(
         "flag", "Load the checkpoint with its library. This runs the file's code: you must trust it."
     )
+    accept: Sequence[str] = _any("names", "Go on in spite of the doubts that a refusal named.")
+    act_as: str | None = _any("name", "training or inference, where the library's two actions differ.")
     obs_shape: Sequence[int] | None = _missing("shape", "The observation's shape.")
     action_low: Any = _missing("numbers", "Lower action bound: a number or a JSON list.")
     action_high: Any = _missing("numbers", "Upper action bound, likewise.")
@@ -90,7 +96,7 @@ class Options:
     config: StrPath | None = _robots("path", "The training config, if it is not in its usual place.")
     activation: str | None = _robots("name", "The hidden layers' activation, if unrecorded.")
     normalize: bool = _robots("flag", "Brax: the saved statistics were applied.")
-    no_normalize: bool = _robots("flag", "Brax: they were not.")
+    no_normalize: bool = _missing("flag", "The statistics that are seen were not applied.")
     obs_key: str | None = _robots("name", "Brax: the one Dict entry that the policy reads.")
     action_output: str | None = _onnx("name", "The output that is the action.")
     state_pair: Mapping[str, str] | None = _onnx(
@@ -110,10 +116,9 @@ class Options:
         if given["normalize"] is False:
             given["no_normalize"] = True
         given["normalize"] = given["normalize"] or False
-        outputs = given["outputs"]
-        given["outputs"] = (
-            list(map(str.strip, outputs.split(","))) if isinstance(outputs, str) else outputs or ()
-        )
+        for name in ("outputs", "accept"):
+            names = given[name]
+            given[name] = list(map(str.strip, names.split(","))) if isinstance(names, str) else names or ()
         return cls(**given)
 
     def __post_init__(self) -> None:
@@ -125,6 +130,9 @@ class Options:
         for name in ("vecnormalize", "normalize"):
             if {name, f"no_{name}"} <= given(vars(self)).keys():
                 raise OptionError(f"--{name} and --no-{name} contradict each other.", "Give only one.")
+        doubts.check_names(self.accept)
+        if self.act_as not in (None, "training", "inference"):
+            raise OptionError(f"--act-as takes training or inference, not {self.act_as!r}.")
         if self.weights not in (None, "float16"):
             reason = _NO_INT8 if "int8" in str(self.weights).lower() else ""
             raise OptionError(f"--weights takes only float16, not {self.weights!r}.{reason}", _OR_FLOAT32)
@@ -139,7 +147,7 @@ class Options:
 
     def allow_only(self, subject: str, *names: str) -> None:
         """Refuse any other option, since ignoring it would hide a misunderstanding."""
-        if extra := [name for name in given(vars(self)) if name not in (*names, *AROUND)]:
+        if extra := [name for name in given(vars(self)) if name not in (*names, *AROUND, *_DECISIONS)]:
             others = f", nor does {flags(extra[1:])}" if extra[1:] else ""
             raise OptionError(f"{flags(extra[:1])} does not apply to {subject}{others}.", "Leave it out.")
 

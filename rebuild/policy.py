@@ -40,7 +40,7 @@ class Policy:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """What the checkpoint could not record, and quirks of its library.
+        """What there is to say about this very policy, such as the doubts that were accepted.
 
         After `extract(weights="float16")`, the first says how far the actions moved. It is not saved.
         """
@@ -142,6 +142,8 @@ def extract(
     state_pair: Mapping[str, str] | None = None,
     architecture: StrPath | None = None,
     trust_code: bool = False,
+    accept: str | Sequence[str] = (),
+    act_as: str | None = None,
     frame_stack: int | None = None,
     stacked_by: str | None = None,
     frame_terms: Sequence[int] | None = None,
@@ -187,7 +189,11 @@ def extract(
         from rebuild.passes import surround
 
         bundle = surround.apply_options(bundle, options)
-    bundle = speed_up(bundle)
+    if act_as and not bundle.acts_as:
+        raise OptionError(
+            "--act-as does not apply: this policy acts in inference as it did in training.", "Leave it out."
+        )
+    bundle = speed_up(bundle.settled(options.accept))
     if options.weights is None:
         return Policy(bundle)
     from rebuild.checking.halves import movement

@@ -32,6 +32,8 @@ def summary(policy: Policy) -> str:
         ("Outputs", map(port_text, graph.outputs)),
         ("Layers", [f"{_layers(graph)} ({_parameters(graph):,} parameters)"]),
         ("Built in", bundle.built_in or ["nothing but the network"]),
+        ("Not seen", [bundle.not_seen] if bundle.not_seen else []),
+        ("Accepted", [", ".join(bundle.accepted)] if bundle.accepted else []),
         ("Notes", (f"- {note}" for note in policy.notes)),
     )
 

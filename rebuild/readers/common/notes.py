@@ -6,9 +6,11 @@ from typing import NoReturn
 import numpy as np
 
 from rebuild.bundle import Bundle, Provenance
-from rebuild.errors import TRUST_CODE, Advice, CheckpointError, UnsupportedError, printable
+from rebuild.doubts import Doubt, DoubtName
+from rebuild.errors import TRUST_CODE, Advice, CheckpointError, OptionError, UnsupportedError, printable
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array
+from rebuild.options import Options
 
 
 @dataclass
@@ -16,9 +18,28 @@ class Notes:
     built_in: list[str] = field(default_factory=list)
     """Short phrases for the steps around the network, in the order in which they happen."""
     specific: list[str] = field(default_factory=list)
-    """Whole sentences on what this policy shows in particular: a danger, or a quirk of its library."""
+    """Whole sentences on this very policy. A sign that its action may be wrong is no note, but a doubt."""
     general: list[str] = field(default_factory=list)
     """What no policy of this kind records. These come last, so that they hide no warning."""
+    not_seen: str = ""
+    """A short phrase for what could change the action, and no source of this kind can show."""
+    doubts: list[Doubt] = field(default_factory=list)
+    acts_as: str | None = None
+
+    def doubt(self, name: DoubtName, seen: str, advice: str) -> None:
+        """Record a sign that the action may be wrong. `extract` then refuses, unless it is accepted."""
+        self.doubts.append(Doubt(name, printable(seen), advice))
+
+    def acts_as_in_training(self, options: Options, difference: str) -> bool:
+        """The user's choice, where the library's inference and its training differ as `difference` says."""
+        if options.act_as is None:
+            raise OptionError(
+                difference,
+                "Pass --act-as training for the action that the policy learned, or --act-as inference for "
+                "the one that the library's inference gives.",
+            )
+        self.acts_as = options.act_as
+        return options.act_as == "training"
 
     def note_rounding(self, what: str, mean: Array, std: Array) -> None:
         """Say so if a normaliser makes it matter that a float64 observation is rounded to float32."""
@@ -39,7 +60,9 @@ class Notes:
             tuple(dict.fromkeys(map(printable, texts)))
             for texts in (self.built_in, self.specific + self.general)
         )
-        return Bundle(graph, provenance, built_in, notes)
+        return Bundle(
+            graph, provenance, built_in, notes, self.not_seen, tuple(self.doubts), acts_as=self.acts_as
+        )
 
 
 def refuse_custom(what: str, advice: Advice = TRUST_CODE) -> NoReturn:

@@ -44,8 +44,7 @@ def memory_bytes(graph: Graph, plan: Plan) -> int:
 def c_header(bundle: Bundle, interface: Interface, plan: Plan) -> str:
     about = [
         bundle.title,
-        *([f"Built in: {'; '.join(bundle.built_in)}."] if bundle.built_in else []),
-        *(f"Note: {note}" for note in bundle.notes),
+        *bundle.remarks,
     ]
     act = [
         "Computes the action for one observation. Arrays are row-major.",

@@ -68,8 +68,7 @@ def _heading(bundle: Bundle) -> str:
             f"{verb} {name}: {port.dtype}[{', '.join(['batch', *map(str, port.shape)])}]"
             for verb, name, port in [*ports, *(("Gives", port.name, port) for port in graph.outputs)]
         ),
-        *([f"Built in: {'; '.join(bundle.built_in)}."] if bundle.built_in else []),
-        *(f"Note: {note}" for note in bundle.notes),
+        *bundle.remarks,
     ]
     # A checkpoint's text goes only into comments, as ASCII, below the two lines that may name an encoding.
     escaped = (paragraph.encode("unicode_escape").decode() for paragraph in paragraphs)
