@@ -12,13 +12,14 @@ import numpy as np
 
 from rebuild import limits
 from rebuild.bundle import Bundle, Provenance
+from rebuild.checking import comparison
 from rebuild.errors import OptionError, listed
 from rebuild.graph import ports
 from rebuild.graph.builder import Builder
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, NEXT_STATE, Array
 from rebuild.graph.values import Value, sources_of
-from rebuild.live import comparison, dangers
+from rebuild.live import dangers, verdicts
 from rebuild.options import Options
 from rebuild.packages import needing_packages
 from rebuild.readers.common.notes import Notes
@@ -84,7 +85,7 @@ def extract(function: Any, example: Any, state: Any, options: Options) -> Bundle
         if belongings.has_drawn():
             notes.specific.append(dangers.OWN_GENERATOR)
         bundle = notes.bundle(graph, Provenance(framework.name, "traced code", framework.versions))
-        bundle = comparison.checked(bundle, lambda graph: check(graph, framework.flat))
+        bundle = verdicts.checked(bundle, lambda graph: check(graph, framework.flat))
         framework.confirm(functools.partial(check, graph))
     for note in notes.specific:
         warnings.warn(note, stacklevel=4)

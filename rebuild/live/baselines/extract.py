@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from rebuild.bundle import Bundle
+from rebuild.checking import comparison
 from rebuild.containers.archive import Zip, read_file
 from rebuild.errors import OptionError, UnsupportedError
 from rebuild.graph.builder import Builder
@@ -19,7 +20,7 @@ from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, NEXT_STATE, Array
 from rebuild.graph.values import Value
 from rebuild.libraries import BASELINES
-from rebuild.live import comparison
+from rebuild.live import verdicts
 from rebuild.live.baselines.actors import FlatPolicy, FlatSbxPolicy, FlatTorchPolicy
 from rebuild.live.baselines.load import as_policy, describe_policy, is_model, load_vecnormalize, policy_of
 from rebuild.live.baselines.wrappers import vec_envs, wrapper_notes
@@ -251,7 +252,7 @@ def _extract(
 
     with evaluating(policy):
         actor = FlatSbxPolicy(policy) if saved.is_sbx else FlatTorchPolicy(policy)
-        return comparison.read_or_trace(read, trace, check)
+        return verdicts.read_or_trace(read, trace, check)
 
 
 def _is_stock(method: Callable[..., Any]) -> bool:

@@ -13,12 +13,13 @@ from torchrl.envs.utils import ExplorationType, set_exploration_type
 from torchrl.modules import set_recurrent_mode
 
 from rebuild.bundle import Bundle, Provenance
+from rebuild.checking import comparison
 from rebuild.errors import UnsupportedError
 from rebuild.graph import ops, ports
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, Array, Type
 from rebuild.graph.values import Value, sources_of
-from rebuild.live import comparison
+from rebuild.live import verdicts
 from rebuild.live.torchrl import one_hot
 from rebuild.live.torchrl.environments import IS_INIT, InputSpec, as_keys, space_of
 from rebuild.live.torchrl.keys import can_be_split, state_keys
@@ -78,7 +79,7 @@ class LivePolicy:
                 return self._trace(provenance)
 
         with self._deterministic():
-            return comparison.read_or_trace(read_if_stock, trace, self._check)
+            return verdicts.read_or_trace(read_if_stock, trace, self._check)
 
     @property
     def input_keys(self) -> dict[str, Key]:

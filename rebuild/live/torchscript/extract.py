@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from rebuild.bundle import Bundle, Provenance
+from rebuild.checking import comparison
 from rebuild.graph.ports import ACTION, Array
-from rebuild.live import comparison, functions
+from rebuild.live import functions
 from rebuild.live.loading import Loaded
 from rebuild.live.torchscript.calling import Caller
 from rebuild.live.torchscript.load import fresh

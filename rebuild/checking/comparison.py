@@ -1,25 +1,18 @@
 """Compares a graph with the live object that it came from, on inputs that neither has seen."""
 
-import contextlib
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
-from rebuild.bundle import Bundle
 from rebuild.checking import agreement, jumps
 from rebuild.checking.samples import ENOUGH, levelled, rounded, sample_inputs, with_informative_rows
 from rebuild.compose import ordering
-from rebuild.errors import CheckpointError, InputError, UnsupportedError
+from rebuild.errors import InputError, UnsupportedError, blaming
 from rebuild.graph import reference
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Input, Output
-from rebuild.live import dangers
-from rebuild.readers import refusing_surprises
-from rebuild.tracing.refusals import running_their_code
 
 Oracle = Callable[[Sequence[Array]], Mapping[str, Array]]
 """The live object's outputs by name, for one batch of each of the graph's inputs."""
@@ -35,16 +28,7 @@ _AT_A_JUMP = (
     "Such inputs lie right at a jump of `//`, `%`, `floor` or a comparison, where float64 or a fused step "
     "such as `lerp` can fall on the other side. Use plain float32, or move the jump off the round numbers."
 )
-_BREAK_TIES = "Use a stable sort, such as `argsort(stable=True)`, or add a small offset for each position."
-_TIES = (
-    "The policy uses the indices of a top-k or of a sort that is not stable. Where keys are equal, its "
-    "library may break the tie in any way, and the export takes the first, so the action can differ on a "
-    f"grid or with padded entries. {_BREAK_TIES}"
-)
-_PROVES_LITTLE = (
-    "The action was the same, or at its bounds, on nearly every input that was tried, so the comparison "
-    "with the live policy shows little. Compare the two on real observations."
-)
+BREAK_TIES = "Use a stable sort, such as `argsort(stable=True)`, or add a small offset for each position."
 
 
 def check(graph: Graph, oracle: Oracle, rows: int, examples: Sequence[Array] = ()) -> bool:
@@ -82,35 +66,14 @@ def check_episode(graph: Graph, oracle: Oracle, rows: int) -> bool:
     return _is_informative(graph, np.concatenate(actions))
 
 
-def read_or_trace(
-    read: Callable[[], Bundle], trace: Callable[[], Bundle], check: Callable[[Graph], bool]
-) -> Bundle:
-    """What a file reader makes of the policy if that is shown to act like the live one, and else its trace.
-
-    A reader goes by the names of classes, so only the comparison ties its graph to the code that runs.
-    """
-    with contextlib.suppress(UnsupportedError, CheckpointError):
-        with refusing_surprises(Path()):
-            bundle = read()
-        if check(bundle.graph):
-            return bundle
-    return checked(trace(), check)
-
-
-def checked(traced: Bundle, check: Callable[[Graph], bool]) -> Bundle:
-    notes = [] if check(traced.graph) else [_PROVES_LITTLE]
-    notes += dangers.unread_inputs(traced.graph)
-    notes += [_TIES] if ordering.has_open_order(traced.graph) else []
-    return replace(traced, notes=(*notes, *traced.notes))
-
-
 def _is_informative(graph: Graph, actions: Array) -> bool:
     return bool(agreement.informative_rows(graph.action, actions).sum() >= ENOUGH)
 
 
 def _compare(graph: Graph, oracle: Oracle, feeds: list[Array]) -> list[Array]:
     """Compare each output that the oracle has, and give the graph's own."""
-    with running_their_code("It must take any observation of the right shape and type."):
+    advice = "It must take any observation of the right shape and type."
+    with blaming(UnsupportedError, "The policy failed when it was called", advice):
         expected = oracle([feed.copy() for feed in feeds])
     results = reference.run(graph, feeds)
     for port, got in zip(graph.outputs, results, strict=True):
@@ -136,7 +99,7 @@ def _compare_output(graph: Graph, feeds: list[Array], port: Output, got: Array, 
     problem += f"{result.wrong + result.near_ties} of {result.rows} fresh inputs."
     untied = ~ordering.open_ties(graph, feeds)
     if untied.sum() < ENOUGH and not untied.all():
-        raise UnsupportedError(f"{problem} Its top-k or sort has ties, whose order is open.", _BREAK_TIES)
+        raise UnsupportedError(f"{problem} Its top-k or sort has ties, whose order is open.", BREAK_TIES)
     if not agreement.compare(graph, [x[untied] for x in feeds], port, got[untied], theirs[untied]).holds:
         raise UnsupportedError(problem, _CAUSES)
 

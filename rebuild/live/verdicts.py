@@ -1,0 +1,46 @@
+"""What the comparison with a live policy means for its bundle: read or traced, and with which notes."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from rebuild.bundle import Bundle
+from rebuild.checking.comparison import BREAK_TIES
+from rebuild.compose import ordering
+from rebuild.errors import CheckpointError, UnsupportedError
+from rebuild.graph.graph import Graph
+from rebuild.live import dangers
+from rebuild.readers import refusing_surprises
+
+_TIES = (
+    "The policy uses the indices of a top-k or of a sort that is not stable. Where keys are equal, its "
+    "library may break the tie in any way, and the export takes the first, so the action can differ on a "
+    f"grid or with padded entries. {BREAK_TIES}"
+)
+_PROVES_LITTLE = (
+    "The action was the same, or at its bounds, on nearly every input that was tried, so the comparison "
+    "with the live policy shows little. Compare the two on real observations."
+)
+
+
+def read_or_trace(
+    read: Callable[[], Bundle], trace: Callable[[], Bundle], check: Callable[[Graph], bool]
+) -> Bundle:
+    """What a file reader makes of the policy if that is shown to act like the live one, and else its trace.
+
+    A reader goes by the names of classes, so only the comparison ties its graph to the code that runs.
+    """
+    with contextlib.suppress(UnsupportedError, CheckpointError):
+        with refusing_surprises(Path()):
+            bundle = read()
+        if check(bundle.graph):
+            return bundle
+    return checked(trace(), check)
+
+
+def checked(traced: Bundle, check: Callable[[Graph], bool]) -> Bundle:
+    notes = [] if check(traced.graph) else [_PROVES_LITTLE]
+    notes += dangers.unread_inputs(traced.graph)
+    notes += [_TIES] if ordering.has_open_order(traced.graph) else []
+    return replace(traced, notes=(*notes, *traced.notes))
