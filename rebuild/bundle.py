@@ -29,6 +29,11 @@ DESCRIPTOR_FILE = "architecture.json"
 WEIGHTS_FILE = "weights.safetensors"
 
 _EXTRACT_AGAIN = "Run `rebuild extract` on the checkpoint again."
+_Sha256 = Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]
+_MARK = "unprefixed"
+"""0.1.0 put this field on a key that kept its name in ONNX, as every key now does unless it collides."""
+_HASHED_FIELDS = ("provenance", "inputs", "outputs", "nodes")
+"""Those that can change an export's action. The others are words, or free for the user to edit."""
 
 
 class Provenance(Struct, frozen=True, forbid_unknown_fields=True):
@@ -61,7 +66,8 @@ class Descriptor(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
     nodes: tuple[ops.AnyOp, ...]
-    weights_sha256: Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]
+    graph_sha256: _Sha256 | None = None
+    weights_sha256: _Sha256
     metadata: dict[str, Any] = {}
 
 
@@ -86,6 +92,8 @@ class Bundle:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     rebuild_version: str | None = _version.VERSION
     """The version that read the checkpoint. Those before 0.2.0 did not record it."""
+    marked_keys: tuple[str, ...] = ()
+    """The inputs that 0.1.0 stored with a field that now means nothing, but is part of their fingerprint."""
 
     @property
     def title(self) -> str:
@@ -123,11 +131,15 @@ class Bundle:
         versions = {"bundle": self.rebuild_version, "export": _version.VERSION}
         return data | {"rebuild_version": versions, "fingerprint": self.fingerprint()}
 
+    def stored_inputs(self) -> tuple[dict[str, Any], ...]:
+        ports = msgspec.to_builtins(self.graph.inputs)
+        return tuple(port | {_MARK: True} if port["name"] in self.marked_keys else port for port in ports)
+
     def fingerprint(self) -> str:
         """A hash of the computation and its weights, which tells whether an export came from this bundle."""
         graph = self.graph
         types = {name: (tensor.dtype.name, tensor.shape) for name, tensor in graph.tensors.items()}
-        layout = msgspec.to_builtins((graph.inputs, graph.outputs, graph.nodes, types))
+        layout = msgspec.to_builtins((self.stored_inputs(), graph.outputs, graph.nodes, types))
         # Exports outlive releases, so the text must not follow the order of fields or msgspec's version.
         digest = hashlib.sha256(json.dumps(layout, sort_keys=True).encode())
         for name in sorted(graph.tensors):
@@ -157,13 +169,17 @@ def save(bundle: Bundle, folder: Path, force: bool = False) -> None:
         "built_in": bundle.built_in,
         "notes": bundle.notes,
         **{name: value for name in ("not_seen", "accepted", "acts_as") if (value := getattr(bundle, name))},
-        "inputs": graph.inputs,
+        "inputs": bundle.stored_inputs(),
         "outputs": graph.outputs,
         "nodes": graph.nodes,
-        "weights_sha256": hashlib.sha256(weights).hexdigest(),
-        "metadata": bundle.metadata,
     }
-    text = _one_item_a_line(msgspec.to_builtins(descriptor)).encode()
+    document = msgspec.to_builtins(descriptor)
+    # A bundle of 0.1.0 is saved as it was, so that 0.1.0 still opens it.
+    if bundle.rebuild_version:
+        document["graph_sha256"] = _graph_sha256(document)
+    document["weights_sha256"] = hashlib.sha256(weights).hexdigest()
+    document["metadata"] = msgspec.to_builtins(bundle.metadata)
+    text = _one_item_a_line(document).encode()
     if len(text) > limits.DESCRIPTOR_BYTES or len(weights) > limits.MEMBER_BYTES:
         raise BundleError(
             "The bundle's files would be past the limit on their size, and could not be opened."
@@ -179,7 +195,7 @@ def load(folder: Path) -> Bundle:
         problem = lacks if os.path.lexists(folder) else "does not exist"
         raise BundleError(f"{folder} {problem}.", "Make a bundle with `rebuild extract CHECKPOINT`.")
     folder = folder if folder.is_dir() else folder.parent
-    descriptor = _read_descriptor(folder / DESCRIPTOR_FILE)
+    descriptor, graph_sha256, marked_keys = _read_descriptor(folder / DESCRIPTOR_FILE)
     weights = _read(folder / WEIGHTS_FILE, limits.MEMBER_BYTES)
     if hashlib.sha256(weights).hexdigest() != descriptor.weights_sha256:
         problem = "is damaged, or belongs to another bundle: its SHA-256 is not the recorded one"
@@ -194,12 +210,18 @@ def load(folder: Path) -> Bundle:
         raise BundleError(
             f"{folder / DESCRIPTOR_FILE} is invalid: {error.problem}.", _EXTRACT_AGAIN
         ) from None
+    if descriptor.graph_sha256 not in (None, graph_sha256):
+        raise BundleError(
+            f"{folder / DESCRIPTOR_FILE} is damaged or was edited: its graph has another SHA-256.",
+            f"{_EXTRACT_AGAIN} If the change is meant, read the file as a descriptor: "
+            f"`rebuild extract {WEIGHTS_FILE} --architecture {DESCRIPTOR_FILE} -o NEW`.",
+        )
     if name := graph.unsound_tensor():
         raise BundleError(f"In {folder / WEIGHTS_FILE}, {name} holds NaN or infinity.", _EXTRACT_AGAIN)
     return Bundle(
         graph, descriptor.provenance, descriptor.built_in, descriptor.notes, descriptor.not_seen,
         accepted=descriptor.accepted, acts_as=descriptor.acts_as, metadata=descriptor.metadata,
-        rebuild_version=descriptor.rebuild_version,
+        rebuild_version=descriptor.rebuild_version, marked_keys=marked_keys,
     )  # fmt: skip
 
 
@@ -208,6 +230,19 @@ def encode_tensors(tensors: Mapping[str, Array]) -> bytes:
     # safetensors scrambles an array that is not C-contiguous, and orders several metadata keys at random.
     contiguous = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
     return safetensors.numpy.save(contiguous, metadata={"comment": STAMP})
+
+
+def remove_marks(document: Any) -> tuple[str, ...]:
+    """Take the field of 0.1.0 out of a descriptor's JSON data, and name the inputs that had it."""
+    inputs = document.get("inputs") if isinstance(document, dict) else None
+    ports = [port for port in inputs if isinstance(port, dict)] if isinstance(inputs, list) else []
+    return tuple(port.get("name", "") for port in ports if port.pop(_MARK, False))
+
+
+def _graph_sha256(document: Mapping[str, Any]) -> str:
+    # Of the data and not its text: line ends, indentation and writing 1.0 as 1 are no damage.
+    data = json.loads(json.dumps([document[field] for field in _HASHED_FIELDS]), parse_int=float)
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
 
 
 def _read(path: Path, most: int) -> bytes:
@@ -219,7 +254,8 @@ def _read(path: Path, most: int) -> bytes:
         raise BundleError(f"Could not read {path}: {error.strerror}.") from None
 
 
-def _read_descriptor(path: Path) -> Descriptor:
+def _read_descriptor(path: Path) -> tuple[Descriptor, str, tuple[str, ...]]:
+    """The descriptor, the hash of the graph as the file has it, and the keys that 0.1.0 marked."""
     try:
         text = _read(path, limits.DESCRIPTOR_BYTES).decode("utf-8-sig")
         header = msgspec.json.decode(text, type=_Header)
@@ -228,7 +264,9 @@ def _read_descriptor(path: Path) -> Descriptor:
         if header.version > VERSION:
             problem = f"{path} is in bundle format version {header.version}, which is newer than {VERSION}."
             raise BundleError(problem, "Upgrade rebuild, or extract the checkpoint again with this version.")
-        return msgspec.json.decode(text, type=Descriptor)
+        document = msgspec.json.decode(text)
+        marked_keys = remove_marks(document)
+        return msgspec.convert(document, Descriptor), _graph_sha256(document), marked_keys
     except msgspec.ValidationError as error:
         advice = "If a newer rebuild wrote it, upgrade. Otherwise run `rebuild extract` again."
         raise BundleError(f"{path} is invalid: {error}.", advice) from None

@@ -44,6 +44,10 @@ def _numbers(text: str) -> Any:
         raise ValueError(f"{text!r} is not a number or a JSON list of numbers.") from None
 
 
+def _names(context: click.Context, option: click.Parameter, texts: Sequence[str]) -> list[str]:
+    return [name.strip() for text in texts for name in text.split(",")]
+
+
 def _pairs(context: click.Context, option: click.Parameter, texts: Sequence[str]) -> dict[str, str]:
     pairs = {name: other for name, _, other in (text.partition("=") for text in texts) if name and other}
     if len(pairs) < len(texts):
@@ -56,7 +60,7 @@ SPELLINGS: dict[str, dict[str, Any]] = {
     "path": {"type": PATH, "metavar": "FILE"},
     "statistics": {"type": PATH, "metavar": "FILE"},
     "name": {"metavar": "NAME"},
-    "names": {"metavar": "NAMES"},
+    "names": {"multiple": True, "callback": _names, "metavar": "NAMES"},
     "size": {"type": click.IntRange(min=1), "metavar": "N"},
     "shape": {"type": _shape, "metavar": "3,84,84"},
     "sizes": {"type": _shape, "metavar": "3,3,12"},
@@ -65,6 +69,7 @@ SPELLINGS: dict[str, dict[str, Any]] = {
     "integer": {"type": int, "metavar": "N"},
     "sensors": {"type": _sensors, "metavar": "56,56,4"},
     "branches": {"type": _shape, "metavar": "3,2"},
+    "actions": {"metavar": "steer:1,fire:2:discrete"},
 }
 """How each kind of option is written on the command line."""
 

@@ -31,11 +31,10 @@ class Builder:
         *,
         key: str | None = None,
         layout: Layout | None = None,
-        unprefixed: bool = False,
     ) -> Value:
         """The plain observation or, with `key`, one entry of a Dict observation."""
         port = Input(name="obs", value="", role="observation", dtype=dtype, shape=tuple(map(int, shape)))
-        port = replace(port, space=space, layout=layout, unprefixed=unprefixed and key == "state")
+        port = replace(port, space=space, layout=layout)
         return self.declare(port if key is None else replace(port, name=key, role="entry"))
 
     def action_mask(self, shape: Sequence[int]) -> Value:

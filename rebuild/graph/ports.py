@@ -129,13 +129,11 @@ class Input(_Port, frozen=True, kw_only=True):
     """An argument of the policy. Callers know it by `name`, which is any text, and nodes by `value`.
 
     The role is `observation` for a plain observation, and `entry` for one key of a Dict observation.
-    `layout` marks an image, which `predict` also takes in the other layout. An entry that is
-    `unprefixed` keeps the name `state` in ONNX, unless a recurrent state needs it.
+    `layout` marks an image, which `predict` also takes in the other layout.
     """
 
     role: Role
     layout: Layout | None = None
-    unprefixed: bool = False
     distribution: Noise | None = None
     """That of the noise, in its standard form."""
 

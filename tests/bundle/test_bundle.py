@@ -1,5 +1,6 @@
 import hashlib
 import json
+import re
 from pathlib import Path
 
 import jsonschema
@@ -119,6 +120,33 @@ def test_one_flipped_bit_anywhere_in_the_weights(folder):
         )
         with pytest.raises(rebuild.BundleError, match="SHA-256"):
             rebuild.load(folder)
+
+
+def test_a_changed_digit_anywhere_in_the_graph(folder):
+    path = folder / "architecture.json"
+    text = path.read_text()
+    for digit in re.compile(r"\d").finditer(text, text.index('"provenance"'), text.index('"metadata"')):
+        path.write_text(text[: digit.start()] + chr(ord(digit[0]) ^ 1) + text[digit.end() :])
+        with pytest.raises(rebuild.BundleError):
+            rebuild.load(folder)
+
+
+def test_an_edited_graph_serves_only_as_a_descriptor(folder):
+    before = rebuild.load(folder).predict([1, 0, 0.5])[0]
+    edit(folder, lambda it: it["nodes"][1].update(op="tanh"))
+    with pytest.raises(rebuild.BundleError, match=r"(?s)damaged or was edited.*--architecture"):
+        rebuild.load(folder)
+    edited = rebuild.extract(folder / "weights.safetensors", architecture=folder / "architecture.json")
+    assert abs(edited.predict([1, 0, 0.5])[0] - before) > 1e-3
+
+
+def test_a_formatter_may_sort_the_fields_and_shorten_whole_numbers(folder):
+    before, path = rebuild.load(folder).describe(), folder / "architecture.json"
+    text, count = re.subn(
+        r"(\d)\.0(?=,|\s)", r"\1", json.dumps(json.loads(path.read_text()), indent=4, sort_keys=True)
+    )
+    path.write_text(text)
+    assert count and rebuild.load(folder).describe() == before
 
 
 def test_weights_with_nan_are_reported_even_under_the_right_hash(folder):

@@ -7,6 +7,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import rebuild
@@ -41,9 +42,24 @@ def test_nothing_is_lost_on_opening(folder, tmp_path):
     assert new == old
 
 
-def test_the_fingerprint_by_which_verify_knows_an_earlier_export():
-    described = rebuild.load(BUNDLES[0].with_name("every_op")).describe()
-    assert described["fingerprint"] == "7f8356ae27d2436d932a99d413514f7ab68e278394d98189f2aab662d69fe318"
+def test_the_key_that_was_marked_to_keep_its_name_in_onnx(tmp_path):
+    folder = BUNDLES[0].with_name("brax_ppo_dict_state")
+    assert '"unprefixed": true' in (folder / "architecture.json").read_text()
+    as_descriptor = rebuild.extract(folder / "weights.safetensors", architecture=folder / "architecture.json")
+    for policy in (rebuild.load(folder), as_descriptor):
+        policy.export(tmp_path / "policy.onnx")
+        assert "state" in [port.name for port in onnx.load(tmp_path / "policy.onnx").graph.input]
+
+
+@pytest.mark.parametrize(
+    "name, fingerprint",
+    [
+        ("every_op", "7f8356ae27d2436d932a99d413514f7ab68e278394d98189f2aab662d69fe318"),
+        ("brax_ppo_dict_state", "34be497930ea8f102ae3008c7fecbb6012b7402d20caaeaea3c5ecc3e64930eb"),
+    ],
+)
+def test_the_fingerprint_by_which_verify_knows_an_earlier_export(name, fingerprint):
+    assert rebuild.load(BUNDLES[0].with_name(name)).describe()["fingerprint"] == fingerprint
 
 
 def test_together_they_use_every_op():

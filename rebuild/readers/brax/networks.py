@@ -107,9 +107,7 @@ def _confirm(config: Config, network: Network, saved: Saved) -> None:
 def _observe(builder: Builder, saved: Saved, choices: Choices, is_entry: bool, notes: Notes) -> Value:
     key = choices.key
     mean, std = saved.moment("mean")[key], saved.moment("std")[key]
-    x = builder.observation(
-        "float32", mean.shape, ports.Box(), key=key if is_entry else None, unprefixed=True
-    )
+    x = builder.observation("float32", mean.shape, ports.Box(), key=key if is_entry else None)
     if key and not is_entry:
         notes.built_in.append(f"obs is the entry {key!r} of the observation")
     if not choices.normalizes:

@@ -37,13 +37,12 @@ class Observation(NamedTuple):
         key: str | None,
         notes: Notes,
         channels_last: bool = False,
-        unprefixed: bool = False,
     ) -> Value:
         """The input as the network takes it. With `channels_last`, callers give an image that way."""
         shape, dtype, space, layout = self
         if not (channels_last and layout == "chw"):
             layout = layout if len(shape) == 3 else None
-            return builder.observation(dtype, shape, space, key=key, layout=layout, unprefixed=unprefixed)
+            return builder.observation(dtype, shape, space, key=key, layout=layout)
         if isinstance(space, ports.Box):
             bounds = (np.array(bound, np.float64) for bound in (space.low, space.high))
             space = ports.Box.between(

@@ -43,7 +43,6 @@ class DescribedInput(_Strict, frozen=True, kw_only=True):
     shape: Shape
     space: Space | None = None
     layout: Layout | None = None
-    unprefixed: bool = False
     distribution: Noise | None = None
 
 
@@ -157,5 +156,6 @@ class DescribedPolicy(_Strict, frozen=True, kw_only=True):
     inputs: Annotated[tuple[DescribedInput, ...], Meta(min_length=1)]
     nodes: tuple[AnyNode, ...]
     outputs: tuple[DescribedOutput, ...] | UnsetType = UNSET
+    graph_sha256: str | UnsetType = UNSET
     weights_sha256: str | UnsetType = UNSET
     metadata: dict[str, Any] = msgspec.field(default_factory=dict)

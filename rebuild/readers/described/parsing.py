@@ -11,7 +11,7 @@ import msgspec
 from msgspec import inspect
 
 from rebuild import limits
-from rebuild.bundle import VERSION
+from rebuild.bundle import VERSION, remove_marks
 from rebuild.containers.archive import read_file
 from rebuild.containers.records import describe
 from rebuild.errors import BundleError, CheckpointError
@@ -61,6 +61,7 @@ def parse(path: Path) -> DescribedPolicy:
         raise BundleError(f"{path} is not valid JSON: {error}.", advice) from None
     if isinstance(data, dict) and type(data.get("version")) is int and data["version"] > VERSION:
         raise Mistake("version", f"{describe(data['version'])} is newer than {VERSION}", "Upgrade rebuild.")
+    remove_marks(data)
     try:
         descriptor = msgspec.convert(data, DescribedPolicy)
     except msgspec.ValidationError as error:

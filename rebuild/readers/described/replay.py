@@ -74,9 +74,7 @@ class Replay:
         try:
             if role in ("observation", "entry"):
                 key = port.name if role == "entry" else None
-                value = builder.observation(
-                    dtype, port.shape, port.space, key=key, layout=port.layout, unprefixed=port.unprefixed
-                )
+                value = builder.observation(dtype, port.shape, port.space, key=key, layout=port.layout)
                 value = self._normaliser.apply(key, value)
             elif dtype != usual or port.space or port.layout:
                 raise GraphError(f"the {role} is {usual}, and has no space or layout")

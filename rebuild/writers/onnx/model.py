@@ -11,7 +11,6 @@ from onnx import helper
 from rebuild._version import VERSION
 from rebuild.bundle import Bundle
 from rebuild.graph.graph import Graph
-from rebuild.graph.ports import ACTION, NEXT_STATE
 from rebuild.output import STAMP, ZIP_STAMP
 from rebuild.writers.onnx.guards import NO_ACTION, guarded_outputs, require_numbers
 from rebuild.writers.onnx.operators import OPERATORS
@@ -64,19 +63,13 @@ def with_opset(body: onnx.GraphProto, opset: int) -> onnx.ModelProto:
 
 def input_names(graph: Graph) -> list[str]:
     """What the file calls each input. ONNX has one namespace, in which the empty name means no input."""
-    reserved = {"", ACTION, "action_mask", "state", NEXT_STATE, *(port.name for port in graph.outputs)}
-    reserved |= {"noise"} if graph.noise else set()
+    reserved = {"", *(port.name for port in graph.outputs)}
+    reserved |= {port.name for port in graph.inputs if port.role != "entry"}
     taken = reserved | {port.name for port in graph.inputs}
     names = []
     for port in graph.inputs:
         name = port.name
-        is_free = (
-            port.unprefixed
-            and name == "state"
-            and all(it.name != name for it in graph.outputs)
-            and not graph.state
-        )
-        if port.role == "entry" and name in reserved and not is_free:
+        if port.role == "entry" and name in reserved:
             while name in taken:
                 name = f"obs_{name}"
             taken.add(name)

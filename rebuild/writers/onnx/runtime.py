@@ -15,8 +15,9 @@ from rebuild.graph.ports import Array
 from rebuild.writers.onnx.model import input_names, with_opset
 
 
-def runner(graph: Graph, session: Any) -> Runner:
-    inputs, outputs = input_names(graph), [port.name for port in graph.outputs]
+def runner(graph: Graph, session: Any, names: Sequence[str] = ()) -> Runner:
+    """`names` are those of the inputs, where a file's own description gives them."""
+    inputs, outputs = names or input_names(graph), [port.name for port in graph.outputs]
 
     def run(feeds: Sequence[Array]) -> list[Array]:
         return list(session.run(outputs, dict(zip(inputs, feeds, strict=True))))

@@ -160,12 +160,16 @@ def test_the_file_stands_alone_and_describes_itself(cli):
 
 
 @pytest.mark.parametrize(
-    "unprefixed, is_recurrent, names",
-    [(False, False, ["obs_state"]), (True, False, ["state"]), (True, True, ["obs_state", "state"])],
+    "key, is_recurrent, names",
+    [
+        *((key, False, [key]) for key in ("state", "next_state", "action_mask", "noise")),
+        ("state", True, ["obs_state", "state"]),
+        ("next_state", True, ["obs_next_state", "state"]),
+    ],
 )
-def test_the_key_state_can_keep_its_name(unprefixed, is_recurrent, names):
+def test_a_key_keeps_its_name_unless_it_collides(key, is_recurrent, names):
     builder = Builder()
-    x = builder.observation("float32", (2,), key="state", unprefixed=unprefixed)
+    x = builder.observation("float32", (2,), key=key)
     if is_recurrent:
         builder.update(h := builder.state(2), x := x + h)
     graph = builder.finish(x * 2)

@@ -98,7 +98,7 @@ def _declare_vector(run: Run, actor: Model, size: int) -> Value | None:
         problem = "With this --obs-shape, the CNN's features do not fit the layer that follows."
         raise OptionError(problem, "Give the image's size in training, as CHANNELS,HEIGHT,WIDTH.")
     key = "_".join(groups)
-    return run.builder.observation("float32", (size,), Box(), key=key, unprefixed=True) if groups else None
+    return run.builder.observation("float32", (size,), Box(), key=key) if groups else None
 
 
 def _sees_the_same(run: Run, actor: Model, critic: Model) -> bool:

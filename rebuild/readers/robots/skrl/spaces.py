@@ -80,9 +80,7 @@ def declare(run: Run, space: Space, layout: Layout) -> Observed:
 
     def entry(observation: Observation, key: str | None) -> Value:
         observation = observation._replace(layout=layout if len(observation.shape) == 3 else None)
-        x = observation.declare(run.builder, key, run.notes, run.options.channels_last, unprefixed=True).cast(
-            "float32"
-        )
+        x = observation.declare(run.builder, key, run.notes, run.options.channels_last).cast("float32")
         return x.reshape(*x.shape or (1,))
 
     return (
