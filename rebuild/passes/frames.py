@@ -1,19 +1,21 @@
 """--frame-stack: the export takes one frame, and keeps the earlier ones in its state."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from rebuild.bundle import Bundle
+from rebuild.doubts import Doubt
 from rebuild.errors import GraphError, OptionError
-from rebuild.graph import ops
 from rebuild.graph.builder import Builder
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, Array, Box, Discrete, Input, MultiBinary, MultiDiscrete, Space
 from rebuild.graph.values import Value, concat, constant, gather, where
 from rebuild.options import Options
+from rebuild.passes.channels import first_channels, with_layout
 from rebuild.passes.record import Frames, surrounded
 
 VEC, GYMNASIUM, TORCHRL, ISAAC_LAB, NEWEST_FIRST = WAYS = (
@@ -55,8 +57,7 @@ class Stacking(NamedTuple):
         return replace(port, shape=shape, space=_frame_space(port, self, shape), layout=layout)
 
     def frame_shape(self, port: Input) -> tuple[int, ...]:
-        what = f"the entry {port.name!r}" if port.role == "entry" else "the observation"
-        shape, axis, count = port.shape, self.axis(port), self.frames
+        what, shape, axis, count = _named(port), port.shape, self.axis(port), self.frames
         if not shape or (len(shape) > 1 and (self.terms or self.way == NEWEST_FIRST)):
             raise OptionError(f"{self.way} does not give {what}, whose shape is {list(shape)}.", _CHECK)
         if (
@@ -85,31 +86,48 @@ def _may_be_unturned(shape: tuple[int, ...], count: int) -> bool:
     return is_plausible and (second != last or first == last)
 
 
-def with_layout(graph: Graph, port: Input) -> Input:
-    """A traced image has no layout, but a convolution that takes it as it is shows its channels."""
-    same = {port.value}
-    for node in graph.nodes if len(port.shape) == 3 and not port.layout else ():
-        if isinstance(node, ops.Conv2d) and node.inputs[0] in same:
-            return replace(port, layout="chw")
-        keeps_axes = graph.types[node.name].shape == port.shape and not isinstance(node, ops.Transpose)
-        same |= {node.name} if keeps_axes and same & set(node.inputs) else set()
-    return port
+def _doubts(graph: Graph, port: Input, how: Stacking) -> Iterator[Doubt]:
+    """With no layout, the frames are taken to lie along the last axis. The network may show otherwise."""
+    if port.layout or how.way not in (VEC, TORCHRL) or how.frames == 1:
+        return
+    shape, last, channels = port.shape, len(port.shape) - 1, first_channels(graph, port)
+    if channels and all(seen.lie_along(last, how.frames) for seen in channels):
+        return
+    if any(seen.count % how.frames == 0 and seen.are_cut_by(last, how.frames) for seen in channels):
+        sign = "a convolution's channels lie elsewhere, and may be the frames"
+    elif len(shape) > 2 and shape[0] % how.frames == 0 and shape[0] < min(shape[1:]):
+        sign = "it looks like an image whose channels come first"
+    else:
+        return
+    yield Doubt(
+        "inputs",
+        f"The frames of {_named(port)}, {list(shape)}, are taken to lie one after another along its last "
+        f"axis, but {sign}. The export would then take a strip of each frame.",
+        "Leave out --frame-stack and stack the frames in your program, or pass the live environment as env=.",
+    )
+
+
+def _named(port: Input) -> str:
+    return f"the entry {port.name!r}" if port.role == "entry" else "the observation"
 
 
 def stack(bundle: Bundle, how: Stacking, each_frame: Callable[[Input, Value], Value] | None = None) -> Bundle:
     """`each_frame` acts on a frame before it is kept."""
     builder, given = Builder(), {}
-    inputs = tuple(with_layout(bundle.graph, port) for port in bundle.graph.inputs)
+    inputs, doubts = list(bundle.graph.inputs), list(bundle.doubts)
     try:
-        for port in inputs[: len(bundle.graph.observations)]:
+        for index, port in enumerate(bundle.graph.observations):
+            inputs[index] = port = with_layout(bundle.graph, port)
             frame = builder.declare(own := how.frame_port(port))
+            doubts += _doubts(bundle.graph, port, how)
             given[port.name] = _stacked(builder, each_frame(own, frame) if each_frame else frame, port, how)
         outputs = builder.call(bundle.graph, given)
         graph = builder.finish(outputs.pop(ACTION), bundle.graph.action.space, outputs)
     except GraphError as error:
         raise OptionError(f"The frames cannot be stacked: {error.problem}.", _CHECK) from None
     step = f"{how.frames} frames, stacked as by {how.way}. The earlier ones are kept in the state"
-    return surrounded(bundle, graph, [step], [], frames=Frames(*how, inputs))
+    bundle = dataclasses.replace(bundle, doubts=tuple(doubts))
+    return surrounded(bundle, graph, [step], [], frames=Frames(*how, tuple(inputs)))
 
 
 def history(builder: Builder, frame: Value, count: int, repeats_first: bool) -> Value:

@@ -183,6 +183,82 @@ def test_a_traced_image_is_stacked_on_the_channels_of_its_convolution():
     assert_close(policy.predict(frame)[0], conv(frame.repeat(4, 1, 1) / 2).flatten().detach())
 
 
+def convolved(before, channels):
+    torch.manual_seed(0)
+    conv = torch.nn.Conv2d(channels, 2, 3)
+    return lambda x: conv(before(x)).flatten(1)
+
+
+def standardised(x):
+    return (x - x.mean((1, 2, 3), keepdim=True)) / (x.std((1, 2, 3), keepdim=True) + 1)
+
+
+@pytest.mark.parametrize("way", ["VecFrameStack", "CatFrames"])
+@pytest.mark.parametrize(
+    "before, channels",
+    [
+        (torch.nn.ZeroPad2d(2), 4),
+        (torch.nn.ReflectionPad2d(1), 4),
+        (lambda x: x[:, :, 2:-2, 1:], 4),
+        (torch.nn.MaxPool2d(2), 4),
+        (torch.nn.GroupNorm(2, 4), 4),
+        (torch.nn.LayerNorm([4, 16, 16]), 4),
+        (torch.nn.Upsample(scale_factor=1.5, mode="bilinear"), 4),
+        (torch.nn.PixelUnshuffle(2), 16),
+        (standardised, 4),
+        (lambda x: x.transpose(2, 3), 4),
+        (lambda x: x[:, 1:] - x[:, :-1], 3),
+        (lambda x: x.amax(1, keepdim=True), 1),
+    ],
+)
+def test_the_channels_are_followed_to_the_first_convolution(before, channels, way):
+    network = convolved(before, channels)
+    policy = rebuild.extract(network, example=torch.zeros(1, 4, 16, 16), frame_stack=4, stacked_by=way)
+    assert policy.describe()["inputs"][0]["shape"] == [1, 16, 16]
+    frames, state = torch.rand(5, 1, 16, 16), None
+    for frame in frames:
+        action, state = policy.predict(frame, state)
+    assert_close(action, network(frames[1:].transpose(0, 1))[0].detach())
+
+
+@pytest.mark.parametrize(
+    "shape, before, channels, frame",
+    [
+        ((16, 16, 4), lambda x: torch.nn.functional.pad(x.permute(0, 3, 1, 2), [1] * 4), 4, [16, 16, 1]),
+        ((256,), lambda x: x.view(-1, 4, 8, 8), 4, [64]),
+        ((48,), lambda x: x.view(-1, 4, 4, 3).permute(0, 2, 3, 1), 4, [12]),
+        ((8, 12), lambda x: x[:, None], 1, [8, 3]),
+    ],
+    ids=["channels last", "flat", "over time", "one channel"],
+)
+def test_frames_along_the_last_axis_that_raise_no_doubt(shape, before, channels, frame):
+    network, example = convolved(before, channels), torch.zeros(1, *shape)
+    policy = rebuild.extract(network, example=example, frame_stack=4, stacked_by="VecFrameStack")
+    assert policy.describe()["inputs"][0]["shape"] == frame
+
+
+@pytest.mark.parametrize(
+    "shape, network",
+    [
+        ((2, 4, 8, 8), convolved(lambda x: x.flatten(1, 2), 8)),
+        ((8, 4, 8), convolved(lambda x: x.transpose(1, 2), 4)),
+        ((256,), convolved(lambda x: x.view(-1, 8, 8, 4).permute(0, 3, 1, 2), 4)),
+        ((4, 32), torch.nn.Sequential(torch.nn.Conv1d(4, 1, 3), torch.nn.Flatten())),
+        ((4, 8, 8), torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(256, 2))),
+    ],
+    ids=["two cameras", "channels between", "flat and interleaved", "lidar", "no convolution"],
+)
+def test_frames_that_may_lie_along_another_axis(shape, network):
+    options = {"example": torch.zeros(1, *shape), "frame_stack": 4, "stacked_by": "CatFrames"}
+    with pytest.raises(OptionError, match=r"(?s)strip of each frame.*--accept inputs"):
+        rebuild.extract(network, **options)
+    described = rebuild.extract(network, accept="inputs", **options).describe()
+    assert (described["accepted"], described["inputs"][0]["shape"]) == (
+        ["inputs"],
+        [*shape[:-1], shape[-1] // 4],
+    )
+
+
 def shown(shape, **options):
     """A policy whose action is the stack that it was given."""
     return rebuild.extract(lambda x: x * 1, example=torch.zeros(1, *shape), **options)
