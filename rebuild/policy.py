@@ -108,13 +108,16 @@ class Policy:
         engine: str | None = None,
         sensors: Sequence[int | Sequence[int]] | None = None,
         branches: Sequence[int] | None = None,
+        actions: str | Sequence[str] | None = None,
     ) -> None:
         """Write an export. The suffix tells the format, unless `format` names one of the export commands.
 
         `name` starts the identifiers in C. The others are for ONNX: `engine` is "ml-agents" or "godot", and
         ML-Agents may need the sizes of its `sensors`, with a shape for a camera, and of its `branches`.
+        Godot may need the game's `actions` in its order, as in "steer:1,fire:2:discrete".
         """
         keywords = {"opset": opset, "name": name, "engine": engine, "sensors": sensors, "branches": branches}
+        keywords["actions"] = actions
         settings = {key: value for key, value in keywords.items() if value is not None}
         with _TURN:
             targets.export(self._bundle, Path(path), format, force, **settings)

@@ -56,6 +56,7 @@ TARGETS = {
                 "sensors",
             ),
             "branches": Setting("ML-Agents: the branches that were flattened into one action.", "branches"),
+            "actions": Setting("Godot: the entries of get_action_space(), in the game's order.", "actions"),
         },
     ),
     "c": Target(

@@ -15,8 +15,8 @@ from rebuild.writers.pytorch.torchscript.archive import write_archive
 def write(bundle: Bundle, path: Path, force: bool) -> str:
     with staged_file(path, force) as scratch:
         write_archive(bundle, scratch)
-        check_export(bundle.graph, read_back(scratch, bundle.graph), "TorchScript file")
-    return "Read back, it matches the NumPy reference. Load it with torch::jit::load."
+        caveat = check_export(bundle.graph, read_back(scratch, bundle.graph), "TorchScript file")
+    return f"Read back, it matches the NumPy reference. Load it with torch::jit::load.{caveat}"
 
 
 def open_export(path: Path, bundle: Bundle) -> Export:

@@ -79,6 +79,8 @@ def extract(source: Any, options: Options, keywords: Keywords) -> Bundle:
         file = io.BytesIO()
         source.save(file, exclude=set(vars(source)) - _SAVED)
     saved = Saved(Zip(file, "The model"))
+    if source.get_env() is None:
+        saved.gymnasium = ""  # The model was loaded, and may have been trained under another release.
     if keywords.env is not None:
         return _extract_in(keywords.env, source.policy, source.predict, saved, options)
     return _extract_live(source.policy, source.predict, saved, source.get_env(), options)

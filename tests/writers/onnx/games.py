@@ -1,12 +1,14 @@
 """The engines' own ways of calling a model, after their C# and GDScript, and small policies to give them."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import onnx
 import onnxruntime
 
 import rebuild
+from rebuild.bundle import Provenance
 from rebuild.compose import layers
 from rebuild.graph import ports
 from rebuild.graph.builder import Builder
@@ -113,6 +115,12 @@ def trained(algorithm, observations, actions, folder, policy="MlpPolicy", networ
     env = baselines.make_env(observations, actions)
     model = baselines.make_model(algorithm, policy, env, policy_kwargs={"net_arch": [12], **(network or {})})
     return model, rebuild.extract(baselines.save(model, folder)[0], **options)
+
+
+def saved_under(policy, gymnasium, stable_baselines3="2.4.0"):
+    """The policy as if its zip recorded these releases."""
+    versions = {"stable-baselines3": stable_baselines3} | ({"gymnasium": gymnasium} if gymnasium else {})
+    return Policy(replace(policy._bundle, provenance=Provenance("Stable-Baselines3", "PPO", versions)))
 
 
 def made(observations=(4,), head=lambda y: y.clip(-1.0, 1.0), space=ports.Box(-1, 1), **more):  # noqa: B008

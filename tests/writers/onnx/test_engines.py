@@ -20,6 +20,7 @@ from tests.writers.onnx.games import Unity, choosing, made
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 UNITY, GODOT = "--engine ml-agents", "--engine godot"
+MOVING, MIXED = f"{GODOT} --actions move:6", f"{GODOT} --actions aim:2,fire:2:discrete,move:3"
 CAMERA = ("uint8", (3, 4, 5), None, "chw")
 
 
@@ -39,9 +40,24 @@ REFUSALS = [
     (made, "--engine unreal", "no engine 'unreal'.\n--engine can be: ml-agents, godot"),
     (made, "--sensors 4", "--sensors applies only to ML-Agents"),
     (choosing, f"{GODOT} --branches 3,2", "--branches applies only to ML-Agents"),
+    (made, f"{UNITY} --actions move:6", "--actions applies only to Godot"),
+    (made, "--actions move:6", "Pass --engine godot"),
+    (made, f"{GODOT} --actions move", "'move' in --actions is not NAME:SIZE"),
+    (made, f"{GODOT} --actions move:6,fire:0", "'fire:0' in --actions"),
+    (made, f"{GODOT} --actions move:6:binary", "'move:6:binary' in --actions"),
+    (made, f"{GODOT} --actions a:3,a:3", "the name 'a' twice"),
+    (made, f"{GODOT} --actions a:3,b:2", "a:3, b:2 do not fit|6 continuous elements"),
+    (made, f"{GODOT} --actions a:5,b:3:discrete", "must have two choices"),
+    (lambda: made(space=ports.Box(0, 1), head=lambda y: y), f"{GODOT} --actions a:7", "6 continuous"),
+    (lambda: made(space=ports.Box(-1, 0), head=lambda y: y), MIXED, "both sides of zero"),
+    (choosing, MOVING, "is discrete, with 6 choices"),
+    (two_branches, f"{GODOT} --actions a:3:discrete,b:2:discrete", "with 3, 3 choices"),
+    (lambda: made({"b": (2,), "a": (2,), "c": (3,)}), UNITY, "entries 'a', 'b'|--sensors 2,2,3"),
+    (lambda: made(("uint8", (4, 4, 4), None, "chw")), UNITY, "have one size|--sensors, in which it is 4x4x4"),
+    (lambda: made(("float32", (3, 4, 5), ports.Box(-1, 1), "chw")), UNITY, "is from -1 to 1|rescaled"),
     (made, f"{UNITY} --opset 16", "Opset 16 does not suit ML-Agents|from 9 to 15"),
     (made, f"{UNITY} --opset 0", "Opset 0 does not suit ML-Agents"),
-    (made, f"{GODOT} --opset 19", "Opset 19|1.15.1|from 9 to 18"),
+    (made, f"{MOVING} --opset 19", "Opset 19|1.15.1|from 9 to 18"),
     (made, f"{UNITY} --sensors 2,1", "add up to 3|takes 4 numbers"),
     (made, f"{UNITY} --sensors 4,1", "add up to 5|takes 4 numbers"),
     (made, f"{UNITY} --sensors 4,3x4000x4000", "--sensors is past the limit of 16,777,216"),
@@ -114,6 +130,17 @@ def test_the_command_and_the_keywords_write_the_same(cli):
     assert Unity(Path("same.onnx")).sizes == [3, 2]
 
 
+def test_the_actions_as_text_and_as_a_list(cli):
+    made().save("bundle")
+    status, out, _ = cli("onnx", "bundle", *GODOT.split(), "--actions", "a b: 5:continuous, c:2:discrete")
+    assert status == 0 and "must have a b:5, c:2:discrete, in that order" in out
+    rebuild.load("bundle").export("same.onnx", engine="godot", actions=["a b:5", "c:2:discrete"])
+    assert Path("same.onnx").read_bytes() == Path("policy.onnx").read_bytes()
+    for wrong in (6, [], [6], {"move": 6}):
+        with pytest.raises(rebuild.OptionError, match="--actions"):
+            made().export("wrong.onnx", engine="godot", actions=wrong)
+
+
 @pytest.mark.parametrize(
     "policy, options, fault",
     [
@@ -132,14 +159,14 @@ def test_a_wrong_file_is_not_put_in_place(policy, options, fault, cli, monkeypat
 
 def test_an_action_that_leaves_its_stated_bounds_is_not_left_to_be_clamped(tmp_path):
     with pytest.raises(rebuild.ExportError, match="does not match"):
-        made(head=lambda y: y).export(tmp_path / "policy.onnx", engine="godot")
+        made(head=lambda y: y).export(tmp_path / "policy.onnx", engine="godot", actions="move:6")
 
 
 @pytest.mark.parametrize("bound", [torch.tanh, lambda x: x.clamp(-1, 1)])
 def test_a_last_tanh_or_clip_is_bounds_enough_for_godot(bound, tmp_path):
     inner = made(head=lambda y: y, space=None).to_torch()
     policy = rebuild.extract(lambda obs: bound(inner(obs)).reshape(1, 2, -1), example=torch.zeros(1, 4))
-    policy.export(tmp_path / "policy.onnx", engine="godot")
+    policy.export(tmp_path / "policy.onnx", engine="godot", actions="move:6")
     session, obs = onnxruntime.InferenceSession(tmp_path / "policy.onnx"), np.float32([[3, -2, 1, 0.5]])
     (output,) = session.run(["output"], {"obs": obs, "state_ins": np.ones(1, np.float32)})
     np.testing.assert_allclose(output, bound(inner(torch.tensor(obs))), atol=1e-6)
@@ -189,8 +216,11 @@ SPLIT = f"{UNITY} --sensors 1,3 --branches 3,2"
         (choosing, SPLIT, _recorded(sensors=[5]), "does not fit this bundle"),
         (made, UNITY, _other_deterministic_action, "deterministic_continuous_actions differ"),
         (made, UNITY, _one_more_input, "its inputs are not obs_0"),
-        (made, GODOT, OTHER_WEIGHTS, "action"),
-        (made, GODOT, _renamed_output, "not declared as 6 floats"),
+        (made, MOVING, OTHER_WEIGHTS, "action"),
+        (made, MIXED, _recorded(actions=["aim:2", "fire:3", "move:2:discrete"]), "plugin"),
+        (made, MIXED, _stored(lambda it: not it.dims and it.raw_data == bytes(4), lambda x: x + 9), "action"),
+        (made, MOVING, _recorded(actions=None), "does not record the game's actions"),
+        (made, MOVING, _renamed_output, "not declared as 6 floats"),
         (choosing, GODOT, _stored(lambda it: it.data_type == onnx.TensorProto.BOOL, np.zeros_like), "plugin"),
     ],
 )
@@ -206,7 +236,7 @@ def test_verify_takes_the_file_and_notices_a_wrong_one(policy, options, edit, wo
 @pytest.mark.parametrize("engine", ["ml-agents", "godot"])
 def test_the_file_passes_for_no_other_bundle_and_is_no_source(engine, cli):
     made().save("bundle")
-    made(head=lambda y: y.clip(-0.5, 1.0)).export("policy.onnx", engine=engine)
+    made(head=lambda y: y.clip(-0.5, 1.0), space=ports.Box(-0.5, 1)).export("policy.onnx", engine=engine)
     status, out, err = cli("verify", "bundle", "policy.onnx")
     assert status == 1 and "made from another bundle" in out + err
     for command in (

@@ -3,10 +3,12 @@ import itertools
 import numpy as np
 import onnx
 import pytest
+import torch
 from gymnasium import spaces
 from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3 import DQN, PPO, SAC
 
+import rebuild
 from rebuild import targets
 from rebuild.graph import ports
 from rebuild.graph.values import stack
@@ -161,6 +163,20 @@ def test_layouts_and_scales(port, sensor, from_sensor, said, export):
     unity = export(policy, sensors=[sensor])
     assert said in unity.said
     assert_same(unity.decide([x]), policy.predict(from_sensor(x))[0])
+
+
+def test_entries_of_one_shape_once_their_sensors_are_listed(export):
+    policy, (goal, position) = made({"position": (2,), "goal": (2,)}), RNG.normal(size=(2, 3, 2))
+    expected = policy.predict({"goal": goal, "position": position})[0]
+    assert_same(export(policy, sensors=[2, 2]).decide([goal, position]), expected)
+
+
+def test_a_camera_that_training_rescaled(export):
+    policy, pixels = made(("float32", (3, 4, 5), ports.Box(-1, 1), "chw")), RNG.uniform(size=(3, 3, 4, 5))
+    module = policy.to_torch()
+    whole = rebuild.extract(lambda x: module(2 * x - 1), example=torch.zeros(1, 3, 4, 5))
+    assert_same(export(whole, sensors=[(3, 4, 5)]).decide([pixels]), policy.predict(2 * pixels - 1)[0])
+    assert_same(export(policy, sensors=[(3, 4, 5)]).decide([pixels]), policy.predict(pixels)[0])
 
 
 def test_every_byte_survives_a_pixel_that_is_a_little_low(export):

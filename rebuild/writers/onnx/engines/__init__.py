@@ -11,7 +11,7 @@ from rebuild.writers.onnx.engines.engine import Engine
 from rebuild.writers.onnx.engines.godot import Godot
 from rebuild.writers.onnx.engines.ml_agents import MLAgents
 
-_ENGINES = {it.name: it for it in (MLAgents, Godot)}
+_ENGINES = {kind.name: kind for kind in (MLAgents, Godot)}
 
 
 def choose(bundle: Bundle, engine: object, **settings: Any) -> Engine | None:
@@ -19,9 +19,10 @@ def choose(bundle: Bundle, engine: object, **settings: Any) -> Engine | None:
     if engine not in (None, *_ENGINES):
         raise OptionError(f"There is no engine {engine!r}.", f"--engine can be: {', '.join(_ENGINES)}.")
     given = {name: value for name, value in settings.items() if value is not None}
-    if given and engine != MLAgents.name:
-        advice = f"Pass --engine {MLAgents.name}, or leave it out."
-        raise OptionError(f"{flags(given)} applies only to ML-Agents.", advice)
+    for other in _ENGINES.values():
+        if other.name != engine and (extra := flags(name for name in given if name in other.options)):
+            advice = f"Pass --engine {other.name}, or leave it out."
+            raise OptionError(f"{extra} applies only to {other.title}.", advice)
     return None if engine is None else _ENGINES[str(engine)](bundle, **given)
 
 

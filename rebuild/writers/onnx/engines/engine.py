@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import onnx
 
 from rebuild.bundle import Bundle
-from rebuild.checking.exports import Runner
+from rebuild.checking.actors import Runner
 from rebuild.errors import ExportError, OptionError, UnsupportedError, listed
 from rebuild.graph import ops
 from rebuild.graph.builder import Builder
@@ -30,6 +30,8 @@ class Engine(ABC):
     default_opset: ClassVar[int]
     runtime: ClassVar[str]
     """What loads the file."""
+    options: ClassVar[tuple[str, ...]]
+    """The settings that tell of its game."""
 
     def __init__(self, bundle: Bundle, branches: tuple[int, ...] = ()) -> None:
         self.bundle, graph = bundle, bundle.graph

@@ -7,13 +7,16 @@ import numpy as np
 import onnx
 
 from rebuild.bundle import Bundle
-from rebuild.checking.exports import Runner
+from rebuild.checking.actors import Runner
 from rebuild.errors import UnsupportedError, listed
+from rebuild.graph import reference
 from rebuild.graph.builder import Builder
 from rebuild.graph.ports import Array
+from rebuild.writers.onnx.engines import entries
 from rebuild.writers.onnx.engines.engine import BY_HAND, Engine, named
+from rebuild.writers.onnx.guards import NO_ACTION, is_number
 from rebuild.writers.onnx.model import assemble, declared, record_graph
-from rebuild.writers.onnx.tape import Tape
+from rebuild.writers.onnx.tape import Tape, integers
 
 _OWN_NAMES = _STATE_IN, _OUTPUT, _STATE_OUT = "state_ins", "output", "state_outs"
 _MARGIN = 1000.0
@@ -25,10 +28,20 @@ _ROUNDING = 1e-6
 class Godot(Engine):
     name, title = "godot", "Godot RL Agents"
     opsets, default_opset, runtime = range(9, 19), 15, "ONNX Runtime 1.15.1"
+    options = ("actions",)
 
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: Bundle, actions: object = None) -> None:
+        given = None if actions is None else entries.parse(actions)
         super().__init__(bundle)
         self._refuse_what_it_lacks()
+        if given:
+            self.settings = {"actions": list(map(str, given))}
+            self._entries, assumption = entries.place(given, bundle, self.action)
+        else:
+            self._entries, assumption = entries.only_possible(bundle, self.action)
+        self.notes += [assumption] if assumption else []
+        self._discrete = {entry: at.start for entry, at in self._entries.items() if entry.is_discrete}
+        self._is_mixed = 0 < len(self._discrete) < len(self._entries)
         builder, floats = Builder(), {}
         for port in self.served.observations:
             floats[port.name] = builder.observation("float32", (port.type.size,), key=port.name)
@@ -37,7 +50,11 @@ class Godot(Engine):
                     f"The game must give {named(port)}, of shape {list(port.shape)}, row by row."
                 )
         self._graph = self.around(builder, floats)
-        self._width = sum(self.action.branches) or self.action.width
+        self._width = sum(map(self._slots, self._entries))
+
+    def _slots(self, entry: entries.Entry) -> int:
+        """Beside a discrete entry, the plugin skips as many log deviations as a continuous one has means."""
+        return 2 * entry.size if self._is_mixed and not entry.is_discrete else entry.size
 
     def _refuse_what_it_lacks(self) -> None:
         graph, action = self.served, self.action
@@ -72,20 +89,19 @@ class Godot(Engine):
     def needs(self) -> list[str]:
         ports, action = self._graph.inputs, self.action
         keys = listed(f"{port.name!r} of size {port.type.size}" for port in ports)
-        actions = (
-            f"discrete actions of size {listed(action.branches)}, in that order"
-            if action.branches
-            else f"only continuous actions, whose sizes add up to {action.width}"
-        )
-        return [f"get_obs() must give exactly {keys}.", f"get_action_space() must have {actions}."]
+        if self.settings:
+            actions = f"{listed(self._entries, len(self._entries))}, in that order"
+        elif action.branches:
+            actions = f"discrete actions of size {listed(action.branches)}, in that order"
+        else:
+            actions = f"only continuous actions, whose sizes add up to {action.width}"
+        needs = [f"get_obs() must give exactly {keys}.", f"get_action_space() must have {actions}."]
+        if self._is_mixed or any(entry.size > 2 for entry in self._discrete):
+            needs.append("These actions need a plugin from April 2024 or later.")
+        return needs
 
     def assumptions(self, opset: int) -> list[str]:
-        action, remarks = self.action, list(self.notes)
-        if not action.branches and (action.low == -1).all() and (action.high == 1).all():
-            remarks.append(
-                "If the game also has discrete actions, which training turned into continuous ones, the "
-                "plugin will misread this file."
-            )
+        remarks = list(self.notes)
         if [port.name for port in self._graph.inputs] != ["obs"]:
             remarks.append("Keys other than 'obs' need a plugin from April 2025 or later.")
         return remarks
@@ -94,8 +110,7 @@ class Godot(Engine):
         ports = self._graph.inputs
         tape = Tape(self._graph, opset, [port.name for port in ports], _OWN_NAMES)
         (action,) = record_graph(tape)
-        output = _scores(tape, action, self.action.branches) if self.action.branches else action
-        tape.name_outputs({_OUTPUT: output, _STATE_OUT: _STATE_IN})
+        tape.name_outputs({_OUTPUT: self._output(tape, action), _STATE_OUT: _STATE_IN})
         inputs = [
             *(declared(it.name, "float32", it.shape) for it in ports),
             declared(_STATE_IN, "float32", ()),
@@ -103,8 +118,29 @@ class Godot(Engine):
         outputs = [declared(_OUTPUT, "float32", (self._width,)), declared(_STATE_OUT, "float32", ())]
         return assemble(tape, self.description(opset), inputs, outputs)
 
+    def _output(self, tape: Tape, action: str) -> str:
+        """The slots of each entry in the game's order, from the flat action in the order of training."""
+        if not self._discrete:
+            order = [element for place in self._entries.values() for element in place]
+            return action if order == sorted(order) else tape("Gather", action, integers(*order), axis=1)
+        choices = tape("Gather", action, integers(*self._discrete.values()), axis=1)
+        if not self.action.branches:
+            is_on = tape.cast(tape("Greater", choices, 0.0), "int64")
+            choices = tape("Where", is_number(tape, choices), is_on, np.array(NO_ACTION, np.int64))
+        scores = _scores(tape, choices, [entry.size for entry in self._discrete])
+        if not self._is_mixed:
+            return scores
+        order, next_score = [], self.action.width
+        for entry, place in self._entries.items():
+            if entry.is_discrete:
+                order += range(next_score, next_score + entry.size)
+                next_score += entry.size
+            else:
+                order += [*place, *place]  # The second time only fills the slots that are skipped.
+        return tape("Gather", tape("Concat", action, scores, axis=1), integers(*order), axis=1)
+
     def runner(self, session: Any) -> Runner:
-        keys, branches = [port.name for port in self.served.observations], self.action.branches
+        keys = [port.name for port in self.served.observations]
         # The plugin tells from the declared width whether there are deviations to skip.
         outputs = {it.name: (it.type, it.shape[1:]) for it in session.get_outputs()}
         is_declared = outputs.get(_OUTPUT) == ("tensor(float)", [self._width])
@@ -113,11 +149,27 @@ class Godot(Engine):
         def act(*sample: Array) -> Array:
             feeds = {key: np.float32(x).reshape(1, -1) for key, x in zip(keys, sample, strict=True)}
             (output,), _ = session.run([_OUTPUT, _STATE_OUT], feeds | {_STATE_IN: np.ones(1, np.float32)})
-            if not branches:
-                return np.asarray(np.clip(output, -1, 1))
-            return np.array([self._choice(it) for it in np.split(output, np.cumsum(branches)[:-1])])
+            return self._read(output)
 
-        return lambda feeds: [self.action.restore(np.stack([act(*it) for it in zip(*feeds, strict=True)]))]
+        def run(feeds: Sequence[Array]) -> list[Array]:
+            rows = np.stack([act(*sample) for sample in zip(*feeds, strict=True)])
+            if self._discrete and not self.action.branches:
+                # A choice keeps only the sign of its element. So it stands for the number on that side of
+                # zero which is nearest to the policy's own.
+                at = list(self._discrete.values())
+                own = reference.run(self.served, feeds)[0].reshape(rows.shape)[:, at]
+                rows[:, at] = np.where(rows[:, at], np.maximum(own, 0), np.minimum(own, 0))
+            return [self.action.restore(rows)]
+
+        return run
+
+    def _read(self, output: Array) -> Array:
+        """What the plugin gives the game, in the order of training."""
+        row = np.zeros(self.action.width, np.float32)
+        for entry, place in self._entries.items():
+            slots, output = output[: entry.size], output[self._slots(entry) :]
+            row[place] = self._choice(slots) if entry.is_discrete else np.clip(slots, -1, 1)
+        return row
 
     def _choice(self, scores: Array) -> int:
         best = int(scores.argmax())

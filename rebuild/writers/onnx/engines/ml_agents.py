@@ -10,7 +10,7 @@ from onnx import numpy_helper
 
 from rebuild import limits
 from rebuild.bundle import Bundle
-from rebuild.checking.exports import Runner
+from rebuild.checking.actors import Runner
 from rebuild.errors import OptionError, UnsupportedError, listed
 from rebuild.graph import ops
 from rebuild.graph.builder import Builder
@@ -31,6 +31,7 @@ _MOST_AXES, _BARRACUDA_ONE_HOT_AXES = 8, 4
 class MLAgents(Engine):
     name, title = "ml-agents", "ML-Agents"
     opsets, default_opset, runtime = range(9, 16), BARRACUDA_OPSET, "Barracuda or Sentis"
+    options = ("sensors", "branches")
 
     def __init__(self, bundle: Bundle, sensors: object = None, branches: object = None) -> None:
         shapes, sizes = _shapes("sensors", sensors, 3), [size for (size,) in _shapes("branches", branches, 1)]
@@ -136,7 +137,7 @@ class MLAgents(Engine):
         inputs = {it.name: (it.type, *it.shape[1:]) for it in session.get_inputs()}
         wanted = {name: ("tensor(float)", *shape) for name, shape in self._inputs.items()}
         self.require(inputs == wanted, f"its inputs are not {listed(wanted)}, with the sizes that it records")
-        fetched = [*self._constants, *self._actions, *[_MEMORY_OUT] * bool(graph.state)]
+        fetched = [*self._constants, *self._actions, *([_MEMORY_OUT] if graph.state else [])]
 
         def run(batches: Sequence[Array]) -> list[Array]:
             rows, given = len(batches[0]), {it.value: x for it, x in zip(graph.inputs, batches, strict=True)}
@@ -154,9 +155,8 @@ class MLAgents(Engine):
             self.require(_same(action, other), f"its {' and '.join(self._actions)} differ")
             fits = (action.dtype, action.shape) == (flat.dtype, (rows, *flat.shape))
             is_choice = fits and (not branches or ((action >= 0) & (action < branches)).all())
-            self.require(
-                is_choice, f"its action is not {flat.type}{', within the branches' * bool(branches)}"
-            )
+            within = ", within the branches" if branches else ""
+            self.require(is_choice, f"its action is not {flat.type}{within}")
             return [self.action.restore(action), *([got[_MEMORY_OUT][:, 0]] if graph.state else [])]
 
         return run

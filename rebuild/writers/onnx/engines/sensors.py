@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from rebuild.checking.agreement import UNBOUNDED
 from rebuild.errors import OptionError, UnsupportedError, listed
 from rebuild.graph import ops
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Input, Layout, Shape
 from rebuild.graph.values import Value, apply, concat
-from rebuild.passes.frames import with_layout
+from rebuild.passes.channels import with_layout
 from rebuild.writers.onnx.engines.engine import named
 
 _CAMERA_AXES = 3
@@ -53,6 +54,31 @@ class Reading(NamedTuple):
             for (name, shape), it in zip(self.sensors.items(), parts, strict=True)
         }
 
+    @property
+    def is_cube(self) -> bool:
+        """Whether the image would have the same shape with its channels last."""
+        return self.port.layout == "chw" and min(self.port.shape) == max(self.port.shape) > 1
+
+    def refuse_guesses(self) -> None:
+        """For a sensor that the user did not list, and that the observation may not simply be."""
+        what, (low, high) = named(self.port), self.port.bounds()
+        say_so = f"say so with --sensors, in which it is {listed(map(written, self.sensors.values()))}"
+        if self.is_cube:
+            raise OptionError(
+                f"The axes of {what} have one size, so the policy does not show which has the channels.",
+                f"If they came first in training, as under ML-Agents 3, {say_so}. If they came last, as "
+                "under ML-Agents 2, leave out --engine, and call the file from your own script.",
+            )
+        is_bounded = max(np.abs(low).max(), np.abs(high).max()) < UNBOUNDED
+        is_rescaled = is_bounded and not self.takes_bytes and (low.any() or (high != 1).any())
+        if self.axes == _CAMERA_AXES and is_rescaled:
+            raise OptionError(
+                f"A camera gives 0 to 1, and {what} is from {low.min():g} to {high.max():g}.",
+                "If training rescaled the pixels, build that in: with m = policy.to_torch(), export "
+                "rebuild.extract(lambda x: m(rescaled(x)), example=x). If the sensor itself gives that "
+                f"range, {say_so}.",
+            )
+
     def notes(self) -> Iterator[str]:
         what, shape, (low, high) = named(self.port), self.port.shape, self.port.bounds()
         if self.takes_bytes:
@@ -62,7 +88,7 @@ class Reading(NamedTuple):
             yield f"A camera gives 0 to 1, and that goes unscaled into {what}, which is from {bounds}."
         elif sum(size > 1 for size in shape) > 1 and self.axes == 1:
             yield f"The sensors must give {what}, of shape {list(shape)}, row by row."
-        if self.port.layout == "chw" and min(shape) == max(shape) > 1:
+        if self.is_cube:
             yield (
                 f"The axes of {what} have one size, so its channels are assumed to come first. If they came "
                 "last in training, as under ML-Agents 2, this file gives wrong actions."
@@ -80,6 +106,8 @@ def match(graph: Graph, given: Sequence[Shape]) -> tuple[dict[str, Shape], list[
             "If those are stacked frames, extract the policy with --frame-stack.",
         )
     sensors = {f"obs_{number}": shape for number, shape in enumerate(given or map(_own_sensor, ports))}
+    if not given:
+        _refuse_alike(ports)
     free, readings = dict(sensors), []
     for port in ports:
         if (reading := _whole(port, free) or _joined(port, free)) is None:
@@ -91,11 +119,28 @@ def match(graph: Graph, given: Sequence[Shape]) -> tuple[dict[str, Shape], list[
         len(sensors[it]) == 1 for it in sensors.keys() - free
     ):
         raise _misfit(ports, given)
+    for reading in () if given else readings:
+        reading.refuse_guesses()
     return sensors, readings
 
 
 def written(shape: Shape) -> str:
     return "x".join(map(str, shape))
+
+
+def _refuse_alike(ports: Sequence[Input]) -> None:
+    """Unity notices a sensor of the wrong shape, but not that two of one shape changed places."""
+    if all(re.fullmatch("obs_[0-9]+", port.name) for port in ports):
+        return
+    shapes = [_own_sensor(port) for port in ports]
+    if alike := [port.name for port, shape in zip(ports, shapes, strict=True) if shapes.count(shape) > 1]:
+        raise OptionError(
+            f"Among the entries {listed(map(repr, alike))}, some have the same shape, and the policy does "
+            "not record which sensor gave each.",
+            "Unity numbers the sensors in the order of their names. Name them so that they sort as "
+            f"{listed((port.name for port in ports), len(ports))} do, and say so with "
+            f"--sensors {','.join(map(written, shapes))}.",
+        )
 
 
 def _own_sensor(port: Input) -> Shape:
@@ -147,5 +192,5 @@ def _misfit(ports: Sequence[Input], given: Sequence[Shape]) -> OptionError:
         f"--sensors {listed(map(written, given))} do not fit: the vectors among them add up to {total}, and "
         f"the policy takes {listed(map(need, ports))}.",
         "List every sensor of the agent in the order of their names, and a camera as channels x height x "
-        f"width.{order * (len(ports) > 1)}",
+        f"width.{order if len(ports) > 1 else ''}",
     )
