@@ -30,13 +30,15 @@ class Case:
         with zipfile.ZipFile(FIXTURES / f"{name}.zip") as packed:
             packed.extractall(folder)
         self.path = folder / "checkpoint"
+        # Ray recorded its inference, which the new stack's SAC must be asked for.
+        self._options = {"act_as": "inference"} if name == "sac" else {}
         with np.load(folder / "expected.npz") as recorded:
             self.action, self.starts = recorded["action"], recorded.get("episode_start")
             entries = {key[4:]: recorded[key] for key in recorded if key.startswith("obs.")}
             self.obs = entries or recorded["obs"]
 
     def extract(self, **options):
-        return rebuild.extract(self.path, **options)
+        return rebuild.extract(self.path, **self._options | options)
 
     def actions(self, policy, obs=None):
         obs = self.obs if obs is None else obs

@@ -20,12 +20,9 @@ def read(checkpoint: layout.Checkpoint, options: Options) -> Bundle:
     if checkpoint.is_old_stack(name):
         algorithm, head = old_stack.build(checkpoint, name, builder, notes)
     else:
-        algorithm, head = new_stack.build(checkpoint, checkpoint.policies[name], builder, notes)
+        algorithm, head = new_stack.build(checkpoint, checkpoint.policies[name], builder, options, notes)
 
-    notes.general.append(
-        "Environment wrappers, such as frame stacking or scaling, are not in the checkpoint: give "
-        "observations as the wrapped environment gave them to RLlib."
-    )
+    notes.not_seen = "environment wrappers, such as frame stacking or scaling, and callbacks"
     if checkpoint.release is not None and checkpoint.release > _LAST_KNOWN_RELEASE:
         notes.specific.append(
             f"Ray {checkpoint.ray_version} is read by the rules of Ray 2.61, the latest that rebuild knows. "

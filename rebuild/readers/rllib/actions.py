@@ -24,6 +24,10 @@ class ActionScaling:
     normalize: bool
     clip: bool
 
+    @property
+    def uses_bounds(self) -> bool:
+        return self.normalize or self.clip
+
 
 def choose(logits: Value, space: Leaf, notes: Notes, *, means_only: bool, squash: bool = False) -> Head:
     """The policy's own action with explore=False, given the inputs of its distribution.

@@ -120,6 +120,9 @@ def read_route(checkpoint: Checkpoint, observation: Tree, action: Leaf, notes: N
         return Route(seen, steps, replace(scaling, space=space))
 
     if not is_multi_agent:
+        if None in filters and checkpoint.has_state(f"{runner}state"):
+            steps = checkpoint.state(f"{runner}state").get("num_env_steps_sampled_lifetime")
+            filters[None].check_seen_enough(steps, notes)
         return route(None, raw, final)
     if space_kind(final) != "Dict" or space_kind(raw) != "Dict":
         if transforms:
@@ -128,8 +131,8 @@ def read_route(checkpoint: Checkpoint, observation: Tree, action: Leaf, notes: N
     agents = [agent for agent, space in final["spaces"].items() if _acts_alike(space, action)]
     routes = {agent: route(agent, raw["spaces"][agent], final["spaces"][agent]) for agent in agents}
     shape = observation.only.shape if observation.only else None
-    routes = {agent: it for agent, it in routes.items() if it.shape() == shape}
-    return _common_route(routes, action, notes)
+    routes = {agent: found for agent, found in routes.items() if found.shape() == shape}
+    return _common_route(checkpoint, routes, action, notes)
 
 
 def read_filters(checkpoint: Checkpoint) -> dict[Any, Filter]:
@@ -231,13 +234,13 @@ def _acts_alike(saved: Any, action: Leaf) -> bool:
     return own.shape == action.shape if isinstance(own, Box) else own == action
 
 
-def _common_route(routes: dict[Any, Route], action: Leaf, notes: Notes) -> Route:
+def _common_route(checkpoint: Checkpoint, routes: dict[Any, Route], action: Leaf, notes: Notes) -> Route:
     """Which agents a module plays is decided by code, so all that it might play must be treated alike."""
     if not routes:
         raise UnsupportedError("The spaces of no agent fit this module.", DESCRIBE)
     own = spaces.signature(action)
     likely = {
-        agent: it for agent, it in routes.items() if spaces.signature(it.scaling.space) == own
+        agent: route for agent, route in routes.items() if spaces.signature(route.scaling.space) == own
     } or routes
     if len({route.signature() for route in likely.values()}) > 1:
         raise UnsupportedError(
@@ -245,12 +248,37 @@ def _common_route(routes: dict[Any, Route], action: Leaf, notes: Notes) -> Route
             "MeanStdFilter statistics, and only the code of policy_mapping_fn tells which of them it plays.",
             DESCRIBE,
         )
-    if len(likely) < len(routes):
-        notes.specific.append(
-            f"Actions have the module's own bounds, which are those of {listed(likely)}. "
-            "RLlib would give an agent with other bounds another action."
+    # An agent with other bounds is taken to be played by a module that has those, if there is one.
+    unplayed = [
+        agent
+        for agent, route in routes.items()
+        if agent not in likely and not _has_module_for(checkpoint, route.scaling.space)
+    ]
+    if unplayed and next(iter(likely.values())).scaling.uses_bounds:
+        notes.doubt(
+            "bounds",
+            f"Actions have the module's own bounds, which are those of {listed(likely)}. The module seems to "
+            f"play {listed(unplayed)} too, whose bounds differ, and whose action would be wrong.",
+            "For an agent with other bounds, describe the policy with --architecture FILE.",
         )
+    elif len(likely) < len(routes):
+        notes.built_in.append(f"the action bounds of {listed(likely)}")
     return next(iter(likely.values()))
+
+
+def _has_module_for(checkpoint: Checkpoint, action: Leaf) -> bool:
+    """Whether some module has this very action space."""
+    for folder in checkpoint.policies.values():
+        saved = (
+            checkpoint.constructor(folder)[2].get("action_space")
+            if folder + CONSTRUCTOR in checkpoint
+            else None
+        )
+        if _acts_alike(saved, action):
+            own = read_leaf(saved, "a module's action space")
+            if spaces.signature(own) == spaces.signature(action):
+                return True
+    return False
 
 
 def _only(parts: Parts) -> Value:

@@ -9,13 +9,22 @@ from rebuild.containers.records import Record, describe, expect
 from rebuild.errors import Advice, CheckpointError, Remedy, UnsupportedError
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value
+from rebuild.options import Options
 from rebuild.readers.common.heads import Head
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.spaces import Box, Discrete
 from rebuild.readers.rllib import actions, connectors, networks, spaces
 from rebuild.readers.rllib.layout import MODULES, WHOLE, Checkpoint
 from rebuild.readers.rllib.networks import RayWeights
-from rebuild.readers.rllib.saved import DESCRIBE, Config, ray_name, refuse, refuse_custom, refuse_early_stack
+from rebuild.readers.rllib.saved import (
+    DESCRIBE,
+    Config,
+    ray_name,
+    refuse,
+    refuse_custom,
+    refuse_early_stack,
+    require_settings,
+)
 
 _FIRST_RELEASE = (2, 40)
 _LAYER_NORM_EPSILON = 1e-3
@@ -58,7 +67,9 @@ _IRRELEVANT = (
 )
 
 
-def build(checkpoint: Checkpoint, folder: str, builder: Builder, notes: Notes) -> tuple[str, Head]:
+def build(
+    checkpoint: Checkpoint, folder: str, builder: Builder, options: Options, notes: Notes
+) -> tuple[str, Head]:
     """The name of the algorithm, and the action of the module in `folder`."""
     _check_surroundings(checkpoint, folder)
     cls, _, keywords = checkpoint.constructor(folder)
@@ -78,20 +89,24 @@ def build(checkpoint: Checkpoint, folder: str, builder: Builder, notes: Notes) -
     logits = _head(weights, family.head, config, x)
     if family.head == "af" and isinstance(space, Discrete):
         logits = _q_values(weights, config, x, logits.reshape(space.n, -1), family is _RAINBOW)
-    head = actions.choose(logits, space, notes, means_only=f"{family.head}.log_std" in weights)
-    # SAC's samples are squashed, and its action is not, so no noise leads from the one to the other.
-    if family.head != "af" and not (family is _SAC and isinstance(space, Box)):
+    # Only --act-as training squashes. The choice is asked for last, once nothing else is refused.
+    trains_squashed = family is _SAC and isinstance(space, Box)
+    squash = trains_squashed and options.act_as == "training"
+    head = actions.choose(logits, space, notes, means_only=f"{family.head}.log_std" in weights, squash=squash)
+    if family.head != "af" and not trains_squashed:
         free, limit = (weights.optional(f"{family.head}.log_std{it}") for it in ("", "_clip_param_const"))
         head = actions.stochastic(head, logits, free, math.inf if limit is None else limit.item())
     weights.require_all_used(_IRRELEVANT)
-    if family is _SAC and isinstance(space, Box):
-        notes.specific.append(
-            "With explore=False, SAC on RLlib's new API stack applies no tanh to the mean, although it "
-            "squashes its samples in training. This policy does the same."
-        )
     algorithm = ray_name(checkpoint.constructor("")[0], "algorithms")
     algorithm = algorithm or cls.name.removeprefix("Default").removesuffix("TorchRLModule")
-    return algorithm, actions.scale(head, route.scaling, notes)
+    head = actions.scale(head, route.scaling, notes)
+    if trains_squashed:
+        notes.acts_as_in_training(
+            options,
+            f"On RLlib's new API stack, {algorithm} learns the tanh of its Gaussian, but with explore=False "
+            "it applies no tanh to the mean, and so gives another action.",
+        )
+    return algorithm, head
 
 
 def _check_surroundings(checkpoint: Checkpoint, folder: str) -> None:
@@ -171,12 +186,13 @@ def _cnn(weights: RayWeights, net: str, config: Config, image: Value) -> Value:
 
 def _q_values(weights: RayWeights, config: Config, x: Value, advantages: Value, is_rainbow: bool) -> Value:
     """From advantages of [actions, atoms]."""
+    require_settings(config, "model_config", "num_atoms", "dueling")
     if as_int(config["num_atoms"], "num_atoms") == 1:
         advantages = advantages.flatten()
-        if not config.get("dueling"):
+        if not config["dueling"]:
             return advantages
         return advantages - advantages.mean(keepdims=True) + _head(weights, "vf", config, x)
     # The value is one number, which cancels in the softmax. So does later releases' centring on atoms.
-    if config.get("dueling") and is_rainbow:
+    if config["dueling"] and is_rainbow:
         advantages = advantages - advantages.mean(0, keepdims=True)
     return networks.expected_values(advantages, config)

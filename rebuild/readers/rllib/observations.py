@@ -19,6 +19,8 @@ from rebuild.readers.rllib.saved import array_of, refuse
 from rebuild.readers.rllib.spaces import LeafPath, Tree
 
 _ADDED_TO_STD = 1e-6
+_LEAST_SHARE_SEEN = 0.001
+"""Of the steps of training. An env runner that is never synchronised still sees its own share of them."""
 
 
 Parts = dict[LeafPath, Observed]
@@ -98,14 +100,23 @@ class Filter:
         arrays = tuple((one.mean.tobytes(), one.std.tobytes()) for one in self.moments)
         return arrays, self.centres, self.scales, self.clip
 
+    def check_seen_enough(self, trained_steps: Any, notes: Notes) -> None:
+        """`trained_steps` is as the checkpoint has it, or None."""
+        steps = as_int(trained_steps or 0, "the number of steps")
+        seen = max((one.pushes for one in self.moments), default=steps)
+        if seen < _LEAST_SHARE_SEEN * steps:
+            notes.doubt(
+                "statistics",
+                f"The saved MeanStdFilter has seen {seen:,} observations, and training took {steps:,} steps, "
+                "so its statistics are not those that the policy learned with.",
+                "Use a checkpoint that was saved with the env runners' filters synchronised.",
+            )
+
     def __call__(self, parts: Parts, notes: Notes) -> Parts:
         if len(self.moments) != len(parts):
             raise CheckpointError("The statistics of MeanStdFilter do not fit the observation.", UNEXPECTED)
-        notes.built_in.append("MeanStdFilter" + (f", clipped at {self.clip:g}" if self.clip else ""))
-        notes.specific.append(
-            "MeanStdFilter is frozen at the saved statistics. RLlib goes on updating them when it samples, "
-            "even with explore=False."
-        )
+        clip = f", clipped at {self.clip:g}" if self.clip else ""
+        notes.built_in.append(f"MeanStdFilter with its saved statistics{clip}")
         return {
             path: self._filtered(part, moments, notes)
             for (path, part), moments in zip(parts.items(), self.moments, strict=True)

@@ -32,9 +32,7 @@ class Preprocessing:
             if self._raw.only is None:
                 self._flat = concat([part.value.flatten() for part in self._parts.values()])
 
-    def filter(self, filter: Filter | None) -> None:
-        if filter is None:
-            return
+    def filter(self, filter: Filter) -> None:
         if self._flat is None:
             self._parts = filter(self._parts, self._notes)
             return

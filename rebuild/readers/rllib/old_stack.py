@@ -20,12 +20,17 @@ from rebuild.readers.rllib.layout import WHOLE, Checkpoint
 from rebuild.readers.rllib.networks import RayWeights
 from rebuild.readers.rllib.observations import Filter
 from rebuild.readers.rllib.old_observations import Preprocessing
-from rebuild.readers.rllib.saved import Config, ray_name, refuse, refuse_custom
+from rebuild.readers.rllib.saved import Config, ray_name, refuse, refuse_custom, require_settings
 
 _ALGORITHMS = {
     f"{name}TorchPolicy": name.upper()
     for name in ("PPO", "APPO", "Impala", "A3C", "PG", "MARWIL", "DQN", "SAC", "CQL")
 }
+_MODEL_SETTINGS = (
+    "fcnet_hiddens", "fcnet_activation", "post_fcnet_hiddens", "post_fcnet_activation", "conv_filters",
+    "conv_activation", "no_final_linear", "use_lstm", "lstm_use_prev_action", "custom_model",
+    "custom_action_dist",
+)  # fmt: skip
 _FILTER = "MeanStdObservationFilterAgentConnector"
 _CONNECTORS = frozenset((
     "ObsPreprocessorConnector", _FILTER, "ClipRewardAgentConnector", "StateBufferConnector",
@@ -53,6 +58,7 @@ def build(checkpoint: Checkpoint, name: str, builder: Builder, notes: Notes) -> 
         refuse("A policy that was saved without its policy_spec, as before Ray 2.2,")
     spec = state["policy_spec"]
     config = expect(spec["config"], dict, "the policy's settings")
+    require_settings(config, "config", "model", "framework", "observation_filter")
     algorithm = _algorithm(spec["policy_class"], config)
     is_sac = algorithm in ("SAC", "CQL")
     model = _model_settings(config, algorithm, is_sac)
@@ -61,7 +67,9 @@ def build(checkpoint: Checkpoint, name: str, builder: Builder, notes: Notes) -> 
 
     weights = RayWeights(expect(state["weights"], dict, "the policy's weights"))
     seen = Preprocessing(builder, spec["observation_space"], connectors, notes)
-    seen.filter(read_filter(checkpoint, name, state))
+    if (found := read_filter(checkpoint, name, state)) is not None:
+        found.check_seen_enough(state.get("global_timestep"), notes)
+        seen.filter(found)
     if model.get("use_lstm"):
         head = _recurrent(
             builder, weights, model, seen.through_model(weights, "", model, False), space, notes
@@ -130,6 +138,7 @@ def _algorithm(cls: Any, config: Config) -> str:
 def _model_settings(config: Config, algorithm: str, is_sac: bool) -> Config:
     """Those of the model that acts."""
     model = expect(config["model"], dict, "the model's settings")
+    require_settings(model, "model config", *_MODEL_SETTINGS)
     actor = model | config["policy_model_config"] if is_sac else model
     for settings in (model, actor):
         for setting in ("custom_model", "custom_action_dist", "custom_preprocessor"):

@@ -9,7 +9,7 @@ from rebuild import limits
 from rebuild.containers import npy
 from rebuild.containers.arrays import Array, as_array
 from rebuild.containers.records import Global
-from rebuild.errors import Advice, Remedy, UnsupportedError
+from rebuild.errors import Advice, CheckpointError, Remedy, UnsupportedError
 from rebuild.readers.common import notes
 
 Config = Mapping[str, Any]
@@ -34,6 +34,15 @@ def array_of(value: Any, what: str) -> Array:
 def ray_name(cls: Any, package: str) -> str:
     """The name of a class from this package of RLlib. Empty for any other, whatever it calls itself."""
     return cls.name if isinstance(cls, Global) and cls.module.startswith(f"ray.rllib.{package}.") else ""
+
+
+def require_settings(config: Config, section: str, *names: str) -> None:
+    """RLlib saves these whether the user set them or not, so no default may stand in for one."""
+    if missing := [name for name in names if name not in config]:
+        raise CheckpointError(
+            f"The checkpoint's {section} lacks {missing[0]}, which RLlib always saves.",
+            "Give the checkpoint as RLlib wrote it.",
+        )
 
 
 def refuse_custom(what: str) -> NoReturn:

@@ -5,7 +5,7 @@ from typing import Any
 from rebuild.errors import CheckpointError, UnsupportedError
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.rllib import connectors, old_stack
-from rebuild.readers.rllib.layout import Checkpoint
+from rebuild.readers.rllib.layout import WHOLE, Checkpoint
 from rebuild.readers.rllib.observations import Filter
 
 _FILTER = "observation_filter"
@@ -19,10 +19,7 @@ def saved_weights(checkpoint: Checkpoint, module: str | None, notes: Notes) -> d
     weights = state["weights"] if is_old else state
     tree = dict(weights if isinstance(weights, dict) else enumerate(weights))
     notes.specific += checkpoint.notes
-    notes.general.append(
-        "RLlib's preprocessors and connectors, and so its rescaling of actions, are built in only as far as "
-        "the descriptor spells them out."
-    )
+    notes.not_seen = "RLlib's preprocessors, connectors and rescaling of actions, beyond the descriptor"
     try:
         filters = (
             {None: old_stack.read_filter(checkpoint, name, state)}
@@ -30,7 +27,11 @@ def saved_weights(checkpoint: Checkpoint, module: str | None, notes: Notes) -> d
             else connectors.read_filters(checkpoint)
         )
     except (UnsupportedError, CheckpointError) as refusal:
-        notes.specific.insert(0, refusal.problem)
+        notes.doubt(
+            "statistics",
+            f"{refusal.problem} Without that filter the policy gets other observations than in training.",
+            f"{WHOLE} If the filter is your own, apply it to the observation yourself.",
+        )
         return tree
     for agent, found in filters.items():
         if found is not None:

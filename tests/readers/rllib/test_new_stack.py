@@ -97,7 +97,7 @@ def test_offline_behaviour_cloning_has_no_connectors(case):
         rename(weights, "pi.", "_pi_head.")
     with recorded.editing(CONSTRUCTOR) as saved:
         saved["ctor_args_and_kwargs"][0][0]["_is_online"] = False
-    recorded.check()
+    recorded.check(rebuild.extract(recorded.path))
     with recorded.editing(CONSTRUCTOR) as saved:
         saved["ctor_args_and_kwargs"][0][0]["_env_to_module_connector"] = Global("mine", "make")
     with pytest.raises(rebuild.UnsupportedError, match="env_to_module_connector"):
@@ -215,7 +215,26 @@ def test_the_filter_of_the_only_agent_that_fits(case):
     with_agent_filters(recorded, case, 5.0)
     policy = recorded.extract(module="right")
     recorded.check(policy)
-    assert any("those of a1" in note for note in policy.notes)
+    assert "the action bounds of a1" in policy.describe()["built_in"]
+
+
+def test_one_module_for_agents_with_different_bounds_is_doubted(case):
+    recorded = case("multi-agent-two-modules")
+    shutil.rmtree(recorded.path / MODULE.replace("default_policy", "left"))
+    with pytest.raises(rebuild.OptionError, match=r"(?s)play a0 too.*--accept bounds"):
+        recorded.extract()
+    recorded.check(recorded.extract(accept="bounds"))
+
+
+@pytest.mark.parametrize("name", ["CQL", "IQL", "TQC"])
+def test_algorithms_on_sacs_module_squash_in_training_too(case, name):
+    recorded = case("sac")
+    trained = recorded.actions(recorded.extract(act_as="training"))
+    with recorded.editing(MODULE + CONSTRUCTOR) as saved:
+        saved["class"] = Global(f"ray.rllib.algorithms.{name.lower()}.module", f"Default{name}TorchRLModule")
+    with pytest.raises(rebuild.OptionError, match="--act-as"):
+        rebuild.extract(recorded.path)
+    recorded.check(recorded.extract(act_as="training"), action=trained)
 
 
 @pytest.mark.parametrize("shift", [0.0, 5.0])

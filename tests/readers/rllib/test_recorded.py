@@ -47,9 +47,51 @@ def test_scores_are_whole_q_values(case, name, bias):
     np.testing.assert_allclose(after, before + 3, atol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["ppo-mean-std-filter", "sac", "v2-9-sac", "v2-9-ppo-mean-std-filter"])
+def test_a_stock_checkpoint_gets_no_note(case, name):
+    policy = case(name).extract()
+    assert not policy.notes and "environment wrappers" in policy.describe()["not_seen"]
+
+
+def test_the_new_sac_acts_as_the_user_chooses(case):
+    recorded = case("sac")
+    with pytest.raises(rebuild.OptionError, match=r"(?s)applies no tanh.*--act-as training"):
+        rebuild.extract(recorded.path)
+    trained = recorded.extract(act_as="training")
+    space = trained.describe()["outputs"][0]["space"]
+    low, high = np.array(space["low"]), np.array(space["high"])
+    # Where Ray did not clip its action, that shows the mean, of which training took the tanh.
+    is_inside = (recorded.action > low + 1e-4) & (recorded.action < high - 1e-4)
+    mean = 2 * (recorded.action - low) / (high - low) - 1
+    expected = low + (np.tanh(mean) + 1) / 2 * (high - low)
+    assert np.abs(expected - recorded.action)[is_inside].max() > 0.1
+    np.testing.assert_allclose(recorded.actions(trained)[is_inside], expected[is_inside], rtol=0, atol=2e-5)
+    assert trained.describe()["acts_as"] == "training"
+
+
+@pytest.mark.parametrize("name", ["v2-9-sac", "ppo-mean-std-filter"])
+def test_no_choice_is_taken_where_training_and_inference_agree(case, name):
+    with pytest.raises(rebuild.OptionError, match="--act-as does not apply"):
+        case(name).extract(act_as="training")
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "steps"),
+    [
+        ("ppo-mean-std-filter", "env_runner/state.pkl", "num_env_steps_sampled_lifetime"),
+        ("v2-9-ppo-mean-std-filter", POLICY, "global_timestep"),
+    ],
+)
+def test_a_filter_that_missed_the_training_is_doubted(case, name, file, steps):
+    recorded = case(name)
+    with recorded.editing(file) as saved:
+        saved[steps] = 1_000_000
+    with pytest.raises(rebuild.OptionError, match=r"(?s)took 1,000,000 steps.*--accept statistics"):
+        recorded.extract()
+    recorded.check(recorded.extract(accept="statistics"))
+
+
 def test_quirks_are_noted(case):
-    assert any("no tanh" in note for note in case("sac").extract().notes)
-    assert not any("tanh" in note for note in case("v2-9-sac").extract().notes)
     assert any("leave their bounds" in note for note in case("ppo-half-open-bounds").extract().notes)
 
 
@@ -171,7 +213,7 @@ def test_other_options_are_refused(case):
 
 
 def test_no_framework_and_no_replay_buffer_is_loaded(case):
-    paths = [case(name).path for name in ("sac", "v2-9-ppo-mean-std-filter")]
+    paths = [case(name).path for name in ("dqn-dueling", "v2-9-ppo-mean-std-filter")]
     for path in paths:
         (path / "algorithm_state.pkl").write_bytes(b"where a replay buffer would be")
     script = (

@@ -205,8 +205,21 @@ def test_a_file_that_was_not_copied_whole(case, name, content, words):
         recorded.extract()
 
 
-def test_what_every_policy_is_told_comes_last(case):
-    recorded = case("sac")
-    (recorded.path / "rllib_checkpoint.json").write_text(json.dumps({"ray_version": "2.100.0"}))
-    *particular, general = recorded.extract().notes
-    assert (len(particular), general.startswith("Environment wrappers")) == (2, True)
+@pytest.mark.parametrize(
+    ("name", "file", "path"),
+    [
+        ("v2-9-ppo-discrete", POLICY, ("policy_spec", "config", "model", "fcnet_activation")),
+        ("v2-9-ppo-cnn", POLICY, ("policy_spec", "config", "model", "conv_activation")),
+        ("v2-9-ppo-discrete", POLICY, ("policy_spec", "config", "model")),
+        ("v2-9-ppo-mean-std-filter", POLICY, ("policy_spec", "config", "observation_filter")),
+        ("dqn-dueling", MODULE + CONSTRUCTOR, (ARGUMENTS, 1, "model_config", "dueling")),
+    ],
+)
+def test_a_setting_that_rllib_always_saves_gets_no_default(case, name, file, path):
+    recorded = case(name)
+    with recorded.editing(file) as saved:
+        for key in path[:-1]:
+            saved = saved[key]
+        del saved[path[-1]]
+    with pytest.raises(CheckpointError, match=f"lacks {path[-1]}, which RLlib always saves"):
+        recorded.extract()
