@@ -58,17 +58,17 @@ def test_a_discrete_action():
 def test_a_run_folder_gives_the_flags(tmp_path):
     run = Case("rsl_rl-2.3.3-lstm", tmp_path)
     assert any("--action-scale 0.25 --action-offset '[...]'" in note for note in run.extract().notes)
-    terms = {name: {"scale": [1.0] * size, "history_length": 3} for name, size in (("a", 2), ("b", 1))}
-    actions = {"JointPositionAction": {"scale": [0.5] * 4, "offset": [0, 0.1, 0, -1], "clip": [[-1, 1]] * 4}}
+    terms = {name: {"scale": [1.0] * size, "history_length": 3} for name, size in (("a", 2), ("last_action", 1))}
+    actions = {"JointPositionAction": {"scale": [0.5] * 4, "offset": [0, 0.1, 0, -1]}}
     dump(
         run.folder / "params" / "deploy.yaml",
         {"joint_ids_map": [0], "observations": terms, "actions": actions},
     )
-    history, scaling = run.extract().notes[-3:-1]
-    assert history.endswith("--frame-stack 3 --stacked-by IsaacLab --frame-terms 2,1.")
-    assert scaling.endswith("--action-scale 0.5 --action-offset '[0,0.1,0,-1]'. The clip is not among them.")
+    history, scaling = run.extract().notes[-2:]
+    assert history.endswith("--frame-stack 3 --stacked-by IsaacLab --frame-terms 2,1")
+    assert scaling.endswith("--action-scale 0.5 --action-offset '[0,0.1,0,-1]'.")
     flags = {"frame_stack": 3, "stacked_by": "IsaacLab", "frame_terms": [2, 1], "action_scale": 0.5}
     assert scaling in run.extract(**flags).notes
     built = run.extract(**flags, action_offset=[0, 0.1, 0, -1])
     assert not any("--" in note for note in built.notes)
-    assert "Feed back (action - offset) / scale" in built.notes[0]
+    assert "Feed back (action - offset) / scale" in built.notes[-1]

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 import yaml
 
@@ -17,6 +18,11 @@ from tests.support.paths import ROOT
 
 RECORDED = ROOT / "tests" / "readers" / "robots" / "recorded"
 ROWS = 16
+RL_GAMES_TRAINING = {
+    "name": "robot", "env_name": "rlgpu", "reward_shaper": {}, "num_actors": ROWS, "gamma": 0.99, "tau": 0.95,
+    "normalize_advantage": True, "learning_rate": 3e-4, "grad_norm": 1.0, "entropy_coef": 0.0, "e_clip": 0.2,
+    "mini_epochs": 1, "critic_coef": 1, "clip_value": True, "train_dir": "runs", "full_experiment_name": "a",
+}  # fmt: skip
 
 
 def disturb(*modules):
@@ -48,6 +54,15 @@ def assert_close(got, wanted):
     np.testing.assert_allclose(got, wanted, rtol=0, atol=2e-5 * max(1, np.abs(wanted).max()))
 
 
+def doubted(name, words, source, **options):
+    """The policy that --accept gives, after a refusal that has these words and names this doubt."""
+    with pytest.raises(rebuild.OptionError, match=rf"(?s){words}.*--accept {name}\.$"):
+        rebuild.extract(source, **options)
+    policy = rebuild.extract(source, accept=name, **options)
+    assert policy.describe()["accepted"] == name.split(",")
+    return policy
+
+
 def rsl_rl_runner(folder, actor, shapes=None, groups=None, actions=3, critic=None, algorithm=None, **more):
     from rsl_rl.runners import OnPolicyRunner
     from tensordict import TensorDict
@@ -76,10 +91,11 @@ def rl_games_player(folder, params, observation_space, action_space):
     from rl_games.algos_torch import players
 
     kind = {"sac": "SACPlayer", "a2c_discrete": "PpoPlayerDiscrete"}.get(params["algo"]["name"])
+    params["config"] = RL_GAMES_TRAINING | params["config"]
     dump(folder / "params" / "agent.yaml", {"params": params})
     params = copy.deepcopy(params)
     spaces = {"observation_space": observation_space, "action_space": action_space}
-    params["config"] |= {"env_name": "", "env_info": spaces, "device_name": "cpu", "reward_shaper": {}}
+    params["config"] |= {"env_info": spaces, "device_name": "cpu"}
     # rl_games scripts its normalisers, by a name that torch 2.16 lacks.
     with mock.patch.object(torch.jit, "script", jit.script, create=True):
         player = getattr(players, kind or "PpoPlayerContinuous")(params)

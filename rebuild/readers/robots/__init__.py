@@ -16,5 +16,5 @@ def read(found: Found, options: Options) -> Bundle:
 
     reader = import_module(f"{__name__}.{found.library}")
     with np.errstate(all="ignore"):  # Statistics that come out as NaN or infinity are refused at the end.
-        bundle: Bundle = reader.read(Run(found, options, reader.CONFIG_KEY))
+        bundle: Bundle = reader.read(Run(found, options, reader.CONFIG_KEYS))
     return bundle

@@ -84,6 +84,12 @@ class Config:
         )
         return ends.number("0", math.nan), ends.number("1", math.nan)
 
+    def require(self, library: str, *names: str) -> None:
+        """Refuse a config that lacks any of these, since the library could not have run with it."""
+        if missing := [name for name in names if self.values.get(name) is None]:
+            problem = f"{self.place(missing[0])} is missing, and {library} cannot run without it."
+            raise CheckpointError(f"{problem} The file may be cut short.", OWN_CONFIG)
+
     def wrong(self, name: str, wanted: str) -> CheckpointError:
         problem = f"{self.place(name)} is {describe(self.values.get(name))}, where {wanted} belongs."
         return CheckpointError(problem, OWN_CONFIG)

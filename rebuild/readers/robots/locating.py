@@ -1,5 +1,6 @@
 """Finds the checkpoint and its run's folder, from a file, a folder or a zip, and tells whose it is."""
 
+import contextlib
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,10 @@ from rebuild.errors import CheckpointError, OptionError, listed
 
 _SUBFOLDERS = ("nn", "checkpoints")
 _CHECKPOINT = re.compile(r"(?P<run>(?:.*?/)??)(?P<folder>nn/|checkpoints/)?(?P<name>[^/]+\.(pth?|pickle))")
-_NUMBERED = re.compile(r"(?:model_|agent_|.*(?:ep|frame)_?(?=\d+_?rew))(\d{1,18})")
+_NUMBERED = re.compile(
+    r"(?:model_|agent_|(?:last_)?(?P<series>.*?)_?(?:ep|frame)_?(?=\d+_?rew))(?P<number>\d{1,18})"
+)
+_REWARD = re.compile(r"\d_?rew[_\[]*(-?\d+(\.\d+)?(e[+-]\d+)?)")
 _ROLES = {"policy", "q_network"}
 
 
@@ -72,6 +76,7 @@ def _in_archive(source: Source, archive: Archive) -> Found | None:
     for match in filter(None, map(_CHECKPOINT.fullmatch, archive.names())):
         if "exported" not in match["run"].split("/"):
             runs.setdefault(match["run"], []).append(match)
+    every = [file for files in runs.values() for file in files]
     # Files under other names, such as an export, count only where there is nothing else.
     runs = {run: files for run, files in runs.items() if any(map(_is_usual, files))} or runs
     if not runs:
@@ -92,12 +97,54 @@ def _in_archive(source: Source, archive: Archive) -> Found | None:
     if _number(latest) < 0 and sum(_rank(file) == _rank(latest) for file in files) > 1:
         names = listed(file[0] for file in files)
         raise OptionError(f"{archive.label} holds several checkpoints: {names}.", "Give one of them.")
-    notes = [f"Of {len(files)} files that may be checkpoints, {latest['name']} was read."] * (len(files) > 1)
-    if others := [file["name"] for file in files if _number(file) < 0 and file is not latest]:
+    if _number(latest) >= 0:
+        _refuse_rivals(archive, library, latest, every)
+    notes = (
+        [f"Of {len(every)} files that may be checkpoints, {latest['name']} was read."] if every[1:] else []
+    )
+    if others := [file[0] for file in every if _number(file) < 0 and file is not latest]:
         notes[0] += f" To read one with no number, give its path: {listed(others, 4)}."
     folder = run + (latest["folder"] or "")
     around = _around(source, source.path / folder) if source.path.is_dir() else (archive, (folder, run))
     return Found(library, saved, source, *around, tuple(notes))
+
+
+def _refuse_rivals(archive: Archive, library: str, latest: re.Match[str], files: list[re.Match[str]]) -> None:
+    """The last checkpoint is not the obvious one beside a best one, nor beside those of another run."""
+    newest = {_series(file): file[0] for file in sorted(files, key=_number) if _number(file) >= 0}
+    if len(newest) > 1:
+        problem = f"{archive.label} holds the checkpoints of several runs: {listed(newest.values())}."
+        raise OptionError(problem, "Give the path of one.")
+    best = [file for file in files if file is not latest and _may_be_best(file, library)]
+    if best:
+        kept = listed((f"{file[0]}{_saved_reward(archive, file[0])}" for file in best[:4]), 4)
+        reward = f" (reward {float(found[1]):g})" if (found := _REWARD.search(latest["name"])) else ""
+        raise OptionError(
+            f"{archive.label} holds both a best checkpoint, {kept}, and a last one, {latest[0]}{reward}. "
+            "They may act very differently.",
+            "Give the path of the one that you want. If this is a zip, unpack it first.",
+        )
+
+
+def _may_be_best(file: re.Match[str], library: str) -> bool:
+    """rl_games saves its best checkpoint under the run's bare name."""
+    if library == "rl_games":
+        return _number(file) < 0 and file["name"].endswith(".pth")
+    return "best" in re.split(r"[\W_\d]", file["name"].lower())
+
+
+def _saved_reward(archive: Archive, name: str) -> str:
+    """The best mean reward so far, which rl_games' PPO saves, as words that follow the file's name."""
+    with contextlib.suppress(CheckpointError):
+        saved = _load(archive, name)
+        if isinstance(saved, dict) and isinstance(reward := saved.get("last_mean_rewards"), int | float):
+            return f" (reward {reward:g})"
+    return ""
+
+
+def _series(file: re.Match[str]) -> str | None:
+    """The name of the run, which rl_games puts into that of a numbered checkpoint."""
+    return found["series"] if (found := _NUMBERED.match(file["name"])) else None
 
 
 def _rank(file: re.Match[str]) -> tuple[int, bool]:
@@ -109,7 +156,7 @@ def _is_usual(file: re.Match[str]) -> bool:
 
 
 def _number(file: re.Match[str]) -> int:
-    return int(found[1]) if (found := _NUMBERED.match(file["name"])) else -1
+    return int(found["number"]) if (found := _NUMBERED.match(file["name"])) else -1
 
 
 def _load(archive: Archive, name: str) -> Any:

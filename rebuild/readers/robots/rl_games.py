@@ -17,11 +17,11 @@ from rebuild.graph.values import Value, apply, concat, constant
 from rebuild.readers.common.heads import Head, best
 from rebuild.readers.common.observations import Observation
 from rebuild.readers.common.weights import Weights
-from rebuild.readers.robots import networks
+from rebuild.readers.robots import clips, networks, terms
 from rebuild.readers.robots.config import DESCRIBE, OWN_CONFIG, Config
 from rebuild.readers.robots.run import Run
 
-CONFIG_KEY = "params"
+CONFIG_KEYS = ("params",)
 
 _ACTIVATIONS: dict[str, Activation] = {
     "relu": act.relu, "tanh": act.tanh, "sigmoid": act.sigmoid, "elu": act.elu, "selu": act.selu,
@@ -49,6 +49,11 @@ _STOCK = (
     r"model\.a2c_network\.(actor_(cnn|mlp)\.\d|(a_)?(rnn|layer_norm)\.|(mu|logits)\.)"
 )
 _CLIP = 5.0
+_TRAINING_NEEDS = (
+    "name", "num_actors", "normalize_advantage", "gamma", "tau", "learning_rate", "grad_norm", "entropy_coef",
+    "e_clip", "mini_epochs", "critic_coef", "clip_value",
+)  # fmt: skip
+"""The keys of `config` that PPO's training reads with no default, and its player does not."""
 
 
 def read(run: Run) -> Bundle:
@@ -56,16 +61,15 @@ def read(run: Run) -> Bundle:
     is_sac = tensors.has_module("actor")
     own, network = tensors.under("actor" if is_sac else "model.a2c_network"), params.section("network")
     if run.config:
+        _require_whole(params, own, is_sac)
         _check_config(params, own, is_sac)
     # A fork is named here, before its sizes can fail to fit.
     tensors.require_all_used(f"{_NOT_THE_ACTORS}|{_STOCK}")
     if not run.config:
         if _rnn(own, "a") or own.has_module("actor_cnn"):
             raise OptionError("The checkpoint does not record how its CNN or RNN is wired.", OWN_CONFIG)
-        run.notes.specific.append(
-            "There is no config, so these are assumed: a stock model, no mu_activation, clip_actions on, "
-            "and no clipping of the observation. Give --config FILE to be sure."
-        )
+        player = "no normaliser but a saved one" if is_sac else "no mu_activation, clip_actions on"
+        run.assume(f"a stock model, {player}, and no wrapper that clips the observation or the action")
 
     action_limit, observation_limit, space_limit = _wrapper(run, params)
     statistics = _statistics(tensors, "running_mean_std", "running_mean_std")
@@ -73,7 +77,7 @@ def read(run: Run) -> Bundle:
         problem = "Training normalised observations, but this release's SAC did not save the statistics."
         raise CheckpointError(problem, "Train with rl_games 1.6.5 or later, which saves them.")
     params.section("config").confirm("normalize_input", statistics is not None)
-    x = run.clip(_declare(run, own, network, statistics), "observation", observation_limit)
+    x = run.clip_observation(_declare(run, own, network, statistics), observation_limit)
     if statistics:
         run.notes.built_in.append(f"the observation's normalisation, clipped at {_CLIP:g}")
         x = layers.standardize(x, *statistics).clip(-_CLIP, _CLIP)
@@ -91,13 +95,35 @@ def read(run: Run) -> Bundle:
             head = head.with_output("value", lambda: _value(run, tensors, network, x, latent))
     tensors.require_all_used(_NOT_THE_ACTORS)
     head = run.clip_action(head, action_limit)
-    return run.finish(head, "SAC" if is_sac else "PPO", params.section("env", "obs_groups").items("obs"))
+    groups = params.section("env", "obs_groups").items("obs")
+    return run.finish(
+        head, "SAC" if is_sac else "PPO", groups, "whether images were uint8" if x.rank > 1 else ""
+    )
+
+
+def _require_whole(params: Config, own: Weights[Any], is_sac: bool) -> None:
+    """Refuse a config from which rl_games could not make its player."""
+    params.require("rl_games", "algo", "model", "network", "config")
+    for name in ("algo", "model", "network"):
+        params.section(name).require("rl_games", "name")
+    network, config = params.section("network"), params.section("config")
+    config.require("rl_games", "env_name", "reward_shaper", *([] if is_sac else ["normalize_input"]))
+    network.require("rl_games", "mlp")
+    network.section("mlp").require("rl_games", "units", "activation")
+    if "mu.weight" in own:
+        network.section("space", "continuous").require("rl_games", "mu_activation")
+    if rnn := network.section("rnn"):
+        rnn.require("rl_games", "name", "units", "layers")
+    if cnn := network.section("cnn"):
+        cnn.require("rl_games", "type", "activation", "convs")
+        for conv in cnn.sections("convs"):
+            conv.require("rl_games", "filters", "kernel_size", "strides", "padding")
 
 
 def _check_config(params: Config, own: Weights[Any], is_sac: bool) -> None:
     network, model = params.section("network"), params.section("model")
     network.choice("name", ("actor_critic", "soft_actor_critic"))
-    params.section("algo").choice("name", ("", "a2c_continuous", "a2c_discrete", "sac"))
+    params.section("algo").choice("name", ("a2c_continuous", "a2c_discrete", "sac"))
     if f"{_MODELS[model.choice('name', _MODELS)]}.weight" not in own:
         raise model.misfit("name", "the tensors of another model")
     if network.get("inputs") or network.get("dict_inputs"):
@@ -120,15 +146,30 @@ def _check_config(params: Config, own: Weights[Any], is_sac: bool) -> None:
 
 def _wrapper(run: Run, params: Config) -> tuple[float, float, float]:
     """The limits of the action, the observation and the player's action space. Infinite for none."""
-    whole = Config(run.whole_config if isinstance(run.whole_config, dict) else {}, run.config.file)
+    whole = run.files.whole_config
+    whole = Config(whole if isinstance(whole, dict) else {}, run.config.file)
     if whole.get("train") and (env := whole.section("task", "env")):  # IsaacGymEnvs.
         return env.limit("clipActions"), env.limit("clipObservations"), 1.0
-    env = params.section("env")  # Isaac Lab.
-    if run.config and not env:
-        run.notes.specific.append(
-            "The config shows no wrapper. Apply the task's clipObservations or clipActions yourself."
-        )
+    if not (env := params.section("env")) and run.config:  # Isaac Lab's section.
+        _doubt_lost_wrapper(run, params, whole)
+    clips.doubt_the_rest(env, clips.KNOWN.values(), run.notes)
     return env.limit("clip_actions"), env.limit("clip_observations"), env.limit("clip_actions")
+
+
+def _doubt_lost_wrapper(run: Run, params: Config, whole: Config) -> None:
+    """Plain rl_games has no wrapper, but the files may show that this run had one."""
+    beside = run.files.side_file("config.yaml") if run.options.config else None
+    if terms.at(beside, "task", "env") and terms.at(beside, "train"):
+        sign, advice = "the run's config.yaml has them", "Leave out --config."
+    elif whole.get("train") or str(params.values.get("seed")).startswith("${"):
+        sign = "it is part of a Hydra config, whose task sets them"
+        advice = "Give the run's whole config.yaml with --config FILE."
+    elif run.files.has_env and "env" not in params.values:
+        sign, advice = "env.yaml shows a run of Isaac Lab, which sets them in params.env", OWN_CONFIG
+    else:
+        return
+    seen = f"{whole.file} has no clips of the observation and the action, but {sign}. The export lacks them."
+    run.notes.doubt("wrappers", seen, advice)
 
 
 def _statistics(tensors: Weights[Any], inside: str, apart: str) -> tuple[Array, Array] | None:
@@ -152,9 +193,6 @@ def _declare(run: Run, own: Weights[Any], network: Config, statistics: tuple[Arr
         shape = checked_shape(tuple(recorded))
     else:
         shape = run.obs_shape("HEIGHT,WIDTH,CHANNELS" if is_last else "CHANNELS,HEIGHT,WIDTH")
-    run.notes.specific.append(
-        "The image is float32. If training gave rl_games uint8, divide it by 255 first, as it did."
-    )
     image = Observation(shape, space=Box(), layout="hwc" if is_last else "chw")
     return image.declare(run.builder, None, run.notes, run.options.channels_last)
 
@@ -247,6 +285,8 @@ def _gaussian_head(run: Run, own: Weights[Any], params: Config, latent: Value, l
         return sigma if params.section("model").text("name").endswith("logstd") else apply(ops.Log, sigma)
 
     head = Head(mean, Box(), {"mean": lambda: mean} | ({"log_std": log_std} if params else {}))
+    if params and "clip_actions" not in params.section("config").values:
+        _doubt_lost_end(run, params.section("config"))
     if not params.section("config").flag("clip_actions", True):
         return head
     low, high = _space(run, mean.size, limit, "scales")
@@ -257,19 +297,56 @@ def _gaussian_head(run: Run, own: Weights[Any], params: Config, latent: Value, l
     return Head(action, Box.between(low, high), head.extra_outputs)
 
 
+def _doubt_lost_end(run: Run, config: Config) -> None:
+    """`clip_actions` may stand anywhere in `config`, so its default holds only if the section is whole."""
+    # Isaac Lab adds these at the end, and then writes agent.yaml.
+    added = ["train_dir", "full_experiment_name"] if run.files.has_env and run.options.config is None else []
+    if missing := [name for name in (*_TRAINING_NEEDS, *added) if name not in config.values]:
+        run.notes.doubt(
+            "config",
+            f"{config.place(missing[0])} is missing, though training had it, so the file may be cut short. "
+            "If it lost `clip_actions: false`, the export clips and scales wrongly.",
+            OWN_CONFIG,
+        )
+
+
+def _scales_sac(run: Run) -> bool:
+    """Whether the tanh is to be scaled to bounds other than -1 and 1, and not only clipped to them."""
+    # Only 1.6.5 and later save a normaliser, and only releases before 1.6.1 count `steps`.
+    is_new = "running_mean_std" in run.saved
+    if "steps" in run.saved and not is_new:
+        return False
+    difference = (
+        "rl_games 1.6.5 scales SAC's tanh to the action bounds in training, but its player only clips it."
+    )
+    if not is_new:
+        difference += " Up to 1.6.1, training clipped it too: for such a run, choose inference."
+    if not run.notes.acts_as_in_training(run.options, difference):
+        return False
+    groups = terms.at(run.saved, "actor_optimizer").get("param_groups")
+    if not is_new and groups and not terms.at(groups[0]).get("fused"):
+        run.notes.doubt(
+            "bounds",
+            "The optimiser is not fused, as up to rl_games 1.6.1, whose training did not scale SAC's tanh. "
+            "The export scales it.",
+            "Pass --act-as inference, which is also what those releases trained.",
+        )
+    return True
+
+
 def _sac_head(run: Run, trunk: Weights[Any], network: Config, x: Value, limit: float) -> Head:
     latent = _mlp(run, trunk, network, x, has_last=True)
     mean, spread = trunk.linear(latent, str(2 * len(networks.widths(trunk)) - 2), has_bias=True).chunk(2)
     lows, highs = _space(run, mean.size, limit, "clips")
-    low, high = float(lows.min()), float(highs.max())
-    run.notes.built_in.append(f"tanh, clipped to {low:g} and {high:g}")
-    if (lows != -1).any() or (highs != 1).any():
-        run.notes.specific.append(
-            "rl_games' SAC player does not scale the tanh to the action bounds, and nor does the export. But "
-            "training in 1.6.5 did. For the action that it trained, give the bounds -1 and 1, and scale."
-        )
-    box = Box(*np.clip([-1.0, 1.0], low, high).tolist())
-    head = Head(act.tanh(mean).clip(low, high), box, {"mean": lambda: mean})
+    if ((lows != -1).any() or (highs != 1).any()) and _scales_sac(run):
+        run.notes.built_in.append("tanh, scaled to the action bounds")
+        scaled = act.tanh(mean) * ((highs - lows) / 2) + (highs + lows) / 2
+        action, box = scaled.clip(constant(lows), constant(highs)), Box.between(lows, highs)
+    else:
+        low, high = float(lows.min()), float(highs.max())
+        run.notes.built_in.append(f"tanh, clipped to {low:g} and {high:g}")
+        action, box = act.tanh(mean).clip(low, high), Box(*np.clip([-1.0, 1.0], low, high).tolist())
+    head = Head(action, box, {"mean": lambda: mean})
     # Earlier releases clamp it instead. Only a saved normaliser shows a later one.
     if not (network.items("log_std_bounds") and {"running_mean_std", "frame"} <= run.saved.keys()):
         return head

@@ -4,17 +4,14 @@ import math
 import re
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
 from rebuild.bundle import Bundle, Provenance
-from rebuild.containers import msgpacks, pickles, torch_files
-from rebuild.containers.archive import Archive, Folder, read_file
+from rebuild.containers import msgpacks, torch_files
 from rebuild.containers.arrays import as_array
-from rebuild.containers.kinds import file_kind
-from rebuild.errors import CheckpointError, OptionError
+from rebuild.errors import OptionError
 from rebuild.graph.builder import Builder
 from rebuild.graph.ports import Array, Box
 from rebuild.graph.values import Value
@@ -24,59 +21,32 @@ from rebuild.readers.common.heads import Head
 from rebuild.readers.common.keys import leaves
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.weights import Weights
-from rebuild.readers.robots import contract
+from rebuild.readers.robots import clips
 from rebuild.readers.robots.config import DESCRIBE, OWN_CONFIG, Config
+from rebuild.readers.robots.files import Files
 from rebuild.readers.robots.locating import Found
+from rebuild.readers.robots.task import Task
 
-_CONFIGS = ("params/agent.yaml", "agent.yaml", "cfgs.pkl", "config.yaml")
 _BOUNDS = "Give the action space's bounds with --action-low and --action-high: each a number or a JSON list."
 
 
 class Run:
-    def __init__(self, found: Found, options: Options, key: str) -> None:
-        """`key` is one that this library's config has, and that of another program does not."""
+    def __init__(self, found: Found, options: Options, keys: Sequence[str]) -> None:
+        """`keys` tell this library's config from that of another program."""
         self.library, self.saved, self.options = found.library, found.saved, options
         self.builder, self.notes = Builder(), Notes(specific=list(found.notes))
-        self._places: list[tuple[Archive, str]] = [(found.archive, folder) for folder in found.folders]
         self._used_options = {"config", "outputs", "channels_last"}
-        self.config, self.whole_config = self._find_config(found, key)
+        self.files = Files(found, options.config, keys, self.notes)
+        self.config = self.files.config
 
-    def _find_config(self, found: Found, key: str) -> tuple[Config, Any]:
-        """The library's own part of the config, and the whole file."""
-        if self.options.config is not None:
-            path = Path(self.options.config)
-            whole = _parse(read_file(path, advice=OWN_CONFIG), str(path))
-            if (own := _part_with(key, whole)) is None:
-                raise OptionError(f"{path} is no config of {self.library}: it lacks `{key}`.", OWN_CONFIG)
-            self._places.append((Folder(path.parent, found.source), ""))
-            return Config(own, path.name), whole
-        for name in _CONFIGS:
-            if (own := _part_with(key, whole := self._read(name))) is not None:
-                return Config(own, PurePosixPath(name).name), whole
-            if whole is not None and name != "config.yaml":  # Many programs write one of that name.
-                raise CheckpointError(f"{name} is no config of {self.library}: it lacks `{key}`.", OWN_CONFIG)
-        return Config(), None
-
-    def _read(self, *names: str) -> Any:
-        for archive, folder in self._places:
-            for name in names:
-                if folder + name in archive:
-                    return _parse(archive.read(folder + name), str(Path(archive.label, folder, name))) or {}
-        return None
-
-    def _optional(self, name: str) -> Config:
-        try:
-            values = self._read(f"params/{name}", name)
-        except CheckpointError:
-            values = ()
-        if not isinstance(values, dict | None):
-            self.notes.specific.append(f"{name} is damaged, or past a limit, and was not read.")
-        return Config(values if isinstance(values, dict) else {}, name)
-
-    @cached_property
+    @property
     def env(self) -> Config:
-        """Isaac Lab's or mjlab's settings of the environment."""
-        return self._optional("env.yaml")
+        return self.files.env
+
+    def assume(self, defaults: str) -> None:
+        """Raise the doubt that, for want of a config, the export relies on `defaults`."""
+        seen = f"There is no config, so the export assumes {defaults}. Otherwise its action is wrong."
+        self.notes.doubt("defaults", seen, OWN_CONFIG)
 
     def tensors(self, irrelevant: str) -> Weights[Any]:
         """All that the file holds but plain values and the parts that match `irrelevant`, by dotted names."""
@@ -129,67 +99,47 @@ class Run:
         check_bounds(*bounds, GIVEN, _BOUNDS)
         return bounds
 
-    def clip(self, x: Value, what: str, limit: float) -> Value:
-        """A wrapper's clip from -limit to limit."""
+    @cached_property
+    def _clipping(self) -> list[Config]:
+        """The sections in which Genesis, and the tasks that follow legged_gym, set their own clips."""
+        normalization = self.env.values.get("normalization")
+        is_section = isinstance(normalization, dict)
+        return [*self.files.genesis, *([self.env.section("normalization")] if is_section else [])]
+
+    def _clip(self, x: Value, what: str, limit: float) -> Value:
         if limit == math.inf:
             return x
-        self.notes.built_in.append(f"the wrapper's clipping of the {what} at {limit:g}")
+        self.notes.built_in.append(f"clipping of the {what} at {limit:g}")
         return x.clip(-limit, limit)
 
-    def clip_action(self, head: Head, limit: float) -> Head:
+    def clip_observation(self, x: Value, limit: float = math.inf) -> Value:
+        """The task's own clip, and its wrapper's from -limit to limit."""
+        return self._clip(x, "observation", min(limit, clips.limit(self._clipping, "observation")))
+
+    def clip_action(self, head: Head, limit: float = math.inf) -> Head:
+        """The wrapper's clip from -limit to limit, and the task's own."""
+        limit = min(limit, clips.limit(self._clipping, "action"))
         if not isinstance(head.space, Box):
             return head
         bounds = [np.asarray(bound, np.float64) for bound in (head.space.low, head.space.high)]
         if all((np.abs(bound) <= limit).all() for bound in bounds):
             return head
         space = Box.between(*(bound.clip(-limit, limit) for bound in bounds))
-        return head._replace(action=self.clip(head.action, "action", limit), space=space)
+        return head._replace(action=self._clip(head.action, "action", limit), space=space)
 
-    def finish(self, head: Head, algorithm: str, groups: Sequence[str]) -> Bundle:
+    def finish(self, head: Head, algorithm: str, groups: Sequence[str], not_seen: str = "") -> Bundle:
         """`groups` are the environment's groups of observations that the policy reads."""
         subject = f"{self.library} {algorithm} policy"
         graph = head.finish(self.builder, self.options, f"This {subject}")
         self.options.allow_only(f"this {subject}", *self._used_options)
         self.options.check_channels_last(any(port.layout for port in graph.observations))
-        deploy = self._optional("deploy.yaml").values
-        width = sum(port.type.size for port in graph.observations)
-        if (recorded := contract.recorded_width(deploy)) not in (None, width):
-            self.notes.specific.append(
-                f"The terms in deploy.yaml add up to {recorded} numbers, but the policy takes {width}. The "
-                "file may be another run's, so it was not read."
-            )
-            deploy = {}
-        self.notes.general += contract.notes(self.env.values, deploy, self.whole_config, groups)
-        if not self.options.frame_stack:
-            self.notes.general += contract.stacking_flags(self.env.values, deploy, groups)
-        scaling = [it is not None for it in (self.options.action_scale, self.options.action_offset)]
-        if any(scaling):
-            self.notes.specific.append(
-                "If the observation holds the last action, as most robots' does, that is the action before "
-                "your scaling. Feed back (action - offset) / scale, and not what the export gives."
-            )
-        if not all(scaling):
-            self.notes.general += contract.scaling_flags(self.env.values, deploy, self.whole_config)
-        self.notes.general.append(
-            f"If you edited {self.library} itself, for example to add a tanh, the export lacks that change."
-        )
+        for section in self._clipping:
+            clips.doubt_the_rest(section, clips.KNOWN.values(), self.notes)
+        clips.doubt_the_rest(self.env, (), self.notes)
+        task = Task(self.files, self.notes, sum(port.type.size for port in graph.observations), groups)
+        task.review(self.options)
+        self.notes.not_seen = "; ".join(filter(None, [not_seen, task.not_seen, f"edits to {self.library}"]))
         return self.notes.bundle(graph, Provenance(self.library, algorithm))
-
-
-def _parse(data: bytes, label: str) -> Any:
-    if file_kind(data) == "pickle" or label.endswith(".pkl"):
-        return pickles.loads(data, label)
-    from rebuild.containers import yamls
-
-    return yamls.loads(data, label)
-
-
-def _part_with(key: str, whole: Any) -> dict[Any, Any] | None:
-    """Genesis saves a list of configs. Hydra has the library's under `train` or `agent`."""
-    parts = whole if isinstance(whole, list | tuple) else [whole]
-    if isinstance(whole, dict):
-        parts = [whole, whole.get("train"), whole.get("agent")]
-    return next((part for part in parts if isinstance(part, dict) and key in part), None)
 
 
 def _branches(node: Any) -> dict[str, Any] | None:

@@ -59,12 +59,8 @@ def test_each_way_to_give_a_run(case, tmp_path, monkeypatch, name):
             "model_10000.pt",
             ["model_950.pt", "policy.pt", "exported/policy.pt", "exported/model_99999.pt"],
         ),
-        ("skrl-1.1", "agent_10000.pt", ["agent_950.pt", "best_agent.pt"]),
-        (
-            "rl_games-1.6.1-lstm",
-            "last_step2_frame_1000_rew_1.5.pth",
-            ["step2.pth", "last_step2_ep_95_rew_999.pth"],
-        ),
+        ("skrl-1.1", "agent_10000.pt", ["agent_950.pt"]),
+        ("rl_games-1.6.1-lstm", "last_step2_frame_1000_rew_1.5.pth", ["last_step2_ep_95_rew_999.pth"]),
     ],
 )
 def test_the_highest_number_is_read_and_named(case, name, latest, others):
@@ -75,7 +71,33 @@ def test_the_highest_number_is_read_and_named(case, name, latest, others):
         (run.checkpoint.parent / other).write_text(LFS)
     run.check(policy := rebuild.extract(run.folder))
     assert f"{latest} was read." in policy.notes[0]
-    assert {"rsl": "policy.pt", "skr": "best_agent.pt", "rl_": "step2.pth"}[name[:3]] in policy.notes[0]
+    assert ("give its path: policy.pt" in policy.notes[0]) == ("policy.pt" in others)
+
+
+@pytest.mark.parametrize(
+    "name, best, last, words",
+    [
+        ("rl_games-1.6.1-lstm", "robot.pth", "last_robot_ep_900_rew_41.5.pth", "(reward 41.5)"),
+        ("rl_games-1.6.1-lstm", "robot.pth", "last_robot_ep_900_rew__-3.5_.pth", "(reward -3.5)"),
+        ("rl_games-1.6.1-lstm", "robot.pth", "last_robotep900rew[2.].pth", "robot.pth (reward 97.5)"),
+        ("rl_games-1.6.1-lstm", "last_a_ep_5_rew_1.pth", "last_b_ep_900_rew_1.pth", "several runs"),
+        ("skrl-1.1", "best_agent.pt", "agent_9000.pt", "both a best"),
+        ("skrl-1.4.3-jax", "best_agent.pickle", "agent_9000.pickle", "both a best"),
+        ("rsl_rl-4", "model_best.pt", "model_9000.pt", "both a best"),
+        ("rsl_rl-4", "best_model.pt", "model_9000.pt", "both a best"),
+    ],
+)
+def test_the_last_checkpoint_is_not_taken_beside_a_rival(case, tmp_path, name, best, last, words):
+    run = case(name)
+    if name.startswith("rl_games"):
+        run.edit(lambda saved: saved.update(last_mean_rewards=np.float32(97.5)))
+    chosen = run.checkpoint.rename(run.checkpoint.with_name(best))
+    shutil.copy(chosen, chosen.with_name(last))
+    for source in (run.folder, chosen.parent, shutil.make_archive(tmp_path / "all", "zip", run.folder)):
+        with pytest.raises(rebuild.OptionError, match="Give the path") as caught:
+            rebuild.extract(source)
+        assert all(part in caught.value.problem for part in (best, last, words))
+    run.check(rebuild.extract(chosen))
 
 
 def test_several_runs_or_checkpoints_with_no_number(case, tmp_path):
@@ -130,7 +152,10 @@ def test_a_config_from_elsewhere_brings_its_env_yaml_and_a_strangers_is_passed_o
     (run.folder / "params").rename(tmp_path / "kept")
     (run.folder / "config.yaml").write_text("wandb_version: 1")
     assert run.extract(config=tmp_path / "kept" / "agent.yaml").describe() == wanted
-    assert "no config" in run.extract(activation="mish").notes[0]
+    run.check(run.extract(activation="mish"))
+    (run.folder / "config.yaml").write_text("num_steps_per_env: 24")
+    with pytest.raises(rebuild.CheckpointError, match="lacks `algorithm`"):
+        run.extract(activation="mish")
 
 
 def test_an_export_is_never_written_over_a_run(case, cli):

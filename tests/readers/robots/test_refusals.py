@@ -67,6 +67,7 @@ def test_a_setting_that_is_not_known(case, name, setting, value, words):
         (OLD, "policy.rnn_type", "gru"),
         (OLD, "policy.rnn_num_layers", 1),
         (OLD, "policy.state_dependent_std", True),
+        (OLD, "empirical_normalization", False),
         (VARYING, "policy.actor_obs_normalization", False),
         (NEW, "actor", ...),
         (CNN, "actor.obs_normalization", False),
@@ -205,7 +206,8 @@ def test_another_librarys_config(case):
 
 
 def test_a_norm_in_rl_games_cnn(case):
-    run = case("rl_games-1.6.1-clip").set("params.network.cnn", {"type": "conv2d"})
+    cnn = {"type": "conv2d", "activation": "relu", "convs": []}
+    run = case("rl_games-1.6.1-clip").set("params.network.cnn", cnn)
 
     def with_cnn(saved):
         saved["model"] = {name: x for name, x in saved["model"].items() if not name.startswith("running")}

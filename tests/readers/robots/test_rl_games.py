@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rebuild
-from tests.support.robots import assert_close, dump, rl_games_player, sample
+from tests.support.robots import assert_close, doubted, dump, rl_games_player, sample
 
 pytestmark = pytest.mark.slow
 
@@ -80,9 +80,27 @@ def test_plain_rl_games_scales_to_the_given_bounds(tmp_path, has_config):
     )
     if not has_config:
         (tmp_path / "params" / "agent.yaml").unlink()
-    policy = rebuild.extract(tmp_path, action_low=LOW, action_high=HIGH, activation="elu")
+    options = {"action_low": LOW, "action_high": HIGH, "activation": "elu"}
+    if has_config:
+        assert not (policy := rebuild.extract(tmp_path, **options)).notes
+    else:
+        policy = doubted("defaults", "no mu_activation.*--config", tmp_path, **options)
     assert_close(policy.predict(obs := sample(6))[0], act(player, obs))
-    assert ("shows no wrapper" if has_config else "these are assumed") in policy.notes[0]
+
+
+def test_a_config_that_lacks_the_runs_wrapper(tmp_path):
+    player = rl_games_player(tmp_path, settings := params(env=None), VECTOR, UNIT)
+    del settings["env"]
+    given = dump(tmp_path / "params" / "agent.yaml", {"params": settings})
+    bounds = {"action_low": -1, "action_high": 1}
+    env = dump(tmp_path / "params" / "env.yaml", {"observation_space": 6})
+    doubted("wrappers", "a run of Isaac Lab", tmp_path, **bounds)
+    env.unlink()
+    given = dump(given.rename(tmp_path / "train.yaml"), {"params": settings | {"seed": "${...seed}"}})
+    doubted("wrappers", "whole config.yaml", tmp_path, config=given, **bounds)
+    dump(tmp_path / "config.yaml", {"task": {"env": {"clipObservations": 1}}, "train": {"params": settings}})
+    doubted("wrappers", "Leave out --config", tmp_path, config=given, **bounds)
+    assert_close(rebuild.extract(tmp_path).predict(obs := sample(6))[0], act(player, obs.clip(-1, 1)))
 
 
 @pytest.mark.parametrize(
@@ -144,7 +162,7 @@ def test_a_cubic_image(tmp_path, is_last, normalises):
     player = rl_games_player(tmp_path, settings, spaces.Box(0, 1, (6, 6, 6)), UNIT)
     policy = rebuild.extract(tmp_path, obs_shape=None if normalises else (6, 6, 6))
     assert_close(policy.predict(obs := sample(6, 6, 6))[0], act(player, obs))
-    assert "divide it by 255" in policy.notes[0]
+    assert "uint8" in policy.describe()["not_seen"]
     dump(tmp_path / "params" / "env.yaml", {"observation_space": [6, 6, 6]})
     assert rebuild.extract(tmp_path).describe()["fingerprint"] == policy.describe()["fingerprint"]
 
@@ -159,29 +177,58 @@ def test_choices(tmp_path, kind, space):
     np.testing.assert_array_equal(rebuild.extract(tmp_path).predict(obs := sample(6))[0], act(player, obs))
 
 
-def test_sac_is_clipped_and_not_scaled(tmp_path):
+def sac_player(folder, low, high):
     network = {"name": "soft_actor_critic", "separate": True, "log_std_bounds": [-5, 2]}
     settings = params(network, model="soft_actor_critic", algo={"name": "sac"}, env=None)
-    low, high = [-0.5, 0, 0], [0.25, 2, 1]
-    player = rl_games_player(tmp_path, settings, VECTOR, spaces.Box(np.float32(low), np.float32(high)))
-    got = rebuild.extract(tmp_path, action_low=low, action_high=high, outputs="mean,log_std").run(
-        obs := sample(6)
-    )
+    return rl_games_player(folder, settings, VECTOR, spaces.Box(np.float32(low), np.float32(high)))
+
+
+def test_sac_is_scaled_in_training_and_clipped_by_the_player(tmp_path):
+    from rl_games.algos_torch.sac_agent import SACAgent
+
+    player = sac_player(tmp_path, low := [-0.5, 0, 0], high := [0.25, 2, 1])
+    options = {"action_low": low, "action_high": high, "outputs": "mean,log_std"}
+    with pytest.raises(rebuild.OptionError, match="--act-as training"):
+        rebuild.extract(tmp_path, **options)
+    got = rebuild.extract(tmp_path, act_as="inference", **options).run(obs := sample(6))
     assert_close(got["action"], act(player, obs))
     gaussian = player.model.actor(player.model.norm_obs(torch.from_numpy(obs)))
     assert_close(got["mean"], gaussian.loc)
     assert_close(got["log_std"], gaussian.scale.log())
 
+    agent = SACAgent.__new__(SACAgent)  # Its constructor starts an environment.
+    agent.model, agent.action_low, agent.action_high = player.model, torch.tensor(low), torch.tensor(high)
+    agent.action_scale = (agent.action_high - agent.action_low) / 2
+    agent.action_bias = (agent.action_high + agent.action_low) / 2
+    trained = rebuild.extract(tmp_path, act_as="training", **options)
+    assert_close(trained.predict(obs)[0], agent.act(torch.from_numpy(obs), 3))
+
+
+def test_sac_needs_no_choice_in_bounds_of_one(tmp_path):
+    player, bounds = sac_player(tmp_path, [-1] * 3, [1] * 3), {"action_low": -1, "action_high": 1}
+    assert_close(rebuild.extract(tmp_path, **bounds).predict(obs := sample(6))[0], act(player, obs))
+    with pytest.raises(rebuild.OptionError, match="--act-as does not apply"):
+        rebuild.extract(tmp_path, act_as="training", **bounds)
+
 
 def test_sac_of_earlier_releases(case):
-    run = case("rl_games-1.6.5-sac").edit(lambda saved: saved.update(steps=saved.pop("frame")))
-    options = {"config": run.folder / "ppo_robot.yaml", "action_low": -0.8, "action_high": 0.8}
-    run.check(policy := run.extract(**options))
-    assert any("training in 1.6.5 did" in note for note in policy.notes)
+    def as_in_1_6_1(saved):
+        del saved["running_mean_std"]
+        saved["actor_optimizer"]["param_groups"][0]["fused"] = None
+
+    run = case("rl_games-1.6.5-sac").edit(as_in_1_6_1)
+    run.config = run.folder / "ppo_robot.yaml"
+    options = {"config": run.config, "action_low": -0.8, "action_high": 0.8}
+    with pytest.raises(rebuild.CheckpointError, match="did not save the statistics"):
+        run.extract(**options)
+    with pytest.raises(rebuild.OptionError, match="for such a run, choose inference"):
+        run.set("params.config.normalize_input", False).extract(**options)
+    doubted("bounds", "--act-as inference", run.checkpoint, act_as="training", **options)
+    played = run.extract(act_as="inference", **options).describe()["fingerprint"]
+    run.edit(lambda saved: saved.update(steps=saved.pop("frame")))
+    assert run.extract(**options).describe()["fingerprint"] == played
     with pytest.raises(rebuild.OptionError, match="no output 'log_std'"):
         run.extract(outputs="log_std", **options)
-    with pytest.raises(rebuild.CheckpointError, match="did not save the statistics"):
-        run.edit(lambda saved: saved.pop("running_mean_std")).extract(**options)
 
 
 def test_the_layout_of_the_first_release(case):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import rebuild
 from rebuild.readers.robots.rsl_rl.model import ACTIVATIONS
-from tests.support.robots import assert_close, dump, rsl_rl_runner
+from tests.support.robots import assert_close, doubted, dump, rsl_rl_runner
 
 pytestmark = pytest.mark.slow
 
@@ -163,9 +163,11 @@ def test_a_critic_that_shares_the_actors_cnn(tmp_path):
 
 def test_crelu_is_relu_in_the_first_release(case):
     run = case("rsl_rl-1.0.2")
-    config = {"algorithm": {}, "policy": {"activation": "crelu"}}
-    old = dump(run.folder / "old.yaml", config | {"runner": {"policy_class_name": "ActorCriticRecurrent"}})
-    new = dump(run.folder / "new.yaml", config)
+    runner = {"policy_class_name": "ActorCriticRecurrent", "algorithm_class_name": "PPO"}
+    steps, policy = {"num_steps_per_env": 24}, {"activation": "crelu"}
+    old = dump(run.folder / "old.yaml", {"algorithm": {}, "policy": policy, "runner": runner | steps})
+    config = {"algorithm": {"class_name": "PPO"}, "policy": policy | {"class_name": "ActorCriticRecurrent"}}
+    new = dump(run.folder / "new.yaml", config | steps | {"empirical_normalization": False})
     for path, name in ((old, "relu"), (new, "elu")):
         assert (
             run.extract(config=path).describe()["fingerprint"]
@@ -173,12 +175,24 @@ def test_crelu_is_relu_in_the_first_release(case):
         )
 
 
-def test_a_compiled_model_and_a_trainer_of_ones_own(case):
-    run = case("rsl_rl-4.0.1").set("algorithm.class_name", "SymmetricPPO")
-
+def test_a_compiled_model(case):
     def compiled(saved):
         saved["actor_state_dict"] = {f"_orig_mod.{name}": x for name, x in saved["actor_state_dict"].items()}
         saved |= {"rnd_state_dict": {"x": torch.ones(1)}, "seconds": 12.5, "rewards": [1.0, 2.0]}
 
-    run.check(policy := run.edit(compiled).extract())
-    assert policy.notes[0].startswith("SymmetricPPO, which trained this run")
+    run = case("rsl_rl-4.0.1").edit(compiled)
+    run.check(run.extract())
+
+
+@pytest.mark.parametrize("setting", ["algorithm.class_name", "class_name", "runner_class_name"])
+def test_a_trainer_of_ones_own(case, setting):
+    run = case("rsl_rl-4.0.1").set(setting, "Mirrored")
+    run.check(doubted("custom", "Mirrored, which trained this run", run.folder))
+
+
+def test_a_run_of_isaac_lab_that_lost_its_config(case, tmp_path):
+    run = case("rsl_rl-2.3.3-lstm")
+    kept = run.config.rename(tmp_path / "kept.yaml")
+    unclipped = doubted("defaults", "no clip_actions.*--config", run.folder, activation="elu")
+    assert not any("clip" in step for step in unclipped.describe()["built_in"])
+    run.check(run.extract(config=kept))

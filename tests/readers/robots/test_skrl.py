@@ -8,7 +8,7 @@ from skrl.utils.spaces.torch import flatten_tensorized_space, tensorize_space
 
 import rebuild
 from rebuild.readers.robots.skrl.expressions import ACTIVATIONS
-from tests.support.robots import ROWS, assert_close, dump, sample, skrl_agent
+from tests.support.robots import ROWS, assert_close, doubted, dump, sample, skrl_agent
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Implicit dimension")]
 
@@ -110,7 +110,8 @@ def test_a_value_that_cannot_be_rebuilt(case):
 def test_with_no_config(tmp_path, separate):
     agent = skrl_agent(tmp_path, models(net(activations="selu"), separate=separate), VECTOR, UNIT, **SCALER)
     (tmp_path / "params" / "agent.yaml").unlink()
-    assert "these are assumed" in check(tmp_path, agent, sample(6), activation="selu").notes[0]
+    policy = doubted("defaults", "no tanh.*--config", tmp_path, activation="selu")
+    assert_close(policy.predict(obs := sample(6))[0], infer(agent, obs)["action"])
 
 
 @pytest.mark.parametrize("is_bounded", [True, False])
@@ -198,7 +199,6 @@ def test_choices_are_the_likeliest(tmp_path):
     infer(agent, obs := sample(6))
     likeliest = torch.stack([it.probs.argmax(-1) for it in agent.policy._mc_distributions], -1)
     np.testing.assert_array_equal(policy.predict(obs)[0], likeliest)
-    assert "samples this action" in policy.notes[0]
 
 
 def test_dqn(tmp_path):
@@ -212,6 +212,13 @@ def test_dqn(tmp_path):
 
 def test_the_state_scaler_is_the_critics_once_the_config_names_the_observations(case):
     run = case("skrl-1.4.3-separate").set("agent.observation_preprocessor", None)
-    policy = run.set("models.policy.network.0.input", "OBSERVATIONS").extract()
+    assert run.set("models.policy.network.0.input", "OBSERVATIONS").extract().describe()["built_in"] == []
+    run.set("models.value.network.0.input", "OBSERVATIONS")
+    policy = doubted("statistics", "take observation_preprocessor out", run.folder)
     assert policy.describe()["built_in"] == []
-    assert "state_preprocessor is not built in" in policy.notes[0]
+    run.check(run.set("agent.observation_preprocessor", ...).extract())
+
+
+def test_the_jax_runner_ignores_separate(case):
+    run = case("skrl-1.4.3-jax").set("models.separate", False)
+    run.check(run.extract())

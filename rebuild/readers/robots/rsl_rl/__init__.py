@@ -6,12 +6,14 @@ from rebuild.bundle import Bundle
 from rebuild.errors import OptionError
 from rebuild.graph.ports import Box
 from rebuild.graph.values import Value
+from rebuild.readers.robots import clips, terms
+from rebuild.readers.robots.config import DESCRIBE, OWN_CONFIG
 from rebuild.readers.robots.rsl_rl import cnn
 from rebuild.readers.robots.rsl_rl.heads import read_head
-from rebuild.readers.robots.rsl_rl.model import Model, class_name
+from rebuild.readers.robots.rsl_rl.model import Model, class_name, is_first_release
 from rebuild.readers.robots.run import Run
 
-CONFIG_KEY = "algorithm"
+CONFIG_KEYS = ("algorithm", "num_steps_per_env")
 
 _MODELS = (
     "ActorCritic", "ActorCriticRecurrent", "ActorCriticCNN", "StudentTeacher", "StudentTeacherRecurrent",
@@ -36,36 +38,57 @@ def read(run: Run) -> Bundle:
     actor, critic = (Model(run, tensors, role) for role in ("student" if is_student else "actor", "critic"))
     # A fork is named here, before its sizes can fail to fit.
     tensors.require_all_used(f"{_NOT_THE_ACTORS}|{actor.stock_names}")
-    _check_config(run, actor)
+    if run.config:
+        _require_whole(run, actor)
+        _check_config(run, actor)
+    elif run.files.has_env:  # Isaac Lab and mjlab write agent.yaml beside it, and their wrappers may clip.
+        run.assume("that the run's agent.yaml set no clip_actions")
 
     images = cnn.declare_images(run, actor)
     features = cnn.features(actor, images)
     vector = _declare_vector(run, actor, actor.width - sum(part.size for part in features))
+    vector = None if vector is None else run.clip_observation(vector)
     head = read_head(run, actor, actor.forward(vector, features))
     tensors.require_all_used(_NOT_THE_ACTORS)
 
     def value() -> Value:
-        if not (critic.groups or run.env):
+        if not critic.groups and terms.ends_early(run.env.values):
             run.notes.specific.append("`value` is right only if the critic had no observation of its own.")
         is_shared = run.config.section("algorithm").flag("share_cnn_encoders")
         return critic.forward(vector, features if is_shared else cnn.features(critic, images))
 
     if "0.weight" in critic.mlp and _sees_the_same(run, actor, critic):
         head = head.with_output("value", value)
-    if not run.config:
-        run.notes.specific.append(
-            "There is no config, so a wrapper's clip_actions is not built in. If the run had one, give its "
-            "config with --config, or clip the action yourself."
-        )
     head = run.clip_action(head, run.config.limit("clip_actions"))
     algorithm = "Distillation" if is_student else "SAC" if "log_alpha" in run.saved else "PPO"
     return run.finish(head, algorithm, actor.groups)
 
 
+def _require_whole(run: Run, actor: Model) -> None:
+    """Refuse a config from which no release with this layout of tensors could make its runner."""
+    config = run.config
+    if not actor.settings:
+        raise config.misfit(actor.settings.path[:-1], "the layout of a release that needs this section")
+    if is_first_release(config):
+        config.section("runner").require("rsl_rl", "algorithm_class_name", "num_steps_per_env")
+        return
+    models = ["policy"] if actor.prefix else [actor.role, "teacher" if actor.role == "student" else "critic"]
+    for name in ("algorithm", *models):
+        config.require("rsl_rl", name)
+        config.section(name).require("rsl_rl", "class_name")
+    config.require("rsl_rl", "num_steps_per_env")
+    # 2.x has no groups, and needs this setting instead.
+    if not (actor.prefix and "empirical_normalization" in config.values):
+        config.require("rsl_rl", "obs_groups")
+    # Every release of Isaac Lab or mjlab that writes obs_groups writes clip_actions too, if only as null.
+    is_dumped = run.options.config is None and "scene" in run.env.values and "obs_groups" in config.values
+    if is_dumped and "clip_actions" not in config.values:
+        seen = f"{config.place('clip_actions')} is missing, so the file may be cut short."
+        run.notes.doubt("config", f"{seen} If the run clipped its action, the export lacks that.", OWN_CONFIG)
+
+
 def _check_config(run: Run, actor: Model) -> None:
-    settings, runner = actor.settings, run.config.section("runner")
-    if run.config and not settings:
-        raise run.config.misfit(settings.path[:-1], "the layout of a release that needs this section")
+    config, settings, runner = run.config, actor.settings, run.config.section("runner")
     holder, key = (settings, "class_name") if settings.get("class_name") else (runner, "policy_class_name")
     if name := class_name(holder, _MODELS, key):
         if name.endswith(("Recurrent", "RNNModel")) != (has_rnn := bool(actor.rnn.names())):
@@ -76,11 +99,21 @@ def _check_config(run: Run, actor: Model) -> None:
     # Up to 3.x, a config can ask for a normaliser in a way that the release ignores.
     if not actor.prefix or actor.own.has_module(f"{actor.prefix}obs_normalizer"):
         settings.confirm(f"{actor.prefix}obs_normalization", bool(actor.normaliser.names()))
-    for trainer in (run.config.text("class_name"), run.config.section("algorithm").text("class_name")):
-        if trainer and not re.fullmatch(_TRAINERS, trainer):
-            run.notes.specific.append(
-                f"{trainer[:80]}, which trained this run, is not rsl_rl's own. The policy's class and "
-                "tensors are, so it is read as rsl_rl would run it."
+    if actor.prefix and "obs_groups" not in config.values and not is_first_release(config):
+        config.confirm("empirical_normalization", bool(actor.normaliser.names()))
+    clips.doubt_the_rest(config, ["clip_actions"], run.notes)
+    for section, key in (
+        (config, "class_name"),
+        (config, "runner_class_name"),
+        (config.section("algorithm"), "class_name"),
+        (runner, "algorithm_class_name"),
+    ):
+        if (trainer := section.text(key)) and not re.fullmatch(_TRAINERS, trainer):
+            run.notes.doubt(
+                "custom",
+                f"{trainer[:80]}, which trained this run, is not rsl_rl's own. If it changes the observation "
+                "or the action around the stock policy, the export lacks that.",
+                DESCRIBE.text,
             )
 
 

@@ -28,6 +28,12 @@ def class_name(settings: Config, known: tuple[str, ...], name: str = "class_name
     return Config({name: value}, settings.file, settings.path).choice(name, ("", *known))
 
 
+def is_first_release(config: Config) -> bool:
+    """Only 1.0 names the policy's class in `runner`, and nowhere else."""
+    in_runner = config.section("runner").get("policy_class_name")
+    return bool(in_runner and not config.section("policy").get("class_name"))
+
+
 class Model:
     def __init__(self, run: Run, tensors: Weights[Any], role: str) -> None:
         self._run, self.role, groups = run, role, run.config.section("obs_groups")
@@ -104,10 +110,7 @@ class Model:
             raise OptionError(
                 "crelu is ReLU in rsl_rl 1.0, and ELU from 2.2.", "Give --activation relu or elu."
             )
-        is_first_release = run.config.section("runner").get("policy_class_name") and not settings.get(
-            "class_name"
-        )
-        return act.relu if is_first_release else act.elu
+        return act.relu if is_first_release(run.config) else act.elu
 
 
 def _residual(mlp: Weights[Any], x: Value) -> Value:

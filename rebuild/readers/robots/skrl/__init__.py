@@ -17,7 +17,7 @@ from rebuild.readers.robots.run import Run
 from rebuild.readers.robots.skrl import spaces
 from rebuild.readers.robots.skrl.network import Network
 
-CONFIG_KEY = "models"
+CONFIG_KEYS = ("models",)
 
 _AGENTS = ("", "a2c", "amp", "cem", "ddpg", "ddqn", "dqn", "ppo", "rpo", "sac", "td3", "trpo")
 _GAUSSIANS = ("gaussianmixin", "multivariategaussianmixin")
@@ -38,10 +38,16 @@ def read(run: Run) -> Bundle:
     # 2.x has a state for the critic alone. Before it, STATES was the observation.
     is_skrl_2 = "observation_preprocessor" in {*run.saved, *agent.values} or "gae_lambda" in agent.values
     is_skrl_1 = not is_skrl_2 and "state_preprocessor" in run.saved
-    scaler = _observation_scaler(run, tensors, agent)
+    if run.config:
+        _require_whole(run, role, is_skrl_2)
+    scaler = _observation_scaler(run, tensors, agent, policy)
 
     space = spaces.of_observation(run, policy, scaler.mean.size if scaler else None)
     observed = spaces.declare(run, space, policy.image_layout)
+    if isinstance(observed, dict):
+        observed = {key: run.clip_observation(x) for key, x in observed.items()}
+    else:
+        observed = run.clip_observation(observed)
     if scaler:
         run.notes.built_in.append(f"the observation's scaler, clipped at {scaler.limit:g}")
         if "one_hot_encoding" in str(policy.settings.get("network")):
@@ -62,7 +68,19 @@ def read(run: Run) -> Bundle:
 
     if "value" in run.saved and run.config and not run.config.section("models", "value").flag("clip_actions"):
         head = head.with_output("value", value)
-    return run.finish(head, algorithm, [])
+    return run.finish(run.clip_action(head), algorithm, [])
+
+
+def _require_whole(run: Run, role: str, is_skrl_2: bool) -> None:
+    """Refuse a config from which skrl could not make its agent and trainer."""
+    config = run.config
+    config.require("skrl", "agent", "trainer")
+    if "value" in run.saved:
+        config.section("models").require("skrl", "value")
+    if is_skrl_2:  # Earlier releases have defaults for these.
+        config.require("skrl", "memory")
+        for section in (*map(config.section, ("agent", "memory", "trainer")), config.section("models", role)):
+            section.require("skrl", "class")
 
 
 class _Scaler:
@@ -93,18 +111,24 @@ class _Scaler:
         return x.clip(-self.limit, self.limit) * self._std + self.mean
 
 
-def _observation_scaler(run: Run, tensors: Weights[Any], agent: Config) -> _Scaler | None:
+def _observation_scaler(run: Run, tensors: Weights[Any], agent: Config, policy: Network) -> _Scaler | None:
     # 2.x takes a config's state_preprocessor for the observation's, unless the config has both.
     setting = (
         "observation_preprocessor" if "observation_preprocessor" in agent.values else "state_preprocessor"
     )
     saved = "observation_preprocessor" if "observation_preprocessor" in run.saved else setting
     scaler = _Scaler.find(tensors, agent, saved, setting)
-    if scaler is None and "state_preprocessor" in run.saved:
-        run.notes.specific.append(
-            "state_preprocessor is not built in: by this config it is the critic's, as in skrl 2. If skrl 1 "
-            "trained this run, take observation_preprocessor out of the config."
-        )
+    if scaler is None and tensors.has_module("state_preprocessor"):
+        # In skrl 2 a scaler of the state serves only a model that reads STATES.
+        is_needed = "STATES" in str(run.config.get("models"))
+        size = tensors["state_preprocessor.running_mean"].size
+        if not is_needed and size and policy.width in (None, size) and not run.env.get("state_space"):
+            run.notes.doubt(
+                "statistics",
+                "state_preprocessor is not built in, since to skrl 2 this config makes it the critic's. But "
+                "no model reads a state, and skrl 1 would have scaled the observation with it.",
+                "If skrl 1 trained this run, take observation_preprocessor out of the config.",
+            )
     return scaler
 
 
@@ -119,11 +143,7 @@ def _head(run: Run, policy: Network, y: Value, is_skrl_1: bool, is_skrl_2: bool)
         raise OptionError("The files do not show whether the action is a choice or a number.", OWN_CONFIG)
     samples = run.options.sample
     if "categorical" in mixin:
-        if not samples:
-            run.notes.specific.append(
-                "skrl samples this action even in evaluation. Without --sample, it is the likeliest."
-            )
-        elif not settings.flag("unnormalized_log_prob", True):
+        if samples and not settings.flag("unnormalized_log_prob", True):
             y = apply(ops.Log, y)
         return best(y, spaces.action_sizes(run) if mixin.startswith("multi") else ())._replace(
             has_logits=True
@@ -143,7 +163,6 @@ def _head(run: Run, policy: Network, y: Value, is_skrl_1: bool, is_skrl_2: bool)
     if samples and settings.flag("clip_actions") and not _is_unbounded(run):
         low, high = run.bounds(y.size, "skrl clips a sample to the bounds of the action space")
         head = Head(clip_to_bounds(mean, low, high, run.notes), Box.between(low, high))
-        run.notes.specific.append("skrl clips its samples, so zero noise gives the mean within the bounds.")
     head = head.with_output("mean", lambda: mean)
     # skrl 1 takes the square of this deviation for a multivariate Gaussian's.
     is_known = mixin != _GAUSSIANS[1] or is_skrl_2

@@ -53,11 +53,10 @@ class Network:
             for it in self.weights.names()
             if not re.match(rf"\w+_container\.|log_std_parameter$|{heads}", it)
         ]:
+            hint = "" if run.config else " skrl 1.1's instantiator needs --config FILE."
             raise UnsupportedError(
                 f"This skrl {role} is a hand-written class, with the tensors {listed(stray, 4)}. Only its "
-                "code can tell what it computes."
-                + " skrl 1.1's instantiator needs --config FILE."
-                * (not run.config),
+                f"code can tell what it computes.{hint}",
                 DESCRIBE,
             )
         # The head of a model that the policy and the critic share.
@@ -67,7 +66,8 @@ class Network:
             else f"{role}_layer"
         )
         self._head = shared if self.weights.has_module(shared) else None
-        if run.config:
+        # The JAX runner has no shared models, and ignores this setting.
+        if run.config and not self._is_jax:
             models.confirm("separate", self._head is None)
         # From 1.4, a shared model has the layers of whichever role comes first.
         first = next((name for name in models.values if name != "separate"), role) if self._head else role
@@ -91,9 +91,9 @@ class Network:
         if own != {self._name("net", 2 * index) for index in range(len(own))} or not self._is_linear("net"):
             raise OptionError("The checkpoint does not record how its layers are joined.", OWN_CONFIG)
         activation = self._run.activation(Config(), ACTIVATIONS)
-        self._run.notes.specific.append(
-            "There is no config, so these are assumed: the action is the last layer, with no tanh or clip, "
-            "and a saved scaler is the observation's, with its defaults. Give --config FILE to be sure."
+        self._run.assume(
+            "that the network takes the observation as it is, that the action is its last layer with no tanh "
+            "or clip, and that a saved scaler is the observation's and has its defaults"
         )
         return Config(
             {
