@@ -52,6 +52,18 @@ LIBRARIES = (
     ),
 )  # fmt: skip
 
+REFERENCE_OPTIONS = (
+    "vecnormalize", "no_vecnormalize", "group", "config", "activation", "normalize", "no_normalize", "obs_key"
+)  # fmt: skip
+"""Those that describe the checkpoint after `verify --against`, when its library loads it."""
+
+FILE_REFERENCE_OPTIONS = {
+    "onnx": ("action_output", "state_pair"),
+    "torchscript": ("action_output",),
+    "pt2": ("action_output",),
+}
+"""The same for another tool's export, by its kind."""
+
 
 def names(libraries: tuple[Library, ...] = LIBRARIES) -> str:
     """Words that follow "checkpoints of". A format is no library, so its files are named apart."""

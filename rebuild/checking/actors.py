@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rebuild.checking.exports import Runner
+from rebuild.errors import ExportError
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import NEXT_STATE, Array
 
@@ -16,6 +16,9 @@ Episode = list[Step]
 """Steps with the same number of rows, from a reset on."""
 
 Outputs = dict[str, Array]
+
+Runner = Callable[[Sequence[Array]], Sequence[Array]]
+"""From one batch for each input of the graph to one for each output. `Stateless` makes an actor of it."""
 
 
 class Actor(Protocol):
@@ -59,6 +62,10 @@ class Export(NamedTuple):
     """What it says of the bundle that it came from, if anything."""
     start: Callable[[], Actor]
     """Call it only if the inputs and outputs are the bundle's."""
+
+
+class MissingRuntimeError(ExportError):
+    """What would run an export is not installed, which says nothing against the export."""
 
 
 def play(actor: Actor, episodes: Sequence[Episode]) -> Outputs:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rebuild.checking import trials
+from rebuild.checking import samples, trials
 from rebuild.errors import InputError
 from rebuild.graph import ops, reference
 from rebuild.graph.graph import Graph
@@ -17,6 +17,19 @@ from rebuild.graph.ports import Array, Output, Type
 
 _JUMP = 1e-3
 """The least difference that counts, as a share of max(1, the element). Other inputs find smaller ones."""
+
+
+def round_batches(graph: Graph, feeds: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+    """Two batches like `feeds`: of round numbers, and of those with zeros and equal elements."""
+    rng, pairs = np.random.default_rng(1), list(zip(graph.inputs, feeds, strict=True))
+    plain, other = ([samples.rounded(graph, port, feed, rng) for port, feed in pairs] for _ in range(2))
+    return plain, [samples.levelled(port, feed, rng) for port, feed in zip(graph.inputs, other, strict=True)]
+
+
+def round_batch(graph: Graph, feeds: Sequence[Array]) -> list[Array]:
+    """One batch like `feeds`, with half of its rows from each of the `round_batches`."""
+    (plain, level), half = round_batches(graph, feeds), len(feeds[0]) // 2
+    return [np.concatenate([a[:half], b[half:]]) for a, b in zip(level, plain, strict=True)]
 
 
 def unexplained(graph: Graph, feeds: Sequence[Array], port: Output, got: Array, expected: Array) -> Array:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from rebuild.checking.agreement import UNBOUNDED, informative_rows
+from rebuild.checking.agreement import TOLERANCE, UNBOUNDED, informative_rows, saturated, scaled_errors
 from rebuild.errors import InputError
 from rebuild.graph import ops, reference
 from rebuild.graph.graph import Graph
@@ -56,6 +56,22 @@ def with_informative_rows(graph: Graph, feeds: Sequence[Array], rng: np.random.G
             feeds = [np.concatenate([feed, new[found]]) for feed, new in zip(feeds, more, strict=True)]
             actions = np.concatenate([actions, joined[len(actions) + found]])
     return feeds
+
+
+def telling_rows(graph: Graph, feeds: Sequence[Array], actions: Array) -> Array:
+    """The rows whose continuous action is evidence by itself, since it follows the observation closely.
+
+    An action at a limit does not, nor that of a network which is dead, nor that for an observation of zeros.
+    """
+    telling = np.zeros(len(actions), bool)
+    if graph.action.is_discrete:
+        return telling
+    pairs = zip(graph.inputs, feeds, strict=True)
+    moved = [_fitted(port, 0.9 * x) if port in graph.observations else x for port, x in pairs]
+    with contextlib.suppress(InputError):
+        errors = scaled_errors(graph.action, reference.run(graph, moved)[0], actions)
+        telling = (errors > 10 * TOLERANCE).reshape(len(actions), -1).any(1)
+    return np.asarray(telling & ~saturated(graph.action, actions, None))
 
 
 def typical(
@@ -153,6 +169,11 @@ def levelled(port: Input, feed: Array, rng: np.random.Generator) -> Array:
     levels = np.choose(rows % 4, [0.0, own, -0.0, own]).reshape(each)
     shares = np.where(rows < 4, 1, rng.uniform(0.2, 1.2, len(feed))).reshape(each)
     return _fitted(port, np.where(rng.random(feed.shape) < shares, levels, feed))
+
+
+def as_written(feed: Array) -> Array:
+    """Round numbers for code that takes float64, which should get its own 0.1 and not float32's."""
+    return feed.astype(str).astype(np.float64) if feed.dtype == np.float32 else feed
 
 
 def _for_each_row(port: Input, rows: int) -> tuple[int, ...]:

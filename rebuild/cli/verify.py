@@ -11,26 +11,11 @@ import click
 from rebuild.cli.arguments import PATH, Command, extract_options, open_policy
 from rebuild.cli.progress import progress
 from rebuild.errors import OptionError, Remedy, UnsupportedError, printable
+from rebuild.libraries import FILE_REFERENCE_OPTIONS, REFERENCE_OPTIONS
 
 if TYPE_CHECKING:
     from rebuild.policy import Policy
     from rebuild.verify.report import OutputScore, Report
-
-_FOR_THE_LIBRARY = (
-    "vecnormalize",
-    "no_vecnormalize",
-    "group",
-    "config",
-    "activation",
-    "normalize",
-    "no_normalize",
-    "obs_key",
-)
-_FOR_A_FILE = {
-    "onnx": ("action_output", "state_pair"),
-    "torchscript": ("action_output",),
-    "pt2": ("action_output",),
-}
 
 
 @click.command(cls=Command)
@@ -69,15 +54,16 @@ def verify(
     kind = against and reference_kind(against)
     loads = kind not in (None, "npz")
     if loads and kind != "onnx" and not options["trust_code"]:
-        loader = "torch" if kind in _FOR_A_FILE else "its library"
+        loader = "torch" if kind in FILE_REFERENCE_OPTIONS else "its library"
         raise OptionError(
             f"--against loads {against} with {loader}, which runs the file's code.",
             "If you trust the file, add --trust-code.",
         )
-    theirs = _FOR_A_FILE.get(str(kind), _FOR_THE_LIBRARY)
+    theirs = FILE_REFERENCE_OPTIONS.get(str(kind), REFERENCE_OPTIONS)
     loading = Options(**{name: options[name] for name in theirs})
     # They describe the source too, unless it is a bundle, or they are for a file of another format.
-    is_shared = not is_bundle(source) and (kind not in _FOR_A_FILE or reference_kind(source) == kind)
+    is_file = kind in FILE_REFERENCE_OPTIONS
+    is_shared = not is_bundle(source) and (not is_file or reference_kind(source) == kind)
     taken = ("trust_code", *(() if is_shared else theirs))
     # Outermost, since the spinner puts back whichever stdout it found when it started.
     with contextlib.redirect_stdout(io.StringIO()), progress(f"Reading {source}") as say:

@@ -48,6 +48,11 @@ def layer_norm(x: Value, weight: Operand | None, bias: Operand | None, epsilon: 
     return apply(ops.LayerNorm, x, weight, bias, epsilon=float(epsilon))
 
 
+def default_rms_epsilon(dtype: str) -> float:
+    """What torch's `rms_norm` adds if it is given no epsilon, for an input of this type."""
+    return float(np.finfo(dtype).eps)
+
+
 def rms_norm(x: Value, epsilon: float) -> Value:
     """Over the last axis."""
     return x / apply(ops.Sqrt, (x * x).mean(keepdims=True) + epsilon)

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from rebuild import targets
 from rebuild.bundle import Bundle, is_bundle
-from rebuild.checking.actors import Actor, Export, Outputs, Step
+from rebuild.checking.actors import Actor, Export, MissingRuntimeError, Outputs, Step
 from rebuild.containers.source import Source
 from rebuild.errors import DOWNLOAD, CheckpointError, ExportError, blaming
 from rebuild.output import is_ours
+from rebuild.packages import missing_package
 
 _KINDS = "An export is a TorchScript, .pt2 or ONNX file, or a folder from `rebuild c` or `rebuild pytorch`."
 _AGAIN = "Export it again."
@@ -61,6 +62,8 @@ def _loading(path: Path) -> Iterator[None]:
         with blaming(ExportError, f"{path} is damaged, or too new for the installed runtime", _AGAIN):
             yield
     except ExportError as error:
+        if missing_package(error.__context__):
+            raise MissingRuntimeError(error.problem, error.advice) from None
         if error.advice != _AGAIN or path.is_dir() or is_ours(path):
             raise
         # A dead branch is enough to make a runtime reject a file, and --against leaves those out.

@@ -11,11 +11,11 @@ from typing import Protocol
 import numpy as np
 
 from rebuild.bundle import Bundle
-from rebuild.checking.actors import Outputs, Step
+from rebuild.checking.actors import Actor, Outputs, Step
 from rebuild.containers.kinds import Kind
 from rebuild.containers.source import Source
 from rebuild.errors import CheckpointError, OptionError, blaming
-from rebuild.graph.ports import ACTION, Array
+from rebuild.graph.ports import ACTION
 from rebuild.live.loading import LoadingError
 from rebuild.live.routes import load_checkpoint, part
 from rebuild.options import Options
@@ -25,18 +25,14 @@ from rebuild.verify.surroundings import Surroundings
 _NOT_THE_BUNDLE = "This says nothing against the bundle. Use the library versions that saved the checkpoint."
 
 
-class Oracle(Protocol):
-    """What each package of `rebuild.live` offers."""
+class Oracle(Actor, Protocol):
+    """What each package of `rebuild.live` offers: the library's own policy, as an actor."""
 
     description: str
     notes: list[str]
     """What a match would not show."""
     doubts: list[str]
     """What might explain a mismatch, other than a wrong bundle."""
-
-    def reset(self, rows: int) -> None: ...
-
-    def act(self, step: Step) -> Array: ...
 
 
 @dataclass
@@ -47,6 +43,10 @@ class LibraryActor:
     around: Surroundings
     policy: Oracle
 
+    @property
+    def takes_float64(self) -> bool:
+        return getattr(self.policy, "takes_float64", False)
+
     def reset(self, rows: int) -> None:
         self.around.reset()
         self.policy.reset(rows)
@@ -55,7 +55,8 @@ class LibraryActor:
         port, step = self.around.inside.action, [feed.copy() for feed in self.around.without_noise(step)]
         with blaming(CheckpointError, f"The library loaded {self.path}, but failed to act", _NOT_THE_BUNDLE):
             # Stable-Baselines3's VecNormalize may act on each frame, before they are stacked.
-            action = self.policy.act(self.around.stacked(getattr(self.policy, "each_frame", list)(step)))
+            stacked = self.around.stacked(getattr(self.policy, "each_frame", list)(step))
+            action = self.policy.step(stacked)[ACTION]
         if action.shape[1:] != port.shape or (port.dtype == "int64" and not np.all(action % 1 == 0)):
             raise OptionError(
                 f"The action of {self.path} is {action.dtype}{list(action.shape[1:])}, and that of the "
@@ -79,6 +80,8 @@ def reference_kind(path: Path) -> Kind:
 def open_library(path: Path, bundle: Bundle, options: Options) -> Iterator[LibraryActor]:
     around = Surroundings(bundle)
     around.require_repeatable()
+    # The user is not asked again for what they decided when they extracted the bundle.
+    options = replace(options, accept=bundle.accepted, act_as=bundle.acts_as)
     if how := around.stacking:
         options = replace(options, frame_stack=how.frames, stacked_by=how.way, frame_terms=how.terms)
     with contextlib.ExitStack() as stack:

@@ -26,7 +26,8 @@ class Recording(NamedTuple):
 
 def read(path: Path, graph: Graph) -> Recording:
     names = {port.name: f"obs.{port.name}" if graph.takes_dict else "obs" for port in graph.observations}
-    needed = [*names.values(), ACTION, *["action_mask"] * bool(graph.mask), *[_STARTS] * bool(graph.state)]
+    extra = {"action_mask": graph.mask, _STARTS: graph.state}
+    needed = [*names.values(), ACTION, *(name for name, port in extra.items() if port)]
     advice = f"Save it with numpy.savez, with one row for each step in each of: {listed(needed)}."
     arrays = _arrays(path, {*needed, _STARTS, "action_mask", "noise"}, needed, advice)
     rows = {name: len(x) if x.ndim else 0 for name, x in arrays.items()}

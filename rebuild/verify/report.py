@@ -71,11 +71,20 @@ class Report(Struct, kw_only=True):
     problems: list[Problem] = []
     notes: list[str] = []
 
-    def conclude(self, is_constant: bool, is_rounded: bool = False, loses: bool = False) -> None:
+    def conclude(self, is_constant: bool, is_rounded: bool, loses: bool, acts_otherwise: bool) -> None:
         """`is_constant` says that the reference gave one action in all rows, and no scores that vary.
-        `loses` says that the bundle's rounded weights clearly earn less than the library does."""
+        `loses` says that the bundle's rounded weights clearly earn less than the library does.
+        `acts_otherwise` says that the bundle is not meant to give the action of the library's inference."""
         self.verdict, self.conclusion = self._judge(is_constant, is_rounded)
-        if loses and self.verdict != "mismatch":
+        differing = [score.subject for score in self.comparisons if score.wrong]
+        if acts_otherwise and differing == [BUNDLE] and not self.problems:
+            self.verdict = "inconclusive"
+            self.conclusion = (
+                f"The bundle differs from the {self.reference}, as it may: it was extracted with --act-as "
+                "training, and inference gives another action. Compare it with a recording of training, or "
+                "verify a bundle that was extracted with --act-as inference."
+            )
+        elif loses and self.verdict != "mismatch":
             self.verdict = "mismatch"
             self.conclusion = (
                 "With its rounded weights, the bundle earns less than the library. Leave out --weights."
@@ -90,9 +99,10 @@ class Report(Struct, kw_only=True):
         failed = [problem.subject for problem in self.problems]
         wrong = [it for it in self.comparisons if it.verdict == "mismatch"]
         if wrong or failed:
+            excuse = " by more than its rounded weights explain" if is_rounded else ""
             differing = [
                 f"{it.subject} differs from the {it.reference} ({it.output}, {it.wrong} of {it.rows} rows)"
-                + " by more than its rounded weights explain" * (is_rounded and it.reference != BUNDLE)
+                + (excuse if it.reference != BUNDLE else "")
                 for it in wrong
             ]
             return "mismatch", "; ".join([*differing, *(f"{name} fails" for name in failed)]) + "."

@@ -5,18 +5,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from rebuild.bundle import Bundle
+from rebuild.checking.actors import MissingRuntimeError
 from rebuild.checking.agreement import TOLERANCE
 from rebuild.errors import ExportError, InputError, OptionError, UnsupportedError
 from rebuild.libraries import FORMATS, LIBRARIES
 from rebuild.options import Options
-from rebuild.passes.record import Around
 from rebuild.verify import others, recording
 from rebuild.verify.comparing import Comparer
 from rebuild.verify.episodes import open_environment, run_episodes
 from rebuild.verify.exports import open_export
 from rebuild.verify.library import open_library, reference_kind
 from rebuild.verify.report import BUNDLE, LIBRARY, RECORDING, Report
-from rebuild.verify.samples import FAR_OUT, draw_samples
+from rebuild.verify.samples import FAR_OUT, ROUND, draw_samples
 
 _FILE = "file"
 """What the report calls another tool's export, as the reference."""
@@ -55,22 +55,24 @@ def verify(
             say(f"Making {env}")
             environment = stack.enter_context(open_environment(env, bundle))
         if against is not None:
-            say(f"Loading {against}" + " with its library" * (not is_file))
+            say(f"Loading {against}" if is_file else f"Loading {against} with its library")
             library = stack.enter_context(open_library(against, bundle, options))
         report = Report(
             reference=_FILE if is_file else LIBRARY if library else BUNDLE,
             reference_description=library.policy.description if library else _BUNDLE_ONLY,
             tolerance=TOLERANCE,
         )
-        comparer = Comparer(graph, library, report, Around.of(bundle).rounded)
+        comparer = Comparer(bundle, library, report)
         for path in dict.fromkeys(exports):
             say(f"Loading {path}")
             _add_export(path, bundle, comparer)
         for name, episodes in draw_samples(graph, with_noise=library is None, far_out=is_file):
             say(f"Comparing: {name}")
             # A policy need not be defined so far out.
-            with contextlib.suppress(*[InputError] * (name == FAR_OUT)):
+            with contextlib.suppress(InputError) if name == FAR_OUT else contextlib.nullcontext():
                 comparer.judge(name, episodes)
+        say(f"Comparing: {ROUND}")
+        comparer.judge_round()
         if environment:
             run_episodes(environment, comparer, say)
         comparer.finish()
@@ -82,18 +84,41 @@ def verify(
             )
         if library and any(it.subject == BUNDLE and it.wrong for it in report.comparisons):
             report.notes += library.policy.doubts
+    report.notes += _on_decisions(bundle, report)
     return report
+
+
+def _on_decisions(bundle: Bundle, report: Report) -> list[str]:
+    """What --accept and --act-as mean for this verdict."""
+    notes, differs = [], any(score.subject == BUNDLE and score.wrong for score in report.comparisons)
+    if bundle.accepted and differs:
+        notes.append(
+            f"The bundle was extracted with --accept {','.join(bundle.accepted)}, which may explain the "
+            "difference. Its own notes say what was seen."
+        )
+    elif bundle.accepted and report.comparisons and report.reference != RECORDING:
+        notes.append(
+            f"The bundle was extracted with --accept {','.join(bundle.accepted)}. A match does not settle "
+            f"that, since the {report.reference} may have the same fault. A recording of training does."
+        )
+    if bundle.acts_as and differs and report.verdict == "mismatch":
+        notes.append(
+            f"The bundle was extracted with --act-as {bundle.acts_as}, and the {report.reference} may give "
+            "the other action."
+        )
+    return notes
 
 
 def _against_recording(bundle: Bundle, exports: Sequence[Path], path: Path) -> Report:
     recorded = recording.read(path, bundle.graph)
     description = f"The actions that {path} records."
     report = Report(reference=RECORDING, reference_description=description, tolerance=TOLERANCE)
-    comparer = Comparer(bundle.graph, None, report, Around.of(bundle).rounded)
+    comparer = Comparer(bundle, None, report)
     for export in dict.fromkeys(exports):
         _add_export(export, bundle, comparer)
     comparer.judge(RECORDING, *recorded)
     comparer.finish()
+    report.notes += _on_decisions(bundle, report)
     return report
 
 
@@ -116,6 +141,8 @@ def _add_export(path: Path, bundle: Bundle, comparer: Comparer) -> None:
             # It takes the same inputs, so it is still run, to show how far apart they are.
             comparer.fail(name, foreign)
         comparer.exports[name] = export.start()
+    except MissingRuntimeError:
+        raise
     except ExportError as error:
         comparer.fail(name, error)
 

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from rebuild.checking import samples
+from rebuild.checking import jumps, samples
 from rebuild.checking.actors import Episode
+from rebuild.checking.domain import with_finite_results
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Input
 
@@ -17,6 +18,9 @@ _LANES = 4
 
 FAR_OUT = "far out"
 """A sample that shows a clip of the observation, which exporters often leave out."""
+
+ROUND = "round"
+"""A sample of round, whole, equal and zero numbers, which lie at the jumps of `floor` and comparisons."""
 
 Draw = Callable[[Input, int, np.random.Generator], Array]
 
@@ -37,8 +41,7 @@ def draw_samples(
             graph, port, rows, rng, 10 ** rng.uniform(0.5, 2.3, rows)
         )
     ports = [port for port in graph.inputs if port.role != "state"]
-    rows = min(max(_ELEMENTS // sum(port.type.size for port in ports), _FEWEST_ROWS), _MOST_ROWS)
-    rng = np.random.default_rng(0)
+    rows, rng = _rows(graph), np.random.default_rng(0)
 
     def feed(draw: Draw, port: Input, lanes: int) -> Array:
         drawn = draw(port, lanes, rng)
@@ -50,6 +53,26 @@ def draw_samples(
             for steps, lanes in _arrangement(rows, recurrent=graph.state is not None)
         ]
         yield name, episodes
+
+
+def draw_round(graph: Graph, with_noise: bool) -> list[Episode]:
+    """One step from a reset, since a jump that falls the other way would leave the states apart.
+
+    Zeros lead many policies to NaN, and such rows are left out. If no row is left, there is no episode.
+    """
+    rows = _rows(graph) // (_LANES if graph.state else 1)
+    drawn = jumps.round_batch(graph, samples.sample_inputs(graph, rows, np.random.default_rng(0)))
+    zeroed = ("state",) if with_noise else ("state", "noise")
+    feeds = [
+        np.zeros_like(x) if port.role in zeroed else x for port, x in zip(graph.inputs, drawn, strict=True)
+    ]
+    feeds, _ = with_finite_results(graph, feeds)
+    return [[feeds[:-1] if graph.state else feeds]] if len(feeds[0]) else []
+
+
+def _rows(graph: Graph) -> int:
+    size = sum(port.type.size for port in graph.inputs if port.role != "state")
+    return min(max(_ELEMENTS // size, _FEWEST_ROWS), _MOST_ROWS)
 
 
 def _arrangement(rows: int, recurrent: bool) -> list[tuple[int, int]]:

@@ -1,4 +1,4 @@
-"""The builder's values against NumPy and torch, and the check that decides whether two runs agree."""
+"""The builder's values against NumPy and torch."""
 
 import numpy as np
 import pytest
@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 
 import rebuild
 from rebuild.checking import samples
-from rebuild.checking.agreement import compare
 from rebuild.compose import activations, layers
 from rebuild.errors import GraphError
-from rebuild.graph import ops, ports, reference
+from rebuild.graph import ops, reference
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import concat, constant, gather, matmul, stack
 from tests.support.graphs import bundle_of, op_graph
@@ -20,9 +19,9 @@ RNG = np.random.default_rng(0)
 TABLE = RNG.normal(size=(5, 2, 3)).astype(np.float32)
 
 
-def graph_of(function, shape, space=None, action_space=None):
+def graph_of(function, shape):
     builder = Builder()
-    return builder.finish(function(builder.observation("float32", shape, space)), action_space)
+    return builder.finish(function(builder.observation("float32", shape, None)))
 
 
 @pytest.mark.parametrize(
@@ -103,33 +102,3 @@ def test_the_first_of_equal_scores_wins_and_nan_is_no_score():
     assert policy.predict([1, 2, 2])[0] == 1
     with pytest.raises(rebuild.InputError, match="NaN"):
         policy.predict([1, np.nan, 2])
-
-
-def test_typical_samples_lie_near_the_normalisers_statistics():
-    graph = graph_of(
-        lambda x: layers.standardize(x, [100, -5], [0.01, 3]).clip(-10.0, 10.0), (2,), ports.Box()
-    )
-    drawn = samples.typical(graph, graph.inputs[0], 2000, RNG).astype(float)
-    np.testing.assert_allclose([drawn.mean(0), drawn.std(0)], [[100, -5], [0.01, 3]], rtol=0.1)
-
-
-def test_agreement_excuses_a_near_tie_and_nothing_else():
-    graph = graph_of(lambda x: x.argmax(), (3,), action_space=ports.Discrete(3))
-    scores = np.float32([[0.5, 0.5000001, 0], [0.5, 0.6, 0], [0, 1, 0], [0, 1, 0]])
-
-    def judged(*got):
-        result = compare(graph, [scores], graph.action, np.array(got), np.ones(4, np.int64))
-        return result.holds, result.wrong, result.near_ties
-
-    assert judged(1, 1, 1, 1) == (True, 0, 0)
-    assert judged(0, 1, 1, 1) == (True, 0, 1)
-    assert judged(2, 1, 1, 1) == (False, 1, 0)
-    assert judged(1, 0, 1, 1) == (False, 1, 0)
-
-
-@pytest.mark.parametrize("error, holds", [(1e-5, True), (1e-4, False), (np.nan, False)])
-def test_agreement_of_continuous_actions(error, holds):
-    graph, obs = graph_of(activations.tanh, (3,)), RNG.normal(size=(4, 3)).astype(np.float32)
-    got = np.tanh(obs)
-    got[2, 1] += error
-    assert compare(graph, [obs], graph.action, got, np.tanh(obs)).holds == holds

@@ -65,6 +65,14 @@ class File:
         return path
 
 
+def binning(path, precision):
+    """Sorts two sensors into bins of a tenth. In float64, float32's 0.7 falls into the bin below."""
+    f = File()
+    ten = np.array(10, helper.tensor_dtype_to_np_dtype(precision))
+    scaled = f("Mul", f("Cast", f.input("x", [1, 2]), to=precision), ten)
+    return f.save(path, y=f("Cast", f("Floor", scaled), to=onnx.TensorProto.INT64))
+
+
 def edit(path, change):
     model = onnx.load(path, load_external_data=False)
     change(model)

@@ -29,7 +29,7 @@ def test_a_tasks_transforms_are_applied_whether_or_not_the_bundle_has_them(verif
     status, report, _ = verify("bundle", "--against", checkpoint, "--trust-code")
     assert status == 0 and "ObservationNorm" in report["reference_description"]
 
-    rebuild.extract(checkpoint, **{} if masked else BOUNDS).save("bundle")
+    rebuild.extract(checkpoint, accept="wrappers", **{} if masked else BOUNDS).save("bundle")
     status, report, _ = verify("bundle", "--against", checkpoint, "--trust-code")
     assert report["verdict"] == "mismatch" and any("task's transforms" in note for note in report["notes"])
 

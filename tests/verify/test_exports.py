@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import subprocess
 import sys
 import zipfile
 from pathlib import Path
@@ -278,16 +279,28 @@ def test_a_damaged_export_never_passes(verify):
 def test_a_missing_compiler_is_named(verify, monkeypatch):
     write(small_policy(), "c")
     monkeypatch.setenv("CC", str(Path("no-such-cc").absolute()))
-    status, _, err = verify("bundle", "c")
-    assert status == 1 and "C compiler" in err and "no-such-cc" in err
+    status, report, err = verify("bundle", "c")
+    assert (status, report) == (1, None) and "C compiler" in err and "no-such-cc" in err
 
 
 def test_a_missing_runtime_is_named(verify, monkeypatch):
     write(small_policy(), "p.onnx")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     monkeypatch.delitem(sys.modules, "rebuild.writers.onnx")
-    status, _, err = verify("bundle", "p.onnx")
-    assert status == 1 and "pip install onnx onnxruntime" in err
+    status, report, err = verify("bundle", "p.onnx")
+    assert (status, report) == (1, None) and "pip install onnx onnxruntime" in err
+
+
+@pytest.mark.parametrize("name", ["p.pt", "p.pt2", "module"])
+def test_missing_torch_is_no_mismatch(cli, name):
+    write(small_policy(), name)
+    code = (
+        "import sys; sys.modules['torch'] = None; from rebuild.cli import main; sys.exit(main(sys.argv[1:]))"
+    )
+    result = subprocess.run(
+        [sys.executable, "-c", code, "verify", "bundle", name], capture_output=True, text=True
+    )
+    assert (result.returncode, result.stdout) == (1, "") and "the extra `torch`" in result.stderr
 
 
 def test_options_of_a_checkpoint_need_one(verify):

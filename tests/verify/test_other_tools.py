@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from onnx import TensorProto
 from torch import nn
 
 import rebuild
@@ -14,7 +15,7 @@ from rebuild.policy import Policy
 from tests.support import jit
 from tests.support.exports import disturb
 from tests.support.graphs import bundle_of
-from tests.support.onnx_files import File, export, weights
+from tests.support.onnx_files import File, binning, export, weights
 from tests.support.robots import Case
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -88,7 +89,8 @@ def test_an_rsl_rl_run_against_its_onnx_file_with_a_fixed_batch(verify, actor, r
 
 def test_options_for_the_file_reach_it_and_also_a_source_that_is_the_same_file(verify, actor):
     path = export_recurrent(actor, ("h0", "c0", "hn", "cn"))
-    assert "--state-pair" in verify("bundle", "--against", path)[2]
+    crossed = ("--state-pair", "h0=cn", "--state-pair", "c0=hn")
+    assert verify("bundle", "--against", path, *crossed)[1]["verdict"] == "mismatch"
     for source in ("run", path):
         assert verify(source, "--against", path, "--state-pair", "h0=hn", "--state-pair", "c0=cn")[0] == 0
     assert "--config applies to a checkpoint" in verify("bundle", "--against", path, "--config", "x")[2]
@@ -115,11 +117,8 @@ class Forgetful(nn.Module):
 def test_a_lost_memory_shows_on_either_side(verify, actor):
     export(Forgetful(actor), "forgetful.onnx", {"obs": actor.mean}, ["actions"])
     jit.script(InBuffers(copy.deepcopy(actor))).save("policy.pt")
-    pairs = [
-        ("bundle", "forgetful.onnx"),
-        ("forgetful.onnx", export_recurrent(actor)),
-        ("forgetful.onnx", "policy.pt"),
-    ]
+    rebuild.extract("forgetful.onnx", accept="memory").save("forgetful")
+    pairs = [("bundle", "forgetful.onnx"), ("forgetful", export_recurrent(actor)), ("forgetful", "policy.pt")]
     for source, file in pairs:
         assert verify(source, "--against", file, TRUST)[1]["verdict"] == "mismatch"
 
@@ -211,3 +210,25 @@ def test_a_clip_of_the_observation_on_one_side_only_is_seen(cli):
     status, printed, _ = cli("verify", "bundle", "--against", "policy.pt", TRUST)
     assert status == 1
     assert "MISMATCH: far out" in printed
+
+
+def test_a_file_that_differs_only_at_jumps_is_no_match(verify, monkeypatch):
+    monkeypatch.setattr("rebuild.verify.samples._MOST_ROWS", 64)
+    rebuild.extract(binning(Path("narrow.onnx"), TensorProto.FLOAT)).save("bundle")
+    assert verify("bundle", "--against", "narrow.onnx")[1]["verdict"] == "match"
+    status, report, _ = verify("bundle", "--against", binning(Path("wide.onnx"), TensorProto.DOUBLE))
+    assert (status, report["verdict"], report["comparisons"][0]["wrong_in"]) == (1, "mismatch", ["round"])
+
+
+class Picky(nn.Linear):
+    def forward(self, x):
+        assert bool(x.abs().sum() > 0), "The sensor is dead."
+        return nn.functional.linear(x, self.weight, self.bias)
+
+
+def test_a_file_may_reject_round_numbers(verify):
+    disturb(layer := Picky(6, 3))
+    rebuild.extract(layer, example=torch.ones(1, 6)).save("bundle")
+    jit.script(layer).save("policy.pt")
+    status, report, _ = verify("bundle", "--against", "policy.pt", TRUST)
+    assert status == 0 and "Round numbers were not compared" in report["notes"][0]

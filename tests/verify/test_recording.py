@@ -3,7 +3,12 @@
 import numpy as np
 import pytest
 
+from rebuild.compose import activations
+from rebuild.graph import ports
+from rebuild.policy import Policy
+from tests.support.graphs import bundle_of
 from tests.support.robots import Case
+from tests.support.small_graphs import graph_of
 
 
 @pytest.fixture(params=["rsl_rl-2.3.3-lstm"])
@@ -91,3 +96,29 @@ def test_other_refusals(run, verify, tmp_path):
     (tmp_path / "log.npz").write_text("obs,action")
     assert "not an .npz file" in verify("bundle", "--against", "log.npz")[2]
     assert "--env does not go" in verify("bundle", "--against", "log.npz", "--env", "Pendulum-v1")[2]
+
+
+@pytest.mark.parametrize("run", ["rsl_rl-2.3.3-lstm", "skrl-1.1"], indirect=True)
+def test_one_row_decides(run, verify):
+    first = {name: x[:1] for name, x in run.recorded.items()}
+    for error, verdict in ((0, "match"), (0.01, "mismatch")):
+        np.savez("log.npz", **first | {"action": first["action"] + error})
+        assert verify("bundle", "--against", "log.npz")[1]["verdict"] == verdict
+
+
+@pytest.mark.parametrize(
+    ("function", "obs", "action", "verdict"),
+    [
+        (activations.tanh, [0.3, 30], [np.tanh(0.3), 1], "match"),
+        (activations.tanh, [-30, 30], [-1, 1], "inconclusive"),
+        (lambda x: x + 0.37, [0, 0], [0.37, 0.37], "inconclusive"),
+        (lambda x: activations.relu(x) + 0.37, [-1, -2], [0.37, 0.37], "inconclusive"),
+        (lambda x: x.argmax(), [0.3, 0.8], 1, "inconclusive"),
+    ],
+)
+def test_one_row_is_a_match_only_if_its_action_follows_the_observation(
+    verify, function, obs, action, verdict
+):
+    Policy(bundle_of(graph_of(function, ports.Box()))).save("bundle")
+    np.savez("log.npz", obs=[obs], action=[action])
+    assert verify("bundle", "--against", "log.npz")[1]["verdict"] == verdict

@@ -16,19 +16,18 @@ from brax.training.agents.ppo import networks_vision
 from flax import serialization
 from orbax import checkpoint as orbax
 
-from rebuild.checking.actors import Step
+from rebuild.checking.actors import Outputs, Step
 from rebuild.containers.archive import Zip
 from rebuild.containers.source import Source
 from rebuild.errors import OptionError
 from rebuild.graph.graph import Graph
-from rebuild.graph.ports import Array
+from rebuild.graph.ports import ACTION
 from rebuild.libraries import BRAX
 from rebuild.live.loading import Loaded, library_loading
 from rebuild.options import Options
 from rebuild.readers.brax.config import Choices, Config, choose, read_config
 from rebuild.readers.brax.networks import Network
 from rebuild.readers.brax.vision import activation_name
-from rebuild.readers.common.notes import Notes
 
 _FLAT_IMAGES = (
     "With normalise_channels, Flax loses most digits of the variance of a nearly uniform image. A small "
@@ -41,7 +40,7 @@ class Oracle:
         saved, path = loaded.found, loaded.source.path
         options.allow_only(str(path), *BRAX.options)
         network, config = Network(saved), read_config(saved, options)
-        choices = choose(saved, config, network.needs, options, Notes())
+        choices = choose(saved, config, network.needs, options)
         self._keys = [port.name if graph.takes_dict else choices.key for port in graph.inputs]
         with library_loading("Brax", path):
             self._policy = jax.jit(_policy(_params(loaded.source), network, config, choices, graph))
@@ -58,10 +57,10 @@ class Oracle:
     def reset(self, rows: int) -> None:
         pass
 
-    def act(self, step: Step) -> Array:
+    def step(self, step: Step) -> Outputs:
         obs = dict(zip(self._keys, step, strict=True))
         with jax.default_matmul_precision("float32"):
-            return np.asarray(self._policy(obs.get(None, obs), jax.random.PRNGKey(0))[0])
+            return {ACTION: np.asarray(self._policy(obs.get(None, obs), jax.random.PRNGKey(0))[0])}
 
 
 class _Unpickler(pickle.Unpickler):

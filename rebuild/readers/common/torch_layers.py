@@ -108,9 +108,22 @@ def _layer_norm(module: Module, x: Value, lead: int) -> Value:
 
 def _rms_norm(module: Module, x: Value, lead: int) -> Value:
     flat, weight = _normalized_axes(module, x), module.optional("weight")
-    epsilon = 2.0**-23 if module.get("eps") is None else module.number("eps", 0)
+    epsilon = _default_rms_epsilon(module) if module.get("eps") is None else module.number("eps", 0)
     normal = layers.rms_norm(flat, epsilon).reshape(*x.shape)
     return normal if weight is None else normal * weight
+
+
+def _default_rms_epsilon(module: Module) -> float:
+    """It follows the input's type. For half precision, it also follows the version of torch."""
+    types = {module.tensors["weight"].torch_type} if "weight" in module.tensors else module.weight_types
+    dtype, *others = sorted(types) or ["float32"]
+    if others or dtype not in ("float32", "float64"):
+        raise UnsupportedError(
+            f"A {module.name} has no eps, so torch chooses one by the type of its input. The weights are "
+            f"{' and '.join([dtype, *others])}, which does not settle it.",
+            "Set its `eps` to the number that it had in training, and save the policy again.",
+        )
+    return layers.default_rms_epsilon(dtype)
 
 
 def _in_groups(module: Module, x: Value, axis: int, groups: int) -> Value:

@@ -55,6 +55,8 @@ class Module:
     children: Mapping[str, Module] = field(default_factory=dict)
     agent: int | None = None
     """Set where each tensor stacks the weights of several agents, of which one is meant."""
+    weight_types: frozenset[str] = frozenset()
+    """The types of the weights in the whole tree, which stand for that of an input to a layer with none."""
 
     @property
     def kind(self) -> str:
@@ -137,14 +139,28 @@ class Module:
 
     def with_tensors(self, tensors: Mapping[str, Tensor], agent: int | None = None) -> Module:
         """The same tree with other tensors, named as in a state dict."""
+        return self._holding(tensors, agent).knowing_weight_types()
+
+    def _holding(self, tensors: Mapping[str, Tensor], agent: int | None) -> Module:
         nested: dict[str, dict[str, Tensor]] = {}
         for name, tensor in tensors.items():
             owner, _, rest = name.partition(".")
             nested.setdefault(owner if rest else "", {})[rest or name] = tensor
         children = {
-            name: child.with_tensors(nested.get(name, {}), agent) for name, child in self.children.items()
+            name: child._holding(nested.get(name, {}), agent) for name, child in self.children.items()
         }
         return replace(self, tensors=nested.get("", {}), children=children, agent=agent)
+
+    def knowing_weight_types(self) -> Module:
+        """The same tree, with `weight_types` set in each of its modules."""
+        weights = (part.tensors["weight"] for part in self.walk() if "weight" in part.tensors)
+        types = frozenset(weight.torch_type for weight in weights if not weight.unreadable)
+
+        def told(part: Module) -> Module:
+            children = {name: told(child) for name, child in part.children.items()}
+            return replace(part, children=children, weight_types=types)
+
+        return told(self)
 
 
 def is_module(saved: Any) -> bool:
@@ -182,7 +198,7 @@ def read_module(saved: Any) -> Module:
         children = {name: read(child, depth + 1) for name, child in inner.items() if child is not None}
         return Module(record.callee, settings, tensors, children)
 
-    return read(saved, 0)
+    return read(saved, 0).knowing_weight_types()
 
 
 def tensordict_entries(saved: Any) -> Mapping[str, Any] | None:

@@ -1,6 +1,8 @@
-"""A part of a file, run by ONNX Runtime: the oracle for an import, and for `verify --against`."""
+"""A file's policy in ONNX Runtime, fed with a graph's inputs: for an import, and for `verify --against`."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -8,34 +10,99 @@ from onnx import helper
 
 from rebuild.checking import onnx_runtime
 from rebuild.graph.ports import Array
-from rebuild.readers.onnx.model import Part
+from rebuild.readers.onnx.model import Part, Port
 from rebuild.readers.onnx.tensors import NUMBERS
+from rebuild.readers.onnx.wiring import Wiring
+
+
+class Feed(NamedTuple):
+    """How one of the file's inputs is made from one of the graph's."""
+
+    place: int
+    """Among the graph's inputs."""
+    shape: tuple[int, ...]
+    """What the file takes for one row. A fixed batch is filled with copies of the row."""
+    has_batch: bool = True
+    axes: tuple[int, ...] | None = None
+    """The transposition of a row, for an image that the file takes in the other layout."""
 
 
 class Session:
-    """It is given only the part, from memory, so it opens no file."""
+    """The state is laid out as a graph's is, with all pieces of a row one after another."""
 
-    def __init__(self, part: Part) -> None:
-        self._part = part
-        inputs = [helper.make_tensor_value_info(it.name, NUMBERS[it.dtype], it.dims) for it in part.inputs]
-        # Declared output shapes are often wrong, and are left out.
-        outputs = [onnx.ValueInfoProto(name=name) for name in part.outputs]
-        # The oldest opset in which every operator means the same, since the runtime trails the exporters.
-        opset = max([9, *(onnx.defs.get_schema(it.op_type, part.opset).since_version for it in part.nodes)])
-        imports = [helper.make_opsetid("", opset)]
-        model = helper.make_model(
-            helper.make_graph(part.nodes, "part", inputs, outputs, part.stored),
-            opset_imports=imports,
-            ir_version=max(helper.find_min_ir_version_for(imports), 4),
+    def __init__(self, wiring: Wiring, feeds: Mapping[str, Feed], copies: int = 1) -> None:
+        """An input that `feeds` lacks is zero. `copies` is the size of the file's batch, if that is fixed."""
+        self._wiring, self._feeds, self._copies = wiring, feeds, copies
+        ports = {port.name: port for port in wiring.part.inputs}
+        self._pieces = [ports[name] for name in wiring.state]
+        self._sizes = [math.prod(port.shape(copies)) for port in self._pieces]
+        self._session = _open(wiring.part)
+
+    @property
+    def state_has_batch(self) -> bool:
+        return all(_batch_axis(port) is not None for port in self._pieces)
+
+    def initial_state(self, rows: int) -> Array:
+        return np.zeros((rows, sum(self._sizes)))
+
+    def each_row(self, batch: Sequence[Array], state: Array) -> tuple[Array, Array]:
+        """The actions, each in the shape that the file gives it, and the next state."""
+        actions, states = [], []
+        for row in range(len(state)):
+            action, *pieces = self._run([feed[row : row + 1] for feed in batch], state[row : row + 1])
+            actions.append(action[0, ...] if self._copies > 1 else action)
+            states.append(np.concatenate([np.zeros(0), *(piece.ravel() for piece in pieces)]))
+        return np.stack(actions), np.stack(states)
+
+    def all_rows(self, batch: Sequence[Array], state: Array) -> tuple[Array, Array | None]:
+        """The same from one call, along the dynamic axis. A state that has no such axis gives None."""
+        (action, *pieces), rows = self._run(batch, state), len(state)
+        sizes = [piece.size for piece in pieces]
+        if not (pieces and self.state_has_batch and sizes == [rows * size for size in self._sizes]):
+            return action, None
+        by_row = (
+            np.moveaxis(piece.reshape(port.shape(rows)), _batch_axis(port) or 0, 0).reshape(rows, -1)
+            for port, piece in zip(self._pieces, pieces, strict=True)
         )
-        self._session = onnx_runtime.session(model.SerializeToString(), optimised=False)
+        return action, np.concatenate(list(by_row), 1)
 
-    def run(self, feeds: Mapping[str, Array], rows: int = 1) -> dict[str, Array]:
-        """An input that `feeds` lacks is zero."""
+    def _run(self, batch: Sequence[Array], state: Array) -> list[Array]:
+        """The action and the pieces of the next state. An input with no batch axis gets the first row."""
+        wiring, given = self._wiring, {}
+        for name, feed in self._feeds.items():
+            rows = (x if feed.axes is None else x.transpose(feed.axes) for x in batch[feed.place])
+            shaped = [np.broadcast_to(x, feed.shape) for x in rows]
+            given[name] = np.concatenate(shaped) if feed.has_batch else shaped[0]
+        for port, piece in zip(self._pieces, np.split(state, np.cumsum(self._sizes), 1), strict=False):
+            shaped, axis = [x.reshape(port.shape(self._copies)) for x in piece], _batch_axis(port)
+            given[port.name] = shaped[0] if axis is None else np.concatenate(shaped, axis)
         whole = {
-            it.name: np.array(
-                feeds[it.name] if it.name in feeds else np.zeros(it.shape(rows)), it.dtype, order="C"
+            port.name: np.array(
+                given[port.name] if port.name in given else np.zeros(port.shape(len(state) * self._copies)),
+                port.dtype,
+                order="C",
             )
-            for it in self._part.inputs
+            for port in wiring.part.inputs
         }
-        return dict(zip(self._part.outputs, self._session.run(self._part.outputs, whole), strict=True))
+        results = dict(zip(wiring.part.outputs, self._session.run(wiring.part.outputs, whole), strict=True))
+        return [results[name] for name in (wiring.action, *wiring.state.values())]
+
+
+def _batch_axis(port: Port) -> int | None:
+    return next((axis for axis, dim in enumerate(port.dims or ()) if isinstance(dim, str)), None)
+
+
+def _open(part: Part) -> Any:
+    """The runtime is given only the part, from memory, so it opens no file."""
+    inputs = [helper.make_tensor_value_info(it.name, NUMBERS[it.dtype], it.dims) for it in part.inputs]
+    # Declared output shapes are often wrong, and are left out.
+    outputs = [onnx.ValueInfoProto(name=name) for name in part.outputs]
+    # The oldest opset in which every operator means the same, since the runtime trails the exporters.
+    opset = max([9, *(onnx.defs.get_schema(it.op_type, part.opset).since_version for it in part.nodes)])
+    imports = [helper.make_opsetid("", opset)]
+    model = helper.make_model(
+        helper.make_graph(part.nodes, "part", inputs, outputs, part.stored),
+        opset_imports=imports,
+        ir_version=max(helper.find_min_ir_version_for(imports), 4),
+    )
+    return onnx_runtime.session(model.SerializeToString(), optimised=False)

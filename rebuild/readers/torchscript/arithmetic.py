@@ -23,9 +23,11 @@ Rule = Callable[..., Any]
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-def _nan_to_num(x: Value, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Value:
-    x = choose(equal(x, np.inf), _LARGEST if posinf is None else posinf, choose(equal(x, x), x, nan or 0.0))
-    return choose(equal(x, -np.inf), -_LARGEST if neginf is None else neginf, x)
+def _nan_to_num(x: Value, nan: Any = None, posinf: Any = None, neginf: Any = None, *, dtype: str) -> Value:
+    # The default is the largest number of the type, and in float32 that of float64 is infinity.
+    largest = _LARGEST if dtype == "float32" else np.inf
+    x = choose(equal(x, np.inf), largest if posinf is None else posinf, choose(equal(x, x), x, nan or 0.0))
+    return choose(equal(x, -np.inf), -largest if neginf is None else neginf, x)
 
 
 def _rrelu(x: Value, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False) -> Value:
@@ -92,6 +94,8 @@ def _pointwise(name: str, count: int, gives: str, /, *args: Any, **kwargs: Any) 
     if kind(dtype) < 2 and name == "round" and (settings or kwargs):
         raise NoRule(f"with decimals in {dtype}")
     values = [None if x is None else value_of(x, dtype) for x in operands]
+    if name == "nan_to_num":
+        kwargs["dtype"] = dtype
     result = _RULES[name](*values, *settings, **kwargs)
     if name in ("add", "sub") and dtype == "float64":
         # float32 is not enough for a normaliser's mean, so the rest of it follows.

@@ -123,10 +123,14 @@ def _layer_norm(
     return aten.RULES["native_layer_norm"](x, shape, weight, bias, eps)[0].reshape(*x.shape)
 
 
-def _rms_norm(x: Value, shape: list[int], weight: Any = None, eps: float | None = None) -> Value:
-    _require_last_axes(x, shape)
-    y = layers.rms_norm(x.flatten(-len(shape)), 2.0**-23 if eps is None else eps).reshape(*x.shape)
-    return y if weight is None else y * weight
+def _rms_norm(x: Tensor, shape: list[int], weight: Any = None, eps: float | None = None) -> Any:
+    def rule(value: Value, scale: Value | None) -> Value:
+        _require_last_axes(value, shape)
+        epsilon = layers.default_rms_epsilon(x.dtype) if eps is None else eps
+        y = layers.rms_norm(value.flatten(-len(shape)), epsilon).reshape(*value.shape)
+        return y if scale is None else y * scale
+
+    return _on_values(rule)(x, weight)
 
 
 def _require_last_axes(x: Value, shape: list[int]) -> None:
@@ -247,7 +251,6 @@ _LAYERS: dict[str, Rule] = {
     "adaptive_max_pool1d": lambda x, sizes: (_over_one_axis(_adaptive_max, 1)(x, sizes), Opaque("indices")),
     "adaptive_max_pool2d": lambda x, sizes: (_adaptive_max(x, sizes), Opaque("indices")),
     "layer_norm": _layer_norm,
-    "rms_norm": _rms_norm,
     "group_norm": _group_norm,
     "batch_norm": _batch_norm,
     "instance_norm": _instance_norm,
@@ -261,5 +264,6 @@ _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropo
 
 CALLS: dict[str, Rule] = {
     **{name: _on_values(rule) for name, rule in _LAYERS.items()},
+    "rms_norm": _rms_norm,
     **{name + ending: _dropout for name in _DROPOUTS for ending in ("", "_")},
 }

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from rebuild.checking.exports import PLEASE_REPORT, Runner
+from rebuild.checking.actors import Runner
+from rebuild.checking.exports import PLEASE_REPORT
 from rebuild.containers.source import Source
 from rebuild.errors import ExportError, NoRule, RebuildError
 from rebuild.graph import ops, reference

@@ -155,14 +155,14 @@ def _gather(equation: Any, x: Any, indices: Any) -> Value:
         start, last = indices.select(column, -1), x.shape[axis] - sizes[axis]
         offset = offset + start.clip(0, last) * float(math.prod(x.shape[axis + 1 :]) // width)
         outside = outside + less(start, 0.0) + less(float(last), start)
-    if settings["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
-        if settings["fill_value"] is not None and np.isfinite(settings["fill_value"]):
-            raise NoRule("with a fill value")
-        # JAX fills in NaN. A position that is out of range is the graph's way to have no result.
-        offset = choose(outside, float(x.size // width), offset)
     shape = [1 if axis in layout.offset_dims else size for axis, size in enumerate(corner.shape)]
     rows = x.reshape(-1, width) if width > 1 else x.flatten()
-    return gather(rows, (offset.reshape(*shape) + corner).cast("int64"))
+    taken = gather(rows, (offset.reshape(*shape) + corner).cast("int64"))
+    if settings["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
+        return taken
+    # The policy may go on to discard what is filled in, so an index that is out of range is no fault here.
+    fill = np.nan if settings["fill_value"] is None else float(settings["fill_value"])
+    return choose(outside.reshape(*shape, *(1,) * (taken.rank - len(shape))), fill, taken)
 
 
 def _scatter(equation: Any, how: indexing.Combination, x: Any, indices: Any, updates: Any) -> Value:

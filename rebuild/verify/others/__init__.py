@@ -1,47 +1,45 @@
 """Another tool's export as the reference. Most take only a batch of one, so each is run row by row."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
-from rebuild.checking.actors import Step
+from rebuild.checking.actors import Actor, Outputs, Step, joined
 from rebuild.containers.kinds import Kind
 from rebuild.errors import CheckpointError, OptionError, UnsupportedError, blaming, listed
 from rebuild.graph.graph import Graph
-from rebuild.graph.ports import Array, Input
+from rebuild.graph.ports import ACTION, Input
+from rebuild.libraries import FILE_REFERENCE_OPTIONS
 from rebuild.options import Options
 from rebuild.output import is_ours
 from rebuild.packages import needing_packages
 
-KINDS = ("onnx", "torchscript", "pt2")
-"""Each has a module here, with a `File(path, graph, options)`."""
+KINDS: dict[Kind, str] = {"onnx": "onnx", "torchscript": "torchscript", "pt2": "torchscript"}
+"""For each kind of file, the module here that has a `File(path, graph, options)`."""
 
 SAME_POLICY = "Give a file that was exported from the same policy as the bundle."
 
-Player = Callable[[Sequence[Array]], Array]
-"""From one sample of each input to the action. It remembers the earlier calls, if the policy does."""
 
+class File(Actor, Protocol):
+    """Its actions are in the file's own shape."""
 
-class File(Protocol):
     description: str
-
-    def start(self) -> Player:
-        """At the start of an episode."""
+    takes_float64: bool
 
 
 class Oracle:
     def __init__(self, kind: Kind, path: Path, graph: Graph, has_state: bool, options: Options) -> None:
         """`graph` has the inputs and the action, and `has_state` says whether the bundle remembers."""
         self._path, self._action, self._has_state = path, graph.action, has_state
+        options.allow_only(str(path), *FILE_REFERENCE_OPTIONS[kind])
         with needing_packages(UnsupportedError, f"Running {path}"):
-            runtime = import_module(f"{__name__}.{kind}")
+            runtime = import_module(f"{__name__}.{KINDS[kind]}")
         self._file: File = runtime.File(path, graph, options)
-        self._players: list[Player] = []
-        self.description = self._file.description
+        self.description, self.takes_float64 = self._file.description, self._file.takes_float64
         own = f"rebuild wrote {path}, so a match says nothing about the trained agent."
         self.notes = [own] if is_ours(path) else []
         self.doubts = [
@@ -51,35 +49,36 @@ class Oracle:
         ]
 
     def reset(self, rows: int) -> None:
-        # Without a state the rows share one player, so that a memory which the bundle lacks shows.
-        with self._blaming():
-            starts = [self._file.start() for _ in range(rows if self._has_state else 1)]
-        self._players = starts * (rows // len(starts))
+        with blaming_the_file(self._path):
+            self._file.reset(rows if self._has_state else 1)
 
-    def act(self, step: Step) -> Array:
-        with self._blaming():
-            rows = [play([feed[row, ...] for feed in step]) for row, play in enumerate(self._players)]
-        port, actions = self._action, np.stack(rows)
-        if np.squeeze(rows[0]).shape != np.squeeze(np.empty(port.shape)).shape:
-            given = f"{actions.dtype}{list(rows[0].shape)}"
+    def step(self, step: Step) -> Outputs:
+        # Without a state the rows are steps of one episode, so that a memory which the bundle lacks shows.
+        rows = ([feed[row : row + 1] for feed in step] for row in range(len(step[0])))
+        with blaming_the_file(self._path):
+            actions = joined(list(map(self._file.step, [step] if self._has_state else rows)))[ACTION]
+        port = self._action
+        if np.squeeze(actions[0]).shape != np.squeeze(np.empty(port.shape)).shape:
+            given = f"{actions.dtype}{list(actions.shape[1:])}"
             raise OptionError(
                 f"The action of {self._path} is {given}, and the bundle's {port.type}.", SAME_POLICY
             )
         actions = actions.reshape(-1, *port.shape)
         if port.is_discrete:
-            return actions
+            return {ACTION: actions}
         # An exporter takes the network, and leaves the clipping to the environment's wrapper.
-        clipped: Array = np.clip(actions, *port.bounds())
+        clipped = np.clip(actions, *port.bounds())
         note = (
             f"{self._path} gives actions beyond the bundle's bounds. They were clipped to those first, so a "
             "match does not confirm the bounds."
         )
         if note not in self.notes and not np.allclose(actions, clipped, equal_nan=True):
             self.notes.append(note)
-        return clipped
+        return {ACTION: clipped}
 
-    def _blaming(self) -> contextlib.AbstractContextManager[None]:
-        return blaming(CheckpointError, f"{self._path} cannot be run on the bundle's inputs", SAME_POLICY)
+
+def blaming_the_file(path: Path) -> contextlib.AbstractContextManager[None]:
+    return blaming(CheckpointError, f"{path} cannot be run on the bundle's inputs", SAME_POLICY)
 
 
 def matched(names: Sequence[str], ports: Sequence[Input], path: Path) -> dict[str, Input]:
@@ -92,6 +91,6 @@ def matched(names: Sequence[str], ports: Sequence[Input], path: Path) -> dict[st
     return found | dict(zip(theirs, ours, strict=True))
 
 
-def turned(port: Input, sample: Array) -> Array:
-    """An image in its other layout."""
-    return sample.transpose(np.argsort(port.other_layout[1])) if port.other_layout else sample
+def other_axes(port: Input) -> tuple[int, ...] | None:
+    """The transposition that puts an image into its other layout, if that has another shape."""
+    return tuple(np.argsort(port.other_layout[1]).tolist()) if port.other_layout else None

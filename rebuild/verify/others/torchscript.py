@@ -1,82 +1,73 @@
-"""A TorchScript file in torch, which runs the file's code."""
+"""A TorchScript or .pt2 file in torch, which runs the file's code."""
 
-import contextlib
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
+from rebuild.checking.actors import Outputs, Step
+from rebuild.checking.samples import typical
+from rebuild.containers.source import Source
 from rebuild.errors import DOWNLOAD, CheckpointError, UnsupportedError, blaming
 from rebuild.graph.graph import Graph
-from rebuild.graph.ports import Array
+from rebuild.graph.ports import Array, Input
+from rebuild.live.torchscript.calling import Caller, ModuleActor
+from rebuild.live.torchscript.load import fresh
 from rebuild.options import Options
-from rebuild.readers.torchscript.interface import chosen_action, means_the_same
-from rebuild.verify.others import Player, matched, turned
-from rebuild.writers.pytorch.jit import load
+from rebuild.readers.torchscript.batch_axis import BOTH_WAYS, BothWaysError
+from rebuild.verify.others import blaming_the_file, matched, other_axes
 
 
 class File:
     def __init__(self, path: Path, graph: Graph, options: Options) -> None:
-        options.allow_only(str(path), "action_output")
-        self._path, self._graph, self._options = path, graph, options
-        with blaming(CheckpointError, f"torch {torch.__version__} cannot load {path}", DOWNLOAD.text):
-            module = load(path)
-            self._parameters = [
-                it for it in module.forward.schema.arguments[1:] if not it.has_default_value()
-            ]
-        self._is_double = any(weight.dtype == torch.float64 for weight in module.parameters())
-        self._form: tuple[bool, bool] | None = None
-        """Whether it takes a batch axis, and whether it takes images in the other layout. No file says."""
+        self._path, self._graph = path, graph
+        with Source(path) as source:
+            with blaming(CheckpointError, f"torch {torch.__version__} cannot load {path}", DOWNLOAD.text):
+                module = fresh(source)
+                self._kinds = {"one tensor": ""} if source.kind == "pt2" else _parameter_kinds(module)
+            self.takes_float64 = any(weight.dtype == torch.float64 for weight in module.parameters())
+            self._actor = self._actor_that_runs(source, options)
         self.description = (
             f"{path}, run row by row in torch {torch.__version__}, in evaluation mode, and loaded afresh for "
             "each episode."
         )
 
-    def start(self) -> Player:
-        # A copy would share the constants, which traced code can write to.
-        module = load(self._path).eval()
+    def reset(self, rows: int) -> None:
+        self._actor.reset(rows)
 
-        def play(samples: Sequence[Array]) -> Array:
-            self._form = self._form or self._form_that_runs(samples)
-            return self._call(module, samples, *self._form)
+    def step(self, step: Step) -> Outputs:
+        return self._actor.step(step)
 
-        return play
-
-    def _form_that_runs(self, samples: Sequence[Array]) -> tuple[bool, bool]:
-        """Tried on modules of their own, since a call may change a buffer. If none runs, the usual one."""
-        for turn in (False, True):
-            actions = {}
-            for has_batch in (True, False):
-                with (
-                    contextlib.suppress(RuntimeError, IndexError, torch.jit.Error),
-                    torch.random.fork_rng([]),
-                ):
-                    actions[has_batch] = self._call(load(self._path).eval(), samples, has_batch, turn)
-            if len(actions) == 2 and not means_the_same(actions[True], actions[False][None]):
+    def _actor_that_runs(self, source: Source, options: Options) -> ModuleActor:
+        """No file says in which layout it takes images, so the bundle's is tried, and then the other."""
+        ports, rng, failures = self._graph.inputs, np.random.default_rng(0), []
+        for is_turned in (False, True) if any(map(other_axes, ports)) else (False,):
+            convert = functools.partial(self._tensor, is_turned=is_turned)
+            examples = [convert(port, typical(self._graph, port, 1, rng)[0, ...]) for port in ports]
+            try:
+                return ModuleActor(Caller(source, examples, options, self._arguments), ports, convert)
+            except BothWaysError:
                 raise UnsupportedError(
-                    f"{self._path} gives one action with a batch axis, and another without it.",
+                    f"{self._path} {BOTH_WAYS}",
                     "Record what it gives when your program calls it, and pass that .npz file to --against.",
-                )
-            if actions:
-                return True in actions, turn
-        return True, False
+                ) from None
+            except UnsupportedError as error:
+                failures.append(error.__cause__ or error)
+        with blaming_the_file(self._path):
+            raise failures[0]
 
-    def _call(self, module: Any, samples: Sequence[Array], has_batch: bool, turn: bool) -> Array:
-        tensors = {}
-        for port, sample in zip(self._graph.inputs, samples, strict=True):
-            x = torch.tensor((turned(port, sample) if turn else sample).copy())
-            x = x.double() if self._is_double and x.is_floating_point() else x
-            tensors[port.name] = x[None] if has_batch else x
-        with torch.no_grad():
-            result = module(*self._arguments(tensors))
-        action: Array = chosen_action(result, self._options, torch.is_tensor)[0].detach().numpy().copy()
-        return action
+    def _tensor(self, port: Input, sample: Array, is_turned: bool) -> torch.Tensor:
+        axes = other_axes(port) if is_turned else None
+        x = torch.tensor((sample.transpose(axes) if axes else sample).copy())[None]
+        return x.double() if self.takes_float64 and x.is_floating_point() else x
 
-    def _arguments(self, tensors: dict[str, torch.Tensor]) -> list[Any]:
+    def _arguments(self, inputs: Sequence[torch.Tensor]) -> list[Any]:
         """A dict takes the entries of the observation, and a list its images, as in rsl_rl."""
-        observations = self._graph.observations
-        kinds = {it.name: it.type.kind() for it in self._parameters}
+        observations, kinds = self._graph.observations, self._kinds
+        tensors = {port.name: x for port, x in zip(self._graph.inputs, inputs, strict=True)}
         images = [port.name for port in observations if len(port.shape) == 3]
         entries = [port.name for port in observations]
         held = entries if "DictType" in kinds.values() else images if "ListType" in kinds.values() else []
@@ -84,3 +75,10 @@ class File:
         plain = [name for name, kind in kinds.items() if kind not in whole]
         ports = matched(plain, [port for port in self._graph.inputs if port.name not in held], self._path)
         return [whole[kind] if kind in whole else tensors[ports[name].name] for name, kind in kinds.items()]
+
+
+def _parameter_kinds(module: Any) -> dict[str, str]:
+    """TorchScript's name for the type of each parameter of `forward` that has no default."""
+    return {
+        it.name: it.type.kind() for it in module.forward.schema.arguments[1:] if not it.has_default_value()
+    }

@@ -40,11 +40,11 @@ def write(bundle: Bundle, path: Path, force: bool, opset: int | None, **for_engi
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
             raise ExportError(f"The ONNX checker rejects the model: {error}", PLEASE_REPORT) from None
         try:
-            check_export(graph, runner(runtime.session(content)), "ONNX file")
+            caveat = check_export(graph, runner(runtime.session(content)), "ONNX file")
         except runtime.ERRORS as error:
             raise ExportError(f"ONNX Runtime cannot run the model: {error}", PLEASE_REPORT) from None
         scratch.write_bytes(content)
-    match = f"ONNX Runtime {onnxruntime.__version__} it matches the NumPy reference."
+    match = f"ONNX Runtime {onnxruntime.__version__} it matches the NumPy reference.{caveat}"
     if engine:
         for assumption in engine.assumptions(opset):
             warnings.warn(assumption, stacklevel=_CALLER)
@@ -74,6 +74,7 @@ def open_export(path: Path, bundle: Bundle) -> Export:
     def start() -> Stateless:
         if engine := engines.recorded(bundle, description or {}, path):
             return Stateless(engine.served, engine.runner(session))
-        return Stateless(bundle.graph, runtime.runner(bundle.graph, session))
+        names = [port["name"] for port in (description or {}).get("inputs", ())]
+        return Stateless(bundle.graph, runtime.runner(bundle.graph, session, names))
 
     return Export(description, start)

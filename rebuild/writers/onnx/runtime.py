@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx
 
-from rebuild.checking.exports import Runner
+from rebuild.checking.actors import Runner
 from rebuild.checking.onnx_runtime import ERRORS as ERRORS
 from rebuild.checking.onnx_runtime import session as session
 from rebuild.graph.graph import Graph

@@ -50,8 +50,8 @@ def write(bundle: Bundle, path: Path, force: bool) -> str:
         (scratch / _CODE_FILE).write_bytes(code.encode())
         (scratch / _WEIGHTS_FILE).write_bytes(encode_tensors(source.state_dict))
         written = runpy.run_path(str(scratch / _CODE_FILE))["load"]()
-        check_export(bundle.graph, runner(bundle.graph, written), "PyTorch module")
-    return f"It matches the NumPy reference. load() in {_CODE_FILE} gives the module."
+        caveat = check_export(bundle.graph, runner(bundle.graph, written), "PyTorch module")
+    return f"It matches the NumPy reference. load() in {_CODE_FILE} gives the module.{caveat}"
 
 
 def open_export(path: Path, bundle: Bundle) -> Export:

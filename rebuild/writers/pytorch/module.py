@@ -16,8 +16,7 @@ import torch
 from torch import nn
 
 from rebuild.bundle import Bundle
-from rebuild.checking.actors import Actor, Export, Stateless
-from rebuild.checking.exports import Runner
+from rebuild.checking.actors import Actor, Export, Runner, Stateless
 from rebuild.errors import ExportError
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array

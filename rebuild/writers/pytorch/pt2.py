@@ -34,8 +34,8 @@ def write(bundle: Bundle, path: Path, force: bool) -> str:
             _program(graph, module), saved, extra_files={ZIP_STAMP: json.dumps(bundle.interface())}
         )
         scratch.write_bytes(saved.getbuffer())
-        check_export(graph, runner(graph, load(scratch)), "torch.export program")
-    return "It matches the NumPy reference. Load it with torch.export.load(path).module()."
+        caveat = check_export(graph, runner(graph, load(scratch)), "torch.export program")
+    return f"It matches the NumPy reference. Load it with torch.export.load(path).module().{caveat}"
 
 
 def load(path: Path) -> Any:
