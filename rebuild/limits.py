@@ -26,6 +26,10 @@ PICKLE_OPCODES = 1_500_000
 YAML_BYTES = 2 << 20
 YAML_VALUES = 100_000
 
+FREE_TEXT = 32 << 20
+TEXT_PER_BYTE = 2
+"""The characters that a parsed file may come to when written out: some free, more for each of its bytes."""
+
 SCRIPT_BYTES = 1 << 20
 SCRIPT_STEPS = 200_000
 """The code of a TorchScript file that is parsed, and the statements and expressions of one call of it."""

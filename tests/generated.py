@@ -43,6 +43,9 @@ def limit_table():
         "A YAML file, with its aliases written out": (
             f"{limits.YAML_BYTES >> 20} MiB and {limits.YAML_VALUES:,} values"
         ),
+        "Characters of a pickle, msgpack, JSON or YAML file, with repeats and full names written out": (
+            f"{limits.FREE_TEXT:,}, and {limits.TEXT_PER_BYTE} more for each byte"
+        ),
         "The code of a TorchScript file, and one call of it": (
             f"{limits.SCRIPT_BYTES >> 20} MiB, {limits.SCRIPT_STEPS:,} steps and {2 * limits.NESTING} levels"
         ),

@@ -4,6 +4,7 @@ import contextlib
 import io
 import itertools
 import os
+import shutil
 import struct
 import zipfile
 import zlib
@@ -151,8 +152,10 @@ class Zip:
             problem = f"{name} in {self.label} is past the limit of {limits.ZIP_RATIO}-fold compression."
             raise CheckpointError(problem, "If it is a real checkpoint, unpack it and give the folder.")
         with self._reading(), self._zip.open(info) as member:
-            # With a size, or zipfile inflates all that is there before it looks at the declared one.
-            return member.read(info.file_size + 1)
+            # In pieces, or zipfile inflates all that is there before it looks at the declared size, and
+            # holds that several times.
+            shutil.copyfileobj(member, content := io.BytesIO(), 1 << 20)
+            return content.getvalue()
 
     def read_part(self, name: str, start: int, size: int) -> bytes:
         window = self._window(name)

@@ -14,13 +14,16 @@ TORCH_PICKLE = "data.pkl"
 ORBAX_FILES = ("_METADATA", "manifest.ocdbt", "checkpoint")
 """An Orbax folder has one or more of them."""
 
+_TEXT_BYTES = 4096
+"""How far text is searched. A caller may give a whole file, which must not be copied."""
+
 _TORCH_STREAM = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19."
 """Within the first bytes of what torch wrote before 1.6."""
 
 
 def file_kind(head: bytes) -> Kind:
     """By the first bytes. Only its members tell what a zip is."""
-    text = head.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
+    text = head[:_TEXT_BYTES].lstrip(b"\xef\xbb\xbf \t\r\n").lower()
     if not head:
         return "empty"
     if head.startswith(b"PK\x03\x04"):

@@ -9,6 +9,7 @@ import numpy as np
 from rebuild import limits
 from rebuild.containers.arrays import Array, Unreadable, checked_shape, from_bfloat16
 from rebuild.containers.damage import damaged
+from rebuild.containers.repeats import limit_text
 from rebuild.errors import CheckpointError
 
 _NUMERIC = re.compile(r"[<>|](b1|[iu][1248]|f[248])|bool|u?int(8|16|32|64)|float(16|32|64)")
@@ -29,14 +30,21 @@ def loads(data: bytes, what: str) -> Any:
     """Plain data and NumPy arrays. An array of objects or records stays as it was written."""
     limits.spend(opcodes=_count_values(data))
     try:
-        return _with_arrays(msgspec.msgpack.decode(data), limits.NESTING)
+        tree = _with_arrays(_decode(data), limits.NESTING)
     except RecursionError:
         raise CheckpointError(f"{what} is past the limit of {limits.NESTING} levels of nesting.") from None
     except (msgspec.DecodeError, ValueError, TypeError, KeyError, OverflowError) as error:
         raise damaged(what, f"msgpack file ({error})", data) from None
+    limit_text(tree, len(data), what)
+    return tree
 
 
-def _count_values(data: bytes) -> int:
+def _decode(data: bytes | memoryview) -> Any:
+    """With this hook an extension is a view of `data`, and without it a copy."""
+    return msgspec.msgpack.decode(data, ext_hook=msgspec.msgpack.Ext)
+
+
+def _count_values(data: bytes | memoryview) -> int:
     """Counted up to just past the limit. One byte can be a whole list, and msgspec sets no limit."""
     position = count = 0
     while position < len(data) and count <= limits.PICKLE_OPCODES:
@@ -55,8 +63,8 @@ def _with_arrays(value: Any, depth: int) -> Any:
     if isinstance(value, list):
         return [_with_arrays(part, depth - 1) for part in value]
     if isinstance(value, msgspec.msgpack.Ext) and value.code == _ORBAX_TUPLE:
-        limits.spend(opcodes=_count_values(bytes(value.data)))
-        return _with_arrays(msgspec.msgpack.decode(value.data), depth - 1)
+        limits.spend(opcodes=_count_values(view := memoryview(value.data)))
+        return _with_arrays(_decode(view), depth - 1)
     if isinstance(value, msgspec.msgpack.Ext):
         return _flax_array(value) if value.code in (_FLAX_ARRAY, _FLAX_SCALAR) else value
     if b"nd" in value and _is_numeric(value.get(b"type")):
@@ -68,7 +76,7 @@ def _with_arrays(value: Any, depth: int) -> Any:
 
 
 def _flax_array(extension: msgspec.msgpack.Ext) -> Any:
-    shape, dtype, data = msgspec.msgpack.decode(extension.data, type=tuple[list[int], str, bytes])
+    shape, dtype, data = msgspec.msgpack.decode(extension.data, type=tuple[list[int], str, memoryview])
     if dtype == "bfloat16":
         return from_bfloat16(_array(data, "<u2", shape))
     if dtype.startswith(("str", "bytes")):
@@ -80,5 +88,5 @@ def _is_numeric(dtype: Any) -> bool:
     return isinstance(dtype, str) and bool(_NUMERIC.fullmatch(dtype))
 
 
-def _array(data: bytes, dtype: str, shape: Any) -> Array:
+def _array(data: bytes | memoryview, dtype: str, shape: Any) -> Array:
     return np.frombuffer(data, dtype).reshape(checked_shape(shape))

@@ -1,9 +1,11 @@
 """Orbax folders: a tree whose arrays lie in one msgpack file, or in a store that TensorStore reads."""
 
+import bisect
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,12 +19,18 @@ from rebuild.containers.records import expect
 from rebuild.errors import Advice, CheckpointError, OptionError, Remedy, UnsupportedError, listed
 from rebuild.packages import needing_packages
 
+if TYPE_CHECKING:
+    from rebuild.containers.stores import MemoryStore
+
 _METADATA, _MANIFEST, _AGGREGATE = ORBAX_FILES
 _PLACEHOLDER = "PLACEHOLDER://"
 _UNFINISHED = ".orbax-checkpoint-tmp"
 _DEPTH = 3
 """As in Playground's `run/checkpoints/step/`, with a CheckpointManager's item inside."""
 _MOST_FOLDERS = 2000
+_DATABASE_FILE = re.compile(r"(d/|ocdbt[^/]*/(.+/)?)?(manifest\.(ocdbt|[0-9a-f]{16})|[0-9a-f]{32})")
+_ARRAY_METADATA = re.compile(r"\.zarray|zarr\.json")
+_ARRAY_FILE = re.compile(rf"{_ARRAY_METADATA.pattern}|(c|[0-9]+)([./][0-9]+)*")
 _WHOLE = Advice("Copy the whole folder again, with the `d` folders inside it.", Remedy.DOWNLOAD)
 
 
@@ -90,6 +98,7 @@ class Checkpoint:
         return root
 
     def _aggregated(self, node: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+        limits.spend(opcodes=len(path))  # Each leaf keeps its whole path.
         if isinstance(node, dict | list):
             for key, child in node.items() if isinstance(node, dict) else enumerate(node):
                 yield from self._aggregated(child, (*path, str(key)))
@@ -115,39 +124,56 @@ class Checkpoint:
         return self._json(_METADATA)
 
     @cached_property
-    def _open(self) -> Any:
-        """Opens an array in a copy of the folder in memory, where no path or address leads anywhere."""
-        with needing_packages(UnsupportedError, f"Reading the arrays of {self.label}"):
-            import tensorstore
-        context, size = tensorstore.Context(), 0
-        files = tensorstore.KvStore.open("memory://", context=context).result()
-        for name in self.archive.names():
-            if name.startswith(self.folder):
-                files[name.removeprefix(self.folder)] = data = self._read(name.removeprefix(self.folder))
-                if (size := size + len(data)) > limits.MEMBER_BYTES:
-                    raise CheckpointError(f"{self.label} is past the limit of {limits.MEMBER_BYTES:,} bytes.")
-        return partial(tensorstore.open, context=context, read=True)
+    def _names(self) -> list[str]:
+        """Sorted. Not all are the checkpoint's: people keep videos and logs beside it."""
+        names = (name for name in self.archive.names() if name.startswith(self.folder))
+        return [name.removeprefix(self.folder) for name in names]
 
-    def _stored(self, name: str) -> Stored:
-        limits.spend(nodes=8)
-        is_zarr3 = bool(self._metadata.get("use_zarr3"))
-        store = {"driver": "ocdbt", "base": "memory://"} if self._has(_MANIFEST) else {"driver": "memory"}
+    def _files(self, folder: str, pattern: re.Pattern[str]) -> Iterator[str]:
+        for place in range(bisect.bisect_left(self._names, folder), len(self._names)):
+            if not (name := self._names[place]).startswith(folder):
+                break
+            if pattern.fullmatch(name, len(folder)):
+                yield name
+
+    def _store(self, names: Iterable[str]) -> "MemoryStore":
+        with needing_packages(UnsupportedError, f"Reading the arrays of {self.label}"):
+            from rebuild.containers.stores import MemoryStore
+        store, size = MemoryStore(), 0
+        for name in names:
+            store.add(name, data := self._read(name))
+            if (size := size + len(data)) > limits.MEMBER_BYTES:
+                raise CheckpointError(f"{self.label} is past the limit of {limits.MEMBER_BYTES:,} bytes.")
+        return store
+
+    @cached_property
+    def _database(self) -> "MemoryStore":
+        return self._store(self._files("", _DATABASE_FILE))
+
+    def _open(self, name: str, files: re.Pattern[str]) -> Any:
+        """The array. Without a database it has a folder of its own, of which only `files` are read."""
+        is_zarr3, is_ocdbt = bool(self._metadata.get("use_zarr3")), self._has(_MANIFEST)
         spec = {
             "driver": "zarr3" if is_zarr3 else "zarr",
-            "kvstore": store | {"path": f"{name}/"},
             # Early Orbax left a chunk of zeros out of zarr 3. Anywhere else a missing chunk is damage.
             "fill_missing_data_reads": is_zarr3
             and not self._metadata.get("store_array_data_equal_to_fill_value"),
         }
-        array = self._result(name, partial(self._open, spec))
+        store = self._database if is_ocdbt else self._store(self._files(f"{name}/", files))
+        return self._result(name, partial(store.open_array, spec, name, is_ocdbt))
+
+    def _stored(self, name: str) -> Stored:
+        limits.spend(nodes=8)
+        array = self._open(name, _ARRAY_METADATA)
         shape, dtype = checked_shape(array.shape), array.dtype.name
         layout = array.chunk_layout
         chunk, _ = (checked_shape(it.shape or ()) for it in (layout.read_chunk, layout.write_chunk))
 
         def read() -> Array:
             count = math.prod(-(-size // step) for size, step in zip(shape, chunk, strict=True))
+            whole = array if self._has(_MANIFEST) else self._open(name, _ARRAY_FILE)
             limits.spend(opcodes=32 * count, elements=count * math.prod(chunk))
-            found = np.asarray(self._result(name, array.read))
+            found = np.asarray(self._result(name, whole.read))
             return found.astype(np.float32) if dtype == "bfloat16" else found
 
         is_plain = dtype == "bfloat16" or (array.dtype.numpy_dtype.kind in "biuf" and "float8" not in dtype)

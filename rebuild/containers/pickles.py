@@ -10,6 +10,7 @@ from rebuild import limits
 from rebuild.containers.arrays import unboxed
 from rebuild.containers.damage import damaged
 from rebuild.containers.records import Global, Record, cloudpickle_helper, is_call
+from rebuild.containers.repeats import limit_text
 from rebuild.errors import CheckpointError
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
@@ -69,6 +70,7 @@ class _Machine:
 
     def run(self, stream: io.BytesIO) -> Any:
         self.stack, self.marks, self.memo, before = [], [], {}, self.budget
+        start = stream.tell()
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # Old text opcodes warn of bad escapes.
@@ -76,6 +78,7 @@ class _Machine:
                     self._spend(1)
                     self._step(opcode.name, argument)
             limits.spend(opcodes=before - self.budget)
+            limit_text(self.stack[-1], stream.tell() - start, self.what)
             return self.stack.pop()
         except (ValueError, IndexError, KeyError, TypeError, OverflowError) as error:
             stream.seek(0)
@@ -211,7 +214,7 @@ class _Machine:
             self._spend(seen)
             return key
         self._spend(min(seen, _LARGEST_KEY))
-        return Record(None, (key,))
+        return Record(None)
 
 
 def _typed(value: Any, kind: type) -> Any:

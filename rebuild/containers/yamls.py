@@ -1,6 +1,6 @@
 """YAML as inert data. Python's tags give the same `Global`s and `Record`s as a pickle does."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -9,6 +9,7 @@ from rebuild.containers.arrays import unboxed
 from rebuild.containers.damage import damaged
 from rebuild.containers.kinds import file_kind
 from rebuild.containers.records import Global, Record
+from rebuild.containers.repeats import limit_text
 from rebuild.errors import CheckpointError
 
 _TAG = "tag:yaml.org,2002:"
@@ -48,7 +49,8 @@ def loads(data: bytes, label: str) -> Any:
         raise damaged(label, "YAML file", data)
     try:
         if len(data) <= limits.YAML_BYTES and _is_within_limits(data):
-            return yaml.load(data, _Inert)
+            limit_text(tree := yaml.load(data, _Inert), len(data), label)
+            return tree
     except (yaml.YAMLError, ValueError, LookupError, TypeError) as error:
         cause = " ".join(str(error).replace('in "<byte string>", ', "at ").split())[:300]
         raise CheckpointError(f"{label} is not valid YAML ({cause}).", "Mend it, or copy it again.") from None
@@ -58,22 +60,42 @@ def loads(data: bytes, label: str) -> Any:
     )
 
 
+class _Size(NamedTuple):
+    values: int
+    characters: int
+    depth: int = 0
+
+
 def _is_within_limits(data: bytes) -> bool:
-    """Counts values and depth as if every alias were written out, before anything is built."""
-    values, deepest = 0, [0]
-    anchors: dict[str | None, tuple[int, int]] = {}
-    open_nodes: list[tuple[str | None, int]] = []
+    """Counts values, text and depth as if every alias were written out, before anything is built."""
+    values, characters, deepest = 0, 0, [0]
+    anchors: dict[str | None, _Size] = {}
+    open_nodes: list[tuple[str | None, _Size]] = []
     for event in yaml.parse(data, _Inert):
-        if isinstance(event, yaml.CollectionStartEvent):
-            open_nodes.append((event.anchor, values))
-            deepest.append(0)
-            values += 1
-        elif isinstance(event, yaml.CollectionEndEvent):
+        if isinstance(event, yaml.CollectionEndEvent):
             (anchor, start), depth = open_nodes.pop(), deepest.pop() + 1
-            anchors[anchor], deepest[-1] = (values - start, depth), max(deepest[-1], depth)
+            anchors[anchor] = _Size(values - start.values, characters - start.characters, depth)
+            deepest[-1] = max(deepest[-1], depth)
         elif isinstance(event, yaml.NodeEvent):
-            size, depth = anchors.get(event.anchor, (1, 0)) if isinstance(event, yaml.AliasEvent) else (1, 0)
-            values, deepest[-1] = values + size, max(deepest[-1], depth)
-        if values > limits.YAML_VALUES or len(open_nodes) + deepest[-1] > limits.NESTING:
+            size = _own_size(event, anchors)
+            if isinstance(event, yaml.CollectionStartEvent):
+                open_nodes.append((event.anchor, _Size(values, characters)))
+                deepest.append(0)
+                # An alias within its own anchor would never end, and as a merge key PyYAML follows it.
+                anchors[event.anchor] = _Size(limits.YAML_VALUES, 0)
+            elif isinstance(event, yaml.ScalarEvent):
+                anchors[event.anchor] = size
+            values, characters = values + size.values, characters + size.characters
+            deepest[-1] = max(deepest[-1], size.depth)
+        is_too_deep = len(open_nodes) + deepest[-1] > limits.NESTING
+        if values > limits.YAML_VALUES or characters > limits.YAML_BYTES or is_too_deep:
             return False
     return True
+
+
+def _own_size(event: yaml.NodeEvent, anchors: dict[str | None, _Size]) -> _Size:
+    if isinstance(event, yaml.AliasEvent):
+        return anchors.get(event.anchor, _Size(1, 0))
+    # A tag counts too, since a directive can give a short handle a long prefix.
+    tag = (getattr(event, "tag", None) or "").removeprefix(_TAG)
+    return _Size(1, len(tag) + len(getattr(event, "value", "")))

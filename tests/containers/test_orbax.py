@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,10 @@ from flax import serialization
 from orbax import checkpoint as ocp
 
 import rebuild
+from rebuild.containers.archive import Folder, Zip
+from rebuild.containers.arrays import as_array
 from rebuild.containers.source import Source
+from rebuild.containers.stores import MemoryStore
 from rebuild.readers import refusing_surprises
 from rebuild.readers.described.weights import read_weights
 
@@ -129,6 +133,62 @@ def test_a_folder_past_the_limit(plain, monkeypatch):
     refused(plain, "past the limit of 500 bytes")
 
 
+@pytest.mark.parametrize("use_ocdbt", [False, True])
+def test_only_the_checkpoints_files_are_read_and_each_once(use_ocdbt, tmp_path, monkeypatch):
+    large = RNG.normal(size=400_000).astype(np.float32)
+    folder = tmp_path / "run"
+    ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=use_ocdbt)).save(folder, {"w": large})
+    strangers = ["video.mp4", "d/video.mp4", "w/video.mp4", "w/0.bak", "old/w/0", f"old/d/{'a' * 32}"]
+    for name in strangers:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(b"no part of it")
+    names = []
+    for kind in (Folder, Zip):
+        monkeypatch.setattr(
+            kind, "read", lambda self, name, own=kind.read: names.append(name) or own(self, name)
+        )
+    for path in (folder, tmp_path / shutil.make_archive(tmp_path / "copy", "zip", folder)):
+        names.clear()
+        np.testing.assert_equal(read(path), {"w": large})
+        data = [name for name in names if name != "w/.zarray"]
+        assert set(data).isdisjoint(strangers) and len(set(data)) == len(data) > 1
+
+
+@pytest.mark.parametrize("layout", ["database", "msgpack", "zip"])
+def test_a_large_file_is_in_memory_once(layout, tmp_path):
+    folder, tree = tmp_path / "run", {"w": np.ones(3), "unread": RNG.integers(2**62, size=1 << 20)}
+    if layout == "msgpack":
+        folder.mkdir()
+        (folder / "checkpoint").write_bytes(serialization.msgpack_serialize(tree))
+    else:
+        ocp.Checkpointer(ocp.PyTreeCheckpointHandler()).save(folder, tree)
+    path = tmp_path / shutil.make_archive(tmp_path / "copy", "zip", folder) if layout == "zip" else folder
+    tracemalloc.start()
+    try:
+        with Source(path) as source:
+            assert as_array(source.orbax.tree["w"], "w").tolist() == [1, 1, 1]
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 1.7 * tree["unread"].nbytes
+
+
+def test_a_store_keeps_a_large_file_without_a_copy():
+    store, data = MemoryStore(), bytes(2 << 20)
+    before = sys.getrefcount(data)
+    store.add("w/0", data)
+    assert sys.getrefcount(data) > before
+
+
+def test_a_missing_data_file_is_not_read_as_zeros_where_a_chunk_may_be_left_out(tmp_path):
+    folder = tmp_path / "run"
+    ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_zarr3=True)).save(folder, {"w": RNG.normal(size=9000)})
+    metadata = json.loads((folder / "_METADATA").read_text())
+    (folder / "_METADATA").write_text(json.dumps(metadata | {"store_array_data_equal_to_fill_value": False}))
+    max(folder.rglob("d/*"), key=lambda path: path.stat().st_size).unlink()
+    refused(folder, "missing or damaged")
+
+
 @pytest.mark.parametrize("name", ["../half", "\ud800"])
 def test_a_name_leads_nowhere_outside_the_folder(name, plain, tmp_path):
     (plain / "half").rename(tmp_path / "half")
@@ -138,4 +198,5 @@ def test_a_name_leads_nowhere_outside_the_folder(name, plain, tmp_path):
 
 def test_the_missing_extra_is_named(plain, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorstore", None)
+    monkeypatch.delitem(sys.modules, "rebuild.containers.stores")
     refused(plain, "pip install tensorstore.*extra `orbax`")

@@ -36,6 +36,14 @@ def test_numpy_values():
     assert (scalar, as_array(array, "it").tolist()) == (3, [[1, 0], [0, 1]])
 
 
+LONG = "a" * 100_000
+
+
+def test_aliases_and_merges_within_the_limit():
+    text = f"a: &a {{x: &x {LONG}}}\nb: [{'{<<: *a, y: *x}, ' * 9}]"
+    assert yamls.loads(text.encode(), "file")["b"] == [{"x": LONG, "y": LONG}] * 9
+
+
 def chained(each, count):
     return "a0: &a0 {x: 1}\n" + "".join(
         f"a{i + 1}: &a{i + 1} {each.replace('N', str(i))}\n" for i in range(count)
@@ -51,9 +59,18 @@ def chained(each, count):
         "- " * 100_000,
         "#" * (limits.YAML_BYTES + 1),
         "- 1\n" * limits.YAML_VALUES,
+        f"a: &a {LONG}\nb: [{'*a, ' * 21}]",
+        f"a: &a [{LONG}]\nb: [{'*a, ' * 21}]",
+        f"a: &a {{x: {LONG}}}\nb: [{'{<<: *a}, ' * 21}]",
+        f"&a {{x: 1, <<: [{'*a, ' * 21}]}}",
+        f"%TAG !a! tag:{LONG}\n---\n[{'!a!x 1, ' * 21}]",
+        f"? {LONG}\n: [{'1, ' * 1000}]",
     ],
-    ids=["aliases", "merges", "depth by aliases", "depth", "bytes", "values"],
-)
+    ids=[
+        "aliases", "merges", "depth by aliases", "depth", "bytes", "values", "text", "text in a list",
+        "merged text", "a merge of itself", "tags", "a long key",
+    ],
+)  # fmt: skip
 def test_past_a_limit(text):
     with pytest.raises(CheckpointError, match="past the limit"):
         yamls.loads(text.encode(), "file")

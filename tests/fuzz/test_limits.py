@@ -9,6 +9,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -100,6 +101,13 @@ FILES = {
     "one space many times": repeated_spaces,
     "a space of many axes": lambda: ppo(observation_space=pickle.dumps(spaces.MultiBinary(np.ones(30, int)))),
     "modules that double": doubling_modules,
+    "one text many times": lambda: ppo(policy_kwargs=pickle.dumps({"net_arch": ["a" * 10**6] * 1000})),
+    "a long key above many values": lambda: msgspec.msgpack.encode(
+        {
+            "0": dict.fromkeys(["mean", "std", "count", "summed_variance"], 1),
+            "1": {"params": {"a" * 10**6: dict.fromkeys(map(str, range(1000)), 1)}},
+        }
+    ),
 }
 
 
