@@ -13,6 +13,14 @@ from rebuild.readers.common.jax_activations import canonical
 from rebuild.readers.common.notes import Notes
 
 _ARGUMENTS = "network_factory_kwargs"
+_SECTIONS = (_ARGUMENTS, "normalize_observations", "observation_size", "action_size")
+_OWN_NAME = "_network_config.json"
+"""How the name ends that Brax gives a config."""
+_STOCK_FACTORIES = {
+    "swish": {"policy_hidden_layer_sizes", "value_hidden_layer_sizes", "policy_obs_key", "value_obs_key"},
+    "relu": {"hidden_layer_sizes", "policy_network_layer_norm", "q_network_layer_norm"},
+}
+"""The default activation of PPO's and of SAC's, each with the arguments that it has had since 0.12.3."""
 _USED = {
     "activation", "cnn_activation", "cnn_global_pool", "cnn_kernel_size", "cnn_max_pool",
     "cnn_output_channels", "cnn_padding", "cnn_stride", "distribution_type", "hidden_layer_sizes",
@@ -76,14 +84,8 @@ def read_config(saved: Saved, options: Options) -> Config:
                 f"{label} is not the config of a Brax network, since it has no {_ARGUMENTS}.",
                 "Give a step's ppo_network_config.json. Playground's config.json describes the environment.",
             )
-    elif folder := saved.source.orbax:
-        names = [name for name in folder.archive.children(folder.folder) if "config" in Path(name).stem]
-        found = {
-            name: jsons.loads(folder.archive.read(name), name) for name in names if name.endswith(".json")
-        }
-        found = {name: fields for name, fields in found.items() if _ARGUMENTS in fields}
     else:
-        found = {}
+        found = _configs_in_folder(saved)
     if len(found) > 1:
         raise OptionError(
             f"The checkpoint has several configs: {listed(found)}.", "Choose one with --config."
@@ -91,6 +93,14 @@ def read_config(saved: Saved, options: Options) -> Config:
     if not found:
         return Config()
     ((label, fields),) = found.items()
+    # A file that the user wrote need only have what the options cannot say.
+    is_braxs = options.config is None or label.endswith(_OWN_NAME)
+    if is_braxs and (lacking := [name for name in _SECTIONS if fields.get(name) is None]):
+        raise CheckpointError(
+            f"{label} lacks {listed(lacking)}, which Brax always writes, and needs to load the policy.",
+            "Copy the file again. If it is lost, take it out of the way, and give the options that rebuild "
+            "then asks for.",
+        )
     arguments = expect(fields[_ARGUMENTS], dict, _ARGUMENTS)
     if Path(label).name.startswith("bc_") or "latent_vision" in arguments:
         raise UnsupportedError(
@@ -106,12 +116,24 @@ def read_config(saved: Saved, options: Options) -> Config:
     return Config(label, fields, arguments)
 
 
+def _configs_in_folder(saved: Saved) -> dict[str, dict[str, Any]]:
+    if (folder := saved.source.orbax) is None:
+        return {}
+    names = [name for name in folder.archive.children(folder.folder) if "config" in Path(name).stem]
+    found = {name: jsons.loads(folder.archive.read(name), name) for name in names if name.endswith(".json")}
+    return {
+        name: fields for name, fields in found.items() if _ARGUMENTS in fields or name.endswith(_OWN_NAME)
+    }
+
+
 class Choices(NamedTuple):
     activation: str
     normalizes: bool
     key: str | None
     """The entry of a Dict that the policy reads beside any images."""
     mean_clip: float | None
+    is_default_activation: bool
+    """Whether neither the config nor the user named it."""
 
 
 class Needs(NamedTuple):
@@ -123,10 +145,11 @@ class Needs(NamedTuple):
     """Of the first layer. None for a vision network."""
 
 
-def choose(saved: Saved, config: Config, needs: Needs, options: Options, notes: Notes) -> Choices:
+def choose(saved: Saved, config: Config, needs: Needs, options: Options) -> Choices:
     """One refusal lists all that is missing."""
     arguments, missing = config.arguments, []
-    activation = _activation(saved, config, needs, options, notes)
+    named = _named_activation(config, needs, options)
+    activation = named or _default_activation(saved, config)
     if not activation:
         missing.append(f"--activation NAME ({_DEFAULT_ACTIVATIONS})")
     switch = options.normalize if options.normalize or options.no_normalize else None
@@ -152,10 +175,40 @@ def choose(saved: Saved, config: Config, needs: Needs, options: Options, notes: 
             "Take them from the training script, or give the run's ppo_network_config.json with --config.",
         )
     clip = arguments.get("mean_clip_scale") if needs.has_normal_head else None
-    return Choices(activation, bool(expect(normalizes, int, "normalize_observations")), key, clip)
+    return Choices(activation, bool(expect(normalizes, int, "normalize_observations")), key, clip, not named)
 
 
-def _activation(saved: Saved, config: Config, needs: Needs, options: Options, notes: Notes) -> str:
+def compare_with_own_config(saved: Saved, config: Config, choices: Choices, notes: Notes) -> None:
+    """With --config, the one in the checkpoint's folder is not followed, but may show a mistake."""
+    try:
+        found = _configs_in_folder(saved)
+    except CheckpointError:
+        return  # That is a reason to give another.
+    if len(found) != 1:
+        return
+    ((label, fields),) = found.items()
+    own = fields | (fields[_ARGUMENTS] if isinstance(fields.get(_ARGUMENTS), dict) else {})
+    used = {name: value for name, value in config.arguments.items() if name in _USED}
+    used["normalize_observations"] = choices.normalizes
+    if choices.activation != "identity":
+        used["activation"] = choices.activation
+    for name, value in used.items():
+        recorded = own.get(name, value)
+        if name.endswith("activation"):
+            # The default of a CNN is saved as an object, which the user may have replaced by its name.
+            if not (isinstance(recorded, str) and isinstance(value, str)):
+                continue
+            recorded, value = canonical(recorded), canonical(value)
+        if recorded != value:
+            notes.doubt(
+                "config",
+                f"The checkpoint's own {label} has {name} = {describe(recorded)}, and the export would have "
+                f"{describe(value)}, so it may act otherwise than in training.",
+                "Leave out --config, or make it and the options agree with the checkpoint's own.",
+            )
+
+
+def _named_activation(config: Config, needs: Needs, options: Options) -> str:
     if not needs.has_activation:
         if options.activation is not None:
             raise OptionError("--activation does not apply to a linear policy.", "Leave it out.")
@@ -163,17 +216,16 @@ def _activation(saved: Saved, config: Config, needs: Needs, options: Options, no
     given, recorded = (
         name and canonical(name) for name in (options.activation, config.arguments.get("activation"))
     )
-    if name := config.settled("--activation", given, recorded):
-        return str(name)
-    # Before 0.14, Brax refused to save any activation but its factory's default, and then left it out.
-    if saved.is_recent or not {"policy_hidden_layer_sizes", "hidden_layer_sizes"} & config.arguments.keys():
-        return ""
-    default = "relu" if "hidden_layer_sizes" in config.arguments else "swish"
-    notes.specific.append(
-        f"This Brax records no activation, so it is taken to be {default}, the default. If your own network "
-        "factory has another, extract again with --activation."
-    )
-    return default
+    return str(config.settled("--activation", given, recorded) or "")
+
+
+def _default_activation(saved: Saved, config: Config) -> str:
+    """Before 0.14, Brax refused to save any activation but its factory's default, and then left it out.
+
+    A factory with other arguments is the user's own, and may have any.
+    """
+    fitting = (name for name, stock in _STOCK_FACTORIES.items() if stock <= config.arguments.keys())
+    return "" if saved.is_recent else next(fitting, "")
 
 
 def _keys(saved: Saved, config: Config, needs: Needs, options: Options) -> list[str | None]:

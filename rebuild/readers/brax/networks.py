@@ -13,7 +13,7 @@ from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, apply, concat, constant
 from rebuild.options import Options
 from rebuild.readers.brax import vision
-from rebuild.readers.brax.config import Choices, Config, Needs, choose, read_config
+from rebuild.readers.brax.config import Choices, Config, Needs, choose, compare_with_own_config, read_config
 from rebuild.readers.brax.saved import DESCRIBE, Saved
 from rebuild.readers.common import flax, jax_activations
 from rebuild.readers.common.flax import Scope
@@ -22,10 +22,6 @@ from rebuild.readers.common.notes import Notes
 
 _LEAST_STD = 0.001
 _CONSTANT_STD = 1e-4
-_ENVIRONMENT = (
-    "A checkpoint does not record its environment: the order, scale and history of the sensors, or the scale "
-    "and default pose that turn an action into motor targets. Apply those around the export."
-)
 
 
 class Network:
@@ -63,7 +59,7 @@ class Network:
 
 
 def read_policy(saved: Saved, options: Options) -> Bundle:
-    builder, notes = Builder(), Notes(general=[_ENVIRONMENT])
+    builder, notes = Builder(), Notes()
     network, config = Network(saved), read_config(saved, options)
     _confirm(config, network, saved)
     if network.has_images:
@@ -71,7 +67,9 @@ def read_policy(saved: Saved, options: Options) -> Bundle:
     elif options.obs_shape:
         raise OptionError("--obs-shape applies only to the images of a vision network.", "Leave it out.")
     options.check_channels_last(network.has_images)
-    choices = choose(saved, config, network.needs, options, notes)
+    choices = choose(saved, config, network.needs, options)
+    if options.config is not None:
+        compare_with_own_config(saved, config, choices, notes)
     parts = vision.features(builder, network.trunk, config, options, notes) if network.has_images else []
     if choices.key or not network.has_images:
         parts.append(_observe(builder, saved, choices, network.has_images, notes))
@@ -87,7 +85,17 @@ def read_policy(saved: Saved, options: Options) -> Bundle:
     config.confirm("action_size", head.action.size)
     graph = head.finish(builder, options, "This Brax policy")
     network.top.params.require_all_used()
+    notes.not_seen = _not_seen(network, choices, algorithm)
     return notes.bundle(graph, Provenance("Brax", algorithm))
+
+
+def _not_seen(network: Network, choices: Choices, algorithm: str) -> str:
+    environment = "the environment's order and scaling of sensors and actions"
+    if choices.is_default_activation:
+        return f"{environment}, or an activation other than {choices.activation}"
+    if algorithm == "policy" and not network.has_normal_head:
+        return f"{environment}, or behaviour cloning, which has no tanh"
+    return environment
 
 
 def _confirm(config: Config, network: Network, saved: Saved) -> None:
@@ -138,11 +146,6 @@ def _tanh_normal(x: Value, network: Network, is_known: bool, options: Options, n
     """`is_known` says that the algorithm is PPO or SAC."""
     mean, spread = network.mlp.dense(x, "hidden").chunk(2)
     notes.built_in.append("the tanh of the mean")
-    if not is_known:
-        notes.specific.append(
-            "The file does not name its algorithm, and the action is tanh(mean), as in PPO, SAC, ES and APG. "
-            "A policy from behaviour cloning looks the same, but gives the mean: use --outputs mean for that."
-        )
 
     def log_std() -> Value:
         if not is_known and network.has_layer_norm:

@@ -69,9 +69,6 @@ def features(builder: Builder, trunk: Scope, config: Config, options: Options, n
         parts.append(
             _pooled(_cnn(x, trunk.child("CNN"), config), (NATURE_CNN | config.arguments)["cnn_global_pool"])
         )
-    notes.general.append(
-        "Images are float32, scaled as the environment gave them. Playground's are from 0 to 1."
-    )
     return parts
 
 

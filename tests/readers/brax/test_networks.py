@@ -37,7 +37,8 @@ NOT_ELEMENTWISE = {
 def test_each_algorithm_from_a_pickle(algorithm, activation, normalize, tmp_path):
     agent = Agent(algorithm, normalize=normalize)
     policy = agent.check(agent.pickle(tmp_path), activation=activation, normalize=normalize)
-    assert any("behaviour cloning" in note for note in policy.notes) == (algorithm in ("sac", "es", "apg"))
+    assert ("behaviour cloning" in policy.describe()["not_seen"]) == (algorithm in ("sac", "es", "apg"))
+    assert policy.notes == ()
 
 
 @pytest.mark.parametrize("name", sorted(networks.ACTIVATION))
@@ -163,8 +164,13 @@ def test_a_config_from_before_activations_were_recorded(algorithm, default, tmp_
     )
     step, agent.params = agent.save(tmp_path), whole
     edit_config(step, without=["activation"])
-    assert f"taken to be {default}" in agent.check(step).notes[0]
+    assert f"an activation other than {default}" in agent.check(step).describe()["not_seen"]
     assert "mish" in str(rebuild.extract(step, activation="mish")._bundle.graph.nodes)
+    # A factory of the user's own, which has only some of the arguments.
+    edit_config(step, without=["value_obs_key", "q_network_layer_norm"])
+    with pytest.raises(rebuild.OptionError, match="needs --activation"):
+        rebuild.extract(step)
+    agent.check(step, activation=default)
 
 
 def test_a_sensor_that_never_moved_is_named_and_stays_exact(tmp_path):
@@ -176,7 +182,7 @@ def test_a_sensor_that_never_moved_is_named_and_stays_exact(tmp_path):
     policy = rebuild.extract(agent.save(tmp_path))
     np.testing.assert_allclose(policy.predict(obs)[0], agent.act(obs), atol=2e-5)
     assert "hardly varied in training: 3 (always 0.7)" in policy.notes[0]
-    assert len(rebuild.extract(Agent().save(tmp_path, 2)).notes) == 1
+    assert rebuild.extract(Agent().save(tmp_path, 2)).notes == ()
 
 
 def test_a_pickle_with_the_config_that_the_refusal_spells_out(tmp_path):

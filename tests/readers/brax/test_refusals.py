@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import shutil
 
 import jax
@@ -129,6 +130,33 @@ def test_the_wrong_file_as_a_config(step, tmp_path):
     refused(folder, "several configs")
     config.write_text(config.read_text()[:50])
     refused(folder, "damaged JSON")
+
+
+@pytest.mark.parametrize(
+    "section", ["network_factory_kwargs", "normalize_observations", "observation_size", "action_size"]
+)
+def test_a_config_that_lacks_a_section(section, step, tmp_path):
+    config = edit_config(folder := step("flat"))
+    config.write_text(json.dumps({k: v for k, v in json.loads(config.read_text()).items() if k != section}))
+    refused(folder, f"lacks {section}, which Brax always writes", **GIVEN)
+    refused(agent("flat").pickle(tmp_path), section, config=config, **GIVEN)
+    config.unlink()
+    agent("flat").check(folder, **GIVEN)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "words"),
+    [
+        ({"activation": "relu"}, {"normalize": True}, "activation = 's"),
+        ({}, GIVEN | {"normalize": False}, "normalize_observations = True"),
+    ],
+)
+def test_a_given_config_that_disagrees_with_the_folders_own(arguments, options, words, saved, tmp_path):
+    (other := tmp_path / "other.json").write_text(json.dumps({"network_factory_kwargs": arguments}))
+    refused(saved("flat"), f"{words}.*--accept config", config=other, **options)
+    assert words in rebuild.extract(saved("flat"), config=other, accept="config", **options).notes[0]
+    other.write_text(json.dumps({"network_factory_kwargs": {"activation": "swish"}}))
+    assert agent("flat").check(saved("flat"), config=other, normalize=True).notes == ()
 
 
 @dataclasses.dataclass
