@@ -46,6 +46,8 @@ class Source:
     """The places of the inputs that it takes in float64."""
     may_drop_nan: bool = False
     """Whether it is free to turn NaN into a number, as a runtime's Relu or Clip is."""
+    has_hidden_steps: bool = True
+    """Whether it may have a jump that the graph lacks. Otherwise a smooth graph needs few round rows."""
 
 
 LIVE = Source(
@@ -71,6 +73,8 @@ def check(
     comparison = _Comparison(graph, oracle, replace(source, takes_float64=wide))
     feeds = comparison.inputs(rows, examples)
     actions = comparison.compare(feeds)[0]
+    if not (source.has_hidden_steps or jumps.has_jumps(graph)):
+        feeds = [feed[:ENOUGH] for feed in feeds]
     for batch in jumps.round_batches(graph, feeds):
         comparison.compare_at_jumps(comparison.answerable(batch, feeds))
     comparison.ask_about([x[None] for x in row] for row in comparison.out_of_range)

@@ -15,8 +15,7 @@ from rebuild.graph.graph import Graph
 PLEASE_REPORT = "Nothing was written. This is a fault in rebuild: please report it with the bundle."
 
 _ROWS, _FEWEST_ROWS, _LARGE = 16, 4, 1 << 22
-_ROUND_ELEMENTS = 1 << 18
-"""A large graph gets fewer round rows: each row costs more there, and holds more round numbers."""
+_ROUND_ROWS = 64
 
 
 def check_export(graph: Graph, run: Runner, what: str) -> str:
@@ -44,7 +43,9 @@ def check_export(graph: Graph, run: Runner, what: str) -> str:
 
 
 def _check_at_jumps(graph: Graph, run: Runner, what: str, rng: np.random.Generator) -> None:
-    rows = min(max(_ROUND_ELEMENTS // graph.elements, 2), 4 * _ROWS)
+    # Without a jump, only zeros and ties can show something new, and a few rows have those.
+    most = _ROUND_ROWS if jumps.has_jumps(graph) else _FEWEST_ROWS
+    rows = min(max(_LARGE // graph.elements, _FEWEST_ROWS), most)
     batch, expected = with_finite_results(graph, jumps.round_batch(graph, sample_inputs(graph, rows, rng)))
     if not len(batch[0]):
         return

@@ -19,6 +19,15 @@ _JUMP = 1e-3
 """The least difference that counts, as a share of max(1, the element). Other inputs find smaller ones."""
 
 
+def has_jumps(graph: Graph) -> bool:
+    """Whether it rounds or compares numbers anywhere, other than to find the largest."""
+    return any(
+        isinstance(node, ops.Floor | ops.Fmod | ops.Comparison)
+        or (isinstance(node, ops.Cast) and graph.types[node.inputs[0]].dtype == "float32")
+        for node in graph.nodes
+    )
+
+
 def round_batches(graph: Graph, feeds: Sequence[Array]) -> tuple[list[Array], list[Array]]:
     """Two batches like `feeds`: of round numbers, and of those with zeros and equal elements."""
     rng, pairs = np.random.default_rng(1), list(zip(graph.inputs, feeds, strict=True))

@@ -63,7 +63,7 @@ def telling_rows(graph: Graph, feeds: Sequence[Array], actions: Array) -> Array:
 
     An action at a limit does not, nor that of a network which is dead, nor that for an observation of zeros.
     """
-    telling = np.zeros(len(actions), bool)
+    telling: Array = np.zeros(len(actions), bool)
     if graph.action.is_discrete:
         return telling
     pairs = zip(graph.inputs, feeds, strict=True)

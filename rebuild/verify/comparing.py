@@ -19,7 +19,7 @@ from rebuild.graph.ports import ACTION, Array, Output
 from rebuild.passes.record import Around
 from rebuild.verify import rounded as rounding
 from rebuild.verify.library import LibraryActor
-from rebuild.verify.report import BUNDLE, RECORDING, OutputScore, Problem, Report, Sample
+from rebuild.verify.report import BUNDLE, FILE, RECORDING, OutputScore, Problem, Report, Sample
 from rebuild.verify.samples import ROUND, draw_round
 
 
@@ -29,8 +29,8 @@ class Comparer:
         self.rounded = [name for name in Around.of(bundle).rounded if name in bundle.graph.tensors]
         """The tensors that --weights changed."""
         self._is_independent = report.reference != BUNDLE
-        self._acts_otherwise = bundle.acts_as == "training" and library is not None
-        """Whether the bundle was asked to differ from the inference that the reference probably runs."""
+        self._acts_otherwise = bundle.acts_as == "training" and report.reference == FILE
+        """Whether the bundle was asked to differ from inference, which is what other tools export."""
         self.bundle = actor_of(bundle.graph)
         self.exports: dict[str, Actor] = {}
         self._actions: list[tuple[str, Array]] = []

@@ -26,7 +26,10 @@ _NOT_THE_BUNDLE = "This says nothing against the bundle. Use the library version
 
 
 class Oracle(Actor, Protocol):
-    """What each package of `rebuild.live` offers: the library's own policy, as an actor."""
+    """What each package of `rebuild.live` offers: the library's own policy, as an actor.
+
+    If `options.act_as` is "training", it must act as in training.
+    """
 
     description: str
     notes: list[str]

@@ -10,6 +10,8 @@ from rebuild.checking.agreement import Agreement
 Verdict = Literal["match", "within rounding", "mismatch", "inconclusive", "not compared"]
 
 BUNDLE, LIBRARY, RECORDING = "bundle", "library", "recording"
+FILE = "file"
+"""What the report calls another tool's export, as the reference."""
 
 
 class Sample(Struct):
@@ -74,7 +76,7 @@ class Report(Struct, kw_only=True):
     def conclude(self, is_constant: bool, is_rounded: bool, loses: bool, acts_otherwise: bool) -> None:
         """`is_constant` says that the reference gave one action in all rows, and no scores that vary.
         `loses` says that the bundle's rounded weights clearly earn less than the library does.
-        `acts_otherwise` says that the bundle is not meant to give the action of the library's inference."""
+        `acts_otherwise` says that the bundle is not meant to give the action of the exported file."""
         self.verdict, self.conclusion = self._judge(is_constant, is_rounded)
         differing = [score.subject for score in self.comparisons if score.wrong]
         if acts_otherwise and differing == [BUNDLE] and not self.problems:

@@ -15,11 +15,8 @@ from rebuild.verify.comparing import Comparer
 from rebuild.verify.episodes import open_environment, run_episodes
 from rebuild.verify.exports import open_export
 from rebuild.verify.library import open_library, reference_kind
-from rebuild.verify.report import BUNDLE, LIBRARY, RECORDING, Report
+from rebuild.verify.report import BUNDLE, FILE, LIBRARY, RECORDING, Report
 from rebuild.verify.samples import FAR_OUT, ROUND, draw_samples
-
-_FILE = "file"
-"""What the report calls another tool's export, as the reference."""
 
 _BUNDLE_ONLY = (
     "The bundle itself, run in NumPy. This shows only that exports agree with the bundle, and not that the "
@@ -58,7 +55,7 @@ def verify(
             say(f"Loading {against}" if is_file else f"Loading {against} with its library")
             library = stack.enter_context(open_library(against, bundle, options))
         report = Report(
-            reference=_FILE if is_file else LIBRARY if library else BUNDLE,
+            reference=FILE if is_file else LIBRARY if library else BUNDLE,
             reference_description=library.policy.description if library else _BUNDLE_ONLY,
             tolerance=TOLERANCE,
         )
@@ -101,7 +98,8 @@ def _on_decisions(bundle: Bundle, report: Report) -> list[str]:
             f"The bundle was extracted with --accept {','.join(bundle.accepted)}. A match does not settle "
             f"that, since the {report.reference} may have the same fault. A recording of training does."
         )
-    if bundle.acts_as and differs and report.verdict == "mismatch":
+    is_followed = bundle.acts_as == "training" and report.reference == LIBRARY
+    if bundle.acts_as and differs and report.verdict == "mismatch" and not is_followed:
         notes.append(
             f"The bundle was extracted with --act-as {bundle.acts_as}, and the {report.reference} may give "
             "the other action."
@@ -124,9 +122,7 @@ def _against_recording(bundle: Bundle, exports: Sequence[Path], path: Path) -> R
 
 def _add_export(path: Path, bundle: Bundle, comparer: Comparer) -> None:
     # A folder may be called `bundle`, and must not be taken for the subject of that name.
-    name = (
-        f"./{path}" if str(path) in (BUNDLE, LIBRARY, _FILE) else f"{path}/" if path.is_dir() else str(path)
-    )
+    name = f"./{path}" if str(path) in (BUNDLE, LIBRARY, FILE) else f"{path}/" if path.is_dir() else str(path)
     try:
         export = open_export(path, bundle)
         ours = bundle.interface()

@@ -5,10 +5,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from rebuild.checking import comparison, work
+from rebuild.checking import comparison, jumps, work
 from rebuild.checking.agreement import compare
 from rebuild.errors import OptionError, UnsupportedError, cause
-from rebuild.graph import ops
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, NEXT_STATE, Array
 from rebuild.graph.values import Value, sources_of
@@ -53,7 +52,7 @@ def compare_with_runtime(
     except _NotCompared as reason:
         seen, remedy = f"The import was not compared with {_RUNTIME}, {reason.problem}.", reason.advice
     may_mix = is_dynamic and not rows.stay_apart(wiring, tensors)
-    may_jump = any(tensor.dtype == "float64" for tensor in tensors.values()) and _has_jumps(graph)
+    may_jump = any(tensor.dtype == "float64" for tensor in tensors.values()) and jumps.has_jumps(graph)
     if not (may_mix or may_jump):
         notes.specific.insert(0, f"{seen} {remedy}".rstrip())
     if may_mix:
@@ -79,14 +78,6 @@ def _affordable_rows(values: Sequence[Value]) -> int:
         if not x.type.constant
     )
     return min(_WORK // each, _MOST_ROWS)
-
-
-def _has_jumps(graph: Graph) -> bool:
-    return any(
-        isinstance(node, ops.Floor | ops.Fmod | ops.Comparison)
-        or (isinstance(node, ops.Cast) and graph.types[node.inputs[0]].dtype == "float32")
-        for node in graph.nodes
-    )
 
 
 def _compare(graph: Graph, wiring: Wiring, shapes: Mapping[str, Shape], count: int, is_dynamic: bool) -> bool:
@@ -119,6 +110,7 @@ def _compare(graph: Graph, wiring: Wiring, shapes: Mapping[str, Shape], count: i
         "Nothing was written. Unless the policy needs float64, please report this with the file.",
         takes_float64=[places[port.name] for port in wiring.given if port.dtype == "float64"],
         may_drop_nan=True,
+        has_hidden_steps=False,
     )
     try:
         is_informative = comparison.check(graph, oracle, count, source=source)

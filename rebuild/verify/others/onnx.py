@@ -32,13 +32,13 @@ class File:
             for port in wiring.given
             if roles[port.name] != "noise"
         }
-        feeds, copies = {}, []
+        feeds, copies = {}, [1]
         for name, ours in matched(list(theirs), graph.inputs, path).items():
             batch, axes, shape = _form(theirs[name], ours, path)
             feeds[theirs[name].name] = Feed(graph.inputs.index(ours), (*batch, *shape), bool(batch), axes)
             copies += batch
         with blaming(CheckpointError, f"ONNX Runtime cannot load {path}"):
-            self._session = Session(wiring, feeds, max(copies, default=1))
+            self._session = Session(wiring, feeds, max(copies))
         self.takes_float64 = any(port.dtype == "float64" for port in wiring.given)
         runtime = f"ONNX Runtime {import_module('onnxruntime').__version__}"
         self.description = f"The output {wiring.action!r} of {path}, run row by row in {runtime}."
