@@ -116,8 +116,8 @@ class Policy:
         ML-Agents may need the sizes of its `sensors`, with a shape for a camera, and of its `branches`.
         Godot may need the game's `actions` in its order, as in "steer:1,fire:2:discrete".
         """
-        keywords = {"opset": opset, "name": name, "engine": engine, "sensors": sensors, "branches": branches}
-        keywords["actions"] = actions
+        game = {"engine": engine, "sensors": sensors, "branches": branches, "actions": actions}
+        keywords = {"opset": opset, "name": name, **game}
         settings = {key: value for key, value in keywords.items() if value is not None}
         with _TURN:
             targets.export(self._bundle, Path(path), format, force, **settings)

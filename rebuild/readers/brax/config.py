@@ -119,11 +119,16 @@ def read_config(saved: Saved, options: Options) -> Config:
 def _configs_in_folder(saved: Saved) -> dict[str, dict[str, Any]]:
     if (folder := saved.source.orbax) is None:
         return {}
-    names = [name for name in folder.archive.children(folder.folder) if "config" in Path(name).stem]
-    found = {name: jsons.loads(folder.archive.read(name), name) for name in names if name.endswith(".json")}
-    return {
-        name: fields for name, fields in found.items() if _ARGUMENTS in fields or name.endswith(_OWN_NAME)
-    }
+    archive, found = folder.archive, {}
+    for name in archive.children(folder.folder):
+        is_own = name.endswith(_OWN_NAME)
+        may_be = name.endswith(".json") and "config" in Path(name).stem
+        # Brax's arguments come first or second, so the config of something else need not be read.
+        if is_own or (may_be and _ARGUMENTS.encode() in archive.head(name)):
+            fields = jsons.loads(archive.read(name), name)
+            if is_own or _ARGUMENTS in fields:
+                found[name] = fields
+    return found
 
 
 class Choices(NamedTuple):

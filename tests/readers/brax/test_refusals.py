@@ -159,6 +159,13 @@ def test_a_given_config_that_disagrees_with_the_folders_own(arguments, options, 
     assert agent("flat").check(saved("flat"), config=other, normalize=True).notes == ()
 
 
+def test_a_renamed_config_is_found_and_that_of_something_else_is_not_read(step):
+    config = edit_config(folder := step("flat"))
+    config.rename(folder / "config.json")
+    (folder / "env_config.json").write_text('{"cut short": ')
+    agent("flat").check(folder)
+
+
 @dataclasses.dataclass
 class ClippedStatistics:
     mean: object
