@@ -3,20 +3,27 @@
 from pathlib import Path
 from typing import Any
 
+from benchmarl.models.common import Model
+
 from rebuild.bundle import Bundle, Provenance
 from rebuild.containers import torch_files
+from rebuild.live.benchmarl import statistics
 from rebuild.live.loading import Keywords, Loaded
-from rebuild.live.torchrl.environments import as_keys, from_environment
+from rebuild.live.torchrl.environments import from_environment
 from rebuild.live.torchrl.extract import inert
+from rebuild.live.torchrl.inverse import Inverse
 from rebuild.live.torchrl.tensordicts import LivePolicy
+from rebuild.live.torchrl.transforms import as_keys
 from rebuild.options import Options
 from rebuild.readers import refusing_surprises
 from rebuild.readers.benchmarl import bounds
 from rebuild.readers.benchmarl.buffer import buffer_of
 from rebuild.readers.benchmarl.configs import Configs
 from rebuild.readers.benchmarl.experiment import choose_group
-from rebuild.readers.benchmarl.policy import Group, Specs
+from rebuild.readers.benchmarl.policy import Group, Specs, doubts_of_training_mode
 from rebuild.readers.benchmarl.tasks import Task
+from rebuild.readers.common.notes import Notes
+from rebuild.readers.torchrl.action_key import ActionKey
 from rebuild.readers.torchrl.heads import Bounds
 from rebuild.tracing.refusals import running_their_code
 
@@ -55,7 +62,13 @@ def extract(experiment: Any, options: Options, keywords: Keywords) -> Bundle:
     input_spec.entries = {
         key: entry._replace(space=None, layout=None) for key, entry in input_spec.entries.items()
     }
-    live = LivePolicy(module, (group, "action"), input_spec, options)
+    input_spec.inverse = Inverse.of(experiment.test_env, (group, "action"))
+    used = [*input_spec.transforms, *(input_spec.inverse.transforms if input_spec.inverse else ())]
+    statistics.check_against_training(experiment, used, input_spec.notes)
+    # Not by the module's own mode: `experiment.policy` has the same parts, in another sequence.
+    if any(part.training for part in module.modules() if isinstance(part, Model)):
+        input_spec.notes.doubts += doubts_of_training_mode(list(module.state_dict()))
+    live = LivePolicy(module, ActionKey((group, "action")), input_spec, options)
 
     def read() -> Bundle:
         configs = inert([experiment.algorithm_config, experiment.model_config, experiment.config])
@@ -68,7 +81,7 @@ def extract(experiment: Any, options: Options, keywords: Keywords) -> Bundle:
             transform=live.write_transforms,
             keys=tuple((group, *key) for key in as_keys(experiment.observation_spec[group].keys(True, True))),
         )
-        return policy.bundle(specs, options)
+        return policy.bundle(specs, options, Notes())
 
     algorithm = type(experiment.algorithm_config).__name__.removesuffix("Config").upper()
     return live.extract(read, Provenance("BenchMARL", algorithm), lambda refusal: None)

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
+from rebuild.checking.actors import Step
 from rebuild.errors import OptionError, UnsupportedError
 from rebuild.graph.graph import Graph
 from rebuild.live.loading import Loaded
 from rebuild.live.torchrl import oracle
-from rebuild.live.torchrl.environments import after_transforms, as_keys, is_input, remembers, unwrapped
+from rebuild.live.torchrl.inverse import Inverse
+from rebuild.live.torchrl.transforms import after_transforms, as_keys, is_input, remembers, unwrapped
 from rebuild.readers.common.keys import Key
 
 
@@ -44,7 +46,13 @@ class Oracle(oracle.Oracle):
                 "The library applied the task's transforms. A bundle has them built in only if it was "
                 "extracted with --trust-code, or from the live experiment."
             )
+        self._inverse = Inverse.of(experiment.test_env, (group, "action"))
         return policy, group
+
+    @torch.no_grad()
+    def _call(self, step: Step) -> Any:
+        data = super()._call(step)
+        return data.set(self._action, self._inverse(data)) if self._inverse else data
 
     def _sources(self, reads: list[Key]) -> list[Key]:
         if not self._chain:

@@ -13,17 +13,21 @@ from torchrl import envs
 from rebuild.errors import OptionError, UnsupportedError
 from rebuild.graph import ports
 from rebuild.live.loading import is_a
+from rebuild.live.torchrl import statistics, wrappers
+from rebuild.live.torchrl.inverse import Inverse
+from rebuild.live.torchrl.transforms import (
+    after_transforms,
+    as_keys,
+    check_frozen,
+    ignores_keys,
+    is_input,
+    unwrapped,
+)
 from rebuild.readers.common.keys import Key, shown
+from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.observations import Observation
 
 IS_INIT = ("is_init",)
-
-_WITH_MEMORY = ("CatFrames", "TimeMaxPool")
-_ONLY_FROM_THE_LAST_STEP = ("InitTracker", "RewardSum", "StepCounter", "TensorDictPrimer", "TrajCounter")
-"""What these write is not computed from the observation. If the policy reads it, it is an input."""
-_AFTER_THEM = (
-    "Or pass example= in place of env=, and the export takes the observation as it is after the transforms."
-)
 
 
 @dataclass
@@ -42,8 +46,9 @@ class InputSpec:
     """The keys whose transforms were left out, because the policy does not say that it reads them."""
     actions: Any = None
     """The spec of the actions, if known."""
-    notes: list[str] = field(default_factory=list)
-    general_notes: list[str] = field(default_factory=list)
+    inverse: Inverse | None = None
+    """What the environment does to the policy's action, if anything."""
+    notes: Notes = field(default_factory=Notes)
 
     def add(
         self, key: Key, shape: Sequence[int], dtype: torch.dtype, space: ports.Space | None = None
@@ -59,23 +64,15 @@ class InputSpec:
 
     def tensordict(self, tensors: Mapping[Key, torch.Tensor], rows: int) -> Any:
         """The entries as the policy gets them."""
+        return after_transforms(self.transforms, self.raw_tensordict(tensors, rows))
+
+    def raw_tensordict(self, tensors: Mapping[Key, torch.Tensor], rows: int) -> Any:
         data = TensorDict({}, [rows])
         for key, shape in self.groups.items():
             data.set(key, TensorDict({}, [rows, *shape]))
         for key, tensor in tensors.items():
             data.set(key, tensor.to(self.dtypes.get(key, tensor.dtype)))
-        return after_transforms(self.transforms, data)
-
-
-def after_transforms(transforms: Sequence[Any], data: Any) -> Any:
-    for transform in transforms:
-        # The last step's data is left empty, so that a transform which needs it fails.
-        data = transform._step(data.empty(), data)
-    return data
-
-
-def as_keys(keys: Iterable[Any] | None) -> list[Key]:
-    return list(dict.fromkeys((key,) if isinstance(key, str) else tuple(key) for key in keys or ()))
+        return data
 
 
 def from_example(example: Any, reads: Sequence[Key]) -> InputSpec:
@@ -106,24 +103,26 @@ def from_environment(env: Any, reads: Sequence[Key], with_frames: bool = False) 
 
     With `with_frames`, CatFrames may be among them.
     """
-    if not isinstance(env, envs.EnvBase):
-        raise OptionError(f"`env` is a {type(env).__name__}.", "Give the policy's TorchRL environment.")
-    # First, since some transforms settle their keys only when they are asked for a spec.
+    for transform in unwrapped(env)[1]:
+        statistics.check_initialised(transform)
+    # Before their keys are read, since some transforms settle those only when they are asked for a spec.
     final = env.full_observation_spec_unbatched
     base, chain = unwrapped(env)
-    used = _passed_through(chain, reads, as_keys(env.reward_keys))
+    used, notes = _passed_through(chain, reads, as_keys(env.reward_keys)), Notes()
     for transform in used:
         if not (with_frames and type(transform) is envs.CatFrames):
-            _check_frozen(transform)
+            check_frozen(transform)
+        statistics.check_trained(transform, notes)
+    wrappers.check_below(env, base, notes)
     written = {key for transform in used for key in as_keys(transform.out_keys)}
-    is_opaque = any(not transform.out_keys or _ignores_keys(transform) for transform in used)
+    is_opaque = any(not transform.out_keys or ignores_keys(transform) for transform in used)
     skipped = [transform for transform in chain if transform not in used and not is_input(transform)]
     input_spec = InputSpec(
         transforms=used,
         transformed=[key for key in reads if key in written or is_opaque],
         left_raw={key for transform in skipped for key in as_keys(transform.out_keys)},
         actions=env.full_action_spec_unbatched,
-        notes=_notes(base, chain, as_keys(env.action_keys)),
+        notes=notes,
     )
     for spec in (base.full_observation_spec_unbatched, base.full_reward_spec_unbatched):
         _add_specs(input_spec, spec, as_keys(spec.keys(True)))
@@ -156,35 +155,6 @@ def _add_specs(input_spec: InputSpec, composite: Any, keys: Iterable[Key]) -> No
             input_spec.add(key, spec.shape, spec.dtype, space_of(spec))
 
 
-def _flattened(transform: Any) -> list[Any]:
-    if isinstance(transform, envs.Compose):
-        return [part for inner in transform.transforms for part in _flattened(inner)]
-    return [transform]
-
-
-def _is_custom(transform: Any) -> bool:
-    return not type(transform).__module__.startswith("torchrl.")
-
-
-def is_input(transform: Any) -> bool:
-    """Whether it only adds entries that are not computed from the observation."""
-    return is_a(transform, *_ONLY_FROM_THE_LAST_STEP) and not _is_custom(transform)
-
-
-def _ignores_keys(transform: Any) -> bool:
-    """Whether the user's own code gets the whole tensordict, and so may read and write any entry."""
-    methods = (transform._call, transform._step)
-    return not all(method.__module__.startswith(("torchrl.", "tensordict.")) for method in methods)
-
-
-def unwrapped(env: Any) -> tuple[Any, list[Any]]:
-    """The bare environment, and its transforms in their order."""
-    if not isinstance(env, envs.TransformedEnv):
-        return env, []
-    base, chain = unwrapped(env.base_env)
-    return base, [*chain, *_flattened(env.transform)]
-
-
 def _passed_through(chain: Sequence[Any], reads: Sequence[Key], rewards: Sequence[Key]) -> list[Any]:
     """The transforms that the keys `reads` depend on, in their order."""
     needed, used = set(reads), []
@@ -194,34 +164,13 @@ def _passed_through(chain: Sequence[Any], reads: Sequence[Key], rewards: Sequenc
         writes_needed = any(key == other[: len(key)] for key in keys for other in needed)
         # With no keys of their own, these two act on whatever they find.
         acts_on_all = not keys and is_a(transform, "DTypeCastTransform", "VecNorm")
-        if _ignores_keys(transform):
+        if ignores_keys(transform):
             needed |= {key for other in chain for key in as_keys(other.out_keys)} - set(rewards)
         elif is_input(transform) or not (writes_needed or acts_on_all):
             continue
         used.append(transform)
         needed |= set(as_keys(transform.in_keys))
     return used[::-1]
-
-
-def remembers(transform: Any) -> bool:
-    """Whether its result depends on earlier observations."""
-    return is_a(transform, *_WITH_MEMORY) or (
-        is_a(transform, "VecNorm", "VecNormV2") and not transform.frozen
-    )
-
-
-def _check_frozen(transform: Any) -> None:
-    name = type(transform).__name__
-    if is_a(transform, *_WITH_MEMORY):
-        raise UnsupportedError(
-            f"The environment's {name} remembers earlier observations, which cannot be built in.",
-            "Pass example= in place of env=, and the export takes the observation as the policy gets it.",
-        )
-    if remembers(transform):
-        raise UnsupportedError(
-            f"The environment's {name} still updates its statistics at every step.",
-            f"Call its `freeze()` first. {_AFTER_THEM}",
-        )
 
 
 def _check_primer(transform: Any, reads: Sequence[Key]) -> None:
@@ -236,23 +185,3 @@ def _check_primer(transform: Any, reads: Sequence[Key]) -> None:
                 f"The environment does not start {shown(key)} at zero, as every export does with its state.",
                 "Wrap the policy in a function that adds the start, and pass example= and state=.",
             )
-
-
-def _notes(base: Any, chain: Sequence[Any], actions: Sequence[Key]) -> list[str]:
-    notes = []
-    inverted = [
-        type(transform).__name__
-        for transform in chain
-        if not is_a(transform, "DTypeCastTransform") and set(as_keys(transform.out_keys_inv)) & set(actions)
-    ]
-    if inverted:
-        notes.append(
-            "The export gives the policy's action. What the environment then does to it is not built in: "
-            f"{', '.join(inverted)}."
-        )
-    if isinstance(base, envs.SerialEnv | envs.ParallelEnv):
-        notes.append(
-            f"Transforms inside the workers of a {type(base).__name__} are not built in: the export takes "
-            "the observation as it is after them. To build them in, pass one such environment as env=."
-        )
-    return notes

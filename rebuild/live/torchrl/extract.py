@@ -5,25 +5,25 @@ from typing import Any
 
 import torch
 from tensordict.nn import TensorDictModule
+from torchrl import envs
 
 from rebuild.bundle import Bundle, Provenance
 from rebuild.containers import torch_files
 from rebuild.errors import OptionError, UnsupportedError
 from rebuild.libraries import TORCHRL
 from rebuild.live.loading import Keywords, Loaded
-from rebuild.live.torchrl.environments import IS_INIT, InputSpec, as_keys, from_environment, from_example
+from rebuild.live.torchrl.environments import IS_INIT, InputSpec, from_environment, from_example
 from rebuild.live.torchrl.frames import CatFrames
+from rebuild.live.torchrl.inverse import Inverse
 from rebuild.live.torchrl.keys import action_key, is_tolerant, state_keys
 from rebuild.live.torchrl.tensordicts import MASKS, LivePolicy
+from rebuild.live.torchrl.transforms import as_keys
 from rebuild.options import Options
 from rebuild.readers.common.keys import Key, shown
-from rebuild.readers.torchrl.policy import LiveInputs, read_policy
+from rebuild.readers.common.notes import Notes
+from rebuild.readers.torchrl.policy import NO_ENVIRONMENT, LiveInputs, read_policy
 from rebuild.tracing.refusals import running_their_code
 
-_NO_ENVIRONMENT = (
-    "With no environment, its transforms are not built in, such as ObservationNorm, VecNorm, ToTensorImage "
-    "and CatFrames. The export takes the observation as it is after them."
-)
 _GIVE_SHAPE = "Give it with --obs-shape or, in Python, pass env= or example= to rebuild.extract."
 
 
@@ -38,16 +38,21 @@ def extract(policy: Any, options: Options, keywords: Keywords) -> Bundle:
     module = policy if hasattr(policy, "in_keys") else TensorDictModule(policy, ["observation"], ["action"])
     reads, states = as_keys(module.in_keys), state_keys(module)
     observed = [key for key in reads if key[-1:] != IS_INIT and key not in states]
-    input_spec = _input_spec(keywords.env, keywords.example, reads, observed, options)
+    env = keywords.env
+    input_spec = _input_spec(env, keywords.example, reads, observed, options)
     frames = CatFrames.split_off(input_spec, options)
-    action = action_key(module, options.group)
+    action = action_key(module, options.group, [] if env is None else as_keys(env.action_keys))
+    if env is not None:
+        input_spec.inverse = Inverse.of(env, action.key)
     live = LivePolicy(module, action, input_spec, options)
 
     def read() -> Bundle:
         known = {*input_spec.entries, *input_spec.transformed}
         if input_spec.entries and is_tolerant(module) and not known.issuperset(observed):
             raise UnsupportedError("Only a call shows which modules partial_tolerant skips.")
-        return read_policy(inert(policy), options, LiveInputs(input_spec.entries, live.write_transforms))
+        return read_policy(
+            inert(policy), options, LiveInputs(input_spec.entries, live.write_transforms, action)
+        )
 
     def guess(refusal: str) -> None:
         if input_spec.entries:
@@ -57,8 +62,7 @@ def extract(policy: Any, options: Options, keywords: Keywords) -> Bundle:
         except OptionError as error:
             raise OptionError(f"{refusal} {error.problem}".strip(), error.advice) from None
 
-    bundle = live.extract(read, Provenance("TorchRL", type(policy).__name__), guess)
-    return frames.build_in(bundle, live.input_keys, action[:-1]) if frames else bundle
+    return live.extract(read, Provenance("TorchRL", type(policy).__name__), guess, frames)
 
 
 def inert(live: Any) -> Any:
@@ -72,15 +76,17 @@ def inert(live: Any) -> Any:
 
 def _input_spec(env: Any, example: Any, reads: list[Key], observed: list[Key], options: Options) -> InputSpec:
     if env is None and example is None:
-        return InputSpec(general_notes=[_NO_ENVIRONMENT])
+        return InputSpec(notes=Notes(not_seen=NO_ENVIRONMENT))
     if env is not None and example is not None:
         raise OptionError("`env` and `example` contradict each other.", "Give only one.")
+    if env is not None and not isinstance(env, envs.EnvBase):
+        raise OptionError(f"`env` is a {type(env).__name__}.", "Give the policy's TorchRL environment.")
     options.allow_only("a policy with `env` or `example`", "outputs", "group", "channels_last")
     with running_their_code("Check that it works with the policy.", "Could not read `env` or `example`"):
         if env is not None:
             return from_environment(env, reads, with_frames=True)
         input_spec = from_example(example, observed)
-    input_spec.general_notes.append(_NO_ENVIRONMENT)
+    input_spec.notes.not_seen = NO_ENVIRONMENT
     return input_spec
 
 
@@ -97,7 +103,7 @@ def _fill_in(input_spec: InputSpec, module: Any, observed: list[Key], options: O
     lead, shape = (agents,) if agents else (), tuple(options.obs_shape or ())
     if not shape:
         shape = (_width(parts, key, "in_features", "input_size", "n_agent_inputs"),)
-        input_spec.notes.append(
+        input_spec.notes.specific.append(
             f"The observation is taken to have {shape[0]} elements, as the first layer does. If it has "
             "another shape, extract again with --obs-shape."
         )

@@ -10,11 +10,11 @@ from torchrl import envs
 
 from rebuild.bundle import Bundle
 from rebuild.errors import OptionError, UnsupportedError
-from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION
 from rebuild.graph.values import Value, computed, constant
 from rebuild.live import functions
-from rebuild.live.torchrl.environments import InputSpec, as_keys
+from rebuild.live.torchrl.environments import InputSpec
+from rebuild.live.torchrl.transforms import as_keys
 from rebuild.options import Options
 from rebuild.passes import frames
 from rebuild.passes.record import surrounded
@@ -31,10 +31,15 @@ class CatFrames:
         """The transforms of `raw` are those before the stacks."""
         self._raw, self._stacks = raw, stacks
 
+    def rejoined(self, spec: InputSpec) -> InputSpec:
+        """`spec` as it was before `split_off`."""
+        transforms = [*self._raw.transforms, *self._stacks, *spec.transforms]
+        return replace(spec, entries=self._raw.entries, dtypes=self._raw.dtypes, transforms=transforms)
+
     @classmethod
     def split_off(cls, spec: InputSpec, options: Options) -> "CatFrames | None":
         """Leaves `spec` with the entries as they are after CatFrames, and with the transforms that follow."""
-        places = [index for index, it in enumerate(spec.transforms) if type(it) is envs.CatFrames]
+        places = [index for index, step in enumerate(spec.transforms) if type(step) is envs.CatFrames]
         if not places:
             return None
         if options.frame_stack or options.channels_last:
@@ -43,44 +48,46 @@ class CatFrames:
             )
         first, end = places[0], places[-1] + 1
         stacks = spec.transforms[first:end]
-        keys = [key for it in stacks for key in {*as_keys(it.in_keys), *as_keys(it.out_keys)}]
+        keys = [key for stack in stacks for key in {*as_keys(stack.in_keys), *as_keys(stack.out_keys)}]
         if len(stacks) > len(places) or len(set(keys)) < len(keys):
             raise UnsupportedError(
                 "The environment stacks frames at several points of its transforms.", _INSTEAD
             )
-        if any(it.padding != "same" and it.padding_value for it in stacks):
+        if any(stack.padding != "same" and stack.padding_value for stack in stacks):
             raise UnsupportedError(
                 "The environment's CatFrames starts with frames that are not zero.", _INSTEAD
             )
         raw = replace(
             spec, entries=dict(spec.entries), dtypes=dict(spec.dtypes), transforms=spec.transforms[:first]
         )
-        data = raw.tensordict({key: torch.zeros(1, *it.shape) for key, it in raw.entries.items()}, 1)
+        data = raw.tensordict({key: torch.zeros(1, *entry.shape) for key, entry in raw.entries.items()}, 1)
         for stack in stacks:
             for source, target in zip(as_keys(stack.in_keys), as_keys(stack.out_keys), strict=True):
                 data.set(target, torch.cat([data.get(source)] * stack.N, stack.dim))
-        for key in (key for it in spec.transforms[:end] for key in as_keys(it.out_keys)):
+        for key in (key for step in spec.transforms[:end] for key in as_keys(step.out_keys)):
             if torch.is_tensor(x := data.get(key, None)):
                 spec.add(key, x.shape[1:], x.dtype)
         spec.transforms = spec.transforms[end:]
         spec.transformed = spec.transformed if spec.transforms else []
         return cls(raw, stacks)
 
-    def build_in(self, bundle: Bundle, keys: Mapping[str, Key], group: Key) -> Bundle:
-        """`keys` has the entry behind each of the bundle's observations."""
+    def build_in(self, bundle: Bundle, keys: Mapping[str, Key], group: Key) -> tuple[Bundle, Flow]:
+        """`keys` has the entry behind each of the bundle's observations. The flow tells of the new ones."""
         stacked = {
             target: (source, stack)
             for stack in self._stacks
             for source, target in zip(as_keys(stack.in_keys), as_keys(stack.out_keys), strict=True)
         }
         sources = {name: stacked.get(key, (key, None)) for name, key in keys.items()}
-        stages = {name: self._traced(source) for name, (source, _) in sources.items()}
+        traced = {name: self._traced(source) for name, (source, _) in sources.items()}
+        stages = {name: stage.graph for name, stage in traced.items()}
+        doubts = [doubt for stage in (bundle, *traced.values()) for doubt in stage.doubts]
         raw = {str(index): key for index, key in enumerate(self._raw.entries)}
         read = {
             raw[port.name]
-            for it in stages.values()
-            for port in it.inputs
-            if it.users[port.value] or port.value == it.action.value
+            for stage in stages.values()
+            for port in stage.inputs
+            if stage.users[port.value] or port.value == stage.action.value
         }
         flow = Flow(Options(), self._raw.entries)
         flow.name_inputs(map(flow.entry, read), group)
@@ -100,10 +107,12 @@ class CatFrames:
             )
         outputs = flow.builder.call(bundle.graph, given)
         graph = flow.builder.finish(outputs.pop(ACTION), bundle.graph.action.space, outputs)
-        names = [type(it).__name__ for it in (*self._raw.transforms, *self._stacks)]
-        return surrounded(bundle, graph, names, [], wrappers=tuple(names))
+        names = [type(step).__name__ for step in (*self._raw.transforms, *self._stacks)]
+        return surrounded(
+            replace(bundle, doubts=tuple(doubts)), graph, names, [], wrappers=tuple(names)
+        ), flow
 
-    def _traced(self, key: Key) -> Graph:
+    def _traced(self, key: Key) -> Bundle:
         """From the raw entries, named by their positions, to this one as it is before the stacks."""
         raw = self._raw
 
@@ -111,7 +120,7 @@ class CatFrames:
             return raw.tensordict(dict(zip(raw.entries, obs.values(), strict=True)), 1).get(key).float()
 
         example = {
-            str(index): torch.zeros(1, *it.shape, dtype=getattr(torch, it.dtype))
-            for index, it in enumerate(raw.entries.values())
+            str(index): torch.zeros(1, *entry.shape, dtype=getattr(torch, entry.dtype))
+            for index, entry in enumerate(raw.entries.values())
         }
-        return functions.extract(transformed, example, None, Options()).graph
+        return functions.extract(transformed, example, None, Options())

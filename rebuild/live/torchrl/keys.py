@@ -1,13 +1,14 @@
 """Which entries of a live TorchRL policy's tensordict are its action and its state."""
 
+from collections.abc import Collection
 from typing import Any
 
 from tensordict.nn import ProbabilisticTensorDictModule, TensorDictSequential
 from torchrl import modules
 
-from rebuild.live.torchrl.environments import as_keys
+from rebuild.live.torchrl.transforms import as_keys
 from rebuild.readers.common.keys import Key
-from rebuild.readers.torchrl.action_key import choose_action
+from rebuild.readers.torchrl.action_key import ActionKey, choose_action
 
 _HEADS = (
     ProbabilisticTensorDictModule, modules.QValueModule, modules.TanhModule, modules.EGreedyModule,
@@ -16,11 +17,15 @@ _HEADS = (
 _LIBRARIES = ("tensordict.", "torchrl.")
 
 
-def action_key(policy: Any, group: str | None) -> Key:
+def action_key(policy: Any, group: str | None, of_environment: Collection[Key] = ()) -> ActionKey:
+    """The environment's action keys decide, if known."""
     parts, states = list(policy.modules()), state_keys(policy)
     heads = [key for part in parts if isinstance(part, _HEADS) for key in as_keys(part.out_keys)[:1]]
     read = {key for part in parts for key in as_keys(getattr(part, "in_keys", ()))}
-    return choose_action([key for key in as_keys(policy.out_keys) if key not in states], heads, read, group)
+    written = [key for key in as_keys(policy.out_keys) if key not in states]
+    if taken := [key for key in written if key in of_environment]:
+        return choose_action(taken, taken, read, group)
+    return choose_action(written, heads, read, group)
 
 
 def state_keys(policy: Any) -> dict[Key, Key]:

@@ -11,14 +11,15 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.envs.utils import ExplorationType, set_exploration_type
 from torchrl.modules import set_recurrent_mode
 
-from rebuild.checking.actors import Step
+from rebuild.checking.actors import Outputs, Step
 from rebuild.errors import OptionError
 from rebuild.graph.graph import Graph
-from rebuild.graph.ports import Array
+from rebuild.graph.ports import ACTION
 from rebuild.live.loading import Loaded
 from rebuild.live.torchrl import one_hot
-from rebuild.live.torchrl.environments import IS_INIT, as_keys
+from rebuild.live.torchrl.environments import IS_INIT
 from rebuild.live.torchrl.keys import action_key, can_be_split, state_keys
+from rebuild.live.torchrl.transforms import as_keys
 from rebuild.options import Options
 from rebuild.readers.common.keys import Key
 
@@ -35,7 +36,7 @@ class Oracle:
         self.doubts: list[str] = []
         options.allow_only(str(loaded.source.path), "group")
         module, group = self._open(loaded, options.group)
-        self._action = action_key(module, group)
+        self._action = action_key(module, group).key
         self._module = _acting_part(module, self._action).eval()
         self._carried = {key: ("next", *key) for key in self._zero_state} | state_keys(self._module)
         self._inputs = self._match_inputs(loaded.source.path)
@@ -59,7 +60,7 @@ class Oracle:
         self._state = {key: zero.new_zeros(rows, *zero.shape) for key, zero in self._zero_state.items()}
         self._starts = True
 
-    def act(self, step: Step) -> Array:
+    def step(self, step: Step) -> Outputs:
         try:
             data = self._call(step)
         except RuntimeError:
@@ -71,7 +72,7 @@ class Oracle:
         self._state, self._starts = {read: data[write] for read, write in self._carried.items()}, False
         scores = (data.get((*self._action[:-1], name), None) for name in one_hot.SCORES)
         chosen_from = next((entry for entry in scores if entry is not None), None)
-        return one_hot.as_exported(self._graph.action, data[self._action], chosen_from).numpy()
+        return {ACTION: one_hot.as_exported(self._graph.action, data[self._action], chosen_from).numpy()}
 
     def _call(self, step: Step) -> Any:
         rows = len(step[0])

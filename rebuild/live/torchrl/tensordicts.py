@@ -14,6 +14,7 @@ from torchrl.modules import set_recurrent_mode
 
 from rebuild.bundle import Bundle, Provenance
 from rebuild.checking import comparison
+from rebuild.doubts import Doubt
 from rebuild.errors import UnsupportedError
 from rebuild.graph import ops, ports
 from rebuild.graph.graph import Graph
@@ -21,12 +22,15 @@ from rebuild.graph.ports import ACTION, Array, Type
 from rebuild.graph.values import Value, sources_of
 from rebuild.live import verdicts
 from rebuild.live.torchrl import one_hot
-from rebuild.live.torchrl.environments import IS_INIT, InputSpec, as_keys, space_of
+from rebuild.live.torchrl.environments import IS_INIT, InputSpec, space_of
+from rebuild.live.torchrl.episodes import Episode
+from rebuild.live.torchrl.frames import CatFrames
 from rebuild.live.torchrl.keys import can_be_split, state_keys
+from rebuild.live.torchrl.transforms import as_keys, ignores_keys, is_custom
 from rebuild.options import Options
 from rebuild.passes.simplify import simplify
 from rebuild.readers.common.keys import Key, shown
-from rebuild.readers.torchrl.action_key import note_action
+from rebuild.readers.torchrl.action_key import ActionKey
 from rebuild.readers.torchrl.distributions import ONE_HOT, note_exploration
 from rebuild.readers.torchrl.flow import Flow, ShapeHint
 from rebuild.tracing.refusals import running_their_code
@@ -46,21 +50,39 @@ _EXTRA = {"scores": one_hot.SCORES, "mean": ("loc",), "log_std": ("scale",), "va
 
 
 class LivePolicy:
-    def __init__(self, module: Any, action: Key, input_spec: InputSpec, options: Options) -> None:
-        self._module, self._action, self._input_spec, self._options = module, action, input_spec, options
+    def __init__(self, module: Any, action: ActionKey, input_spec: InputSpec, options: Options) -> None:
+        self._module, self._input_spec, self._options = module, input_spec, options
+        self._choice, self._action = action, action.key
         self._reads, self._states = as_keys(module.in_keys), state_keys(module)
         self._tracer = Tracer(device_of(module) or "cpu")
         self._flow = Flow(options)
         """The one that made the latest graph."""
         self._is_traced = False
+        self._episode: Episode | None = None
+        """Runs the transforms in place of the input spec, for the last comparison."""
 
     def extract(
-        self, read: Callable[[], Bundle], provenance: Provenance, guess: Callable[[str], None]
+        self,
+        read: Callable[[], Bundle],
+        provenance: Provenance,
+        guess: Callable[[str], None],
+        frames: CatFrames | None = None,
     ) -> Bundle:
         """`read` must pass its flow to `write_transforms`.
 
         `guess` fills in the setting before a trace, and is told why the policy could not be read.
         """
+        bundle = self._read_or_trace(read, provenance, guess)
+        if frames:
+            masks = self._flow._masks
+            bundle, self._flow = frames.build_in(bundle, self.input_keys, self._action[:-1])
+            self._flow._masks, self._input_spec = masks, frames.rejoined(self._input_spec)
+        doubts = [*self._check_episode(bundle.graph, bool(frames)), *self._check_is_choice(bundle.graph)]
+        return replace(bundle, doubts=(*bundle.doubts, *doubts))
+
+    def _read_or_trace(
+        self, read: Callable[[], Bundle], provenance: Provenance, guess: Callable[[str], None]
+    ) -> Bundle:
         refusal = ""
 
         def read_if_stock() -> Bundle:
@@ -78,8 +100,57 @@ class LivePolicy:
             with running_their_code(_ADVICE), _always_projecting(self._module):
                 return self._trace(provenance)
 
+        # Only a trace has the tensordict that an inverse is given, with a one-hot action as it is.
+        if inverse := self._input_spec.inverse:
+            try:
+                with self._deterministic():
+                    return verdicts.checked(trace(), self._check)
+            except UnsupportedError as error:
+                self._input_spec.inverse, self._is_traced = None, False
+                self._input_spec.notes.doubt(
+                    "wrappers",
+                    f"The environment changes the action with {', '.join(inverse.names)}, which cannot be "
+                    f"built in, so the export gives the action as it is before. {error.problem}",
+                    "Write that step so that it can be traced: with no randomness, memory or branch.",
+                )
         with self._deterministic():
             return verdicts.read_or_trace(read_if_stock, trace, self._check)
+
+    def _check_episode(self, graph: Graph, has_frames: bool) -> list[Doubt]:
+        """The trace saw one step, and no CatFrames. This compares with all transforms, from a reset on."""
+        transforms = self._input_spec.transforms
+        own = [type(step).__name__ for step in transforms if is_custom(step) or ignores_keys(step)]
+
+        def compare(resets: bool) -> None:
+            self._episode = Episode(transforms, resets)
+            with self._deterministic():
+                self._check(graph)
+
+        try:
+            if own or has_frames:
+                compare(resets=True)
+        except UnsupportedError as error:
+            if not own:
+                raise
+            if has_frames:
+                compare(resets=False)
+            seen = (
+                f"The environment's {', '.join(own)} does not treat an episode's first observation as it "
+                f"does the later ones, and the export treats all alike. {error.problem}"
+            )
+            advice = (
+                "Give the transform a `_reset` that does what its step does, and keeps nothing. Or pass "
+                "example= in place of env=, and the export takes the observation as it is after them."
+            )
+            return [Doubt("wrappers", seen, advice)]
+        return []
+
+    def _check_is_choice(self, graph: Graph) -> list[Doubt]:
+        spec, action = self._spec(), graph.action
+        if type(spec) is not specs.Categorical or action.shape != (*spec.shape, spec.space.n):
+            return []
+        seen = f"The action's spec is one of {spec.space.n} choices, and the policy gives a score for each."
+        return [Doubt("output", seen, "Give the whole policy, with its ProbabilisticActor or QValueModule.")]
 
     @property
     def input_keys(self) -> dict[str, Key]:
@@ -105,8 +176,9 @@ class LivePolicy:
 
     @contextlib.contextmanager
     def _deterministic(self) -> Iterator[None]:
+        inverse = self._input_spec.inverse
         with (
-            evaluating(self._module, *self._input_spec.transforms),
+            evaluating(self._module, *self._input_spec.transforms, *(inverse.transforms if inverse else ())),
             set_exploration_type(ExplorationType.DETERMINISTIC),
             set_recurrent_mode(False),
         ):
@@ -115,15 +187,20 @@ class LivePolicy:
     def _begin(self, flow: Flow) -> None:
         self._flow = flow
         flow.notes.built_in += [type(transform).__name__ for transform in self._input_spec.transforms]
-        flow.notes.specific += self._input_spec.notes
-        flow.notes.general += self._input_spec.general_notes
+        known = self._input_spec.notes
+        flow.notes.specific += known.specific
+        flow.notes.doubts += known.doubts
+        flow.notes.not_seen = known.not_seen
 
     def _transformed(self, tensors: TensorsByKey, keys: Sequence[Key]) -> list[torch.Tensor]:
         data = self._input_spec.tensordict(tensors, 1)
         return [data.get(key) for key in keys]
 
     def _call(self, tensors: TensorsByKey, rows: int = 1, starts: bool = False) -> Any:
-        data = self._input_spec.tensordict(tensors, rows)
+        if self._episode:
+            data = self._episode(self._input_spec.raw_tensordict(tensors, rows), starts)
+        else:
+            data = self._input_spec.tensordict(tensors, rows)
         # An export has no such input: its caller zeroes the state instead.
         for key in {IS_INIT, *(key for key in self._reads if key[-1:] == IS_INIT)}:
             shape = (*self._input_spec.groups.get(key[:-1], ()), 1)
@@ -133,7 +210,9 @@ class LivePolicy:
             # What is missing may be for a critic in the same sequence.
             with contextlib.suppress(AttributeError, ValueError):
                 module = module.select_subsequence(out_keys=[self._action, *self._states.values()])
-        return module(data)
+        data = module(data)
+        inverse = self._input_spec.inverse
+        return data.set(self._action, inverse(data)) if inverse else data
 
     def _next_state(self, data: Any) -> dict[Key, torch.Tensor]:
         """By the keys that it is read from. A module may write more under "next" than it declares."""
@@ -166,6 +245,7 @@ class LivePolicy:
 
     def _trace(self, provenance: Provenance) -> Bundle:
         self._is_traced, input_spec, group = True, self._input_spec, self._action[:-1]
+        inverse = input_spec.inverse
         first = self._call(self._fillers(1))
         state = {key: torch.zeros_like(tensor) for key, tensor in self._next_state(first).items()}
         available = self._available(first) if not self._options.sample or self._samples() else {}
@@ -185,12 +265,13 @@ class LivePolicy:
         flow = Flow(replace(self._options, obs_shape=None), input_spec.entries)
         self._begin(flow)
         flow.notes.built_in.append("the policy's own code, traced")
-        flow.notes.specific += note_action(self._action)
+        flow.notes.built_in += [f"the inverse of {name}" for name in inverse.names] if inverse else []
+        self._choice.tell(flow.notes)
         flow.notes.specific += note_exploration(
-            (type(it).__name__ for it in self._module.modules()), self._options
+            (type(part).__name__ for part in self._module.modules()), self._options
         )
         if sizes:
-            flow.notes.specific.append(ONE_HOT)
+            flow.notes.built_in.append(ONE_HOT)
         flow.name_inputs(map(flow.entry, observed), group)
         hint = ShapeHint(layout="chw" if self._options.channels_last else None)
         inputs = {key: flow.entry(key).get(hint) for key in observed}
@@ -244,6 +325,8 @@ class LivePolicy:
         )
 
     def _spec(self) -> Any:
+        if self._input_spec.inverse:
+            return self._input_spec.inverse.spec
         for composite in (self._input_spec.actions, getattr(self._module, "spec", None)):
             if isinstance(composite, specs.Composite) and self._action in as_keys(composite.keys(True, True)):
                 return composite[self._action]
@@ -279,11 +362,13 @@ class LivePolicy:
         keys = [*(self.input_keys[port.name] for port in graph.observations), *flow._masks]
         # A reader's further outputs follow the library's distributions, which the tensordict does not show.
         names = [port.name for port in graph.outputs if port.name in _EXTRA and self._is_traced]
+        # They take a second call, which would be a further step of an episode.
+        names = [] if self._episode else names
         state: dict[Key, torch.Tensor] | None = None
 
         def oracle(feeds: Sequence[Array]) -> dict[str, Array]:
             nonlocal state
-            rows, starts = len(feeds[0]), state is None
+            rows, starts = len(feeds[0]), state is None or bool(self._episode and not graph.state)
             tensors = self._fillers(rows) | (state or {})
             for key, feed in zip(keys, feeds, strict=False):
                 turn = flow.inputs[key].op if key in flow.inputs else None

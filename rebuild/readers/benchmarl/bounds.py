@@ -34,25 +34,31 @@ def resolve_bounds(
     bounds = Bounds(*(bound.astype(np.float32).astype(np.float64) for bound in (low, high)))
     check_bounds(bounds.low, bounds.high, origin, _GIVE)
     sign = task.sign_of_another_scenario(shape[-1]) if options.action_low is None else ""
-    evidence = confirm(bounds, origin, buffer, sign, _GIVE)
-    notes.specific.append(f"BenchMARL does not save action bounds, so they are those {origin}. {evidence}")
+    if confirm(bounds, origin, buffer, sign, _GIVE):
+        notes.built_in.append(f"the action bounds {origin}, which the replay buffer confirms")
+    elif origin == GIVEN:
+        evidence = (
+            "The replay buffer's actions are within them, but it cannot show whether they are too wide."
+            if buffer
+            else "The checkpoint has no replay buffer to check them against."
+        )
+        notes.specific.append(f"The action bounds are those {origin}. {evidence}")
+    else:
+        notes.built_in.append(f"the action bounds {origin}")
+        notes.not_seen = "another scenario, with other action bounds, that ran under this task's name"
     return bounds
 
 
-def confirm(bounds: Bounds, origin: str, buffer: ReplayBuffer | None, sign: str, advice: str) -> str:
-    """What the buffer says of the bounds. With a `sign` of another scenario, it has to prove them."""
+def confirm(bounds: Bounds, origin: str, buffer: ReplayBuffer | None, sign: str, advice: str) -> bool:
+    """Whether the buffer proves the bounds. With a `sign` of another scenario, it has to."""
     try:
-        proof = _check(bounds, buffer) if buffer else ""
+        is_proven = buffer is not None and _check(bounds, buffer)
     except _ContradictedError as error:
         raise OptionError(f"The action bounds {origin} are not those of training: {error}.", advice) from None
-    if proof:
-        return proof
-    if sign:
+    if sign and not is_proven:
         problem = f"The action bounds {origin} may not apply. The task seems to run another scenario: {sign}."
         raise OptionError(problem, advice)
-    if buffer:
-        return "The replay buffer's actions are within them, but it cannot show whether they are too wide."
-    return "The checkpoint has no replay buffer to check them against."
+    return is_proven
 
 
 class _ContradictedError(Exception):
@@ -60,8 +66,8 @@ class _ContradictedError(Exception):
 
 
 @np.errstate(all="ignore")
-def _check(bounds: Bounds, buffer: ReplayBuffer) -> str:
-    """How the buffer proves the bounds, if it does."""
+def _check(bounds: Bounds, buffer: ReplayBuffer) -> bool:
+    """Whether the buffer proves the bounds."""
     action = buffer.sample("action")
     slack = 1e-5 * np.maximum(np.abs(action), bounds.radius)
     if (outside := np.argwhere((action < bounds.low - slack) | (action > bounds.high + slack))).size:
@@ -72,10 +78,8 @@ def _check(bounds: Bounds, buffer: ReplayBuffer) -> str:
     if all(name in buffer for name in ("loc", "scale", "log_prob")) and _explains_log_probs(
         bounds, action, buffer
     ):
-        return "They reproduce the log-probabilities in the replay buffer."
-    if "param" in buffer and _is_where_noise_was_clipped(bounds, action, buffer.sample("param"), slack):
-        return "The replay buffer's actions were clipped at exactly these."
-    return ""
+        return True
+    return "param" in buffer and _is_where_noise_was_clipped(bounds, action, buffer.sample("param"), slack)
 
 
 def _explains_log_probs(bounds: Bounds, action: Array, buffer: ReplayBuffer) -> bool:

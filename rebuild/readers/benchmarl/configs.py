@@ -1,6 +1,7 @@
 """What config.pkl says of an experiment."""
 
 import itertools
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,6 +51,8 @@ _FIELDS = {
     """,
     "SequenceModelConfig": "model_configs intermediate_sizes",
 }
+_REQUIRED = re.compile(r"\w*(_class|_kwargs|position_key|velocity_key|exclude_pos_from_node_features)")
+"""The fields that are read with a default, since they may be None."""
 _METHODS = ("get_model", "get_algorithm", "associated_class")
 
 
@@ -96,6 +99,11 @@ def fields_of(config: Module, unknown: list[str]) -> Module:
         if method in config.settings:
             refuse_custom(f"The replaced {method} method of a {config.name}")
     known = (*_FIELDS[config.name].split(), "_is_critic")
+    # A field that is None says that there is no such part. One that is missing says nothing.
+    required = [name for name in known if _REQUIRED.fullmatch(name)]
+    if missing := [name for name in required if name not in config.settings]:
+        problem = f"The {config.name} in config.pkl lacks {missing[0]}, which BenchMARL always saves."
+        raise CheckpointError(problem, "Use the config.pkl that the experiment wrote.")
     fields = {name: value for name, value in config.settings.items() if name in known}
     # Fields are saved in their order, and what a user adds comes after them.
     last = max((index for index, name in enumerate(config.settings) if name in known[:-1]), default=0)

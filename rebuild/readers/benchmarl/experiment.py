@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from rebuild.bundle import Bundle
@@ -12,9 +13,11 @@ from rebuild.readers.benchmarl import bounds
 from rebuild.readers.benchmarl.buffer import ReplayBuffer, buffer_of
 from rebuild.readers.benchmarl.configs import SAME_RUN, read_configs
 from rebuild.readers.benchmarl.files import ExperimentFiles
-from rebuild.readers.benchmarl.policy import Group, Specs
+from rebuild.readers.benchmarl.policy import Group, Specs, doubts_of_training_mode
 from rebuild.readers.benchmarl.tasks import Task
+from rebuild.readers.benchmarl.transforms import check_transforms
 from rebuild.readers.common.keys import Key, shown
+from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.observations import Observation
 
 _LIVE = "Restore the experiment and call `rebuild.extract(experiment)`, or pass --trust-code."
@@ -27,12 +30,6 @@ def read_experiment(saved: ExperimentFiles, options: Options) -> Bundle:
     )
     group = Group(configs, name, expect(saved.checkpoint[f"loss_{name}"], dict, "a loss"))
     task, buffer = Task(configs.task), buffer_of(saved.checkpoint, name)
-    notes: tuple[str, ...] = saved.notes
-    if not task.suite:
-        notes += (
-            f"The environment transforms of the task {task.name!r} are code, and are not saved. If it has "
-            "any, the export takes the observation as it is after them.",
-        )
 
     def attempt(observations: dict[Key, Observation]) -> Bundle:
         specs = Specs(
@@ -40,8 +37,15 @@ def read_experiment(saved: ExperimentFiles, options: Options) -> Bundle:
             "action_mask" in buffer if buffer else task.is_masked,
             functools.partial(bounds.resolve_bounds, task, buffer, options),
         )
-        bundle = group.bundle(specs, options, notes + _order_notes(observations))
-        if _order_notes(observations) and configs.is_on("collect_with_grad"):
+        notes = Notes(specific=list(saved.notes))
+        check_transforms(saved.checkpoint, task, notes)
+        if _order_matters(observations):
+            notes.built_in.append(
+                f"joining of {', '.join('.'.join(key[1:]) for key in observations)}, in this order"
+            )
+        bundle = group.bundle(specs, options, notes)
+        bundle = replace(bundle, doubts=(*bundle.doubts, *doubts_of_training_mode(group.tensor_names)))
+        if _order_matters(observations) and configs.is_on("collect_with_grad"):
             raise UnsupportedError(
                 "With collect_with_grad, the replay buffer does not keep the order in which the policy joins "
                 "the entries of its observation, and nothing else records it.",
@@ -62,15 +66,9 @@ def read_experiment(saved: ExperimentFiles, options: Options) -> Bundle:
     )
 
 
-def _order_notes(observations: dict[Key, Observation]) -> tuple[str, ...]:
-    """A note on the order of the entries, if it matters. Models join only entries of the same rank."""
-    if len({len(entry.shape) for entry in observations.values()}) == len(observations):
-        return ()
-    order = ", ".join(".".join(key[1:]) for key in observations)
-    return (
-        f"The observation's entries are joined in the order of the environment's spec: {order}. The "
-        "checkpoint would not show it if the task's observation_spec method reordered them.",
-    )
+def _order_matters(observations: dict[Key, Observation]) -> bool:
+    """Models join only entries of the same rank."""
+    return len({len(entry.shape) for entry in observations.values()}) < len(observations)
 
 
 def choose_group(names: Sequence[str], wanted: str | None) -> str:

@@ -51,7 +51,9 @@ class Stage:
         config = self.config
         if config.kind == _GNN:
             return bool(keywords(config.get("gnn_kwargs"), "gnn_kwargs").get("dropout"))
-        is_layer = any("Dropout" in describe(it) for name, it in config.settings.items() if "_class" in name)
+        is_layer = any(
+            "Dropout" in describe(value) for name, value in config.settings.items() if "_class" in name
+        )
         return is_layer or bool(config.get("dropout") and config.integer("n_layers") > 1)
 
     def input_width(self) -> int:

@@ -1,11 +1,12 @@
 """One group's policy: its model, and the action head that its algorithm puts on top."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rebuild.bundle import Bundle, Provenance
 from rebuild.containers.torch_files import Tensor, as_tensor, is_tensor
+from rebuild.doubts import Doubt
 from rebuild.errors import CheckpointError, OptionError
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value
@@ -64,6 +65,28 @@ class Specs:
     """What the model takes, in its order, where the transforms make that differ from `observations`."""
 
 
+def doubts_of_training_mode(tensors: Collection[str]) -> list[Doubt]:
+    """BenchMARL never calls `eval()`, and an export acts as after it. `tensors` are those of such layers."""
+    advice = (
+        "Call `experiment.policy.eval()`, check that the policy still plays well, and call "
+        "`rebuild.extract(experiment)`."
+    )
+    doubts = []
+    if any(name.endswith("running_mean") for name in tensors):
+        seen = (
+            "BenchMARL runs the policy's batch norm on the statistics of each batch, even when it evaluates. "
+            "The export uses the running statistics, and so gives other actions."
+        )
+        doubts.append(Doubt("rows", seen, advice))
+    if any(name.endswith("weight_sigma") for name in tensors):
+        seen = (
+            "BenchMARL leaves the noise of the policy's NoisyLinear on, even when it evaluates. The export "
+            "has none, and so gives other actions."
+        )
+        doubts.append(Doubt("randomness", seen, advice))
+    return doubts
+
+
 class Group:
     """A group's policy, from the inert configs and the inert state dict of the group's loss."""
 
@@ -76,7 +99,9 @@ class Group:
         # `compile=True` wraps a model in one more module.
         saved = {key.replace("._orig_mod.", "."): value for key, value in loss.items()}
         tensors = {
-            key: _dense(key, it) for key, it in saved.items() if key.startswith(prefix) and is_tensor(it)
+            key: _dense(key, value)
+            for key, value in saved.items()
+            if key.startswith(prefix) and is_tensor(value)
         }
         # A Gaussian head sits in one more sequence, which is all that tells it from a categorical one.
         self._is_gaussian = any(key.startswith(f"{prefix}module.0.module.0.") for key in tensors)
@@ -88,8 +113,12 @@ class Group:
         is_shared = configs.is_on("share_policy_params")
         self.models = models.stages(configs.model_of(name), self._weights, is_shared, self._unknown)
 
-    def bundle(self, specs: Specs, options: Options, notes: tuple[str, ...] = ()) -> Bundle:
-        flow = Flow(options, specs.observations, notes=Notes(specific=list(notes)))
+    @property
+    def tensor_names(self) -> list[str]:
+        return list(self._weights.tensors)
+
+    def bundle(self, specs: Specs, options: Options, notes: Notes) -> Bundle:
+        flow = Flow(options, specs.observations, notes=notes)
         flow.notes.specific += attributes.note_unknown(self._unknown)
         if specs.transform:
             specs.transform(flow)
@@ -98,10 +127,6 @@ class Group:
         inputs = {key: entry.get(ShapeHint()).cast("float32") for key, entry in entries.items()}
         output = models.forward(self.models, inputs, flow)
         self._weights.require_all_used(error=CheckpointError)
-        if any(name.endswith(("running_mean", "weight_sigma")) for name in self._weights.tensors):
-            flow.notes.specific.append(
-                "BenchMARL evaluates in training mode. Here, batch norm and noisy layers act as after eval()."
-            )
         head = self._head(output, specs, flow)
         graph = head.finish(flow.builder, options, f"This {self._algorithm.name} policy")
         return flow.notes.bundle(graph, Provenance("BenchMARL", self._algorithm.name))

@@ -22,6 +22,7 @@ class Task:
         self._kind = kind_of(saved.callee) if is_readable else ""
         self._settings = dict(saved["config"]) if is_readable else {}
         self._has_own_environment = is_object and "get_env_fun" in saved.attributes
+        self.has_own_transforms = is_object and "get_env_transforms" in saved.attributes
 
     @property
     def suite(self) -> str:

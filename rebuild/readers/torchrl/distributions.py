@@ -24,7 +24,7 @@ from rebuild.readers.torchrl import heads
 from rebuild.readers.torchrl.flow import Entry, Flow, ShapeHint
 from rebuild.readers.torchrl.heads import Bounds
 
-ONE_HOT = "TorchRL's action is one-hot. The export gives its index."
+ONE_HOT = "the index of the one-hot action"
 
 _TRUNCATED = ("torchrl.TruncatedNormal", "tensordict.TruncatedNormal")
 _LEAST = 1e-6
@@ -103,7 +103,7 @@ def note_exploration(classes: Iterable[str], options: Options) -> list[str]:
 
 
 def one_hot(head: Head, flow: Flow) -> Head:
-    flow.notes.specific.append(ONE_HOT)
+    flow.notes.built_in.append(ONE_HOT)
     flow.one_hot.add(head.action)
     return head
 

@@ -14,10 +14,12 @@ from rebuild.readers.common.keys import Key, shown
 from rebuild.readers.common.observations import Observation
 from rebuild.readers.common.torch_modules import Module, read_module
 from rebuild.readers.torchrl import attributes
-from rebuild.readers.torchrl.action_key import choose_action, note_action
+from rebuild.readers.torchrl.action_key import ActionKey, choose_action
 from rebuild.readers.torchrl.distributions import note_exploration
 from rebuild.readers.torchrl.flow import Flow, ShapeHint
 from rebuild.readers.torchrl.steps import Steps, takes_tensordict
+
+NO_ENVIRONMENT = "the environment's transforms, such as ObservationNorm, VecNorm or CatFrames"
 
 _WRAPPER = Global("tensordict.nn.common", "TensorDictModule")
 
@@ -29,8 +31,9 @@ class LiveInputs:
     observations: Mapping[Key, Observation] = field(default_factory=dict)
     """The raw observation, as it is before `transform`."""
     transform: Callable[[Flow], None] | None = None
-    """Writes the environment's transforms into the flow, with `flow.map` or `flow.write`. Without it, a
-    note says that they are left out."""
+    """Writes the environment's transforms into the flow, with `flow.map` or `flow.write`."""
+    action: ActionKey | None = None
+    """The entry that the environment takes as the action."""
 
 
 def read_policy(saved: Any, options: Options, environment: LiveInputs | None = None) -> Bundle:
@@ -38,17 +41,15 @@ def read_policy(saved: Any, options: Options, environment: LiveInputs | None = N
     module, environment = read_module(saved), environment or LiveInputs()
     flow = Flow(options, environment.observations)
     if environment.transform is None:
-        flow.notes.general.append(
-            "A TorchRL policy does not record its environment's transforms, such as ObservationNorm, "
-            "VecNorm, ToTensorImage and CatFrames. The export takes the observation as it is after them, and "
-            "gives the action as it is before their inverses."
-        )
+        flow.notes.not_seen = NO_ENVIRONMENT
     else:
         environment.transform(flow)
     steps = Steps(flow)
     steps.run(module if takes_tensordict(module) else _wrapped(module, flow))
     try:
-        graph = _build(steps, _action_key(steps))
+        action = environment.action or _action_key(steps)
+        action.tell(flow.notes)
+        graph = _build(steps, action.key)
     except GraphError as error:
         if not flow.inputs or environment.observations:
             problem = f"The policy's modules do not fit together: {error.problem}."
@@ -59,7 +60,7 @@ def read_policy(saved: Any, options: Options, environment: LiveInputs | None = N
             problem, "Give the shape that the policy was trained on with --obs-shape."
         ) from None
     flow.notes.specific += _module_notes(module) + note_exploration(
-        (it.name for it in module.walk()), options
+        (part.name for part in module.walk()), options
     )
     return flow.notes.bundle(graph, Provenance("TorchRL", module.name))
 
@@ -72,12 +73,10 @@ def _wrapped(net: Module, flow: Flow) -> Module:
     return Module(_WRAPPER, {"in_keys": ["observation"], "out_keys": ["action"]}, children={"module": net})
 
 
-def _action_key(steps: Steps) -> Key:
+def _action_key(steps: Steps) -> ActionKey:
     flow = steps.flow
     written = [key for key in flow.entries if key not in flow.removed and key not in flow.states]
-    key = choose_action(written, steps.chosen, {key for key, _ in flow.reads}, flow.options.group)
-    flow.notes.specific += note_action(key)
-    return key
+    return choose_action(written, steps.chosen, {key for key, _ in flow.reads}, flow.options.group)
 
 
 def _build(steps: Steps, key: Key) -> Graph:
@@ -95,7 +94,9 @@ def _build(steps: Steps, key: Key) -> Graph:
 def _module_notes(module: Module) -> list[str]:
     parts = list(module.walk())
     known = [part for part in parts if attributes.is_listed(part)]
-    notes = attributes.note_unknown([f"{it.name}.{name}" for it in known for name in attributes.unknown(it)])
+    notes = attributes.note_unknown(
+        [f"{part.name}.{name}" for part in known for name in attributes.unknown(part)]
+    )
     modal = (*torch_layers.INERT[1:], *torch_layers.BATCH_NORMS, "torchrl.NoisyLinear")
     if names := sorted({part.name for part in parts if part.kind in modal and part.get("training")}):
         notes.append(

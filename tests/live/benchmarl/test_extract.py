@@ -7,6 +7,7 @@ import pytest
 import torch
 from benchmarl import models
 from benchmarl.environments import VmasTask
+from benchmarl.experiment import Experiment
 from tensordict import TensorDict
 from torch_geometric.nn import GATv2Conv
 from torchrl.data import Bounded
@@ -33,6 +34,12 @@ class Doubling(torch.nn.Module):
 class Normalised(Toy):
     def get_env_transforms(self, env):
         return [ObservationNorm(torch.arange(6.0), 0.5, in_keys=[("team", "observation")])]
+
+
+class Scaled(Toy):
+    def get_env_transforms(self, env):
+        keys = [("team", "action")]
+        return [ObservationNorm(0.5, 2.0, [], [], in_keys_inv=keys, out_keys_inv=keys)]
 
 
 def stepping(experiment, group):
@@ -98,7 +105,7 @@ def test_trust_code_builds_in_a_tasks_transforms_and_leaves_the_folder_alone(cli
 
     before = listing()
     assert "--trust-code" in cli("extract", checkpoint)[2]
-    assert cli("extract", checkpoint, "--trust-code")[0] == 0
+    assert cli("extract", checkpoint, "--trust-code", "--accept", "randomness")[0] == 0
     assert listing() == before
     assert sorted(path.name for path in tmp_path.iterdir()) == sorted(["bundle", folder.name])
     policy = rebuild.load("bundle")
@@ -108,13 +115,44 @@ def test_trust_code_builds_in_a_tasks_transforms_and_leaves_the_folder_alone(cli
 
     checkpoint.with_name("checkpoint_9.pt").write_bytes(b"earlier, although its name sorts last")
     for whole in (folder, folder / "config.pkl", shutil.make_archive(tmp_path / "run", "zip", folder)):
-        assert_close(rebuild.extract(whole, trust_code=True).predict(raw)[0], expected)
+        assert_close(rebuild.extract(whole, trust_code=True, accept="randomness").predict(raw)[0], expected)
 
     saved = torch.load(checkpoint)
     del saved["loss_team"][next(name for name in saved["loss_team"] if name.endswith("params.0.weight_mu"))]
     torch.save(saved, checkpoint)
     with pytest.raises(rebuild.CheckpointError, match="BenchMARL failed to load"):
         rebuild.extract(checkpoint, trust_code=True)
+
+
+def test_a_tasks_transform_of_the_action_is_built_in_or_doubted(cli, tmp_path):
+    experiment = train(tmp_path, Scaled(), algorithm("ippo"))
+    checkpoint, space = checkpoint_of(experiment), experiment.action_spec["team", "action"].space
+    bounds = {"action_low": space.low.tolist(), "action_high": space.high.tolist()}
+    with pytest.raises(rebuild.OptionError, match=r"(?s)state of environment transforms.*--trust-code"):
+        rebuild.extract(checkpoint, **bounds)
+    without, policy = (
+        rebuild.extract(checkpoint, accept="wrappers", **bounds),
+        rebuild.extract(checkpoint, trust_code=True),
+    )
+    (obs,) = sampler(policy)(7)
+    chosen, _ = stepping(experiment, "team")([obs], None)
+    assert_close(without.predict(obs)[0], chosen)
+    assert_close(policy.predict(obs)[0], (chosen - 0.5) / 2)
+    policy.save("bundle")
+    assert cli("verify", "bundle", "--against", checkpoint, "--trust-code")[0] == 0
+
+
+def test_a_test_environment_with_other_statistics_than_training_is_doubted(tmp_path):
+    checkpoint = checkpoint_of(train(tmp_path, Normalised(), algorithm("ippo")))
+    experiment = Experiment.reload_from_file(str(checkpoint))
+    trained, tested = rebuild.extract(experiment), experiment.test_env.transform[0]
+    tested._buffers = {name: tensor.clone() for name, tensor in tested._buffers.items()}
+    tested.loc += 1
+    with pytest.raises(rebuild.OptionError, match=r"(?s)other statistics.*--accept statistics"):
+        rebuild.extract(experiment)
+    tested.load_state_dict(experiment.collector.env.transform[0].state_dict())
+    assert rebuild.extract(experiment).describe()["fingerprint"] == trained.describe()["fingerprint"]
+    experiment.close()
 
 
 @pytest.mark.parametrize(("has_buffer", "words"), [(True, "not those of training"), (False, "'top_speed'")])

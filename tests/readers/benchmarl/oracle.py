@@ -67,6 +67,10 @@ def checkpoint_of(experiment):
     return next((experiment.folder_name / "checkpoints").iterdir())
 
 
+def has_confirmed_bounds(policy):
+    return any("the replay buffer confirms" in step for step in policy.describe()["built_in"])
+
+
 def check(experiment, **options):
     """Compare the two over a few steps, with some episodes starting anew on the way."""
     rebuilt = rebuild.extract(experiment.folder_name, **options)

@@ -5,7 +5,7 @@ from benchmarl.environments import PettingZooTask, VmasTask
 from benchmarl.models import EnsembleModelConfig
 from torch import nn
 
-from tests.readers.benchmarl.oracle import algorithm, check, checkpoint_of, mlp, train
+from tests.readers.benchmarl.oracle import algorithm, check, checkpoint_of, has_confirmed_bounds, mlp, train
 from tests.readers.benchmarl.toy import BOUNDS, Toy
 from tests.readers.torchrl.oracle import assert_same
 
@@ -19,7 +19,7 @@ def test_a_gaussian_policy(name, tmp_path):
     rebuilt, got, expected = check(experiment, outputs="mean,log_std", **BOUNDS)
     assert_same(got["mean"], expected["loc"])
     assert_same(got["log_std"], expected["scale"].log())
-    assert any("reproduce the log-probabilities" in note for note in rebuilt.notes)
+    assert has_confirmed_bounds(rebuilt) and not rebuilt.notes
 
 
 def test_a_gaussian_policy_without_tanh_needs_no_bounds(tmp_path):

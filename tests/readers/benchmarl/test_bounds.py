@@ -20,7 +20,7 @@ from rebuild.readers.benchmarl.bounds import resolve_bounds
 from rebuild.readers.benchmarl.buffer import ReplayBuffer
 from rebuild.readers.benchmarl.tasks import Task
 from rebuild.readers.common.notes import Notes
-from tests.readers.benchmarl.oracle import algorithm, check, train
+from tests.readers.benchmarl.oracle import algorithm, check, has_confirmed_bounds, train
 from tests.readers.benchmarl.toy import BOUNDS, HIGH, LOW, Toy
 
 pytestmark = pytest.mark.slow
@@ -117,11 +117,9 @@ def folders(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize(
-    ("name", "words"), [("ippo", "reproduce"), ("isac", "reproduce"), ("iddpg", "clipped at exactly")]
-)
-def test_true_bounds_are_confirmed(folders, name, words):
-    assert any(words in note for note in rebuild.extract(folders[name], **BOUNDS).notes)
+@pytest.mark.parametrize("name", ["ippo", "isac", "iddpg"])
+def test_true_bounds_are_confirmed(folders, name):
+    assert has_confirmed_bounds(rebuild.extract(folders[name], **BOUNDS))
 
 
 @settings(max_examples=60)

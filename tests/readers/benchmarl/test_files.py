@@ -15,7 +15,15 @@ from torch_geometric.nn import GATv2Conv, GCNConv, GraphConv
 
 import rebuild
 from rebuild.readers.benchmarl import configs
-from tests.readers.benchmarl.oracle import algorithm, check, checkpoint_of, configured, mlp, train
+from tests.readers.benchmarl.oracle import (
+    algorithm,
+    check,
+    checkpoint_of,
+    configured,
+    has_confirmed_bounds,
+    mlp,
+    train,
+)
 from tests.readers.benchmarl.toy import BOUNDS, Toy
 
 pytestmark = pytest.mark.slow
@@ -168,6 +176,21 @@ def test_a_field_of_the_user_is_read_past_and_named(experiment, folder):
     assert "ignores, MlpConfig.label." in note
 
 
+@pytest.mark.parametrize("field", ["activation_class", "activation_kwargs", "layer_class", "norm_class"])
+def test_a_field_that_benchmarl_always_saves_gets_no_default(folder, field):
+    model = mlp()
+    del vars(model)[field]
+    edit_config(folder, model=model)
+    with pytest.raises(rebuild.CheckpointError, match=f"lacks {field}, which BenchMARL always saves"):
+        rebuild.extract(folder)
+
+
+def test_a_task_that_was_given_transforms_is_doubted(folder):
+    edit_config(folder, task=changed(VmasTask.SIMPLE_SPREAD.get_from_yaml(), get_env_transforms=list))
+    with pytest.raises(rebuild.OptionError, match=r"(?s)get_env_transforms of its own.*--accept wrappers"):
+        rebuild.extract(folder)
+
+
 def test_the_table_lists_the_fields_of_every_config():
     for cls in {*algorithm_config_registry.values(), *models.model_config_registry.values()}:
         assert {field.name for field in dataclasses.fields(cls)} <= set(configs._FIELDS[cls.__name__].split())
@@ -236,7 +259,7 @@ def test_a_sign_of_another_scenario_is_outweighed_only_by_the_buffer(folder):
     task = VmasTask.SIMPLE_SPREAD.get_from_yaml()
     task.config["top_speed"] = 0.4
     edit_config(folder, task=task)
-    assert any("reproduce" in note for note in rebuild.extract(folder).notes)
+    assert has_confirmed_bounds(rebuild.extract(folder))
     edit_checkpoint(folder, lambda saved: saved.update(buffer_agents=None))
     with pytest.raises(rebuild.OptionError, match=r"(?s)another scenario.*'top_speed'.*--action-low"):
         rebuild.extract(folder, agents=3)
@@ -257,7 +280,9 @@ def test_without_a_buffer_shared_weights_need_the_number_of_agents(experiment, f
     assert (
         rebuilt.describe()["fingerprint"] == rebuild.extract(experiment.folder_name).describe()["fingerprint"]
     )
-    assert any("no replay buffer to check" in note for note in rebuilt.notes)
+    assert not rebuilt.notes and "other action bounds" in rebuilt.describe()["not_seen"]
+    (note,) = rebuild.extract(folder, agents=3, action_low=-1, action_high=1).notes
+    assert "no replay buffer to check" in note
 
 
 @pytest.mark.parametrize(
@@ -292,10 +317,10 @@ def test_the_replay_buffer_stays_in_the_file(folder):
     edit_checkpoint(folder, grow)
     rebuild.extract(folder)
     tracemalloc.start()
-    notes = rebuild.extract(folder).notes
+    rebuilt = rebuild.extract(folder)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert any("reproduce" in note for note in notes)
+    assert has_confirmed_bounds(rebuilt)
     assert peak < 96_000 * 3 * 2 * 4, "more than the buffer's actions alone"
 
 
@@ -308,7 +333,7 @@ def test_reading_imports_no_library(experiment):
 
 def test_a_replay_buffer_that_was_kept_on_disk(tmp_path):
     rebuilt, _, _ = check(train(tmp_path, Toy(), algorithm("isac"), buffer_device="disk"), **BOUNDS)
-    assert any("reproduce" in note for note in rebuilt.notes)
+    assert has_confirmed_bounds(rebuilt)
 
 
 def test_a_compiled_recurrent_model(tmp_path):

@@ -163,5 +163,10 @@ def test_layers_with_buffers_act_as_in_evaluation_mode(tmp_path):
     norms = [{"num_features": channels} for channels in (4, 3)]
     model = cnn(cnn_norm_class=nn.BatchNorm2d, cnn_norm_kwargs=norms, mlp_layer_class=NoisyLinear)
     task = Toy({("observation", "own"): (3,), ("observation", "map"): (6, 7, 2)})
-    rebuilt, _, _ = check(train(tmp_path, task, algorithm("iql"), model, collect_with_grad=True))
-    assert any("training mode" in note for note in rebuilt.notes)
+    experiment = train(tmp_path, task, algorithm("iql"), model, collect_with_grad=True)
+    for source in (experiment.folder_name, experiment):
+        with pytest.raises(rebuild.OptionError, match=r"(?s)policy\.eval\(\).*--accept randomness,rows"):
+            rebuild.extract(source)
+    accepted, _, _ = check(experiment, accept="randomness,rows")
+    experiment.policy.eval()
+    assert rebuild.extract(experiment).describe()["fingerprint"] == accepted.describe()["fingerprint"]

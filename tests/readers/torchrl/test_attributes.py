@@ -80,7 +80,7 @@ def test_the_table_lists_all_that_the_libraries_save():
 
 def test_attributes_of_the_user_are_read_past_and_named(tmp_path):
     policy = wrap(rl.MLP(5, 2, num_cells=[4]))
-    assert len(check(policy, tmp_path, random(5)).notes) == 1
+    assert not check(policy, tmp_path, random(5)).notes
     policy.run_name, policy.module.init_fn, policy.module[0].frozen = "best", nn.init.zeros_, None
     policy.register_buffer("steps", torch.tensor(3))
     assert "ignores, MLP.init_fn, TensorDictModule.run_name." in check(policy, tmp_path, random(5)).notes[0]

@@ -110,7 +110,7 @@ def test_a_discrete_action(name, tmp_path):
 @pytest.mark.parametrize("name", ONE_HOT)
 def test_a_one_hot_action_is_given_as_its_index(name, tmp_path):
     rebuilt = check(ONE_HOT[name](), tmp_path, 3 * random(5), one_hot=True)
-    assert any("one-hot" in note for note in rebuilt.notes)
+    assert "the index of the one-hot action" in rebuilt.describe()["built_in"]
 
 
 def test_several_one_hot_actions_are_given_as_indices(tmp_path):

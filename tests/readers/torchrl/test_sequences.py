@@ -65,7 +65,7 @@ def test_observation_norm(standard_normal, tmp_path):
     clip = envs.ClipTransform(["observation"], low=-1.0, high=1.5)
     policy = TensorDictSequential(envs.Compose(norm, clip), wrap(nn.Linear(5, 2)))
     rebuilt = check(policy, tmp_path, random(5))
-    assert any("environment's transforms" in note for note in rebuilt.notes)
+    assert "environment's transforms" in rebuilt.describe()["not_seen"]
 
 
 def test_pixel_transforms_take_bytes(tmp_path):

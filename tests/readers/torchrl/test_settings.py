@@ -12,6 +12,7 @@ from torchrl import envs
 from torchrl import modules as rl
 from torchrl.data import Categorical, Composite
 
+import rebuild
 from tests.readers.torchrl.oracle import ROWS, act, assert_same, check, disturb, extract, random, wrap
 
 
@@ -138,6 +139,14 @@ def test_the_action_is_among_what_the_policy_gives(name, tmp_path):
     check(OTHER_KEYS[name](), tmp_path, random(5), action="torque")
 
 
+def test_one_of_several_results_is_not_guessed_to_be_the_action(tmp_path):
+    policy = Sequence(linear(writes="torque"), linear(writes="estimate"))
+    with pytest.raises(rebuild.OptionError, match=r"(?s)could as well be 'torque'.*select_out_keys"):
+        check(policy, tmp_path, random(5), action="estimate")
+    check(policy, tmp_path, random(5), action="estimate", accept="output")
+    check(policy.select_out_keys("torque"), tmp_path, random(5), action="torque")
+
+
 @pytest.mark.parametrize(("cls", "states"), [(rl.LSTMModule, ["h", "c"]), (rl.GRUModule, ["h"])])
 @pytest.mark.parametrize("is_recurrent_mode", [False, True])
 def test_state_under_its_own_keys_as_in_the_export_tutorial(cls, states, is_recurrent_mode, tmp_path):
@@ -145,7 +154,7 @@ def test_state_under_its_own_keys_as_in_the_export_tutorial(cls, states, is_recu
     rnn = cls(5, 6, 2, default_recurrent_mode=is_recurrent_mode, **keys).make_python_based()
     policy = Sequence(rnn, linear("features", sizes=(6, 2))).select_out_keys("action", *states)
     rebuilt, state, carried = extract(disturb(policy), tmp_path), None, {}
-    assert ("recurrent mode" in rebuilt.notes[0]) == is_recurrent_mode
+    assert any("recurrent mode" in note for note in rebuilt.notes) == is_recurrent_mode
     for step in range(4):
         obs, starts = random(5, seed=step), torch.full((ROWS, 1), step == 0)
         with rl.set_recurrent_mode(False):

@@ -1,0 +1,109 @@
+"""What acts below a TorchRL environment's transforms, and so is not built in: wrappers, and workers."""
+
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from torchrl import envs
+
+from rebuild.live.baselines.wrappers import acts, gym_wrappers
+from rebuild.live.loading import is_a
+from rebuild.live.torchrl.transforms import has_own
+from rebuild.readers.common.notes import Notes
+
+_HARMLESS = {
+    "ActionMask", "AutoResetTransform", "BinarizeReward", "Compose", "DeviceCastTransform", "DoubleToFloat",
+    "EndOfLifeTransform", "ExcludeTransform", "FiniteTensorDictCheck", "FrameSkipTransform", "InitTracker",
+    "LineariseRewards", "NoopResetEnv", "RemoveEmptySpecs", "RenameTransform", "RewardClipping",
+    "RewardScaling", "RewardSum", "SelectTransform", "StepCounter", "TensorDictPrimer", "Timer",
+    "TrajCounter", "VecGymEnvTransform",
+}  # fmt: skip
+"""The transforms that leave the numbers of observations and actions as they are."""
+_RESHAPING = {
+    "CatFrames", "CatTensors", "CenterCrop", "Crop", "FlattenObservation", "GrayScale", "Resize",
+    "ToTensorImage", "AtariPreprocessing", "FrameStack", "FrameStackObservation", "GrayscaleObservation",
+    "ResizeObservation",
+}  # fmt: skip
+"""The transforms and wrappers after which an observation has another shape, which an export checks."""
+_TRANSFORM = re.compile(r"^\s*(?:transform=)?(\w+)\((.*)", re.MULTILINE)
+"""How a TransformedEnv prints each of its transforms."""
+_ONLY_REWARD = re.compile(r"(?!.*_inv).*\b(in_)?keys=\['reward'\]")
+_GYM_WRAPPER = re.compile(r"<(\w+)(?=<)")
+_AS_TRANSFORM = "Write what it does as a transform of a TransformedEnv, which is built in."
+
+
+def check_below(env: Any, base: Any, notes: Notes) -> None:
+    """`base` is the bare environment inside `env`."""
+    while env is not base:
+        if has_own(env, "_step", "step"):
+            _tell(notes, f"The environment's class {type(env).__name__}", False, _AS_TRANSFORM)
+        env = env.base_env
+    if isinstance(base, envs.SerialEnv | envs.ParallelEnv):
+        advice = (
+            "Pass one such environment as env=, with the outer transforms on it, to build its transforms in."
+        )
+        for name in dict.fromkeys(_in_workers(base)):
+            _tell(
+                notes, f"The {name} in the workers of the {type(base).__name__}", name in _RESHAPING, advice
+            )
+        return
+    for wrapper in _acting_wrappers(vars(base).get("_env")):
+        subject = f"The wrapper {type(wrapper).__name__} inside the {type(base).__name__}"
+        _tell(notes, subject, _changes_shapes(wrapper), _AS_TRANSFORM)
+
+
+def _tell(notes: Notes, subject: str, changes_shapes: bool, advice: str) -> None:
+    if changes_shapes:
+        notes.specific.append(
+            f"{subject} is not built in: the export takes the observation as it is after it."
+        )
+    else:
+        notes.doubt("wrappers", f"{subject} may change observations or actions, and is not built in.", advice)
+
+
+def _acting_wrappers(inner: Any) -> Iterator[Any]:
+    """Gymnasium's and PettingZoo's, also in the members of a vector environment."""
+    wrappers = list(gym_wrappers(inner))
+    yield from filter(acts, wrappers)
+    inner = vars(wrappers[-1]).get("env") if wrappers else inner
+    if is_a(inner, "SyncVectorEnv"):
+        yield from _acting_wrappers(inner.envs[0])
+    while hasattr(inner, "possible_agents"):
+        below = vars(inner).get("env", vars(inner).get("aec_env"))
+        is_wrapper = is_a(inner, "BaseWrapper", "BaseParallelWrapper")
+        if is_wrapper and not type(inner).__module__.startswith("pettingzoo."):
+            yield inner
+        inner = below
+
+
+def _changes_shapes(wrapper: Any) -> bool:
+    if is_a(wrapper, "ActionWrapper") or hasattr(wrapper, "possible_agents"):
+        return False
+    return _shapes(wrapper.observation_space) != _shapes(wrapper.env.observation_space)
+
+
+def _shapes(space: Any) -> object:
+    parts = getattr(space, "spaces", None)
+    if parts is None:
+        return space.shape
+    return [_shapes(part) for part in (parts.values() if isinstance(parts, dict) else parts)]
+
+
+def _in_workers(batched: Any) -> Iterator[str]:
+    """By the text that each worker's environment printed. To ask a worker would start it."""
+    workers = batched.meta_data if isinstance(batched.meta_data, list) else [batched.meta_data]
+    transforms = {cls.__name__ for cls in _descendants(envs.Transform)}
+    bases = [sys.modules[name].Wrapper for name in ("gym", "gymnasium") if name in sys.modules]
+    wrappers = [cls for base in bases for cls in _descendants(base)]
+    for text in dict.fromkeys(worker.env_str for worker in workers):
+        for name, settings in _TRANSFORM.findall(text):
+            if name in transforms - _HARMLESS and not _ONLY_REWARD.match(settings):
+                yield name
+        for name in _GYM_WRAPPER.findall(text):
+            if any(cls.__name__ == name and acts(object.__new__(cls)) for cls in wrappers):
+                yield name
+
+
+def _descendants(cls: type[object]) -> list[type]:
+    return [cls, *(below for child in cls.__subclasses__() for below in _descendants(child))]
