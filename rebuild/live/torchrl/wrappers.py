@@ -1,8 +1,9 @@
 """What acts below a TorchRL environment's transforms, and so is not built in: wrappers, and workers."""
 
+import contextlib
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchrl import envs
@@ -48,9 +49,8 @@ def check_below(env: Any, base: Any, notes: Notes) -> None:
                 notes, f"The {name} in the workers of the {type(base).__name__}", name in _RESHAPING, advice
             )
         return
-    for wrapper in _acting_wrappers(vars(base).get("_env")):
-        subject = f"The wrapper {type(wrapper).__name__} inside the {type(base).__name__}"
-        _tell(notes, subject, _changes_shapes(wrapper), _AS_TRANSFORM)
+    for name, changes_shapes in _acting_wrappers(vars(base).get("_env")):
+        _tell(notes, f"The wrapper {name} inside the {type(base).__name__}", changes_shapes, _AS_TRANSFORM)
 
 
 def _tell(notes: Notes, subject: str, changes_shapes: bool, advice: str) -> None:
@@ -62,23 +62,31 @@ def _tell(notes: Notes, subject: str, changes_shapes: bool, advice: str) -> None
         notes.doubt("wrappers", f"{subject} may change observations or actions, and is not built in.", advice)
 
 
-def _acting_wrappers(inner: Any) -> Iterator[Any]:
-    """Gymnasium's and PettingZoo's, also in the members of a vector environment."""
+def _acting_wrappers(inner: Any) -> Iterator[tuple[str, bool]]:
+    """The name of each of Gymnasium's and PettingZoo's, and whether it changes the observation's shape."""
     wrappers = list(gym_wrappers(inner))
-    yield from filter(acts, wrappers)
+    yield from ((type(wrapper).__name__, _changes_shapes(wrapper)) for wrapper in wrappers if acts(wrapper))
     inner = vars(wrappers[-1]).get("env") if wrappers else inner
     if is_a(inner, "SyncVectorEnv"):
         yield from _acting_wrappers(inner.envs[0])
+    elif is_a(inner, "AsyncVectorEnv"):
+        # A closed one has no workers to ask, but still has the functions that made their environments.
+        texts = inner.call("__str__") if not inner.closed else [_text_of_new(inner.env_fns[0])]
+        yield from ((name, name in _RESHAPING) for text in set(texts) for name in _printed_wrappers(text))
     while hasattr(inner, "possible_agents"):
-        below = vars(inner).get("env", vars(inner).get("aec_env"))
         is_wrapper = is_a(inner, "BaseWrapper", "BaseParallelWrapper")
         if is_wrapper and not type(inner).__module__.startswith("pettingzoo."):
-            yield inner
-        inner = below
+            yield type(inner).__name__, False
+        inner = vars(inner).get("env", vars(inner).get("aec_env"))
+
+
+def _text_of_new(make_env: Callable[[], Any]) -> str:
+    with contextlib.closing(make_env()) as env:
+        return str(env)
 
 
 def _changes_shapes(wrapper: Any) -> bool:
-    if is_a(wrapper, "ActionWrapper") or hasattr(wrapper, "possible_agents"):
+    if is_a(wrapper, "ActionWrapper"):
         return False
     return _shapes(wrapper.observation_space) != _shapes(wrapper.env.observation_space)
 
@@ -94,15 +102,20 @@ def _in_workers(batched: Any) -> Iterator[str]:
     """By the text that each worker's environment printed. To ask a worker would start it."""
     workers = batched.meta_data if isinstance(batched.meta_data, list) else [batched.meta_data]
     transforms = {cls.__name__ for cls in _descendants(envs.Transform)}
-    bases = [sys.modules[name].Wrapper for name in ("gym", "gymnasium") if name in sys.modules]
-    wrappers = [cls for base in bases for cls in _descendants(base)]
     for text in dict.fromkeys(worker.env_str for worker in workers):
         for name, settings in _TRANSFORM.findall(text):
             if name in transforms - _HARMLESS and not _ONLY_REWARD.match(settings):
                 yield name
-        for name in _GYM_WRAPPER.findall(text):
-            if any(cls.__name__ == name and acts(object.__new__(cls)) for cls in wrappers):
-                yield name
+        yield from _printed_wrappers(text)
+
+
+def _printed_wrappers(text: str) -> Iterator[str]:
+    """Those that may act, in Gymnasium's text for an environment: `<ClipAction<TimeLimit<...>>>`."""
+    bases = [sys.modules[name].Wrapper for name in ("gym", "gymnasium") if name in sys.modules]
+    wrappers = [cls for base in bases for cls in _descendants(base)]
+    for name in _GYM_WRAPPER.findall(text):
+        if any(cls.__name__ == name and acts(object.__new__(cls)) for cls in wrappers):
+            yield name
 
 
 def _descendants(cls: type[object]) -> list[type]:

@@ -4,6 +4,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from pettingzoo.mpe import simple_v3
+from pettingzoo.utils import BaseParallelWrapper
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl import envs, modules
@@ -248,6 +250,32 @@ def test_a_wrapper_below_the_environment_is_doubted(wrapper, is_batched):
     ):
         rebuild.extract(torque(), env=env)
     assert "is not built in" in rebuild.extract(torque(), env=env, accept="wrappers").notes[0]
+
+
+@pytest.mark.parametrize("kind", [gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv])
+def test_a_wrapper_in_the_members_of_a_vector_environment_is_doubted(kind):
+    def make_env():
+        return gym.wrappers.NormalizeObservation(gym.make("Pendulum-v1"))
+
+    members = kind([make_env], autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
+    env = envs.GymWrapper(members)
+    for _ in ("open", "closed"):
+        with pytest.raises(rebuild.OptionError, match="wrapper NormalizeObservation inside"):
+            rebuild.extract(torque(), env=env)
+        members.close()
+
+
+def test_a_wrapper_of_a_pettingzoo_environment_is_doubted():
+    class Slowed(BaseParallelWrapper):
+        def step(self, actions):
+            return super().step({agent: action / 2 for agent, action in actions.items()})
+
+    policy = TensorDictModule(nn.Linear(4, 5), [("agent", "observation")], [("agent", "action")])
+    bare = simple_v3.parallel_env(continuous_actions=True)
+    groups = {"group_map": {"agent": ["agent_0"]}}
+    assert not rebuild.extract(disturb(policy), env=envs.PettingZooWrapper(bare, **groups)).notes
+    with pytest.raises(rebuild.OptionError, match="wrapper Slowed inside"):
+        rebuild.extract(policy, env=envs.PettingZooWrapper(Slowed(bare), **groups))
 
 
 def test_wrappers_that_change_nothing_or_the_shape_are_not_doubted():
