@@ -1,8 +1,12 @@
 """Puts outputs in place whole or not at all, and never at the cost of someone else's file."""
 
 import contextlib
+import errno
 import os
 import shutil
+import stat
+import sys
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -22,6 +26,11 @@ ZIP_STAMP = "rebuild.json"
 """An extra file in a torch archive."""
 
 IS_WINDOWS = os.name == "nt"
+
+_MOST_ATTEMPTS = 100
+_LOCK = ".rebuild-lock"
+_LOCK_SECONDS = 10.0
+"""How long to wait for another command, which holds the lock only while it checks or moves files."""
 
 _MODEL_SUFFIXES = (".safetensors", ".msgpack", ".msgpck", ".npz", ".pkl", ".ckpt")
 
@@ -44,27 +53,53 @@ def staged_folder(target: Path, names: Sequence[str], force: bool) -> Iterator[P
     """A scratch folder in which to write `names`. They move to the target if all goes well.
 
     Other files in the target stay. The first name is the file without which the output cannot be used.
+    Of several commands that write one folder at once, the last to finish leaves all of its files.
     """
-    with _reporting(target):
-        exists = os.path.lexists(target)
-        if exists:
-            _check_folder(target, names, force)
-        in_place = target.is_dir() and not _can_be_swapped(target, names)
-        with _scratch(target if in_place else target.absolute().parent) as scratch:
-            new, old = scratch / "new", scratch / "old"
-            new.mkdir()
+    with _reporting(target), contextlib.ExitStack() as cleanup:
+        with _claimed(target, names, force) as is_folder:
+            in_place = is_folder and not _can_be_swapped(target, names)
+            scratch = cleanup.enter_context(_scratch(target if in_place else target.absolute().parent))
+        new = scratch / "new"
+        new.mkdir()
+        yield new
+        for name in names:
+            _flush(new / name)
+        for attempt in range(_MOST_ATTEMPTS):
+            old = scratch / f"old{attempt}"
             old.mkdir()
-            yield new
-            for name in names:
-                _flush(new / name)
-            if in_place:
-                # The first file leaves first and arrives last, so that a kill cannot leave a usable mixture.
-                leaving = [(target / name, old / name) for name in names if os.path.lexists(target / name)]
-                _move_all(leaving + [(new / name, target / name) for name in reversed(names)])
-            else:
-                if target.is_dir():
-                    shutil.copymode(target, new)
-                _move_all([(target, old / "earlier"), (new, target)] if exists else [(new, target)])
+            with _claimed(target, names, force) as is_folder:
+                if _put_in_place(new, target, old, names, is_folder):
+                    return
+        raise ExportError(f"Other commands keep writing {target}.", "Choose another path with -o.")
+
+
+def _put_in_place(new: Path, target: Path, old: Path, names: Sequence[str], is_folder: bool) -> bool:
+    """Moves the whole folder if it can, or else each file. False if that must be tried again."""
+    if not is_folder:
+        return _move_folder(new, target, old, occupied=_is_other_than_folder(target))
+    if _can_be_swapped(target, names):
+        # A drive of Windows that is mounted elsewhere renames no folder in which the lock is open.
+        with contextlib.suppress(PermissionError):
+            shutil.copymode(target, new)
+            return _move_folder(new, target, old, occupied=True)
+    # The first file leaves first and arrives last, so that a kill cannot leave a usable mixture.
+    leaving = [(target / name, old / name) for name in names if os.path.lexists(target / name)]
+    _move_all(leaving + [(new / name, target / name) for name in reversed(names)])
+    return True
+
+
+def _move_folder(new: Path, target: Path, old: Path, occupied: bool) -> bool:
+    """False if another command's folder took the empty place first, which no lock can prevent."""
+    leaving = [(target, old / "earlier")] if occupied else []
+    try:
+        _move_all([*leaving, (new, target)])
+    except OSError as error:
+        # Windows may say no more than "Access is denied".
+        is_taken = error.errno in (errno.ENOTEMPTY, errno.EEXIST) or (not occupied and target.is_dir())
+        if not is_taken:
+            raise
+        return False
+    return True
 
 
 def _can_be_swapped(folder: Path, names: Sequence[str]) -> bool:
@@ -73,17 +108,109 @@ def _can_be_swapped(folder: Path, names: Sequence[str]) -> bool:
         return False  # It renames no folder that a terminal is in, or in which any file is open.
     pinned = folder.is_symlink() or os.path.ismount(folder) or folder.samefile(Path.cwd())
     writable = os.access(folder, os.W_OK) and os.access(folder.absolute().parent, os.W_OK)
-    return writable and not pinned and all(path.name in names for path in folder.iterdir())
+    return writable and not pinned and all(path.name in (*names, _LOCK) for path in folder.iterdir())
+
+
+@contextlib.contextmanager
+def _claimed(target: Path, names: Sequence[str], force: bool) -> Iterator[bool]:
+    """Checks that `names` may go to the target, and gives whether that is a folder, which is then locked."""
+    if _is_other_than_folder(target):
+        _check_replaceable(target, force, ours_will_do=False)
+        yield False
+        return
+    # This comes before the lock, which is a file. So another command may be swapping the folder.
+    with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+        if target.is_dir() and _is_checkpoint(target):
+            raise ExportError(
+                f"{target} is a checkpoint, and is never written to.", "Choose another path with -o."
+            )
+    with _locked(target) as exists:
+        if exists:
+            _check_folder(target, names, force)
+        yield exists
+
+
+def _is_other_than_folder(path: Path) -> bool:
+    """By one look, since another command's folder can come or go between two."""
+    try:
+        return not stat.S_ISDIR(path.stat().st_mode)
+    except OSError:
+        return os.path.islink(path)  # noqa: PTH114
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[bool]:
+    """Keeps other commands and threads from changing the folder. Gives False if there is no such folder."""
+    path, deadline = folder / _LOCK, time.monotonic() + _LOCK_SECONDS
+    with contextlib.ExitStack() as release:
+        while True:
+            try:
+                release.enter_context(_lock_file(path))
+                exists = True
+                break
+            except (FileNotFoundError, NotADirectoryError):
+                exists = False
+                break
+            except (BlockingIOError, PermissionError) as error:
+                is_late = time.monotonic() > deadline
+                if is_late and os.path.lexists(path):
+                    advice = f"Let it finish, or choose another path with -o. If none runs, delete {path}."
+                    raise ExportError(f"Another command is writing {folder}.", advice) from None
+                # A lock of another user, or one that Windows is deleting, also gives a PermissionError.
+                if is_late or (isinstance(error, PermissionError) and not os.access(folder, os.W_OK)):
+                    raise
+                time.sleep(0.01)
+        yield exists
+
+
+if sys.platform == "win32":
+
+    @contextlib.contextmanager
+    def _lock_file(path: Path) -> Iterator[None]:
+        """Raises BlockingIOError if the lock is taken. Windows deletes the file even if we are killed."""
+        try:
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_TEMPORARY)
+        except FileExistsError:
+            raise BlockingIOError(errno.EAGAIN, os.strerror(errno.EAGAIN)) from None
+        try:
+            yield
+        finally:
+            os.close(descriptor)
+
+else:
+    import fcntl
+
+    @contextlib.contextmanager
+    def _lock_file(path: Path) -> Iterator[None]:
+        """Raises BlockingIOError if the lock is taken. The file that a killed command left is no lock."""
+
+        def is_in_place() -> bool:
+            """Whoever holds the lock deletes the file at the end, or moves it away with its folder."""
+            with contextlib.suppress(FileNotFoundError):
+                return os.path.samestat(os.fstat(descriptor), path.stat())
+            return False
+
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                # A file system without locks must still take an output.
+                if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
+                    raise
+            if not is_in_place():
+                raise BlockingIOError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+            try:
+                yield
+            finally:
+                with contextlib.suppress(OSError):
+                    if is_in_place():
+                        path.unlink()
+        finally:
+            os.close(descriptor)
 
 
 def _check_folder(target: Path, names: Sequence[str], force: bool) -> None:
-    if not target.is_dir():
-        _check_replaceable(target, force, ours_will_do=False)
-        return
-    if _is_checkpoint(target):
-        raise ExportError(
-            f"{target} is a checkpoint, and is never written to.", "Choose another path with -o."
-        )
     for name in names:
         if (target / name).is_dir():
             raise ExportError(f"{target / name} is a folder.", "Choose another path with -o.")

@@ -9,7 +9,10 @@ import re
 import runpy
 import shutil
 import stat
+import threading
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import TimeoutError as FutureTimeout
 from pathlib import Path, PureWindowsPath
 from types import SimpleNamespace
 from unittest import mock
@@ -22,6 +25,7 @@ import rebuild
 from rebuild import bundle, output
 from rebuild.cli import main
 from rebuild.containers import archive
+from rebuild.errors import ExportError
 from tests.support.graphs import bundle_of, random_graph
 from tests.support.paths import PENDULUM
 
@@ -150,6 +154,112 @@ def test_an_interrupt_right_after_any_step_changes_nothing(call, cli, monkeypatc
             break
         assert snapshot() == before
     assert step > 1
+
+
+NAMES = ("first", "second", "third")
+
+
+def write_folder(target, author):
+    with output.staged_folder(target, NAMES, False) as scratch:
+        for name in NAMES:
+            (scratch / name).write_text(f"{output.STAMP} {author}")
+
+
+def authors(target):
+    return {(target / name).read_text().split()[-1] for name in NAMES}
+
+
+@pytest.fixture(params=["absent", "ours", "shared", "linked", "windows"])
+def make_target(request, tmp_path, monkeypatch):
+    """Makes a target for each way in which a folder is put in place."""
+    monkeypatch.setattr(output, "IS_WINDOWS", request.param == "windows")
+
+    def make(number):
+        target = tmp_path / str(number) / "out"
+        target.parent.mkdir()
+        if request.param != "absent":
+            write_folder(target, "earlier")
+        if request.param == "shared":
+            (target / "main.c").touch()
+        if request.param == "linked":
+            (link := tmp_path / f"link{number}").symlink_to(target)
+            return link, target
+        return target, target
+
+    return make
+
+
+def test_a_second_command_that_starts_at_any_move_leaves_no_mixture(make_target, monkeypatch):
+    real = os.replace
+    for step in itertools.count():
+        (one, other), calls, second = make_target(step), itertools.count(), []
+        with ThreadPoolExecutor(1) as thread, monkeypatch.context() as patch:
+
+            def paused(*arguments, step=step, calls=calls, second=second, other=other, thread=thread):
+                if threading.current_thread() is threading.main_thread() and next(calls) == step:
+                    second.append(thread.submit(write_folder, other, "b"))
+                    with contextlib.suppress(FutureTimeout):
+                        second[0].result(0.1)
+                real(*arguments)
+
+            patch.setattr(os, "replace", paused)
+            write_folder(one, "a")
+            if not second:
+                break
+            second[0].result()
+        assert authors(other) in ({"a"}, {"b"})
+        assert set(os.listdir(other)) - {"main.c"} == set(NAMES)
+        assert os.listdir(other.parent) == ["out"]
+    assert step > 0
+
+
+def test_many_commands_at_once_all_succeed_and_leave_one_output(make_target):
+    with ThreadPoolExecutor(4) as threads:
+        for number in range(10):
+            paths = make_target(number)
+            list(threads.map(write_folder, paths * 2, "abcd"))
+            assert len(authors(paths[1])) == 1
+
+
+def test_a_command_that_holds_the_folder_too_long_is_named(tmp_path, monkeypatch):
+    write_folder(target := tmp_path / "out", "a")
+    monkeypatch.setattr(output, "_LOCK_SECONDS", 0.05)
+    with output._locked(target), pytest.raises(ExportError, match="Another command is writing"):
+        write_folder(target, "b")
+    assert authors(target) == {"a"}
+    write_folder(target, "b")
+    assert authors(target) == {"b"}
+
+
+def test_a_command_that_always_finds_its_place_taken_gives_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "replace", mock.Mock(side_effect=OSError(errno.ENOTEMPTY, "")))
+    with pytest.raises(ExportError, match="keep writing"):
+        write_folder(tmp_path / "out", "a")
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_file_that_appears_while_a_command_works_is_not_replaced(tmp_path):
+    target = tmp_path / "out"
+    with pytest.raises(ExportError, match="--force"), output.staged_folder(target, ["first"], False) as new:
+        (new / "first").write_text(output.STAMP)
+        target.mkdir()
+        (target / "first").write_text("mine")
+    assert snapshot(target) == {str(target / "first"): b"mine"}
+
+
+def test_a_file_system_without_locks_takes_an_output(tmp_path, monkeypatch):
+    monkeypatch.setattr("fcntl.flock", mock.Mock(side_effect=OSError(errno.ENOSYS, "")))
+    for author in "ab":
+        write_folder(tmp_path / "out", author)
+    assert authors(tmp_path / "out") == {"b"}
+
+
+def test_a_mounted_drive_of_windows_takes_an_output(tmp_path, windows, monkeypatch):
+    monkeypatch.setattr(output, "IS_WINDOWS", False)
+    for author in "ab":
+        write_folder(tmp_path / "out", author)
+    assert authors(tmp_path / "out") == {"b"}
+    assert sorted(os.listdir(tmp_path / "out")) == list(NAMES)
 
 
 @pytest.mark.parametrize("ours", [True, False])
