@@ -21,10 +21,11 @@ def write(bundle: Bundle, path: Path, force: bool, name: str = "policy") -> str:
     interface = Interface(graph, name)
     plan = lowering.plan(graph, interface)
     test = self_test(graph, interface, plan)
+    export_id = headers.export_id(bundle, interface, plan)
     texts = {
-        f"{name}.c": c_source(graph, interface, plan, test),
-        f"{name}.h": headers.c_header(bundle, interface, plan),
-        f"{name}.hpp": headers.cpp_header(interface),
+        f"{name}.c": c_source(graph, interface, plan, test, export_id),
+        f"{name}.h": headers.c_header(bundle, interface, plan, export_id),
+        f"{name}.hpp": headers.cpp_header(interface, export_id),
         "CMakeLists.txt": headers.cmake_file(interface),
     }
     with staged_folder(path, list(texts), force) as scratch:
@@ -37,7 +38,7 @@ def write(bundle: Bundle, path: Path, force: bool, name: str = "policy") -> str:
     ]
     if not test.examples:
         lines.append(f"No example gave a result that can be checked, so {name}_self_test will fail.")
-    if others := sorted(it.stem for it in path.glob("*.hpp") if it.stem != name and is_ours(it)):
+    if others := sorted(file.stem for file in path.glob("*.hpp") if file.stem != name and is_ours(file)):
         lines.append(
             f"CMakeLists.txt now builds {name}, and no longer {', '.join(others)}: give each policy a folder."
         )
@@ -49,7 +50,7 @@ def open_export(path: Path, bundle: Bundle) -> Export:
         raise ExportError(f"{path} is damaged, or has no header from `rebuild c`.", "Export it again.")
     # A folder may hold several policies, each under its own name.
     wanted = bundle.fingerprint()
-    header, fingerprint = next((it for it in found if it.fingerprint == wanted), found[0])
+    header, fingerprint = next((one for one in found if one.fingerprint == wanted), found[0])
 
     def start() -> Actor:
         policy = CompiledPolicy(bundle.graph, header)

@@ -1,5 +1,6 @@
 """Writes the C header, the C++ header and the CMake file."""
 
+import hashlib
 from string import Template
 
 from rebuild._version import VERSION
@@ -7,7 +8,7 @@ from rebuild.bundle import Bundle
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Input
 from rebuild.output import VERSIONED_STAMP
-from rebuild.writers.c.interface import Argument, Interface
+from rebuild.writers.c.interface import Argument, Function, Interface
 from rebuild.writers.c.library import file_text
 from rebuild.writers.c.literals import comment, number
 from rebuild.writers.c.program import Plan
@@ -30,7 +31,7 @@ def _members(graph: Graph, plan: Plan) -> list[tuple[str, int, str]]:
     arrays = [
         ("float state", state.type.size if state else 0, "What the policy remembers of the episode."),
         # The slack lets the code align its vectors, wherever the caller has put the struct.
-        ("float scratch", plan.scratch(is_int=False) + WIDEST_VECTOR - 1, "Private."),
+        ("float workspace", plan.scratch(is_int=False) + WIDEST_VECTOR - 1, "Private."),
         ("int32_t indices", plan.scratch(is_int=True), "Private."),
     ]
     return [array for array in arrays if array[1]]
@@ -41,7 +42,16 @@ def memory_bytes(graph: Graph, plan: Plan) -> int:
     return 4 * sum(size for _, size, _ in _members(graph, plan))
 
 
-def c_header(bundle: Bundle, interface: Interface, plan: Plan) -> str:
+def export_id(bundle: Bundle, interface: Interface, plan: Plan) -> str:
+    """Hex digits that the files of one export share.
+
+    The fingerprint alone would not do, since another release may lay out the same bundle's NAME_t otherwise.
+    """
+    facts = bundle.fingerprint(), VERSION, interface.parameters(private=False), _members(bundle.graph, plan)
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+
+
+def c_header(bundle: Bundle, interface: Interface, plan: Plan, export_id: str) -> str:
     about = [
         bundle.title,
         *bundle.remarks,
@@ -58,6 +68,7 @@ def c_header(bundle: Bundle, interface: Interface, plan: Plan) -> str:
         interface,
         about=comment(about),
         fingerprint=bundle.fingerprint(),
+        export_id=export_id,
         export_version=VERSION,
         bundle_version=bundle.rebuild_version or "",
         sizes="".join(f"#define {interface.size_macro(a)} {a.port.type.size}\n" for a in interface.arguments),
@@ -67,6 +78,16 @@ def c_header(bundle: Bundle, interface: Interface, plan: Plan) -> str:
         act_comment=comment(act),
         parameters=interface.parameters(private=False),
         draw_noise=filled("draw_noise.h", interface) if interface.noise else "",
+        tied_functions="".join(_tied(function, export_id) for function in interface.functions()),
+    )
+
+
+def _tied(function: Function, export_id: str) -> str:
+    """Declares a function under a name that only this export has, and sends each call there."""
+    name = f"{function.name}_of_export_{export_id}"
+    return (
+        f"{function.result} {name}({function.parameters});\n"
+        f"#define {function.name}(...) {name}(__VA_ARGS__)\n"
     )
 
 
@@ -76,7 +97,7 @@ def _described(argument: Argument, interface: Interface) -> list[str]:
     if isinstance(port, Input):
         facts += [f"the key {port.name!r}"] if port.role == "entry" else []
         facts += ["true where an action is allowed"] if port.role == "action_mask" else []
-        facts += [f"standard {port.distribution} noise, or zeros not to sample"] * bool(port.distribution)
+        facts += [f"standard {port.distribution} noise, or zeros not to sample"] if port.distribution else []
         facts += [f"as {_LAYOUTS[port.layout]}"] if port.layout else []
     elif argument is not interface.outputs[0]:
         facts.append("or NULL if it is not wanted")
@@ -100,29 +121,34 @@ def _bounds(bound: Array, whole: bool) -> str:
     )
 
 
-def cpp_header(interface: Interface) -> str:
+def cpp_header(interface: Interface, export_id: str) -> str:
     names = Namer(["Policy", "Result"])
     # A type of one letter, or in capitals throughout, could be somebody's macro.
     wanted = (a.name.title().replace("_", "") for a in interface.arguments)
     types = [names.fresh(f"{word}Array" if word.isupper() else word) for word in wanted]
-    typed = list(zip(interface.arguments, types, strict=True))
-    required = len(interface.inputs) + 1
-    parameters = [
-        *(f"{a.qualifier}{type} &{a.private_name}" for a, type in typed[:required]),
-        *(f"{type} *{a.private_name} = nullptr" for a, type in typed[required:]),
-    ]
-    pointers = [
-        *(f"{a.private_name}.data()" for a, _ in typed[:required]),
-        *(f"{a.private_name} ? {a.private_name}->data() : nullptr" for a, _ in typed[required:]),
-    ]
+    aliases, template_parameters, parameters, pointers = [], [], [], []
+    for argument, type in zip(interface.arguments, types, strict=True):
+        name, array = argument.private_name, f"{argument.c_type}, {interface.size_macro(argument)}"
+        aliases.append(f"using {type} = rebuild_detail::Argument<rebuild_detail::tags::{type}, {array}>;\n")
+        if any(argument is further for further in interface.outputs[1:]):
+            parameters.append(f"rebuild_detail::Optional<{type}> {name} = nullptr")
+            pointers.append(f"{name}.data")
+            continue
+        # Deduced, so that a std::array is not copied. A list in braces gets the default.
+        given = names.fresh(f"Given{type}")
+        template_parameters.append(f"class {given} = {type}, rebuild_detail::IfFits<{given}, {type}> = 0")
+        parameters.append(f"{argument.qualifier}{given} &{name}")
+        is_input = isinstance(argument.port, Input)
+        pointers.append(f"rebuild_detail::elements<{type}>({name})" if is_input else f"{name}.data()")
     return filled(
         "policy.hpp",
         interface,
         # In lower case, since a name in capitals could be a macro.
         namespace=interface.name.lower(),
-        types="".join(
-            f"using {type} = std::array<{a.c_type}, {interface.size_macro(a)}>;\n" for a, type in typed
-        ),
+        export_id=export_id,
+        argument=filled("argument.hpp", interface, tags="".join(f"struct {type};\n" for type in types)),
+        types="".join(aliases),
+        template_parameters=",\n              ".join(template_parameters),
         parameters=", ".join(parameters),
         pointers=", ".join(pointers),
         draw_noise=filled("draw_noise.hpp", interface) if interface.noise else "",

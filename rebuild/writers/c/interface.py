@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rebuild.errors import OptionError
 from rebuild.graph.graph import Graph
@@ -64,6 +65,16 @@ class Argument:
         return f"{self.qualifier}{self.c_type} *{name}"
 
 
+class Function(NamedTuple):
+    """One of the functions that a program may call."""
+
+    result: str
+    name: str
+    parameters: str
+    arguments: str
+    """The parameters' names, as a call that hands them on."""
+
+
 class Interface:
     """`inputs` and `outputs` are the pointers that NAME_act takes. The state is not among them."""
 
@@ -100,6 +111,20 @@ class Interface:
     def parameters(self, private: bool) -> str:
         declarations = (a.declaration(a.private_name if private else a.name) for a in self.arguments)
         return ", ".join([f"{self.name}_t *p", *declarations])
+
+    def functions(self) -> list[Function]:
+        """With the parameters' names of the source."""
+        name, memory = self.name, f"{self.name}_t *p"
+        draw_noise = Function("void", f"{name}_draw_noise", "uint64_t *seed, float *noise", "seed, noise")
+        return [
+            Function("void", f"{name}_reset", memory, "p"),
+            Function("int", f"{name}_act", self.parameters(private=True), self.private_arguments()),
+            *([draw_noise] if self.noise else []),
+            Function("int", f"{name}_self_test", memory, "p"),
+        ]
+
+    def private_arguments(self) -> str:
+        return ", ".join(["p", *(argument.private_name for argument in self.arguments)])
 
     def _argument(self, port: Port, prefix: str, taken: set[str]) -> Argument:
         word = "_".join(re.findall(r"[a-z0-9]+", port.name.lower()))[:_LONGEST_NAME].rstrip("_")

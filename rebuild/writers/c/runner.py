@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rebuild.checking.actors import MissingRuntimeError
 from rebuild.errors import ExportError, InputError
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import NEXT_STATE, Array
@@ -41,7 +42,7 @@ def exports_in(folder: Path) -> list[PolicyHeader]:
 
 
 class CompiledPolicy:
-    """A `checking.exports.Runner`, built with $CC and $CFLAGS.
+    """A `checking.actors.Runner`, built with $CC and $CFLAGS.
 
     `graph` gives the sizes of the arguments, so compare fingerprints first. A row on which the policy does
     not act raises InputError.
@@ -105,7 +106,7 @@ def _compile(header: Path) -> list[Callable[..., int]]:
         )
         _build(source, probe, library)
         try:
-            # A library built with -ffast-math makes the thread that loads it flush small numbers to zero.
+            # A library linked with -Ofast makes the thread that loads it flush small numbers to zero.
             with ThreadPoolExecutor(1) as other_thread:
                 loaded = other_thread.submit(ctypes.CDLL, str(library)).result()
             if IS_WINDOWS:
@@ -126,7 +127,7 @@ def _build(source: Path, probe: Path, library: Path) -> None:
         built = subprocess.run(command, capture_output=True, text=True, errors="replace")
     except OSError as error:
         problem = f"Could not run the C compiler {' '.join(compiler)}: {error.strerror}."
-        raise ExportError(problem, "Install gcc or clang, or name a compiler in CC.") from None
+        raise MissingRuntimeError(problem, "Install gcc or clang, or name a compiler in CC.") from None
     if built.returncode:
         lines = built.stderr.splitlines() or [f"status {built.returncode}"]
         cause = next((line for line in lines if "error" in line), lines[-1])

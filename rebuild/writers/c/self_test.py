@@ -15,6 +15,7 @@ from rebuild.writers.c.program import Plan
 
 _MOST_LAYER_OUTPUTS = 64
 _LARGEST_NAN_EXAMPLE = 1024
+_CHECKS = ("floats_differ", "ignores_nan")
 
 
 class SelfTest(NamedTuple):
@@ -74,7 +75,8 @@ class _Writer:
         self._act(number, self._inputs, "0", failures)
 
     def check_refusal(self, number: int) -> None:
-        """A build that acts on NaN must not pass."""
+        """A build that acts on NaN, or may lose one that arises inside the network, must not pass."""
+        self._lines.append(f"if (ignores_nan()) return {number};")
         for index, argument in enumerate(self.interface.inputs):
             if argument.port.dtype == "float32" and argument.port.type.size <= _LARGEST_NAN_EXAMPLE:
                 broken = self.data[self._inputs[index]].flatten()
@@ -104,7 +106,7 @@ class _Writer:
         return "\n".join(
             [
                 literals.definitions(self.data),
-                *([file_text("kernels/floats_differ.c")] if "floats_differ(" in body else []),
+                *(file_text(f"kernels/{check}.c") for check in _CHECKS if f"{check}(" in body),
                 f"static CALLER int first_failure({name}_t *p) {{\n{body}}}\n",
                 f"int {name}_self_test({name}_t *p) {{\n"
                 f"    const int failure = first_failure(p);\n    {name}_reset(p);\n    return failure;\n}}\n",

@@ -3,12 +3,16 @@
 from rebuild.graph.graph import Graph
 from rebuild.writers.c import avr, library, literals
 from rebuild.writers.c.headers import filled
-from rebuild.writers.c.interface import Interface
+from rebuild.writers.c.interface import Function, Interface
 from rebuild.writers.c.program import Plan, Slot
 from rebuild.writers.c.self_test import SelfTest
 
 _MOST_INLINED_STEPS = 120
 _COMMENT_COLUMN = 64
+_FAST_MATH_ADVICE = (
+    "With -ffast-math, -Ofast, /fp:fast or a part of them, a NaN could become an action. Build {name}.c with "
+    "-fno-fast-math after the other flags, or with /fp:precise. Your own files can keep their flags."
+)
 _DRAWS: dict[str | None, str] = {
     "normal": "sqrtf(-2.0f * logf(u)) * cosf(6.2831853f * next_uniform(seed))",
     "gumbel": "-logf(-logf(u))",
@@ -16,7 +20,7 @@ _DRAWS: dict[str | None, str] = {
 }
 
 
-def c_source(graph: Graph, interface: Interface, plan: Plan, self_test: SelfTest) -> str:
+def c_source(graph: Graph, interface: Interface, plan: Plan, self_test: SelfTest, export_id: str) -> str:
     forward = f"FUNCTION CALLER int forward({interface.parameters(private=True)}) {{\n{_body(plan)}}}"
     noise = graph.noise
     draw_noise = filled("draw_noise.c", interface, from_uniform=_DRAWS[noise.distribution]) if noise else ""
@@ -26,9 +30,11 @@ def c_source(graph: Graph, interface: Interface, plan: Plan, self_test: SelfTest
     return filled(
         "policy.c",
         interface,
+        export_id=export_id,
+        fast_math=filled("fast_math.c", interface, advice=_FAST_MATH_ADVICE.format(name=interface.name)),
         network="\n\n".join([*(kernel.code for kernel in kernels), layers]),
         parameters=interface.parameters(private=True),
-        arguments=", ".join(["p", *(argument.private_name for argument in interface.arguments)]),
+        arguments=interface.private_arguments(),
         prelude=library.file_text("kernels/prelude.h"),
         flash=library.file_text("kernels/flash.h"),
         avr_limits=avr.limits(graph, interface, plan, self_test.data.values()),
@@ -39,7 +45,15 @@ def c_source(graph: Graph, interface: Interface, plan: Plan, self_test: SelfTest
         reset="memset(p->state, 0, sizeof p->state);" if graph.state else "(void)p;",
         draw_noise=draw_noise,
         self_test=self_test.code,
+        plain_functions="".join(map(_plain_function, interface.functions())),
     )
+
+
+def _plain_function(function: Function) -> str:
+    """The parentheses keep the header's macro from the name that is defined, but not from the call."""
+    result, name, parameters, arguments = function
+    call = f"{name}({arguments});" if result == "void" else f"return {name}({arguments});"
+    return f"{result} ({name})({parameters}) {{ {call} }}\n"
 
 
 def _body(plan: Plan) -> str:

@@ -202,7 +202,8 @@ def test_a_small_bundle_that_needs_vast_scratch_is_refused(tmp_path):
         ("CC", "no-such-compiler", "Could not run the C compiler no-such-compiler"),
         ("CFLAGS", "-fno-such-flag", "does not compile.*no-such-flag"),
         ("CFLAGS", "'", "Could not read CC and CFLAGS"),
-        ("CFLAGS", "-DREBUILD_PORTABLE -Dpolicy_act=other", "Could not load"),
+        ("CFLAGS", "-DREBUILD_PORTABLE -fvisibility=hidden", "Could not load"),
+        ("CFLAGS", "-O2 -ffast-math", "does not compile.*-fno-fast-math"),
     ],
 )
 def test_the_runner_names_what_stops_it(tmp_path, monkeypatch, variable, value, words):

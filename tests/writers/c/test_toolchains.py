@@ -48,7 +48,7 @@ def test_the_self_test_of_every_op_checks_every_output(folders):
         ("tuned", "gcc", "baseline", f"{C} -O0 {SANITIZE}"),
         ("typical", "gcc", "avx512", "-O3"),
         ("typical", "gcc", "portable", f"{C} -O2"),
-        ("typical", "gcc", "avx2", "-O2 -ffast-math"),
+        ("typical", "gcc", "avx2", "-Ofast -fno-fast-math"),
         ("typical", "g++", "dispatch", f"{CPP} -O2"),
         ("typical", "clang", "dispatch", f"{C} -O2"),
         ("typical", "clang++", "avx512", f"{CPP} -O2"),
@@ -108,11 +108,8 @@ def test_a_microcontroller_needs_no_heap_no_globals_little_stack_and_the_printed
 
     symbols = [line.split() for line in run("arm-none-eabi-nm", "-S", "policy.o").splitlines()]
     assert {name for *_, kind, name in symbols if kind == "U"} <= {"memcpy", "memset", "memcmp"}
-    assert {name for *_, kind, name in symbols if kind == "T"} == {
-        "policy_act",
-        "policy_reset",
-        "policy_self_test",
-    }
+    functions = sorted(name.partition("_of_export_")[0] for *_, kind, name in symbols if kind == "T")
+    assert functions == sorted(["policy_act", "policy_reset", "policy_self_test"] * 2)
     assert {kind for *_, kind, _ in symbols} == set("UTtr")
     assert sum(int(row[1], 16) for row in symbols if row[-2] == "r") == pytest.approx(
         weights + examples, abs=64

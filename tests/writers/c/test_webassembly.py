@@ -45,7 +45,6 @@ def episode(graph):
             for policy in ("every_op", "typical", "tuned")
             for flags in ("-O2", f"-O2 {PLAIN}")
         ),
-        pytest.param("typical", "-ffast-math", marks=pytest.mark.ci_only),
     ],
 )
 def test_a_module_has_no_imports_and_matches_the_reference(folders, tmp_path, policy, flags):

@@ -1,4 +1,4 @@
-/* By the bits, since -ffast-math may drop a comparison with NaN or infinity. */
+/* By the bits, since a faulty build may drop a comparison with NaN or infinity. */
 static int floats_differ(const float *got, const float *expected, int n, float tolerance) {
     for (int i = 0; i < n; i++) {
         uint32_t got_bits, expected_bits;

@@ -113,21 +113,7 @@ INLINE vec mul_add(vec a, vec b, vec c) {
 #endif
 }
 
-/* a / b. -ffast-math would multiply by a rough reciprocal: 21 / 7 could fall short of 3, and a tanh pass 1. */
-INLINE vec divide(vec a, vec b) {
-#if !defined(__FAST_MATH__)
-    return BY_CHIP(X86(div_ps)(a, b), vdivq_f32(a, b), wasm_f32x4_div(a, b), a / b);
-#elif LANES > 4
-    __asm__("vdivps {%2, %1, %0|%0, %1, %2}" : "=v"(a) : "v"(a), "v"(b));
-    return a;
-#elif IS_X86
-    __asm__("divps {%1, %0|%0, %1}" : "+x"(a) : "x"(b));
-    return a;
-#else
-    const volatile vec divisor = b;
-    return BY_CHIP(, a / divisor, wasm_f32x4_div(a, divisor), a / divisor);
-#endif
-}
+INLINE vec divide(vec a, vec b) { return BY_CHIP(X86(div_ps)(a, b), vdivq_f32(a, b), wasm_f32x4_div(a, b), a / b); }
 
 #define IF_COMPARED(predicate, sse2, neon, wasm, plain) \
     BY_CHIP(BY_WIDTH(_mm512_mask_blend_ps(_mm512_cmp_ps_mask(a, b, predicate), otherwise, then), \
@@ -225,7 +211,7 @@ INLINE void transpose_block(float *y, const float *x, int y_step, int x_step) {
         } \
     } while (0)
 
-/* By the bits, which -ffast-math cannot reason away. */
+/* By the bits, which no flag of a compiler can reason away. */
 KERNEL int has_nan(const float *x, int n) {
     const uvec infinity = splat_bits(0x7f800000u);
     uvec found = splat_bits(0);

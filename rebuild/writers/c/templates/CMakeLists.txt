@@ -16,6 +16,17 @@ endif()
 if(NOT MSVC)
   target_link_libraries(rebuild_$name PRIVATE m)
 endif()
+# $name.c refuses -ffast-math, which the rest of a project may still use.
+if(MSVC)
+  target_compile_options(rebuild_$name PRIVATE /fp:precise)
+elseif(CMAKE_C_COMPILER_ID MATCHES "GNU|Clang")
+  target_compile_options(rebuild_$name PRIVATE -fno-fast-math)
+  if(CMAKE_C_COMPILER_ID MATCHES "Clang")
+    # clang warns that one flag overrides another. The warning's name depends on the version.
+    target_compile_options(rebuild_$name PRIVATE
+      -Wno-unknown-warning-option -Wno-overriding-option -Wno-overriding-t-option -Wno-overriding-complex-range)
+  endif()
+endif()
 if(CMAKE_C_COMPILER_ID MATCHES "GNU|Clang" AND NOT CMAKE_C_FLAGS MATCHES "(^| )-O")
   # With no build type CMake does not optimise, and the policy would be many times slower.
   target_compile_options(rebuild_$name PRIVATE $$<$$<CONFIG:>:-O2>)

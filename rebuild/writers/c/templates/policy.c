@@ -7,6 +7,11 @@
 
 #include "$name.h"
 
+#if !defined(${NAME}_EXPORT_ID) || ${NAME}_EXPORT_ID != 0x$export_id
+#error "$name.c and $name.h come from different exports. Copy all the files of one export together."
+#endif
+
+$fast_math
 /* In a long forward pass, a copy of a kernel for each step would cost too much flash and compile time. */
 #define LONG_PASS $is_long
 
@@ -14,7 +19,7 @@ $prelude
 $flash
 $avr_limits
 $constants
-#define SCRATCH (p->scratch + (64 - (uintptr_t)p->scratch % 64) % 64 / sizeof(float))
+#define SCRATCH (p->workspace + (64 - (uintptr_t)p->workspace % 64) % 64 / sizeof(float))
 
 /* Each vector width has its own version of these. */
 $renames
@@ -54,3 +59,5 @@ $reach_check#ifdef AVX_AT_RUN_TIME
 }
 $draw_noise
 $self_test
+/* The header's macros gave the functions above the names of this export. Other languages call the plain ones. */
+$plain_functions

@@ -1,6 +1,10 @@
 /* $stamp, which replaces this file when it runs again. */
 
 $about
+#if defined(REBUILD_${NAME}_H) && (!defined(${NAME}_EXPORT_ID) || ${NAME}_EXPORT_ID != 0x$export_id)
+#error "The $name.h of another export is already included. Give each policy its own --name."
+#endif
+
 #ifndef REBUILD_${NAME}_H
 #define REBUILD_${NAME}_H
 
@@ -13,6 +17,9 @@ extern "C" {
 
 /* Identifies the bundle that this code came from. */
 #define ${NAME}_FINGERPRINT "$fingerprint"
+
+/* Ties this file to the $name.c and $name.hpp that were written with it. */
+#define ${NAME}_EXPORT_ID 0x$export_id
 
 /* The versions of rebuild that wrote this code, and that read the checkpoint, if the bundle says. */
 #define ${NAME}_EXPORT_VERSION "$export_version"
@@ -39,6 +46,9 @@ $draw_noise
  * the number of the first example that failed, or -1 if it has none. It leaves p reset. */
 int ${name}_self_test(${name}_t *p);
 
+/* A call goes to a name that only this export has, so code that was compiled with this header does not link with
+ * another export's $name.c. If the linker misses one of these names, compile the caller again. */
+$tied_functions
 #ifdef __cplusplus
 }
 #endif

@@ -1,6 +1,12 @@
 // $stamp, which replaces this file when it runs again.
 // C++17. $name.h gives the shape and bounds of each argument.
 
+#include "$name.h"
+
+#if !defined(${NAME}_EXPORT_ID) || ${NAME}_EXPORT_ID != 0x$export_id
+#error "$name.hpp and $name.h come from different exports. Copy all the files of one export together."
+#endif
+
 #ifndef REBUILD_${NAME}_HPP
 #define REBUILD_${NAME}_HPP
 
@@ -9,11 +15,16 @@
 #endif
 
 #include <array>
-
-#include "$name.h"
+#include <cstddef>
+#include <type_traits>
+#include <utility>
 
 namespace rebuild::$namespace {
+// So that the linker never takes another export's class for this one.
+inline namespace export_$export_id {
 
+$argument
+// Each argument has a type of its own, which is derived from std::array.
 $types
 // Not a bool, which would be true where the C functions give 0. Compare it with Result::ok.
 enum class [[nodiscard]] Result {
@@ -31,7 +42,9 @@ public:
     // Call this at the start of each episode.
     void reset() noexcept { ::${name}_reset(&memory_); }
 
+    // Each argument has its own type, or is a plain std::array of that size.
     // After an error, the outputs and the state are untouched.
+    template <$template_parameters>
     Result act($parameters) noexcept {
         return static_cast<Result>(::${name}_act(&memory_, $pointers));
     }
@@ -45,6 +58,18 @@ private:
     ::${name}_t memory_{};
 };
 
+}  // namespace export_$export_id
 }  // namespace rebuild::$namespace
+
+// For structured bindings and std::apply, as with std::array.
+namespace std {
+template <class Tag, class Number, size_t Size, class Indices>
+struct tuple_size<::rebuild::$namespace::rebuild_detail::Argument<Tag, Number, Size, Indices>>
+    : tuple_size<array<Number, Size>> {};
+
+template <size_t Index, class Tag, class Number, size_t Size, class Indices>
+struct tuple_element<Index, ::rebuild::$namespace::rebuild_detail::Argument<Tag, Number, Size, Indices>>
+    : tuple_element<Index, array<Number, Size>> {};
+}  // namespace std
 
 #endif
