@@ -28,7 +28,7 @@ def list_instead(path: Path, options: dict[str, Any], as_json: bool, refusal: Re
 
     if not (tensors := weights.tensors):
         raise refusal
-    notes = [*weights.notes, *weights.general_notes]
+    notes = [*(doubt.seen for doubt in weights.doubts), *weights.notes]
     elements = sum(math.prod(tensor.shape) for tensor in tensors.values())
     if as_json:
         listing = {name: {"dtype": tensor.dtype, "shape": tensor.shape} for name, tensor in tensors.items()}

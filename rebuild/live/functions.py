@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
+import re
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,9 +19,10 @@ from rebuild.graph.builder import Builder
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, NEXT_STATE, Array
 from rebuild.graph.values import Value, sources_of
-from rebuild.live import dangers, verdicts
+from rebuild.live import omissions, verdicts
 from rebuild.options import Options
 from rebuild.packages import needing_packages
+from rebuild.readers.common.memory import doubt_memory
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.observations import Observation
 from rebuild.tracing.belongings import Belongings
@@ -29,9 +30,14 @@ from rebuild.tracing.refusals import running_our_code, running_their_code
 
 _ROWS = 32
 _TORCH_ADVICE = "It must take `example` as it is: a batch of one, in torch tensors for torch code."
-_NOTE = (
-    "Only the code that was given is built in. Whatever the environment does to observations and actions, "
-    "such as normalising or clipping, must be done around the export too."
+_NOT_SEEN = "what the environment does around the traced code, such as normalising or clipping"
+_PASS_THE_STATE = (
+    "Write a function fn(obs, state) that hands the state to the layer and returns (action, new state), laid "
+    "out like the old one. Pass the zero state as `state=`."
+)
+_OWN_GENERATOR = (
+    "The policy draws from a Python or NumPy generator of its own, which no trace sees. The export always "
+    "does what the policy did with the numbers that it drew during the trace."
 )
 
 TreePath = tuple[Any, ...]
@@ -39,8 +45,13 @@ Flat = Callable[..., list[Any]]
 """From the arrays of the observation and the state, to those of the action and the next state."""
 
 
-def extract(function: Any, example: Any, state: Any, options: Options) -> Bundle:
-    options.allow_only("a function or module that is traced with `example`", "channels_last", "obs_key")
+def extract(
+    function: Any, example: Any, state: Any, options: Options, memory_advice: str = _PASS_THE_STATE
+) -> Bundle:
+    """`memory_advice` is the way forward if a recurrent layer has lost its memory."""
+    options.allow_only(
+        "a function or module that is traced with `example`", "channels_last", "obs_key", "no_normalize"
+    )
     observations = {path: _array(leaf, "example") for path, leaf in _leaves(example)}
     memories = [] if state is None else [_array(leaf, "state") for _, leaf in _leaves(state)]
     if state is not None and (not memories or any(x.any() or x.dtype.kind != "f" for x in memories)):
@@ -48,7 +59,7 @@ def extract(function: Any, example: Any, state: Any, options: Options) -> Bundle
             "`state` must be floating-point zeros, with which every export starts an episode.",
             "If the policy starts from another state, add that inside the function and subtract it again.",
         )
-    builder, notes = Builder(), Notes(general=[_NOTE])
+    builder, notes = Builder(), Notes(not_seen=_NOT_SEEN)
     examples = [*observations.values(), *memories]
 
     def flattened(call: Callable[..., Any]) -> Flat:
@@ -81,14 +92,16 @@ def extract(function: Any, example: Any, state: Any, options: Options) -> Bundle
         for piece, update in zip(pieces, updates, strict=True):
             builder.update(piece, update.reshape(*piece.shape))
         graph = builder.finish(action.select(0) if action.shape[:1] == (1,) else action)
-        notes.specific += dangers.missing_normaliser(graph, _torch_modules(belongings))
+        modules = _torch_modules(belongings)
+        omissions.check_normaliser(graph, modules, options, notes)
+        doubt_memory(graph, notes, memory_advice, _recurrent_weights(modules))
         if belongings.has_drawn():
-            notes.specific.append(dangers.OWN_GENERATOR)
+            notes.doubt(
+                "randomness", _OWN_GENERATOR, "Give a function that returns the deterministic action."
+            )
         bundle = notes.bundle(graph, Provenance(framework.name, "traced code", framework.versions))
         bundle = verdicts.checked(bundle, lambda graph: check(graph, framework.flat))
         framework.confirm(functools.partial(check, graph))
-    for note in notes.specific:
-        warnings.warn(note, stacklevel=4)
     return bundle
 
 
@@ -152,9 +165,22 @@ def _in_jax(
         with running_their_code("Give a function that calls it.", "The policy could not be prepared"):
             form = Form(function, example, state, belongings)
         readings = Readings(form, flattened(form), examples, len(list(_leaves(example))))
+
+        def checked_trace(flat: Flat, inputs: Sequence[Value], examples: Sequence[Array]) -> list[Value]:
+            results = trace(flat, inputs, examples)
+            form.check_value(flat, examples)
+            return results
+
         with form.naming_switches():
             yield _Framework(
-                "JAX", versions, form.advice, trace, runner, readings.chosen, form.built_in, readings.confirm
+                "JAX",
+                versions,
+                form.advice,
+                checked_trace,
+                runner,
+                readings.chosen,
+                form.built_in,
+                readings.confirm,
             )
 
 
@@ -185,6 +211,20 @@ def _is_torch(function: Any, example: Any) -> bool:
 
 def _torch_modules(belongings: Belongings) -> list[Any]:
     return belongings.of_type(sys.modules["torch"].nn.Module) if "torch" in sys.modules else []
+
+
+def _recurrent_weights(modules: Sequence[Any]) -> Iterator[tuple[Array, Array]]:
+    """The input's and the state's weights of each recurrent layer, without a reverse direction's."""
+    weights = {(id(root), name): x for root in modules for name, x in root.named_parameters()}
+    pairs = {
+        id(of_input): (of_input, weights[other])
+        for (root, name), of_input in weights.items()
+        if re.search(r"weight_ih(_l\d+)?$", name)
+        and (other := (root, name.replace("weight_ih", "weight_hh"))) in weights
+    }
+    for of_input, of_state in pairs.values():
+        if of_state.ndim == 2 and not of_state.is_meta:
+            yield omissions.as_array(of_input), omissions.as_array(of_state)
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,17 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 
 from rebuild.errors import OptionError, UnsupportedError
+from rebuild.graph.ports import Array
 from rebuild.live.loading import is_a, is_instance
+from rebuild.live.second_result import follows_from
 from rebuild.tracing.belongings import Belongings
+from rebuild.tracing.jax.nnx_clones import Clones
 from rebuild.tracing.refusals import SamplingError
 
 _JITS = ("PjitFunction", "_JitWrapper")
@@ -29,12 +32,24 @@ _RECURRENT = (
 )
 
 
+class _Dropped(NamedTuple):
+    """A result that was taken for a critic's value."""
+
+    value: Any
+    distribution: Any
+    mode: Any
+    lines: tuple[str, str]
+    """The calls of `extract` that take this result for the action, and the mode."""
+
+
 class Form:
     """Called as `form(obs)` for the action, or as `form(obs, state)` for the action and the next state."""
 
     def __init__(self, function: Any, example: Any, state: Any, belongings: Belongings) -> None:
         self._function, self._has_state = function, state is not None
         self.built_in: list[str] = []
+        self._dropped: _Dropped | None = None
+        """Of the latest call."""
         self._row = "{name: x[0] for name, x in obs.items()}" if isinstance(example, Mapping) else "obs[0]"
         inner = _without_jit(function)
         equinox = sys.modules.get("equinox")
@@ -61,18 +76,50 @@ class Form:
             return self._action(returned)
         if isinstance(returned, tuple) and len(returned) == 3 and _is_distribution(returned[1]):
             # PureJaxRL's order. The first part is still held against the state's layout.
-            return (self._action(returned[1]), returned[0]) if self._is_value(returned[2]) else returned
+            if not self._is_value(returned[2]):
+                return returned
+            lines = self.line("{}", place=2), self.line("{}", place=1)
+            self._dropped = _Dropped(returned[2], returned[1], self._action(returned[1]), lines)
+            return self._dropped.mode, returned[0]
         return (self._action(returned[0]), returned[1]) if _is_pair(returned) else returned
 
-    def line(self, action: str = "{}", takes_row: bool = False) -> str:
-        """The call of `extract` for a function that makes `action` of what the policy returns."""
+    def line(self, action: str = "{}", takes_row: bool = False, place: int = 0) -> str:
+        """The call of `extract` for a function that makes `action` of what the policy returns.
+
+        A recurrent policy returns that at `place`, and its state second, or else first.
+        """
         obs = self._row if takes_row else "obs"
         arguments = [obs, *["state"] * self._has_state, *(f"{key}=jax.random.key(0)" for key in self._keys)]
         call = f"{'eqx.nn.inference_mode(policy)' if self.is_equinox else 'policy'}({', '.join(arguments)})"
         if not self._has_state:
             return f"`rebuild.extract(lambda obs: {action.replace('{}', call)}, example=obs)`"
-        body = call if action == "{}" else f"({action.replace('{}', f'(out := {call})[0]')}, out[1])"
+        picked = action.replace("{}", f"(out := {call})[{place}]")
+        body = call if (action, place) == ("{}", 0) else f"({picked}, out[{0 if place else 1}])"
         return f"`rebuild.extract(lambda obs, state: {body}, example=obs, state=zeros)`"
+
+    def check_value(self, flat: Callable[..., Any], examples: Sequence[Array]) -> None:
+        """Refuse if what was taken for a value may be the action. `flat` calls this, and has been traced."""
+        if self._dropped is None:
+            return
+
+        clones = Clones()
+
+        def parts(*arrays: Any) -> list[Any]:
+            with clones.standing_in():
+                flat(*arrays)
+            assert self._dropped is not None
+            value, distribution, mode, _ = self._dropped
+            return [value, mode, *(x for x in jax.tree.leaves(distribution) if isinstance(x, jax.Array))]
+
+        is_float = jax.numpy.issubdtype(self._dropped.value.dtype, jax.numpy.floating)
+        if not is_float or follows_from(parts, examples):
+            reason = "is computed from it" if is_float else f"is {self._dropped.value.dtype}"
+            as_action, as_mode = self._dropped.lines
+            raise OptionError(
+                f"The policy returns a distribution, and a further result that {reason}. That is no critic's "
+                "value, and may be the action.",
+                f"If it is, write {as_action}. If the action is the distribution's mode, write {as_mode}.",
+            )
 
     @contextlib.contextmanager
     def naming_switches(self) -> Iterator[None]:
@@ -111,11 +158,14 @@ class Form:
         action, path = returned, "{}"
         if _is_pair(returned):
             first, second = returned
-            is_value = _is_distribution(first) and self._is_value(second)
+            if _is_distribution(first) and self._is_value(second):
+                lines = self.line("{}[1]"), self.line("{}[0]")
+                self._dropped = _Dropped(second, first, self._mode(first, "{}[0]"), lines)
+                return self._dropped.mode
             is_extras = isinstance(second, Mapping) and (
                 not second or (self._keys and "action" not in second)
             )
-            if is_value or is_extras:
+            if is_extras:
                 action, path = first, "{}[0]"
         if _is_distribution(action):
             return self._mode(action, path)

@@ -5,7 +5,6 @@ import copy
 import itertools
 import sys
 import types
-import warnings
 
 import flax.linen as flax
 import jax
@@ -172,10 +171,43 @@ def test_the_real_rsl_rl_actor_with_its_normaliser(tmp_path):
 
 def test_the_network_of_an_rsl_rl_actor_lacks_its_normaliser():
     actor, example = rsl_rl_actor("MLPModel")
-    with pytest.warns(UserWarning, match=r"runner.get_inference_policy\(\)"):
-        bare = rebuild.extract(actor.mlp, example=torch.ones(1, 7))
-    assert "normaliser" in bare.describe()["notes"][0]
-    assert len(rebuild.extract(actor, example=example).describe()["notes"]) == 1
+    obs = torch.cat([example["policy"], example["command"]], 1)
+    for network in (actor.mlp, lambda x: actor.mlp(x).tanh(), copy.deepcopy(actor.mlp)):
+        with pytest.raises(rebuild.OptionError, match=r"runner.get_inference_policy\(\).*--no-normalize"):
+            rebuild.extract(network, example=obs)
+    bare = rebuild.extract(actor.mlp, example=obs, no_normalize=True)
+    assert "takes normalised observations" in bare.notes[0]
+    actor.eval()
+    assert_close(bare.predict(actor.obs_normalizer(obs).numpy())[0], actor(example).detach())
+    assert rebuild.extract(actor, example=example).notes == ()
+    with pytest.raises(rebuild.OptionError, match="--no-normalize does not apply"):
+        rebuild.extract(actor, example=example, no_normalize=True)
+
+
+def test_the_network_of_an_rl_games_model_lacks_its_normaliser():
+    from rl_games.algos_torch.models import ModelA2CContinuousLogStd
+
+    settings = {"obs_shape": (3,), "normalize_value": False, "normalize_input": True, "value_size": 1}
+    model, obs = ModelA2CContinuousLogStd.Network(disturb(nn.Linear(3, 6)), **settings), torch.ones(1, 3)
+    model.running_mean_std(torch.randn(9, 3) + 2)
+    with pytest.raises(rebuild.OptionError, match=r"model\.norm_obs"):
+        rebuild.extract(model.a2c_network, example=obs)
+    policy = rebuild.extract(lambda x: model.a2c_network(model.norm_obs(x)), example=obs)
+    assert_close(policy.predict(obs.numpy())[0], model.a2c_network(model.eval().norm_obs(obs)).detach())
+
+
+def test_the_policy_of_an_skrl_agent_lacks_its_preprocessor():
+    from skrl.agents.torch.ppo import PPO
+    from skrl.resources.preprocessors.torch import RunningStandardScaler
+
+    agent, obs = PPO.__new__(PPO), torch.ones(1, 3)
+    agent.policy, scaler = disturb(nn.Linear(3, 7)), RunningStandardScaler(3, device="cpu")
+    agent._observation_preprocessor = scaler
+    scaler(torch.randn(9, 3) + 2, train=True)
+    with pytest.raises(rebuild.OptionError, match="the agent's preprocessor"):
+        rebuild.extract(agent.policy, example=obs)
+    policy = rebuild.extract(lambda x: agent.policy(scaler(x)), example=obs)
+    assert_close(policy.predict(obs.numpy())[0], agent.policy(scaler(obs)).detach())
 
 
 @pytest.mark.parametrize(("normalises", "has_runner"), [(True, True), (False, True), (False, False)])
@@ -190,15 +222,17 @@ def test_rsl_rl_2_keeps_its_normaliser_in_the_runner(normalises, has_runner, mon
     normaliser = disturb(modules.EmpiricalNormalization(3)) if normalises else nn.Identity()
     runner = has_runner and runner_class(alg=types.SimpleNamespace(policy=model), obs_normalizer=normaliser)
 
-    def is_warned(function):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            rebuild.extract(function, example=torch.ones(1, 3))
-        return any("get_inference_policy" in str(warning.message) for warning in caught)
+    def extract(function):
+        return rebuild.extract(function, example=torch.ones(1, 3)).describe()
 
-    assert is_warned(model.actor) == (normalises or not runner)
-    assert not is_warned(nn.Linear(3, 2))
-    assert not (runner and is_warned(lambda x: runner.alg.policy.actor(runner.obs_normalizer(x))))
+    if normalises:
+        with pytest.raises(rebuild.OptionError, match="get_inference_policy"):
+            extract(model.actor)
+    else:
+        assert ("rsl_rl 2" in extract(model.actor)["not_seen"]) == (not runner)
+    assert "rsl_rl" not in extract(nn.Linear(3, 2))["not_seen"]
+    if runner:
+        assert extract(lambda x: runner.alg.policy.actor(runner.obs_normalizer(x)))["notes"] == []
 
 
 def test_a_recurrent_rsl_rl_actor_must_be_given_its_state():
@@ -334,7 +368,7 @@ def test_an_input_that_the_action_never_reads_is_named_first():
 
     described = rebuild.extract(act, example=example, state=torch.zeros(1, 2)).describe()
     assert "never reads the inputs 'for the critic', 'never'," in described["notes"][0]
-    assert described["notes"][1].startswith("Only the code") and len(described["notes"]) == 2
+    assert len(described["notes"]) == 1 and "around the traced code" in described["not_seen"]
     assert described["built_in"] == ["the policy's own code, traced"]
 
 

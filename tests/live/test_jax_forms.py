@@ -475,3 +475,64 @@ def test_an_equinox_module_whose_mode_cannot_be_set():
         inference: bool = eqx.field(static=True, default=False)
 
     assert not lines(Fixed(mlp(), lambda layer, x: layer(x)), OBS[:1], "could not be prepared")
+
+
+def beside(second):
+    def policy(obs):
+        features = jnp.tanh(obs @ W)
+        loc = (features @ W)[:, :1]
+        pi = distrax.MultivariateNormalDiag(loc, jnp.ones(1))
+        return pi, second(pi, loc, features)
+
+    return policy
+
+
+@pytest.mark.parametrize("wrap", [lambda policy: policy, jax.jit])
+@pytest.mark.parametrize(
+    "second",
+    [
+        lambda pi, loc, features: 2 * jnp.tanh(pi.mean()),
+        lambda pi, loc, features: jnp.clip(loc, -0.1, 0.1)[:, 0],
+        lambda pi, loc, features: pi.mode() @ W[:1, :1],
+        lambda pi, loc, features: features.argmax(1),
+    ],
+)
+def test_a_result_that_is_computed_from_the_distribution_is_no_value(second, wrap):
+    policy = wrap(beside(second))
+    as_action, as_mode = (
+        run(line, policy=policy, obs=OBS[:1]) for line in lines(policy, OBS[:1], "no critic")
+    )
+    assert_acts(as_action, policy(OBS)[1])
+    assert_acts(as_mode, policy(OBS)[0].mode())
+
+
+def test_the_scores_of_a_categorical_and_a_sample_are_no_value():
+    for policy in (
+        lambda obs: (distrax.Categorical(logits := obs @ W), logits.argmax(1) * 0.5),
+        lambda obs: (pi := tfd.Normal(obs @ W[:, 0], 1), pi.sample(seed=KEY)),
+    ):
+        assert len(lines(policy, OBS[:1], "computed from it")) == 2
+
+
+def test_a_recurrent_policy_whose_third_result_is_no_value():
+    def policy(obs, state):
+        pi = distrax.Normal(((state := jnp.tanh(obs + state)) @ W)[:, :1], 1)
+        return state, pi, jnp.tanh(pi.mean())
+
+    def step(row, state):
+        state, _, action = policy(row[None], state)
+        return action[0], state
+
+    zeros = jnp.zeros((1, 3))
+    assert_remembers(advised(policy, OBS[:1], "no critic", zeros=zeros), step, zeros)
+
+
+@pytest.mark.parametrize("is_joint", [False, True])
+def test_a_value_may_share_the_features_or_the_last_layer(is_joint):
+    def policy(obs):
+        both = (features := jnp.tanh(obs @ W)) @ W
+        if is_joint:
+            return distrax.Categorical(both[:, :2]), both[:, 2]
+        return distrax.Categorical(both + features), jnp.fft.fft(features).real @ W[0]
+
+    assert_acts(rebuild.extract(policy, example=OBS[:1]), policy(OBS)[0].mode())

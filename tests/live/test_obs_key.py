@@ -22,7 +22,7 @@ def test_the_entry_is_the_plain_observation(example):
         lambda obs: (actor(obs["state"]), critic(obs["secret"]))[0], example=example, obs_key="state"
     )
     assert [(port["name"], port["role"]) for port in policy.describe()["inputs"]] == [("obs", "observation")]
-    assert len(policy.notes) == 1
+    assert policy.notes == ()
     assert_close(policy.predict(OBS.numpy())[0], actor(OBS).detach())
 
 

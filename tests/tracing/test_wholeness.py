@@ -304,8 +304,13 @@ def test_the_process_is_left_as_it_was(end, error, elsewhere):
 @pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
 def test_a_generator_of_the_policy_is_rewound_and_named(make):
     generator = make(0)
-    with pytest.warns(UserWarning, match="generator of its own"):
-        policy = rebuild.extract(lambda x: -x if generator.random() < 1e-9 else x, example=X)
+
+    def act(x):
+        return -x if generator.random() < 1e-9 else x
+
+    with pytest.raises(rebuild.OptionError, match=r"generator of its own.*\n.*--accept randomness"):
+        rebuild.extract(act, example=X)
+    policy = rebuild.extract(act, example=X, accept="randomness")
     assert generator.random() == make(0).random() and "generator of its own" in policy.describe()["notes"][0]
 
 

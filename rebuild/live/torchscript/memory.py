@@ -1,5 +1,6 @@
 """Finds the attributes in which a loaded module remembers, so that a trace can take them as its state."""
 
+import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -47,6 +48,16 @@ class Memory:
     def zeros(self) -> list[torch.Tensor]:
         """Where the module's own start is not zero, a last element says whether the episode has begun."""
         return [torch.zeros(x.numel()) for x in self._saved] + [torch.zeros(1)] * (not self.starts_as_zeros)
+
+    def changed_by_reset(self, spare: Any) -> str | None:
+        """The method for starting an episode that changes the memory of `spare`, which was just loaded."""
+        for name in state.RESETS:
+            # Most modules lack the method, and one that fails shows nothing.
+            with contextlib.suppress(AttributeError, RuntimeError, torch.jit.Error), torch.no_grad():
+                getattr(spare, name)()
+                if not all(map(torch.equal, self._saved, tree_leaves([_get(spare, x) for x in self.paths]))):
+                    return name
+        return None
 
     def around(
         self, call: Callable[[], Any], pieces: Sequence[torch.Tensor]

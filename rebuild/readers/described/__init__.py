@@ -14,13 +14,14 @@ from rebuild.options import Options
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.described.form import DescribedPolicy
 from rebuild.readers.described.normaliser import Normaliser
-from rebuild.readers.described.omissions import omissions
+from rebuild.readers.described.omissions import check_normaliser, doubt_biases
 from rebuild.readers.described.parsing import Mistake, parse
 from rebuild.readers.described.replay import Replay
 from rebuild.readers.described.tensors import Tensors
 from rebuild.readers.described.weights import read_weights
 
 _MOST_UNUSED = 40
+_NOT_SEEN = "whether the descriptor's activations, scaling and bounds are those of training"
 
 
 def read(source: Source, options: Options) -> Bundle:
@@ -29,7 +30,9 @@ def read(source: Source, options: Options) -> Bundle:
     try:
         descriptor = parse(path)
         normaliser = Normaliser(source, options, notes)
-        options.allow_only("a described network", "architecture", "module", "outputs", *normaliser.options)
+        options.allow_only(
+            "a described network", "architecture", "module", "outputs", "no_normalize", *normaliser.options
+        )
         weights = read_weights(source, options.module)
         _check_hash(descriptor, source)
         tensors = Tensors(weights.tensors)
@@ -37,22 +40,21 @@ def read(source: Source, options: Options) -> Bundle:
     except Mistake as mistake:
         raise mistake.in_file(path) from None
 
-    notes.built_in += descriptor.built_in
-    standardizes = any(node.op == "standardize" for node in descriptor.nodes)
-    notes.specific[:0] = omissions(weights.tensors, tensors.used, standardizes)
-    notes.specific += [*descriptor.notes, *weights.notes]
-    notes.general += weights.general_notes
-    provenance = descriptor.provenance
-    if provenance is UNSET:
-        provenance = Provenance("described", "network")
-        notes.built_in += [] if descriptor.built_in else ["what the descriptor lists"]
-        notes.general.append(
-            "The weights cannot confirm the descriptor's activations, scaling or bounds: compare some "
-            "actions with those of the original."
-        )
+    check_normaliser(tensors, graph, descriptor, options, notes)
+    doubt_biases(tensors, notes)
+    notes.specific += weights.notes
+    notes.doubts += weights.doubts
+    if not descriptor.built_in:
+        notes.built_in.append("what the descriptor lists")
+    # With the hash of its weights, it is a bundle's own.
+    if descriptor.weights_sha256 is UNSET:
+        notes.not_seen = weights.not_seen or _NOT_SEEN
+    provenance = (
+        Provenance("described", "network") if descriptor.provenance is UNSET else descriptor.provenance
+    )
     if unused := tensors.unused():
         notes.specific.append(f"The descriptor leaves these tensors unused: {listed(unused, _MOST_UNUSED)}.")
-    return replace(notes.bundle(graph, provenance), metadata=descriptor.metadata)
+    return descriptor.onto(replace(notes.bundle(graph, provenance), metadata=descriptor.metadata), options)
 
 
 def _check_hash(descriptor: DescribedPolicy, source: Source) -> None:

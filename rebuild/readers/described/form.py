@@ -9,6 +9,7 @@ from rebuild.bundle import Provenance
 from rebuild.compose import activations
 from rebuild.graph import ops
 from rebuild.graph.ports import DType, Layout, Noise, Role, Shape, Size, Space
+from rebuild.readers.common.own_files import Remarks
 
 PREVIOUS = "_"
 
@@ -142,7 +143,7 @@ NODE_TYPES = {
 AnyNode: Any = Union[tuple(NODE_TYPES.values())]  # noqa: UP007
 
 
-class DescribedPolicy(_Strict, frozen=True, kw_only=True):
+class DescribedPolicy(Remarks, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A policy as a list of nodes over one sample, which name the tensors in a file of weights."""
 
     schema: str = msgspec.field(name="$schema", default="")
@@ -151,8 +152,10 @@ class DescribedPolicy(_Strict, frozen=True, kw_only=True):
     comment: str = ""
     rebuild_version: str | None = None
     provenance: Provenance | UnsetType = UNSET
-    built_in: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
+    no_normalize: Annotated[
+        bool,
+        Meta(description="The network takes its observations without any normaliser that is left unused."),
+    ] = False
     inputs: Annotated[tuple[DescribedInput, ...], Meta(min_length=1)]
     nodes: tuple[AnyNode, ...]
     outputs: tuple[DescribedOutput, ...] | UnsetType = UNSET

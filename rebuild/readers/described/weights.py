@@ -15,6 +15,7 @@ from rebuild.containers.archive import Archive, Zip
 from rebuild.containers.arrays import Array, Stored, Unreadable, find_array
 from rebuild.containers.records import Record, class_name, describe, identity
 from rebuild.containers.source import Source
+from rebuild.doubts import Doubt
 from rebuild.errors import CheckpointError, OptionError
 from rebuild.readers.common import foreign
 from rebuild.readers.common.notes import Notes
@@ -33,7 +34,8 @@ class WeightsFile:
     tensors: dict[str, Stored]
     """The keys of nested containers are joined with dots."""
     notes: tuple[str, ...] = ()
-    general_notes: tuple[str, ...] = ()
+    doubts: tuple[Doubt, ...] = ()
+    not_seen: str = ""
 
 
 def read_weights(source: Source, module: str | None) -> WeightsFile:
@@ -57,7 +59,7 @@ def read_weights(source: Source, module: str | None) -> WeightsFile:
         tensors.setdefault(name, tensor)
     if not tensors and source.kind != "safetensors":
         raise CheckpointError(f"{source.path} holds no named tensors.", _KINDS)
-    return WeightsFile(tensors, tuple(notes.specific), tuple(notes.general))
+    return WeightsFile(tensors, tuple(notes.specific), tuple(notes.doubts), notes.not_seen)
 
 
 def _load(source: Source) -> Any:

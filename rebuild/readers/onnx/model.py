@@ -30,6 +30,9 @@ _OPERANDS_READ = {"Shape": 0, "Size": 0, "CastLike": 1}
 """Of any further operand, these take only the shape or the type."""
 
 EXPORT_THE_ACTOR = "Export only the deterministic actor, or give rebuild the checkpoint that it came from."
+EXPORT_THE_STATE = (
+    "Export it with its state as inputs and outputs, or give rebuild the checkpoint or the TorchScript file."
+)
 
 
 class Port(NamedTuple):

@@ -16,7 +16,7 @@ from rebuild.graph.values import Value
 from rebuild.options import Options
 from rebuild.passes.simplify import simplify
 from rebuild.readers.common.notes import Notes
-from rebuild.readers.onnx import remarks
+from rebuild.readers.onnx import remarks, state
 from rebuild.readers.onnx.comparison import compare_with_runtime
 from rebuild.readers.onnx.interpreter import Tensor, interpret
 from rebuild.readers.onnx.model import Model, Port
@@ -45,7 +45,10 @@ def read(source: Source, options: Options) -> Bundle:
     action = as_float(result.data)
     if action.shape[:1] == (1,) and any(shapes[port.name].batch is not None for port in wiring.given):
         action = action.select(0)
-    following = [_next_state(name, declared[name], tensors[wiring.state[name]]) for name in wiring.state]
+    following = [
+        _next_state(name, declared[name], tensors[output], name in wiring.joins.pairs)
+        for name, output in wiring.state.items()
+    ]
     action, *following = simplify(
         [action if "float" in result.dtype else action.cast("int64"), *following],
         {x: x for x in declared.values()},
@@ -54,14 +57,14 @@ def read(source: Source, options: Options) -> Bundle:
         builder.update(declared[name], value)
     graph = builder.finish(action, wiring.description.port(wiring.action).space or _space(action))
 
+    state.doubt_wiring(model, wiring, graph, notes)
     remarks.describe(model, wiring, shapes, {tensor.dtype for tensor in tensors.values()}, notes)
     producer = {printable(model.proto.producer_name)[:60]: printable(model.proto.producer_version)[:60]}
     provenance = Provenance("ONNX", "policy", producer if model.proto.producer_name else {})
     # A tensor that holds NaN has a better refusal than a difference would get.
     notes.bundle(graph, provenance)
-    computed = [tensor.data for tensor in tensors.values() if isinstance(tensor.data, Value)]
-    compare_with_runtime(graph, wiring, shapes, computed, notes)
-    return notes.bundle(graph, provenance)
+    compare_with_runtime(graph, wiring, shapes, tensors, notes)
+    return wiring.description.onto(notes.bundle(graph, provenance), options)
 
 
 def _declare(builder: Builder, wiring: Wiring, shapes: Mapping[str, Shape]) -> dict[str, Value]:
@@ -81,7 +84,6 @@ def _declare(builder: Builder, wiring: Wiring, shapes: Mapping[str, Shape]) -> d
                 space,
                 key=wiring.key(port),
                 layout=described.layout,
-                unprefixed=port.name == "state",
             )
     for name in wiring.state:
         _port_type(ports[name], "float32", "float64")
@@ -98,15 +100,16 @@ def _port_type(port: Port, *allowed: str) -> DType:
     return _PORT_TYPES[port.dtype]
 
 
-def _next_state(name: str, state: Value, output: Tensor) -> Value:
-    before, after = ([size for size in it.shape if size != 1] for it in (state, output.data))
-    if before != after or "float" not in output.dtype:
+def _next_state(name: str, piece: Value, output: Tensor, is_joined: bool) -> Value:
+    before, after = ([size for size in x.shape if size != 1] for x in (piece, output.data))
+    fits = piece.size == output.data.size if is_joined else before == after
+    if not fits or "float" not in output.dtype:
         raise UnsupportedError(
-            f"The state {name!r} is {state.type}, and the output that would feed it is "
+            f"The state {name!r} is {piece.type}, and the output that would feed it is "
             f"{output.dtype}{list(output.data.shape)}.",
             "Name the right output with --state-pair IN=OUT.",
         )
-    return as_float(output.data).reshape(*state.shape)
+    return as_float(output.data).reshape(*piece.shape)
 
 
 def _space(action: Value) -> Space | None:

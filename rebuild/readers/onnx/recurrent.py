@@ -6,6 +6,8 @@ from rebuild.compose import layers
 from rebuild.compose.activations import sigmoid, tanh
 from rebuild.errors import GraphError, NoRule
 from rebuild.graph.values import Value, computed, constant, stack
+from rebuild.readers.common import memory
+from rebuild.readers.onnx.model import EXPORT_THE_STATE
 from rebuild.readers.onnx.rules import Node, admit, rule, stored
 
 _ORDERS = {"LSTM": (0, 2, 3, 1), "GRU": (1, 0, 2)}
@@ -30,12 +32,10 @@ def _recurrent(
     shape, initial = (1, *x.shape[1:-1], size), (h, c)[: 1 + is_lstm]
     if x.rank != 3 or hidden_size not in (None, size) or any(it and it.shape != shape for it in initial):
         raise GraphError(f"its hidden size or its state does not fit {x.type} and its weights")
-    if x.shape[0] == 1 and any(it is None or it.type.constant for it in initial):
-        node.notes.specific.append(
-            f"The {node.operator} has lost its memory: the file starts it from the same state at every "
-            "call, and runs it for one step. It will not act as it did in training. Export it with its state "
-            "as inputs and outputs, or give rebuild the checkpoint or the TorchScript file."
-        )
+    is_fixed = {part is None or part.type.constant for part in initial}
+    if x.shape[0] == 1 and len(is_fixed) == 2:
+        # The graph's cells show whether an LSTM carries its c, and not whether it carries its h.
+        node.notes.doubt("memory", memory.lost(node.operator), EXPORT_THE_STATE)
 
     def ordered(part: Value) -> Value:
         gates = stored(part, "weights").reshape(len(order), size, *part.shape[2:])

@@ -10,6 +10,8 @@ from rebuild.errors import OptionError, UnsupportedError, listed
 from rebuild.graph.ports import ACTION, NEXT_STATE, Layout, Noise, Role, Space
 from rebuild.options import Options
 from rebuild.output import ZIP_STAMP
+from rebuild.readers.common.own_files import Remarks, decode_description
+from rebuild.readers.onnx.joins import Joins, find_joins
 from rebuild.readers.onnx.model import EXPORT_THE_ACTOR, Model, Part, Port
 
 _DETERMINISTIC = ("deterministic_continuous_actions", "deterministic_discrete_actions")
@@ -30,23 +32,15 @@ class Described(msgspec.Struct):
     distribution: Noise | None = None
 
 
-class Description(msgspec.Struct):
+class Description(Remarks, frozen=True, kw_only=True):
     inputs: tuple[Described, ...] = ()
     outputs: tuple[Described, ...] = ()
-    built_in: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
     engine: object = None
 
     @classmethod
     def of(cls, model: Model) -> "Description":
         """Empty for the file of another tool, and without ports if they are no longer the file's."""
-        try:
-            found = msgspec.json.decode(model.metadata.get(ZIP_STAMP, "{}"), type=cls)
-        except msgspec.DecodeError as error:
-            raise UnsupportedError(
-                f"The description in {model.path} cannot be read: {error}.",
-                "If a newer rebuild wrote the file, upgrade.",
-            ) from None
+        found = decode_description(model.metadata.get(ZIP_STAMP, "{}"), cls, model.path)
         if found.engine is not None:
             raise UnsupportedError(
                 f"{model.path} was written with --engine, so it takes and gives that engine's tensors, and "
@@ -59,7 +53,7 @@ class Description(msgspec.Struct):
             for described, ports in ((found.inputs, model.inputs), (found.outputs, model.outputs))
             for it in described
         )
-        return found if all(fits) else cls(notes=found.notes)
+        return found if all(fits) else msgspec.structs.replace(found, inputs=(), outputs=(), built_in=())
 
     def port(self, name: str) -> Described:
         return next((it for it in (*self.inputs, *self.outputs) if it.name == name), Described(name))
@@ -75,6 +69,7 @@ class Wiring(NamedTuple):
     roles: dict[str, Role]
     """Of those among them that are no observation."""
     description: Description
+    joins: Joins
 
     @property
     def observations(self) -> list[Port]:
@@ -88,7 +83,8 @@ class Wiring(NamedTuple):
 
 def wire(model: Model, options: Options) -> Wiring:
     description = Description.of(model)
-    pairs = _pairs(model, options.state_pair or {}, description)
+    joins = find_joins(model)
+    pairs = _pairs(model, options.state_pair or {}, description, joins.pairs)
     action = _action(model, options.action_output, pairs)
     sources = model.sources([action], pairs)
     if sampler := model.sampler(sources):
@@ -109,7 +105,7 @@ def wire(model: Model, options: Options) -> Wiring:
     # Only in ML-Agents is it known that 1 allows an action.
     if "version_number" in model.outputs:
         roles["action_masks"] = "action_mask"
-    wiring = Wiring(part, action, state, given, roles, description)
+    wiring = Wiring(part, action, state, given, roles, description, joins)
     if not wiring.observations:
         raise OptionError(
             f"The output {action!r} of {model.path} depends on no observation.",
@@ -118,8 +114,10 @@ def wire(model: Model, options: Options) -> Wiring:
     return wiring
 
 
-def _pairs(model: Model, asked: Mapping[str, str], description: Description) -> dict[str, str]:
-    """By name, and never by shape: many files call their observation `state`."""
+def _pairs(
+    model: Model, asked: Mapping[str, str], description: Description, joined: Mapping[str, str]
+) -> dict[str, str]:
+    """By name or by a recurrent node, and never by shape: many files call their observation `state`."""
     for pair in asked.items():
         for name, ports, side in zip(pair, (model.inputs, model.outputs), ("input", "output"), strict=True):
             if name not in ports:
@@ -139,7 +137,9 @@ def _pairs(model: Model, asked: Mapping[str, str], description: Description) -> 
         name: output for name, output in usual.items() if name in model.inputs and output in model.outputs
     }
     # A lone `x_in` with its `x_out` is an observation and an action.
-    return {**(pairs if len(pairs) < len(model.inputs) else {}), **asked}
+    pairs = {**(pairs if len(pairs) < len(model.inputs) else {}), **asked}
+    further = {name: y for name, y in joined.items() if name not in pairs and y not in pairs.values()}
+    return pairs | further if len(pairs) + len(further) < len(model.inputs) else pairs
 
 
 def _action(model: Model, asked: str | None, pairs: Mapping[str, str]) -> str:

@@ -3,15 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-import numpy as np
-
 from rebuild.errors import OptionError, UnsupportedError, listed
-from rebuild.graph.ports import Array
 from rebuild.options import Options
 
-AS_IT_IS = (
-    "The action is the module's result as it is, in evaluation mode. Whatever the program around it does, "
-    "such as scaling observations, or clipping the result and adding a default pose, is not built in."
+KEEP_THE_STATE = (
+    "Give rebuild the checkpoint, or a scripted module that keeps its state in a buffer: torch.jit.trace can "
+    "lose it. If the module takes its state as an argument, load it in Python and call "
+    "rebuild.extract(function, example=obs, state=zeros)."
 )
 TAKES_NO_BATCH = (
     "The module does not work on a batch of one, so it is given the observation without that axis."
@@ -21,7 +19,7 @@ _FIRST_OF_THREE = (
     "The module returns three tensors, shaped as Stable-Baselines3's action, value and log-probability are, "
     "and the first is taken. If the action is another, give its number with --action-output."
 )
-_IN_PYTHON = "In Python, load it and call rebuild.extract(function, example=obs), with state= if it has one."
+IN_PYTHON = "In Python, load it and call rebuild.extract(function, example=obs), with state= if it has one."
 
 
 def observation_shape(options: Options) -> tuple[int, ...]:
@@ -34,26 +32,7 @@ def observation_shape(options: Options) -> tuple[int, ...]:
 
 
 def refuse_arguments(names: Sequence[str]) -> NoReturn:
-    raise UnsupportedError(f"The module takes ({listed(names)}), and not just one tensor.", _IN_PYTHON)
-
-
-def means_the_same(batched: Array, bare: Array) -> bool:
-    """Whether code that also runs on a bare observation acts as on a batch of one, by its actions for each.
-
-    Code that makes a larger matrix of it has taken its first axis for a batch, so it expects one.
-    """
-    if bare.ndim > 2 and bare.size > batched.size:
-        return True
-    with np.errstate(all="ignore"):
-        return batched.size == bare.size and np.allclose(batched.ravel(), bare.ravel(), 1e-3, 1e-4, True)
-
-
-def refuse_both_ways() -> NoReturn:
-    raise UnsupportedError(
-        "The module gives one action for an observation with a batch axis, and another without it.",
-        f"{CHECK_SHAPE} If that is right, say how it is called. {_IN_PYTHON} The function is the module "
-        "itself if it takes a batch, and else lambda obs: module(obs[0])[None].",
-    )
+    raise UnsupportedError(f"The module takes ({listed(names)}), and not just one tensor.", IN_PYTHON)
 
 
 def chosen_action(result: Any, options: Options, is_tensor: Callable[[Any], bool]) -> tuple[Any, list[str]]:
@@ -75,7 +54,7 @@ def chosen_action(result: Any, options: Options, is_tensor: Callable[[Any], bool
         )
         raise OptionError(
             f"{problem}: the module returns {shown or 'no tensor'}.",
-            "Name it with --action-output." if choices else _IN_PYTHON,
+            "Name it with --action-output." if choices else IN_PYTHON,
         )
     return choices[name], notes
 

@@ -37,7 +37,6 @@ class Interpreter:
         self._objects, self._script = objects, objects.script
         self._running: list[str] = []
         self._steps = self._depth = 0
-        self.called: set[str] = set()
 
     def method(self, owner: Instance, name: str, args: Sequence[Any], kwargs: Scope) -> Any:
         if not isinstance(node := owner.cls.members.get(name), ast.FunctionDef):
@@ -201,7 +200,6 @@ class Interpreter:
         return fields
 
     def _builtin(self, name: str, args: list[Any], kwargs: Scope) -> Any:
-        self.called.add(name)
         # A call's work grows with its lists, which a few lines can double again and again.
         self._spend(sum(len(x) for x in args if isinstance(x, list | tuple | dict)))
         return calls.call(name, args, kwargs, self._script)

@@ -2,13 +2,13 @@
 
 import ast
 import contextlib
-import math
 from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from rebuild.bundle import Bundle, Provenance
+from rebuild.checking.work import products
 from rebuild.containers.source import Source
 from rebuild.errors import NoRule, RebuildError
 from rebuild.graph import ops, reference
@@ -17,40 +17,30 @@ from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Type
 from rebuild.graph.values import Value
 from rebuild.options import Options
+from rebuild.readers.common import imported, memory
 from rebuild.readers.common.notes import Notes
-from rebuild.readers.torchscript import interface, state
-from rebuild.readers.torchscript.interpreter import Interpreter
+from rebuild.readers.torchscript import batch_axis, interface, state
+from rebuild.readers.torchscript.interpreter import Interpreter, Scope
 from rebuild.readers.torchscript.networks import RECURRENT
 from rebuild.readers.torchscript.refusals import Misfit, refuse
 from rebuild.readers.torchscript.saved import Definition, Objects, Script
 from rebuild.readers.torchscript.tensors import Tensor
 
-_FORGETS = (
-    "The module has a recurrent layer, but keeps nothing from one call to the next. If the policy was "
-    "trained with a memory, the file has lost it, as torch.jit.trace can: script it, or give the checkpoint."
-)
 _COMPARED_STEPS, _COMPARED_WORK = 8, 1 << 26
 
 
 def read_policy(source: Source, options: Options) -> Bundle:
     script = Script(source)
-    try:
-        bundle = _read(script, options, is_batched=True)
-    except Misfit:
-        with contextlib.suppress(RebuildError):
-            return _read(script, options, is_batched=False)
-        raise
-    # Code that was written for a bare observation can run on a batch too, with each axis meaning another.
-    is_clear = True
-    with contextlib.suppress(RebuildError):
-        is_clear = _act_alike(bundle.graph, _read(script, options, is_batched=False).graph)
-    if not is_clear:
-        interface.refuse_both_ways()
+    _, bundle = batch_axis.probe(
+        lambda is_batched: _read(script, options, is_batched),
+        lambda batched, bare: _act_alike(batched.graph, bare.graph),
+        Misfit,
+    )
     return bundle
 
 
 def _read(script: Script, options: Options, is_batched: bool) -> Bundle:
-    builder, notes = Builder(), Notes(general=[interface.AS_IT_IS])
+    builder, notes = Builder(), Notes(built_in=[imported.BUILT_IN], not_seen=imported.NOT_SEEN)
     cls = Objects(script, lambda key, saved: saved).loaded(script.root).cls
     notes.specific += _check_forward(cls) + [interface.TAKES_NO_BATCH] * (not is_batched)
     obs = builder.observation("float32", interface.observation_shape(options))
@@ -61,22 +51,23 @@ def _read(script: Script, options: Options, is_batched: bool) -> Bundle:
         saved.setdefault(key, value)
         return pieces[key].before if key in pieces else value
 
-    def call() -> tuple[Any, dict[Hashable, state.Change], set[str]]:
-        interpreter = Interpreter(objects := Objects(script, current))
+    def call() -> tuple[Any, dict[Hashable, state.Change], list[tuple[Array, Array]]]:
+        interpreter = _Recording(objects := Objects(script, current))
         given = Tensor.of(obs.reshape(*(1,) * is_batched, *obs.shape), "float32", is_contiguous=True)
         try:
             result = interpreter.method(objects.loaded(script.root), "forward", [given], {})
         except NoRule as error:
             refuse(f"needs a tensor {error}")
-        return result, state.changes(objects), interpreter.called
+        return result, state.changes(objects), interpreter.recurrent_weights
 
     # The first call shows what changes. If anything does, a second one starts from any value of it.
-    result, changes, called = call()
+    result, changes, weights = call()
     if changes:
+        resets = _changed_by_reset(script)
         for key, value in saved.items():
             if key in changes:
-                pieces[key] = state.Piece(value, Value(Type("float32", value.shape)))
-        result, changes, called = call()
+                pieces[key] = state.Piece(value, Value(Type("float32", value.shape)), resets.get(key))
+        result, changes, weights = call()
 
     tensor, remarks = interface.chosen_action(result, options, lambda x: isinstance(x, Tensor))
     action = tensor.read() if "float" in tensor.dtype else tensor.read().cast("int64")
@@ -84,8 +75,41 @@ def _read(script: Script, options: Options, is_batched: bool) -> Bundle:
         action = action.select(0)
     carried = [(piece, changes[key]) for key, piece in pieces.items()]
     graph = builder.finish(state.with_state(builder, action, obs, carried, notes))
-    notes.specific += remarks + [_FORGETS] * (graph.state is None and bool(called & RECURRENT))
+    notes.specific += remarks
+    memory.doubt_memory(graph, notes, interface.KEEP_THE_STATE, weights)
     return notes.bundle(graph, Provenance("TorchScript", cls.node.name))
+
+
+class _Recording(Interpreter):
+    """Keeps the input's and the state's weights of each recurrent layer that it runs."""
+
+    def __init__(self, objects: Objects) -> None:
+        super().__init__(objects)
+        self.recurrent_weights: list[tuple[Array, Array]] = []
+
+    def _builtin(self, name: str, args: list[Any], kwargs: Scope) -> Any:
+        result = super()._builtin(name, args, kwargs)
+        if name in RECURRENT:
+            weights = args[2:4] if name.endswith("_cell") else args[2]
+            arrays = [x.read().array for x in weights if len(x.shape) == 2]
+            pairs = zip(arrays[::2], arrays[1::2], strict=True)
+            self.recurrent_weights += [(ih, hh) for ih, hh in pairs if ih is not None and hh is not None]
+        return result
+
+
+def _changed_by_reset(script: Script) -> dict[Hashable, str]:
+    """The tensors that a method for starting an episode leaves otherwise than they were saved."""
+    saved: dict[Hashable, Value] = {}
+    changed = {}
+    for name in state.RESETS:
+        objects = Objects(script, saved.setdefault)
+        # Most modules lack the method, and one that cannot be followed shows nothing.
+        with contextlib.suppress(RebuildError, NoRule):
+            Interpreter(objects).method(objects.loaded(script.root), name, [], {})
+            for key, change in state.changes(objects).items():
+                if not np.array_equal(np.asarray(change.after.array), np.asarray(saved[key].array)):
+                    changed[key] = name
+    return changed
 
 
 def _check_forward(cls: Definition) -> list[str]:
@@ -106,9 +130,9 @@ def _check_forward(cls: Definition) -> list[str]:
 
 
 def _act_alike(batched: Graph, bare: Graph) -> bool:
-    if not (steps := min(_COMPARED_WORK // max(_work(batched), _work(bare)), _COMPARED_STEPS)):
+    if not (steps := min(_COMPARED_WORK // max(_cost(batched), _cost(bare)), _COMPARED_STEPS)):
         return _outline(batched) == _outline(bare)
-    return interface.means_the_same(_actions(batched, steps), _actions(bare, steps))
+    return batch_axis.means_the_same(_actions(batched, steps), _actions(bare, steps))
 
 
 def _outline(graph: Graph) -> list[Any]:
@@ -116,16 +140,11 @@ def _outline(graph: Graph) -> list[Any]:
     return [(node.kind(), node.settings, [graph.types[name] for name in node.inputs]) for node in nodes]
 
 
-def _work(graph: Graph) -> int:
-    """About how many numbers one step handles. A small file can ask for any amount."""
-    work = graph.elements
-    for node in graph.nodes:
-        size, shapes = graph.types[node.name].size, [graph.types[name].shape for name in node.inputs]
-        if isinstance(node, ops.Linear | ops.Matmul):
-            work += size * shapes[0][-1]
-        elif isinstance(node, ops.Conv2d | ops.Pool):
-            work += size * math.prod(node.kernel if isinstance(node, ops.Pool) else shapes[1][1:])
-    return work
+def _cost(graph: Graph) -> int:
+    """About how many numbers one step handles."""
+    types = graph.types
+    layers = (products(node, [types[name] for name in node.inputs], types[node.name]) for node in graph.nodes)
+    return graph.elements + sum(layers)
 
 
 def _actions(graph: Graph, steps: int) -> Array:

@@ -13,10 +13,24 @@ from rebuild.readers.torchscript.refusals import refuse
 from rebuild.readers.torchscript.saved import Objects
 from rebuild.readers.torchscript.tensors import Tensor
 
-SAVED_START = (
-    "The memory that was saved in the file is not zero. Each episode starts from it, as the module does when "
-    "it has just been loaded. If your program clears that memory first, clear it before the file is saved."
-)
+RESETS = ("reset", "reset_memory")
+"""The methods with which the exports of Isaac Lab, rsl_rl and legged_gym start an episode."""
+
+
+def remark_on_start(notes: Notes, reset: str | None) -> None:
+    """For a memory that was not saved as zeros. `reset` is a method that changes it, if there is one."""
+    if reset is None:
+        notes.specific.append(
+            "The memory that was saved in the file is not zero. Each episode starts from it, as the module "
+            "does when it has just been loaded."
+        )
+    else:
+        notes.doubt(
+            "memory",
+            f"The memory that was saved in the file is not what the module's {reset}() leaves. Each episode "
+            "of the export starts from the saved one, and so in the middle of another episode.",
+            f"Load the file with torch, call {reset}(), and save it again.",
+        )
 
 
 class Change(NamedTuple):
@@ -31,6 +45,8 @@ class Piece(NamedTuple):
     saved: Value
     before: Value
     """Stands for it at the start of any call."""
+    changed_by: str | None
+    """The method among `RESETS` that leaves it otherwise than it was saved, if there is one."""
 
 
 def changes(objects: Objects) -> dict[Hashable, Change]:
@@ -94,8 +110,11 @@ def with_state(
     carried = [(piece, change) for piece, change in carried if piece.before in needed]
     for _, change in carried:
         check_type(change.name, change.dtype)
-    slots = {piece.before: builder.state(piece.before.size) for piece, _ in carried}
-    inputs = {obs: obs} | _started(builder, slots, [piece for piece, _ in carried], notes)
+    pieces = [piece for piece, _ in carried]
+    if any(np.any(piece.saved.array) for piece in pieces):
+        remark_on_start(notes, next(filter(None, (piece.changed_by for piece in pieces)), None))
+    slots = {piece.before: builder.state(piece.before.size) for piece in pieces}
+    inputs = {obs: obs} | _started(builder, slots, pieces)
     action, *updates = simplify([action, *(change.after for _, change in carried)], inputs)
     for slot, update in zip(slots.values(), updates, strict=True):
         builder.update(slot, update.reshape(slot.size))
@@ -104,15 +123,12 @@ def with_state(
     return action
 
 
-def _started(
-    builder: Builder, slots: Mapping[Value, Value], pieces: Sequence[Piece], notes: Notes
-) -> dict[Value, Value]:
+def _started(builder: Builder, slots: Mapping[Value, Value], pieces: Sequence[Piece]) -> dict[Value, Value]:
     """Our state starts as zeros. Where theirs does not, one more element says if the episode has begun."""
     values = {before: slot.reshape(*before.shape) for before, slot in slots.items()}
     if others := [piece for piece in pieces if np.any(piece.saved.array)]:
         has_begun = builder.state(1)
         builder.update(has_begun, constant([1]))
-        notes.specific.append(SAVED_START)
-        for saved, before in others:
+        for saved, before, _ in others:
             values[before] = where(has_begun.reshape().cast("bool"), values[before], saved)
     return values

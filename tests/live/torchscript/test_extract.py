@@ -1,12 +1,16 @@
 """TorchScript and .pt2 files under --trust-code."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import rebuild
+from rebuild.policy import Policy
 from tests.support import jit
+from tests.support.paths import PENDULUM
 from tests.support.scripts import (
     assert_acts_alike,
     check,
@@ -51,6 +55,13 @@ def test_a_frozen_module_with_the_options_of_a_plain_one(path):
     assert_acts_alike(policy, np.moveaxis(episode, 2, -1), torch_actions(path, episode))
     saved(scripted("-x"), path)
     assert "[3, 4]" in repr(rebuild.extract(path, obs_shape=(4,), agents=3, trust_code=True))
+
+
+def test_our_own_file_keeps_what_was_said_of_the_policy(path):
+    said = {"notes": ("A doubt.",), "not_seen": "wrappers", "accepted": ("bounds",), "acts_as": "training"}
+    Policy(replace(rebuild.extract(PENDULUM)._bundle, **said)).export(path)
+    again = rebuild.extract(path, obs_shape=(3,), trust_code=True)._bundle
+    assert {name: getattr(again, name) for name in said} == said
 
 
 def test_a_module_that_takes_no_batch(path):

@@ -168,9 +168,10 @@ def test_rllib_gives_its_filter_too(described, tmp_path, name, hidden, last, cli
         {"op": "add", "inputs": ["_", ((high + low) / 2).tolist()]},
     ]
     recorded.check(described(recorded.path, nodes, (5,)))
-    forgetful = described(recorded.path, nodes[2:], (5,))
-    assert "unused: observation_filter.mean, observation_filter.std." in forgetful.notes[0]
-    assert "connectors" in forgetful.notes[-2]
+    with pytest.raises(rebuild.OptionError, match=r"unused: observation_filter.mean, observation_filter.std"):
+        described(recorded.path, nodes[2:], (5,))
+    forgetful = described(recorded.path, nodes[2:], (5,), no_normalize=True)
+    assert "connectors" in forgetful.describe()["not_seen"]
     assert any("MeanStdFilter" in note for note in forgetful.notes)
 
 

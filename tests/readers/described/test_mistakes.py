@@ -195,10 +195,8 @@ def test_options_that_do_not_fit(described, options, words):
 
 
 def test_unused_tensors_are_reported(described):
-    policy = described(WEIGHTS, [{"op": "linear", "inputs": ["_", "model.first.weight"]}])
-    assert policy.notes[0].endswith(
-        "critic.* (2), model.first.bias, model.last.* (2), model.memory.* (8), w."
-    )
+    policy = described(WEIGHTS, [FIRST])
+    assert policy.notes[0].endswith("critic.* (2), model.last.* (2), model.memory.* (8), w.")
 
 
 def test_a_bundles_hash_is_checked(described, tmp_path):

@@ -26,7 +26,8 @@ def assert_replays(graph, folder):
         reference.run(replayed._bundle.graph, feeds), reference.run(graph, feeds), strict=True
     ):
         np.testing.assert_allclose(got, expected, rtol=1e-6, strict=True)
-    assert replayed.describe() | {"fingerprint": ""} == rebuild.load(folder).describe() | {"fingerprint": ""}
+    others = {"fingerprint": "", "built_in": []}
+    assert replayed.describe() | others == rebuild.load(folder).describe() | others
 
 
 @pytest.mark.parametrize("kind", ops.OPS)

@@ -89,7 +89,8 @@ def test_any_other_type_is_named_when_it_is_needed(described, tmp_path, containe
     path = saved(tmp_path, container, bias_as(dtype, container))
     with pytest.raises(rebuild.CheckpointError, match=rf"(?i)tensor a\.bias is .*({name})"):
         described(path, NODES)
-    assert "unused: a.bias" in described(path, [{"op": "linear", "inputs": ["_", "a.weight"]}]).notes[0]
+    without = described(path, [{"op": "linear", "inputs": ["_", "a.weight"]}], options={"accept": "config"})
+    assert "unused: a.bias" in without.notes[-1]
 
 
 @pytest.mark.parametrize(

@@ -21,13 +21,12 @@ def holds(tmp_path_factory):
     """Checks the file that `build(file, x)` makes. Whole numbers among the samples give ties and zeros."""
     path = tmp_path_factory.mktemp("operators") / "policy.onnx"
 
-    def holds(build, shape=(1, 3, 4), opset=21, dtype="float32"):
+    def holds(build, shape=(1, 3, 4), opset=21, dtype="float32", **options):
         file = File(opset)
         file.save(path, y=build(file, file.input("x", shape, dtype)))
         x = weights(*shape) * 3
-        return check(
-            path, np.where(x > 1.5, np.rint(x), x).astype(dtype), np.rint(x * 2).astype(int).astype(dtype)
-        )
+        samples = np.where(x > 1.5, np.rint(x), x), np.rint(x * 2).astype(int)
+        return check(path, *(sample.astype(dtype) for sample in samples), **options)
 
     return holds
 
@@ -325,7 +324,7 @@ def test_recurrent_layers_over_several_steps(holds, kind, steps, has_bias, has_s
         lengths = np.int32([steps] * 2) if has_state else None
         return joined(f, *f(kind, x, *stored, lengths, *state, results=1 + states, hidden_size=4, **more))
 
-    policy = holds(build, (steps, 2, 3), opset)
+    policy = holds(build, (steps, 2, 3), opset, accept="memory")
     assert any("lost its memory" in note for note in policy.notes) == (steps == 1 and not has_state)
 
 

@@ -1,5 +1,7 @@
 """A file that rebuild wrote reads back with the same ports and the same actions."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -49,6 +51,16 @@ def test_it_reads_back(tmp_path, name, opset):
     assert_same(got[0], wanted[0])
     if first._bundle.graph.state:
         assert_same(got[-1], wanted[-1])
+
+
+def test_it_keeps_what_was_said_of_the_policy(tmp_path):
+    said = {"built_in": ("a step",), "not_seen": "wrappers", "accepted": ("bounds",), "acts_as": "training"}
+    first = Policy(replace(rebuild.extract(PENDULUM)._bundle, notes=("A doubt.",), **said))
+    first.export(path := tmp_path / "policy.onnx")
+    second = rebuild.extract(path)
+    assert ({name: getattr(second._bundle, name) for name in said}, second.notes) == (said, first.notes)
+    with pytest.raises(rebuild.OptionError, match="extracted with --act-as training"):
+        rebuild.extract(path, act_as="inference")
 
 
 def test_an_index_out_of_range_still_gives_no_action(tmp_path):

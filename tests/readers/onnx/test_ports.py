@@ -66,7 +66,7 @@ def test_the_action_among_several_outputs(path, names, options, chosen):
     policy, x = rebuild.extract(path, **options), weights(1, 4)
     assert_same(policy.predict(x)[0], run(path, x=x, state_ins=weights(1))[names[chosen]])
     assert inputs_of(policy) == {"obs": ("float32", (4,))}
-    assert noted(policy, f"output {names[chosen]!r} as it is") and noted(policy, "left out: state_ins")
+    assert noted(policy, f"action is the output {names[chosen]!r}") and noted(policy, "left out: state_ins")
 
 
 def test_a_lone_input_is_no_state_and_only_what_the_action_needs_is_judged(path):
@@ -106,17 +106,14 @@ def test_state_is_carried_from_zero(path, kind, pairs, is_named, opset):
         state = {name: results[output] for name, output in pairs.items()}
         action, ours = policy.predict(obs, ours)
         assert_same(action, results["actions"])
-    assert not noted(policy, "lost its memory") and not noted(policy, "not crossed")
-    if len(pairs) == 2:
-        crossed = dict(zip(pairs, reversed(pairs.values()), strict=True))
-        assert noted(rebuild.extract(path, state_pair=crossed), "not crossed")
+    assert len(policy.notes) == 1 and noted(policy, "starts from zero")
 
 
-def test_a_pair_is_never_made_by_shape_but_is_pointed_out(path):
+def test_a_plain_file_has_no_note_and_is_not_called_a_bare_network(path, cli):
     f = File()
-    y = f("Add", f.input("x", [1, 2]), f.dense(f.input("state", [1, 3]), 3, 2))
-    policy = rebuild.extract(f.save(path, action=y, next_state=f.dense(y, 2, 3)))
-    assert list(inputs_of(policy)) == ["state", "x"] and noted(policy, "state=next_state")
+    f.save(path, y=f.dense(f("Div", f("Sub", f.input("x", [1, 4]), weights(4)), 2.0), 4, 2))
+    printed = cli("inspect", path)[1]
+    assert [words in printed for words in ("nothing but", "Notes", "normaliser", "Not seen")] == [0, 0, 1, 1]
 
 
 def test_beside_a_fixed_state_a_dynamic_axis_may_be_time_but_may_not_mix_rows(path):
@@ -126,11 +123,6 @@ def test_beside_a_fixed_state_a_dynamic_axis_may_be_time_but_may_not_mix_rows(pa
     assert inputs_of(rebuild.extract(f.save(path, y=y, h_out=h)))["obs"] == ("float32", (1, 4))
     with pytest.raises(rebuild.OptionError, match="its rows affect each other"):
         rebuild.extract(f.save(path, y=f("Softmax", y, axis=0), h_out=h))
-
-
-def test_lost_memory_is_the_first_note(path):
-    export(Recurrent(nn.LSTM), path, {"x": torch.zeros(1, 5)}, ["y", "h", "c"])
-    assert check(path, weights(1, 5), action_output="y").notes[0].startswith("The LSTM has lost its memory")
 
 
 def test_an_input_that_reaches_the_action_only_through_the_state_is_kept(path):
@@ -224,6 +216,6 @@ def test_layers_and_activations_are_recovered(path, opset):
 
 def test_states_that_are_not_paired_by_name_are_pointed_out_in_order(path):
     f = File()
-    x, h, c = (f.input(name, [1, 4]) for name in ("x", "h0", "c0"))
-    f.save(path, action=f("Add", f("Add", x, h), c), hn=f("Tanh", h), cn=f("Relu", c))
-    assert noted(rebuild.extract(path), "--state-pair: h0=hn, c0=cn.")
+    x, h, c = (f.input(name, [1, 4]) for name in ("x", "a", "b"))
+    f.save(path, action=f("Add", f("Add", x, h), c), p=f("Tanh", h), q=f("Relu", c))
+    assert noted(rebuild.extract(path), "--state-pair a=p --state-pair b=q.")

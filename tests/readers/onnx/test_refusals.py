@@ -234,7 +234,7 @@ def test_a_wrong_rule_is_caught_by_the_runtime_or_else_the_import_says_that_it_i
     ("words", "dims", "build"),
     [
         ("too large", [1, 1, 2000, 2000], lambda f, x: f("MaxPool", x, kernel_shape=[1000, 1000])),
-        ("gave no result", ROW, lambda f, x: f("Sqrt", f("Sub", x, 1e6))),
+        ("gave no result", ROW, lambda f, x: f("Sqrt", f("Sub", -1.0, f("Abs", x)))),
         ("lacks something", ROW, lambda f, x: f("Neg", f("Where", f("Less", x, 0.0), *np.int16([[1], [2]])))),
     ],
 )

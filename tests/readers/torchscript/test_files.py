@@ -70,7 +70,7 @@ def test_traces_of_stable_baselines3(kind, path):
     traced = jit.trace(Deterministic(disturbed(network)).eval(), torch.zeros(1, 3), check_trace=False)
     for module in (traced, jit.optimize_for_inference(jit.freeze(traced))):
         policy = check(saved(module, path), (3,), lambda result: result if kind == "SAC" else result[0])
-        assert ("the first is taken" in policy.notes[0]) == (kind != "SAC")
+        assert any("the first is taken" in note for note in policy.notes) == (kind != "SAC")
 
 
 class Result(NamedTuple):

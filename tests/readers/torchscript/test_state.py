@@ -49,7 +49,7 @@ def test_recurrent_layers(body, cell, h, size, path):
     policy = check(saved(module, path), (4,))
     assert state_size(policy) == size
     assert not {"where", "gather", "matmul"} & set(kinds(policy))
-    assert len(policy.notes) == 1
+    assert policy.notes == ()
 
 
 @pytest.mark.parametrize(
@@ -83,9 +83,36 @@ def test_memory_that_was_not_saved_as_zeros(path):
     assert "saved in the file is not zero" in policy.notes[0]
 
 
-def test_a_recurrent_layer_without_memory_gets_a_note(path):
-    policy = check(saved(scripted("self.cell(x)", cell=disturbed(nn.GRUCell(4, 3))), path), (4,))
-    assert "keeps nothing from one call to the next" in policy.notes[0]
+@pytest.mark.parametrize("trust_code", [False, True])
+@pytest.mark.parametrize("start", [0.0, 3.0])
+def test_memory_that_was_saved_in_the_middle_of_an_episode(start, trust_code, path):
+    module = scripted("self.a[:] = self.a * 0.5 + x; self.a * 2", a=ZEROS + 3)
+    module.define(f"def reset(self):\n    self.a[:] = {start}\n")
+    if start != 3:
+        with pytest.raises(rebuild.OptionError, match=r"not what the module's reset\(\) leaves"):
+            check(saved(module, path), (4,), trust_code=trust_code)
+        check(path, (4,), trust_code=trust_code, accept="memory")
+        module.reset()
+    check(saved(module, path), (4,), trust_code=trust_code)
+
+
+@pytest.mark.parametrize("trust_code", [False, True])
+@pytest.mark.parametrize(
+    ("body", "layer"),
+    [("self.layer(x)", nn.GRUCell), ("self.layer(x)", nn.RNNCell), ("self.layer(x[None])[0][0]", nn.LSTM)],
+)
+def test_a_recurrent_layer_without_memory(body, layer, trust_code, path):
+    saved(scripted(body, layer=disturbed(layer(4, 3))), path)
+    with pytest.raises(rebuild.OptionError, match=r"has lost its memory.*\n.*keeps its state in a buffer"):
+        check(path, (4,), trust_code=trust_code)
+    assert "has lost its memory" in check(path, (4,), trust_code=trust_code, accept="memory").notes[0]
+
+
+@pytest.mark.parametrize("layer", [nn.RNN, nn.LSTM])
+def test_a_window_of_frames_needs_no_memory(layer, path):
+    module = scripted("self.layer(x.view(1, 3, 4))[0][:, -1]", layer=disturbed(layer(4, 3, batch_first=True)))
+    policy = check(saved(module, path), (3, 4))
+    assert policy.notes == () and "normaliser" in policy.describe()["built_in"][0]
 
 
 # Every name stands for a [2, 2] tensor, so any of these fits anywhere.

@@ -1,0 +1,168 @@
+"""What a trace leaves out: inputs that it never reads, and the normaliser that belongs to its network."""
+
+import gc
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rebuild.errors import OptionError
+from rebuild.graph.graph import Graph
+from rebuild.graph.ports import NEXT_STATE, Array
+from rebuild.options import Options
+from rebuild.readers.common.memory import graph_holds
+from rebuild.readers.common.notes import Notes
+
+
+class _Library(NamedTuple):
+    """One that keeps the observation's normaliser beside the network, and not inside it."""
+
+    name: str
+    packages: tuple[str, ...]
+    """Those with the classes that hold the two."""
+    normalisers: dict[str, tuple[str, ...]]
+    """For each attribute that may be a network, those that may be its normaliser. The first found counts."""
+    advice: str
+
+
+_LIBRARIES = (
+    _Library(
+        "rsl_rl", ("rsl_rl.models", "rsl_rl.modules", "rsl_rl.runners"),
+        {
+            "mlp": ("obs_normalizer",),
+            **{name: (f"{name}_obs_normalizer",) for name in ("actor", "student", "teacher")},
+        },
+        "Give runner.get_inference_policy(), or the model that holds the normaliser.",
+    ),
+    _Library(
+        "rl_games", ("rl_games.algos_torch.models",),
+        dict.fromkeys(("a2c_network", "sac_network"), ("running_mean_std",)),
+        "Give the checkpoint, or a function that passes the observation through model.norm_obs first.",
+    ),
+    _Library(
+        # In skrl 2, the state is the critic's input.
+        "skrl", ("skrl.agents.torch",), {"policy": ("_observation_preprocessor", "_state_preprocessor")},
+        "Give the checkpoint, or a function that applies the agent's preprocessor first.",
+    ),
+)  # fmt: skip
+_RSL_RL = _LIBRARIES[0]
+
+
+def unread_inputs(graph: Graph) -> list[str]:
+    """A note on the observations that the action never reads, at this step or by way of the state."""
+    read = _sources(graph, graph.action.value)
+    if graph.state and graph.state.value in read:
+        read |= _sources(graph, next(port.value for port in graph.outputs if port.name == NEXT_STATE))
+    if not (unread := [repr(port.name) for port in graph.observations if port.value not in read]):
+        return []
+    what = f"input {unread[0]}" if len(unread) == 1 else f"inputs {', '.join(unread)}"
+    return [
+        f"The action never reads the {what}, which the export takes all the same. Check that this is meant."
+    ]
+
+
+def _sources(graph: Graph, name: str) -> set[str]:
+    names = {name}
+    for node in reversed(graph.nodes):
+        if node.name in names:
+            names.update(node.inputs)
+    return names
+
+
+class _Held(NamedTuple):
+    library: _Library
+    network: Any
+    means: list[Array] | None
+    """Of its normaliser. None if that would be in a runner, and there is none."""
+
+
+def check_normaliser(graph: Graph, modules: Sequence[Any], options: Options, notes: Notes) -> None:
+    """Refuse a network that was traced without the trained normaliser which its library holds for it.
+
+    `modules` are those that the traced code can reach.
+    """
+    traced = [
+        held
+        for library in _LIBRARIES
+        for held in _networks(library)
+        if any(graph_holds(graph, matrix) for matrix in _matrices(held.network))
+    ]
+    # A copy of a network, such as a scripted one, is known only by its weights, which several may have.
+    traced = [held for held in traced if held.network in modules] or traced
+    seen = [held for held in traced if held.means is not None]
+    if not seen or not all(_lacks(graph, held.means or []) for held in seen):
+        if options.no_normalize:
+            raise OptionError(
+                "--no-normalize does not apply: no normaliser was found that the traced code leaves out.",
+                "Leave it out.",
+            )
+        if traced and not seen:
+            notes.not_seen = (
+                "the normaliser in an rsl_rl 2 runner, and what the environment does around the code"
+            )
+        return
+    library = seen[0].library
+    problem = (
+        f"{library.name} keeps a trained observation normaliser beside this network, and it is not built in."
+    )
+    if not options.no_normalize:
+        raise OptionError(
+            f"{problem} The actions would be wrong for raw observations.",
+            f"{library.advice} If the export is to take normalised observations, pass --no-normalize, which "
+            "is no_normalize=True in Python.",
+        )
+    notes.specific.append(f"{problem} The export takes normalised observations.")
+
+
+def _lacks(graph: Graph, means: Sequence[Array]) -> bool:
+    """Whether a mean was trained and is not in the graph: whole or in parts, subtracted or added."""
+    largest = max((mean.size for mean in means), default=0)
+    stored = [np.abs(tensor).ravel() for tensor in graph.tensors.values() if tensor.size <= largest]
+    numbers = np.concatenate([[0.0], *stored])
+    return not all(np.isin(np.abs(mean), numbers).all() for mean in means)
+
+
+def _networks(library: _Library) -> Iterator[_Held]:
+    alive = _instances(library)
+    for holder in alive:
+        parts = vars(holder) | vars(holder).get("_modules", {})
+        for name, normalisers in library.normalisers.items():
+            if not hasattr(network := parts.get(name), "parameters"):
+                continue
+            found = [parts[normaliser] for normaliser in normalisers if normaliser in parts]
+            # From rsl_rl 3.0 the model holds its normaliser. In 2.x the runner does, and 1.0 has none.
+            modules = sys.modules.get("rsl_rl.modules")
+            if not found and library is _RSL_RL and hasattr(modules, "EmpiricalNormalization"):
+                algorithms = [(item, vars(item.alg)) for item in alive if "alg" in vars(item)]
+                runners = [item for item, held in algorithms if any(x is holder for x in held.values())]
+                found = [getattr(runner, "obs_normalizer", None) for runner in runners]
+                if not runners:
+                    yield _Held(library, network, None)
+                    continue
+            buffers = found[0].named_buffers() if found and hasattr(found[0], "named_buffers") else ()
+            yield _Held(library, network, [as_array(x) for key, x in buffers if key.endswith("_mean")])
+
+
+def _matrices(network: Any) -> Iterator[Array]:
+    """Its weights, without those that hold no numbers yet, or only zeros."""
+    for weight in network.parameters():
+        if not (hasattr(weight, "materialize") or weight.is_meta) and weight.ndim == 2 and weight.any():
+            yield as_array(weight)
+
+
+def as_array(tensor: Any) -> Array:
+    return np.asarray(tensor.detach().cpu().float().numpy())
+
+
+def _instances(library: _Library) -> list[Any]:
+    """Its models, agents and runners that are alive. A network does not know what holds it."""
+    packages = [package for name in library.packages if (package := sys.modules.get(name))]
+    classes: list[Any] = [
+        item for package in packages for item in vars(package).values() if isinstance(item, type)
+    ]
+    classes = [kind for kind in classes if kind.__module__.startswith(library.name)]
+    for kind in classes:
+        classes += [subclass for subclass in kind.__subclasses__() if subclass not in classes]
+    alive = gc.get_referrers(*classes) if classes else []
+    return [item for item in alive if type(item) in classes and hasattr(item, "__dict__")]
