@@ -4,9 +4,12 @@ import copy
 
 import gymnasium as gym
 import numpy as np
+import pytest
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+import rebuild
 
 VECTOR = spaces.Box(-3, 3, (5,))
 IMAGE = spaces.Box(0, 255, (2, 36, 44), np.uint8)
@@ -114,6 +117,19 @@ def assert_same(got, expected):
         np.testing.assert_allclose(got, expected, rtol=0, atol=5e-5 * max(1, np.abs(expected).max()))
     else:
         np.testing.assert_array_equal(got, expected)
+
+
+def doubted(name, words, source, **options):
+    """The policy that --accept gives, after a refusal with these words, which then are a note."""
+    with pytest.raises(rebuild.OptionError, match=rf"(?s){words}.*--accept {name}\.") as refusal:
+        rebuild.extract(source, **options)
+    policy = rebuild.extract(source, accept=name, **options)
+    assert policy.notes[0] in refusal.value.problem
+    return policy
+
+
+def not_seen(policy):
+    return policy._bundle.not_seen
 
 
 def save(model, folder):

@@ -1,32 +1,51 @@
 """`env=`: the wrappers around a Stable-Baselines3 or SBX model's environment, built in."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import wrappers as gym_classes
 from stable_baselines3.common import vec_env
+from stable_baselines3.common.preprocessing import is_image_space
 
 from rebuild.bundle import Bundle
+from rebuild.checking import comparison
+from rebuild.checking.actors import Carrying, Outputs, Step
 from rebuild.compose import layers
 from rebuild.errors import GraphError, OptionError, UnsupportedError
 from rebuild.graph import ports
 from rebuild.graph.builder import Builder
+from rebuild.graph.graph import Graph
+from rebuild.graph.ports import Array
 from rebuild.graph.values import Value, concat, constant, one_hot
-from rebuild.live.baselines.wrappers import acts, gym_wrappers, in_workers, members, vec_envs
+from rebuild.live.baselines import normalisers
+from rebuild.live.baselines.actors import FlatPolicy
+from rebuild.live.baselines.replica import Replica
+from rebuild.live.baselines.wrappers import (
+    Acting,
+    Chains,
+    acts,
+    frame_stacks,
+    gym_wrappers,
+    inside,
+    is_patched,
+    members,
+    vec_envs,
+)
 from rebuild.passes import frames
 from rebuild.passes.record import surrounded
-from rebuild.readers.baselines import stacking
+from rebuild.readers.baselines import assembly, stacking
+from rebuild.readers.common.notes import Notes
 
 Entries = dict[str | None, Value]
 """By key. A plain observation is under None."""
 
-ALL_WRAPPERS = "Pass the environment with all the wrappers that training had."
+_ROWS = 32
+_ALL_WRAPPERS = "Pass the environment with all the wrappers that training had, such as env=model.get_env()."
 _OWN_WAY = (
     "Leave env= out, and trace a function that does the wrapper's work around `policy.to_torch()`. If it "
-    "changes no observation or action, pass an environment without it."
+    "changes no observation or action, only leave env= out, and pass --accept wrappers."
 )
 
 
@@ -36,7 +55,7 @@ class Wrappers:
             outer, inner = [], [env]
         elif isinstance(env, vec_env.VecEnv):
             *outer, core = vec_envs(env)
-            if isinstance(core, vec_env.SubprocVecEnv) and in_workers(core):
+            if isinstance(core, vec_env.SubprocVecEnv) and not Chains.of(core).is_bare:
                 problem = (
                     "The wrappers inside a SubprocVecEnv are in other processes, and cannot be built in."
                 )
@@ -49,48 +68,143 @@ class Wrappers:
         chains = [list(filter(acts, gym_wrappers(member))) for member in inner]
         if len({tuple(map(type, chain)) for chain in chains}) > 1:
             raise OptionError("The environments in `env` have different wrappers.", "Pass one of them.")
-        self.normalisers = [it for it in outer if isinstance(it, vec_env.VecNormalize)]
-        self._chain = [it for it in outer if it in self.normalisers or acts(it)] + chains[0]
-        """From the model inwards."""
-        for wrapper in self._chain:
-            is_patched = not vars(wrapper).keys().isdisjoint(("step", "step_wait", "observation", "action"))
-            if is_patched or type(wrapper) not in _OBSERVATIONS | _ACTIONS:
+        self._env, self._has_copies = env, len(inner) > 1
+        self._normalisers = normalisers.vecnormalizes(env) if outer else []
+        chain = [layer for layer in outer if layer in self._normalisers or acts(layer)] + chains[0]
+        for wrapper in chain:
+            if is_patched(wrapper) or type(wrapper) not in _OBSERVATIONS | _ACTIONS:
                 name = type(wrapper).__name__
                 problem = f"The environment's {name} may change observations or actions, and is not known."
                 raise UnsupportedError(problem, _OWN_WAY)
-        self._bare = _inside(self._chain[-1]) if self._chain else env
-        self._has_copies = len(inner) > 1
+        self._bare = inside(chain[-1]) if chain else env
+        self._observing = [wrapper for wrapper in reversed(chain) if type(wrapper) in _OBSERVATIONS]
+        """In the order in which they act, as the next are."""
+        self._acting = [wrapper for wrapper in chain if type(wrapper) in _ACTIONS]
+
+    def check(self, policy: Any, history: normalisers.History, notes: Notes) -> None:
+        """Doubt whatever shows that these are not the wrappers of training."""
+        env, own = self._env, Chains.of(history.env)
+        if env.action_space != policy.action_space:
+            problem = f"`env` takes actions in {env.action_space}, and the model gives {policy.action_space}."
+            raise OptionError(problem, _ALL_WRAPPERS)
+        if _channels_first(env.observation_space) != _channels_first(policy.observation_space):
+            seen = (
+                f"`env` gives observations in {env.observation_space}, and the model takes "
+                f"{policy.observation_space}, so training had other wrappers or another environment."
+            )
+            notes.doubt("wrappers", seen, _ALL_WRAPPERS)
+        _compare_chains(Chains.of(env).members[0], own, history, notes)
+        if not self._normalisers:
+            normalisers.check_absence(history, notes)
+        for live in self._normalisers:
+            normalisers.check_vecnormalize(normalisers.statistics_of(live, "env"), live, history, notes)
+        found = (found.wrapper for chain in own.members for found in chain)
+        own_normalisers = [wrapper for wrapper in found if type(wrapper) is gym_classes.NormalizeObservation]
+        for wrapper in self._observing:
+            if type(wrapper) is gym_classes.NormalizeObservation:
+                normalisers.check_normalize_observation(wrapper, own_normalisers, history, notes)
+                if self._has_copies:
+                    notes.specific.append(
+                        "Each environment has a NormalizeObservation of its own. The first one's is built in."
+                    )
+        if not (history.shows_wrappers and own.is_whole):
+            notes.not_seen = "wrappers that training had and `env` lacks"
 
     def build_in(self, bundle: Bundle) -> Bundle:
-        builder, port = Builder(), bundle.graph.action
-        observing = [it for it in reversed(self._chain) if type(it) in _OBSERVATIONS]
-        acting = [it for it in self._chain if type(it) in _ACTIONS]
+        before, after = (
+            [type(layer).__name__ for layer in chain] for chain in (self._observing, self._acting)
+        )
+        return surrounded(bundle, self._around(bundle.graph), before, after, wrappers=(*before, *after))
+
+    def compare(self, inner: Graph, actor: FlatPolicy, predict: Callable[..., Any]) -> None:
+        """Refuse unless `inner`, with the wrappers built in, acts as `predict` does inside the real ones."""
+        spaces = _by_key(self._bare.observation_space)
+        graph, keys = self._around(inner, _held), list(_by_key(actor.policy.observation_space))
+
+        def start(rows: int) -> tuple[Replica, list[Array]]:
+            pieces = [np.zeros((rows, size), np.float32) for size in actor.state_sizes([])]
+            return Replica(self._observing, self._bare, rows), pieces
+
+        def act(feeds: Step, state: tuple[Replica, list[Array]]) -> tuple[Outputs, Any]:
+            rows, fed = len(feeds[0]), dict(zip(graph.inputs, feeds, strict=False))
+            replica, pieces = state
+            named = {port.name if graph.takes_dict else None: fed[port] for port in graph.observations}
+            batch = {key: named[key].astype(space.dtype) for key, space in spaces.items()}
+            frames = [{key: x[row] for key, x in batch.items()} for row in range(rows)]
+            obs = replica.observe([frame.get(None, frame) for frame in frames])
+            obs = {key: obs[key] for key in keys} if isinstance(obs, dict) else obs
+            actions, pieces = actor.predict(predict, obs, [fed[graph.mask]] if graph.mask else [], pieces)
+            for wrapper in self._acting:
+                actions = np.stack([wrapper.action(action) for action in actions])
+            return {ports.ACTION: actions}, (replica, pieces)
+
         try:
-            entries = {
-                key: _declare(builder, key, it) for key, it in _by_key(self._bare.observation_space).items()
-            }
-            for wrapper in observing:
+            comparison.check_episode(graph, Carrying(act, start), _ROWS)
+        except UnsupportedError as error:
+            problem = f"The wrappers of `env` do not act as those that rebuild built in. {error.problem}"
+            raise UnsupportedError(problem, _OWN_WAY) from None
+
+    def _around(self, inner: Graph, hold: Callable[[Value, Any], Value] = lambda x, space: x) -> Graph:
+        """`hold` gets each entry of the bare observation and of a stack of them, with the bare space."""
+        builder, space, leaves = Builder(), inner.action.space, _by_key(self._bare.observation_space)
+        try:
+            entries = {key: hold(_declare(builder, key, leaf), leaf) for key, leaf in leaves.items()}
+            for at, wrapper in enumerate(self._observing):
                 entries = _OBSERVATIONS[type(wrapper)](wrapper, builder, entries)
-            outputs = builder.call(bundle.graph, _as_given(entries, bundle))
-            action, space = outputs.pop(ports.ACTION), port.space
-            for wrapper in acting:
+                if all(
+                    type(layer).__name__ == "FrameStackObservation" for layer in self._observing[: at + 1]
+                ):
+                    entries = {key: hold(x, leaves[key]) for key, x in entries.items()}
+            outputs = builder.call(inner, _as_given(entries, inner))
+            action = outputs.pop(ports.ACTION)
+            for wrapper in self._acting:
                 action = _ACTIONS[type(wrapper)](wrapper, action)
                 space = ports.Box.between(wrapper.env.action_space.low, wrapper.env.action_space.high)
             graph = builder.finish(action, space, outputs)
         except GraphError as error:
-            problem = f"`env` does not fit the model: {error.problem}."
-            raise OptionError(problem, ALL_WRAPPERS) from None
-        before, after = ([type(it).__name__ for it in chain] for chain in (observing, acting))
-        if "NormalizeObservation" in before and self._has_copies:
-            note = "Each environment has a NormalizeObservation of its own. The first one's is built in."
-            bundle = replace(bundle, notes=(note, *bundle.notes))
+            raise OptionError(f"`env` does not fit the model: {error.problem}.", _ALL_WRAPPERS) from None
         if graph.unsound_tensor():
             raise UnsupportedError("A wrapper's statistics or bounds hold NaN or infinity.", _OWN_WAY)
-        return surrounded(bundle, graph, before, after, wrappers=(*before, *after))
+        return graph
 
 
-def _inside(wrapper: Any) -> Any:
-    return wrapper.venv if isinstance(wrapper, vec_env.VecEnv) else wrapper.env
+def _held(x: Value, space: Any) -> Value:
+    """The nearest values that the space's own type holds. A comparison draws any numbers, for a state too."""
+    if x.dtype != "float32" or space.dtype in (np.float32, np.float64):
+        return x
+    if isinstance(space, gymnasium.spaces.Discrete | gymnasium.spaces.MultiDiscrete):
+        x = x.clip(np.asarray(space.start), np.inf)
+    return x.cast("int64").cast("float32")
+
+
+def _compare_chains(given: list[Acting], own: Chains, history: normalisers.History, notes: Notes) -> None:
+    """`env` may have further wrappers on the inside, to adapt another bare environment."""
+    theirs, ours = _described(own.members[0]), _described(given)
+    further = ours[len(theirs) :] if history.ran_in_env and own.is_whole else []
+    if ours[: len(theirs)] != theirs or "NormalizeObservation" in further:
+        listed = [", ".join(names) or "nothing" for names in (theirs, ours)]
+        seen = f"The model's environment is wrapped in {listed[0]}, and `env` in {listed[1]}."
+        notes.doubt("wrappers", seen, _ALL_WRAPPERS)
+
+
+def _described(chain: list[Acting]) -> list[str]:
+    """Without VecTransposeImage, since `predict` turns images by itself."""
+    names = []
+    for found in chain:
+        is_padded = getattr(found.wrapper, "__dict__", {}).get("padding_type", "reset") != "reset"
+        if found.name != "VecTransposeImage":
+            names.append(f"{found.name} with padding" if is_padded else found.name)
+    return names
+
+
+def _channels_first(space: Any) -> dict[str | None, Any]:
+    """The entries of a space, as a model takes them."""
+    return {
+        key: vec_env.VecTransposeImage.transpose_space(leaf)
+        if is_image_space(leaf) and np.argmin(leaf.shape)
+        else leaf
+        for key, leaf in _by_key(space).items()
+    }
 
 
 def _by_key(space: Any) -> dict[str | None, Any]:
@@ -120,10 +234,10 @@ def _declare(builder: Builder, key: str | None, space: Any) -> Value:
     )
 
 
-def _as_given(entries: Entries, bundle: Bundle) -> dict[str, Value]:
+def _as_given(entries: Entries, inner: Graph) -> dict[str, Value]:
     """As `predict` does, this turns an image that comes with its channels last."""
     given = {}
-    for port in bundle.graph.observations:
+    for port in inner.observations:
         if (x := entries.get(port.name if port.role == "entry" else None)) is None:
             raise GraphError(f"its observation lacks {port.name!r}")
         is_turned = port.other_layout and x.shape == port.other_layout[0]
@@ -133,27 +247,23 @@ def _as_given(entries: Entries, bundle: Bundle) -> dict[str, Value]:
 
 
 def _vec_normalize(wrapper: Any, builder: Builder, entries: Entries) -> Entries:
-    if not wrapper.norm_obs:
-        return entries
-    is_plain = None in entries
-    running = (
-        {None: wrapper.obs_rms} if is_plain else {key: wrapper.obs_rms[key] for key in wrapper.norm_obs_keys}
-    )
-    limit = float(wrapper.clip_obs)
+    statistics = normalisers.statistics_of(wrapper, "env").statistics
     return entries | {
-        key: _normalised(entries[key], it, wrapper.epsilon).clip(-limit, limit) for key, it in running.items()
+        key: assembly.normalise(entries[key], own, key, Notes()) for key, own in statistics.items()
     }
 
 
-def _normalised(x: Value, running: Any, epsilon: float) -> Value:
-    return layers.standardize(x.cast("float32"), running.mean, np.sqrt(running.var + epsilon))
+def _normalize_observation(wrapper: Any, builder: Builder, entries: Entries) -> Entries:
+    mean, std = wrapper.obs_rms.mean, np.sqrt(wrapper.obs_rms.var + wrapper.epsilon)
+    return {None: layers.standardize(entries[None].cast("float32"), mean, std)}
 
 
 def _vec_frame_stack(wrapper: Any, builder: Builder, entries: Entries) -> Entries:
-    whole = wrapper.stacked_obs
-    stacks = {key: whole if key is None else whole.sub_stacked_observations[key] for key in entries}
-    inside = (it for it in vec_envs(wrapper) if isinstance(it, vec_env.VecNormalize) and it.norm_obs)
-    if any(stacks[key].stacked_obs.dtype.kind != "f" for it in inside for key in it.norm_obs_keys or [None]):
+    stacks = frame_stacks(wrapper)
+    within = (layer for layer in normalisers.vecnormalizes(wrapper) if layer.norm_obs)
+    if any(
+        stacks[key].stacked_obs.dtype.kind != "f" for layer in within for key in layer.norm_obs_keys or [None]
+    ):
         stacking.refuse_truncated()
     return {
         key: frames.joined(builder, entries[key], it.n_stack, False, 0 if it.channels_first else -1)
@@ -200,7 +310,7 @@ _OBSERVATIONS: dict[type | None, Callable[[Any, Builder, Entries], Entries]] = {
     # Gymnasium has had it since 1.0.
     getattr(gym_classes, "FrameStackObservation", None): _frame_stack_observation,
     gym_classes.FlattenObservation: _flatten_observation,
-    gym_classes.NormalizeObservation: lambda it, _, x: {None: _normalised(x[None], it.obs_rms, it.epsilon)},
+    gym_classes.NormalizeObservation: _normalize_observation,
 }
 _ACTIONS: dict[type | None, Callable[[Any, Value], Value]] = {
     gym_classes.RescaleAction: _rescale_action,

@@ -3,11 +3,9 @@
 import copy
 import functools
 import io
-import pickle
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,13 +19,14 @@ from rebuild.graph.ports import ACTION, NEXT_STATE, Array
 from rebuild.graph.values import Value
 from rebuild.libraries import BASELINES
 from rebuild.live import verdicts
+from rebuild.live.baselines import normalisers, wrappers
 from rebuild.live.baselines.actors import FlatPolicy, FlatSbxPolicy, FlatTorchPolicy
 from rebuild.live.baselines.load import as_policy, describe_policy, is_model, load_vecnormalize, policy_of
-from rebuild.live.baselines.wrappers import vec_envs, wrapper_notes
+from rebuild.live.baselines.training import as_trained, difference_of
 from rebuild.live.loading import Keywords, Loaded
 from rebuild.options import Options, flags, given
 from rebuild.readers import baselines, refusing_surprises
-from rebuild.readers.baselines import actions, run_folder, vecnormalize
+from rebuild.readers.baselines import actions, run_folder, training
 from rebuild.readers.baselines.assembly import Network, acts_on_frames, assemble, stack_normalised
 from rebuild.readers.baselines.evidence import Evidence
 from rebuild.readers.baselines.locating import Place
@@ -41,14 +40,13 @@ from rebuild.tracing.refusals import running_their_code
 from rebuild.tracing.torch.modules import evaluating, is_patched
 
 _ROWS = 256
-_CALLER = 5
-"""How far up the stack the call of `rebuild.extract` is, for a warning."""
 _ADVICE = "Its `predict` must work as the library's does, by way of `_predict` on tensors."
 _DECIDED_BY_ENV = ("vecnormalize", "no_vecnormalize", "frame_stack", "channels_last")
 _SAVED = {
-    "_last_obs", "_last_original_obs", "action_space", "buffer_size", "cg_max_steps", "clip_range", "key",
-    "num_timesteps", "observation_space", "policy", "policy_class", "policy_delay", "policy_kwargs",
-    "replay_buffer_class", "target_noise_clip", "use_sde",
+    "_current_progress_remaining", "_last_episode_starts", "_last_obs", "_last_original_obs", "action_space",
+    "buffer_size", "cg_max_steps", "clip_range", "key", "n_steps", "num_timesteps", "observation_space",
+    "policy", "policy_class", "policy_delay", "policy_kwargs", "replay_buffer_class", "target_noise_clip",
+    "use_sde",
 }  # fmt: skip
 """What the readers look at. Whatever else a user has hung on a model may not pickle."""
 _FAMILIES = {
@@ -58,6 +56,27 @@ _FAMILIES = {
 }  # fmt: skip
 
 Normalise = Callable[[Any], Any]
+
+
+class _Agent(NamedTuple):
+    """A live policy that acts as the user chose, and what its file would say."""
+
+    policy: Any
+    predict: Callable[..., Any]
+    saved: Saved
+    difference: str
+    """How the library's `predict` and its training differ, if they do."""
+
+    @classmethod
+    def of(cls, policy: Any, predict: Callable[..., Any], saved: Saved, options: Options) -> "_Agent":
+        difference = difference_of(policy, saved)
+        if training.is_chosen(difference, options, Notes()):
+            policy = as_trained(policy, saved)
+            predict = policy.predict
+        return cls(policy, predict, saved, difference)
+
+    def flat(self) -> FlatPolicy:
+        return FlatSbxPolicy(self.policy) if self.saved.is_sbx else FlatTorchPolicy(self.policy)
 
 
 def extract(source: Any, options: Options, keywords: Keywords) -> Bundle:
@@ -70,9 +89,7 @@ def extract(source: Any, options: Options, keywords: Keywords) -> Bundle:
             "They must be Gymnasium's own.", "Could not save the policy's spaces in memory"
         ):
             saved = describe_policy(policy, "The policy")
-        if keywords.env is not None:
-            return _extract_in(keywords.env, policy, policy.predict, saved, options)
-        return _extract_live(policy, policy.predict, saved, None, options)
+        return _extract_live(_Agent.of(policy, policy.predict, saved, options), None, keywords.env, options)
     keywords.allow_only("a Stable-Baselines3 or SBX model", "env")
     options.allow_only(f"a {type(source).__name__} model", *BASELINES.options)
     with running_their_code("`model.save` must work.", "Could not save the model in memory"):
@@ -81,38 +98,8 @@ def extract(source: Any, options: Options, keywords: Keywords) -> Bundle:
     saved = Saved(Zip(file, "The model"))
     if source.get_env() is None:
         saved.gymnasium = ""  # The model was loaded, and may have been trained under another release.
-    if keywords.env is not None:
-        return _extract_in(keywords.env, source.policy, source.predict, saved, options)
-    return _extract_live(source.policy, source.predict, saved, source.get_env(), options)
-
-
-def _extract_in(env: Any, policy: Any, predict: Callable[..., Any], saved: Saved, options: Options) -> Bundle:
-    """With every wrapper of `env` built in."""
-    # Only env= needs Gymnasium's wrappers.
-    from rebuild.live.baselines.environment import ALL_WRAPPERS, Wrappers
-
-    if extra := flags(name for name in given(vars(options)) if name in _DECIDED_BY_ENV):
-        raise OptionError(
-            f"{extra} does not go with env=, whose wrappers decide that.", "Leave one of them out."
-        )
-    wrappers, notes, evidence = Wrappers(env), Notes(), Evidence(saved)
-    if env.action_space != policy.action_space:
-        problem = f"`env` takes actions in {env.action_space}, and the model gives {policy.action_space}."
-        raise OptionError(problem, ALL_WRAPPERS)
-    if not wrappers.normalisers:
-        _live_normaliser(env, evidence, options, notes)
-    for live in wrappers.normalisers:
-        statistics = _statistics_of(live, "env")
-        if statistics.is_fresh or not _trained_in(env, saved):
-            evidence.check(statistics, notes)
-    bundle = _extract(policy, predict, saved, options, None, _normalising(None), notes, has_wrappers=True)
-    return wrappers.build_in(bundle)
-
-
-def _statistics_of(live: Any, label: str) -> VecNormalize:
-    with running_their_code("Its `save` must work.", "Could not save the VecNormalize in memory"):
-        pickled = pickle.dumps(live)
-    return vecnormalize.parse(pickled, label)
+    agent = _Agent.of(source.policy, source.predict, saved, options)
+    return _extract_live(agent, source.get_env(), keywords.env, options)
 
 
 def extract_loaded(loaded: Loaded, options: Options) -> Bundle:
@@ -121,74 +108,48 @@ def extract_loaded(loaded: Loaded, options: Options) -> Bundle:
         options.allow_only(f"a checkpoint of {saved.library}", *BASELINES.options)
         statistics = run_folder.find_vecnormalize(place, saved, options, notes)
     normalise = _normalising(None) if statistics is None else _library_normalising(place, statistics, options)
-    return _extract(policy, policy.predict, saved, options, statistics, normalise, notes)
+    return _extract(_Agent.of(policy, policy.predict, saved, options), options, statistics, normalise, notes)
 
 
-def _extract_live(
-    policy: Any, predict: Callable[..., Any], saved: Saved, env: Any, options: Options
-) -> Bundle:
-    notes, evidence = Notes(), Evidence(saved)
-    live = _live_normaliser(env, evidence, options, notes)
-    statistics: VecNormalize | None
+def _extract_live(agent: _Agent, own_env: Any, given_env: Any, options: Options) -> Bundle:
+    notes, history = Notes(), normalisers.History(Evidence(agent.saved), own_env)
+    if given_env is not None:
+        return _extract_in(given_env, agent, history, options)
+    live, statistics = normalisers.choose(history, options, notes), None
     if live is not None:
         label = "the model's environment" if options.vecnormalize is None else "the given VecNormalize"
-        statistics, normalise = _statistics_of(live, label), live.normalize_obs
-    else:
-        statistics = (
-            None if options.vecnormalize is None else run_folder.read_given(Path(options.vecnormalize))
-        )
-        normalise = _normalising(statistics)
-    is_own = live in vec_envs(env) and _trained_in(env, saved)
-    if statistics is not None and (not is_own or (statistics.is_fresh and live.training)):
-        evidence.check(statistics, notes)
-    left_out = wrapper_notes(env, options, bool(statistics and statistics.statistics))
-    notes.specific[:0] = left_out
-    bundle = _extract(policy, predict, saved, options, statistics, normalise, notes)
-    for note in left_out:
-        warnings.warn(note, stacklevel=_CALLER)
-    return bundle
+        statistics = normalisers.statistics_of(live, label)
+    elif options.vecnormalize is not None:
+        statistics = run_folder.read_given(Path(options.vecnormalize))
+    if statistics is not None:
+        normalisers.check_vecnormalize(statistics, live, history, notes)
+    chains = wrappers.Chains.of(own_env)
+    wrappers.check_left_out(own_env, chains, options, bool(statistics and statistics.statistics), notes)
+    if not history.shows_wrappers:
+        is_open = history.evidence.is_open and statistics is None and not options.no_vecnormalize
+        notes.not_seen = agent.saved.not_seen(is_open, "vecnormalize=")
+    elif not chains.is_whole:
+        notes.not_seen = "the wrappers inside the SubprocVecEnv, which are hidden once it is closed"
+    normalise = _normalising(statistics) if live is None else live.normalize_obs
+    return _extract(agent, options, statistics, normalise, notes)
 
 
-def _live_normaliser(env: Any, evidence: Evidence, options: Options, notes: Notes) -> Any:
-    """The VecNormalize object to build in, if there is one."""
-    found = [wrapper for wrapper in vec_envs(env) if "norm_obs" in vars(wrapper)]
-    if options.vecnormalize is not None:
-        return options.vecnormalize if hasattr(options.vecnormalize, "normalize_obs") else None
-    if options.no_vecnormalize:
-        if found or evidence.used:
-            notes.specific.append(
-                "The model has a VecNormalize that is not built in: unless it normalised only rewards, you "
-                "must normalise each observation yourself."
-            )
-        return None
-    if len(found := [wrapper for wrapper in found if wrapper.norm_obs] or found[:1]) > 1:
-        raise UnsupportedError(
-            "The model's environment normalises observations twice.",
-            "Pass vecnormalize=False and normalise them yourself.",
-        )
-    if found:
-        return found[0]
-    saved = evidence.saved
-    if evidence.used and saved.is_off_policy and _trained_in(env, saved):
-        notes.specific.append(
-            "The model's last observation looks normalised, but its environment has no VecNormalize, and "
-            "none is built in. If it was trained under one, extract again with vecnormalize=FILE."
-        )
-    elif evidence.used:
+def _extract_in(env: Any, agent: _Agent, history: normalisers.History, options: Options) -> Bundle:
+    """With every wrapper of `env` built in."""
+    # Only env= needs Gymnasium's wrappers.
+    from rebuild.live.baselines.environment import Wrappers
+
+    if extra := flags(name for name in given(vars(options)) if name in _DECIDED_BY_ENV):
         raise OptionError(
-            "The model was trained under VecNormalize, and has none in its environment now.",
-            "Pass vecnormalize=FILE or the object, or vecnormalize=False if it normalised no observation.",
+            f"{extra} does not go with env=, whose wrappers decide that.", "Leave one of them out."
         )
-    elif evidence.used is None and (
-        env is None or (saved.get("num_timesteps") and not _trained_in(env, saved))
-    ):
-        evidence.note_unknown(notes, "extract again with vecnormalize=FILE.")
-    return None
-
-
-def _trained_in(env: Any, saved: Saved) -> bool:
-    """`load` and `set_env` discard the last observation, unless they are told not to."""
-    return env is not None and saved.data.get("_last_obs") is not None
+    around, notes = Wrappers(env), Notes()
+    around.check(agent.policy, history, notes)
+    inner = _extract(agent, options, None, _normalising(None), notes, has_wrappers=True)
+    bundle = around.build_in(inner)
+    with evaluating(agent.policy):
+        around.compare(inner.graph, agent.flat(), agent.predict)
+    return bundle
 
 
 def _library_normalising(place: Place, statistics: VecNormalize, options: Options) -> Normalise:
@@ -215,17 +176,16 @@ def _normalising(statistics: VecNormalize | None) -> Normalise:
 
 
 def _extract(
-    policy: Any,
-    predict: Callable[..., Any],
-    saved: Saved,
+    agent: _Agent,
     options: Options,
     statistics: VecNormalize | None,
     normalise: Normalise,
     notes: Notes,
     has_wrappers: bool = False,
 ) -> Bundle:
+    policy, predict, saved, difference = agent
     if statistics and acts_on_frames(statistics, saved, options):
-        bundle = _extract(policy, predict, saved, options, None, _normalising(None), notes)
+        bundle = _extract(agent, options, None, _normalising(None), notes)
         return stack_normalised(bundle, statistics, options)
 
     def assembled(network: Network) -> Bundle:
@@ -239,7 +199,7 @@ def _extract(
 
     def trace() -> Bundle:
         with running_their_code(_ADVICE):
-            return assembled(_traced_network(actor, saved, options))
+            return assembled(_traced_network(actor, saved, options)._replace(difference=difference))
 
     def check(graph: Graph) -> bool:
         oracle = functools.partial(_live_outputs, graph, saved, actor, predict, normalise)
@@ -253,7 +213,7 @@ def _extract(
         return is_informative
 
     with evaluating(policy):
-        actor = FlatSbxPolicy(policy) if saved.is_sbx else FlatTorchPolicy(policy)
+        actor = agent.flat()
         return verdicts.read_or_trace(read, trace, check)
 
 
@@ -288,7 +248,10 @@ def _traced_network(actor: FlatPolicy, saved: Saved, options: Options) -> Networ
             name: functools.partial(value.reshape, *(space.shape if name in ("mean", "log_std") else [-1]))
             for name, value in zip(names, rest, strict=False)
         }
-        action = _final_action(action, policy.squash_output, space, saved.is_sbx, notes)
+        if notes.acts_as == "training":
+            action = training.action(action, saved, notes)
+        else:
+            action = _final_action(action, policy.squash_output, space, saved.is_sbx, notes)
         return Head(action, extra_outputs=extra_outputs, has_logits="scores" in names)
 
     leaves = by_key(saved.policy_space)

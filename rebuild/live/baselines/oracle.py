@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from rebuild.checking.actors import Step
+from rebuild.checking.actors import Outputs, Step
 from rebuild.containers.archive import read_file
 from rebuild.errors import OptionError, UnsupportedError
 from rebuild.graph.graph import Graph
-from rebuild.graph.ports import Array, Input
+from rebuild.graph.ports import ACTION, Array, Input
 from rebuild.live.baselines.load import load_vecnormalize, policy_of
 from rebuild.live.baselines.statistics import likeliest, nearby_normalisers, normalisers_above
 from rebuild.live.loading import Loaded
@@ -22,7 +22,6 @@ from rebuild.passes.frames import Stacking
 from rebuild.readers.baselines import run_folder, zoo
 from rebuild.readers.baselines.evidence import Evidence
 from rebuild.readers.baselines.locating import Place
-from rebuild.readers.common.notes import Notes
 
 _CHOOSE = "Pass --vecnormalize FILE, or --no-vecnormalize if observations were not normalised."
 _FORGONE = (
@@ -91,7 +90,7 @@ class Oracle:
         normalise = normaliser.normalize_obs
         return dict(normalise(obs)) if self._graph.takes_dict else {"obs": normalise(obs["obs"])}
 
-    def act(self, step: Step) -> Array:
+    def step(self, step: Step) -> Outputs:
         graph, ports = self._graph, self._graph.observations
         obs = self._normalised(ports, step)
         obs = {port.name: _transposed(port, obs[port.name], self._spaces[port.name].shape) for port in ports}
@@ -100,7 +99,7 @@ class Oracle:
             obs if graph.takes_dict else obs["obs"], self._state, self._starts, deterministic=True, **mask
         )
         self._starts = np.zeros_like(self._starts)
-        return np.asarray(action)
+        return {ACTION: np.asarray(action)}
 
     def _check_inputs(self, path: Path) -> None:
         graph, policy = self._graph, self._policy
@@ -166,7 +165,7 @@ def _check(file: Path, evidence: Evidence) -> None:
     """A match under statistics that the zip contradicts would mean nothing."""
     # The library can load a subclass, which the reader cannot.
     with contextlib.suppress(UnsupportedError):
-        evidence.check(run_folder.read_given(file), Notes())
+        evidence.refuse_contradicted(run_folder.read_given(file))
 
 
 def _by_port(space: Any, graph: Graph) -> dict[str, Any]:

@@ -1,33 +1,73 @@
 """The wrappers around a live Stable-Baselines3 or SBX model's environment that its export lacks."""
 
 import contextlib
+import math
 import re
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from rebuild.errors import OptionError
 from rebuild.live.loading import is_a
 from rebuild.options import Options
+from rebuild.readers.baselines import known_wrappers
+from rebuild.readers.common.notes import Notes
 
-_LIBRARIES = ("gym", "gymnasium", "stable_baselines3")
 _BASES = ("Wrapper", "VectorWrapper")
-_HARMLESS = {
-    *_BASES, "AutoResetWrapper", "Autoreset", "Env", "EpisodicLifeEnv", "HumanRendering", "Monitor",
-    "NoopResetEnv", "NormalizeReward", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics",
-    "RecordVideo", "RenderCollection", "RewardWrapper", "StepAPICompatibility", "TimeLimit", "VecCheckNan",
-    "VecEnv", "VecEnvWrapper", "VecMonitor", "VecNormalize", "VecVideoRecorder", "VectorEnv",
-    "VectorRewardWrapper",
-}  # fmt: skip
-"""The libraries' classes whose steps pass observations and actions on. VecNormalize is dealt with apart."""
 _STEPS = {"reset", "step", "step_async", "step_wait"}
-_ADVICE = {
-    "VecFrameStack": "Pass env=model.get_env() to build it in.",
-    "RescaleAction": "Pass env=model.get_env(), unless action_scale and action_offset do the same.",
-    "VecTransposeImage": "Pass channels_last=True, or give the export its images channel-first.",
+_ATARI = "stable_baselines3.common.atari_wrappers"
+_BUILD_IN = (
+    "Pass env=model.get_env(), which builds in the libraries' usual wrappers, and names any that it cannot. "
+    "If you do a wrapper's work yourself, or it changes only rewards, accept this."
+)
+_HOW = {
+    "VecFrameStack": " Pass env=model.get_env() to build it in.",
+    "VecTransposeImage": " Pass channels_last=True for images as the environment gives them.",
 }
 _CHAIN = re.compile(r"((?:<\w+)*?)<\w+(?: instance|<[^<> ]*>)>+")
 """How Gymnasium prints an environment: `<Monitor<TimeLimit<PendulumEnv<Pendulum-v1>>>>`."""
+
+
+class Acting(NamedTuple):
+    """A wrapper that may change observations or actions."""
+
+    name: str
+    cls: type
+    """`object` if it is not known."""
+    wrapper: Any = None
+    """None if it is in another process."""
+
+    @classmethod
+    def of(cls, wrapper: Any) -> "Acting":
+        return cls(type(wrapper).__name__, type(wrapper), wrapper)
+
+    def is_libraries(self, *names: str) -> bool:
+        return self.name in names and known_wrappers.is_libraries(self.cls.__module__)
+
+
+class Chains(NamedTuple):
+    """The acting wrappers around each member of an environment, from the model inwards."""
+
+    members: list[list[Acting]]
+    is_whole: bool
+    """False if those in other processes cannot be seen."""
+
+    @classmethod
+    def of(cls, env: Any) -> "Chains":
+        *outer, core = vec_envs(env) if is_a(env, "VecEnv") else [None]
+        shared = [Acting.of(layer) for layer in outer if is_a(layer, "VecEnvWrapper") and acts(layer)]
+        if is_a(core, "SubprocVecEnv"):
+            inner = _in_workers(core)
+        else:
+            bare = [env] if core is None else members(core)
+            inner = [[Acting.of(layer) for layer in gym_wrappers(member) if acts(layer)] for member in bare]
+        return cls([shared + chain for chain in inner or [[]]], bool(inner))
+
+    @property
+    def is_bare(self) -> bool:
+        return self.is_whole and not any(self.members)
 
 
 def vec_envs(env: Any) -> Iterator[Any]:
@@ -38,29 +78,95 @@ def vec_envs(env: Any) -> Iterator[Any]:
         env = vars(env).get("venv")
 
 
-def wrapper_notes(env: Any, options: Options, normalises: bool) -> list[str]:
-    """One for each wrapper that may change observations or actions. `normalises` is about the export."""
-    notes, layers = [], list(vec_envs(env))
-    for index, layer in enumerate(layers):
-        is_built_in = type(layer).__name__ == "VecTransposeImage" and (options.channels_last or layer.skip)
-        is_built_in |= _is_stacked(layer, options)
-        if is_a(layer, "VecEnvWrapper") and acts(layer) and not is_built_in:
-            note = _note(type(layer).__name__, type(layer))
-            if normalises and any(vars(it).get("norm_obs") for it in layers[index + 1 :]):
-                note += (
-                    " It acts after VecNormalize, which is built in: if it changes observations and env= "
-                    "cannot build it in, pass vecnormalize=False and apply both yourself."
+def check_left_out(env: Any, chains: Chains, options: Options, normalises: bool, notes: Notes) -> None:
+    """Doubt each wrapper that the export lacks, unless the shape of the export's input shows the lack.
+
+    `normalises` says whether a VecNormalize is built in.
+    """
+    layers = list(vec_envs(env)) if normalises else []
+    normalised = [
+        outer for at, outer in enumerate(layers) if any(vars(x).get("norm_obs") for x in layers[at:])
+    ]
+    for chain in chains.members:
+        stacks = [at for at, found in enumerate(chain) if _is_stacked(found, options)]
+        for at, found in enumerate(chain):
+            is_after_frames = any(at < stack for stack in stacks)
+            if at in stacks or _is_done(found, chain, options, is_after_frames):
+                continue
+            subject = f"The environment's {found.name}"
+            if _reshapes(found, chain) and (found.name == "VecTransposeImage" or not is_after_frames):
+                note = f"{subject} is not built in, so the export takes the observation as it is after that."
+                notes.specific.append(note + _HOW.get(found.name, ""))
+                continue
+            seen = f"{subject} {_effect(found.cls)}, and is not built in."
+            if found.wrapper in normalised:
+                seen += (
+                    " It acts after VecNormalize, which is built in: to do its work on observations "
+                    "yourself, pass vecnormalize=False and apply both."
                 )
-            notes.append(note)
-    if layers and is_a(layers[-1], "SubprocVecEnv"):
-        notes += in_workers(layers[-1])
-    for member in members(layers[-1]) if layers else []:
-        notes += [
-            _note(type(it).__name__, type(it))
-            for it in gym_wrappers(member)
-            if acts(it) and not _is_stacked(it, options)
-        ]
-    return list(dict.fromkeys(notes))
+            notes.doubt("wrappers", seen, _BUILD_IN)
+
+
+def _is_done(found: Acting, chain: list[Acting], options: Options, is_after_frames: bool) -> bool:
+    """Whether the options do the wrapper's work, or it has none to do."""
+    wrapper = found.wrapper
+    if found.is_libraries("FlattenObservation"):
+        return is_after_frames
+    if wrapper is None or is_patched(wrapper):
+        return False
+    if found.is_libraries("VecTransposeImage"):
+        return bool(options.channels_last or wrapper.skip)
+    if not found.is_libraries("RescaleAction", "ClipAction"):
+        return False
+    outer, inner = (np.stack([env.action_space.low, env.action_space.high]) for env in (wrapper, wrapper.env))
+    if found.name == "ClipAction":
+        return bool(np.array_equal(outer, np.clip(outer, *inner)))
+    if sum(other.name == found.name for other in chain) == 1:
+        # Numbers that do not fit are refused by the pass that scales.
+        with contextlib.suppress(TypeError, ValueError):
+            scale, offset = options.action_scale, options.action_offset
+            outer = outer * np.asarray(1 if scale is None else scale) + np.asarray(
+                0 if offset is None else offset
+            )
+    return outer.shape == inner.shape and bool(np.allclose(outer, inner, rtol=1e-6, atol=1e-7))
+
+
+def _reshapes(found: Acting, chain: list[Acting]) -> bool:
+    """Whether the wrapper changes the observation's shape, and shows no sign of changing the action."""
+    if known_wrappers.reshapes(found.cls.__module__, found.name):
+        return True
+    if found.cls.__module__ == _ATARI:
+        # Together they are the Atari preprocessing, which nobody can forget.
+        return any(other.is_libraries("WarpFrame") for other in chain)
+    if found.wrapper is None or is_a(found.wrapper, "ActionWrapper"):
+        return False
+    outer, inner = found.wrapper, inside(found.wrapper)
+    # A time feature or a history writes its own space into the wrapper inside it.
+    beyond = (
+        other.wrapper
+        for other in chain[: chain.index(found)]
+        if other.wrapper is not None and known_wrappers.reshapes(other.cls.__module__, other.name)
+    )
+    if any(wrapper.observation_space is outer.observation_space for wrapper in beyond):
+        return False
+    is_resized = _sizes(outer.observation_space) != _sizes(inner.observation_space)
+    return is_resized and outer.action_space == inner.action_space
+
+
+def _sizes(space: Any) -> Any:
+    parts = getattr(space, "spaces", None)
+    if isinstance(parts, dict):
+        return {key: _sizes(part) for key, part in parts.items()}
+    return math.prod(space.shape or ()) if parts is None else [_sizes(part) for part in parts]
+
+
+def inside(wrapper: Any) -> Any:
+    return wrapper.venv if is_a(wrapper, "VecEnvWrapper") else wrapper.env
+
+
+def frame_stacks(wrapper: Any) -> dict[str | None, Any]:
+    """What keeps the frames of each entry in a VecFrameStack."""
+    return getattr(wrapper.stacked_obs, "sub_stacked_observations", {None: wrapper.stacked_obs})
 
 
 def members(env: Any) -> list[Any]:
@@ -70,18 +176,19 @@ def members(env: Any) -> list[Any]:
     return list(found) if isinstance(found, list | tuple) else [found]
 
 
-def _is_stacked(wrapper: Any, options: Options) -> bool:
+def _is_stacked(found: Acting, options: Options) -> bool:
     """Whether frame_stack= stands for this wrapper. It must then say the same."""
-    name, count = type(wrapper).__name__, options.frame_stack
+    name, wrapper, count = found.name, found.wrapper, options.frame_stack
     if not count or name not in ("VecFrameStack", "FrameStackObservation"):
         return False
-    if name == "VecFrameStack":
-        whole = wrapper.stacked_obs
-        stacks = getattr(whole, "sub_stacked_observations", {None: whole}).values()
+    if wrapper is None:
+        is_usual = True  # Its settings are in another process.
+    elif name == "VecFrameStack":
         is_usual = all(
-            it.n_stack == count and (not it.channels_first or len(it.stacked_shape) == 3) for it in stacks
+            stack.n_stack == count and (not stack.channels_first or len(stack.stacked_shape) == 3)
+            for stack in frame_stacks(wrapper).values()
         )
-        is_usual &= not any(type(it) is type(wrapper) for it in vec_envs(wrapper.venv))
+        is_usual &= not any(type(inner) is type(wrapper) for inner in vec_envs(wrapper.venv))
     else:
         is_usual = (wrapper.stack_size, wrapper.padding_type) == (count, "reset")
     if not is_usual or name.lower() != str(options.stacked_by).lower():
@@ -100,24 +207,27 @@ def gym_wrappers(env: Any) -> Iterator[Any]:
             env = getattr(env, "__dict__", {}).get("gym_env")
 
 
-def in_workers(env: Any) -> list[str]:
-    """Only names can be asked for safely: a worker dies if its answer does not pickle."""
-    chains: list[re.Match[str] | None] = [None]
+def _in_workers(env: Any) -> list[list[Acting]]:
+    """Empty if they cannot be seen. Only names are asked for: a worker dies if its answer does not pickle."""
+    texts = []
     if not (env.closed or env.waiting):
         with contextlib.suppress(EOFError, OSError):
-            chains = [_CHAIN.fullmatch(text) for text in env.env_method("__str__")]
-    notes = []
+            texts = env.env_method("__str__")
     known = [cls for base in _wrapper_bases() for cls in _descendants(base)]
-    for name in (name for chain in chains if chain for name in chain[1].split("<")[1:]):
-        classes = [cls for cls in known if cls.__name__ == name]
-        if not classes or any(map(_overrides_steps, classes)):
-            notes.append(_note(name, classes[0] if len(classes) == 1 else object))
-    if None in chains:
-        notes.append(
-            f"The wrappers inside the {type(env).__name__} cannot be seen, as happens once it is closed. "
-            "None of them is built in."
-        )
-    return notes
+    chains: list[list[Acting]] = []
+    for text in texts:
+        if (printed := _CHAIN.fullmatch(text)) is None:
+            return []
+        chains.append([])
+        for name in printed[1].split("<")[1:]:
+            classes = list(dict.fromkeys(cls for cls in known if cls.__name__ == name))
+            if not classes or any(map(_overrides_steps, classes)):
+                # Gym and Gymnasium have classes of the same name, which do the same.
+                is_clear = len(classes) == 1 or all(
+                    known_wrappers.is_libraries(c.__module__) for c in classes
+                )
+                chains[-1].append(Acting(name, classes[0] if classes and is_clear else object))
+    return chains
 
 
 def _wrapper_bases() -> list[type]:
@@ -132,22 +242,20 @@ def acts(wrapper: Any) -> bool:
     return _overrides_steps(type(wrapper)) or not _STEPS.isdisjoint(vars(wrapper))
 
 
+def is_patched(wrapper: Any) -> bool:
+    return not vars(wrapper).keys().isdisjoint((*_STEPS, "observation", "action"))
+
+
 def _overrides_steps(cls: type) -> bool:
-    owners = [base for base in cls.__mro__ if not _STEPS.isdisjoint(vars(base))]
-    return not all(base.__name__ in _HARMLESS and _is_libraries(base) for base in owners)
+    owners = [(base.__module__, base.__name__) for base in cls.__mro__ if not _STEPS.isdisjoint(vars(base))]
+    # VecNormalize is dealt with apart.
+    return not all(
+        known_wrappers.passes_on(*owner) or known_wrappers.is_vecnormalize(*owner) for owner in owners
+    )
 
 
-def _is_libraries(cls: type) -> bool:
-    return cls.__module__.partition(".")[0] in _LIBRARIES
-
-
-def _note(name: str, cls: type) -> str:
+def _effect(cls: type) -> str:
     bases = {base.__name__ for base in cls.__mro__}
     if "ActionWrapper" in bases:
-        what = "changes actions"
-    elif not bases.isdisjoint({"ObservationWrapper", *_ADVICE}):
-        what = "changes observations"
-    else:
-        what = "may change observations or actions"
-    advice = _ADVICE.get(name, "Do the same around the export.")
-    return f"The environment's {name} {what}, and is not built in. {advice}"
+        return "changes actions"
+    return "changes observations" if "ObservationWrapper" in bases else "may change observations or actions"

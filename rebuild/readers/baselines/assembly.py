@@ -13,7 +13,7 @@ from rebuild.graph import ports
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, concat
 from rebuild.options import Options
-from rebuild.readers.baselines import actions, stacking
+from rebuild.readers.baselines import actions, stacking, training
 from rebuild.readers.baselines.saved import GOAL_KEYS, Saved
 from rebuild.readers.baselines.vecnormalize import DictKey, Statistics, VecNormalize, by_key, is_image
 from rebuild.readers.common import spaces
@@ -21,11 +21,6 @@ from rebuild.readers.common.heads import Head
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.observations import Observation, Observed
 
-_WRAPPERS = (
-    "A checkpoint does not record environment wrappers, such as frame stacking or action rescaling. "
-    "If training used any, build them in with --frame-stack or --action-scale, or apply them yourself."
-)
-_OTHER_WRAPPERS = "A checkpoint records no environment wrappers. Apply any other one around the export."
 _SDE = (
     "gSDE keeps one draw for many steps, so its exploration is smooth. The export draws each step by itself, "
     "from that step's own distribution."
@@ -44,6 +39,8 @@ class Network(NamedTuple):
     """Whether discrete observations are one-hot encoded, which ignores where their space starts."""
     library: str = ""
     """If it is not the one that wrote the zip."""
+    difference: str = ""
+    """How `predict` and training differ, if they do. `forward` then goes by `notes.acts_as`."""
 
 
 def assemble(
@@ -56,22 +53,22 @@ def assemble(
 ) -> Bundle:
     """`has_wrappers` says that the caller goes on to build in those of a live environment."""
     builder = Builder()
+    as_trained = training.is_chosen(network.difference, options, notes)
     entries = _observe(builder, saved, network, options, vecnormalize, notes)
     if saved.observation_space is not saved.policy_space:
         joined = concat([entries[key].value for key in GOAL_KEYS])
         entries = {None: Observed(joined, by_key(saved.policy_space)[None])}
         notes.built_in.append("observation and desired_goal joined, as HER did before 1.1")
     head = network.forward(builder, entries, notes)
-    head = head._replace(space=actions.port_space(saved.action_space, notes))
+    action_space = saved.model_action_space if as_trained else saved.action_space
+    head = head._replace(space=actions.port_space(action_space, notes))
     graph = head.finish(builder, options, f"This {network.algorithm} policy")
     if options.sample and saved.get("use_sde"):
         notes.specific.append(_SDE)
     if not has_wrappers:
-        notes.specific += stacking.hints(saved.observation_space, options)
-    notes.general += saved.unrecorded
-    has_some = options.frame_stack or options.action_scale is not None
-    notes.general += [] if has_wrappers else [_OTHER_WRAPPERS if has_some else _WRAPPERS]
+        stacking.look_for_frames(saved.observation_space, options, notes)
     versions = {"stable-baselines3": printable(saved.version)} if saved.version else {}
+    versions |= {"gymnasium": saved.gymnasium} if saved.gymnasium else {}
     return notes.bundle(graph, Provenance(network.library or saved.library, network.algorithm, versions))
 
 
@@ -132,7 +129,7 @@ def _observe(
         x = known.declare(builder, key, notes, options.channels_last)
         if vecnormalize and key in vecnormalize.statistics:
             x = normalise(x, vecnormalize.statistics[key], key, notes)
-            _note_doubts(space, key, vecnormalize, notes)
+            _note_rounding(space, key, vecnormalize, notes)
         entries[key] = Observed(x, space)
     options.check_channels_last(has_image)
     return entries
@@ -158,21 +155,16 @@ def _counted_from_zero(space: spaces.Leaf, notes: Notes) -> spaces.Leaf:
 def normalise(x: Value, statistics: Statistics, key: DictKey, notes: Notes) -> Value:
     mean, std, clip = statistics.mean, statistics.std, statistics.clip
     if mean.shape != x.shape:
-        mean, std = mean.transpose(2, 0, 1), std.transpose(2, 0, 1)
-    notes.built_in.append(f"VecNormalize{'' if key is None else f' on {key!r}'}, clipped to +-{clip:g}")
+        mean, std, clip = (part.transpose(2, 0, 1) if part.ndim else part for part in (mean, std, clip))
+    bound = "a bound for each element" if clip.ndim else f"+-{clip:g}"
+    notes.built_in.append(f"VecNormalize{'' if key is None else f' on {key!r}'}, clipped to {bound}")
     return layers.standardize(x.cast("float32"), mean, std).clip(-clip, clip)
 
 
-def _note_doubts(space: spaces.Leaf, key: DictKey, vecnormalize: VecNormalize, notes: Notes) -> None:
+def _note_rounding(space: spaces.Leaf, key: DictKey, vecnormalize: VecNormalize, notes: Notes) -> None:
     statistics, theirs = vecnormalize.statistics[key], vecnormalize.space.get(key)
     if not (isinstance(space, spaces.Box) and isinstance(theirs, spaces.Box)):
         return
     what = "The observation" if key is None else f"The entry {key!r}"
     if np.float64 in (space.dtype, theirs.dtype):
         notes.note_rounding(what, statistics.mean, statistics.std)
-    bounded = np.isfinite(space.low).any() and space.shape == theirs.shape
-    if bounded and not (np.allclose(space.low, theirs.low) and np.allclose(space.high, theirs.high)):
-        notes.specific.append(
-            f"{what} has other bounds in the VecNormalize file than in the model. Check that both are from "
-            "the same run."
-        )

@@ -25,6 +25,7 @@ MISSED = 10 * REPRODUCED
 """An error past which the statistics are in doubt."""
 
 _DEFAULT_CLIP = 10
+_OWN_FILE = "Give the statistics that the training environment had when the model was saved."
 
 
 class Evidence:
@@ -56,19 +57,30 @@ class Evidence:
             (seen.size // raw.size for seen, raw in self._pairs.values() if seen.size > raw.size), None
         )
 
-    def note_unknown(self, notes: Notes, advice: str) -> None:
-        """For a model that gets no statistics, and does not show whether it needs them."""
-        sizes = ((np.abs(seen).max(), np.abs(raw).max()) for seen, raw in self._pairs.values())
-        if any(seen <= _DEFAULT_CLIP and raw > 2 * _DEFAULT_CLIP for seen, raw in sizes):
-            notes.specific.append(
+    @cached_property
+    def is_open(self) -> bool:
+        """Whether observations may have been normalised, although nothing shows it."""
+        if self.used is not None:
+            return False
+        if self._spaces and not any(isinstance(space, spaces.Box) for space in self._spaces.values()):
+            return False
+        return not self._pairs or any(
+            seen.dtype in self._normalised_types or seen.size != raw.size
+            for seen, raw in self._pairs.values()
+        )
+
+    def doubt_if_shrunk(self, notes: Notes, advice: str) -> None:
+        """For a model that gets no statistics, and does not prove that it needs them."""
+        if any(
+            seen.dtype in self._normalised_types
+            and np.abs(seen).max() <= _DEFAULT_CLIP < np.abs(raw).max() / 2
+            for seen, raw in self._pairs.values()
+        ):
+            notes.doubt(
+                "statistics",
                 "The last observation that the policy saw is far smaller than the raw one saved with it, as "
-                f"under VecNormalize or when an episode ends. None is built in. If one was used, {advice}"
-            )
-        else:
-            subject = "This checkpoint" if "num_timesteps" in self.saved.data else "A policy alone"
-            notes.general.append(
-                f"{subject} cannot show whether VecNormalize was used, and none is built in. If it was used, "
-                f"{advice}"
+                "under VecNormalize or when an episode ends. No VecNormalize is built in.",
+                advice,
             )
 
     def error(self, file: VecNormalize) -> float:
@@ -77,9 +89,10 @@ class Evidence:
         An on-policy zip lacks that raw one, but a file that was saved at the same time has it.
         """
         raw = self._raw if self.saved.is_off_policy else file.last_raw
-        if any(key not in raw or raw[key].shape[1:] != it.mean.shape for key, it in file.statistics.items()):
+        entries = file.statistics.items()
+        if any(key not in raw or raw[key].shape[1:] != own.mean.shape for key, own in entries):
             return math.inf
-        return self._distance(raw | {key: it.normalise(raw[key]) for key, it in file.statistics.items()})
+        return self._distance(raw | {key: own.normalise(raw[key]) for key, own in entries})
 
     def supports(self, error: float) -> bool:
         """Whether statistics with this error explain the saved observation better than none do."""
@@ -106,47 +119,91 @@ class Evidence:
             "they have norm_obs off, and its observations were normalised" if self._shows_normalising else ""
         )
 
-    def check(self, file: VecNormalize, notes: Notes) -> None:
-        """Refuse statistics that the zip contradicts, and note those that it gives reason to doubt."""
-        label, steps = self.saved.label, self.saved.data.get("num_timesteps")
+    def refuse_contradicted(self, file: VecNormalize) -> None:
         if contradiction := self.contradiction(file):
             raise OptionError(
-                f"The statistics in {file.label} are not those that trained {label}: {contradiction}.",
+                f"The statistics in {file.label} are not those that trained {self.saved.label}: "
+                f"{contradiction}.",
                 "Give the file that the training environment saved. If that left observations as they were, "
                 "pass --no-vecnormalize.",
             )
+
+    def check(self, file: VecNormalize, notes: Notes) -> None:
+        """Refuse statistics that the zip contradicts, and doubt those that it speaks against."""
+        self.refuse_contradicted(file)
+        error = self.error(file)
+        if not file.statistics or (error <= REPRODUCED and self.used is not False):
+            return
+        self.check_history(file, notes)
+        if self.is_comparable and MISSED + self._last_update < error < math.inf:
+            cause = "are from another run or step"
+            if not self.saved.is_off_policy:
+                cause += ", or their environment ran on before they were saved"
+            notes.doubt(
+                "statistics",
+                f"The VecNormalize misses the model's last observation by {error:.2g} standard deviations, "
+                f"so its statistics {cause}.",
+                _OWN_FILE,
+            )
+        for key, theirs in file.space.items():
+            if key in file.statistics and _have_other_bounds(self._spaces.get(key), theirs):
+                what = "The observation" if key is None else f"The entry {key!r}"
+                notes.doubt(
+                    "statistics",
+                    f"{what} has other bounds in the VecNormalize than in the model, as if the two were "
+                    "from different runs.",
+                    _OWN_FILE,
+                )
+
+    def check_history(self, file: VecNormalize, notes: Notes) -> None:
+        """Doubt statistics that cannot have been gathered while the model was trained."""
+        steps = self.saved.steps
         if self.used is False:
-            notes.specific.append("A VecNormalize is built in, but the model was last trained without one.")
-        elif file.statistics and isinstance(steps, int) and 1 < 10 * file.count < steps:
-            notes.specific.append(
-                f"The given VecNormalize has seen only {file.count:,.0f} observations, and the model "
-                f"{steps:,}. Check that it is the training environment's."
+            notes.doubt(
+                "statistics",
+                "The model was last trained without VecNormalize, so normalised observations are new to it.",
+                "Leave the VecNormalize out, with --no-vecnormalize.",
             )
-        elif self._is_comparable and MISSED < (error := self.error(file)) < math.inf:
-            notes.specific.append(
-                f"The given VecNormalize misses the model's last observation by {error:.2g} standard "
-                "deviations. Check that it is from the same run, and from about the same step."
-            )
+        elif is_too_few(file.count, file.is_fresh, steps):
+            notes.doubt("statistics", too_few("The VecNormalize", file.count, steps), _OWN_FILE)
 
     @property
-    def _is_comparable(self) -> bool:
+    def steps_of_each_env(self) -> int | None:
+        """Not by `n_envs`, which `load` changes to that of the new environment."""
+        steps, starts = self.saved.steps, self._observation("_last_episode_starts").get(None)
+        return steps if steps is None or starts is None else steps // starts.size
+
+    @property
+    def is_comparable(self) -> bool:
         """Whether the right statistics would reproduce the last observation. Not for ARS, which keeps its
         first one, or from a callback, which saves when the statistics' last one is a step ahead."""
-        data = self.saved.data
-        steps, total = data.get("num_timesteps"), data.get("_total_timesteps")
-        has_finished = isinstance(steps, int) and isinstance(total, int) and steps >= total
-        return self.saved.is_off_policy or (has_finished and "n_steps" in data)
+        return self.saved.is_off_policy or (self._has_finished and "n_steps" in self.saved.data)
+
+    @property
+    def _has_finished(self) -> bool:
+        """The count of steps does not tell, since a callback can save at the last one."""
+        remaining = self.saved.data.get("_current_progress_remaining")
+        return isinstance(remaining, int | float) and remaining <= 0
+
+    @property
+    def _last_update(self) -> float:
+        """The error that the right statistics may have, since a callback saves them one update later."""
+        steps = self.steps_of_each_env
+        return 0 if self._has_finished or not steps else 4 / steps
+
+    @property
+    def _normalised_types(self) -> tuple[type, ...]:
+        """VecNormalize gives float32. Its first releases gave float64."""
+        is_early = not self.saved.version or self.saved.version.startswith("0.")
+        return (np.float32, np.float64) if is_early else (np.float32,)
 
     @cached_property
     def _shows_normalising(self) -> bool:
         """Whether observations were normalised, and not only rewards."""
-        # VecNormalize gives float32. Its first releases gave float64.
-        is_early = not self.saved.version or self.saved.version.startswith("0.")
-        given = (np.float32, np.float64) if is_early else (np.float32,)
         return any(
             seen.dtype != raw.dtype or (self.saved.is_off_policy and self._leaves_space(key, seen, raw))
             for key, (seen, raw) in self._pairs.items()
-            if seen.shape == raw.shape and seen.dtype in given
+            if seen.shape == raw.shape and seen.dtype in self._normalised_types
         )
 
     def _leaves_space(self, key: DictKey, seen: Array, raw: Array) -> bool:
@@ -177,11 +234,10 @@ class Evidence:
 
     def _distance(self, obs: dict[DictKey, Array]) -> float:
         """The root mean square of the differences from the policy's last observation."""
-        if not obs or any(
-            key not in self._seen or self._seen[key].shape != x.shape for key, x in obs.items()
-        ):
+        seen = {key: _newest_frame(self._seen[key], x.shape) for key, x in obs.items() if key in self._seen}
+        if not obs or any(key not in seen or seen[key].shape != x.shape for key, x in obs.items()):
             return math.inf
-        differences = [np.subtract(x, self._seen[key], dtype=np.float64).ravel() for key, x in obs.items()]
+        differences = [np.subtract(x, seen[key], dtype=np.float64).ravel() for key, x in obs.items()]
         distance = float(np.sqrt(np.mean(np.concatenate(differences) ** 2)))
         return math.inf if math.isnan(distance) else distance
 
@@ -190,3 +246,31 @@ class Evidence:
         with contextlib.suppress(RebuildError, ValueError, TypeError):
             return arrays_by_key(self.saved.get(name))
         return {}
+
+
+def is_too_few(count: float, is_fresh: bool, steps: int | None) -> bool:
+    """Whether statistics of `count` observations are not those of a training of `steps` steps."""
+    if count < 1 and not is_fresh:
+        return False  # They were assigned, so their count says nothing.
+    return is_fresh if steps is None else 10 * count < steps
+
+
+def too_few(subject: str, count: float, steps: int | None) -> str:
+    """What to say if `is_too_few`."""
+    trained = "" if steps is None else f", against {steps:,} steps of training"
+    return (
+        f"{subject} has seen only {count:,.0f} observations{trained}, so its statistics are a new wrapper's."
+    )
+
+
+def _newest_frame(seen: Array, shape: tuple[int, ...]) -> Array:
+    """The part of `seen` with this shape, if VecFrameStack stacked what VecNormalize gave."""
+    is_stacked = len(shape) == 2 and seen.shape[:-1] == shape[:-1] and seen.shape[-1] % shape[-1] == 0
+    return seen[:, -shape[-1] :] if is_stacked else seen
+
+
+def _have_other_bounds(space: spaces.Leaf | None, theirs: spaces.Leaf) -> bool:
+    if not (isinstance(space, spaces.Box) and isinstance(theirs, spaces.Box) and space.shape == theirs.shape):
+        return False
+    is_same = np.allclose(space.low, theirs.low) and np.allclose(space.high, theirs.high)
+    return bool(np.isfinite(space.low).any()) and not is_same

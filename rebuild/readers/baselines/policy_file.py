@@ -52,6 +52,8 @@ def read_policy_file(source: Source) -> "PolicyFile | None":
 
 
 class PolicyFile(SavedPolicy):
+    records_class = False
+
     def __init__(self, label: str, weights: dict[str, Any], arguments: dict[str, Any]) -> None:
         self.stock_class = _stock_class(label, weights, arguments)
         policy, prefix = _PARTS.get(str(self.stock_class), (self.stock_class.name, ""))
@@ -67,11 +69,6 @@ class PolicyFile(SavedPolicy):
         data["policy_class"] = Global(self.stock_class.module, policy)
         super().__init__(label, data | {"policy_kwargs": settings | self.implied})
         self._check(settings)
-        self.unrecorded = (
-            f"`policy.save()` does not record the class. The tensors and settings are those of the stock "
-            f"{self.stock_class.name}, and the export acts as that does. For a subclass with code of its "
-            "own, call rebuild.extract(policy).",
-        )
 
     def _check(self, settings: dict[str, Any]) -> None:
         name = self.stock_class.name

@@ -22,14 +22,17 @@ _CHOOSE = (
     "Pass --vecnormalize {} if they were saved with this model, or --no-vecnormalize if its observations "
     "were not normalised."
 )
+_CHOOSE_ANY = "Pass --vecnormalize FILE if training ran under one, or --no-vecnormalize if it did not."
 
 
 def find_vecnormalize(place: Place, saved: Saved, options: Options, notes: Notes) -> VecNormalize | None:
     """The statistics to build in. Refuses wherever it cannot be sure whether there should be some."""
     config, evidence = zoo.RunConfig(place), Evidence(saved)
-    notes.specific += config.wrapper_notes(is_stacked=bool(options.frame_stack))
-    chosen = _choose(place, evidence, config.normalises or evidence.used, options, notes)
-    notes.specific += config.damage
+    config.check(options, notes)
+    used = config.normalises or evidence.used
+    is_open = evidence.is_open and not (config.is_whole or options.no_vecnormalize)
+    chosen = _choose(place, evidence, used, is_open, options, notes)
+    notes.not_seen = saved.not_seen(is_open and chosen is None)
     return chosen
 
 
@@ -40,12 +43,11 @@ def read_given(path: Path) -> VecNormalize:
 
 
 def _choose(
-    place: Place, evidence: Evidence, used: bool | None, options: Options, notes: Notes
+    place: Place, evidence: Evidence, used: bool | None, is_open: bool, options: Options, notes: Notes
 ) -> VecNormalize | None:
     if options.vecnormalize is not None:
         given = read_given(Path(options.vecnormalize))
-        _note_better(place, evidence, given, notes)
-        evidence.check(given, notes)
+        _check(place, evidence, given, notes)
         return given
     if options.no_vecnormalize:
         if used:
@@ -54,51 +56,73 @@ def _choose(
                 "rewards, you must normalise each observation yourself."
             )
         return None
-    if used is not False and (name := _by_layout(place, notes)):
-        return vecnormalize.parse(place.around.read(name), place.shown(name))
+    if used is not False:
+        found = _of_same_step(place, evidence, notes) or _of_zoo_run(place, evidence, notes)
+        if found:
+            return found
     if used:
         _refuse_forgotten(place, evidence)
-    _look_around(place, evidence, notes)
-    if used is None:
-        evidence.note_unknown(notes, "extract again with --vecnormalize FILE.")
+    _look_around(place, evidence, is_open, notes)
+    if is_open:
+        evidence.doubt_if_shrunk(notes, _CHOOSE_ANY)
     return None
 
 
-def _note_better(place: Place, evidence: Evidence, given: VecNormalize, notes: Notes) -> None:
-    if not MISSED < evidence.error(given) < math.inf:
-        return
-    beside = nearby.candidates(place.around, [place.folder], evidence)
-    if better := [it.name.rpartition("/")[2] for it in beside if it.normalises and it.error <= REPRODUCED]:
-        notes.specific.append(
-            f"The given VecNormalize may be the wrong one: {better[0]}, beside the model, reproduces the "
-            "last observation that the model saw, and the given one does not."
-        )
-
-
-def _by_layout(place: Place, notes: Notes) -> str | None:
-    """The statistics file that can only belong to this model."""
-    if step := _CHECKPOINT.fullmatch(place.stem):
-        name = f"{step[1]}_vecnormalize_{step[2]}.pkl"
-        if place.folder + name in place.around:
-            notes.specific.append(
-                f"Found {name}, which CheckpointCallback saved at the same step, and used it."
+def _check(place: Place, evidence: Evidence, file: VecNormalize, notes: Notes) -> None:
+    """Hold statistics to the zip, or to a file nearby that is shown to be the model's own."""
+    is_unproven = file.statistics and evidence.used is not False and evidence.error(file) > REPRODUCED
+    candidates = _all_nearby(place, evidence) if is_unproven else []
+    for better in nearby.ranked(candidates, evidence):
+        if not (better.reproducing and better.normalises and evidence.supports(better.error)):
+            continue
+        evidence.refuse_contradicted(file)
+        # Where the right file need not reproduce the observation, another may do so by chance.
+        if file.distance(better.reproducing) > (REPRODUCED if evidence.is_comparable else MISSED):
+            notes.doubt(
+                "statistics",
+                f"{Path(better.name).name}, near the model, reproduces the last observation that the model "
+                "saw. The chosen VecNormalize has other statistics, so it is from another run or step.",
+                f"Pass --vecnormalize {better.shown}.",
             )
-            return place.folder + name
+        return
+    evidence.check(file, notes)
+
+
+def _read_found(place: Place, name: str) -> VecNormalize:
+    return vecnormalize.parse(place.around.read(name), place.shown(name))
+
+
+def _of_same_step(place: Place, evidence: Evidence, notes: Notes) -> VecNormalize | None:
+    """The file that CheckpointCallback saved with this model."""
+    step = _CHECKPOINT.fullmatch(place.stem)
+    name = f"{step[1]}_vecnormalize_{step[2]}.pkl" if step else ""
+    if not name or place.folder + name not in place.around:
+        return None
+    notes.specific.append(f"Found {name}, which CheckpointCallback saved at the same step, and used it.")
+    file = _read_found(place, place.folder + name)
+    evidence.check(file, notes)
+    return file
+
+
+def _of_zoo_run(place: Place, evidence: Evidence, notes: Notes) -> VecNormalize | None:
     run = zoo.env_folder(place)
     if run is None or f"{run}vecnormalize.pkl" not in place.around:
         return None
     notes.specific.append(f"Found RL Zoo's {run.removeprefix(place.folder)}vecnormalize.pkl, and used it.")
-    if run != f"{place.folder}{place.stem}/":
+    file = _read_found(place, f"{run}vecnormalize.pkl")
+    if run == f"{place.folder}{place.stem}/":
+        _check(place, evidence, file, notes)
+    else:
+        evidence.refuse_contradicted(file)
         notes.specific.append(
             "RL Zoo keeps one VecNormalize file for a whole run, so its statistics may be from a later step "
             "than this model. RL Zoo itself runs the model with them."
         )
-    return f"{run}vecnormalize.pkl"
+    return file
 
 
 def _refuse_forgotten(place: Place, evidence: Evidence) -> NoReturn:
-    folders = [place.folder, *place.subfolders()[:_MOST_NEARBY_FOLDERS]]
-    found = nearby.candidates(place.around, folders, evidence) + _above(place, evidence)
+    found = _all_nearby(place, evidence)
     found = nearby.ranked(
         (it for it in found if (it.fits or it.matches_raw) and not it.is_contradicted), evidence
     )
@@ -116,7 +140,7 @@ def _refuse_forgotten(place: Place, evidence: Evidence) -> NoReturn:
     raise OptionError(f"{problem} Nearby: {nearby.listed(found, evidence)}." if found else problem, advice)
 
 
-def _look_around(place: Place, evidence: Evidence, notes: Notes) -> None:
+def _look_around(place: Place, evidence: Evidence, is_open: bool, notes: Notes) -> None:
     """For a model that does not show a need for statistics: refuse it if some seem to be its own."""
     label = evidence.saved.label
     zoo_like = [folder for folder in place.subfolders() if f"{folder}args.yml" in place.around]
@@ -133,13 +157,21 @@ def _look_around(place: Place, evidence: Evidence, notes: Notes) -> None:
     if place.members is not place.around and not own and (inside := nearby.names_in(place.members, "")):
         problem = f"{label} holds {inside[0]}, with VecNormalize statistics that the model may need."
         raise OptionError(problem, "Unpack it. " + _CHOOSE.format("FILE"))
-    if above:
-        # Without their folder, so that the bundle does not depend on where the run lies.
-        names = nearby.listed([replace(it, shown=it.name.rpartition("/")[2]) for it in above], evidence)
-        notes.specific.append(
-            f"One folder up lie VecNormalize statistics that fit: {names}. Nothing in the checkpoint speaks "
-            "for them, so none is built in. If they are this run's, extract again with --vecnormalize."
-        )
+    if not (above and is_open):
+        return
+    # Without their folder, so that the bundle does not depend on where the run lies.
+    names = nearby.listed([replace(file, shown=Path(file.name).name) for file in above], evidence)
+    seen = f"One folder up lie VecNormalize statistics that fit, and are not built in: {names}."
+    if untested := [file for file in above if file.error == math.inf and not file.is_contradicted]:
+        seen += " The checkpoint cannot show whether they are this run's."
+        notes.doubt("statistics", seen, _CHOOSE.format(untested[0].shown))
+    else:
+        notes.specific.append(f"{seen} The observation that the model saved speaks against them.")
+
+
+def _all_nearby(place: Place, evidence: Evidence) -> list[nearby.Candidate]:
+    folders = [place.folder, *place.subfolders()[:_MOST_NEARBY_FOLDERS]]
+    return nearby.candidates(place.around, folders, evidence) + _above(place, evidence)
 
 
 def _above(place: Place, evidence: Evidence) -> list[nearby.Candidate]:

@@ -1,6 +1,7 @@
 """The contents of what `model.save()` wrote. Only the entries that are asked for are decoded."""
 
 import base64
+import re
 from functools import cached_property
 from typing import Any
 
@@ -19,8 +20,8 @@ GOAL_KEYS = ("observation", "desired_goal")
 
 
 class Saved:
-    unrecorded: tuple[str, ...] = ()
-    """Notes on what this kind of file leaves out, and a model's zip does not."""
+    records_class = True
+    """Whether the policy's class is known, and not only inferred from its tensors."""
 
     def __init__(self, members: Archive, prefix: str = "") -> None:
         self.members, self.prefix, self.label = members, prefix, members.label
@@ -67,6 +68,14 @@ class Saved:
         name = self.prefix + VERSION_MEMBER
         return self.members.head(name).decode("ascii", "replace").strip()[:40] if name in self.members else ""
 
+    @cached_property
+    def gymnasium(self) -> str:
+        """The release of Gymnasium that was installed when the file was saved. Empty before 2.0."""
+        name = self.prefix + "system_info.txt"
+        text = self.members.head(name) if name in self.members else b""
+        found = re.search(rb"Gymnasium: ([0-9][0-9a-z.+]{0,39})", text)
+        return found[1].decode() if found else ""
+
     def algorithm(self, family: str) -> str:
         """No file names its algorithm, and some share a policy class. Hyperparameters tell those apart."""
         data = self.data
@@ -111,12 +120,31 @@ class Saved:
             raise UnsupportedError(f"{self.library} cannot act in a discrete space of shape {space.shape}.")
         return space
 
+    @cached_property
+    def model_action_space(self) -> spaces.Leaf:
+        """The environment's. Only in SBX can it be another than the policy's."""
+        return spaces.read_leaf(self["action_space"], "the action space")
+
+    @property
+    def steps(self) -> int | None:
+        """For how many steps the model was trained. A policy alone does not say."""
+        steps = self.data.get("num_timesteps")
+        return steps if isinstance(steps, int) else None
+
+    def not_seen(self, may_be_normalised: bool, option: str = "--vecnormalize") -> str:
+        """What could change the action, and is in no file of this kind."""
+        wrappers = "environment wrappers that change observations or actions"
+        if may_be_normalised:
+            wrappers = f"environment wrappers, such as VecNormalize (give one with {option})"
+        return wrappers if self.records_class else f"the policy's class, and {wrappers}"
+
 
 class SavedPolicy(Saved):
     """A policy without its model, as the entries that the model's zip would have."""
 
     def __init__(self, label: str, data: dict[str, Any], is_sbx: bool = False) -> None:
         self.label, self.data, self.is_sbx, self.version = label, data, is_sbx, ""
+        self.gymnasium = ""
 
     def algorithm(self, family: str) -> str:
         return {"A2C": "PPO, A2C or TRPO", "TD3": "TD3 or DDPG"}.get(family, family)

@@ -1,7 +1,6 @@
 """Signs that a model's observation is a stack of frames, as the flags that would build the stacking in."""
 
 import math
-from collections.abc import Iterator
 from typing import NoReturn
 
 import numpy as np
@@ -10,6 +9,7 @@ from rebuild.errors import UnsupportedError
 from rebuild.options import Options
 from rebuild.readers.baselines.vecnormalize import by_key, is_image
 from rebuild.readers.common import spaces
+from rebuild.readers.common.notes import Notes
 
 _MOST_FRAMES = 64
 
@@ -25,26 +25,53 @@ def flags(count: int | str) -> str:
     return f"--frame-stack {count} --stacked-by VecFrameStack"
 
 
-def hints(space: spaces.Space, options: Options) -> Iterator[str]:
+def is_vec_frame_stack(options: Options) -> bool:
+    return str(options.stacked_by).lower() == "vecframestack"
+
+
+def look_for_frames(space: spaces.Space, options: Options, notes: Notes) -> None:
+    """Name the flags for a space that looks stacked, and doubt flags that cannot have made it."""
     leaves = [leaf for leaf in by_key(space).values() if isinstance(leaf, spaces.Box) and leaf.shape]
     if len(leaves) < len(by_key(space)):
         return
-    if (count := math.gcd(*map(_count, leaves))) > 1:
+    count = math.gcd(*map(_count, leaves))
+    if options.frame_stack:
+        if count > 1:
+            _check_flags(leaves, count, options, notes)
+    elif count > 1:
+        advice = f"To pass one at a time, add {flags(count)}."
         # Both wrappers make the same space of grey images.
-        is_grey = all(is_image(leaf) and leaf.shape[0] == count for leaf in leaves)
-        ways = ("vecframestack", *["framestackobservation"] * is_grey)
-        if not options.frame_stack:
-            other = " If FrameStackObservation stacked them, name that: it starts otherwise." * is_grey
-            advice = f"To pass one at a time, add {flags(count)}.{other}"
-            yield f"The observation looks like {count} stacked frames. {advice}"
-        elif options.frame_stack != count or str(options.stacked_by).lower() not in ways:
-            yield (
-                f"Check the stacking: the observation's space looks like {flags(count)}, and you gave "
-                f"{options.frame_stack} and {options.stacked_by}."
-            )
-    elif len(leaves) == 1 and _has_equal_rows(box := leaves[0]) and not options.frame_stack:
-        way = f"--frame-stack {box.shape[0]} --stacked-by FrameStackObservation"
-        yield f"The observation looks like stacked frames, or a list of like things. For frames, pass {way}."
+        if all(is_image(leaf) and leaf.shape[0] == count for leaf in leaves):
+            advice += " If FrameStackObservation stacked them, name that: it starts otherwise."
+        notes.specific.append(f"The observation looks like {count} stacked frames. {advice}")
+    elif len(leaves) == 1 and _has_equal_rows(leaves[0]):
+        notes.specific.append(
+            "The observation looks like stacked frames, or a list of like things. For frames, pass "
+            f"--frame-stack {leaves[0].shape[0]} --stacked-by FrameStackObservation."
+        )
+
+
+def _check_flags(leaves: list[spaces.Box], count: int, options: Options, notes: Notes) -> None:
+    frames = options.frame_stack or 1
+    seen = (
+        f"The observation's space looks like {flags(count)}, and you gave {frames} and {options.stacked_by}."
+    )
+    repeats_in_place = bool(options.frame_terms) or (is_vec_frame_stack(options) and count % frames == 0)
+    if not (repeats_in_place or all(_repeats_whole(leaf, frames) for leaf in leaves)):
+        notes.doubt(
+            "inputs",
+            f"{seen} Frames that are stacked so would not have its bounds.",
+            f"If VecFrameStack stacked them, pass {flags(count)}.",
+        )
+    elif frames != count:
+        notes.specific.append(f"{seen} Check that the export's input has the size of one frame.")
+
+
+def _repeats_whole(box: spaces.Box, frames: int) -> bool:
+    """Whether the bounds are those of one frame after another, along the first or the last axis."""
+    bounds = np.stack([box.low, box.high])
+    splits = [np.split(bounds, frames, axis) for axis in (1, -1) if bounds.shape[axis] % frames == 0]
+    return any(all(np.array_equal(part, parts[0]) for part in parts) for parts in splits)
 
 
 def _has_equal_rows(box: spaces.Box) -> bool:

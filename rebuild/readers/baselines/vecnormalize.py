@@ -1,5 +1,7 @@
 """What `VecNormalize.save()` wrote, and whether it fits a policy's observation."""
 
+import contextlib
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,10 +24,18 @@ DictKey = str | None
 class Statistics:
     mean: Array
     std: Array
-    clip: float
+    clip: Array
+    """One bound, or one for each element in the shape of `mean`."""
 
     def normalise(self, raw: Array) -> Array:
         return np.asarray(np.clip((raw - self.mean) / self.std, -self.clip, self.clip), np.float32)
+
+    def distance(self, other: "Statistics") -> float:
+        """By how many standard deviations the two differ, on observations that are typical for `other`."""
+        if self.mean.shape != other.mean.shape or np.any(self.clip != other.clip):
+            return math.inf
+        typical = np.stack([other.mean - other.std, other.mean + other.std])
+        return float(np.sqrt(np.mean((self.normalise(typical) - other.normalise(typical)) ** 2)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +52,12 @@ class VecNormalize:
     """Whether every mean is still 0 and every variance 1."""
     last_raw: dict[DictKey, Array]
     """The last batch of observations that it was given, if any."""
+
+    def distance(self, other: "VecNormalize") -> float:
+        """That of the entry in which the two differ most."""
+        if self.statistics.keys() != other.statistics.keys():
+            return math.inf
+        return max((own.distance(other.statistics[key]) for key, own in self.statistics.items()), default=0)
 
     def misfit(self, space: spaces.Space) -> str:
         """Why these statistics cannot belong to this observation space. Empty if they can."""
@@ -99,7 +115,7 @@ def parse(data: bytes, label: str) -> VecNormalize:
         raise OptionError(problem, "--vecnormalize takes what `VecNormalize.save()` wrote.")
 
     space = by_key(spaces.read_space(saved["observation_space"], f"the observation space in {label}"))
-    clip, epsilon = as_float(saved["clip_obs"], "clip_obs"), as_float(saved["epsilon"], "epsilon")
+    clip, epsilon = (as_array(saved[name], name).astype(np.float64) for name in ("clip_obs", "epsilon"))
     running = {key: expect(it, Record, "obs_rms") for key, it in _by_key(saved.get("obs_rms")).items()}
     keys: list[DictKey] = []
     if saved["norm_obs"]:
@@ -141,10 +157,12 @@ def _is_fresh(running: Record) -> bool:
     return not mean.any() and bool((variance == 1).all())
 
 
-def _statistics(running: Record, epsilon: float, clip: float, label: str) -> Statistics:
+def _statistics(running: Record, epsilon: Array, clip: Array, label: str) -> Statistics:
     mean, variance = (
         as_array(running[name], f"obs_rms.{name}").astype(np.float64) for name in ("mean", "var")
     )
+    epsilon = _for_each_element(epsilon, variance.shape, f"epsilon in {label}")
+    clip = _for_each_element(clip, mean.shape, f"clip_obs in {label}")
     sound = np.isfinite(mean).all() and np.isfinite(variance).all() and (variance + epsilon > 0).all()
     if not sound or mean.shape != variance.shape:
         problem = f"The statistics in {label} hold NaN, infinity or a variance that is not positive."
@@ -152,12 +170,24 @@ def _statistics(running: Record, epsilon: float, clip: float, label: str) -> Sta
     return Statistics(mean, np.sqrt(variance + epsilon), clip)
 
 
-def _hides_image(space: spaces.Leaf, clip: float, last_raw: Array | None) -> bool:
+def _for_each_element(setting: Array, shape: tuple[int, ...], what: str) -> Array:
+    """A setting as NumPy broadcasts it over one observation, or one number if all are the same."""
+    with contextlib.suppress(ValueError):
+        spread = np.broadcast_to(setting, (1, *shape))[0]
+        if spread.size and not np.isnan(spread).any():
+            return np.asarray(spread.flat[0] if np.all(spread == spread.flat[0]) else spread)
+    raise CheckpointError(
+        f"The {what} is neither a number, nor one for each element of an observation of shape {list(shape)}.",
+        "Give the VecNormalize that training ran under.",
+    )
+
+
+def _hides_image(space: spaces.Leaf, clip: Array, last_raw: Array | None) -> bool:
     if not (isinstance(space, spaces.Box) and len(space.shape) == 3 and space.dtype == np.float32):
         return False
     if last_raw is not None:
         return bool(last_raw.dtype == np.uint8)
-    return bool((space.low == np.float32(-clip)).all() and (space.high == np.float32(clip)).all())
+    return bool(np.array_equal(space.low, -space.high) and np.isin(space.high, clip.astype(np.float32)).all())
 
 
 def _keys(entries: dict[DictKey, Any]) -> str:

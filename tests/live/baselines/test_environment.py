@@ -1,19 +1,24 @@
 """`env=`: from the bare environment's observation to the action that it gets, beside the real wrappers."""
 
+import copy
+import io
+import pickle
+
 import gymnasium as gym
 import numpy as np
 import pytest
 import sbx
 from gymnasium import spaces, wrappers
-from stable_baselines3 import PPO
+from sb3_contrib import RecurrentPPO
+from stable_baselines3 import PPO, SAC
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.monitor import Monitor
 
 import rebuild
-from tests.support.baselines import BOUNDS, VECTOR, Noise, make_model
+from tests.support.baselines import BOUNDS, VECTOR, Noise, doubted, make_model, not_seen
 from tests.support.episodes import Bare, assert_plays_alike, copies
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:The environment's")]
+pytestmark = pytest.mark.slow
 
 IMAGE = spaces.Box(0, 255, (36, 40, 3), np.uint8)
 MIXED = spaces.Dict(
@@ -24,6 +29,7 @@ MIXED = spaces.Dict(
         ("bits", spaces.MultiBinary(2)),
     ]
 )
+OPEN = spaces.Box(-np.inf, np.inf, (3,))
 WIDE = spaces.Box(-50, 50, (2,))
 
 
@@ -58,7 +64,7 @@ def made(space, actions=WIDE, inner=(), outer=(), cls=PPO, lengths=(1, 3, 7)):
         if env.observation_space.dtype == np.uint8
         else "Mlp"
     )
-    model = make_model(cls, f"{kind}Policy", env)
+    model = make_model(cls, f"{kind}LstmPolicy" if cls is RecurrentPPO else f"{kind}Policy", env)
     env.reset()
     for _ in range(10):
         env.step(np.zeros((len(lengths), *actions.shape), np.float32))
@@ -74,10 +80,17 @@ def frames(count, **settings):
     return lambda env: vec_env.VecFrameStack(env, count, **settings)
 
 
+def clipping(bound):
+    return lambda env: vec_env.VecNormalize(env, clip_obs=bound)
+
+
 @pytest.mark.parametrize(
     "settings",
     [
         {"space": VECTOR},
+        {"space": VECTOR, "outer": [clipping(0.4)]},
+        {"space": VECTOR, "outer": [clipping(np.linspace(0.1, 1, 5)), frames(2)], "cls": RecurrentPPO},
+        {"space": spaces.Box(-4, 4, (3,), np.int16), "inner": [stack(2)], "outer": [frames(2)]},
         {"space": VECTOR, "outer": [vec_env.VecNormalize, frames(3), vec_env.VecMonitor]},
         {"space": VECTOR, "outer": [frames(2), vec_env.VecNormalize], "cls": sbx.SAC},
         {"space": spaces.Box(-1, 1, (2, 3)), "outer": [frames(2, channels_order="first"), frames(2)]},
@@ -104,7 +117,7 @@ def test_the_wrappers_are_built_in_in_their_order(settings):
     model, env = made(**settings)
     policy = rebuild.extract(model, env=model.get_env())
     assert_plays_alike(policy, model, env)
-    assert not any("wrapper" in note for note in policy.notes)
+    assert not any("wrapper" in note for note in policy.notes) and not not_seen(policy)
     # `predict` turns images by itself, so the environment that the user made serves too.
     assert_plays_alike(rebuild.extract(model.policy, env=env), model, env)
 
@@ -162,7 +175,7 @@ def test_other_refusals():
     for keywords, words in [
         ({"env": "Pendulum-v1"}, "Give a VecEnv"),
         ({"env": env, "vecnormalize": False}, "--no-vecnormalize does not go with env="),
-        ({"env": env.venv}, "trained under VecNormalize"),
+        ({"env": env.venv}, "has a VecNormalize, and `env` has none"),
         ({"env": fresh}, "never updated"),
         ({"env": vec_env.VecFrameStack(env, 2)}, "does not fit the model"),
         ({"env": Noise(VECTOR, BOUNDS)}, "takes actions in"),
@@ -175,6 +188,95 @@ def test_other_refusals():
         rebuild.extract(model, env=Noise(spaces.Dict(b=VECTOR), WIDE))
     with pytest.raises(rebuild.UnsupportedError, match="holds a Tuple"):
         rebuild.extract(model, env=Noise(spaces.Tuple([VECTOR]), WIDE))
+
+
+@pytest.fixture(scope="module")
+def normalised():
+    """A model that was trained under NormalizeObservation, in three copies, whose space has no bounds."""
+    model, env = made(OPEN, inner=[wrappers.NormalizeObservation])
+    for member in env.envs:
+        member.set_wrapper_attr("update_running_mean", True)
+    return model.learn(72), env
+
+
+def reloaded(model, env=None):
+    model.save(file := io.BytesIO())
+    return type(model).load(io.BytesIO(file.getvalue()), env)
+
+
+def test_a_new_normalize_observation(normalised):
+    model, env = normalised
+    fresh = copies(OPEN, WIDE, wrappers.NormalizeObservation, [4])
+    doubted("statistics", "NormalizeObservation has seen only 0 ", model.policy, env=fresh)
+    fresh.reset()
+    loaded = reloaded(model, fresh)
+    doubted("statistics", "seen only 1 .* 24 steps.*`obs_rms`", loaded, env=fresh)
+    fresh.envs[0].obs_rms = copy.deepcopy(env.envs[0].get_wrapper_attr("obs_rms"))
+    policy = rebuild.extract(loaded, env=fresh)
+    assert policy.describe()["fingerprint"] == rebuild.extract(model, env=env).describe()["fingerprint"]
+    assert "wrappers that training had" in not_seen(policy)
+    fresh.envs[0].obs_rms.mean += 5
+    doubted("statistics", "other statistics than", model, env=fresh)
+
+
+def test_an_environment_without_the_models_wrappers(normalised):
+    model, _ = normalised
+    doubted("wrappers", "wrapped in NormalizeObservation, and `env` in nothing", model, env=Noise(OPEN, WIDE))
+    doubted("wrappers", "gives observations in", reloaded(model), env=Noise(BOUNDS, WIDE))
+
+
+def test_an_environment_with_other_wrappers_of_the_same_spaces():
+    model, _ = made(OPEN, inner=[stack(2)])
+    doubted("wrappers", "with padding", model, env=stack(2, padding_type="zero")(Noise(OPEN, WIDE)))
+    model = made(OPEN)[0].learn(24)
+    env = wrappers.NormalizeObservation(Noise(OPEN, WIDE))
+    for _ in range(9):
+        env.reset()
+    doubted("wrappers", "wrapped in nothing, and `env` in NormalizeObservation", model, env=env)
+
+
+@pytest.mark.parametrize("cls", [PPO, SAC])
+def test_an_environment_with_another_vecnormalize_or_none(cls):
+    model, env = made(OPEN, outer=[vec_env.VecNormalize], cls=cls)
+    model.learn(24)
+    other = vec_env.VecNormalize(copies(OPEN, WIDE, lengths=[9]), training=False)
+    other.obs_rms = copy.deepcopy(env.obs_rms)
+    assert_plays_alike(rebuild.extract(model, env=other), model, other)
+    other.obs_rms.mean += 1
+    doubted("statistics", "does not normalise as", model, env=other)
+    doubted("statistics", "`env` has none", model, env=env.venv)
+    if cls is PPO:
+        doubted("statistics", "VecNormalize.load", reloaded(model), env=env.venv)
+
+
+@pytest.mark.parametrize(
+    "cls, method, wrong",
+    [
+        (vec_env.VecNormalize, "_normalize_obs", lambda self, obs, running: obs - running.mean),
+        (vec_env.VecFrameStack, "reset", lambda self: np.concatenate([self.venv.reset()] * 2, -1)),
+        (wrappers.NormalizeObservation, "observation", lambda self, obs: obs),
+        (wrappers.RescaleAction, "action", lambda self, action: action),
+    ],
+)
+def test_the_result_is_compared_with_the_real_wrappers(cls, method, wrong, monkeypatch):
+    model, env = made(VECTOR, BOUNDS, [wrappers.NormalizeObservation, rescale], [clipping(2), frames(2)])
+    monkeypatch.setattr(cls, method, wrong)
+    with pytest.raises(rebuild.UnsupportedError, match="do not act as those that rebuild built in"):
+        rebuild.extract(model, env=env)
+
+
+def test_the_comparison_leaves_the_environment_as_it_was():
+    model, env = made(VECTOR, inner=[wrappers.NormalizeObservation, stack(2)], outer=[clipping(2), frames(2)])
+    member, env.venv.training = env.unwrapped.envs[0], True
+    member.set_wrapper_attr("update_running_mean", True)
+
+    def state():
+        kept = [member.get_wrapper_attr(name) for name in ("obs_rms", "obs_queue", "padding_value")]
+        return pickle.dumps([env.stacked_obs, env.venv, env.venv.returns, member.unwrapped, *kept])
+
+    before = state()
+    rebuild.extract(model, env=env)
+    assert state() == before
 
 
 def test_wrappers_in_other_processes():

@@ -1,19 +1,20 @@
-"""The wrappers of a live model that its export lacks are named, and no others."""
+"""The wrappers of a live model that its export lacks are refused or named, and no others."""
 
 import re
 import warnings
 
 import gymnasium as gym
 import numpy as np
-import pytest
 from gymnasium import spaces, wrappers
 from sb3_contrib.common.wrappers import ActionMasker, TimeFeatureWrapper
 from stable_baselines3 import A2C
 from stable_baselines3.common import vec_env
+from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv, WarpFrame
 from stable_baselines3.common.monitor import Monitor
 
 import rebuild
-from tests.support.baselines import BOUNDS, Noise, make_model
+from tests.support.baselines import BOUNDS, Noise, doubted, make_model, not_seen
+from tests.support.episodes import assert_plays_alike, copies
 
 
 class Doubled(gym.ObservationWrapper):
@@ -63,17 +64,33 @@ def patched(env):
     return env
 
 
-def named(env, policy="MlpPolicy", **options):
-    """The notes on wrappers, by name. Each must also be a warning, at the caller's line."""
-    model = make_model(A2C, policy, env, policy_kwargs={"net_arch": [4]})
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        notes = rebuild.extract(model, **options).notes
-    assert [str(it.message) for it in caught] == list(notes[: len(caught)])
-    assert all(it.filename == __file__ for it in caught)
+class Shortened(gym.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.observation_space = spaces.Box(-1, 1, (2,))
+
+    def observation(self, obs):
+        return obs[:2]
+
+
+def small(env):
+    return make_model(A2C, "MlpPolicy", env, policy_kwargs={"net_arch": [4]})
+
+
+def named(env, **options):
+    """The wrappers that are refused, and those that are only noted, each with its sentence."""
+    model, problem = small(env), ""
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        notes = rebuild.extract(model, accept="wrappers", **options).notes
+    try:
+        rebuild.extract(model, **options)
+    except rebuild.OptionError as refusal:
+        problem = refusal.problem
+        assert refusal.advice.startswith("Pass env=model.get_env()")
     found = {match[1]: note for note in notes if (match := re.match(r"The environment's (\w+)", note))}
-    assert len(found) == len(caught)
-    return found
+    refused = {name: note for name, note in found.items() if note in problem}
+    return refused, {name: note for name, note in found.items() if name not in refused}
 
 
 HARMLESS = (
@@ -91,39 +108,75 @@ CHANGING = {
     "TimeLimit": TimeLimit,
     "NormalizeObservation": wrappers.NormalizeObservation,
     "RescaleAction": lambda env: wrappers.RescaleAction(env, np.float32(-1), np.float32(1)),
+}
+RESIZING = {
     "TimeFeatureWrapper": TimeFeatureWrapper,
+    "Shortened": Shortened,
     "FrameStackObservation": lambda env: wrappers.FrameStackObservation(env, 2),
 }
 
 
 def test_harmless_wrappers_stay_quiet():
     env = vec_env.VecNormalize(vec_env.VecCheckNan(vec_env.DummyVecEnv([pendulum(*HARMLESS[1:])])))
-    assert named(vec_env.VecMonitor(env)) == {}
+    assert named(vec_env.VecMonitor(env)) == ({}, {})
 
 
-def test_each_gymnasium_wrapper_that_changes_something_is_named():
-    found = named(pendulum(*HARMLESS, *CHANGING.values(), Idle, patched)())
-    assert set(found) == {*CHANGING, "Idle"}
-    assert "changes observations" in found["Doubled"] and "changes actions" in found["RescaleAction"]
+def test_each_gymnasium_wrapper_that_changes_something_is_refused_unless_the_size_shows_it():
+    refused, noted = named(pendulum(*HARMLESS, *CHANGING.values(), *RESIZING.values(), Idle, patched)())
+    assert (set(refused), set(noted)) == ({*CHANGING, "Idle"}, set(RESIZING))
+    assert "changes observations" in refused["Doubled"] and "changes actions" in refused["RescaleAction"]
+
+
+def test_a_time_feature_does_not_hide_the_wrapper_whose_space_it_overwrites():
+    refused, noted = named(pendulum(Doubled, TimeFeatureWrapper)())
+    assert (set(refused), set(noted)) == ({"Doubled"}, {"TimeFeatureWrapper"})
+
+
+def test_atari_preprocessing_is_only_noted():
+    env = MaxAndSkipEnv(Noise(spaces.Box(0, 255, (9, 8, 3), np.uint8), BOUNDS))
+    assert set(named(env, channels_last=True)[0]) == {"MaxAndSkipEnv"}
+    # The class is the library's, but its constructor needs OpenCV.
+    warped = gym.ObservationWrapper(env)
+    warped.__class__ = WarpFrame
+    refused, noted = named(warped, channels_last=True)
+    assert (refused, set(noted)) == ({}, {"MaxAndSkipEnv", "WarpFrame"})
 
 
 def test_every_member_of_a_vec_env_is_looked_at():
-    assert set(named(vec_env.DummyVecEnv([pendulum(), pendulum(Doubled)]))) == {"Doubled"}
+    assert set(named(vec_env.DummyVecEnv([pendulum(), pendulum(Doubled)]))[0]) == {"Doubled"}
+
+
+def test_the_advice_gives_the_action_of_training():
+    env = copies(BOUNDS, BOUNDS, CHANGING["RescaleAction"])
+    model = small(env)
+    doubted("wrappers", "RescaleAction changes actions", model)
+    assert_plays_alike(rebuild.extract(model, env=model.get_env()), model, env)
+    scale, offset = (BOUNDS.high - BOUNDS.low) / 2, (BOUNDS.high + BOUNDS.low) / 2
+    assert_plays_alike(rebuild.extract(model, action_scale=scale, action_offset=offset), model, env)
+    doubted("wrappers", "RescaleAction", model, action_scale=scale)
+
+
+def test_a_rescaling_to_the_same_bounds_is_none():
+    assert named(wrappers.RescaleAction(pendulum()(), np.float32(-2), np.float32(2))) == ({}, {})
 
 
 def test_a_wrapper_after_vecnormalize_cannot_be_applied_in_front_of_the_export():
-    stacked = vec_env.VecFrameStack(vec_env.DummyVecEnv([pendulum()]), 2)
-    found = named(VecShifted(vec_env.VecNormalize(stacked)))
-    assert {name: "vecnormalize=False" in note for name, note in found.items()} == {
-        "VecShifted": True,
-        "VecFrameStack": False,
-    }
+    stacked = vec_env.VecFrameStack(vec_env.DummyVecEnv([pendulum(Doubled)]), 2)
+    refused, noted = named(VecShifted(vec_env.VecNormalize(stacked)))
+    after = {name: "vecnormalize=False" in note for name, note in refused.items()}
+    assert (after, set(noted)) == ({"VecShifted": True, "Doubled": False}, {"VecFrameStack"})
+
+
+def test_a_wrapper_after_the_frames_that_are_built_in_is_refused_whatever_its_size():
+    env = pendulum(RESIZING["FrameStackObservation"], wrappers.FlattenObservation, Shortened)()
+    refused, noted = named(env, frame_stack=2, stacked_by="FrameStackObservation")
+    assert (set(refused), noted) == ({"Shortened"}, {})
 
 
 def test_turning_images_is_built_in_with_channels_last():
     env = Noise(spaces.Box(0, 255, (4, 5, 3), np.uint8), BOUNDS)
-    assert "channels_last=True" in named(env)["VecTransposeImage"]
-    assert named(env, channels_last=True) == {}
+    assert "channels_last=True" in named(env)[1]["VecTransposeImage"]
+    assert named(env, channels_last=True) == ({}, {})
 
 
 def test_wrappers_in_worker_processes():
@@ -131,16 +184,17 @@ def test_wrappers_in_worker_processes():
         class OnlyThere(gym.Wrapper):
             pass
 
-        return OnlyThere(pendulum(*HARMLESS, Doubled, wrappers.NormalizeObservation)())
+        return OnlyThere(pendulum(*HARMLESS, Doubled, wrappers.NormalizeObservation, TimeFeatureWrapper)())
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # JAX warns of a fork, although the worker never uses it.
         env = vec_env.SubprocVecEnv([make], "fork")
-    model = make_model(A2C, "MlpPolicy", env, policy_kwargs={"net_arch": [4]})
+    model = small(env)
     try:
-        assert set(named(env)) - {"TimeLimit"} == {"OnlyThere", "Doubled", "NormalizeObservation"}
-        assert env.reset().shape == (1, 3)
+        refused, noted = named(env)
+        assert set(refused) - {"TimeLimit"} == {"OnlyThere", "Doubled", "NormalizeObservation"}
+        assert set(noted) == {"TimeFeatureWrapper"}
+        assert env.reset().shape == (1, 4)
     finally:
         env.close()
-    with pytest.warns(UserWarning, match="cannot be seen"):
-        assert "SubprocVecEnv" in rebuild.extract(model).notes[0]
+    assert "SubprocVecEnv" in not_seen(rebuild.extract(model))

@@ -19,7 +19,16 @@ from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 import rebuild
-from tests.support.baselines import BOUNDS, Noise, assert_same, library_action, make_model, observations
+from tests.support.baselines import (
+    BOUNDS,
+    Noise,
+    assert_same,
+    doubted,
+    library_action,
+    make_model,
+    not_seen,
+    observations,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -159,12 +168,35 @@ def test_nothing_else_is_taken_for_normalising(case):
     model = NOT_SHOWN[case]()
     policy, obs = rebuild.extract(saved(model, "model.zip")), observations(model.observation_space)
     assert_same(policy.predict(obs)[0], model.predict(obs, deterministic=True)[0])
-    assert "cannot show whether VecNormalize was used" in policy.notes[0]
+    assert not any("VecNormalize" in note for note in policy.notes)
+    # VecNormalize gives float32, so an observation of another type rules it out.
+    is_ruled_out = case in ("float64", "rewards only", "turned images", "another type", "HER")
+    assert ("--vecnormalize" in not_seen(policy)) != is_ruled_out
 
 
-def test_a_last_observation_far_smaller_than_the_raw_one_is_noted():
-    policy = rebuild.extract(saved(trained(VecNormalize(drift(centre=300.0))), "model.zip"))
-    assert "far smaller" in policy.notes[0]
+@pytest.mark.parametrize("cls", [sb3.PPO, sb3.SAC, sbx.TD3])
+def test_a_stock_zip_has_no_note(cls):
+    path = saved(trained(drift(), cls), "model.zip")
+    policy = rebuild.extract(path)
+    assert policy.notes == () and "wrappers" in not_seen(policy)
+    assert ("--vecnormalize" in not_seen(policy)) == (cls is not sb3.PPO)
+    assert "VecNormalize" not in not_seen(rebuild.extract(path, vecnormalize=False))
+
+
+def test_a_last_observation_far_smaller_than_the_raw_one():
+    model = trained(VecNormalize(drift(centre=300.0)))
+    path, obs = saved(model, "a/model.zip"), OBS + 295
+    doubted("statistics", "far smaller.*--vecnormalize FILE.*--no-vecnormalize", path)
+    doubted("statistics", "far smaller", sb3.SAC.load(path))
+    assert rebuild.extract(path, vecnormalize=False).notes == ()
+    policy = rebuild.extract(path, vecnormalize=saved(model.get_env(), "b/stats.pkl"))
+    assert_same(policy.predict(obs)[0], library_action(model, obs))
+
+
+def test_a_float64_episode_that_ends_far_from_its_start_is_no_sign():
+    model = trained(drift(DOUBLE))
+    model._last_original_obs = model._last_original_obs + 300
+    assert rebuild.extract(saved(model, "model.zip")).notes == ()
 
 
 @pytest.mark.parametrize(
@@ -210,13 +242,19 @@ def test_statistics_that_were_saved_later_than_the_model_are_named():
 
 
 @pytest.mark.parametrize("cls", [sb3.SAC, sb3.PPO])
-def test_another_runs_statistics_one_folder_up_are_only_noted(cls, hidden):
+def test_another_runs_statistics_one_folder_up_do_not_stop_it(cls, hidden):
     model = trained(drift(), cls)
     saved(hidden.get_env(), "stats.pkl")
-    Path("broken.pkl").write_bytes(Path("stats.pkl").read_bytes()[:300])
     policy = rebuild.extract(saved(model, "plain/model.zip").resolve())
     assert_same(policy.predict(OBS)[0], model.predict(OBS, deterministic=True)[0])
-    assert "One folder up" in policy.notes[0] and " stats.pkl" in policy.notes[0]
+    assert ["stats.pkl" in note for note in policy.notes] == [True] * (cls is sb3.SAC)
+
+
+def test_statistics_one_folder_up_that_nothing_can_test(ppo):
+    path, statistics = saved(ppo.policy, "models/policy.pth"), saved(ppo.get_env(), "stats.pkl")
+    doubted("statistics", r"One folder up.*--vecnormalize \S*stats\.pkl", path)
+    assert_same(rebuild.extract(path, vecnormalize=statistics).predict(OBS)[0], library_action(ppo, OBS))
+    doubted("statistics", "only 0 observations", path, vecnormalize=saved(VecNormalize(drift()), "new.pkl"))
 
 
 @pytest.mark.parametrize("name", ["hidden", "ppo"])
@@ -263,45 +301,103 @@ def test_frames_that_were_stacked_after_normalising():
     other.reset(), saved(own, "own.pkl"), saved(other, "other.pkl")
     with pytest.raises(rebuild.OptionError, match=r"shape is \[6\], and the raw observation .* \[3\]"):
         rebuild.extract(path, vecnormalize="other.pkl")
-    with pytest.raises(rebuild.OptionError, match=r"Nearby: own\.pkl\.\n.*normalise each frame"):
+    with pytest.raises(
+        rebuild.OptionError, match=r"Nearby: own\.pkl \(which reproduces.*\n.*normalise each frame"
+    ):
         rebuild.extract(path)
 
 
-def test_doubtful_statistics_are_noted(hidden, elsewhere):
-    notes = rebuild.extract(saved(hidden, "model.zip"), vecnormalize=saved(elsewhere, "other.pkl")).notes
-    assert "misses the model's last observation" in notes[0]
-    (barely := VecNormalize(drift())).reset()
-    path = saved(trained(VecNormalize(drift()), sb3.A2C, 16), "model.zip")
-    assert "has seen only 1 " in rebuild.extract(path, vecnormalize=saved(barely, "barely.pkl")).notes[0]
+@pytest.mark.parametrize("name", ["hidden", "ppo"])
+@pytest.mark.parametrize("trust_code", [False, True])
+def test_another_runs_statistics_are_refused(name, trust_code, elsewhere, request):
+    model = request.getfixturevalue(name)
+    path, other = saved(model, "run/model.zip"), saved(elsewhere, "other/stats.pkl")
+    options = {"vecnormalize": other, "trust_code": trust_code}
+    doubted("statistics", "misses the model's last observation", path, **options)
+    own = saved(model.get_env(), "run/own.pkl")
+    accepted = doubted(
+        "statistics", r"own\.pkl, near the model.*--vecnormalize run.own\.pkl", path, **options
+    )
+    assert_same(accepted.predict(OBS)[0], model.predict(elsewhere.normalize_obs(OBS), deterministic=True)[0])
+    policy = rebuild.extract(path, vecnormalize=own, trust_code=trust_code)
+    assert_same(policy.predict(OBS)[0], library_action(model, OBS))
+    assert policy.notes == () and "VecNormalize" not in not_seen(policy)
 
 
-def test_another_runs_statistics_are_noted_for_an_on_policy_model():
-    own, other = VecNormalize(drift()), VecNormalize(drift(length=5))
-    model = trained(own, sb3.A2C, 20, CheckpointCallback(10, "steps", save_vecnormalize=True))
-    path = saved(model, "model.zip")
-    trained(other, sb3.A2C, 20)
+def test_a_copy_of_the_right_statistics_that_ran_on_is_cleared_by_the_original(ppo):
+    path, own = saved(ppo, "run/model.zip"), saved(ppo.get_env(), "run/own.pkl")
+    evaluated = VecNormalize.load(own, drift(centre=9.0))
+    evaluated.training = False
+    evaluated.reset()
+    for source, statistics in [(path, saved(evaluated, "eval/stats.pkl")), (ppo, evaluated)]:
+        assert_same(
+            rebuild.extract(source, vecnormalize=statistics).predict(OBS)[0], library_action(ppo, OBS)
+        )
+    own.unlink()
+    doubted("statistics", "ran on before they were saved", path, vecnormalize="eval/stats.pkl")
 
-    def first_note(model, statistics):
-        return rebuild.extract(model, vecnormalize=statistics).notes[0]
 
-    assert "misses the model's last observation" in first_note(path, saved(other, "other.pkl"))
-    assert "VecNormalize" not in first_note(path, saved(own, "own.pkl"))
-    assert "own.pkl, beside the model, reproduces" in first_note(path, "other.pkl")
-    pair = "steps/rl_model_10_steps.zip", "steps/rl_model_vecnormalize_10_steps.pkl"
-    assert "VecNormalize" not in first_note(*pair)
+def test_another_runs_statistics_for_one_frame(elsewhere):
+    path = saved(trained(VecFrameStack(VecNormalize(drift()), 2), sb3.PPO), "run/model.zip")
+    options = {"vecnormalize": saved(elsewhere, "other.pkl"), "frame_stack": 2, "stacked_by": "VecFrameStack"}
+    doubted("statistics", "misses the model's last observation", path, **options)
+
+
+@pytest.mark.parametrize(("cls", "words"), [(sb3.PPO, "last trained without"), (sb3.SAC, "misses the")])
+def test_statistics_for_a_model_that_had_none(cls, words, hidden):
+    model, statistics = trained(drift(), cls), saved(hidden.get_env(), "other/stats.pkl")
+    path = saved(model, "run/model.zip")
+    doubted("statistics", words, path, vecnormalize=statistics)
+    doubted("statistics", "does not normalise as the environment does", model, vecnormalize=statistics)
+    rewards = saved(VecNormalize(drift(), norm_obs=False), "other/rewards.pkl")
+    for choice in (False, rewards):
+        policy = rebuild.extract(path, vecnormalize=choice)
+        assert_same(policy.predict(OBS)[0], model.predict(OBS, deterministic=True)[0])
+
+
+def test_statistics_that_saw_far_fewer_steps():
+    (barely := VecNormalize(drift(envs=2))).reset()
+    path = saved(trained(VecNormalize(drift()), sb3.A2C, 24), "model.zip")
+    doubted("statistics", "has seen only 2 .* 24 steps", path, vecnormalize=saved(barely, "barely.pkl"))
+    doubted("statistics", "has seen only 2 ", sb3.A2C.load(path, barely))
+
+
+@pytest.mark.parametrize("cls", [sb3.A2C, sb3.SAC])
+def test_statistics_that_a_callback_saved_are_a_step_ahead_and_right(cls):
+    trained(VecNormalize(drift(length=5)), cls, 16, CheckpointCallback(4, "steps", save_vecnormalize=True))
+    for step in (4, 8, 12, 16):
+        path, statistics = f"steps/rl_model_{step}_steps.zip", f"steps/rl_model_vecnormalize_{step}_steps.pkl"
+        assert rebuild.extract(path, vecnormalize=statistics).notes == ()
+        assert len(rebuild.extract(path).notes) == 1
+
+
+def test_ars_keeps_no_last_observation_to_miss():
     ars = contrib.ARS("LinearPolicy", env := VecNormalize(drift(length=5)), n_delta=2).learn(10)
-    assert "VecNormalize" not in first_note(saved(ars, "steps/ars.zip"), saved(env, "steps/ars.pkl"))
+    assert rebuild.extract(saved(ars, "ars.zip"), vecnormalize=saved(env, "ars.pkl")).notes == ()
 
 
 @pytest.mark.parametrize(
-    ("count", "way", "is_noted"),
-    [(4, "vecframestack", False), (2, "VecFrameStack", True), (4, "newest-first", True)],
+    ("model", "statistics"),
+    [("Env-v0.zip", "Env-v0/vecnormalize.pkl"), ("run_8_steps.zip", "run_vecnormalize_8_steps.pkl")],
 )
-def test_stacking_that_the_space_speaks_against_is_noted(count, way, is_noted):
+def test_statistics_that_are_found_by_their_name_are_checked_too(model, statistics, hidden, elsewhere):
+    saved(elsewhere, statistics)
+    doubted("statistics", "misses the model's last observation", saved(hidden, model))
+
+
+def test_stacking_that_the_space_speaks_against():
     env = VecFrameStack(DummyVecEnv([lambda: gym.make("Pendulum-v1")]), 4)
     path = saved(make_model(sb3.A2C, "MlpPolicy", env), "model.zip")
-    note = rebuild.extract(path, frame_stack=count, stacked_by=way).notes[0]
-    assert ("looks like --frame-stack 4 --stacked-by VecFrameStack" in note) == is_noted
+    for count, way in [(4, "newest-first"), (4, "FrameStackObservation"), (3, "VecFrameStack")]:
+        doubted(
+            "inputs",
+            "pass --frame-stack 4 --stacked-by VecFrameStack",
+            path,
+            frame_stack=count,
+            stacked_by=way,
+        )
+    assert rebuild.extract(path, frame_stack=4, stacked_by="vecframestack").notes == ()
+    assert "size of one frame" in rebuild.extract(path, frame_stack=2, stacked_by="VecFrameStack").notes[0]
 
 
 @pytest.mark.parametrize("kind", [tuple, set, dict.fromkeys])
@@ -315,11 +411,10 @@ def test_a_loaded_off_policy_model_is_held_to_its_zip():
     path = saved(trained(VecNormalize(drift(NARROW))), "model.zip")
     with pytest.raises(rebuild.OptionError, match="trained under VecNormalize"):
         rebuild.extract(sb3.SAC.load(path))
-    assert "cannot show" in rebuild.extract(sb3.SAC.load(path, drift(NARROW))).notes[0]
-    assert (
-        "looks normalised" in rebuild.extract(sb3.SAC.load(path, drift(NARROW), force_reset=False)).notes[0]
-    )
-    assert "VecNormalize" not in str(rebuild.extract(trained(drift(NARROW))).notes)
+    assert "vecnormalize=" in not_seen(rebuild.extract(sb3.SAC.load(path, drift(NARROW))))
+    doubted("statistics", "looks normalised", sb3.SAC.load(path, drift(NARROW), force_reset=False))
+    policy = rebuild.extract(trained(drift(NARROW)))
+    assert (policy.notes, not_seen(policy)) == ((), "")
 
 
 CONFIG = yaml.dump(collections.OrderedDict(frame_stack=4, n_timesteps=8, normalize=True, policy="MlpPolicy"))
@@ -331,11 +426,10 @@ def test_an_rl_zoo_config_that_is_cut_short_is_never_passed_over(hidden, tmp_pat
     path = saved(hidden, tmp_path_factory.mktemp("run") / "Env-v0.zip")
     path.with_suffix("").mkdir()
     (path.with_suffix("") / "config.yml").write_text(CONFIG[:length])
-    try:
-        outcome = " ".join(rebuild.extract(path).notes)
-    except rebuild.OptionError as error:
-        outcome = error.problem
-    assert "trained under VecNormalize" in outcome or "Env-v0/config.yml is damaged" in outcome
+    with pytest.raises(
+        rebuild.OptionError, match=r"trained under VecNormalize|Env-v0/config\.yml is damaged"
+    ):
+        rebuild.extract(path)
 
 
 @pytest.mark.parametrize("text", ["", "a: [", "normalize: true", "- 1"])
@@ -344,4 +438,4 @@ def test_a_config_beside_the_model_is_rl_zoos_only_if_something_says_so(hidden, 
     Path("config.yml").write_text(text)
     assert "config.yml" not in str(rebuild.extract(path).notes)
     Path("args.yml").touch()
-    assert "config.yml is damaged" in str(rebuild.extract(path, vecnormalize=False).notes)
+    doubted("config", r"config\.yml is damaged", path, vecnormalize=False)

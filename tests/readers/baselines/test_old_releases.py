@@ -15,7 +15,11 @@ CASES = Path(__file__).with_name("old_releases")
 @pytest.mark.parametrize("case", sorted(CASES.iterdir()), ids=lambda path: path.name)
 def test_the_recorded_actions(case):
     statistics = json.loads((case / "case.json").read_text())["extract_args"][1:]
-    policy = rebuild.extract(case / "model.zip", vecnormalize=case / statistics[0] if statistics else None)
+    policy = rebuild.extract(
+        case / "model.zip",
+        vecnormalize=case / statistics[0] if statistics else None,
+        act_as="inference" if case.name == "sbx-v0-12-ppo-box" else None,
+    )
     recorded = dict(np.load(case / "expected.npz"))
     expected = recorded.pop("action")
     obs = recorded.get("obs", {name.removeprefix("obs."): array for name, array in recorded.items()})
@@ -25,7 +29,6 @@ def test_the_recorded_actions(case):
 @pytest.mark.parametrize(
     "case, words",
     [
-        ("sbx-v0-12-ppo-box", "not what the agent learned"),
         ("sb3-v1-6-ars-mlp-no-squash", "applied tanh even with squash_output off"),
         ("sb3-v1-8-ppo-squash-without-gsde", "actions can leave their bounds"),
     ],

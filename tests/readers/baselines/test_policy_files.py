@@ -20,6 +20,7 @@ from tests.support.baselines import (
     library_action,
     make_env,
     make_model,
+    not_seen,
     observations,
 )
 
@@ -88,7 +89,7 @@ def test_policy_save_gives_the_graph_of_the_models_zip(case, path):
         policy = rebuild.extract(path, outputs=outputs, trust_code=trust_code)
         assert_acts_like(policy, model)
         assert policy.describe()["fingerprint"] == expected
-        assert "does not record the class" in " ".join(policy.notes)
+        assert not_seen(policy).startswith("the policy's class, and")
 
 
 @pytest.mark.parametrize("case", PARTS)
@@ -171,7 +172,7 @@ def test_a_live_policy_gives_the_action_of_predict(cls):
     obs = observations(VECTOR)
     bare = rebuild.extract(model.policy, example=np.zeros((1, 5), np.float32))
     assert_same(bare.predict(obs)[0], model.predict(obs, deterministic=True)[0])
-    assert "A policy alone cannot show whether VecNormalize was used" in " ".join(bare.notes)
+    assert "VecNormalize (give one with vecnormalize=)" in not_seen(bare)
     assert_acts_like(rebuild.extract(model.policy, vecnormalize=model.get_env()), model)
     with pytest.raises(rebuild.OptionError, match="`state` does not apply"):
         rebuild.extract(model.policy, state=np.zeros(1))

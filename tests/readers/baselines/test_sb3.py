@@ -165,7 +165,9 @@ def assert_acts_alike(policy, model, space):
 def test_any_stock_policy_acts_as_its_library_does(cls, data):
     space, model = data.draw(models(cls))
     with tempfile.TemporaryDirectory() as folder:
-        policy = extract(model, Path(folder))
+        is_squashed = cls is contrib.RecurrentPPO and model.policy.squash_output
+        rescales = is_squashed and isinstance(box := model.action_space, spaces.Box) and np.any(box.high != 1)
+        policy = extract(model, Path(folder), act_as="inference" if rescales else None)
     assert_acts_alike(policy, model, space)
     assert policy.describe()["provenance"]["algorithm"].replace("-", "") == cls.__name__
 

@@ -16,9 +16,11 @@ from tests.support.baselines import (
     IMAGE,
     VECTOR,
     assert_same,
+    doubted,
     library_action,
     make_env,
     make_model,
+    not_seen,
     observations,
     save,
 )
@@ -45,7 +47,9 @@ def zoo_run(folder, model, **config):
     model.save(folder / "best_model.zip")
     model.get_vec_normalize_env().save(folder / "Env-v1" / "vecnormalize.pkl")
     (folder / "Env-v1" / "args.yml").write_text("[]")
-    (folder / "Env-v1" / "config.yml").write_text(yaml.dump(collections.OrderedDict(config)))
+    (folder / "Env-v1" / "config.yml").write_text(
+        yaml.dump(collections.OrderedDict(config, policy="MlpPolicy"))
+    )
     return folder
 
 
@@ -70,9 +74,7 @@ def test_an_on_policy_zip_shows_that_it_was_used(ppo, tmp_path):
 
 def test_an_off_policy_zip_says_that_it_cannot_show_it(sac, tmp_path):
     sac.save(tmp_path / "model.zip")
-    assert "cannot show whether VecNormalize was used" in " ".join(
-        rebuild.extract(tmp_path / "model.zip").notes
-    )
+    assert "--vecnormalize" in not_seen(rebuild.extract(tmp_path / "model.zip"))
 
 
 @pytest.mark.parametrize("name", ["vec_normalize.pkl", "stats", "rl_model_vecnormalize_9_steps.pkl"])
@@ -108,7 +110,7 @@ def test_an_rl_zoo_run(sac, given, tmp_path):
     policy = rebuild.extract(zoo_run(tmp_path, sac, normalize=True) / given)
     assert_normalised(policy, sac)
     assert "Found RL Zoo's Env-v1/vecnormalize.pkl" in policy.notes[0]
-    assert ("from a later step" in policy.notes[1]) == (given == "best_model.zip")
+    assert ("from a later step" in policy.notes[-1]) == (given == "best_model.zip")
 
 
 def test_a_zipped_rl_zoo_run(sac, tmp_path):
@@ -117,16 +119,6 @@ def test_a_zipped_rl_zoo_run(sac, tmp_path):
     assert_normalised(
         rebuild.extract(shutil.make_archive(tmp_path / "run", "zip", tmp_path, "Env-v1_1")), sac
     )
-
-
-def test_rl_zoo_wrappers_become_notes(sac, tmp_path):
-    wrappers = [
-        "sb3_contrib.common.wrappers.TimeFeatureWrapper",
-        {"rl_zoo3.wrappers.HistoryWrapper": {"horizon": 2}},
-    ]
-    notes = " ".join(rebuild.extract(zoo_run(tmp_path, sac, env_wrapper=wrappers, frame_stack=4)).notes)
-    for words in ("TimeFeatureWrapper", "HistoryWrapper", "horizon", "frame_stack 4"):
-        assert words in notes
 
 
 @pytest.mark.parametrize(
@@ -155,10 +147,36 @@ def test_statistics_that_do_not_fit_are_refused(ppo, space, problem, tmp_path):
         rebuild.extract(path, vecnormalize=tmp_path / "other.pkl")
 
 
-def test_statistics_with_other_bounds_get_a_note(ppo, tmp_path):
+def test_statistics_with_other_bounds(tmp_path):
     make_env(spaces.Box(-7, 7, (5,)), clip_obs=2).save(tmp_path / "other.pkl")
-    notes = rebuild.extract(save(ppo, tmp_path)[0], vecnormalize=tmp_path / "other.pkl").notes
-    assert any("other bounds" in note for note in notes)
+    path, _ = save(make_model(sb3.PPO, "MlpPolicy", make_env(), **SMALL), tmp_path)
+    doubted("statistics", "other bounds", path, vecnormalize=tmp_path / "other.pkl")
+
+
+@pytest.mark.parametrize(
+    "space, settings",
+    [
+        (VECTOR, {"clip_obs": np.array([0.1, 0.5, np.inf, 1, 0.3])}),
+        (VECTOR, {"clip_obs": np.float32([[0.1, 0.5, 9, 1, 0.3]]), "epsilon": np.arange(5.0)}),
+        (spaces.Box(-3, 3, (3, 2)), {"clip_obs": np.array([0.2, 0.9])}),
+        (spaces.Dict(a=VECTOR, b=VECTOR), {"clip_obs": np.linspace(0.1, 1, 5)}),
+    ],
+)
+def test_a_bound_for_each_element(space, settings, tmp_path):
+    kind = "MultiInputPolicy" if isinstance(space, spaces.Dict) else "MlpPolicy"
+    model = make_model(sb3.PPO, kind, make_env(space, **settings), **SMALL)
+    (path, options), obs = save(model, tmp_path), observations(space)
+    for source, keywords in [(path, options), (model, {}), (model, {"env": model.get_env()})]:
+        assert_same(rebuild.extract(source, **keywords).predict(obs)[0], library_action(model, obs))
+
+
+@pytest.mark.parametrize("clip", [np.ones(4), np.ones((2, 5)), np.nan])
+def test_bounds_that_fit_no_observation(clip, ppo, tmp_path):
+    env = make_env(clip_obs=2)
+    env.clip_obs = clip
+    env.save(tmp_path / "other.pkl")
+    with pytest.raises(rebuild.CheckpointError, match=r"clip_obs .* neither a number"):
+        rebuild.extract(save(ppo, tmp_path)[0], vecnormalize=tmp_path / "other.pkl")
 
 
 def test_another_file_is_not_taken_for_statistics(ppo, tmp_path):

@@ -14,7 +14,7 @@ from rebuild.errors import TRUST_CODE, UnsupportedError
 from rebuild.graph import ops
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, apply, constant, elementwise, where
-from rebuild.readers.baselines import actions
+from rebuild.readers.baselines import actions, training
 from rebuild.readers.baselines.assembly import Network
 from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.baselines.sb3.model import Model
@@ -71,13 +71,12 @@ def _actor_critic(model: Model, builder: Builder, entries: Entries, notes: Notes
     use_sde = bool(model.saved.get("use_sde"))
     if not model.settings.get("squash_output"):
         action = actions.clipped(out, space, notes)
+    elif notes.acts_as == "training":
+        notes.built_in += ["tanh squashing"] if use_sde else []
+        action = training.action(activations.tanh(out) if use_sde else out, model.saved, notes)
     elif use_sde:
         action = actions.squashed(out, space, notes)
     else:
-        notes.specific.append(
-            "With squash_output but no gSDE, as releases before 2.2 allow, `predict` rescales with no "
-            "tanh and no clipping. So does the export: actions can leave their bounds."
-        )
         action = actions.unscaled(out, space, notes)
     return Head(
         action, extra_outputs={"mean": lambda: out.reshape(*space.shape), "log_std": log_std, "value": value}
@@ -235,10 +234,16 @@ def read_network(saved: Saved) -> Network:
         refuse_custom(f"The policy class {describe(cls)}")
     if patched := {"predict", "policy"} & set(saved.data):
         raise UnsupportedError(f"The model was saved with a `{min(patched)}` of its own.", TRUST_CODE)
-    model = Model(saved, cls, family.activation)
+    model, difference = Model(saved, cls, family.activation), ""
+    if family.forward is _actor_critic:
+        is_squashed, is_recurrent = bool(model.settings.get("squash_output")), ".recurrent." in cls.module
+        difference = training.actor_critic_difference(
+            saved, is_squashed, bool(saved.get("use_sde")), is_recurrent
+        )
     return Network(
         saved.algorithm(family.algorithm),
         lambda builder, entries, notes: family.forward(model, builder, entries, notes),
         model.convolved(family.extractor or _extractor(model)),
         library="sb3-contrib" if cls.module.startswith("sb3_contrib") or "cg_max_steps" in saved.data else "",
+        difference=difference,
     )

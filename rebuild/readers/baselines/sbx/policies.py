@@ -4,15 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from rebuild.compose import activations
 from rebuild.containers.arrays import as_float
 from rebuild.containers.records import Global, Record, class_name, describe, expect, identity
 from rebuild.errors import TRUST_CODE, UnsupportedError
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, concat, constant
-from rebuild.readers.baselines import actions
+from rebuild.readers.baselines import actions, training
 from rebuild.readers.baselines.assembly import Network
 from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.baselines.vecnormalize import DictKey
@@ -95,12 +93,17 @@ def read_network(saved: Saved) -> Network:
     algorithm = _POLICIES[class_name(policy)]
     actor = _Module(policy, "qf_state" if algorithm == "DQN" else "actor_state", _FORWARD, "actor")
 
+    difference = ""
+    if algorithm == "PPO":
+        difference = training.sbx_ppo_difference(saved, bool(policy["_squash_output"]))
+
     def forward(builder: Builder, entries: dict[DictKey, Observed], notes: Notes) -> Head:
         x = _observation(entries, actor.has_cnn, notes)
-        head = _FORWARD[actor.kind](actor, x, policy, saved.action_space, notes)
+        head = _FORWARD[actor.kind](actor, x, saved, notes)
         actor.scope.params.require_all_used()
         for name, own in (("action", saved.action_space), ("observation", saved.policy_space)):
-            if _have_other_bounds(own, spaces.read_space(saved[f"{name}_space"], f"the {name} space")):
+            models = spaces.read_space(saved[f"{name}_space"], f"the {name} space")
+            if training.have_other_bounds(own, models):
                 notes.specific.append(
                     f"The model was given other {name} bounds after its policy was made. `predict` still "
                     "has the policy's, and so does the export."
@@ -108,13 +111,7 @@ def read_network(saved: Saved) -> Network:
         return head
 
     name = saved.algorithm(algorithm) + (" (SimBa)" if "Simba" in actor.kind else "")
-    return Network(name, forward, [None] if actor.has_cnn else [], one_hot=False)
-
-
-def _have_other_bounds(a: spaces.Space, b: spaces.Space) -> bool:
-    if not (isinstance(a, spaces.Box) and isinstance(b, spaces.Box)):
-        return False
-    return not (np.array_equal(a.low, b.low) and np.array_equal(a.high, b.high))
+    return Network(name, forward, [None] if actor.has_cnn else [], one_hot=False, difference=difference)
 
 
 def _observation(entries: dict[DictKey, Observed], for_cnn: bool, notes: Notes) -> Value:
@@ -126,10 +123,6 @@ def _observation(entries: dict[DictKey, Observed], for_cnn: bool, notes: Notes) 
     if for_cnn:
         notes.built_in.append("pixels divided by 255")
         return concat(values, 0) / 255.0
-    if any(entry.value.dtype != "float32" for entry in entries.values()):
-        notes.specific.append(
-            "SBX gives an MLP raw numbers, neither one-hot nor divided by 255. So does this."
-        )
     return concat([value.flatten() for value in values])
 
 
@@ -173,36 +166,34 @@ def _ppo_network(module: _Module, x: Value) -> Value:
     return module.scope.dense(_mlp(module, x))
 
 
-def _tanh_action(mean: Value, policy: Record, space: spaces.Leaf, notes: Notes) -> Value:
-    if policy["_squash_output"]:
-        return actions.squashed(mean, actions.box(space), notes)
+def _tanh_action(mean: Value, saved: Saved, notes: Notes) -> Value:
+    space = actions.box(saved.action_space)
+    if saved.sbx_policy["_squash_output"]:
+        return actions.squashed(mean, space, notes)
     notes.built_in.append("tanh squashing")
-    return actions.clipped(activations.tanh(mean), actions.box(space), notes)
+    return actions.clipped(activations.tanh(mean), space, notes)
 
 
-def _td3(actor: _Module, x: Value, policy: Record, space: spaces.Leaf, notes: Notes) -> Head:
-    return Head(_tanh_action(actor.scope.dense(_mlp(actor, x)), policy, space, notes))
+def _td3(actor: _Module, x: Value, saved: Saved, notes: Notes) -> Head:
+    return Head(_tanh_action(actor.scope.dense(_mlp(actor, x)), saved, notes))
 
 
 def _squashed_gaussian(
-    trunk: Callable[[_Module, Value], Value],
-    actor: _Module,
-    x: Value,
-    policy: Record,
-    space: spaces.Leaf,
-    notes: Notes,
+    trunk: Callable[[_Module, Value], Value], actor: _Module, x: Value, saved: Saved, notes: Notes
 ) -> Head:
-    x = trunk(actor, x)
+    x, space = trunk(actor, x), saved.action_space
     mean, log_std = actor.scope.dense(x), actor.scope.dense(x)
     low, high = (as_float(actor.fields[name], name) for name in ("log_std_min", "log_std_max"))
     extra_outputs = {
         "mean": lambda: mean.reshape(*space.shape),
         "log_std": lambda: log_std.clip(low, high).reshape(*space.shape),
     }
-    return Head(_tanh_action(mean, policy, space, notes), extra_outputs=extra_outputs)
+    return Head(_tanh_action(mean, saved, notes), extra_outputs=extra_outputs)
 
 
-def _ppo(actor: _Module, x: Value, policy: Record, space: spaces.Leaf, notes: Notes) -> Head:
+def _ppo(actor: _Module, x: Value, saved: Saved, notes: Notes) -> Head:
+    policy, space = saved.sbx_policy, saved.action_space
+
     def value() -> Value:
         critic = _Module(policy, "vf_state", ["sbx.ppo.policies.Critic"], "critic")
         result = _ppo_network(critic, x)
@@ -218,18 +209,15 @@ def _ppo(actor: _Module, x: Value, policy: Record, space: spaces.Leaf, notes: No
         )
     log_std = constant(actor.scope.params["log_std"], "log_std").reshape(*space.shape)
     extra_outputs = {"mean": lambda: out.reshape(*space.shape), "log_std": lambda: log_std, "value": value}
+    if notes.acts_as == "training":
+        return Head(training.action(out, saved, notes), extra_outputs=extra_outputs)
     if not policy["_squash_output"]:
         return Head(actions.clipped(out, space, notes), extra_outputs=extra_outputs)
-    if not (np.all(space.low == -1) and np.all(space.high == 1)):
-        notes.specific.append(
-            "Before SBX 0.20, PPO's `predict` clips to [-1, 1] and rescales to the bounds, while training "
-            "only clipped to the bounds. The export follows `predict`, which is not what the agent learned."
-        )
     notes.built_in.append("clipping to [-1, 1]")
     return Head(actions.unscaled(out.clip(-1.0, 1.0), space, notes), extra_outputs=extra_outputs)
 
 
-def _dqn(network: _Module, x: Value, policy: Record, space: spaces.Leaf, notes: Notes) -> Head:
+def _dqn(network: _Module, x: Value, saved: Saved, notes: Notes) -> Head:
     if network.has_cnn:
         # Before 0.23 the convolutions are the module's own layers.
         own = network.kind.endswith("NatureCNN")
@@ -237,11 +225,11 @@ def _dqn(network: _Module, x: Value, policy: Record, space: spaces.Leaf, notes: 
     else:
         x = _mlp(network, x)
     q_values = network.scope.dense(x)
-    return Head(actions.best(q_values, space, notes), extra_outputs={"scores": lambda: q_values})
+    return Head(actions.best(q_values, saved.action_space, notes), extra_outputs={"scores": lambda: q_values})
 
 
 _sac = functools.partial(_squashed_gaussian, _mlp)
-_FORWARD: dict[str, Callable[[_Module, Value, Record, spaces.Leaf, Notes], Head]] = {
+_FORWARD: dict[str, Callable[[_Module, Value, Saved, Notes], Head]] = {
     "sbx.td3.policies.Actor": _td3,
     "sbx.sac.policies.Actor": _sac,
     "sbx.tqc.policies.Actor": _sac,
