@@ -19,6 +19,8 @@ using IfFits = std::enable_if_t<
 template <class Number, std::size_t>
 using Element = Number;
 
+struct EmptyList {};
+
 // A std::array whose list must be whole or empty, where C++ would fill the rest of a short one with zeros.
 template <class Tag, class Number, std::size_t Size, class = std::make_index_sequence<(Size < 256 ? Size : 256)>>
 struct Argument;
@@ -35,6 +37,9 @@ struct Argument<Tag, Number, Size, std::index_sequence<Index...>> : std::array<N
     template <class... Rest, std::enable_if_t<sizeof...(Index) + sizeof...(Rest) == Size, int> = 0>
     constexpr Argument(Element<Number, Index>... first, Rest... rest) noexcept
         : rebuild_array{{first..., static_cast<Number>(rest)...}} {}
+
+    // {{}}
+    constexpr Argument(EmptyList) noexcept : rebuild_array{} {}
 
     // {{a, b, c}}
     template <std::size_t Length, std::enable_if_t<Length == Size && (Size > 1), int> = 0>

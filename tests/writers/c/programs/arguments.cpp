@@ -34,7 +34,7 @@ int main() {
     CHECK(empty == zeros && sum(whole) == 6 && std::get<1>(whole) == 2);
     const auto [x, y, z] = whole;
     CHECK(x == 1 && y == 2 && z == 3);
-    CHECK(Gear{1}[0] == 1 && Gear{}[0] == 0);
+    CHECK(Gear{1}[0] == 1 && Gear{}[0] == 0 && Gyro{{}} == zeros);
 
     Policy policy;
     Speed speed;
