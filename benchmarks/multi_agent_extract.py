@@ -61,7 +61,7 @@ def main(folders: list[Path]) -> int:
         print(machine())
         report(f"MASAC, a checkpoint of {checkpoint.stat().st_size / 1e6:.0f} MB", checkpoint)
         for file in sorted(file for folder in folders for file in folder.rglob("case.json")):
-            if "refused" not in (case := json.loads(file.read_text())):
+            if not {"refused", "may_refuse"} & (case := json.loads(file.read_text())).keys():
                 name = "/".join(file.parts[-3:-1])
                 report(name, case["checkpoint"], *case["extract_args"], cwd=file.parent)
     worst = Cost(*map(max, zip(*costs, strict=True)))

@@ -14,11 +14,12 @@ from torchrl.modules import set_recurrent_mode
 
 from rebuild.bundle import Bundle, Provenance
 from rebuild.checking import comparison
+from rebuild.checking.actors import Carrying, Outputs, Step
 from rebuild.doubts import Doubt
 from rebuild.errors import UnsupportedError
 from rebuild.graph import ops, ports
 from rebuild.graph.graph import Graph
-from rebuild.graph.ports import ACTION, Array, Type
+from rebuild.graph.ports import ACTION, Type
 from rebuild.graph.values import Value, sources_of
 from rebuild.live import verdicts
 from rebuild.live.torchrl import one_hot
@@ -364,11 +365,9 @@ class LivePolicy:
         names = [port.name for port in graph.outputs if port.name in _EXTRA and self._is_traced]
         # They take a second call, which would be a further step of an episode.
         names = [] if self._episode else names
-        state: dict[Key, torch.Tensor] | None = None
 
-        def oracle(feeds: Sequence[Array]) -> dict[str, Array]:
-            nonlocal state
-            rows, starts = len(feeds[0]), state is None or bool(self._episode and not graph.state)
+        def act(feeds: Step, state: TensorsByKey | None) -> tuple[Outputs, TensorsByKey]:
+            rows, starts = len(feeds[0]), state is None
             tensors = self._fillers(rows) | (state or {})
             for key, feed in zip(keys, feeds, strict=False):
                 turn = flow.inputs[key].op if key in flow.inputs else None
@@ -382,11 +381,10 @@ class LivePolicy:
                 raise UnsupportedError(f"The policy carries {shown(next(iter(state)))} from step to step.")
             action = one_hot.as_exported(graph.action, data.get(self._action), self._scores(data))
             results = [action, *self._extra_outputs(tensors, data, names, starts)]
-            return {
-                name: result.cpu().numpy() for name, result in zip([ACTION, *names], results, strict=True)
-            }
+            outputs = zip([ACTION, *names], results, strict=True)
+            return {name: result.cpu().numpy() for name, result in outputs}, state
 
-        return comparison.check_episode(graph, oracle, _ROWS)
+        return comparison.check_episode(graph, Carrying(act, lambda rows: None), _ROWS)
 
 
 @contextlib.contextmanager

@@ -8,6 +8,10 @@ import pytest
 
 import rebuild
 from rebuild.containers.records import Global
+from rebuild.containers.source import Source
+from rebuild.readers.common.notes import Notes
+from rebuild.readers.rllib import layout
+from rebuild.readers.rllib.weights import saved_weights
 from tests.support.rllib import POLICY, as_text, old_box, rename
 
 
@@ -205,3 +209,16 @@ def test_an_unknown_connector(case):
         state["connector_configs"]["action"][1].append(("JitterConnector", None))
     with pytest.raises(rebuild.UnsupportedError, match="JitterConnector"):
         recorded.extract()
+
+
+def test_a_descriptor_is_doubted_if_the_filter_cannot_be_read(case, tmp_path):
+    recorded = case("v2-9-ppo-mean-std-filter")
+    with recorded.editing(POLICY) as state:
+        del state["connector_configs"]
+    notes = Notes()
+    with Source(shutil.copytree((recorded.path / POLICY).parent, tmp_path / "alone")) as source:
+        saved_weights(layout.find(source), None, notes)
+    assert [doubt.name for doubt in notes.doubts] == ["statistics"]
+    with Source(recorded.path) as source:
+        assert "observation_filter" in saved_weights(layout.find(source), None, whole := Notes())
+    assert not whole.doubts
