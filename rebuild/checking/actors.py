@@ -57,6 +57,20 @@ class Stateless:
         return outputs
 
 
+class Carrying:
+    """An actor made of a function that takes and gives a state of its own kind, which is not the graph's."""
+
+    def __init__(self, act: Callable[[Step, Any], tuple[Outputs, Any]], start: Callable[[int], Any]) -> None:
+        self._act, self._start = act, start
+
+    def reset(self, rows: int) -> None:
+        self._state = self._start(rows)
+
+    def step(self, step: Step) -> Outputs:
+        outputs, self._state = self._act(step, self._state)
+        return outputs
+
+
 class Export(NamedTuple):
     description: dict[str, Any] | None
     """What it says of the bundle that it came from, if anything."""

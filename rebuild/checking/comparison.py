@@ -4,6 +4,7 @@ They are typical, across the space or at its bounds, with more if the action har
 round ones, which lie at jumps, and last those in which the graph finds an index out of range.
 """
 
+import contextlib
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +22,7 @@ from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, Array, Input, Output
 
 Oracle = Callable[[Sequence[Array]], Mapping[str, Array]]
-"""The source's outputs by name, for one batch of each of the graph's inputs."""
+"""The source's outputs by name, for one batch of each of the graph's inputs, which include any state."""
 
 _MOST_ELEMENTS = 1 << 25
 _STEPS = 4
@@ -81,12 +82,19 @@ def check(
     return is_informative(graph, actions)
 
 
-def check_episode(graph: Graph, oracle: Oracle, rows: int) -> bool:
-    """The same over the first steps of an episode, for an oracle that keeps its own state."""
+def check_episode(graph: Graph, actor: Actor, rows: int) -> bool:
+    """The same over the first steps of an episode. If the graph has no state, each batch is a new episode."""
+
+    def from_a_reset(feeds: Sequence[Array]) -> Outputs:
+        actor.reset(len(feeds[0]))
+        return actor.step(list(feeds))
+
     if graph.state is None:
-        return check(graph, oracle, rows)
-    comparison = _Comparison(graph, oracle, LIVE, keeps_state=True)
+        return check(graph, from_a_reset, rows)
+    comparison = _Comparison(graph, lambda feeds: actor.step(list(feeds[:-1])), LIVE, keeps_state=True)
     *feeds, state = comparison.inputs(rows)
+    with _blaming_the_source():
+        actor.reset(len(state))
     state, actions = np.zeros_like(state), []
     for step in range(_STEPS):
         action, *_, state = comparison.compare([*(np.roll(feed, step, 0) for feed in feeds), state])
@@ -98,20 +106,6 @@ def check_episode(graph: Graph, oracle: Oracle, rows: int) -> bool:
     batches = ([*(np.stack([x] * len(state)) for x in row[:-1]), state] for row in comparison.out_of_range)
     comparison.ask_about(batch for batch in batches if domain_of(graph, batch).out_of_range.all())
     return is_informative(graph, np.concatenate(actions))
-
-
-def check_actor(graph: Graph, actor: Actor, rows: int) -> bool:
-    """`check_episode` for an actor. If the graph has no state, each batch is a new episode."""
-    is_started = False
-
-    def oracle(feeds: Sequence[Array]) -> Outputs:
-        nonlocal is_started
-        if not (is_started and graph.state):
-            actor.reset(len(feeds[0]))
-        is_started = True
-        return actor.step(list(feeds[:-1] if graph.state else feeds))
-
-    return check_episode(graph, oracle, rows)
 
 
 def is_informative(graph: Graph, actions: Array) -> bool:
@@ -191,8 +185,7 @@ class _Comparison:
 
     def compare(self, feeds: list[Array]) -> list[Array]:
         """Compare each output that the oracle has, and give the graph's own."""
-        advice = "It must take any observation of the right shape and type."
-        with blaming(UnsupportedError, "The policy failed when it was called", advice):
+        with _blaming_the_source():
             expected = self._oracle([feed.copy() for feed in feeds])
         results = reference.run(self._graph, feeds)
         for port, got in zip(self._graph.outputs, results, strict=True):
@@ -248,6 +241,11 @@ class _Comparison:
                 theirs = np.reshape(expected[port.name], got.shape)
                 wrong |= jumps.unexplained(graph, feeds, port, got, theirs)
         return wrong & ~ordering.open_ties(graph, feeds)
+
+
+def _blaming_the_source() -> contextlib.AbstractContextManager[None]:
+    advice = "It must take any observation of the right shape and type."
+    return blaming(UnsupportedError, "The policy failed when it was called", advice)
 
 
 def _shown(sample: Array) -> str:

@@ -63,15 +63,13 @@ def telling_rows(graph: Graph, feeds: Sequence[Array], actions: Array) -> Array:
 
     An action at a limit does not, nor that of a network which is dead, nor that for an observation of zeros.
     """
-    telling: Array = np.zeros(len(actions), bool)
-    if graph.action.is_discrete:
-        return telling
-    pairs = zip(graph.inputs, feeds, strict=True)
-    moved = [_fitted(port, 0.9 * x) if port in graph.observations else x for port, x in pairs]
+    port, pairs = graph.action, zip(graph.inputs, feeds, strict=True)
+    moved = [_fitted(given, 0.9 * x) if given in graph.observations else x for given, x in pairs]
     with contextlib.suppress(InputError):
-        errors = scaled_errors(graph.action, reference.run(graph, moved)[0], actions)
-        telling = (errors > 10 * TOLERANCE).reshape(len(actions), -1).any(1)
-    return np.asarray(telling & ~saturated(graph.action, actions, None))
+        if not port.is_discrete:
+            errors = scaled_errors(port, reference.run(graph, moved)[0], actions).reshape(len(actions), -1)
+            return np.asarray((errors > 10 * TOLERANCE).any(1) & ~saturated(port, actions, None))
+    return np.zeros(len(actions), bool)
 
 
 def typical(

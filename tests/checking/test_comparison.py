@@ -60,6 +60,6 @@ def test_a_source_that_keeps_its_state_is_asked_too():
     x, total = builder.observation("float32", (1,), SPACE), builder.state(1)
     builder.update(total, action := total + looked_up(x))
     graph = builder.finish(action)
-    assert comparison.check_actor(graph, Summing("raise"), 32)
+    assert comparison.check_episode(graph, Summing("raise"), 32)
     with pytest.raises(UnsupportedError, match="live policy has one"):
-        comparison.check_actor(graph, Summing("clip"), 32)
+        comparison.check_episode(graph, Summing("clip"), 32)

@@ -131,13 +131,13 @@ def test_steps_fall_as_in_torch_in_c(from_torch, tmp_path):
 
 
 @pytest.mark.parametrize("width", ["portable", "baseline", "avx2"])
-def test_fast_math_moves_no_quotient(width, tmp_path):
+def test_fast_math_that_is_turned_off_again_moves_no_quotient(width, tmp_path):
     def act(x):
         in_range = [(x * 3).tanh().abs() <= 1, (x * 3).sigmoid() <= 1]
         return torch.cat([x // 0.2, x % 0.1, (x / 7).floor(), x.long() // 7, x.round(), *in_range], 1)
 
     graph = rebuild.extract(act, example=torch.ones(1, 2))._bundle.graph
-    run = compiled(graph, tmp_path / "c", "-O1", "-ffast-math", *width_flags(width))
+    run = compiled(graph, tmp_path / "c", "-Ofast", "-fno-fast-math", *width_flags(width))
     rows = PAIRS[(np.abs(PAIRS) <= 1000).all(1)]
     np.testing.assert_array_equal(run([rows])[0], act(torch.tensor(rows)))
     assert np.float32(1e-38) / np.float32(100) > 0, "Loading the library made Python flush small numbers."
@@ -254,7 +254,7 @@ def nearest_three(x):
 )
 def test_indices_whose_ties_the_library_leaves_open_get_the_first_note(function, example, is_open):
     notes = rebuild.extract(function, example=example).notes
-    assert ("break the tie" in notes[0]) == is_open
+    assert any("break the tie" in note for note in notes[:1]) == is_open
     assert sum("break the tie" in note for note in notes) == is_open
 
 

@@ -368,7 +368,7 @@ class LivePolicy:
 
         def act(feeds: Step, state: TensorsByKey | None) -> tuple[Outputs, TensorsByKey]:
             rows, starts = len(feeds[0]), state is None
-            tensors = self._fillers(rows) | (state or {})
+            tensors = {**self._fillers(rows), **(state or {})}
             for key, feed in zip(keys, feeds, strict=False):
                 turn = flow.inputs[key].op if key in flow.inputs else None
                 axes = turn.axes if isinstance(turn, ops.Transpose) else range(feed.ndim - 1)
