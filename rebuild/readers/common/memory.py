@@ -208,6 +208,9 @@ class _Flow:
             return node.inputs
         if isinstance(node, ops.Gather) and types[node.inputs[1]].constant:
             return node.inputs[:1]
+        if isinstance(node, ops.Where) and types[node.inputs[0]].constant:
+            # As a write to a part of a tensor gives.
+            return node.inputs[1:]
         if isinstance(node, ops.Mul | ops.Where):
             computed = sorted((x for x in node.inputs if x not in self.fixed), key=lambda x: types[x].size)
             if len(computed) == 2 and types[computed[0]].size == 1 < types[computed[1]].size:
@@ -239,6 +242,8 @@ class _Flow:
                 return operands[0].take(np.arange(node.start, node.stop), node.axis)
             case ops.Concat():
                 return np.concatenate(operands, node.axis)
+            case ops.Where() if len(operands) == 2:
+                operands = [np.where(self._graph.tensors[node.inputs[0]], *operands)]
             case ops.Gather():
                 return operands[0].take(self._graph.tensors[node.inputs[1]], node.axis, mode="clip")
         return np.broadcast_to(operands[0], type.shape)

@@ -49,7 +49,8 @@ def _alike(model: Model, wiring: Wiring) -> dict[str, str]:
         return {}
     outputs = [port for port in model.outputs.values() if port.name not in wiring.part.outputs]
     outputs = [port for port in outputs[:_MOST_PORTS] if not model.sampler(model.sources([port.name]))]
-    free, pairs = wiring.observations[:_MOST_PORTS][::-1], {}
+    free = wiring.observations[:_MOST_PORTS][::-1]
+    pairs: dict[str, str] = {}
     # States come last, and in the same order on both sides, unless their names say otherwise.
     for by_name in (True, False):
         for output in (port for port in outputs[::-1] if port.name not in pairs.values()):

@@ -67,6 +67,7 @@ def read_policy(saved: Any, options: Options, environment: LiveInputs | None = N
 
 def _wrapped(net: Module, flow: Flow) -> Module:
     """What TorchRL's collectors make of a plain module."""
+    flow.notes.built_in.append("all that the module computes, with any normaliser that it holds")
     flow.notes.specific.append(
         "The file holds a plain torch module with no action head, so its output is given as the action."
     )

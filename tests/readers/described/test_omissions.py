@@ -203,3 +203,9 @@ def test_cleanrls_continuous_ppo_saves_no_statistics(described, prefix):
         described({"actor.0.weight": torch.ones(2, 4)}, [{"op": "linear", "layer": "actor.0"}]),
     ):
         assert not any("CleanRL" in note for note in quiet.notes)
+
+
+def test_a_pickled_module_is_not_called_a_bare_network(tmp_path, cli):
+    torch.save(nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 2)).eval(), tmp_path / "module.pt")
+    status, printed, _ = cli("inspect", tmp_path / "module.pt")
+    assert (status, "nothing but" in printed, "any normaliser" in printed) == (0, False, True)

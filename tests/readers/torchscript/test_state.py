@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import rebuild
+from tests.support import jit
 from tests.support.scripts import (
     assert_acts_alike,
     check,
@@ -106,6 +107,13 @@ def test_a_recurrent_layer_without_memory(body, layer, trust_code, path):
     with pytest.raises(rebuild.OptionError, match=r"has lost its memory.*\n.*keeps its state in a buffer"):
         check(path, (4,), trust_code=trust_code)
     assert "has lost its memory" in check(path, (4,), trust_code=trust_code, accept="memory").notes[0]
+
+
+@pytest.mark.parametrize("cell", [nn.GRUCell, nn.LSTMCell])
+def test_a_cell_that_a_trace_has_spelled_out(cell, path):
+    saved(jit.trace(disturbed(cell(4, 3)), torch.zeros(1, 4)), path)
+    with pytest.raises(rebuild.OptionError, match="has lost its memory"):
+        rebuild.extract(path, obs_shape=(4,), action_output="0")
 
 
 @pytest.mark.parametrize("layer", [nn.RNN, nn.LSTM])
