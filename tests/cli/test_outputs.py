@@ -22,7 +22,7 @@ import pytest
 import torch
 
 import rebuild
-from rebuild import bundle, output
+from rebuild import bundle, locking, output
 from rebuild.cli import main
 from rebuild.containers import archive
 from rebuild.errors import ExportError
@@ -223,8 +223,8 @@ def test_many_commands_at_once_all_succeed_and_leave_one_output(make_target):
 
 def test_a_command_that_holds_the_folder_too_long_is_named(tmp_path, monkeypatch):
     write_folder(target := tmp_path / "out", "a")
-    monkeypatch.setattr(output, "_LOCK_SECONDS", 0.05)
-    with output._locked(target), pytest.raises(ExportError, match="Another command is writing"):
+    monkeypatch.setattr(locking, "_LOCK_SECONDS", 0.05)
+    with locking.locked(target), pytest.raises(ExportError, match="Another command is writing"):
         write_folder(target, "b")
     assert authors(target) == {"a"}
     write_folder(target, "b")
