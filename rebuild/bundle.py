@@ -225,11 +225,11 @@ def load(folder: Path) -> Bundle:
     )  # fmt: skip
 
 
-def encode_tensors(tensors: Mapping[str, Array]) -> bytes:
+def encode_tensors(tensors: Mapping[str, Array], comment: str = STAMP) -> bytes:
     """A safetensors file that is the same, byte for byte, for the same tensors."""
     # safetensors scrambles an array that is not C-contiguous, and orders several metadata keys at random.
     contiguous = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
-    return safetensors.numpy.save(contiguous, metadata={"comment": STAMP})
+    return safetensors.numpy.save(contiguous, metadata={"comment": comment})
 
 
 def remove_marks(document: Any) -> tuple[str, ...]:

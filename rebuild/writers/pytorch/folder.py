@@ -1,5 +1,6 @@
 """`rebuild pytorch`: a policy.py and its weights."""
 
+import hashlib
 import json
 import runpy
 import textwrap
@@ -8,7 +9,7 @@ from pathlib import Path
 from rebuild.bundle import Bundle, encode_tensors
 from rebuild.checking.actors import Export
 from rebuild.checking.exports import check_export
-from rebuild.output import VERSIONED_STAMP, staged_folder
+from rebuild.output import STAMP, VERSIONED_STAMP, staged_folder
 from rebuild.writers.pytorch.module import actor, runner
 from rebuild.writers.pytorch.source import argument, module_source
 
@@ -23,6 +24,9 @@ import torch
 
 """
 
+_FOR_CODE = "for the code "
+"""The weights' comment names the code that they fit. Those that a user saves have none, and are taken."""
+
 _LOAD = f'''
 
 def load(device: str = "cpu") -> Policy:
@@ -30,6 +34,9 @@ def load(device: str = "cpu") -> Policy:
     policy = Policy()
     # Read whole, since Windows would lock a memory-mapped file for as long as the policy lives.
     weights = Path(__file__).with_name("{_WEIGHTS_FILE}").read_bytes()
+    header = weights[:200]
+    if b"{_FOR_CODE}" in header and b"{_FOR_CODE}{{code_id}}" not in header:
+        raise ValueError("{_WEIGHTS_FILE} is of another network. Copy both files of one export.")
     policy.load_state_dict(safetensors.torch.load(weights), assign=True)
     return policy.to(device).eval().requires_grad_(False)
 '''
@@ -44,11 +51,19 @@ DESCRIPTION = {literal}
 def write(bundle: Bundle, path: Path, force: bool) -> str:
     source = module_source(bundle.graph)
     functional = "import torch.nn.functional as F\n" if "F." in source.code else ""
-    code = _heading(bundle) + _IMPORTS.format(functional=functional) + source.code + _LOAD
+    code_id = hashlib.sha256(source.code.encode()).hexdigest()[:16]
+    code = (
+        _heading(bundle)
+        + _IMPORTS.format(functional=functional)
+        + source.code
+        + _LOAD.format(code_id=code_id)
+    )
     code += _DESCRIPTION.format(literal=ascii(json.dumps(bundle.interface())))
     with staged_folder(path, (_CODE_FILE, _WEIGHTS_FILE), force) as scratch:
         (scratch / _CODE_FILE).write_bytes(code.encode())
-        (scratch / _WEIGHTS_FILE).write_bytes(encode_tensors(source.state_dict))
+        (scratch / _WEIGHTS_FILE).write_bytes(
+            encode_tensors(source.state_dict, f"{STAMP}, {_FOR_CODE}{code_id}")
+        )
         written = runpy.run_path(str(scratch / _CODE_FILE))["load"]()
         caveat = check_export(bundle.graph, runner(bundle.graph, written), "PyTorch module")
     return f"It matches the NumPy reference. load() in {_CODE_FILE} gives the module.{caveat}"

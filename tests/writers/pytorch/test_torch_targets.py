@@ -8,6 +8,7 @@ import warnings
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,9 +17,10 @@ from torch import nn
 import rebuild
 from rebuild.bundle import Bundle, Provenance
 from rebuild.checking.samples import sample_inputs
+from rebuild.compose import layers
 from rebuild.graph import ops, ports, reference
 from rebuild.graph.builder import Builder
-from rebuild.graph.values import concat
+from rebuild.graph.values import apply, concat
 from rebuild.writers.pytorch import pt2, spelling
 from rebuild.writers.pytorch.module import arguments, runner
 from rebuild.writers.pytorch.spelling import Code
@@ -121,6 +123,21 @@ def test_both_exports_run_where_rebuild_cannot_be_imported(td3, tmp_path):
     )
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
     close(torch.tensor([*map(float, printed.split())]), ACTIONS[0].expand(2))
+
+
+def test_policy_py_refuses_the_weights_of_another_network_of_the_same_sizes(tmp_path):
+    for activation in (ops.Relu, ops.Tanh):
+        builder = Builder()
+        x = layers.linear(builder.observation("float32", (2,)), np.eye(2) * 3, np.ones(2))
+        policy = rebuild.Policy(bundle_of(builder.finish(apply(activation, x))))
+        policy.export(tmp_path / activation.kind(), "pytorch")
+    load = runpy.run_path(str(tmp_path / "relu" / "policy.py"))["load"]
+    weights, own = tmp_path / "relu" / "policy.safetensors", load().state_dict()
+    weights.write_bytes((tmp_path / "tanh" / "policy.safetensors").read_bytes())
+    with pytest.raises(ValueError, match="of another network"):
+        load()
+    safetensors.torch.save_file({name: tensor * 2 for name, tensor in own.items()}, weights)
+    assert load()(torch.ones(1, 2)).tolist() == [[8, 8]]
 
 
 def test_policy_py_carries_its_description(td3, tmp_path):
