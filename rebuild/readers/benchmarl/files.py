@@ -57,7 +57,7 @@ def _in_folder(archive: Archive, path: Path) -> ExperimentFiles | None:
     for match in filter(None, map(_CHECKPOINT.fullmatch, archive.names())):
         experiments.setdefault(match["experiment"], []).append((int(match["frames"]), match[0]))
     if not experiments:
-        if CONFIG in archive and b"benchmarl" in archive.read(CONFIG):
+        if CONFIG in archive and b"benchmarl" in archive.read_part(CONFIG, 0, 1 << 20):
             raise CheckpointError(
                 f"{archive.label} is a BenchMARL experiment with no checkpoints/checkpoint_<frames>.pt.",
                 "Checkpoints are off by default: set checkpoint_at_end=True. Give a renamed one by its path.",

@@ -8,6 +8,9 @@ from rebuild.options import Options
 from rebuild.readers.common import foreign
 from rebuild.readers.common.torch_modules import is_module
 
+_START_BYTES = 1 << 20
+"""Enough to tell whose file it is. Any folder may hold a large one of the same name."""
+
 
 def recognise(source: Source) -> Record | None:
     """The saved module."""
@@ -26,8 +29,10 @@ def read(saved: Record, options: Options) -> Bundle:
 
 def _weights_folder(archive: Archive) -> str:
     """Which of TorchRL's ways to save weights wrote this, if any."""
-    if "manifest.json" in archive and b'"torchrl.checkpoint"' in archive.read("manifest.json"):
+    if "manifest.json" in archive and b'"torchrl.checkpoint"' in archive.read_part(
+        "manifest.json", 0, _START_BYTES
+    ):
         return "a torchrl.checkpoint.Checkpoint"
-    if "meta.json" in archive and b"tensordict" in archive.read("meta.json"):
+    if "meta.json" in archive and b"tensordict" in archive.read_part("meta.json", 0, _START_BYTES):
         return "a memory-mapped TensorDict"
     return "a torchsnapshot" if ".snapshot_metadata" in archive else ""
