@@ -59,7 +59,7 @@ def _traced(loaded: Loaded, example: torch.Tensor, options: Options) -> Bundle:
     bundle = functions.extract(act, example, memory.zeros() or None, traced_with, interface.KEEP_THE_STATE)
     if memory.paths:
         # The trace gave each attribute a tensor of its own, which the module as it was saved may not have.
-        comparison.check_actor(bundle.graph, ModuleActor(call, bundle.graph.observations), _ROWS)
+        comparison.check_episode(bundle.graph, ModuleActor(call, bundle.graph.observations), _ROWS)
     notes = Notes(specific=list(call.notes))
     if not memory.starts_as_zeros:
         state.remark_on_start(notes, memory.changed_by_reset(fresh(loaded.source)))
