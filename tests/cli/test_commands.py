@@ -23,7 +23,7 @@ def test_extract_prints_a_summary_and_the_next_command(cli):
         "action: float32[1], from -2 to 2",
         "linear 3->64, relu, linear 64->64, relu, linear 64->1, tanh (4,481 parameters)",
         "rescaling to the action bounds",
-        "cannot show whether VecNormalize was used",
+        "such as VecNormalize (give one with --vecnormalize)",
         "rebuild torchscript bundle",
     ):
         assert words in printed

@@ -1,6 +1,6 @@
 """`env=`: the wrappers around a Stable-Baselines3 or SBX model's environment, built in."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -45,7 +45,7 @@ _ROWS = 32
 _ALL_WRAPPERS = "Pass the environment with all the wrappers that training had, such as env=model.get_env()."
 _OWN_WAY = (
     "Leave env= out, and trace a function that does the wrapper's work around `policy.to_torch()`. If it "
-    "changes no observation or action, only leave env= out, and pass --accept wrappers."
+    "changes no observation or action, pass an environment without it, and --accept wrappers if asked."
 )
 
 
@@ -179,7 +179,8 @@ def _held(x: Value, space: Any) -> Value:
 
 def _compare_chains(given: list[Acting], own: Chains, history: normalisers.History, notes: Notes) -> None:
     """`env` may have further wrappers on the inside, to adapt another bare environment."""
-    theirs, ours = _described(own.members[0]), _described(given)
+    shows_settings = all(found.wrapper is not None for found in own.members[0])
+    theirs, ours = (_described(chain, shows_settings) for chain in (own.members[0], given))
     further = ours[len(theirs) :] if history.ran_in_env and own.is_whole else []
     if ours[: len(theirs)] != theirs or "NormalizeObservation" in further:
         listed = [", ".join(names) or "nothing" for names in (theirs, ours)]
@@ -187,11 +188,11 @@ def _compare_chains(given: list[Acting], own: Chains, history: normalisers.Histo
         notes.doubt("wrappers", seen, _ALL_WRAPPERS)
 
 
-def _described(chain: list[Acting]) -> list[str]:
+def _described(chain: list[Acting], with_settings: bool) -> list[str]:
     """Without VecTransposeImage, since `predict` turns images by itself."""
     names = []
     for found in chain:
-        is_padded = getattr(found.wrapper, "__dict__", {}).get("padding_type", "reset") != "reset"
+        is_padded = with_settings and vars(found.wrapper).get("padding_type", "reset") != "reset"
         if found.name != "VecTransposeImage":
             names.append(f"{found.name} with padding" if is_padded else found.name)
     return names

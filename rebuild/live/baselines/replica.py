@@ -38,7 +38,7 @@ class Replica:
         return self._env.reset()
 
 
-class _StandIn(gymnasium.Env[Any, Any]):
+class _StandIn(gymnasium.Env):  # type: ignore[misc]
     frame: Any
 
     def __init__(self, bare: Any) -> None:

@@ -150,7 +150,7 @@ def _reshapes(found: Acting, chain: list[Acting]) -> bool:
     if any(wrapper.observation_space is outer.observation_space for wrapper in beyond):
         return False
     is_resized = _sizes(outer.observation_space) != _sizes(inner.observation_space)
-    return is_resized and outer.action_space == inner.action_space
+    return bool(is_resized and outer.action_space == inner.action_space)
 
 
 def _sizes(space: Any) -> Any:

@@ -167,6 +167,18 @@ def test_a_wrapper_that_cannot_be_built_in(wrap, words):
         rebuild.extract(model, env=env)
 
 
+def test_a_wrapper_that_only_shapes_rewards_can_be_left_out():
+    class Bonus(gym.Wrapper):
+        def step(self, action):
+            obs, reward, *rest = self.env.step(action)
+            return obs, reward + 1, *rest
+
+    model, env = made(VECTOR, BOUNDS, [Bonus, rescale])
+    with pytest.raises(rebuild.UnsupportedError, match=r"Bonus may change.*\n.*an environment without it"):
+        rebuild.extract(model, env=env)
+    assert_plays_alike(doubted("wrappers", "Bonus", model, env=rescale(Noise(VECTOR, BOUNDS))), model, env)
+
+
 def test_other_refusals():
     model, env = made(VECTOR, outer=[vec_env.VecNormalize])
     model.learn(24)
