@@ -15,7 +15,7 @@ DoubtName = Literal[
 
 DOUBTS: dict[DoubtName, str] = {
     "bounds": "The action bounds may not be those of training",
-    "config": "A config of the run cannot be read, or disagrees with the checkpoint or with an option",
+    "config": "A config or a descriptor is damaged, or disagrees with the checkpoint or with an option",
     "custom": "The policy shows traces of your own code, which may change the action",
     "defaults": "Settings that no file records are taken to be the library's defaults",
     "inputs": "The export may take other inputs than the policy had in training",

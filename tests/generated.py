@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from rebuild import bundle, limits
+from rebuild import bundle, doubts, limits
 from rebuild.graph import ops
 from rebuild.readers.described import form
 
@@ -64,6 +64,11 @@ def limit_table():
     )
 
 
+def doubt_table():
+    rows = (f"| `{name}` | {meaning} |" for name, meaning in doubts.DOUBTS.items())
+    return "\n".join(["| Name | The doubt |", "|---|---|", *rows])
+
+
 def with_part(name, part):
     marks = r"(?<=`make generated`\. -->\n).*(?=<!-- End of the generated part)"
     text, count = re.subn(marks, lambda match: f"\n{part}\n\n", (ROOT / name).read_text(), flags=re.DOTALL)
@@ -76,6 +81,7 @@ def contents():
         "architectures/bundle.schema.json": json_schema(bundle.Descriptor),
         "architectures/descriptor.schema.json": json_schema(form.DescribedPolicy),
         "docs/reference/bundle.md": with_part("docs/reference/bundle.md", op_table()),
+        "docs/reference/doubts.md": with_part("docs/reference/doubts.md", doubt_table()),
         "docs/reference/security.md": with_part("docs/reference/security.md", limit_table()),
     }
 

@@ -58,7 +58,9 @@ def test_a_discrete_action():
 def test_a_run_folder_gives_the_flags(tmp_path):
     run = Case("rsl_rl-2.3.3-lstm", tmp_path)
     assert any("--action-scale 0.25 --action-offset '[...]'" in note for note in run.extract().notes)
-    terms = {name: {"scale": [1.0] * size, "history_length": 3} for name, size in (("a", 2), ("last_action", 1))}
+    terms = {
+        name: {"scale": [1.0] * size, "history_length": 3} for name, size in (("a", 2), ("last_action", 1))
+    }
     actions = {"JointPositionAction": {"scale": [0.5] * 4, "offset": [0, 0.1, 0, -1]}}
     dump(
         run.folder / "params" / "deploy.yaml",

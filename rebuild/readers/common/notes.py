@@ -19,8 +19,6 @@ class Notes:
     """Short phrases for the steps around the network, in the order in which they happen."""
     specific: list[str] = field(default_factory=list)
     """Whole sentences on this very policy. A sign that its action may be wrong is no note, but a doubt."""
-    general: list[str] = field(default_factory=list)
-    """What no policy of this kind records. These come last, so that they hide no warning."""
     not_seen: str = ""
     """A short phrase for what could change the action, and no source of this kind can show."""
     doubts: list[Doubt] = field(default_factory=list)
@@ -57,8 +55,7 @@ class Notes:
                 "Training probably diverged: use an earlier checkpoint.",
             )
         built_in, notes = (
-            tuple(dict.fromkeys(map(printable, texts)))
-            for texts in (self.built_in, self.specific + self.general)
+            tuple(dict.fromkeys(map(printable, texts))) for texts in (self.built_in, self.specific)
         )
         return Bundle(
             graph, provenance, built_in, notes, self.not_seen, tuple(self.doubts), acts_as=self.acts_as
