@@ -182,7 +182,7 @@ def is_stamped(archive: Archive) -> bool:
 def _is_checkpoint_folder(path: Path) -> bool:
     marks = (mark for library in LIBRARIES for mark in library.marks)
     with contextlib.suppress(CheckpointError), contextlib.ExitStack() as closer:
-        folder = Folder(path, closer)
+        folder: Archive = Folder(path, closer)
         return torch_kind(folder) in ("torch", "torchscript") or any(mark in folder for mark in marks)
     return False
 

@@ -21,7 +21,7 @@ class Channels(NamedTuple):
     observation_shape: tuple[int, ...]
 
     @property
-    def count(self) -> int:
+    def channel_count(self) -> int:
         return int(self.origins.shape[-3])
 
     def lie_along(self, axis: int, parts: int) -> bool:
@@ -89,4 +89,5 @@ def _followed(graph: Graph, node: ops.Op, origins: dict[str, Array]) -> Array:
         return np.asarray(x.max(node.axis))
     # Any other op keeps the order along each axis, though it may resize one, or add a last one.
     x = x.reshape(x.shape + (1,) * (len(shape) - x.ndim))
-    return x[np.ix_(*(np.arange(new) * old // new for old, new in zip(x.shape, shape, strict=True)))]
+    places = [np.arange(size) * x.shape[axis] // size for axis, size in enumerate(shape)]
+    return x[np.ix_(*places)]

@@ -93,7 +93,7 @@ def _doubts(graph: Graph, port: Input, how: Stacking) -> Iterator[Doubt]:
     shape, last, channels = port.shape, len(port.shape) - 1, first_channels(graph, port)
     if channels and all(seen.lie_along(last, how.frames) for seen in channels):
         return
-    if any(seen.count % how.frames == 0 and seen.are_cut_by(last, how.frames) for seen in channels):
+    if any(seen.channel_count % how.frames == 0 and seen.are_cut_by(last, how.frames) for seen in channels):
         sign = "a convolution's channels lie elsewhere, and may be the frames"
     elif len(shape) > 2 and shape[0] % how.frames == 0 and shape[0] < min(shape[1:]):
         sign = "it looks like an image whose channels come first"
