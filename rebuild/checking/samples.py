@@ -63,8 +63,12 @@ def telling_rows(graph: Graph, feeds: Sequence[Array], actions: Array) -> Array:
 
     An action at a limit does not, nor that of a network which is dead, nor that for an observation of zeros.
     """
-    port, pairs = graph.action, zip(graph.inputs, feeds, strict=True)
-    moved = [_fitted(given, 0.9 * x) if given in graph.observations else x for given, x in pairs]
+    port = graph.action
+    # The elements move unevenly, since a layer norm would undo one factor for all.
+    moved = [
+        _fitted(given, x * np.resize([0.9, 1.1], given.shape)) if given in graph.observations else x
+        for given, x in zip(graph.inputs, feeds, strict=True)
+    ]
     with contextlib.suppress(InputError):
         if not port.is_discrete:
             errors = scaled_errors(port, reference.run(graph, moved)[0], actions).reshape(len(actions), -1)

@@ -1,5 +1,6 @@
 """What a trace leaves out: inputs that it never reads, and the normaliser that belongs to its network."""
 
+import contextlib
 import gc
 import sys
 from collections.abc import Iterator, Sequence
@@ -7,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rebuild.errors import OptionError
+from rebuild.errors import InputError, OptionError
+from rebuild.graph import ops, reference
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import NEXT_STATE, Array
 from rebuild.options import Options
@@ -91,7 +93,7 @@ def check_normaliser(graph: Graph, modules: Sequence[Any], options: Options, not
     # A copy of a network, such as a scripted one, is known only by its weights, which several may have.
     traced = [held for held in traced if held.network in modules] or traced
     seen = [held for held in traced if held.means is not None]
-    if not seen or not all(_lacks(graph, held.means or []) for held in seen):
+    if not seen or not all(_lacks(graph, held) for held in seen):
         if options.no_normalize:
             raise OptionError(
                 "--no-normalize does not apply: no normaliser was found that the traced code leaves out.",
@@ -115,12 +117,26 @@ def check_normaliser(graph: Graph, modules: Sequence[Any], options: Options, not
     notes.specific.append(f"{problem} The export takes normalised observations.")
 
 
-def _lacks(graph: Graph, means: Sequence[Array]) -> bool:
-    """Whether a mean was trained and is not in the graph: whole or in parts, subtracted or added."""
+def _lacks(graph: Graph, held: _Held) -> bool:
+    """Whether a mean was trained and is not in the graph: whole or in parts, subtracted, added or folded."""
+    means = held.means or []
     largest = max((mean.size for mean in means), default=0)
     stored = [np.abs(tensor).ravel() for tensor in graph.tensors.values() if tensor.size <= largest]
     numbers = np.concatenate([[0.0], *stored])
-    return not all(np.isin(np.abs(mean), numbers).all() for mean in means)
+    return not all(np.isin(np.abs(mean), numbers).all() or _centres(graph, mean, held) for mean in means)
+
+
+def _centres(graph: Graph, mean: Array, held: _Held) -> bool:
+    """Whether, for the mean as its observation, the first layer gives only a bias, as it does for zeros."""
+    port, *others = graph.inputs
+    first = next((node.name for node in graph.nodes if isinstance(node, ops.Linear)), None)
+    if others or first is None or port.is_discrete or port.type.size != mean.size:
+        return False
+    biases = [as_array(x) for x in held.network.parameters() if not _is_empty(x) and x.ndim == 1]
+    with contextlib.suppress(InputError):
+        result = reference.evaluate(graph, [mean.reshape(1, *port.shape)])[first].ravel()
+        return any(x.shape == result.shape and np.allclose(x, result, atol=1e-4) for x in biases)
+    return False
 
 
 def _networks(library: _Library) -> Iterator[_Held]:
@@ -145,10 +161,15 @@ def _networks(library: _Library) -> Iterator[_Held]:
 
 
 def _matrices(network: Any) -> Iterator[Array]:
-    """Its weights, without those that hold no numbers yet, or only zeros."""
+    """Its weights, without those that are empty or all zeros."""
     for weight in network.parameters():
-        if not (hasattr(weight, "materialize") or weight.is_meta) and weight.ndim == 2 and weight.any():
+        if not _is_empty(weight) and weight.ndim == 2 and weight.any():
             yield as_array(weight)
+
+
+def _is_empty(parameter: Any) -> bool:
+    """Whether it holds no numbers yet, as in a lazy layer."""
+    return hasattr(parameter, "materialize") or bool(parameter.is_meta)
 
 
 def as_array(tensor: Any) -> Array:

@@ -1,6 +1,5 @@
 """Tells a critic's value from a result that is computed from the distribution beside it, in JAX."""
 
-import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -17,7 +16,8 @@ _CUTS = ("slice", "split", "dynamic_slice")
 def follows_from(function: Callable[..., Sequence[Any]], examples: Sequence[Array]) -> bool:
     """Whether the first result is computed from the others, or from the last layers that give them."""
     flow = _Flow()
-    first, *others = flow.run(jax.make_jaxpr(function)(*examples), [flow.input() for _ in examples])
+    inputs = [flow.input(place) for place in range(len(examples))]
+    first, *others = flow.run(jax.make_jaxpr(function)(*examples), inputs)
     ends = (*_LAYERS, *_CUTS)
     head = flow.sources(others, ends)
     # A skip connection or a mask can lead to what the actor and the critic share.
@@ -27,55 +27,59 @@ def follows_from(function: Callable[..., Sequence[Any]], examples: Sequence[Arra
 
 
 class _Flow:
-    """Numbers the values that depend on an input. Two equal cuts of one value have the same number."""
+    """Numbers the values. Equal steps give one number, as when a network is applied twice."""
 
     def __init__(self) -> None:
-        self.kinds: dict[int, str] = {}
-        self.operands: dict[int, list[int]] = {}
+        self.kinds: list[str] = []
+        self.operands: list[Sequence[int]] = []
         self.after_layer: set[int] = set()
+        self.varying: set[int] = set()
+        """The values that depend on an input."""
         self._numbers: dict[Hashable, int] = {}
-        self._count = itertools.count()
 
-    def input(self) -> int:
-        number = next(self._count)
-        self.kinds[number], self.operands[number] = "input", []
+    def input(self, place: int) -> int:
+        self.varying.add(number := self._number("input", place))
         return number
 
-    def run(self, program: Any, arguments: Sequence[int | None]) -> list[int | None]:
-        """None stands for a constant."""
+    def run(self, program: Any, arguments: Sequence[int]) -> list[int]:
         jaxpr = getattr(program, "jaxpr", program)
-        known = dict(zip(map(id, jaxpr.invars), arguments, strict=True))
-        for equation in jaxpr.eqns:
-            kind, settings = equation.primitive.name, equation.params
-            operands = [known.get(id(variable)) for variable in equation.invars]
-            inner = [settings[key] for key in ("jaxpr", "call_jaxpr", "fun_jaxpr") if key in settings]
-            if (
-                inner
-                and kind not in _LAYERS
-                and len(getattr(inner[0], "jaxpr", inner[0]).invars) == len(operands)
-            ):
-                results = self.run(inner[0], operands)
-            else:
-                results = [self._result(equation, operands, place) for place in range(len(equation.outvars))]
-            known |= zip(map(id, equation.outvars), results, strict=False)
-        return [known.get(id(variable)) for variable in jaxpr.outvars]
+        constants = [self._number("constant", id(x)) for x in getattr(program, "consts", ())]
+        known = dict(zip(map(id, (*jaxpr.invars, *jaxpr.constvars)), (*arguments, *constants), strict=False))
 
-    def _result(self, equation: Any, operands: list[int | None], place: int) -> int | None:
-        if not (computed := [x for x in operands if x is not None]):
-            return None
-        kind, number = equation.primitive.name, next(self._count)
-        if kind in ("slice", "split"):
-            number = self._numbers.setdefault((repr(equation.params), *computed, place), number)
-        self.kinds[number], self.operands[number] = kind, computed
-        if kind in _LAYERS or not self.after_layer.isdisjoint(computed):
-            self.after_layer.add(number)
+        def numbers(variables: Sequence[Any]) -> list[int]:
+            return [known[id(x)] if id(x) in known else self._literal(x) for x in variables]
+
+        for equation in jaxpr.eqns:
+            kind, settings, operands = equation.primitive.name, equation.params, numbers(equation.invars)
+            inner = next((settings[x] for x in ("jaxpr", "call_jaxpr", "fun_jaxpr") if x in settings), None)
+            if inner and kind not in _LAYERS and len(getattr(inner, "jaxpr", inner).invars) == len(operands):
+                results = self.run(inner, operands)
+            else:
+                places = range(len(equation.outvars))
+                results = [self._number(kind, (repr(settings), place), operands) for place in places]
+            known |= zip(map(id, equation.outvars), results, strict=False)
+        return numbers(jaxpr.outvars)
+
+    def _literal(self, variable: Any) -> int:
+        value = getattr(variable, "val", variable)
+        return self._number("constant", repr(value) if getattr(value, "size", 1) == 1 else id(value))
+
+    def _number(self, kind: str, details: Hashable, operands: Sequence[int] = ()) -> int:
+        number = self._numbers.setdefault((kind, details, *operands), len(self.kinds))
+        if number == len(self.kinds):
+            self.kinds.append(kind)
+            self.operands.append(operands)
+            if not self.varying.isdisjoint(operands):
+                self.varying.add(number)
+                if kind in _LAYERS or not self.after_layer.isdisjoint(operands):
+                    self.after_layer.add(number)
         return number
 
-    def sources(self, results: Iterable[int | None], ends: Sequence[str] = ()) -> set[int]:
-        """The results and what they are computed from, as far back as the operations `ends`."""
-        found, pending = set[int](), [x for x in results if x is not None]
+    def sources(self, results: Iterable[int], ends: Sequence[str] = ()) -> set[int]:
+        """The varying results and what they are computed from, as far back as the operations `ends`."""
+        found, pending = set[int](), list(results)
         while pending:
-            if (number := pending.pop()) not in found:
+            if (number := pending.pop()) in self.varying and number not in found:
                 found.add(number)
                 pending += () if self.kinds[number] in ends else self.operands[number]
         return found

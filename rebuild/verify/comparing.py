@@ -61,9 +61,8 @@ class Comparer:
                 wrong = jumps.unexplained(self.graph, feeds, port, got, expected)
                 # A library may break a tie in any way, but an export must follow the bundle.
                 wrong &= ~open_ties(self.graph, feeds) if to_library else True
-                counted = wrong | (scaled_errors(port, got, expected) <= TOLERANCE).reshape(len(got), -1).all(
-                    1
-                )
+                errors = scaled_errors(port, got, expected).reshape(len(got), -1)
+                counted = wrong | (errors <= TOLERANCE).all(1)
             elif whole.wrong and self.graph.state:
                 counted = ~drifted()
             else:

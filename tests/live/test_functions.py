@@ -184,6 +184,19 @@ def test_the_network_of_an_rsl_rl_actor_lacks_its_normaliser():
         rebuild.extract(actor, example=example, no_normalize=True)
 
 
+def test_an_rsl_rl_normaliser_may_be_written_as_a_product_or_folded_into_the_first_layer():
+    actor, example = rsl_rl_actor("MLPModel")
+    obs, normaliser = torch.cat([example["policy"], example["command"]], 1), actor.eval().obs_normalizer
+    scale = 1 / (normaliser.std + normaliser.eps)
+    shift, folded = -normaliser.mean * scale, copy.deepcopy(actor.mlp).requires_grad_(False)
+    folded[0].bias += folded[0].weight @ shift
+    folded[0].weight *= scale
+    for network in (lambda x: actor.mlp(x * scale + shift), folded):
+        assert_close(rebuild.extract(network, example=obs).predict(obs)[0], actor(example).detach())
+    with pytest.raises(rebuild.OptionError, match="not built in"):
+        rebuild.extract(lambda x: actor.mlp(x * scale), example=obs)
+
+
 def test_the_network_of_an_rl_games_model_lacks_its_normaliser():
     from rl_games.algos_torch.models import ModelA2CContinuousLogStd
 

@@ -514,6 +514,13 @@ def test_the_scores_of_a_categorical_and_a_sample_are_no_value():
         assert len(lines(policy, OBS[:1], "computed from it")) == 2
 
 
+def test_a_network_that_is_applied_twice_is_one_network():
+    network = beside(lambda pi, loc, features: features @ W[0])
+    assert lines(lambda obs: (network(obs)[0], jnp.tanh(network(obs)[0].mode())), OBS[:1], "no critic")
+    policy = rebuild.extract(lambda obs: (network(obs)[0], network(obs)[1]), example=OBS[:1])
+    assert_acts(policy, network(OBS)[0].mode())
+
+
 def test_a_recurrent_policy_whose_third_result_is_no_value():
     def policy(obs, state):
         pi = distrax.Normal(((state := jnp.tanh(obs + state)) @ W)[:, :1], 1)

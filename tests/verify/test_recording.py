@@ -110,6 +110,7 @@ def test_one_row_decides(run, verify):
     ("function", "obs", "action", "verdict"),
     [
         (activations.tanh, [0.3, 30], [np.tanh(0.3), 1], "match"),
+        (lambda x: x / x.sum(0), [1, 3], [0.25, 0.75], "match"),
         (activations.tanh, [-30, 30], [-1, 1], "inconclusive"),
         (lambda x: x + 0.37, [0, 0], [0.37, 0.37], "inconclusive"),
         (lambda x: activations.relu(x) + 0.37, [-1, -2], [0.37, 0.37], "inconclusive"),

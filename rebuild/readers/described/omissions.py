@@ -19,18 +19,19 @@ _MOST_LISTED = 8
 _MOST_COMPARED = 64
 _IF_MEANT = 'pass --no-normalize, or write "no_normalize": true at the top of the descriptor.'
 
-# These match the words of a name, as `_words` gives them.
+# These match the words of a name, as `_words` gives them. `rs._M` and `rs._S` are those of a ZFilter.
 _STATISTIC = re.compile(
-    r"\b(?:(?P<spread>(?:summed )?variances?|vars?|stds?|std ?dev|sigma|scale|ssq|sum ?sq\w*|m2)"
-    r"|(?P<centre>means?|mu|loc|avg|average|shift|offset|sum)|(?P<low>min)|(?P<high>max))\b"
+    r"\b(?:(?P<spread>(?:summed )?variances?|vars?|(?:inv ?|[ir])?stds?|std ?dev|sigma|scale|ssq|sum ?sq\w*"
+    r"|m2|rs s)|(?P<centre>means?|mu|loc|avg|average|shift|offset|sum|rs m)|(?P<low>min)|(?P<high>max))\b"
 )
 _NORMALISER = re.compile(
     r"normali[sz]|scaler|meanstd|\brms\b(?! norm| prop)|\b(?:vec|obs?|observation|state|input) ?norm\b"
-    r"|\b(?:obs?|observations?|input) \*$"
+    r"|\b(?:obs?|observations?|input) \*$|^states? \*$"
 )
-_LAYER = re.compile(r"\b(?:weight|bias|kernel)\b")
+_LAYER = re.compile(r"\b(?:weight|bias|kernel|layer norm|[wb]$)\b")
 _NOT_THE_ACTOR = re.compile(
-    r"\b(?:critics?|values?|[vq]f|q(?=\d| net)|privileged|teacher|rewards?|rews?|returns?|ret|adv|advantages?"
+    r"\b(?:critics?|values?|valuenorm|[vq]f|q(?=\d| net)|v(?= net)|baseline|privileged|teacher"
+    r"|rewards?|rews?|returns?|ret|adv|advantages?|costs?|pop ?art|scores?|loss|ep len|noise"
     r"|rnd|amp|disc|discriminator|central val|optim\w*|opt state|storage"
     r"|target(?= (?:actor|policy|net|model|q))|(?:actor|policy|net|model) target)(?=\d*\b)"
 )
@@ -108,7 +109,8 @@ def _has_copy(tensors: Tensors, forms: Iterable[str], applied: Sequence[str]) ->
 
 
 def _is_cleanrl(names: Iterable[str]) -> bool:
-    return any(re.search(r"\bactor log ?std$", _words(name)) for name in names)
+    """Its parameter has `actor` in its own name. Many an actor of other code has a `log_std` inside."""
+    return any(re.search(r"\bactor_?log_?std$", name, re.IGNORECASE) for name in names)
 
 
 def _shifts_observation(graph: Graph) -> bool:
@@ -157,4 +159,5 @@ def _of_the_actor(names: Collection[str], used: Iterable[str]) -> list[str]:
 def _words(name: str) -> str:
     """In lower case, with a space between words, and without those that would mislead."""
     words = " ".join(re.findall(r"[a-z\d]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+    words = re.sub(r"\b(obs?|state)(mean|std|var)\b", r"\1 \2", words)
     return " ".join(_MISLEADING.sub("", words).replace("mean std", "meanstd").split())

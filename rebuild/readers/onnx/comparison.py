@@ -136,6 +136,7 @@ def _places(graph: Graph, wiring: Wiring) -> dict[str, int]:
 
 
 def _state(graph: Graph, session: "Session", batch: Sequence[Array]) -> Array:
+    """With no state, it has the batch's rows and no elements."""
     return batch[-1] if graph.state else session.initial_state(len(batch[0]))
 
 

@@ -51,6 +51,6 @@ def describe(
         )
     kept = [(key, text) for key, text in model.metadata.items() if text and _WORTH_KEEPING.search(str(key))]
     notes.specific += [
-        f"The file's metadata has {key!s:.80}: {text!s:.{_LONGEST}}{' ...' * (len(text) > _LONGEST)}"
+        f"The file's metadata has {key!s:.80}: {text!s:.{_LONGEST}}{' ...' if len(text) > _LONGEST else ''}"
         for key, text in kept[:_MOST_ENTRIES]
     ]

@@ -76,8 +76,8 @@ def _keeps_rows(node: onnx.NodeProto, opset: int, tensors: Mapping[str, Tensor],
 def _settings(node: onnx.NodeProto, opset: int, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     """The attributes with their defaults, and the axes or the shape if those are a stored input."""
     schema = onnx.defs.get_schema(node.op_type, opset)
-    defaults = (it.default_value for it in schema.attributes.values() if it.default_value.type)
-    settings = {it.name: onnx.helper.get_attribute_value(it) for it in (*defaults, *node.attribute)}
+    defaults = (known.default_value for known in schema.attributes.values() if known.default_value.type)
+    settings = {given.name: onnx.helper.get_attribute_value(given) for given in (*defaults, *node.attribute)}
     for formal, name in zip(schema.inputs, node.input, strict=False):
         if name and formal.name in ("axes", "shape"):
             data = tensors[name].data

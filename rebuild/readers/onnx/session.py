@@ -94,11 +94,11 @@ def _batch_axis(port: Port) -> int | None:
 
 def _open(part: Part) -> Any:
     """The runtime is given only the part, from memory, so it opens no file."""
-    inputs = [helper.make_tensor_value_info(it.name, NUMBERS[it.dtype], it.dims) for it in part.inputs]
+    inputs = [helper.make_tensor_value_info(x.name, NUMBERS[x.dtype], x.dims) for x in part.inputs]
     # Declared output shapes are often wrong, and are left out.
     outputs = [onnx.ValueInfoProto(name=name) for name in part.outputs]
     # The oldest opset in which every operator means the same, since the runtime trails the exporters.
-    opset = max([9, *(onnx.defs.get_schema(it.op_type, part.opset).since_version for it in part.nodes)])
+    opset = max([9, *(onnx.defs.get_schema(node.op_type, part.opset).since_version for node in part.nodes)])
     imports = [helper.make_opsetid("", opset)]
     model = helper.make_model(
         helper.make_graph(part.nodes, "part", inputs, outputs, part.stored),

@@ -42,7 +42,7 @@ def read_policy(source: Source, options: Options) -> Bundle:
 def _read(script: Script, options: Options, is_batched: bool) -> Bundle:
     builder, notes = Builder(), Notes(built_in=[imported.BUILT_IN], not_seen=imported.NOT_SEEN)
     cls = Objects(script, lambda key, saved: saved).loaded(script.root).cls
-    notes.specific += _check_forward(cls) + [interface.TAKES_NO_BATCH] * (not is_batched)
+    notes.specific += _check_forward(cls) + ([] if is_batched else [interface.TAKES_NO_BATCH])
     obs = builder.observation("float32", interface.observation_shape(options))
     saved: dict[Hashable, Value] = {}
     pieces: dict[Hashable, state.Piece] = {}

@@ -47,6 +47,10 @@ NORMALISERS = {
     "actor-critic": under("actor_critic.ob_rms.", "_sum _ssq _count"),
     "camel case": under("agent.", "obsMean obsStd"),
     "slashes": under("params/", "state_mean state_std"),
+    "ZFilter": under("running_state.rs.", "_M _S _n"),
+    "reciprocal": under("", "x_mean x_inv_std"),
+    "one word": under("", "obsmean obsstd"),
+    "range of a state": under("", "state_min state_max"),
     "range": under("", "obs_min obs_max"),
     "batch norm": under("actor.bn.", "running_mean running_var num_batches_tracked"),
 }
@@ -65,6 +69,10 @@ HARMLESS = [
     *under("buffer_agents._storage._storage.agents.", "loc scale"),
     *under("actor_critic.critic1.bn.", RUNNING),
     *under("q2.bn.", RUNNING),
+    *under("v_net.bn.", RUNNING),
+    *under("cost_normalizer.", "mean std"),
+    *under("", "score_mean score_std ou_noise.mu ou_noise.sigma popart.mu popart.sigma"),
+    *under("haiku/", "mean.w mean.b std.w std.b layer_norm_1.scale layer_norm_1.offset"),
     *under("target_actor.bn.", RUNNING),
     *under("0.", "mean.privileged_state std.privileged_state"),
     *under("optimizer.state.0.", "exp_avg exp_avg_sq max_exp_avg_sq"),
@@ -200,7 +208,7 @@ def test_cleanrls_continuous_ppo_saves_no_statistics(described, prefix):
         described(agent, [linear], options={"no_normalize": True}),
         described(agent, [{"op": "sub", "inputs": ["_", 1]}, {"op": "div", "inputs": ["_", 2]}, linear]),
         described(agent, [{"op": "standardize", "inputs": ["_", 1, 2]}, linear]),
-        described({"actor.0.weight": torch.ones(2, 4)}, [{"op": "linear", "layer": "actor.0"}]),
+        described(LAYER | {"actor.log_std": torch.zeros(2)}, [LINEAR]),
     ):
         assert not any("CleanRL" in note for note in quiet.notes)
 
