@@ -3,9 +3,10 @@
 import contextlib
 
 import pytest
+import yaml
 
 import rebuild
-from tests.support.robots import doubted, dump
+from tests.support.robots import assert_close, doubted, dump, rsl_rl_runner
 
 RSL_2, RSL_3, RSL_4, GAMES, SKRL = (
     "rsl_rl-2.3.3-lstm", "rsl_rl-3.0.1", "rsl_rl-4", "rl_games-1.6.1-lstm", "skrl-1.4.3-separate",
@@ -92,3 +93,30 @@ def test_isaac_labs_config_for_rsl_rl_without_its_clip(case):
     run = case(RSL_4).set("clip_actions", ...)
     dump(run.folder / "params" / "env.yaml", {"scene": {}, "observation_space": 9})
     run.check(doubted("config", "clip_actions in agent.yaml is missing", run.folder))
+
+
+@pytest.mark.parametrize(
+    "name, sections", [(RSL_3, ["policy", "algorithm"]), (RSL_4, ["actor", "critic", "algorithm"])]
+)
+def test_a_config_that_was_saved_after_the_runner_took_its_class_names(case, name, sections):
+    run = case(name)
+    for section in sections:
+        run.set(f"{section}.class_name", ...)
+    run.check(run.extract())
+
+
+@pytest.mark.parametrize("rest", [{}, {"action_range": [-2.0, 2.0]}])
+def test_a_head_that_only_its_lost_class_name_shows(tmp_path, rest):
+    head = {"class_name": "BetaDistribution"} | rest
+    actor = {"class_name": "MLPModel", "hidden_dims": [8], "activation": "elu", "distribution_cfg": head}
+    runner, obs = rsl_rl_runner(tmp_path, actor)
+    config = yaml.safe_load((path := tmp_path / "params" / "agent.yaml").read_text())
+    for section in (config["actor"]["distribution_cfg"], *map(config.get, ("actor", "critic", "algorithm"))):
+        del section["class_name"]
+    dump(path, config)
+    with pytest.raises(rebuild.OptionError, match=r"distribution_cfg\.class_name in agent\.yaml is missing"):
+        rebuild.extract(tmp_path)
+    config["actor"]["distribution_cfg"] = head
+    dump(path, config)
+    action, _ = rebuild.extract(tmp_path).predict(obs["policy"].numpy())
+    assert_close(action, runner.get_inference_policy()(obs))

@@ -73,10 +73,12 @@ def _require_whole(run: Run, actor: Model) -> None:
         config.section("runner").require("rsl_rl", "algorithm_class_name", "num_steps_per_env")
         return
     models = ["policy"] if actor.prefix else [actor.role, "teacher" if actor.role == "student" else "critic"]
-    for name in ("algorithm", *models):
-        config.require("rsl_rl", name)
-        config.section(name).require("rsl_rl", "class_name")
-    config.require("rsl_rl", "num_steps_per_env")
+    config.require("rsl_rl", "algorithm", *models, "num_steps_per_env")
+    sections = [config.section(name) for name in ("algorithm", *models)]
+    # A runner takes all these names out of the config, and mjlab has saved it only after that.
+    if any("class_name" in section.values for section in sections):
+        for section in sections:
+            section.require("rsl_rl", "class_name")
     # 2.x has no groups, and needs this setting instead.
     if not (actor.prefix and "empirical_normalization" in config.values):
         config.require("rsl_rl", "obs_groups")

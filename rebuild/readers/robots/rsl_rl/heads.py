@@ -63,6 +63,14 @@ def _kind(actor: Model, shown: str) -> str:
         raise settings.misfit(name, f"the tensors of a {shown}" if shown else "none of that head's tensors")
     if not (named or settings):
         raise OptionError("The checkpoint has no std, so it does not show which head it has.", OWN_CONFIG)
+    distribution = settings.values.get("distribution_cfg")
+    # Isaac Lab writes a field that was never set as {}, but then the model still has its class.
+    if not named and (distribution or (distribution == {} and not settings.get("class_name"))):
+        raise OptionError(
+            f"The checkpoint has no std, and {settings.place('distribution_cfg.class_name')} is missing, so "
+            "nothing shows which head it has. rsl_rl takes that name out when it builds the policy.",
+            f"Write it back into the file: {_VARYING} or {_BETA}.",
+        )
     if not named and (actor.prefix or settings.flag("stochastic")):
         raise UnsupportedError("The policy has no std, which a stock one with its config has.", DESCRIBE)
     return named
