@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rebuild.errors import OptionError
+from rebuild.live.baselines import passing
 from rebuild.live.loading import is_a
 from rebuild.options import Options
 from rebuild.readers.baselines import known_wrappers
 from rebuild.readers.common.notes import Notes
 
 _BASES = ("Wrapper", "VectorWrapper")
-_STEPS = {"reset", "step", "step_async", "step_wait"}
 _ATARI = "stable_baselines3.common.atari_wrappers"
 _BUILD_IN = (
     "Pass env=model.get_env(), which builds in the libraries' usual wrappers, and names any that it cannot. "
@@ -110,10 +110,14 @@ def check_left_out(env: Any, chains: Chains, options: Options, normalises: bool,
 def _is_done(found: Acting, chain: list[Acting], options: Options, is_after_frames: bool) -> bool:
     """Whether the options do the wrapper's work, or it has none to do."""
     wrapper = found.wrapper
-    if found.is_libraries("FlattenObservation"):
-        return is_after_frames
+    if found.is_libraries("FlattenObservation") and is_after_frames:
+        return True
     if wrapper is None or is_patched(wrapper):
         return False
+    if found.is_libraries("FlattenObservation"):
+        return bool(wrapper.observation_space == wrapper.env.observation_space)
+    if found.is_libraries("DtypeObservation"):
+        return all(env.observation_space.dtype in (np.float32, np.float64) for env in (wrapper, wrapper.env))
     if found.is_libraries("VecTransposeImage"):
         return bool(options.channels_last or wrapper.skip)
     if not found.is_libraries("RescaleAction", "ClipAction"):
@@ -124,10 +128,9 @@ def _is_done(found: Acting, chain: list[Acting], options: Options, is_after_fram
     if sum(other.name == found.name for other in chain) == 1:
         # Numbers that do not fit are refused by the pass that scales.
         with contextlib.suppress(TypeError, ValueError):
-            scale, offset = options.action_scale, options.action_offset
-            outer = outer * np.asarray(1 if scale is None else scale) + np.asarray(
-                0 if offset is None else offset
-            )
+            scale = 1 if options.action_scale is None else options.action_scale
+            offset = 0 if options.action_offset is None else options.action_offset
+            outer = outer * np.asarray(scale) + np.asarray(offset)
     return outer.shape == inner.shape and bool(np.allclose(outer, inner, rtol=1e-6, atol=1e-7))
 
 
@@ -213,7 +216,8 @@ def _in_workers(env: Any) -> list[list[Acting]]:
     if not (env.closed or env.waiting):
         with contextlib.suppress(EOFError, OSError):
             texts = env.env_method("__str__")
-    known = [cls for base in _wrapper_bases() for cls in _descendants(base)]
+    bases = [sys.modules[name].Wrapper for name in ("gym", "gymnasium") if name in sys.modules]
+    known = [cls for base in bases for cls in _descendants(base)]
     chains: list[list[Acting]] = []
     for text in texts:
         if (printed := _CHAIN.fullmatch(text)) is None:
@@ -221,7 +225,7 @@ def _in_workers(env: Any) -> list[list[Acting]]:
         chains.append([])
         for name in printed[1].split("<")[1:]:
             classes = list(dict.fromkeys(cls for cls in known if cls.__name__ == name))
-            if not classes or any(map(_overrides_steps, classes)):
+            if not classes or any(map(_class_acts, classes)):
                 # Gym and Gymnasium have classes of the same name, which do the same.
                 is_clear = len(classes) == 1 or all(
                     known_wrappers.is_libraries(c.__module__) for c in classes
@@ -230,28 +234,29 @@ def _in_workers(env: Any) -> list[list[Acting]]:
     return chains
 
 
-def _wrapper_bases() -> list[type]:
-    return [sys.modules[name].Wrapper for name in ("gym", "gymnasium") if name in sys.modules]
-
-
 def _descendants(cls: type[object]) -> list[type]:
-    return [cls, *(it for child in cls.__subclasses__() for it in _descendants(child))]
+    return [cls, *(below for child in cls.__subclasses__() for below in _descendants(child))]
 
 
 def acts(wrapper: Any) -> bool:
-    return _overrides_steps(type(wrapper)) or not _STEPS.isdisjoint(vars(wrapper))
+    return _class_acts(type(wrapper)) or not passing.STEPS.isdisjoint(vars(wrapper))
 
 
 def is_patched(wrapper: Any) -> bool:
-    return not vars(wrapper).keys().isdisjoint((*_STEPS, "observation", "action"))
+    return not vars(wrapper).keys().isdisjoint((*passing.STEPS, "observation", "action"))
 
 
-def _overrides_steps(cls: type) -> bool:
-    owners = [(base.__module__, base.__name__) for base in cls.__mro__ if not _STEPS.isdisjoint(vars(base))]
-    # VecNormalize is dealt with apart.
-    return not all(
-        known_wrappers.passes_on(*owner) or known_wrappers.is_vecnormalize(*owner) for owner in owners
-    )
+def _class_acts(cls: type) -> bool:
+    for base in cls.__mro__:
+        owner = base.__module__, base.__name__
+        # VecNormalize is dealt with apart.
+        if known_wrappers.passes_on(*owner) or known_wrappers.is_vecnormalize(*owner):
+            continue
+        if not all(
+            passing.passes_on(cls, vars(base)[name]) for name in passing.STEPS.intersection(vars(base))
+        ):
+            return True
+    return False
 
 
 def _effect(cls: type) -> str:

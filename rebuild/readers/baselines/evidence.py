@@ -100,6 +100,11 @@ class Evidence:
             return error < self._distance(self._raw)
         return bool(self.used) and error <= REPRODUCED
 
+    def is_of_same_step(self, file: VecNormalize) -> bool:
+        """Whether the file has counted the model's steps, and each environment's first observation."""
+        steps, each = self.saved.steps, self.steps_of_each_env
+        return bool(steps and each and round(file.count) == steps + steps // each)
+
     def matches_raw(self, file: VecNormalize) -> bool:
         """Whether it has statistics, and they are known to have the shape that training's had."""
         return (
@@ -136,14 +141,12 @@ class Evidence:
             return
         self.check_history(file, notes)
         if self.is_comparable and MISSED + self._last_update < error < math.inf:
-            cause = "are from another run or step"
-            if not self.saved.is_off_policy:
-                cause += ", or their environment ran on before they were saved"
             notes.doubt(
                 "statistics",
                 f"The VecNormalize misses the model's last observation by {error:.2g} standard deviations, "
-                f"so its statistics {cause}.",
-                _OWN_FILE,
+                "so its statistics are from another run or step, or their environment ran on before they "
+                "were saved.",
+                f"{_OWN_FILE} If that environment only ran on, as in `evaluate_policy`, accept this.",
             )
         for key, theirs in file.space.items():
             if key in file.statistics and _have_other_bounds(self._spaces.get(key), theirs):

@@ -33,8 +33,7 @@ class Candidate:
     matches_raw: bool = False
     is_contradicted: bool = False
     error: float = math.inf
-    reproducing: vecnormalize.VecNormalize | None = None
-    """The file itself, if it reproduces the model's last observation."""
+    file: vecnormalize.VecNormalize | None = None
 
 
 def names_in(archive: Archive, folder: str) -> list[str]:
@@ -80,14 +79,13 @@ def _candidate(archive: Archive, name: str, evidence: Evidence) -> Candidate:
     unread = Candidate(name, str(Path(archive.label, name)))
     with contextlib.suppress(RebuildError, OSError, LookupError, TypeError, ValueError):
         file = vecnormalize.parse(archive.read(name), unread.shown)
-        error = evidence.error(file)
         return replace(
             unread,
             normalises=bool(file.statistics),
             fits=not file.misfit(evidence.saved.observation_space),
             matches_raw=evidence.matches_raw(file),
             is_contradicted=bool(evidence.contradiction(file)),
-            error=error,
-            reproducing=file if error <= REPRODUCED else None,
+            error=evidence.error(file),
+            file=file,
         )
     return unread

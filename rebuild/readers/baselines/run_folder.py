@@ -71,21 +71,39 @@ def _choose(
 def _check(place: Place, evidence: Evidence, file: VecNormalize, notes: Notes) -> None:
     """Hold statistics to the zip, or to a file nearby that is shown to be the model's own."""
     is_unproven = file.statistics and evidence.used is not False and evidence.error(file) > REPRODUCED
-    candidates = _all_nearby(place, evidence) if is_unproven else []
-    for better in nearby.ranked(candidates, evidence):
-        if not (better.reproducing and better.normalises and evidence.supports(better.error)):
+    for other in nearby.ranked(_all_nearby(place, evidence) if is_unproven else [], evidence):
+        if other.file is None or not other.normalises or other.is_contradicted:
             continue
-        evidence.refuse_contradicted(file)
-        # Where the right file need not reproduce the observation, another may do so by chance.
-        if file.distance(better.reproducing) > (REPRODUCED if evidence.is_comparable else MISSED):
-            notes.doubt(
-                "statistics",
-                f"{Path(better.name).name}, near the model, reproduces the last observation that the model "
-                "saw. The chosen VecNormalize has other statistics, so it is from another run or step.",
-                f"Pass --vecnormalize {better.shown}.",
-            )
-        return
+        distance = file.distance(other.file)
+        if other.error <= REPRODUCED and evidence.supports(other.error):
+            evidence.refuse_contradicted(file)
+            # Where the right file need not reproduce the observation, another may do so by chance.
+            if distance > (REPRODUCED if evidence.is_comparable else MISSED):
+                _prefer(other, "reproduces the last observation that the model saw", notes)
+            return
+        # An observation that can judge the statistics says more than their count does.
+        is_timelier = evidence.is_of_same_step(other.file) and not (
+            evidence.is_comparable or evidence.is_of_same_step(file)
+        )
+        if distance > REPRODUCED and (is_timelier or Path(other.name).name == _same_step_name(place)):
+            _prefer(other, "was saved at the same step", notes)
+            break
     evidence.check(file, notes)
+
+
+def _prefer(better: nearby.Candidate, sign: str, notes: Notes) -> None:
+    notes.doubt(
+        "statistics",
+        f"{Path(better.name).name}, near the model, {sign}. The chosen VecNormalize has other statistics, so "
+        "it is from another run or step.",
+        f"Pass --vecnormalize {better.shown}.",
+    )
+
+
+def _same_step_name(place: Place) -> str:
+    """What CheckpointCallback would call this model's statistics. Empty if it did not name the model."""
+    step = _CHECKPOINT.fullmatch(place.stem)
+    return f"{step[1]}_vecnormalize_{step[2]}.pkl" if step else ""
 
 
 def _read_found(place: Place, name: str) -> VecNormalize:
@@ -94,8 +112,7 @@ def _read_found(place: Place, name: str) -> VecNormalize:
 
 def _of_same_step(place: Place, evidence: Evidence, notes: Notes) -> VecNormalize | None:
     """The file that CheckpointCallback saved with this model."""
-    step = _CHECKPOINT.fullmatch(place.stem)
-    name = f"{step[1]}_vecnormalize_{step[2]}.pkl" if step else ""
+    name = _same_step_name(place)
     if not name or place.folder + name not in place.around:
         return None
     notes.specific.append(f"Found {name}, which CheckpointCallback saved at the same step, and used it.")

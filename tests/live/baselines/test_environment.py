@@ -167,11 +167,11 @@ def test_a_wrapper_that_cannot_be_built_in(wrap, words):
         rebuild.extract(model, env=env)
 
 
-def test_a_wrapper_that_only_shapes_rewards_can_be_left_out():
+def test_a_wrapper_that_cannot_be_shown_to_shape_only_rewards_can_be_left_out():
     class Bonus(gym.Wrapper):
         def step(self, action):
             obs, reward, *rest = self.env.step(action)
-            return obs, reward + 1, *rest
+            return obs, reward + np.dot(obs, obs), *rest
 
     model, env = made(VECTOR, BOUNDS, [Bonus, rescale])
     with pytest.raises(rebuild.UnsupportedError, match=r"Bonus may change.*\n.*an environment without it"):

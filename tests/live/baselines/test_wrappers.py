@@ -1,10 +1,12 @@
 """The wrappers of a live model that its export lacks are refused or named, and no others."""
 
 import re
+import runpy
 import warnings
 
 import gymnasium as gym
 import numpy as np
+import pytest
 from gymnasium import spaces, wrappers
 from sb3_contrib.common.wrappers import ActionMasker, TimeFeatureWrapper
 from stable_baselines3 import A2C
@@ -13,6 +15,7 @@ from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv, WarpFrame
 from stable_baselines3.common.monitor import Monitor
 
 import rebuild
+from rebuild.live.baselines.wrappers import acts
 from tests.support.baselines import BOUNDS, Noise, doubted, make_model, not_seen
 from tests.support.episodes import assert_plays_alike, copies
 
@@ -47,6 +50,53 @@ class VecShifted(vec_env.VecEnvWrapper):
     def step_wait(self):
         obs, *rest = self.venv.step_wait()
         return obs + 1, *rest
+
+
+class Shaped(gym.Wrapper):
+    def reset(self, **settings):
+        self.last = 0
+        return super().reset(**settings)
+
+    def step(self, action):
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        reward -= np.square(action - self.last).sum() + abs(obs[0])
+        self.last, speed = action.copy(), 1
+        self.seen = obs
+        info["height"] = obs[0]
+        if obs[2] > speed:
+            return obs, reward, True, truncated, info
+        return obs, reward, terminated, truncated, info
+
+
+class Counted(gym.Wrapper):
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        return self.env.step(action)
+
+
+class Scored(gym.Wrapper):
+    def step(self, action):
+        obs, _, *rest = self.env.step(action)
+        return obs, self.score(obs), *rest
+
+    def score(self, state):
+        x, y, _ = state
+        return x * y
+
+
+class VecLogged(vec_env.VecEnvWrapper):
+    def reset(self):
+        return self.venv.reset()
+
+    def step_async(self, actions):
+        self.venv.step_async(actions)
+
+    def step_wait(self):
+        result = self.venv.step_wait()
+        print(result[1])
+        return result
 
 
 def pendulum(*layers):
@@ -97,6 +147,8 @@ HARMLESS = (
     Monitor,
     Bonus,
     Idle,
+    Shaped,
+    Scored,
     wrappers.NormalizeReward,
     wrappers.RecordEpisodeStatistics,
     lambda env: wrappers.ClipReward(env, -1, 1),
@@ -118,7 +170,58 @@ RESIZING = {
 
 def test_harmless_wrappers_stay_quiet():
     env = vec_env.VecNormalize(vec_env.VecCheckNan(vec_env.DummyVecEnv([pendulum(*HARMLESS[1:])])))
-    assert named(vec_env.VecMonitor(env)) == ({}, {})
+    assert named(VecLogged(vec_env.VecMonitor(env))) == ({}, {})
+
+
+def test_wrappers_that_have_nothing_to_do_stay_quiet():
+    env = pendulum(wrappers.FlattenObservation, lambda env: wrappers.DtypeObservation(env, np.float64))
+    assert named(env()) == ({}, {})
+    assert set(named(wrappers.DtypeObservation(pendulum()(), np.float16))[0]) == {"DtypeObservation"}
+
+
+def test_env_may_have_wrappers_that_only_shape_rewards():
+    env = copies(BOUNDS, BOUNDS, lambda env: Counted(CHANGING["RescaleAction"](env)))
+    model = small(env)
+    assert_plays_alike(rebuild.extract(model, env=model.get_env()), model, env)
+
+
+STEP = "obs, *rest = self.env.step(action)"
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        (STEP, "obs *= 2"),
+        (STEP, "obs[0] = 0"),
+        (STEP, "obs = obs / 2"),
+        (STEP, "obs.fill(0)"),
+        (STEP, "np.clip(obs, -1, 1, out=obs)"),
+        (STEP, "np.random.shuffle(obs)"),
+        (STEP, "part = obs[:2]", "part -= 1"),
+        (STEP, "view = np.asarray(obs)", "view -= 1"),
+        (STEP, "for part in obs: part -= 1"),
+        (STEP, "self.halve(obs)"),
+        (STEP, "self.kept = obs", "self.kept[0] = 0"),
+        (STEP, "self.kept = obs", "self.halve_kept()"),
+        (STEP, "if rest[1]: return -obs, *rest"),
+        (STEP, "if rest[1]: obs, _ = self.env.reset()"),
+        (STEP, STEP),
+        (f"for _ in range(4): {STEP}",),
+        ("action = action * 2", STEP),
+        ("if action[0] < 0: action[0] = 0", STEP),
+        ("self.halve(action)", STEP),
+        ("obs, *rest = self.env.unwrapped.step(action)",),
+        ("_, *rest = self.env.step(action)", "obs = self.unwrapped.state"),
+    ],
+)
+def test_a_step_that_may_change_something_is_not_taken_to_pass_it_on(lines, tmp_path):
+    def wrapper(name, *lines):
+        body = "".join(f"        {line}\n" for line in (*lines, "return obs, *rest"))
+        helpers = "    def halve(self, x): x /= 2\n    def halve_kept(self): self.kept /= 2\n"
+        (tmp_path / name).write_text(f"class Own(gym.Wrapper):\n{helpers}    def step(self, action):\n{body}")
+        return runpy.run_path(str(tmp_path / name), {"gym": gym})["Own"](Noise(BOUNDS, BOUNDS))
+
+    assert acts(wrapper("changing.py", *lines)) and not acts(wrapper("passing.py", STEP))
 
 
 def test_each_gymnasium_wrapper_that_changes_something_is_refused_unless_the_size_shows_it():

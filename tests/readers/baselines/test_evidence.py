@@ -334,7 +334,9 @@ def test_a_copy_of_the_right_statistics_that_ran_on_is_cleared_by_the_original(p
             rebuild.extract(source, vecnormalize=statistics).predict(OBS)[0], library_action(ppo, OBS)
         )
     own.unlink()
-    doubted("statistics", "ran on before they were saved", path, vecnormalize="eval/stats.pkl")
+    doubted(
+        "statistics", "ran on before they were saved.*evaluate_policy", path, vecnormalize="eval/stats.pkl"
+    )
 
 
 def test_another_runs_statistics_for_one_frame(elsewhere):
@@ -369,6 +371,20 @@ def test_statistics_that_a_callback_saved_are_a_step_ahead_and_right(cls):
         path, statistics = f"steps/rl_model_{step}_steps.zip", f"steps/rl_model_vecnormalize_{step}_steps.pkl"
         assert rebuild.extract(path, vecnormalize=statistics).notes == ()
         assert len(rebuild.extract(path).notes) == 1
+
+
+@pytest.mark.parametrize(("name", "own"), [("a_8_steps", "a_vecnormalize_8_steps"), ("best_model", "best")])
+def test_later_statistics_are_refused_beside_those_of_the_models_own_step(name, own):
+    model = trained(
+        VecNormalize(drift(length=4)), sb3.A2C, 15, CheckpointCallback(8, "steps", "a", False, True)
+    )
+    final, path = saved(model.get_env(), "final/stats.pkl"), f"steps/{name}.zip"
+    Path("steps/a_8_steps.zip").rename(path)
+    Path("steps/a_vecnormalize_8_steps.pkl").rename(f"steps/{own}.pkl")
+    doubted("statistics", rf"same step.*--vecnormalize steps.{own}\.pkl", path, vecnormalize=final)
+    policy = rebuild.extract(path, vecnormalize=f"steps/{own}.pkl")
+    expected = sb3.A2C.load(path, VecNormalize.load(f"steps/{own}.pkl", drift()))
+    assert_same(policy.predict(OBS)[0], library_action(expected, OBS))
 
 
 def test_ars_keeps_no_last_observation_to_miss():
