@@ -16,6 +16,8 @@ NAME = r"clip_?(act|obs)\w*|(action|obs|observation)s?_clip\w*"
 KNOWN = {"action": "clip_actions", "observation": "clip_observations"}
 """legged_gym's names, which Genesis took over. Each is the x of a clip from -x to x, next to the policy."""
 
+_OFF: tuple[Any, ...] = (None, False, math.inf, {}, [], "None")
+
 
 def limit(sections: Sequence[Config], what: str) -> float:
     """The tightest clip of the action or the observation. Infinite if there is none."""
@@ -26,8 +28,8 @@ def limit(sections: Sequence[Config], what: str) -> float:
 def doubt_the_rest(section: Config, built_in: Collection[str], notes: Notes) -> None:
     """Raise a doubt for each clip in `section` that is switched on, and is no limit named in `built_in`."""
     for name, value in section.values.items():
-        is_off = value in (None, False, math.inf, {}, [], "None")
-        if re.fullmatch(NAME, str(name)) and not (is_off or (name in built_in and _as_limit(value))):
+        is_built_in = name in built_in and _as_limit(value)
+        if re.fullmatch(NAME, str(name)) and value not in _OFF and not is_built_in:
             notes.doubt(
                 "wrappers",
                 f"{section.place(name)} is {describe(value)}. Only the task's code shows what this clips, "

@@ -95,13 +95,15 @@ class Files:
 
     @cached_property
     def genesis(self) -> list[Config]:
-        """Genesis's settings of the environment and of the observation, as far as there are any."""
+        """Genesis's settings of the task: those of the environment, of the observation, and any others."""
         parts, name = self.whole_config, self.config.file
         if not isinstance(parts, list | tuple):
             name = "cfgs.pkl"
             parts = self.side_file(name, (list, tuple, dict), holds_clips=True)
-        parts = parts[:2] if isinstance(parts, list | tuple) else []
-        return [Config(part, name) for part in parts if isinstance(part, dict) and "algorithm" not in part]
+        if isinstance(parts, dict):  # Some scripts save the parts by name.
+            parts = [parts] if "algorithm" in parts else parts.values()
+        sections = (part for part in parts or () if isinstance(part, dict))
+        return [Config(section, name) for section in sections if "algorithm" not in section]
 
 
 def _parse(data: bytes, label: str) -> Any:
@@ -113,8 +115,8 @@ def _parse(data: bytes, label: str) -> Any:
 
 
 def _part_with(key: str, whole: Any) -> dict[Any, Any] | None:
-    """Genesis saves a list of configs. Hydra has the library's under `train` or `agent`."""
+    """Genesis saves a list of configs. Hydra and some scripts have the library's under a name."""
     parts = whole if isinstance(whole, list | tuple) else [whole]
     if isinstance(whole, dict):
-        parts = [whole, whole.get("train"), whole.get("agent")]
+        parts = [whole, *map(whole.get, ("train", "agent", "train_cfg"))]
     return next((part for part in parts if isinstance(part, dict) and key in part), None)

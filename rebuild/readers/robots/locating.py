@@ -58,7 +58,7 @@ def _library(saved: Any) -> str | None:
     ):
         return "rl_games"
     # IPPO and MAPPO have a level for each agent.
-    for roles in (saved, *(it for it in saved.values() if isinstance(it, dict))):
+    for roles in (saved, *(part for part in saved.values() if isinstance(part, dict))):
         policy = roles.get("policy", roles.get("q_network"))
         if isinstance(policy, bytes) or _has(policy, "_container.", "log_std_parameter"):
             return "skrl"

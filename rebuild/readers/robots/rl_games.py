@@ -285,9 +285,10 @@ def _gaussian_head(run: Run, own: Weights[Any], params: Config, latent: Value, l
         return sigma if params.section("model").text("name").endswith("logstd") else apply(ops.Log, sigma)
 
     head = Head(mean, Box(), {"mean": lambda: mean} | ({"log_std": log_std} if params else {}))
-    if params and "clip_actions" not in params.section("config").values:
-        _doubt_lost_end(run, params.section("config"))
-    if not params.section("config").flag("clip_actions", True):
+    config = params.section("config")
+    if config and "clip_actions" not in config.values:
+        _doubt_lost_end(run, config)
+    if not config.flag("clip_actions", True):
         return head
     low, high = _space(run, mean.size, limit, "scales")
     run.notes.built_in.append("clipping to -1 and 1, and scaling to the action bounds")

@@ -76,8 +76,7 @@ class Task:
     def _doubt_unless_whole(self, question: str) -> None:
         """For an option that could be checked, if only the file that would answer `question` were whole."""
         # A whole env.yaml answers all that deploy.yaml could.
-        if (
-            name := "env.yaml" if self._env or "env.yaml" in self._unusable else "deploy.yaml"
-        ) in self._unusable:
+        name = "env.yaml" if self._env or "env.yaml" in self._unusable else "deploy.yaml"
+        if name in self._unusable:
             seen = f"{name} is not whole, so it does not show {question}. The export may differ in that."
             self._notes.doubt("config", seen, RESTORE.format(name))

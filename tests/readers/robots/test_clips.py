@@ -29,6 +29,18 @@ def test_genesis_clips_the_action_before_any_scaling(case):
     run.check(run.extract(action_scale=3, action_offset=1))
 
 
+@pytest.mark.parametrize(
+    "arrange", [lambda parts: parts[::-1], lambda parts: {"env_cfg": parts[0], "train_cfg": parts[-1]}]
+)
+def test_genesis_configs_that_a_script_arranged_otherwise(case, arrange):
+    run = case(GENESIS)
+    parts = change_cfgs(run, {"clip_actions": 0.25})
+    (run.folder / "cfgs.pkl").write_bytes(pickle.dumps(arrange(parts)))
+    run.recorded["action"] = run.recorded["action"].clip(-0.25, 0.25)
+    run.check(run.extract())
+    run.check(run.extract(config=dump(run.folder / "train.yaml", parts[-1])))
+
+
 def test_genesis_clips_the_observation(case):
     run = case(GENESIS)
     wanted = run.extract().predict((obs := run.recorded["obs"]).clip(-0.5, 0.5))[0]

@@ -42,7 +42,7 @@ def read_head(run: Run, actor: Model, y: Value) -> Head:
         return Head(alpha / (alpha + beta) * (high - low) + low, Box(low, high))
     run.notes.built_in.append("tanh, scaled to the action range")
     scale, offset = (
-        np.broadcast_to(actor.own[f"distribution.range_{it}"], first.shape) for it in ("scale", "offset")
+        np.broadcast_to(actor.own[f"distribution.range_{name}"], first.shape) for name in ("scale", "offset")
     )
     head = Head(
         tanh(first) * scale + offset, Box.between(offset - scale, offset + scale), {"mean": lambda: first}
