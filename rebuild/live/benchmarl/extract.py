@@ -20,7 +20,7 @@ from rebuild.readers.benchmarl import bounds
 from rebuild.readers.benchmarl.buffer import buffer_of
 from rebuild.readers.benchmarl.configs import Configs
 from rebuild.readers.benchmarl.experiment import choose_group
-from rebuild.readers.benchmarl.policy import Group, Specs, doubts_of_training_mode
+from rebuild.readers.benchmarl.policy import Group, Specs, doubt_training_mode
 from rebuild.readers.benchmarl.tasks import Task
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.torchrl.action_key import ActionKey
@@ -67,7 +67,7 @@ def extract(experiment: Any, options: Options, keywords: Keywords) -> Bundle:
     statistics.check_against_training(experiment, used, input_spec.notes)
     # Not by the module's own mode: `experiment.policy` has the same parts, in another sequence.
     if any(part.training for part in module.modules() if isinstance(part, Model)):
-        input_spec.notes.doubts += doubts_of_training_mode(list(module.state_dict()))
+        doubt_training_mode(module.state_dict(), input_spec.notes)
     live = LivePolicy(module, ActionKey((group, "action")), input_spec, options)
 
     def read() -> Bundle:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torchrl import envs
 
-from rebuild.errors import UnsupportedError
+from rebuild.errors import UnsupportedError, cause
 from rebuild.live.loading import is_a
 from rebuild.readers.common.keys import Key
 
@@ -13,7 +13,7 @@ _LIBRARIES = ("torchrl.", "tensordict.")
 _WITH_MEMORY = ("CatFrames", "TimeMaxPool")
 _ONLY_FROM_THE_LAST_STEP = ("InitTracker", "RewardSum", "StepCounter", "TensorDictPrimer", "TrajCounter")
 """What these write is not computed from the observation. If the policy reads it, it is an input."""
-RUN_OTHER_CODE = ("_CallableTransform", "_InvertTransform", "ModuleTransform", "RayTransform")
+_RUN_OTHER_CODE = ("_CallableTransform", "_InvertTransform", "ModuleTransform", "RayTransform")
 """TorchRL's own classes that hand the whole tensordict to a function, a module or another transform."""
 
 
@@ -54,7 +54,7 @@ def ignores_keys(transform: Any) -> bool:
     """Whether the user's own code gets the whole tensordict, and so may read and write any entry."""
     if is_a(transform, "ModuleTransform") and transform.inverse and not is_custom(transform):
         return False
-    if isinstance(transform, envs.Compose) or is_a(transform, *RUN_OTHER_CODE):
+    if isinstance(transform, envs.Compose) or is_a(transform, *_RUN_OTHER_CODE):
         return True
     return has_own(transform, "_call", "_step")
 
@@ -83,6 +83,14 @@ def check_frozen(transform: Any) -> None:
 
 def after_transforms(transforms: Sequence[Any], data: Any) -> Any:
     for transform in transforms:
-        # The last step's data is left empty, so that a transform which needs it fails.
-        data = transform._step(data.empty(), data)
+        try:
+            # The last step's data is left empty, so that a transform which needs it fails.
+            data = transform._step(data.empty(), data)
+        except KeyError as error:
+            raise UnsupportedError(
+                f"The environment's {type(transform).__name__} reads an entry that an export does not have, "
+                f"such as the last step's action ({cause(error)}).",
+                "If it changes only the reward, pass an environment without it. Otherwise pass example= in "
+                "place of env=, and the export takes the observation as it is after the transforms.",
+            ) from error
     return data

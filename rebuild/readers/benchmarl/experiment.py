@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from rebuild.bundle import Bundle
@@ -13,7 +12,7 @@ from rebuild.readers.benchmarl import bounds
 from rebuild.readers.benchmarl.buffer import ReplayBuffer, buffer_of
 from rebuild.readers.benchmarl.configs import SAME_RUN, read_configs
 from rebuild.readers.benchmarl.files import ExperimentFiles
-from rebuild.readers.benchmarl.policy import Group, Specs, doubts_of_training_mode
+from rebuild.readers.benchmarl.policy import Group, Specs, doubt_training_mode
 from rebuild.readers.benchmarl.tasks import Task
 from rebuild.readers.benchmarl.transforms import check_transforms
 from rebuild.readers.common.keys import Key, shown
@@ -39,12 +38,12 @@ def read_experiment(saved: ExperimentFiles, options: Options) -> Bundle:
         )
         notes = Notes(specific=list(saved.notes))
         check_transforms(saved.checkpoint, task, notes)
+        doubt_training_mode(group.tensor_names, notes)
         if _order_matters(observations):
             notes.built_in.append(
                 f"joining of {', '.join('.'.join(key[1:]) for key in observations)}, in this order"
             )
         bundle = group.bundle(specs, options, notes)
-        bundle = replace(bundle, doubts=(*bundle.doubts, *doubts_of_training_mode(group.tensor_names)))
         if _order_matters(observations) and configs.is_on("collect_with_grad"):
             raise UnsupportedError(
                 "With collect_with_grad, the replay buffer does not keep the order in which the policy joins "

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from rebuild.bundle import Bundle, Provenance
 from rebuild.containers.torch_files import Tensor, as_tensor, is_tensor
-from rebuild.doubts import Doubt
 from rebuild.errors import CheckpointError, OptionError
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value
@@ -65,26 +64,24 @@ class Specs:
     """What the model takes, in its order, where the transforms make that differ from `observations`."""
 
 
-def doubts_of_training_mode(tensors: Collection[str]) -> list[Doubt]:
-    """BenchMARL never calls `eval()`, and an export acts as after it. `tensors` are those of such layers."""
+def doubt_training_mode(tensors: Collection[str], notes: Notes) -> None:
+    """BenchMARL never calls `eval()`, and an export acts as after it. `tensors` name the policy's."""
     advice = (
         "Call `experiment.policy.eval()`, check that the policy still plays well, and call "
         "`rebuild.extract(experiment)`."
     )
-    doubts = []
     if any(name.endswith("running_mean") for name in tensors):
         seen = (
             "BenchMARL runs the policy's batch norm on the statistics of each batch, even when it evaluates. "
             "The export uses the running statistics, and so gives other actions."
         )
-        doubts.append(Doubt("rows", seen, advice))
+        notes.doubt("rows", seen, advice)
     if any(name.endswith("weight_sigma") for name in tensors):
         seen = (
             "BenchMARL leaves the noise of the policy's NoisyLinear on, even when it evaluates. The export "
             "has none, and so gives other actions."
         )
-        doubts.append(Doubt("randomness", seen, advice))
-    return doubts
+        notes.doubt("randomness", seen, advice)
 
 
 class Group:

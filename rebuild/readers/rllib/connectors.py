@@ -268,17 +268,10 @@ def _common_route(checkpoint: Checkpoint, routes: dict[Any, Route], action: Leaf
 
 def _has_module_for(checkpoint: Checkpoint, action: Leaf) -> bool:
     """Whether some module has this very action space."""
-    for folder in checkpoint.policies.values():
-        saved = (
-            checkpoint.constructor(folder)[2].get("action_space")
-            if folder + CONSTRUCTOR in checkpoint
-            else None
-        )
-        if _acts_alike(saved, action):
-            own = read_leaf(saved, "a module's action space")
-            if spaces.signature(own) == spaces.signature(action):
-                return True
-    return False
+    folders = (folder for folder in checkpoint.policies.values() if folder + CONSTRUCTOR in checkpoint)
+    saved = (checkpoint.constructor(folder)[2].get("action_space") for folder in folders)
+    alike = (read_leaf(space, "a module's action space") for space in saved if _acts_alike(space, action))
+    return spaces.signature(action) in map(spaces.signature, alike)
 
 
 def _only(parts: Parts) -> Value:

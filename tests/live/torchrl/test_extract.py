@@ -380,3 +380,17 @@ def test_the_recurrent_policy_of_the_export_tutorial(reshapes):
         data = act(policy, data.set("observation", obs))
         action, state = rebuilt.predict(obs.numpy(), state)
         assert_close(action, data["action"])
+
+
+def test_a_transform_that_reads_the_last_step():
+    class Penalty(envs.Transform):
+        def _step(self, last, data):
+            return data.set("reward", data["reward"] - last["action"].abs().sum(-1, keepdim=True))
+
+    env, policy = envs.TransformedEnv(Noise(observation=Unbounded(8)), Penalty()), gaussian(stock(8, 4))
+    with pytest.raises(rebuild.UnsupportedError, match=r"(?s)Penalty reads an entry.*without it"):
+        rebuild.extract(policy, env=env)
+    data = env.reset().unsqueeze(0)
+    for way in ({"env": env.base_env}, {"example": data}):
+        action, _ = rebuild.extract(policy, **way).predict(data["observation"].numpy())
+        assert_close(action, act(policy, data.clone())["action"])
