@@ -98,8 +98,8 @@ class Wrappers:
             normalisers.check_absence(history, notes)
         for live in self._normalisers:
             normalisers.check_vecnormalize(normalisers.statistics_of(live, "env"), live, history, notes)
-        found = (found.wrapper for chain in own.members for found in chain)
-        own_normalisers = [wrapper for wrapper in found if type(wrapper) is gym_classes.NormalizeObservation]
+        own_wrappers = (found.wrapper for chain in own.members for found in chain)
+        own_normalisers = [layer for layer in own_wrappers if type(layer) is gym_classes.NormalizeObservation]
         for wrapper in self._observing:
             if type(wrapper) is gym_classes.NormalizeObservation:
                 normalisers.check_normalize_observation(wrapper, own_normalisers, history, notes)
@@ -149,11 +149,11 @@ class Wrappers:
         builder, space, leaves = Builder(), inner.action.space, _by_key(self._bare.observation_space)
         try:
             entries = {key: hold(_declare(builder, key, leaf), leaf) for key, leaf in leaves.items()}
-            for at, wrapper in enumerate(self._observing):
+            is_bare = True  # Or a stack of bare observations.
+            for wrapper in self._observing:
                 entries = _OBSERVATIONS[type(wrapper)](wrapper, builder, entries)
-                if all(
-                    type(layer).__name__ == "FrameStackObservation" for layer in self._observing[: at + 1]
-                ):
+                is_bare &= type(wrapper).__name__ == "FrameStackObservation"
+                if is_bare:
                     entries = {key: hold(x, leaves[key]) for key, x in entries.items()}
             outputs = builder.call(inner, _as_given(entries, inner))
             action = outputs.pop(ports.ACTION)
@@ -217,9 +217,9 @@ def _declare(builder: Builder, key: str | None, space: Any) -> Value:
     if isinstance(space, spaces.Discrete):
         return builder.observation("int64", (), ports.Discrete(int(space.n), int(space.start)), key=key)
     if isinstance(space, spaces.MultiDiscrete):
-        sizes, starts = (tuple(it.ravel().tolist()) for it in (space.nvec, space.start))
+        sizes, starts = (tuple(part.ravel().tolist()) for part in (space.nvec, space.start))
         return builder.observation(
-            "int64", space.shape, ports.MultiDiscrete(sizes, starts * any(starts)), key=key
+            "int64", space.shape, ports.MultiDiscrete(sizes, starts if any(starts) else ()), key=key
         )
     if isinstance(space, spaces.MultiBinary):
         return builder.observation("float32", space.shape, ports.MultiBinary(), key=key)
@@ -267,8 +267,8 @@ def _vec_frame_stack(wrapper: Any, builder: Builder, entries: Entries) -> Entrie
     ):
         stacking.refuse_truncated()
     return {
-        key: frames.joined(builder, entries[key], it.n_stack, False, 0 if it.channels_first else -1)
-        for key, it in stacks.items()
+        key: frames.joined(builder, entries[key], stack.n_stack, False, 0 if stack.channels_first else -1)
+        for key, stack in stacks.items()
     }
 
 
@@ -298,10 +298,16 @@ def _flatten_observation(wrapper: Any, builder: Builder, entries: Entries) -> En
 
 def _rescale_action(wrapper: Any, x: Value) -> Value:
     outer, inner = wrapper.action_space, wrapper.env.action_space
-    low, high, least, most = (it.astype(np.float64) for it in (outer.low, outer.high, inner.low, inner.high))
+    low, high, least, most = (
+        end.astype(np.float64) for end in (outer.low, outer.high, inner.low, inner.high)
+    )
     if not np.isfinite([low, high]).all():
         raise UnsupportedError("The RescaleAction has infinite bounds.", _OWN_WAY)
     return (x - constant(low)) * constant((most - least) / (high - low)) + constant(least)
+
+
+def _clip_action(wrapper: Any, x: Value) -> Value:
+    return x.clip(wrapper.env.action_space.low, wrapper.env.action_space.high)
 
 
 _OBSERVATIONS: dict[type | None, Callable[[Any, Builder, Entries], Entries]] = {
@@ -315,5 +321,5 @@ _OBSERVATIONS: dict[type | None, Callable[[Any, Builder, Entries], Entries]] = {
 }
 _ACTIONS: dict[type | None, Callable[[Any, Value], Value]] = {
     gym_classes.RescaleAction: _rescale_action,
-    gym_classes.ClipAction: lambda it, x: x.clip(it.env.action_space.low, it.env.action_space.high),
+    gym_classes.ClipAction: _clip_action,
 }

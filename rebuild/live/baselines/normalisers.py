@@ -62,13 +62,14 @@ def choose(history: History, options: Options, notes: Notes) -> Any:
                 "must normalise each observation yourself."
             )
         return None
-    if len(found := [wrapper for wrapper in found if wrapper.norm_obs] or found[:1]) > 1:
+    normalising = [wrapper for wrapper in found if wrapper.norm_obs]
+    if len(normalising) > 1:
         raise UnsupportedError(
             "The model's environment normalises observations twice.",
             "Pass vecnormalize=False and normalise them yourself.",
         )
     if found:
-        return found[0]
+        return (normalising or found)[0]
     if evidence.used and evidence.saved.is_off_policy and history.ran_in_env:
         seen = "The model's last observation looks normalised, but its environment has no VecNormalize."
         notes.doubt("statistics", seen, _GIVE)

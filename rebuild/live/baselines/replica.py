@@ -25,7 +25,7 @@ class Replica:
         inner = [wrapper for wrapper in wrappers if isinstance(wrapper, gymnasium.Env)]
         self._stand_ins = [_StandIn(bare) for _ in range(rows)]
         members = [functools.partial(functools.reduce, _gym_copy, inner, env) for env in self._stand_ins]
-        self._env = functools.reduce(_vec_copy, wrappers[len(inner) :], vec_env.DummyVecEnv(list(members)))
+        self._env = functools.reduce(_vec_copy, wrappers[len(inner) :], vec_env.DummyVecEnv(members))
         self._has_started = False
 
     def observe(self, frames: Sequence[Any]) -> Any:

@@ -88,5 +88,7 @@ def _count(space: spaces.Box) -> int:
     # VecFrameStack repeats each bound in its place. Two pairs alone are more often a point and a speed.
     low, high = (bound.reshape(-1, space.shape[-1]) for bound in (space.low, space.high))
     changes = np.flatnonzero(((low[:, 1:] != low[:, :-1]) | (high[:, 1:] != high[:, :-1])).any(0)) + 1
+    if not changes.size:
+        return 0
     count = math.gcd(space.shape[-1], *changes.tolist())
-    return 0 if not changes.size else count if count <= _MOST_FRAMES and count * len(changes) > 3 else 1
+    return count if count <= _MOST_FRAMES and count * len(changes) > 3 else 1

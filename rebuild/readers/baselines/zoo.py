@@ -122,8 +122,10 @@ class RunConfig:
 
     def _wrappers(self, key: str) -> list[_Wrapper]:
         """RL Zoo takes one entry or a list. Each is a name or a class, alone or as the key of settings."""
-        entries, wrappers = self._settings.get(key), []
-        for entry in entries if isinstance(entries, list) else [] if entries is None else [entries]:
+        if (entries := self._settings.get(key)) is None:
+            return []
+        wrappers = []
+        for entry in entries if isinstance(entries, list) else [entries]:
             for cls, settings in _as_dict(entry).items() or [(entry, None)]:
                 if isinstance(cls, str | Global):
                     module, _, name = str(cls).rpartition(".")

@@ -102,8 +102,8 @@ def read_network(saved: Saved) -> Network:
         head = _FORWARD[actor.kind](actor, x, saved, notes)
         actor.scope.params.require_all_used()
         for name, own in (("action", saved.action_space), ("observation", saved.policy_space)):
-            models = spaces.read_space(saved[f"{name}_space"], f"the {name} space")
-            if training.have_other_bounds(own, models):
+            later = spaces.read_space(saved[f"{name}_space"], f"the {name} space")
+            if training.have_other_bounds(own, later):
                 notes.specific.append(
                     f"The model was given other {name} bounds after its policy was made. `predict` still "
                     "has the policy's, and so does the export."
