@@ -16,6 +16,7 @@ from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, Array, Input
 from rebuild.live.baselines.load import load_vecnormalize, policy_of
 from rebuild.live.baselines.statistics import likeliest, nearby_normalisers, normalisers_above
+from rebuild.live.baselines.training import as_trained, difference_of
 from rebuild.live.loading import Loaded
 from rebuild.options import Options
 from rebuild.passes.frames import Stacking
@@ -40,6 +41,8 @@ class Oracle:
         options.allow_only(str(path), "vecnormalize", "no_vecnormalize")
         self._spaces = _by_port(self._policy.observation_space, graph)
         self._check_inputs(path)
+        if options.act_as == "training" and difference_of(self._policy, saved):
+            self._policy = as_trained(self._policy, saved)
 
         evidence, config, saved_by = Evidence(saved), zoo.RunConfig(place), saved.version
         used = config.normalises or evidence.used

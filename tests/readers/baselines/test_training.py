@@ -85,6 +85,14 @@ def test_the_user_chooses_between_training_and_inference(make, tmp_path):
             assert_same(action, expected)
 
 
+@pytest.mark.parametrize("make", [old_sbx_ppo, sbx_ppo_with_other_bounds, recurrent_ppo])
+def test_verify_has_the_library_act_as_the_user_chose(make, cli, tmp_path):
+    path, _ = save(make(), tmp_path)
+    for choice in ("training", "inference"):
+        rebuild.extract(path, act_as=choice).save(tmp_path / choice)
+        assert cli("verify", tmp_path / choice, "--against", path, "--trust-code")[0] == 0
+
+
 def test_where_the_two_agree_nothing_is_asked(tmp_path):
     for model in (old_sbx_ppo(UNIT), make_model(sb3.PPO, "MlpPolicy", make_env(), **SQUASHED)):
         path, _ = save(model, tmp_path)
