@@ -50,13 +50,14 @@ def test_the_public_api():
         "run": "observation state episode_start action_masks noise",
         "save": "path force",
         "to_torch": "",
-        "export": "path format force opset name engine sensors branches",
+        "export": "path format force opset name engine sensors branches actions",
     }
     assert set(parameters(rebuild.extract).split()) == {
         "source", "example", "state", "env", "vecnormalize", "no_vecnormalize", "channels_last", "outputs",
         "group", "module", "agents", "obs_shape", "action_low", "action_high", "architecture", "trust_code",
         "config", "activation", "normalize", "no_normalize", "obs_key", "frame_stack", "stacked_by",
         "frame_terms", "action_scale", "action_offset", "sample", "action_output", "state_pair", "weights",
+        "accept", "act_as",
     }  # fmt: skip
     errors = [getattr(rebuild, name) for name in rebuild.__all__ if name.endswith("Error")]
     assert [issubclass(error, rebuild.RebuildError) for error in errors] == [True] * 7
