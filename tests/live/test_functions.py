@@ -198,13 +198,13 @@ def test_an_rsl_rl_normaliser_may_be_written_as_a_product_or_folded_into_the_fir
         rebuild.extract(lambda x: actor.mlp(x * scale), example=obs)
 
 
-def test_the_network_of_an_rl_games_model_lacks_its_normaliser(monkeypatch):
+def test_the_network_of_an_rl_games_model_lacks_its_normaliser():
     from rl_games.algos_torch.models import ModelA2CContinuousLogStd
 
-    # rl_games calls torch.jit.script, which torch 2.16 lacks.
-    monkeypatch.setattr(torch.jit, "script", jit.script, raising=False)
     settings = {"obs_shape": (3,), "normalize_value": False, "normalize_input": True, "value_size": 1}
-    model, obs = ModelA2CContinuousLogStd.Network(disturb(nn.Linear(3, 6)), **settings), torch.ones(1, 3)
+    with jit.public_script():
+        model = ModelA2CContinuousLogStd.Network(disturb(nn.Linear(3, 6)), **settings)
+    obs = torch.ones(1, 3)
     model.running_mean_std(torch.randn(9, 3) + 2)
     with pytest.raises(rebuild.OptionError, match=r"model\.norm_obs"):
         rebuild.extract(model.a2c_network, example=obs)

@@ -5,7 +5,6 @@ import json
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -96,8 +95,7 @@ def rl_games_player(folder, params, observation_space, action_space):
     params = copy.deepcopy(params)
     spaces = {"observation_space": observation_space, "action_space": action_space}
     params["config"] |= {"env_info": spaces, "device_name": "cpu"}
-    # rl_games scripts its normalisers, by a name that torch 2.16 lacks.
-    with mock.patch.object(torch.jit, "script", jit.script, create=True):
+    with jit.public_script():
         player = getattr(players, kind or "PpoPlayerContinuous")(params)
     disturb(player.model)
     saved = {"model": player.model.state_dict()}
