@@ -168,15 +168,19 @@ def test_a_wrapper_that_cannot_be_built_in(wrap, words):
 
 
 def test_a_wrapper_that_cannot_be_shown_to_shape_only_rewards_can_be_left_out():
-    class Bonus(gym.Wrapper):
+    class ScoredByNorm(gym.Wrapper):
         def step(self, action):
             obs, reward, *rest = self.env.step(action)
             return obs, reward + np.dot(obs, obs), *rest
 
-    model, env = made(VECTOR, BOUNDS, [Bonus, rescale])
-    with pytest.raises(rebuild.UnsupportedError, match=r"Bonus may change.*\n.*an environment without it"):
+    model, env = made(VECTOR, BOUNDS, [ScoredByNorm, rescale])
+    with pytest.raises(
+        rebuild.UnsupportedError, match=r"ScoredByNorm may change.*\n.*an environment without it"
+    ):
         rebuild.extract(model, env=env)
-    assert_plays_alike(doubted("wrappers", "Bonus", model, env=rescale(Noise(VECTOR, BOUNDS))), model, env)
+    assert_plays_alike(
+        doubted("wrappers", "ScoredByNorm", model, env=rescale(Noise(VECTOR, BOUNDS))), model, env
+    )
 
 
 def test_other_refusals():
