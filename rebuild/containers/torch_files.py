@@ -37,7 +37,7 @@ class _Storage:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Tensor:
+class SavedTensor:
     """A saved tensor. Its data stays in the file until `read` is called."""
 
     shape: tuple[int, ...]
@@ -112,7 +112,7 @@ class Tensor:
         return np.asarray(-array) if self._negated else array
 
 
-def as_tensor(value: Any) -> Tensor | None:
+def as_tensor(value: Any) -> SavedTensor | None:
     """The tensor or parameter that a record stands for. None for all else, such as a meta tensor."""
     subclass = ""
     for _ in range(limits.NESTING):
@@ -146,7 +146,7 @@ def as_tensor(value: Any) -> Tensor | None:
     # Conjugation changes only complex numbers, which are not read.
     if unknown := [*(flag for flag in flags if flag not in ("neg", "conj")), *later[1:]]:
         raise CheckpointError(f"A tensor has the unknown setting {describe(unknown[0])}.", UNEXPECTED)
-    return Tensor(shape, storage, offset, strides, "neg" in flags, subclass)
+    return SavedTensor(shape, storage, offset, strides, "neg" in flags, subclass)
 
 
 def _unpacked(storage: Any) -> Any:

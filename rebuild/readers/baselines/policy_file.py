@@ -117,8 +117,8 @@ class PolicyFile(SavedPolicy):
     def _has(self, prefix: str) -> bool:
         return any(name.startswith(prefix) for name in self.weights)
 
-    def _tensor(self, name: str) -> torch_files.Tensor:
-        return expect(torch_files.as_tensor(self.weights.get(name)), torch_files.Tensor, name)
+    def _tensor(self, name: str) -> torch_files.SavedTensor:
+        return expect(torch_files.as_tensor(self.weights.get(name)), torch_files.SavedTensor, name)
 
 
 def _stock_class(label: str, weights: dict[str, Any], arguments: dict[str, Any]) -> Global:

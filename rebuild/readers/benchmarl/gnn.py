@@ -10,7 +10,7 @@ from rebuild import limits
 from rebuild.compose.activations import leaky_relu
 from rebuild.containers.arrays import as_float
 from rebuild.containers.records import describe
-from rebuild.containers.torch_files import Tensor
+from rebuild.containers.torch_files import SavedTensor
 from rebuild.errors import TRUST_CODE, GraphError, UnsupportedError
 from rebuild.graph import ops
 from rebuild.graph.ports import Array
@@ -69,7 +69,9 @@ def check_supported(config: Module) -> None:
         )
 
 
-def forward(config: Module, weights: Weights[Tensor], is_shared: bool, inputs: Mapping[Key, Value]) -> Value:
+def forward(
+    config: Module, weights: Weights[SavedTensor], is_shared: bool, inputs: Mapping[Key, Value]
+) -> Value:
     names = config.get("position_key"), config.get("velocity_key")
     position, velocity = (None if name is None else _named(inputs, name) for name in names)
     features = [x for key, x in inputs.items() if key[-1] not in names]
@@ -137,14 +139,14 @@ def _aggregate(messages: Value, adjacent: Array, how: str) -> Value:
     return matmul(shares, messages) if messages.rank == 2 else (messages * shares[:, :, None]).sum(1)
 
 
-def _graph_conv(graph: _Graph, settings: Mapping[str, Any], weights: Weights[Tensor]) -> Value:
+def _graph_conv(graph: _Graph, settings: Mapping[str, Any], weights: Weights[SavedTensor]) -> Value:
     received = _aggregate(graph.nodes, graph.adjacent, settings["aggr"])
     return weights.linear(received, "lin_rel", bool(settings["bias"])) + weights.linear(
         graph.targets, "lin_root", has_bias=False
     )
 
 
-def _gat_v2(graph: _Graph, settings: Mapping[str, Any], weights: Weights[Tensor]) -> Value:
+def _gat_v2(graph: _Graph, settings: Mapping[str, Any], weights: Weights[SavedTensor]) -> Value:
     (targets, agents), attention = graph.adjacent.shape, weights["att"][0]
     sent = weights.linear(graph.nodes, "lin_l", bool(settings["bias"]))
     pairs = sent + weights.linear(graph.targets, "lin_r", bool(settings["bias"])).reshape(targets, 1, -1)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rebuild import limits
 from rebuild.containers.arrays import as_int
 from rebuild.containers.records import describe
-from rebuild.containers.torch_files import Tensor
+from rebuild.containers.torch_files import SavedTensor
 from rebuild.errors import TRUST_CODE, CheckpointError, GraphError, UnsupportedError
 from rebuild.graph.values import Value, concat
 from rebuild.readers.benchmarl import gnn
@@ -34,7 +34,7 @@ class Stage:
     """One stage of a policy's model."""
 
     config: Module
-    weights: Weights[Tensor]
+    weights: Weights[SavedTensor]
     is_shared: bool
 
     def agents(self) -> int | None:
@@ -68,7 +68,7 @@ class Stage:
         return Sequential.mlp(self.config, prefix, self.weights.under("mlp.params"), not self.is_shared)
 
 
-def stages(config: Module, weights: Weights[Tensor], is_shared: bool, unknown: list[str]) -> list[Stage]:
+def stages(config: Module, weights: Weights[SavedTensor], is_shared: bool, unknown: list[str]) -> list[Stage]:
     """`unknown` collects the fields that no rule knows."""
     parts = [(config, weights)]
     if config.kind == "benchmarl.SequenceModelConfig":

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rebuild.bundle import Bundle, Provenance
-from rebuild.containers.torch_files import Tensor, as_tensor, is_tensor
+from rebuild.containers.torch_files import SavedTensor, as_tensor, is_tensor
 from rebuild.errors import CheckpointError, OptionError
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value
@@ -155,7 +155,7 @@ class Group:
         return Head(loc, None, extra_outputs)
 
 
-def _dense(name: str, saved: Any) -> Tensor:
+def _dense(name: str, saved: Any) -> SavedTensor:
     if (tensor := as_tensor(saved)) is None:
         raise CheckpointError(f"The checkpoint has no plain data for {name}.", "Save it as a dense tensor.")
     return tensor

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rebuild.containers.records import Global, as_partial, describe
-from rebuild.containers.torch_files import Tensor
+from rebuild.containers.torch_files import SavedTensor
 from rebuild.errors import TRUST_CODE, CheckpointError, UnsupportedError
 from rebuild.graph.values import Value
 from rebuild.readers.benchmarl.configs import SAME_RUN, keywords
@@ -28,13 +28,15 @@ _TENSORS = {
 class Sequential:
     """A `torch.nn.Sequential`, as TorchRL's MLP and ConvNet put one together."""
 
-    def __init__(self, weights: Weights[Tensor], is_stacked: bool) -> None:
+    def __init__(self, weights: Weights[SavedTensor], is_stacked: bool) -> None:
         self._weights, self._is_stacked = weights, is_stacked
         self._layers: dict[str, Module] = {}
-        self._tensors: dict[str, Tensor] = {}
+        self._tensors: dict[str, SavedTensor] = {}
 
     @classmethod
-    def mlp(cls, config: Module, prefix: str, weights: Weights[Tensor], is_stacked: bool) -> "Sequential":
+    def mlp(
+        cls, config: Module, prefix: str, weights: Weights[SavedTensor], is_stacked: bool
+    ) -> "Sequential":
         """From the fields of `config` that start with `prefix`."""
         net, layer = cls(weights, is_stacked), config.get(f"{prefix}layer_class", _LINEAR)
         if kind_of(layer) not in torch_layers.LINEAR:
@@ -47,7 +49,7 @@ class Sequential:
         return net
 
     @classmethod
-    def cnn(cls, config: Module, weights: Weights[Tensor], is_stacked: bool) -> "Sequential":
+    def cnn(cls, config: Module, weights: Weights[SavedTensor], is_stacked: bool) -> "Sequential":
         net = cls(weights, is_stacked)
         for depth, width in enumerate(_sizes(config["cnn_num_cells"])):
             stride, padding = (_at_depth(config[f"cnn_{name}"], depth) for name in ("strides", "paddings"))

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from rebuild import limits
 from rebuild.containers.arrays import as_array, as_float, as_int
 from rebuild.containers.records import UNEXPECTED, Global, Record, class_name, describe, expect, is_call
-from rebuild.containers.torch_files import Tensor, as_tensor, is_tensor
+from rebuild.containers.torch_files import SavedTensor, as_tensor, is_tensor
 from rebuild.errors import TRUST_CODE, CheckpointError, UnsupportedError
 from rebuild.graph.ports import Array
 from rebuild.readers.common.keys import MOST_KEYS, Key, as_key
@@ -50,7 +50,7 @@ def refuse(cls: Any, role: str) -> NoReturn:
 class Module:
     cls: Any
     settings: Mapping[str, Any] = field(default_factory=dict)
-    tensors: Mapping[str, Tensor] = field(default_factory=dict)
+    tensors: Mapping[str, SavedTensor] = field(default_factory=dict)
     """Its own parameters and buffers."""
     children: Mapping[str, Module] = field(default_factory=dict)
     agent: int | None = None
@@ -137,12 +137,12 @@ class Module:
         for child in self.children.values():
             yield from child.walk()
 
-    def with_tensors(self, tensors: Mapping[str, Tensor], agent: int | None = None) -> Module:
+    def with_tensors(self, tensors: Mapping[str, SavedTensor], agent: int | None = None) -> Module:
         """The same tree with other tensors, named as in a state dict."""
         return self._holding(tensors, agent).knowing_weight_types()
 
-    def _holding(self, tensors: Mapping[str, Tensor], agent: int | None) -> Module:
-        nested: dict[str, dict[str, Tensor]] = {}
+    def _holding(self, tensors: Mapping[str, SavedTensor], agent: int | None) -> Module:
+        nested: dict[str, dict[str, SavedTensor]] = {}
         for name, tensor in tensors.items():
             owner, _, rest = name.partition(".")
             nested.setdefault(owner if rest else "", {})[rest or name] = tensor

@@ -9,7 +9,7 @@ import numpy as np
 from rebuild import limits
 from rebuild.compose import activations
 from rebuild.containers.records import Global, Record, describe, is_call
-from rebuild.containers.torch_files import Tensor, as_tensor
+from rebuild.containers.torch_files import SavedTensor, as_tensor
 from rebuild.errors import TRUST_CODE, CheckpointError, GraphError, UnsupportedError
 from rebuild.graph import ops
 from rebuild.graph.values import Value, apply, concat, constant, elementwise, stack, where
@@ -55,7 +55,7 @@ def call(module: Module, x: Value, lead: int = 0) -> Value:
     return _one(forward(module, [x], lead))
 
 
-def per_agent(net: Module, tensors: Mapping[str, Tensor], x: Value) -> Value:
+def per_agent(net: Module, tensors: Mapping[str, SavedTensor], x: Value) -> Value:
     """`net` on each agent's part of x, with its part of `tensors`. Agents are the first axis of both."""
     agents = x.shape[0]
     if any(tensor.shape[:1] != (agents,) for tensor in tensors.values()):
@@ -267,7 +267,7 @@ def _template(module: Module) -> Module:
     return module.child("_empty_net").with_tensors(_shared_tensors(module))
 
 
-def _shared_tensors(module: Module) -> dict[str, Tensor]:
+def _shared_tensors(module: Module) -> dict[str, SavedTensor]:
     """The weights of a multi-agent network, which it keeps in a tensordict beside a net that has none."""
     saved = module.children["params"]["_param_td"] if "params" in module.children else module["params"]
     found = leaves(saved, tensordict_entries, f"A {module.name}")

@@ -6,7 +6,7 @@ from typing import Any
 
 from rebuild.compose.activations import log_softmax
 from rebuild.containers.records import Global, Record, as_partial, describe
-from rebuild.containers.torch_files import Tensor, as_tensor
+from rebuild.containers.torch_files import SavedTensor, as_tensor
 from rebuild.errors import TRUST_CODE, UnsupportedError
 from rebuild.graph import ops
 from rebuild.graph.ports import Array
@@ -78,7 +78,7 @@ class Steps:
         self.chosen.append(key)
         self.flow.write([key], reads, lambda hint: [self._kept(head(hint))], is_view)
 
-    def _note_agents(self, action: Key, low: Tensor | Array | None) -> None:
+    def _note_agents(self, action: Key, low: SavedTensor | Array | None) -> None:
         """A group's bounds tell its size, where its network is a plain one that takes any number."""
         if len(action) > 1 and low is not None and len(low.shape) > 1:
             self.flow.agents.setdefault(action[:-1], low.shape[-2])

@@ -92,7 +92,7 @@ class Script:
             refuse(f"uses {name}, which the file does not define")
         return self._files[module][last]
 
-    def values(self, key: Hashable, saved: torch_files.Tensor) -> tuple[Value, Value | None]:
+    def values(self, key: Hashable, saved: torch_files.SavedTensor) -> tuple[Value, Value | None]:
         """A stored tensor, and what float32 drops of it."""
         if key not in self._values:
             array = saved.read()
@@ -178,7 +178,7 @@ class Objects:
                 refuse(f"has a __setstate__ in {cls.name}, which runs as the file is loaded")
         return self.instances[saved]
 
-    def _tensor(self, saved: torch_files.Tensor, is_constant: bool) -> Tensor:
+    def _tensor(self, saved: torch_files.SavedTensor, is_constant: bool) -> Tensor:
         name, _, strides, _ = saved.place
         key = is_constant, saved.place, saved.shape, saved.torch_type
         if key not in self.tensors:
