@@ -1,4 +1,4 @@
-"""Activation functions: the named ops, and the rest as compositions."""
+"""Activation functions: the named ops, and the rest as compositions. Settings have torch's names."""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,8 +20,8 @@ relu, tanh, sigmoid = partial(apply, ops.Relu), partial(apply, ops.Tanh), partia
 silu, mish = partial(apply, ops.Silu), partial(apply, ops.Mish)
 
 
-def leaky_relu(x: Value, slope: float = 0.01) -> Value:
-    return apply(ops.LeakyRelu, x, slope=float(slope))
+def leaky_relu(x: Value, negative_slope: float = 0.01) -> Value:
+    return apply(ops.LeakyRelu, x, slope=float(negative_slope))
 
 
 def elu(x: Value, alpha: float = 1.0) -> Value:
@@ -33,7 +33,7 @@ def gelu(x: Value, form: Literal["erf", "tanh"] = "erf") -> Value:
 
 
 def softplus(x: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
-    """Linear where `beta * x` passes `threshold`."""
+    """Softplus turns linear where `beta * x` passes `threshold`."""
     scaled = x if beta == 1 else x * beta
     smooth = apply(ops.Softplus, scaled) if beta == 1 else apply(ops.Softplus, scaled) / beta
     # From 17 on, float32 cannot tell the two branches apart.
@@ -54,8 +54,8 @@ def prelu(x: Value, slope: Operand) -> Value:
     return relu(x) + x.clip(-np.inf, 0.0) * slope
 
 
-def hardtanh(x: Value, low: float = -1.0, high: float = 1.0) -> Value:
-    return x.clip(low, high)
+def hardtanh(x: Value, min_val: float = -1.0, max_val: float = 1.0) -> Value:
+    return x.clip(min_val, max_val)
 
 
 def relu6(x: Value) -> Value:
@@ -82,13 +82,13 @@ def tanhshrink(x: Value) -> Value:
     return x - tanh(x)
 
 
-def softshrink(x: Value, width: float = 0.5) -> Value:
-    return x - x.clip(-width, width)
+def softshrink(x: Value, lambd: float = 0.5) -> Value:
+    return x - x.clip(-lambd, lambd)
 
 
-def hardshrink(x: Value, width: float = 0.5) -> Value:
+def hardshrink(x: Value, lambd: float = 0.5) -> Value:
     # Times zero, not a plain zero, so that NaN stays NaN.
-    return where(elementwise(ops.Less, width, apply(ops.Abs, x)), x, x * 0.0)
+    return where(elementwise(ops.Less, lambd, apply(ops.Abs, x)), x, x * 0.0)
 
 
 def threshold(x: Value, threshold: float, value: float) -> Value:

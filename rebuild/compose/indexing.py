@@ -33,6 +33,14 @@ def moved(sources: Sequence[Value], move: Callable[[list[Array]], Array]) -> Val
     return result
 
 
+def assign(x: Value, places: Array, values: Value) -> Value:
+    """x after `x.flat[places] = values`. Where a place repeats, the last value stays."""
+    sources = np.full(x.shape, -1)
+    sources.flat[places.ravel()] = np.arange(places.size)
+    new = _taken(values, np.maximum(sources, 0))
+    return new if (sources >= 0).all() else where(sources >= 0, new, x)
+
+
 def _taken(x: Value, places: Array) -> Value:
     """`x.flat[places]`, axis by axis if the places form a grid."""
     coordinates = np.unravel_index(places.ravel(), x.shape) if x.rank else ()
@@ -54,12 +62,12 @@ def _taken_by_rows(x: Value, places: Array) -> Value:
             each = rows.reshape(outer, -1) - np.arange(outer)[:, None] * (count // outer)
             if (each == each[0]).all():
                 break
-    before, after = ([size] * (size > 1) for size in (outer, width))
+    before, after = ([size] if size > 1 else [] for size in (outer, width))
     return take(x.reshape(*before, -1, *after), each[0], len(before))
 
 
 def take(x: Value, indices: Array, axis: int) -> Value:
-    """Along one axis, by a vector of indices."""
+    """`numpy.take`, for a stored vector of indices."""
     if (np.diff(indices) == 1).all():
         return x.slice(indices[0], indices[-1] + 1, axis)
     return gather(x, indices, axis)

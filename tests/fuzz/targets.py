@@ -26,7 +26,8 @@ from rebuild.containers import msgpacks, pickles, torch_files, yamls
 from rebuild.containers.arrays import as_array
 from rebuild.containers.records import Global, Record, describe
 from rebuild.graph import ops, reference
-from rebuild.readers.torchscript import calls, plain
+from rebuild.readers.torchscript import builtins
+from rebuild.symbolic_torch.functions import FUNCTIONS
 from tests.support import onnx_mutations
 from tests.support.graphs import bundle_of, op_graph, random_graph
 from tests.support.paths import ROOT
@@ -248,7 +249,7 @@ def descriptors(data):
 
 
 SCRIPT = ROOT / "tests/readers/torchscript/recorded/lstm-state-in-buffers/policy.pt"
-SCRIPT_CALLS = [*plain.CALLS, *(f"torch.{name}" for name in (*plain.ON_PLAIN, *calls.ON_TENSORS))]
+SCRIPT_CALLS = [*builtins.CALLS, *(f"torch.{name}" for name in (*builtins.ON_PLAIN, *FUNCTIONS))]
 SCRIPT_ATOMS = """x x x x s s.hidden_state s.cell_state s.n.std s.memory.weight_ih_l0 s.memory._flat_weights
 torch.view(x,[1,1,1,7]) torch.view(x,[1,1,7]) torch.gt(x,0) torch.argmax(x,1) torch.ones([1,1,1,1])
 torch.ones([7,7]) torch.tensor([1,0]) torch.to(x,7) None True False 0 0 1 1 -1 -1 2 3 4 6 7 -9 4096 16777216

@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from rebuild.readers.torchscript import state
-from rebuild.readers.torchscript.refusals import refuse
+from rebuild.symbolic_torch.refusals import refuse
 from rebuild.tracing.refusals import running_their_code
 
 Path = tuple[str, ...]

@@ -8,21 +8,16 @@ from rebuild.containers.torch_files import SavedTensor
 from rebuild.errors import TRUST_CODE, CheckpointError, UnsupportedError
 from rebuild.graph.values import Value
 from rebuild.readers.benchmarl.configs import SAME_RUN, keywords
-from rebuild.readers.common import torch_activations, torch_layers
-from rebuild.readers.common.torch_modules import Module, integers, kind_of, refuse, refuse_setting
+from rebuild.readers.common.saved_layers import configured, layer_name, tensor_name
+from rebuild.readers.common.torch_modules import Module, integers, refuse, refuse_setting
 from rebuild.readers.common.weights import Weights
 from rebuild.readers.torchrl import attributes, networks
+from rebuild.symbolic_torch.modules import LAYERS
 
 _LINEAR = Global("torch.nn.modules.linear", "Linear")
 _SEQUENTIAL = Global("torch.nn.modules.container", "Sequential")
 _CONV = Global("torch.nn.modules.conv", "Conv2d")
-_NORMS = ("nn.LayerNorm", "nn.RMSNorm", "nn.GroupNorm", "nn.InstanceNorm2d", *torch_layers.BATCH_NORMS)
-_AFFINE = ("weight", "bias")
-_TENSORS = {
-    **dict.fromkeys(("nn.Linear", "nn.Conv2d", "nn.PReLU"), _AFFINE),
-    **dict.fromkeys(_NORMS, (*_AFFINE, "running_mean", "running_var", "num_batches_tracked")),
-    "torchrl.NoisyLinear": tuple(f"{name}_{part}" for name in _AFFINE for part in ("mu", "sigma", "epsilon")),
-}
+_NOISY = tuple(f"{name}_{part}" for name in ("weight", "bias") for part in ("mu", "sigma", "epsilon"))
 
 
 class Sequential:
@@ -37,9 +32,9 @@ class Sequential:
     def mlp(
         cls, config: Module, prefix: str, weights: Weights[SavedTensor], is_stacked: bool
     ) -> "Sequential":
-        """From the fields of `config` that start with `prefix`."""
+        """An MLP, from the fields of `config` that start with `prefix`."""
         net, layer = cls(weights, is_stacked), config.get(f"{prefix}layer_class", _LINEAR)
-        if kind_of(layer) not in torch_layers.LINEAR:
+        if layer_name(layer) != "Linear":
             refuse(layer, "The layer")
         for depth, width in enumerate(_sizes(config[f"{prefix}num_cells"])):
             net._add_weighted(Module(layer), width)
@@ -53,9 +48,7 @@ class Sequential:
         net = cls(weights, is_stacked)
         for depth, width in enumerate(_sizes(config["cnn_num_cells"])):
             stride, padding = (_at_depth(config[f"cnn_{name}"], depth) for name in ("strides", "paddings"))
-            net._add_weighted(
-                Module(_CONV, {"stride": stride, "padding": padding, "dilation": 1, "groups": 1}), width
-            )
+            net._add_weighted(configured(_CONV, (None, width, None, stride, padding)), width)
             net._add_configured(config, "cnn_activation", depth)
             net._add_configured(config, "cnn_norm", depth)
         return net
@@ -65,17 +58,19 @@ class Sequential:
         if self._is_stacked:
             return networks.per_agent(net, self._tensors, x)
         # A ConvNet folds the agents into the batch, and an MLP does not.
-        return networks.call(net.with_tensors(self._tensors), x, int(self._layers["0"].cls == _CONV))
+        return networks.call(net.with_tensors(self._tensors), x, 1 if self._layers["0"].cls == _CONV else 0)
 
     def _add(self, layer: Module) -> None:
         index = str(len(self._layers))
         self._layers[index] = layer
-        for name in (f"{index}.{name}" for name in _TENSORS.get(layer.kind, ())):
+        own = _NOISY if layer.kind == "torchrl.NoisyLinear" else LAYERS[layer_name(layer.cls)].tensors
+        self._weights.skip(f"{index}.num_batches_tracked")
+        for name in (f"{index}.{name}" for name in own):
             if name in self._weights:
                 self._tensors[name] = self._weights.use(name)
 
     def _add_weighted(self, layer: Module, width: int | None) -> None:
-        name = f"{len(self._layers)}.{torch_layers.weight_name(layer)}"
+        name = f"{len(self._layers)}.{tensor_name(layer, 'weight')}"
         shape, rank = self._weights.use(name).shape, 4 if layer.cls == _CONV else 2
         if len(shape) != rank + self._is_stacked or width not in (None, shape[-rank]):
             problem = f"The tensor {self._weights.prefix}{name} has shape {list(shape)}, unlike its config."
@@ -88,11 +83,9 @@ class Sequential:
         settings = keywords(_at_depth(config.get(f"{name}_kwargs") or None, depth), f"{name}_kwargs")
         if (partial := as_partial(cls)) and not partial.args:
             cls, settings = partial.function, partial.keywords | settings
-        if torch_activations.is_activation(cls):
-            torch_activations.from_call(cls, (), settings)  # It refuses arguments that it does not know.
-        elif kind_of(cls) not in (*_NORMS, *torch_layers.INERT, "nn.PReLU"):
+        if layer_name(cls) not in networks.KEEP_SHAPE:
             refuse(cls, f"The {name}_class")
-        layer = Module(cls, {key: it for key, it in settings.items() if key not in ("device", "dtype")})
+        layer = configured(cls, (), {key: settings[key] for key in settings.keys() - {"device", "dtype"}})
         for setting in attributes.unknown(layer) if layer.kind != "nn.Identity" else ():
             refuse_setting(layer, setting)
         self._add(layer)

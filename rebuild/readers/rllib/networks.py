@@ -12,7 +12,7 @@ from rebuild.containers.records import Global, as_partial, describe
 from rebuild.errors import GraphError
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, constant
-from rebuild.readers.common import torch_activations
+from rebuild.readers.common import saved_layers
 from rebuild.readers.common.weights import Weights
 from rebuild.readers.rllib.saved import DESCRIBE, array_of, refuse
 
@@ -55,12 +55,12 @@ def activation(config: Mapping[str, Any], setting: str) -> Activation:
         return activations.identity
     cls, arguments, keywords = as_partial(saved) or (saved, (), {})
     if isinstance(saved, str):
-        name = _ALIASES.get(saved.lower(), saved)
-        cls = Global(f"torch.nn.modules.{'linear' if name == 'Identity' else 'activation'}", name)
+        cls = Global("torch.nn.modules.activation", _ALIASES.get(saved.lower(), saved))
+    function = saved_layers.activation(cls, arguments, keywords)
     # The axis of a softmax would depend on whether RLlib adds one for time.
-    if not torch_activations.is_activation(cls) or cls.name in ("Softmax", "Softmin", "LogSoftmax"):
+    if function is None or cls.name in ("Softmax", "Softmin", "LogSoftmax"):
         refuse(f"{setting} = {describe(saved)}")
-    return torch_activations.from_call(cls, arguments, keywords)
+    return function
 
 
 def conv_filters(config: Mapping[str, Any], image: Value) -> Sequence[Sequence[Any]]:

@@ -1,19 +1,18 @@
-"""torch's layers, known only by their tensors."""
+"""torch's layers, from their tensors and a config."""
 
 from typing import Any
 
-from rebuild.compose import layers, windows
 from rebuild.compose.activations import Activation
 from rebuild.graph.builder import Builder
-from rebuild.graph.values import Value, constant
+from rebuild.graph.values import Value
 from rebuild.readers.common.weights import Weights
 from rebuild.readers.robots.config import Config
-
-_EPSILON = 1e-5
+from rebuild.symbolic_torch.modules import LAYERS
+from rebuild.symbolic_torch.samples import run_layer
 
 
 def widths(weights: Weights[Any]) -> list[int]:
-    """Of each linear layer of a Sequential in which they alternate with activations."""
+    """The output widths of a Sequential in which linear layers alternate with activations."""
     found: list[int] = []
     while (name := f"{2 * len(found)}.weight") in weights:
         found.append(len(weights[name]))
@@ -41,38 +40,26 @@ def rnn(weights: Weights[Any], builder: Builder, x: Value) -> Value:
     return x
 
 
-def batch_norm(weights: Weights[Any], x: Value) -> Value:
+def norm(name: str, weights: Weights[Any], x: Value) -> Value:
+    """A BatchNorm, or a LayerNorm over every axis, with torch's defaults."""
     weights.skip("num_batches_tracked")
-    names = ("running_mean", "running_var", "weight", "bias")
-    mean, variance, weight, bias = (layers.per_channel(weights[name], x, 0) for name in names)
-    return layers.batch_norm(x, mean, variance, weight, bias, _EPSILON)
-
-
-def layer_norm(weights: Weights[Any], x: Value) -> Value:
-    """Over every axis."""
-    normal = layers.layer_norm(x.flatten(), weights["weight"].ravel(), weights["bias"].ravel(), _EPSILON)
-    return normal.reshape(*x.shape)
+    return run_layer(name, x, normalized_shape=x.shape, **{key: weights[key] for key in LAYERS[name].tensors})
 
 
 def conv(
     weights: Weights[Any], x: Value, settings: Config, filters: str, stride: str, has_bias: bool
 ) -> Value:
     """A Conv2d with torch's arguments, of which the libraries name two differently."""
-    weight, strides, dilation = (
-        constant(weights["weight"]),
-        pair(settings, stride, 1),
-        pair(settings, "dilation", 1),
-    )
+    weight, padding = weights["weight"], str(settings.get("padding")).lower()
     settings.confirm(filters, weight.shape[0])
     if pair(settings, "kernel_size", 0) != weight.shape[2:]:
         raise settings.misfit("kernel_size", str(list(weight.shape[2:])))
-    padding: windows.Widths = [(0, 0), (0, 0)]
-    if (named := str(settings.get("padding")).lower()) == "same":
-        padding = windows.same_padding(x, windows.spans(weight.shape[2:], dilation), (1, 1))
-    elif named != "valid":
-        padding = [(width, width) for width in pair(settings, "padding", 0)]
-    bias = weights["bias"] if has_bias else None
-    return windows.convolve(x, weight, strides, padding, dilation, settings.get("groups", 1), bias)
+    return run_layer(
+        "Conv2d", x, weight=weight, bias=weights["bias"] if has_bias else None,
+        stride=pair(settings, stride, 1), dilation=pair(settings, "dilation", 1),
+        padding=padding if padding in ("same", "valid") else pair(settings, "padding", 0),
+        groups=settings.get("groups", 1),
+    )  # fmt: skip
 
 
 def pair(settings: Config, name: str, default: int) -> tuple[int, int]:

@@ -237,8 +237,8 @@ def _latent(run: Run, own: Weights[Any], network: Config, x: Value, role: str) -
         x = concat([x, features]) if settings.flag("concat_input") else x
     x = networks.rnn(rnn, run.builder, x)
     if settings.flag("layer_norm"):
-        x = networks.layer_norm(
-            own.under("layer_norm" if own.has_module("rnn") else f"{role[0]}_layer_norm"), x
+        x = networks.norm(
+            "LayerNorm", own.under("layer_norm" if own.has_module("rnn") else f"{role[0]}_layer_norm"), x
         )
     x = concat([x, features]) if settings.flag("concat_output") else x
     return _mlp(run, mlp, network, x) if settings.flag("before_mlp") else x

@@ -6,6 +6,7 @@ from typing import Any
 from rebuild.containers.records import class_name, describe
 from rebuild.readers.common.notes import refuse_custom
 from rebuild.readers.common.torch_modules import Module, refuse_setting
+from rebuild.symbolic_torch.modules import LAYERS
 
 _EVERY_MODULE = """
     training _parameters _buffers _modules _non_persistent_buffers_set _compiled_call_impl
@@ -25,7 +26,6 @@ _BUILT_FROM = """
     in_features out_features depth num_cells kernel_sizes strides paddings activation_class activation_kwargs
     norm_class norm_kwargs bias_last_layer _activation_kwargs_iter _norm_kwargs_iter
 """
-_WINDOW = "kernel_size stride padding"
 
 # Each is used by its class's rule, or is limited below, or has no effect on a deterministic action: it is for
 # training or sampling, or repeats what a tensor or a child shows.
@@ -87,35 +87,11 @@ _KNOWN = {
         "scale_mapping scale_lb scale_shape"
     ),
     "biased_softplus": "bias min_val",
-    # Layers
-    "Linear": "in_features out_features bias",
+    # Layers, beside what their rows in `symbolic_torch.modules` name
     "NoisyLinear NoisyLazyLinear": "in_features out_features std_init bias_mu _use_exploration_type",
-    "Embedding": "num_embeddings embedding_dim max_norm norm_type padding_idx scale_grad_by_freq sparse",
-    "Conv1d Conv2d": f"""
-        {_WINDOW} dilation groups padding_mode _reversed_padding_repeated_twice in_channels out_channels
-        transposed output_padding
-    """,
-    "MaxPool2d": f"{_WINDOW} dilation ceil_mode return_indices",
-    "AvgPool2d": f"{_WINDOW} ceil_mode count_include_pad divisor_override",
-    "AdaptiveAvgPool2d AdaptiveMaxPool2d": "output_size return_indices",
-    "LayerNorm RMSNorm": "normalized_shape eps elementwise_affine bias",
-    "GroupNorm": "num_groups num_channels eps affine bias",
-    "BatchNorm1d BatchNorm2d InstanceNorm2d": "num_features eps track_running_stats affine momentum bias",
     "BatchRenorm1d": "num_features eps momentum max_r max_d warmup_steps smooth",
-    "Dropout Dropout1d Dropout2d Dropout3d AlphaDropout FeatureAlphaDropout ConsistentDropout": "p inplace",
-    "Flatten": "start_dim end_dim",
-    "Unflatten": "dim unflattened_size",
-    "PReLU": "num_parameters init",
-    "ReLU SiLU Mish SELU Hardswish Hardsigmoid": "inplace",
-    "ReLU6 Hardtanh": "min_val max_val inplace",
-    "LeakyReLU": "negative_slope inplace",
-    "ELU CELU": "alpha inplace",
-    "GELU": "approximate",
-    "Softplus": "beta threshold",
-    "Softshrink Hardshrink": "lambd",
-    "Threshold": "threshold value inplace",
-    "RReLU": "lower upper inplace",
-    "Softmax Softmin LogSoftmax GLU": "dim",
+    "ConsistentDropout": "p inplace",
+    "Conv1d Conv2d": "transposed output_padding",
 }
 
 # The settings that are read with these values only.
@@ -128,9 +104,6 @@ _LIMITED: dict[str, dict[str, tuple[Any, ...]]] = {
     "CatTensors": {"unsqueeze_if_oor": (False,)},
     "MultiAgentMLP": {"agent_dim": (-2, 1)},
     "MultiAgentConvNet": {"agent_dim": (-4, 1)},
-    "Embedding": {"max_norm": (None,)},
-    "MaxPool2d AdaptiveMaxPool2d": {"return_indices": (False, None)},
-    "ReLU6": {"min_val": (0,), "max_val": (6,)},
 }  # fmt: skip
 
 # What a call goes through. An attribute of one of these names takes the method's place.
@@ -142,6 +115,7 @@ _METHODS = (
 )  # fmt: skip
 
 _OF_CLASS = {name: set(known.split()) for names, known in _KNOWN.items() for name in names.split()}
+_OF_CLASS |= {name: {*row.parameters, *row.derived, *_OF_CLASS.get(name, ())} for name, row in LAYERS.items()}
 _LIMITS_OF_CLASS = {name: limits for names, limits in _LIMITED.items() for name in names.split()}
 _COMMON = set(_EVERY_MODULE.split())
 # These may be set after the constructor has ended, and so after a user's own.
@@ -164,7 +138,7 @@ def check(module: Module) -> None:
 
 
 def check_plain(module: Module) -> None:
-    """The same for a module that takes tensors, on which no library puts a hook."""
+    """`check`, and refuse forward hooks too: no library puts one on a module that takes tensors."""
     check(module)
     for hook in module.hooks:
         refuse_custom(f"The hook {describe(hook)} on a {module.name}")
@@ -175,7 +149,7 @@ def is_listed(module: Module) -> bool:
 
 
 def unknown(module: Module) -> Iterator[str]:
-    """A user's own attributes, which no library code reads, or a later release's. Empty ones do nothing."""
+    """The attributes that the table lacks: a user's own, or a later release's. Empty ones do nothing."""
     known = _OF_CLASS.get(module.name, set())
     for name, value in module.settings.items():
         is_empty = value is None or (isinstance(value, dict | list | tuple | set) and not value)

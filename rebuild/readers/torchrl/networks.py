@@ -13,12 +13,15 @@ from rebuild.containers.torch_files import SavedTensor, as_tensor
 from rebuild.errors import TRUST_CODE, CheckpointError, GraphError, UnsupportedError
 from rebuild.graph import ops
 from rebuild.graph.values import Value, apply, concat, constant, elementwise, stack, where
-from rebuild.readers.common import torch_activations, torch_layers
+from rebuild.readers.common import saved_layers
 from rebuild.readers.common.keys import leaves
 from rebuild.readers.common.notes import refuse_custom
+from rebuild.readers.common.saved_layers import layer_name
 from rebuild.readers.common.torch_modules import Module, refuse, tensordict_entries
 from rebuild.readers.torchrl import attributes
 from rebuild.readers.torchrl.flow import ShapeHint
+from rebuild.symbolic_torch.modules import ACTIVATIONS, DROPOUTS, NORMS
+from rebuild.symbolic_torch.samples import sample_axis
 
 Values = Sequence[Value]
 
@@ -33,22 +36,19 @@ _FIRST_CHILD = {
     "torchrl.NormalParamWrapper": "operator",
     "tensordict.NormalParamWrapper": "operator",
 }
-_KEEP_SHAPE = (
-    *torch_layers.INERT, "nn.PReLU", "nn.LayerNorm", "nn.RMSNorm", "nn.GroupNorm", "nn.BatchNorm1d",
-    "nn.BatchNorm2d", "nn.InstanceNorm2d", "torchrl.BatchRenorm1d",
-)  # fmt: skip
+KEEP_SHAPE = (*ACTIVATIONS, *DROPOUTS, *NORMS, "PReLU")
 _VIEWS = (
-    *torch_layers.INERT, "nn.Flatten", "nn.Unflatten", "torchrl.SquashDims", "torchrl.SqueezeLayer",
+    "nn.Identity", "nn.Flatten", "nn.Unflatten", "torchrl.SquashDims", "torchrl.SqueezeLayer",
     "torchrl.Squeeze2dLayer", "tensordict.NormalParamExtractor", "tensordict.AddStateIndependentNormalScale",
 )  # fmt: skip
 
 
 def forward(module: Module, inputs: Values, lead: int = 0) -> Values:
-    """The results of `module(*inputs)`. See `layers` for `lead`."""
+    """The results of `module(*inputs)`. See `symbolic_torch.samples` for `lead`."""
     _check(module)
-    if (layer := torch_layers.find(module)) is None:
+    if module.kind in _NETWORKS:
         return _NETWORKS[module.kind](module, inputs, lead)
-    return [layer(module, _one(inputs), lead)]
+    return [saved_layers.forward(module, _one(inputs), lead)]
 
 
 def call(module: Module, x: Value, lead: int = 0) -> Value:
@@ -61,7 +61,7 @@ def per_agent(net: Module, tensors: Mapping[str, SavedTensor], x: Value) -> Valu
     if any(tensor.shape[:1] != (agents,) for tensor in tensors.values()):
         raise GraphError(f"the weights are not those of {agents} agents")
     stacked = net.with_tensors(tensors)
-    if x.rank == 2 and all(part.kind in torch_layers.LINEAR for part in stacked.walk() if part.tensors):
+    if x.rank == 2 and all(layer_name(part.cls) == "Linear" for part in stacked.walk() if part.tensors):
         return call(stacked, x, 1)
     if agents * sum(1 for _ in net.walk()) > limits.NODES:
         raise GraphError(f"{agents} networks make more than {limits.NODES:,} nodes, which is the limit")
@@ -75,14 +75,14 @@ def hint_of(module: Module, after: ShapeHint) -> ShapeHint:
             inner, agents = hint_of(_template(layer), ShapeHint()), layer.integer("n_agents")
             width = inner.width // agents if inner.width and _is_centralized(layer) else inner.width
             return replace(inner, width=width, agents=agents)
-        if layer.kind in torch_layers.LINEAR:
-            weight = layer.tensors.get(torch_layers.weight_name(layer))
+        if layer_name(layer.cls) == "Linear":
+            weight = layer.tensors.get(saved_layers.tensor_name(layer, "weight"))
             return ShapeHint(width=weight.shape[-1] if weight else None)
         if layer.kind in ("nn.Conv2d", "nn.MaxPool2d", "nn.AvgPool2d", "nn.AdaptiveAvgPool2d"):
             return ShapeHint(layout="chw")
         if layer.kind == "nn.Embedding":
             return ShapeHint(dtype="int64")
-        if not (layer.kind in _KEEP_SHAPE or torch_activations.is_activation(layer.cls)):
+        if layer_name(layer.cls) not in KEEP_SHAPE:
             return ShapeHint()
     return after
 
@@ -97,24 +97,28 @@ def _check(module: Module) -> None:
     if "Lazy" in module.name and module.kind and module.get("_forward_pre_hooks"):
         problem = f"The policy holds a {module.name} that never ran, and so has no weights."
         raise CheckpointError(problem, "Run the policy once before you save it.")
-    if torch_layers.find(module) is None and module.kind not in _NETWORKS:
+    if not layer_name(module.cls) and module.kind not in _NETWORKS:
         refuse(module.cls, "The module")
     attributes.check_plain(module)
 
 
 def overwrites_input(module: Module) -> bool:
-    """Whether it starts with an in-place activation, which other readers of its input then see too."""
-    copying = (layer for layer in _in_order(module) if layer.kind not in _VIEWS)
+    """Whether the module starts with an in-place activation, which other users of its input see too."""
+    copying = (layer for layer in _in_order(module) if not _is_view(layer))
     return _is_in_place(next(copying, module))
 
 
 def gives_view(module: Module) -> bool:
     """Whether a result may share its memory with an input."""
-    return all(layer.kind in _VIEWS or _is_in_place(layer) for layer in _in_order(module))
+    return all(_is_view(layer) or _is_in_place(layer) for layer in _in_order(module))
+
+
+def _is_view(layer: Module) -> bool:
+    return layer.kind in _VIEWS or layer_name(layer.cls) in DROPOUTS
 
 
 def _is_in_place(layer: Module) -> bool:
-    return torch_activations.is_activation(layer.cls) and bool(layer.get("inplace"))
+    return layer_name(layer.cls) in ACTIVATIONS and bool(layer.get("inplace"))
 
 
 def _beside_others(module: Module, name: str, x: Value, lead: int) -> Value:
@@ -215,13 +219,13 @@ def _ddpg_cnn(module: Module, inputs: Values, lead: int) -> Values:
 
 def _squash(module: Module, inputs: Values, lead: int) -> Values:
     x = _one(inputs)
-    return [x.flatten(torch_layers.sample_axis(module, -module.integer("ndims_in"), x.rank, lead))]
+    return [x.flatten(sample_axis(module.name, -module.integer("ndims_in"), x.rank, lead))]
 
 
 def _squeeze(module: Module, inputs: Values, lead: int) -> Values:
     x = _one(inputs)
     for dim in module.integers("dims"):
-        axis = torch_layers.sample_axis(module, dim, x.rank, lead)
+        axis = sample_axis(module.name, dim, x.rank, lead)
         x = x.reshape(*x.shape[:axis], *x.shape[axis + 1 :])
     return [x]
 
@@ -251,7 +255,7 @@ def _multi_agent(module: Module, inputs: Values, lead: int) -> Values:
     if x.rank != rank or x.shape[0] != agents:
         raise GraphError(f"a {module.name} takes {rank} axes, the first for {agents} agents, not {x.type}")
     if centralized := _is_centralized(module):
-        x = torch_layers.merged(x, 0, 1)
+        x = x.reshape(-1, *x.shape[2:])
     net, tensors = module.child("_empty_net"), _shared_tensors(module)
     if not module["share_params"]:
         return [per_agent(net, tensors, x.broadcast(agents, *x.shape) if centralized else x)]

@@ -9,15 +9,16 @@ from rebuild.containers.records import Global
 from rebuild.errors import TRUST_CODE, GraphError, OptionError, UnsupportedError
 from rebuild.graph.graph import Graph
 from rebuild.options import Options
-from rebuild.readers.common import torch_layers
 from rebuild.readers.common.keys import Key, shown
 from rebuild.readers.common.observations import Observation
+from rebuild.readers.common.saved_layers import layer_name
 from rebuild.readers.common.torch_modules import Module, read_module
 from rebuild.readers.torchrl import attributes
 from rebuild.readers.torchrl.action_key import ActionKey, choose_action
 from rebuild.readers.torchrl.distributions import note_exploration
 from rebuild.readers.torchrl.flow import Flow, ShapeHint
 from rebuild.readers.torchrl.steps import Steps, takes_tensordict
+from rebuild.symbolic_torch.modules import BATCH_NORMS, DROPOUTS
 
 NO_ENVIRONMENT = "the environment's transforms, such as ObservationNorm, VecNorm or CatFrames"
 
@@ -98,8 +99,10 @@ def _module_notes(module: Module) -> list[str]:
     notes = attributes.note_unknown(
         [f"{part.name}.{name}" for part in known for name in attributes.unknown(part)]
     )
-    modal = (*torch_layers.INERT[1:], *torch_layers.BATCH_NORMS, "torchrl.NoisyLinear")
-    if names := sorted({part.name for part in parts if part.kind in modal and part.get("training")}):
+    modal = (
+        part for part in parts if layer_name(part.cls) in (*DROPOUTS, *BATCH_NORMS) or "Noisy" in part.kind
+    )
+    if names := sorted({part.name for part in modal if part.get("training")}):
         notes.append(
             f"The policy was saved in training mode. {', '.join(names)} act as after `policy.eval()`."
         )

@@ -12,11 +12,11 @@ from rebuild.errors import TRUST_CODE, UnsupportedError
 from rebuild.graph.ports import DType
 from rebuild.graph.values import Value, concat, constant
 from rebuild.readers.common.keys import Key
-from rebuild.readers.common.torch_layers import merged, sample_axis
 from rebuild.readers.common.torch_modules import Module
 from rebuild.readers.torchrl import images
 from rebuild.readers.torchrl.flow import Flow, ShapeHint
 from rebuild.readers.torchrl.heads import fitted
+from rebuild.symbolic_torch.samples import sample_axis
 
 
 def _pairs(module: Module) -> list[tuple[Key, Key]]:
@@ -70,7 +70,7 @@ def _from_end(module: Module, setting: str, rank: int) -> int:
     dim = module.integer(setting)
     if dim >= 0:  # It counts from the batch axes of an environment, whose number is not known.
         raise UnsupportedError(f"A {module.name} with the positive dim {dim} is not supported.", TRUST_CODE)
-    return sample_axis(module, dim, rank)
+    return sample_axis(module.name, dim, rank)
 
 
 def _observation_norm(flow: Flow, module: Module) -> None:
@@ -104,8 +104,11 @@ def _clip(flow: Flow, module: Module) -> None:
 
 
 def _flatten(flow: Flow, module: Module) -> None:
-    ends = ("_first_dim", "_last_dim")
-    _move(flow, module, lambda x: merged(x, *(_from_end(module, end, x.rank) for end in ends)))
+    def flatten(x: Value) -> Value:
+        first, last = (_from_end(module, end, x.rank) for end in ("_first_dim", "_last_dim"))
+        return x.reshape(*x.shape[:first], -1, *x.shape[last + 1 :])
+
+    _move(flow, module, flatten)
 
 
 def _unsqueeze(flow: Flow, module: Module) -> None:

@@ -1,46 +1,39 @@
-"""Looks up a built-in call in the lists of those that are known, and names it in any refusal."""
+"""Looks up a call among the builtins and torch's functions, and names it in any refusal."""
 
 from typing import Any, NoReturn
 
 import numpy as np
 
 from rebuild.errors import TRUST_CODE, GraphError, InputError, NoRule
-from rebuild.readers.torchscript import arithmetic, creation, layout, networks, plain
-from rebuild.readers.torchscript.interface import CHECK_SHAPE
-from rebuild.readers.torchscript.refusals import Misfit, refuse, refuse_sampling
+from rebuild.readers.torchscript import builtins
+from rebuild.readers.torchscript.interface import CHECK_SHAPE, Misfit
 from rebuild.readers.torchscript.saved import Script
-from rebuild.readers.torchscript.tensors import Tensor, kind, promoted
+from rebuild.symbolic_torch import functions
+from rebuild.symbolic_torch.refusals import refuse, refuse_sampling
+from rebuild.symbolic_torch.tensors import TYPE_NUMBERS, Tensor, promoted
 
-ON_TENSORS = {**arithmetic.CALLS, **creation.CALLS, **layout.CALLS, **networks.CALLS}
-_ELSEWHERE = {
-    "ops.prim.NumToTensor": "_from_number", "ops.prim.data": "detach", "ops.prim.abs": "abs",
+_SYNONYMS = {
+    "ops.prim.NumToTensor": "tensor",
+    "ops.prim.data": "detach",
+    "ops.prim.abs": "abs",
     "ops.prim.T": "numpy_T",
-}  # fmt: skip
-_RANDOM = (
-    "rand",
-    "normal",
-    "multinomial",
-    "bernoulli",
-    "uniform",
-    "exponential",
-    "poisson",
-    "_standard_gamma",
-)
+}
+_RANDOM = "rand normal multinomial bernoulli uniform exponential poisson _standard_gamma"
 _MISUSES = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, InputError)
 
 
 def call(name: str, args: list[Any], kwargs: dict[str, Any], script: Script) -> Any:
-    """A rule has the signature of its call, so an argument that it does not know is a TypeError."""
     space, _, last = name.rpartition(".")
-    short = last if space in ("torch", "ops.aten") else _ELSEWHERE.get(name, "")
+    short = last if space in ("torch", "ops.aten") else _SYNONYMS.get(name, "")
     try:
-        if name in plain.CALLS:
-            return plain.CALLS[name](*args, **kwargs)
-        if short in plain.ON_PLAIN and not any(isinstance(x, Tensor) for x in args):
-            return plain.ON_PLAIN[short](*args, **kwargs)
-        if short in ON_TENSORS:
-            with np.errstate(all="ignore"):
-                return ON_TENSORS[short](*args, **_as_it_meant(short, args, kwargs, script))
+        if name in builtins.CALLS:
+            return builtins.CALLS[name](*args, **kwargs)
+        if short in builtins.ON_PLAIN and not any(isinstance(x, Tensor) for x in args):
+            return builtins.ON_PLAIN[short](*args, **kwargs)
+        if name == "ops.prim.NumToTensor" and type(args[0]) is float:
+            kwargs = {"dtype": TYPE_NUMBERS["float64"]}
+        if short in functions.FUNCTIONS:
+            return functions.call(functions.FUNCTIONS[short], args, _as_it_meant(short, args, kwargs, script))
     except NoRule as error:
         refuse(f"uses {name} {error}")
     except GraphError as error:
@@ -48,7 +41,7 @@ def call(name: str, args: list[Any], kwargs: dict[str, Any], script: Script) -> 
     except _MISUSES:
         given = [*(type(x).__name__ for x in args[:12]), *(f"{keyword}=" for keyword in kwargs)]
         refuse(f"uses {name} with arguments that rebuild does not follow ({', '.join(given)})")
-    if short.startswith(_RANDOM):
+    if short.startswith(tuple(_RANDOM.split())):
         refuse_sampling(name)
     refuse(f"uses {name}, which rebuild does not follow without running it")
 
@@ -62,10 +55,10 @@ def fail(cause: str) -> NoReturn:
 
 def _as_it_meant(name: str, args: list[Any], kwargs: dict[str, Any], script: Script) -> dict[str, Any]:
     """The keywords that give a call the meaning that it had in the torch that wrote the file."""
-    if name in ("div", "div_") and script.version < 4 and kind(promoted(*args)) < 2:
+    if name in ("div", "div_") and script.version < 4 and "float" not in promoted(*args):
         return {"rounding_mode": "trunc"} | kwargs
     if name == "full" and script.version < 5 and kwargs.get("dtype") is None:
-        return kwargs | {"dtype": 6}
+        return kwargs | {"dtype": TYPE_NUMBERS["float32"]}
     if name.startswith("floor_divide") and not script.is_from_torch_2:
         arrays = [x.read().array if isinstance(x, Tensor) else x for x in args]
         if any(x is None or np.min(x) < 0 for x in arrays):

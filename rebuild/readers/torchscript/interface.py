@@ -22,6 +22,10 @@ _FIRST_OF_THREE = (
 IN_PYTHON = "In Python, load it and call rebuild.extract(function, example=obs), with state= if it has one."
 
 
+class Misfit(OptionError):
+    """The code fails on an observation of this shape, as it would in torch."""
+
+
 def observation_shape(options: Options) -> tuple[int, ...]:
     if options.obs_shape is None:
         raise OptionError(

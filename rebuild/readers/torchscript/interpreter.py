@@ -8,10 +8,10 @@ from typing import Any
 
 from rebuild import limits
 from rebuild.errors import TRUST_CODE, CheckpointError
-from rebuild.readers.torchscript import calls, plain
-from rebuild.readers.torchscript.refusals import refuse, refuse_reading
+from rebuild.readers.torchscript import builtins, calls
 from rebuild.readers.torchscript.saved import Definition, Instance, Objects
-from rebuild.readers.torchscript.tensors import Tensor
+from rebuild.symbolic_torch.refusals import refuse, refuse_reading
+from rebuild.symbolic_torch.tensors import Tensor, Unknown
 
 _LITERALS = {"inf": float("inf"), "nan": float("nan")}
 _TORCH_ITSELF = "__torch__.torch."
@@ -88,7 +88,7 @@ class Interpreter:
             case ast.Expr(value):
                 self._value(value, scope)
             case ast.If(test, body, otherwise):
-                self._block(body if plain.truth(self._value(test, scope)) else otherwise, scope)
+                self._block(body if builtins.truth(self._value(test, scope)) else otherwise, scope)
             case ast.With([ast.withitem(manager, None)], body):
                 # Such as no_grad. Any that could change a result needs a call that is not known.
                 owner = self._value(manager, scope)
@@ -139,7 +139,9 @@ class Interpreter:
                     return tuple(values) if isinstance(node, ast.Tuple) else values
                 case ast.Dict(keys, items) if all(keys):
                     pairs = zip(filter(None, keys), items, strict=True)
-                    return {plain.key(self._value(k, scope)): self._value(item, scope) for k, item in pairs}
+                    return {
+                        builtins.key(self._value(k, scope)): self._value(item, scope) for k, item in pairs
+                    }
                 case ast.Subscript(owner, index):
                     return self._builtin(
                         "getitem", [self._value(owner, scope), self._value(index, scope)], {}
@@ -163,7 +165,7 @@ class Interpreter:
         match node:
             # The first argument of these is a type, which is not evaluated.
             case ast.Call(ast.Name("uninitialized"), [_], []):
-                return plain.Opaque("")
+                return Unknown("")
             case ast.Call(ast.Name("annotate" | "unchecked_cast"), [kind, inner], []):
                 value, name = self._value(inner, scope), getattr(kind, "id", "")
                 if isinstance(value, Tensor) and name in ("int", "float", "bool", "number"):

@@ -21,10 +21,10 @@ from rebuild.readers.common import imported, memory
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.torchscript import batch_axis, interface, state
 from rebuild.readers.torchscript.interpreter import Interpreter, Scope
-from rebuild.readers.torchscript.networks import RECURRENT
-from rebuild.readers.torchscript.refusals import Misfit, refuse
 from rebuild.readers.torchscript.saved import Definition, Objects, Script
-from rebuild.readers.torchscript.tensors import Tensor
+from rebuild.symbolic_torch.functions.layers import RECURRENT
+from rebuild.symbolic_torch.refusals import refuse
+from rebuild.symbolic_torch.tensors import Tensor
 
 _COMPARED_STEPS, _COMPARED_WORK = 8, 1 << 26
 
@@ -34,7 +34,7 @@ def read_policy(source: Source, options: Options) -> Bundle:
     _, bundle = batch_axis.probe(
         lambda is_batched: _read(script, options, is_batched),
         lambda batched, bare: _act_alike(batched.graph, bare.graph),
-        Misfit,
+        interface.Misfit,
     )
     return bundle
 
@@ -53,7 +53,7 @@ def _read(script: Script, options: Options, is_batched: bool) -> Bundle:
 
     def call() -> tuple[Any, dict[Hashable, state.Change], list[tuple[Array, Array]]]:
         interpreter = _Recording(objects := Objects(script, current))
-        given = Tensor.of(obs.reshape(*(1,) * is_batched, *obs.shape), "float32", is_contiguous=True)
+        given = Tensor.of(obs.reshape(1, *obs.shape) if is_batched else obs, "float32", is_contiguous=True)
         try:
             result = interpreter.method(objects.loaded(script.root), "forward", [given], {})
         except NoRule as error:
@@ -81,7 +81,7 @@ def _read(script: Script, options: Options, is_batched: bool) -> Bundle:
 
 
 class _Recording(Interpreter):
-    """Keeps the input's and the state's weights of each recurrent layer that it runs."""
+    """An interpreter that keeps the input's and the state's weights of each recurrent layer that it runs."""
 
     def __init__(self, objects: Objects) -> None:
         super().__init__(objects)
@@ -89,7 +89,7 @@ class _Recording(Interpreter):
 
     def _builtin(self, name: str, args: list[Any], kwargs: Scope) -> Any:
         result = super()._builtin(name, args, kwargs)
-        if name in RECURRENT:
+        if name.removeprefix("torch.").removesuffix("_cell") in RECURRENT:
             weights = args[2:4] if name.endswith("_cell") else args[2]
             arrays = [x.read().array for x in weights if len(x.shape) == 2]
             pairs = zip(arrays[::2], arrays[1::2], strict=True)
@@ -148,7 +148,7 @@ def _cost(graph: Graph) -> int:
 
 
 def _actions(graph: Graph, steps: int) -> Array:
-    """Over one episode, which is the same for all graphs of this observation."""
+    """The actions over one episode, which is the same for all graphs of this observation."""
     episode = np.random.default_rng(0).standard_normal((steps, 1, *graph.inputs[0].shape), np.float32)
     actions, memory = [], [np.zeros((1, *port.shape), np.float32) for port in graph.inputs[1:]]
     for obs in episode:

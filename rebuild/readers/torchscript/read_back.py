@@ -16,7 +16,7 @@ from rebuild.graph.ports import Array
 from rebuild.graph.values import Value, apply, computed, sources_of
 from rebuild.readers.torchscript.interpreter import Interpreter, Scope
 from rebuild.readers.torchscript.saved import Objects, Script
-from rebuild.readers.torchscript.tensors import Tensor
+from rebuild.symbolic_torch.tensors import Tensor
 
 
 def read_back(path: Path, graph: Graph) -> Runner:
@@ -44,7 +44,7 @@ def read_back(path: Path, graph: Graph) -> Runner:
 
 
 def _sort(x: Tensor, *, dim: int, descending: bool, stable: bool) -> tuple[None, Tensor]:
-    """Only the indices."""
+    """The indices of a sort in the graph's own order. Our code needs no values."""
     if not (descending and stable):
         raise NoRule("in another order than the graph's")
     return None, Tensor.of(apply(ops.TopK, x.read(), axis=x.axis(dim), count=x.shape[dim]), "int64")
@@ -60,7 +60,7 @@ _OWN_CALLS: dict[str, Callable[..., Any]] = {
 
 class _OwnCode(Interpreter):
     def _spend(self, steps: int) -> None:
-        """The limits on a bundle bound the code that is written for it."""
+        """No step is counted: the limits on a bundle already bound the code that is written for it."""
 
     def _builtin(self, name: str, args: list[Any], kwargs: Scope) -> Any:
         return (
@@ -69,7 +69,7 @@ class _OwnCode(Interpreter):
 
 
 def _evaluated(results: Sequence[Value], known: dict[Value, Array], rows: int) -> list[Array]:
-    """Not by way of a Graph: with its casts and reshapes, that of a large policy could pass the limits."""
+    """The results, computed without a Graph, whose limits a large policy's casts and reshapes could pass."""
     steps = sorted(sources_of(results), key=lambda value: value.serial)
     last_user = {operand: value for value in steps for operand in value.operands} | dict.fromkeys(results)
     for value in steps:

@@ -16,27 +16,18 @@ from rebuild.containers.records import Record, class_name, describe, expect, is_
 from rebuild.containers.source import Source
 from rebuild.errors import TRUST_CODE, CheckpointError
 from rebuild.graph.values import Value, constant
-from rebuild.readers.torchscript.refusals import refuse
-from rebuild.readers.torchscript.tensors import TYPES, Memory, Storage, Tensor
+from rebuild.symbolic_torch.refusals import refuse
+from rebuild.symbolic_torch.tensors import CPU, TYPES, Memory, Storage, Tensor
 
 _TYPED = ("restore_type_tag", "build_tensorlist", "build_intlist", "build_doublelist", "build_boollist")
 
 
-@dataclass(frozen=True)
-class Device:
-    type: str
-
-
-CPU = Device("cpu")
-"""Where every tensor is taken to be, as after `torch.jit.load(path, map_location="cpu")`."""
-
-
 class SavedList(list[Any]):
-    """It outlives a call, unlike a list that the code makes."""
+    """A list of the file, which outlives a call, unlike one that the code makes."""
 
 
 class SavedDict(dict[Any, Any]):
-    """Likewise."""
+    """A dict of the file, which outlives a call."""
 
 
 class Definition(NamedTuple):
@@ -47,7 +38,7 @@ class Definition(NamedTuple):
     members: dict[str, ast.stmt]
 
     def derives_from(self, base: str) -> bool:
-        return any(getattr(it, "id", "") == base for it in getattr(self.node, "bases", ()))
+        return any(getattr(node, "id", "") == base for node in getattr(self.node, "bases", ()))
 
 
 @dataclass(eq=False)
@@ -60,7 +51,7 @@ class Instance:
 
 
 class Script:
-    """The file. Nothing in it changes."""
+    """A TorchScript file. Nothing in it changes."""
 
     def __init__(self, source: Source, is_limited: bool = True) -> None:
         """The limit on the size of the code is for files that we did not just write."""
@@ -69,7 +60,7 @@ class Script:
         self.root = expect(source.tree, Record, "the module")
         name = ".data/version" if ".data/version" in self._archive else "version"
         self.version = int(self._archive.head(name))
-        """That of the format, which tells what a few calls meant when the file was written."""
+        """The format's version, which tells what a few calls meant when the file was written."""
         self.is_from_torch_2 = "byteorder" in self._archive
         self._files: dict[str, dict[str, Definition]] = {}
         self._values: dict[Hashable, tuple[Value, Value | None]] = {}
@@ -189,7 +180,7 @@ class Objects:
             steps = [(size, step) for size, step in zip(saved.shape, strides, strict=True) if size > 1]
             is_contiguous = _is_dense(steps)
             # Elements of other layouts may overlap.
-            storage.is_fixed |= is_constant or not _is_dense(sorted(steps, key=lambda it: -it[1]))
+            storage.is_fixed |= is_constant or not _is_dense(sorted(steps, key=lambda axis: -axis[1]))
             current = self._current(key, value)
             memory = Memory(current, saved.torch_type, storage, rest=rest if current is value else None)
             self.tensors[key] = Tensor(memory, is_contiguous)

@@ -9,16 +9,16 @@ from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, constant, sources_of, where
 from rebuild.passes.simplify import simplify
 from rebuild.readers.common.notes import Notes
-from rebuild.readers.torchscript.refusals import refuse
 from rebuild.readers.torchscript.saved import Objects
-from rebuild.readers.torchscript.tensors import Tensor
+from rebuild.symbolic_torch.refusals import refuse
+from rebuild.symbolic_torch.tensors import Tensor
 
 RESETS = ("reset", "reset_memory")
 """The methods with which the exports of Isaac Lab, rsl_rl and legged_gym start an episode."""
 
 
 def remark_on_start(notes: Notes, reset: str | None) -> None:
-    """For a memory that was not saved as zeros. `reset` is a method that changes it, if there is one."""
+    """Say that the memory was not saved as zeros. `reset` is a method that changes it, if there is one."""
     if reset is None:
         notes.specific.append(
             "The memory that was saved in the file is not zero. Each episode starts from it, as the module "
@@ -44,7 +44,7 @@ class Piece(NamedTuple):
 
     saved: Value
     before: Value
-    """Stands for it at the start of any call."""
+    """The value that stands for the tensor at the start of any call."""
     changed_by: str | None
     """The method among `RESETS` that leaves it otherwise than it was saved, if there is one."""
 
@@ -92,7 +92,7 @@ def check_type(name: str, dtype: str) -> None:
 
 def _replaced(key: tuple[Any, ...], old: Any, new: Any) -> Iterator[tuple[Hashable, Any, Any]]:
     pairs = [(key, old, new)]
-    if old is not new and all(isinstance(it, tuple | list) for it in (old, new)) and len(old) == len(new):
+    if old is not new and all(isinstance(held, tuple | list) for held in (old, new)) and len(old) == len(new):
         pairs = [((*key, index), *pair) for index, pair in enumerate(zip(old, new, strict=True))]
     for key, old, new in pairs:
         if not (old is new or (isinstance(old, int | float | str) and repr(old) == repr(new))):
@@ -106,7 +106,7 @@ def with_state(
     needed, more = set[Value](), [action]
     while more:
         needed |= sources_of(more, needed)
-        more = [it.after for piece, it in carried if piece.before in needed and it.after not in needed]
+        more = [new.after for piece, new in carried if piece.before in needed and new.after not in needed]
     carried = [(piece, change) for piece, change in carried if piece.before in needed]
     for _, change in carried:
         check_type(change.name, change.dtype)
@@ -119,7 +119,7 @@ def with_state(
     for slot, update in zip(slots.values(), updates, strict=True):
         builder.update(slot, update.reshape(slot.size))
     if carried:
-        notes.built_in.append(f"{', '.join(dict.fromkeys(it.name for _, it in carried))} as the state")
+        notes.built_in.append(f"{', '.join(dict.fromkeys(new.name for _, new in carried))} as the state")
     return action
 
 

@@ -22,8 +22,9 @@ from rebuild.errors import GraphError, NoRule, RebuildError, UnsupportedError
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value
 from rebuild.passes.simplify import simplify
+from rebuild.symbolic_torch import aten
 from rebuild.tracing import refusals, threads
-from rebuild.tracing.torch import index_rules, rules
+from rebuild.tracing.torch import probed_rules, rules
 from rebuild.tracing.torch.watch import SHAPE_ONLY, Watch, is_random
 
 TorchFunction = Callable[..., Sequence[torch.Tensor]]
@@ -87,7 +88,7 @@ def _record(function: TorchFunction, examples: Sequence[torch.Tensor]) -> fx.Gra
 
 @contextlib.contextmanager
 def _recording() -> Iterator[None]:
-    """Nodes keep their lines, and code under `torch.compile` runs as written, in this thread or any other."""
+    """Make nodes keep their lines, and code under `torch.compile` run as written, in any thread."""
     config, name = torch._dynamo.config, "error_on_nested_fx_trace"
     with contextlib.ExitStack() as stack:
         stack.enter_context(fx.traceback.preserve_node_meta())
@@ -123,7 +124,7 @@ def _functional(record: fx.GraphModule, examples: Sequence[torch.Tensor]) -> tup
 
 @functools.cache
 def _decompositions() -> dict[Any, Any]:
-    ours = {*rules.RULES, *index_rules.RULES, *SHAPE_ONLY}
+    ours = {*aten.RULES, *probed_rules.RULES, *SHAPE_ONLY}
     table = core_aten_decompositions()
     # A random op stays whole, so that a refusal can name it.
     unknown = [op for op in list(table.keys()) if _name(op) not in ours]
@@ -165,22 +166,22 @@ def _lower_node(node: fx.Node, args: Any, kwargs: dict[str, Any]) -> Any:
         part = args[0][args[1]] if args[1] < len(args[0]) else None
         return refusals.unknown_op(f"a further result of {node.args[0]}", line) if part is None else part
     if name in SHAPE_ONLY:
-        args = (index_rules.stand_in(node.args[0]), *args[1:])
+        args = (probed_rules.stand_in(node.args[0]), *args[1:])
     leaves = tree_leaves((args, kwargs))
     if refused := [leaf for leaf in leaves if isinstance(leaf, UnsupportedError)]:
         return refused[0]
     if is_random(op, args, kwargs):
         return refusals.sampling(f"aten.{name}", line)
     if "empty" in name or (torch.is_tensor(example) and example.numel() == 0):
-        return index_rules.stand_in(node)
+        return probed_rules.stand_in(node)
     if not any(isinstance(leaf, Value) for leaf in leaves):
         return op(*args, **kwargs)
 
     for result in filter(torch.is_tensor, tree_leaves(example)):
         arithmetic.check_type(rules.type_name(result))
-    if name in index_rules.RULES:
-        lowered = index_rules.RULES[name](node, *args, **kwargs)
-    elif name.removeprefix("_foreach_") in rules.RULES:
+    if name in probed_rules.RULES:
+        lowered = probed_rules.RULES[name](node, *args, **kwargs)
+    elif name.removeprefix("_foreach_") in aten.RULES:
         lowered = rules.lower(name, node, args, kwargs)
     else:
         raise NoRule
@@ -190,7 +191,7 @@ def _lower_node(node: fx.Node, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _fitted(value: Value, example: Any) -> Any:
-    """In the shape that torch gave, which saves each rule from minding `keepdim` and the like."""
+    """The value in the shape that torch gave, which saves each rule from minding `keepdim` and the like."""
     value = value.cast("float32").reshape(*example.shape)
     if value.array is None:
         return value

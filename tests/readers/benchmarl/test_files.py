@@ -136,7 +136,7 @@ def test_an_experiment_that_saved_nothing(folder):
         ({"model": models.GnnConfig("full", False, GATv2Conv, Swish())}, "gnn_kwargs is .* not a plain dict"),
         ({"model": mlp(num_cells=8)}, "num_cells is 8"),
         ({"model": mlp(activation_kwargs={"gain": 2})}, "does not know: 'gain'"),
-        ({"model": mlp(norm_class=nn.LayerNorm, norm_kwargs={"gain": 2})}, "LayerNorm with gain=2"),
+        ({"model": mlp(norm_class=nn.LayerNorm, norm_kwargs={"gain": 2})}, "LayerNorm has.* 'gain'"),
         ({"model": mlp(num_feature_dims=2)}, "does not fit the observation.*cannot take"),
         ({"model": changed(mlp(), get_model=print)}, "replaced get_model"),
         (

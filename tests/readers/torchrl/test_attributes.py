@@ -29,7 +29,7 @@ def one_of_each():
     layers = """
         Dropout Dropout1d Dropout2d Dropout3d AlphaDropout FeatureAlphaDropout Flatten PReLU ReLU SiLU Mish
         SELU Hardswish Hardsigmoid ReLU6 Hardtanh LeakyReLU ELU CELU GELU Softplus Softshrink Hardshrink RReLU
-        Softmax Softmin LogSoftmax GLU
+        Softmax Softmin LogSoftmax GLU Tanh Sigmoid Softsign LogSigmoid Tanhshrink Identity
     """
     sized = """
         MaxPool2d AvgPool2d AdaptiveAvgPool2d AdaptiveMaxPool2d LayerNorm RMSNorm BatchNorm1d BatchNorm2d

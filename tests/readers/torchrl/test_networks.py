@@ -86,6 +86,12 @@ def test_channels_last_transposes_the_image(tmp_path):
     assert_same(rebuilt.predict(obs.permute(0, 2, 3, 1).numpy())[0], expected)
 
 
+def test_a_relu6_acts_by_the_bounds_that_it_holds(tmp_path):
+    relu6 = nn.ReLU6()
+    relu6.max_val = 0.3
+    check(wrap(nn.Sequential(nn.Linear(5, 4), relu6)), tmp_path, random(5))
+
+
 def test_an_embedding_takes_an_index(tmp_path):
     check(wrap(nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 2))), tmp_path, torch.arange(24) % 7)
 

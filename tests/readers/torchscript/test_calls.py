@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from rebuild.readers.torchscript import arithmetic
+from rebuild.symbolic_torch.functions import pointwise
 from tests.support import jit
 from tests.support.scripts import check, disturbed, kinds, saved, scripted, with_code
 
@@ -94,8 +94,8 @@ def test_calls_give_what_torch_gives(group, path):
 
 def test_functions_of_one_element(path):
     names = [
-        name for (count, gives), names in arithmetic._POINTWISE.items() for name in names.split()
-        if count == 1 and gives in ("float", "same", "bool")
+        name for (operands, gives), names in pointwise.SIGNATURES.items() for name in names.split()
+        if operands == "input" and gives in ("float", "same", "bool")
     ]  # fmt: skip
     inside = "(x.sigmoid() * 0.8 + 0.1)"
     check(saved(joined(f"torch.{name}({inside} + {name == 'acosh':d})" for name in names), path), (3, 4))

@@ -15,8 +15,8 @@ from rebuild.graph.builder import Builder
 from rebuild.graph.values import concat, constant
 from rebuild.passes.simplify import simplify
 from rebuild.readers.torchscript import calls
-from rebuild.readers.torchscript.saved import CPU
-from rebuild.readers.torchscript.tensors import TYPES, Tensor
+from rebuild.symbolic_torch.functions import FUNCTIONS
+from rebuild.symbolic_torch.tensors import CPU, TYPES, Tensor
 
 ROUNDS = 2
 SCRIPT = types.SimpleNamespace(version=10, is_from_torch_2=True)
@@ -99,7 +99,7 @@ def agrees(name, schema, rng):
 
 
 def overloads():
-    for name in calls.ON_TENSORS:
+    for name in FUNCTIONS:
         for schema in torch._C._jit_get_schemas_for_operator(f"aten::{name}"):
             if schema.returns and "Tensor" in str(schema.returns[0].type):
                 yield name, schema

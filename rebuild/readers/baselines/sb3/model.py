@@ -13,7 +13,7 @@ from rebuild.graph.values import Value, concat, one_hot
 from rebuild.readers.baselines.actions import equal_runs
 from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.baselines.vecnormalize import DictKey, by_key, is_image
-from rebuild.readers.common import spaces, torch_activations
+from rebuild.readers.common import saved_layers, spaces
 from rebuild.readers.common.notes import Notes, refuse_custom
 from rebuild.readers.common.observations import Observed
 from rebuild.readers.common.weights import Weights
@@ -119,10 +119,10 @@ def _branch(extractor: str, key: DictKey) -> str:
 
 
 def _read_activation(chosen: Any) -> Activation | None:
-    """None for PReLU, which has weights."""
+    """The policy's `activation_fn`. None stands for PReLU, which has weights."""
     cls, args, keywords = as_partial(chosen) or (chosen, (), {})
-    if cls == torch_activations.PRELU:
+    if saved_layers.layer_name(cls) == "PReLU":
         return None
-    if not torch_activations.is_activation(cls):
-        refuse_custom(f"The activation_fn {describe(chosen)}")
-    return torch_activations.from_call(cls, args, keywords)
+    return saved_layers.activation(cls, args, keywords) or refuse_custom(
+        f"The activation_fn {describe(chosen)}"
+    )

@@ -5,23 +5,23 @@ from typing import Any
 
 from rebuild.compose import windows
 from rebuild.errors import OptionError
-from rebuild.graph import ops
 from rebuild.graph.ports import Box
-from rebuild.graph.values import Value, constant
+from rebuild.graph.values import Value
 from rebuild.readers.common.observations import Observation
 from rebuild.readers.common.weights import Weights
 from rebuild.readers.robots import networks
 from rebuild.readers.robots.config import OWN_CONFIG, Config
 from rebuild.readers.robots.rsl_rl.model import ACTIVATIONS, Model
 from rebuild.readers.robots.run import Run
+from rebuild.symbolic_torch.samples import run_layer
 
 _PER_LAYER = ("output_channels", "kernel_size", "stride", "dilation", "norm", "max_pool")
-_NORMS = {"batch": networks.batch_norm, "layer": networks.layer_norm}
-_POOLS = {"max": ops.MaxPool2d, "avg": ops.AvgPool2d}
+_NORMS = {"batch": "BatchNorm2d", "layer": "LayerNorm"}
+_POOLS = {"max": "AdaptiveMaxPool2d", "avg": "AdaptiveAvgPool2d"}
 
 
 def declare_images(run: Run, actor: Model) -> dict[str, Value]:
-    """In the order in which their features are joined."""
+    """The image inputs, in the order in which their features are joined."""
     if not actor.cameras:
         return {}
     if not run.config:
@@ -38,15 +38,15 @@ def declare_images(run: Run, actor: Model) -> dict[str, Value]:
     images = {
         name: Observation((count, *size), space=Box(), layout="chw") for name, count in channels.items()
     }
+    channels_last = run.options.channels_last
     return {
-        name: it.declare(run.builder, name, run.notes, run.options.channels_last)
-        for name, it in images.items()
+        name: image.declare(run.builder, name, run.notes, channels_last) for name, image in images.items()
     }
 
 
 def features(model: Model, images: dict[str, Value]) -> list[Value]:
     settings = model.settings.section(f"{model.prefix}cnn_cfg")
-    has_one_each = all(isinstance(it, dict) for it in settings.values.values())
+    has_one_each = all(isinstance(value, dict) for value in settings.values.values())
     return [
         _encode(model.cnns.under(name), image, settings.section(name) if has_one_each else settings)
         for name, image in images.items()
@@ -61,21 +61,24 @@ def _encode(weights: Weights[Any], x: Value, settings: Config) -> Value:
         raise settings.misfit("output_channels", "a CNN")
     index = 0  # Each step takes one, with tensors or without.
     for depth in range(count):
-        own = {
-            name: it[depth] if isinstance(it := settings.get(name), list | tuple) else it
-            for name in _PER_LAYER
-        }
-        layer, weight = Config(own, settings.file, settings.path), constant(weights[f"{index}.weight"])
+        given = {name: settings.get(name) for name in _PER_LAYER}
+        own = {name: each[depth] if isinstance(each, list | tuple) else each for name, each in given.items()}
+        layer, weight = Config(own, settings.file, settings.path), weights[f"{index}.weight"]
         layer.confirm("output_channels", weight.shape[0])
         layer.confirm("kernel_size", weight.shape[-1])
         stride, dilation = networks.pair(layer, "stride", 1), networks.pair(layer, "dilation", 1)
         axes = zip(x.shape[1:], stride, windows.spans(weight.shape[2:], dilation), strict=True)
-        padding = [(math.ceil((span - step - size % step) / 2) * is_padded,) * 2 for size, step, span in axes]
-        x = windows.convolve(x, weight, stride, padding, dilation, 1, weights[f"{index}.bias"])
+        padding = [
+            math.ceil((span - step - size % step) / 2) if is_padded else 0 for size, step, span in axes
+        ]
+        bias = weights[f"{index}.bias"]
+        x = run_layer(
+            "Conv2d", x, weight=weight, bias=bias, stride=stride, padding=padding, dilation=dilation
+        )
         if norm := _NORMS.get(layer.choice("norm", ("none", *_NORMS), "none")):
-            x = norm(weights.under(str(index := index + 1)), x)
+            x, index = networks.norm(norm, weights.under(str(index + 1)), x), index + 1
         x, index = activation(x), index + 2
         if layer.flag("max_pool"):
-            x, index = windows.max_pool(x, (3, 3), (2, 2), (1, 1), (1, 1), ceil_mode=False), index + 1
+            x, index = run_layer("MaxPool2d", x, kernel_size=3, stride=2, padding=1), index + 1
     pool = _POOLS.get(settings.choice("global_pool", ("none", *_POOLS), "none"))
-    return (windows.adaptive_pool(pool, x, (1, 1)) if pool else x).flatten()
+    return (run_layer(pool, x, output_size=1) if pool else x).flatten()

@@ -114,11 +114,11 @@ class Model:
 
 
 def _residual(mlp: Weights[Any], x: Value) -> Value:
-    x = mlp.linear(networks.batch_norm(mlp.under("input_norm"), x), "input_layer", has_bias=False)
+    x = mlp.linear(networks.norm("BatchNorm1d", mlp.under("input_norm"), x), "input_layer", has_bias=False)
     for index in range(sum(name.endswith("linear1.weight") for name in mlp.names())):
         block, y = mlp.under(f"blocks.{index}"), x
         for half in "12":
             y = block.linear(y, f"linear{half}", has_bias=False)
-            y = act.relu(networks.batch_norm(block.under(f"norm{half}"), y))
+            y = act.relu(networks.norm("BatchNorm1d", block.under(f"norm{half}"), y))
         x = x + y
     return mlp.linear(layers.rms_norm(x, 1e-6) * mlp["output_norm.weight"], "output_layer", has_bias=True)

@@ -6,8 +6,7 @@ libtorch would take plain Python too, but our reader follows only this form.
 
 import ast
 
-TYPE_NUMBERS = {"uint8": 0, "int64": 4, "float32": 6, "bool": 11}
-"""Saved code names a tensor's type by number."""
+from rebuild.symbolic_torch.tensors import TYPE_NUMBERS
 
 _OPERATORS: dict[type[ast.AST], tuple[str, str]] = {
     ast.Add: ("torch.add({a}, {b})", "torch.add({b}, {a})"),

@@ -1,22 +1,14 @@
-"""The calls on numbers, texts, lists and dicts, and those that ask a tensor for its size or type."""
+"""TorchScript's builtins: calls on numbers, texts, lists and dicts, and questions about a tensor."""
 
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from rebuild.errors import GraphError, NoRule
-from rebuild.readers.torchscript.refusals import refuse
-from rebuild.readers.torchscript.saved import CPU, Device, SavedDict, SavedList
-from rebuild.readers.torchscript.tensors import TYPES, Tensor, require_float32
-
-
-@dataclass(eq=False)
-class Opaque:
-    """A value that may be passed on, but not used. A message keeps its wording, without what fills it."""
-
-    text: str
+from rebuild.readers.torchscript.saved import SavedDict, SavedList
+from rebuild.symbolic_torch.refusals import refuse
+from rebuild.symbolic_torch.tensors import CPU, TYPE_NUMBERS, Device, Tensor, Unknown, require_float32
 
 
 def truth(x: Any) -> bool:
@@ -44,7 +36,7 @@ def _arithmetic(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _comparable(x: Any) -> Any:
-    """Python would compare tensors and objects by identity."""
+    """Refuse tensors and objects, which Python would compare by identity."""
     if isinstance(x, list | tuple):
         return [item if isinstance(item, str) else _number(item) for item in x]
     return x if x is None or isinstance(x, str | Device) else _number(x)
@@ -113,7 +105,7 @@ def _raise(message: Any = None, cls: str | None = None) -> Any:
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
-    """For output that no action depends on."""
+    """Stands for printing, on which no action depends."""
 
 
 def _contains(items: Any, x: Any) -> bool:
@@ -142,7 +134,7 @@ ON_PLAIN: dict[str, Callable[..., Any]] = {
     "ne": lambda a, b: _comparable(a) != _comparable(b),
     "slice": _slice,
 }
-"""The calls of `torch` that mean something else when one of their arguments is a tensor."""
+"""Calls of `torch` on plain values. With a tensor among the arguments, they are torch's functions."""
 
 CALLS: dict[str, Callable[..., Any]] = {
     "getitem": _get,
@@ -152,7 +144,7 @@ CALLS: dict[str, Callable[..., Any]] = {
     "torch.item": _item("item", lambda x: x),
     "print": _nothing,
     "torch.warn": _nothing,
-    "torch.format": lambda text, *fillings: Opaque(text),
+    "torch.format": lambda text, *fillings: Unknown(text),
     "ops.prim.RaiseException": _raise,
     "ops.prim.unchecked_unwrap_optional": lambda x: x,
     "torch._unwrap_optional": lambda x: _raise("a value is None") if x is None else x,
@@ -173,7 +165,7 @@ CALLS: dict[str, Callable[..., Any]] = {
     "torch.dim": lambda x: x.rank,
     "torch.numel": lambda x: math.prod(x.shape),
     "torch.is_floating_point": lambda x: "float" in x.dtype,
-    "ops.prim.dtype": lambda x: next(code for code, name in TYPES.items() if name == x.dtype),
+    "ops.prim.dtype": lambda x: TYPE_NUMBERS[x.dtype],
     "ops.prim.layout": lambda x: 0,
     "ops.prim.device": lambda x: CPU,
     "ops.prim.is_cuda": lambda x: False,

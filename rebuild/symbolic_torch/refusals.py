@@ -1,12 +1,8 @@
-"""The ways in which following a file's code can stop."""
+"""The ways in which following a module's code can stop."""
 
 from typing import NoReturn
 
-from rebuild.errors import TRUST_CODE, Advice, OptionError, UnsupportedError
-
-
-class Misfit(OptionError):
-    """The code fails on an observation of this shape, as it would in torch."""
+from rebuild.errors import TRUST_CODE, Advice, UnsupportedError
 
 
 def refuse(what: str, advice: str | Advice = TRUST_CODE) -> NoReturn:
@@ -24,5 +20,5 @@ def refuse_reading(how: str) -> NoReturn:
 def refuse_sampling(call: str) -> NoReturn:
     refuse(
         f"samples ({call}), and an export is deterministic",
-        "Script or trace the policy in evaluation mode, so that it returns the mean or the likeliest action.",
+        "Save the policy in evaluation mode, and have it return the mean or the likeliest action.",
     )

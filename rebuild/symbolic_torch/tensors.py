@@ -17,18 +17,37 @@ from rebuild.errors import GraphError, NoRule
 from rebuild.graph.graph import check_size
 from rebuild.graph.ports import Array, Type
 from rebuild.graph.values import Value, constant
-from rebuild.readers.torchscript.refusals import refuse, refuse_reading
+from rebuild.symbolic_torch.refusals import refuse, refuse_reading
 
 TYPES = {11: "bool", 0: "uint8", 3: "int32", 4: "int64", 6: "float32", 7: "float64"}
-"""By torch's number for each, from the narrowest to the widest."""
-_NUMBERS = {bool: "bool", int: "int64", float: "float32"}
+"""The types that are followed, by torch's number for each, from the narrowest to the widest."""
+TYPE_NUMBERS = {name: number for number, name in TYPES.items()}
+_PLAIN_TYPES = {bool: "bool", int: "int64", float: "float32"}
 
 View = Callable[[Value], Value]
+Function = Callable[..., Any]
+"""One of torch's functions, over tensors and plain values."""
+
+
+@dataclass(frozen=True)
+class Device:
+    type: str
+
+
+CPU = Device("cpu")
+"""Where every tensor is taken to be, as after loading with `map_location="cpu"`."""
+
+
+@dataclass(eq=False)
+class Unknown:
+    """A value that may be passed on, but not used. `text` names it or, for a message, is its wording."""
+
+    text: str
 
 
 @dataclass(eq=False)
 class Storage:
-    """What several memories may have in common, so that a write to one leaves the others unknown."""
+    """A buffer that several memories may share, so that a write to one leaves the others unknown."""
 
     writes: int = 0
     is_fixed: bool = False
@@ -42,9 +61,9 @@ class Memory:
     dtype: str
     storage: Storage = field(default_factory=Storage)
     writes: int = 0
-    """Those of the storage that `value` accounts for."""
+    """How many of the storage's writes `value` accounts for."""
     rest: Value | None = None
-    """What float32 drops of a stored float64."""
+    """The part of a stored float64 that float32 drops."""
 
     def read(self) -> Value:
         if self.writes != self.storage.writes:
@@ -61,7 +80,7 @@ class Tensor:
 
     @classmethod
     def of(cls, value: Value, dtype: str, is_contiguous: bool = False) -> Tensor:
-        """A new one. torch may lay out a result in any order, unless it is in effect a vector."""
+        """A new tensor. torch may lay out a result in any order, unless it is in effect a vector."""
         value = value.cast("float32")
         if "int" in dtype and value.array is not None and np.abs(value.array).max() >= 2**24:
             raise NoRule("with an integer that float32 cannot hold")
@@ -88,19 +107,22 @@ class Tensor:
             raise GraphError(f"a tensor of shape {list(self.shape)} has no axis {dim}")
         return dim % rank
 
+    def axes(self, dims: int | Sequence[int]) -> list[int]:
+        return [self.axis(dim) for dim in (dims if isinstance(dims, Sequence) else [dims])]
+
     def read(self) -> Value:
         if (whole := self.memory.read()) is not self._whole:
             self._whole, self._value = whole, self.viewing(whole)
         return self._value
 
     def numbers(self, how: str) -> Array:
-        """Its elements, which must be the same at every call. `how` names what needs them."""
+        """The elements, which must be the same at every call. `how` names the call that needs them."""
         if (array := self.read().array) is None:
             refuse_reading(how)
         return array.astype(self.dtype)
 
     def viewing(self, whole: Value) -> Value:
-        """Its part of anything that is laid out like its memory."""
+        """This tensor's view, applied to any value that is laid out like its memory."""
         for view in self._views:
             whole = view(whole)
         return whole
@@ -115,7 +137,7 @@ class Tensor:
         return tensor
 
     def view_or_copy(self, view: View) -> Tensor:
-        """For where torch chooses between the two, by strides or devices that are not followed here."""
+        """A result that torch makes a view or a copy, by strides or devices that are not followed here."""
         storage = self.memory.storage
         return Tensor(Memory(view(self.read()), self.dtype, storage, storage.writes))
 
@@ -131,9 +153,8 @@ class Tensor:
         memory, old = self.memory, self.memory.read()
         places = self.places() if places is None else places
         value = value.broadcast(*places.shape)
-        sources = np.arange(old.size)
-        sources[places.ravel()] = old.size + np.arange(places.size)
-        is_new = sources >= old.size
+        is_new = np.zeros(old.size, bool)
+        is_new[places] = True
         if memory.storage.is_fixed or is_new.sum() < places.size:
             raise NoRule("on a constant of the code, or on elements that repeat")
         for x in operands:
@@ -141,17 +162,15 @@ class Tensor:
                 theirs = x.places()
                 if x.memory is not memory or (is_new[theirs].any() and not np.array_equal(theirs, places)):
                     raise NoRule("from elements that it overwrites, so that the order would matter")
-        if np.array_equal(sources, old.size + np.arange(old.size)):
-            memory.value = value.reshape(*old.shape)
-        else:
-            memory.value = indexing.moved([old, value], lambda _: sources.reshape(old.shape))
+        is_whole = np.array_equal(places.ravel(), np.arange(old.size))
+        memory.value = value.reshape(*old.shape) if is_whole else indexing.assign(old, places, value)
         memory.storage.writes += 1
         memory.writes, memory.rest = memory.storage.writes, None
         return self
 
 
 def type_of(x: Any) -> str:
-    return x.dtype if isinstance(x, Tensor) else _NUMBERS[type(x)]
+    return x.dtype if isinstance(x, Tensor) else _PLAIN_TYPES[type(x)]
 
 
 def named_type(code: int | None, default: str) -> str:
@@ -161,16 +180,17 @@ def named_type(code: int | None, default: str) -> str:
 
 
 def promoted(*operands: Any) -> str:
-    """The type of a result. Tensors with no axes, and then numbers, count only if of a higher kind."""
+    """The type of a result. Tensors with no axes, and then numbers, count only in a higher category."""
     order, result = list(TYPES.values()), ""
     tiers = [(x.rank == 0 if isinstance(x, Tensor) else 2, type_of(x)) for x in operands if x is not None]
-    for _, dtype in sorted(tiers, key=lambda it: (it[0], -order.index(it[1]))):
-        if not result or kind(dtype) > kind(result):
+    for _, dtype in sorted(tiers, key=lambda tier: (tier[0], -order.index(tier[1]))):
+        if not result or category(dtype) > category(result):
             result = dtype
     return result
 
 
-def kind(dtype: str) -> int:
+def category(dtype: str) -> int:
+    """Ranks truth values below integers, and those below floats."""
     return 0 if dtype == "bool" else 1 if "int" in dtype else 2
 
 
@@ -188,8 +208,12 @@ def value_of(x: Any, dtype: str | None = None) -> Value:
     return arithmetic.convert(value, source, dtype or source)
 
 
+def converted(x: Tensor, dtype: str) -> Tensor:
+    return x if dtype == x.dtype else Tensor.of(value_of(x, dtype), dtype)
+
+
 def exactly(array: Array, dtype: str) -> Value:
-    """Plain numbers as integers or truth values."""
+    """Plain numbers as integers or truth values, unless the type cannot hold them."""
     converted = array.astype(dtype)
     if dtype != "bool" and not np.array_equal(converted, np.trunc(array)):
         raise NoRule(f"with a number that {dtype} cannot hold")
@@ -197,6 +221,6 @@ def exactly(array: Array, dtype: str) -> Value:
 
 
 def require_float32(dtype: str) -> None:
-    """For a step with jumps, where float32 could fall on the other side."""
+    """Refuse float64 at a step with jumps, where float32 could fall on the other side."""
     if dtype == "float64":
         raise NoRule("in float64")

@@ -1,0 +1,98 @@
+"""Finds the row of `symbolic_torch.modules` for a saved or configured layer, and reads its attributes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rebuild.compose.activations import Activation
+from rebuild.compose.layers import default_rms_epsilon
+from rebuild.containers.arrays import as_float
+from rebuild.containers.records import Global, describe, is_call
+from rebuild.errors import NoRule, UnsupportedError
+from rebuild.graph.values import Value
+from rebuild.readers.common.torch_modules import Module, kind_of, numbers
+from rebuild.symbolic_torch.modules import ACTIVATIONS, BATCH_NORMS, LAYERS
+from rebuild.symbolic_torch.samples import run_layer
+
+# TorchRL's own layers, and the one of torch that each acts like in evaluation mode.
+_ACTS_LIKE = {
+    **dict.fromkeys(("torchrl.NoisyLinear", "torchrl.NoisyLazyLinear"), "Linear"),
+    "torchrl.BatchRenorm1d": "BatchNorm1d",
+    "torchrl.ConsistentDropout": "Dropout",
+}
+# Older releases and TorchRL's layers lack these, and act as with the default.
+_MAY_BE_ABSENT = ("approximate", "padding_mode", "divisor_override", "track_running_stats", "inplace")
+
+
+def layer_name(cls: Any) -> str:
+    """The name of this class's row. Empty if it has none."""
+    family, _, name = (kind := kind_of(cls)).partition(".")
+    return name if family == "nn" and name in LAYERS else _ACTS_LIKE.get(kind, "")
+
+
+def tensor_name(module: Module, name: str) -> str:
+    """What the module calls its weight or bias. A noisy layer acts by their means."""
+    return f"{name}_mu" if module.kind == "torchrl.NoisyLinear" else name
+
+
+def configured(cls: Global, args: Sequence[Any] = (), keywords: Mapping[str, Any] | None = None) -> Module:
+    """The module that `cls(*args, **keywords)` makes, without its tensors."""
+    name, keywords = layer_name(cls), dict(keywords or {})
+    if name == "Identity" or kind_of(cls) in _ACTS_LIKE:  # Their constructors take other arguments too.
+        return Module(cls, LAYERS[name].attributes((), {}) | keywords)
+    try:
+        return Module(cls, LAYERS[name].attributes(args, keywords))
+    except NoRule:
+        given = ", ".join([*map(describe, args), *map(describe, keywords)])
+        raise UnsupportedError(f"{cls} has arguments that rebuild does not know: {given}.") from None
+
+
+def activation(cls: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Activation | None:
+    """What `cls(*args, **keywords)` computes. None unless it is an activation of torch without weights."""
+    if layer_name(cls) not in ACTIVATIONS:
+        return None
+    module = configured(cls, args, keywords)
+    return lambda x: forward(module, x)
+
+
+def forward(module: Module, x: Value, lead: int = 0) -> Value:
+    """The layer's result for one sample. See `symbolic_torch.samples` for `lead`."""
+    name = layer_name(module.cls)
+    layer, attributes = LAYERS[name], {}
+    for key in (*layer.settings, *layer.derived):
+        if key in module.settings or key not in (*_MAY_BE_ABSENT, *layer.derived):
+            attributes[key] = _plain(module[key], f"{key} of {module.name}")
+    for key in layer.tensors:
+        is_needed = key == "weight" and not name.endswith(("Norm", "Norm1d", "Norm2d"))
+        attributes[key] = (module.array if is_needed else module.optional)(tensor_name(module, key))
+    if name in BATCH_NORMS and attributes["running_mean"] is None:
+        problem = (
+            f"A {module.name} keeps no running statistics, so an action depends on the rest of its batch."
+        )
+        raise UnsupportedError(problem, "Train with track_running_stats=True, or with LayerNorm.")
+    if name == "RMSNorm" and attributes["eps"] is None:
+        attributes["eps"] = _default_rms_epsilon(module)
+    return run_layer(name, x, lead, **attributes)
+
+
+def _plain(saved: Any, what: str, may_be_list: bool = True) -> Any:
+    """A setting as Python's own numbers. It may have been saved as a NumPy scalar, a tensor or a Size."""
+    if saved is None or isinstance(saved, int | str):
+        return saved
+    saved = saved.args[0] if is_call(saved, "torch", "Size") else saved
+    if isinstance(saved, list | tuple) and may_be_list:
+        return [_plain(item, what, may_be_list=False) for item in saved]
+    array = numbers(saved, what)
+    return as_float(array, what) if array.dtype.kind == "f" else array.tolist()
+
+
+def _default_rms_epsilon(module: Module) -> float:
+    """torch's default follows the input's type. For half precision, it also follows the version of torch."""
+    types = {module.tensors["weight"].torch_type} if "weight" in module.tensors else module.weight_types
+    dtype, *others = sorted(types) or ["float32"]
+    if others or dtype not in ("float32", "float64"):
+        raise UnsupportedError(
+            f"A {module.name} has no eps, so torch chooses one by the type of its input. The weights are "
+            f"{' and '.join([dtype, *others])}, which does not settle it.",
+            "Set its `eps` to the number that it had in training, and save the policy again.",
+        )
+    return default_rms_epsilon(dtype)

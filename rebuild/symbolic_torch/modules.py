@@ -1,0 +1,149 @@
+"""The classes of `torch.nn`, a row for each, as they act in evaluation mode."""
+
+import ast
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from rebuild.errors import NoRule
+from rebuild.symbolic_torch.functions import FUNCTIONS
+from rebuild.symbolic_torch.functions.functional import FUNCTIONAL as F
+from rebuild.symbolic_torch.tensors import Function, Tensor
+
+# Constructors' arguments that only size the tensors, or only matter in training.
+_NOT_READ = """
+    in_features out_features in_channels out_channels num_features num_channels num_parameters num_embeddings
+    embedding_dim affine elementwise_affine init momentum p padding_idx norm_type scale_grad_by_freq sparse
+    bias
+"""
+
+
+@dataclass(frozen=True)
+class Layer:
+    forward: Function
+    """Takes the input, and by keyword the layer's `settings` and `tensors`."""
+    signature: str = ""
+    """The constructor's parameters, as Python spells them, but for `device` and `dtype`."""
+    tensors: tuple[str, ...] = ()
+    """The names of the tensors that `forward` takes. One that a layer lacks is None."""
+    derived: tuple[str, ...] = ()
+    """Attributes that the constructor sets and `forward` reads, beside the constructor's own arguments."""
+    needs_batch_axis: bool = False
+    """Whether `forward` counts axes from the front, as to find the channels."""
+
+    @functools.cached_property
+    def parameters(self) -> dict[str, Any]:
+        """The constructor's parameters in order, each with its default, or with `...` if it has none."""
+        parts = (part.rstrip(",").partition("=") for part in self.signature.split())
+        return {name: ast.literal_eval(default or "...") for name, _, default in parts}
+
+    @functools.cached_property
+    def settings(self) -> list[str]:
+        return [name for name in self.parameters if name not in _NOT_READ.split()]
+
+    def attributes(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """What a call of the constructor sets. An argument that it needs and is not given is left out."""
+        by_keyword = [*list(self.parameters)[len(args) :], "device", "dtype"]
+        if len(args) > len(self.parameters) or keywords.keys() - by_keyword:
+            raise NoRule("with arguments that rebuild does not know")
+        given = self.parameters | dict(zip(self.parameters, args, strict=False)) | dict(keywords)
+        return {name: given[name] for name in self.parameters if given[name] is not ...}
+
+
+def _conv(
+    input: Tensor, weight: Tensor, bias: Any, kernel_size: Any, stride: Any, padding: Any, dilation: Any,
+    groups: int, padding_mode: str, _reversed_padding_repeated_twice: Any = None,
+) -> Any:  # fmt: skip
+    if padding_mode != "zeros":
+        # torch settles these widths in the constructor, and does not look at `padding` again.
+        input, padding = F["pad"](input, _reversed_padding_repeated_twice, padding_mode), 0
+    return F["conv2d"](input, weight, bias, stride, padding, dilation, groups)
+
+
+def _batch_norm(input: Tensor, track_running_stats: bool, **attributes: Any) -> Any:
+    """In evaluation mode, torch uses running statistics whenever it has them."""
+    return F["batch_norm"](input, training=attributes["running_mean"] is None, **attributes)
+
+
+def _instance_norm(axes: int, input: Tensor, track_running_stats: bool, **attributes: Any) -> Any:
+    if not track_running_stats:
+        attributes |= {"running_mean": None, "running_var": None}
+    batch = FUNCTIONS["unsqueeze"](input, 0) if input.rank == axes + 1 else input
+    normal = F["instance_norm"](batch, use_input_stats=not track_running_stats, **attributes)
+    return FUNCTIONS["view"](normal, input.shape)
+
+
+def _unflatten(input: Tensor, dim: int, unflattened_size: Sequence[int]) -> Any:
+    return FUNCTIONS["unflatten"](input, dim, unflattened_size)
+
+
+def _activations(names: str, signature: str = "") -> dict[str, Layer]:
+    """The rows of classes whose functions have the same names in lower case."""
+    return {name: Layer(F[name.lower()], signature) for name in names.split()}
+
+
+ACTIVATIONS = {
+    **_activations("Tanh Sigmoid Softsign LogSigmoid Tanhshrink"),
+    **_activations("ReLU SiLU Mish SELU Hardswish Hardsigmoid", "inplace=False"),
+    **_activations("ELU CELU", "alpha=1.0, inplace=False"),
+    **_activations("Softshrink Hardshrink", "lambd=0.5"),
+    **_activations("Softmax Softmin", "dim=None"),
+    **_activations("Hardtanh", "min_val=-1.0, max_val=1.0, inplace=False"),
+    **_activations("GELU", "approximate='none'"),
+    **_activations("Softplus", "beta=1.0, threshold=20.0"),
+    **_activations("Threshold", "threshold, value, inplace=False"),
+    **_activations("RReLU", f"lower={1 / 8}, upper={1 / 3}, inplace=False"),
+    "LeakyReLU": Layer(F["leaky_relu"], "negative_slope=0.01, inplace=False"),
+    "LogSoftmax": Layer(F["log_softmax"], "dim=None"),
+    "ReLU6": Layer(partial(F["hardtanh"], min_val=0, max_val=6), "inplace=False", (), ("min_val", "max_val")),
+    "Identity": Layer(lambda input: input),
+}
+"""The layers that keep the shape and have no tensors."""
+
+DROPOUTS = ("Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "AlphaDropout", "FeatureAlphaDropout")
+BATCH_NORMS = ("BatchNorm1d", "BatchNorm2d")
+
+_AFFINE = ("weight", "bias")
+_STATISTICS = (*_AFFINE, "running_mean", "running_var")
+_NORM = "num_features, eps=1e-5, momentum=0.1, affine={0}, track_running_stats={0}, bias=True"
+_by_channel = partial(Layer, needs_batch_axis=True)
+
+NORMS = {
+    **dict.fromkeys(BATCH_NORMS, _by_channel(_batch_norm, _NORM.format(True), _STATISTICS)),
+    "InstanceNorm2d": _by_channel(partial(_instance_norm, 2), _NORM.format(False), _STATISTICS),
+    "GroupNorm": _by_channel(
+        F["group_norm"], "num_groups, num_channels, eps=1e-5, affine=True, bias=True", _AFFINE
+    ),
+    "LayerNorm": Layer(
+        F["layer_norm"], "normalized_shape, eps=1e-5, elementwise_affine=True, bias=True", _AFFINE
+    ),
+    "RMSNorm": Layer(F["rms_norm"], "normalized_shape, eps=None, elementwise_affine=True", ("weight",)),
+}
+
+_CONV = """in_channels, out_channels, kernel_size, stride=1, padding=0, dilation=1, groups=1, bias=True,
+    padding_mode='zeros'"""
+_EMBEDDING = """num_embeddings, embedding_dim, padding_idx=None, max_norm=None, norm_type=2.0,
+    scale_grad_by_freq=False, sparse=False"""
+_MAX_POOL = "kernel_size, stride=None, padding=0, dilation=1, return_indices=False, ceil_mode=False"
+_AVG_POOL = "kernel_size, stride=None, padding=0, ceil_mode=False, count_include_pad=True"
+
+LAYERS = {
+    **ACTIVATIONS,
+    **NORMS,
+    **dict.fromkeys(DROPOUTS, Layer(lambda input, inplace: input, "p=0.5, inplace=False")),
+    **dict.fromkeys(
+        ("Conv1d", "Conv2d"), Layer(_conv, _CONV, _AFFINE, ("_reversed_padding_repeated_twice",))
+    ),
+    "Linear": Layer(F["linear"], "in_features, out_features, bias=True", _AFFINE),
+    "Embedding": Layer(F["embedding"], _EMBEDDING, ("weight",)),
+    "PReLU": _by_channel(F["prelu"], "num_parameters=1, init=0.25", ("weight",)),
+    "GLU": Layer(F["glu"], "dim=-1"),
+    "Flatten": Layer(FUNCTIONS["flatten"], "start_dim=1, end_dim=-1"),
+    "Unflatten": Layer(_unflatten, "dim, unflattened_size"),
+    "MaxPool2d": Layer(F["max_pool2d"], _MAX_POOL),
+    "AvgPool2d": Layer(F["avg_pool2d"], f"{_AVG_POOL}, divisor_override=None"),
+    "AdaptiveAvgPool2d": Layer(F["adaptive_avg_pool2d"], "output_size"),
+    "AdaptiveMaxPool2d": Layer(F["adaptive_max_pool2d"], "output_size, return_indices=False"),
+}
