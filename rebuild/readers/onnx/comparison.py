@@ -13,7 +13,7 @@ from rebuild.graph.ports import ACTION, NEXT_STATE, Array
 from rebuild.graph.values import Value, sources_of
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.onnx import rows
-from rebuild.readers.onnx.interpreter import Tensor
+from rebuild.readers.onnx.interpreter import TypedData
 from rebuild.readers.onnx.model import EXPORT_THE_ACTOR
 from rebuild.readers.onnx.shapes import Shape
 from rebuild.readers.onnx.wiring import Wiring
@@ -40,7 +40,7 @@ class _NotCompared(UnsupportedError):
 
 
 def compare_with_runtime(
-    graph: Graph, wiring: Wiring, shapes: Mapping[str, Shape], tensors: Mapping[str, Tensor], notes: Notes
+    graph: Graph, wiring: Wiring, shapes: Mapping[str, Shape], tensors: Mapping[str, TypedData], notes: Notes
 ) -> None:
     """Refuse a graph that differs. If it cannot be compared, doubt what only the runtime could have shown."""
     is_dynamic = any(isinstance(shapes[port.name].batch, str) for port in wiring.given)

@@ -26,12 +26,12 @@ _ON_INTEGERS = (*_GROWING, "Abs", "Clip", "Max", "Min", "Neg", "ReduceMax", "Red
 """The rules that are right for integers too, when these are whole floats."""
 
 
-class Tensor(NamedTuple):
+class TypedData(NamedTuple):
     data: Data
     dtype: str
 
 
-def interpret(part: Part, inputs: Mapping[str, Tensor], notes: Notes) -> dict[str, Tensor]:
+def interpret(part: Part, inputs: Mapping[str, TypedData], notes: Notes) -> dict[str, TypedData]:
     """Every tensor of the part, by name."""
     if unknown := {node.op_type: None for node in part.nodes if not _is_known(node.op_type, part.opset)}:
         raise UnsupportedError(
@@ -74,7 +74,7 @@ def _is_known(operator: str, opset: int) -> bool:
     return onnx.defs.get_schema(operator, opset).since_version <= NEWEST_OPSET
 
 
-def _run(node: onnx.NodeProto, inputs: list[Tensor | None], part: Part, notes: Notes) -> list[Tensor]:
+def _run(node: onnx.NodeProto, inputs: list[TypedData | None], part: Part, notes: Notes) -> list[TypedData]:
     schema, (function, takes_data) = onnx.defs.get_schema(node.op_type, part.opset), RULES[node.op_type]
     types = _Types(schema)
     arguments: list[Any] = []
@@ -168,12 +168,12 @@ def _while_exact(x: Value) -> Value:
     return x.cast("int64").cast("float32")
 
 
-def _typed(y: Data, dtype: str) -> Tensor:
+def _typed(y: Data, dtype: str) -> TypedData:
     if isinstance(y, Value) and y.array is None:
         _check_type(dtype or "float32")
-        return Tensor(y.cast("float32"), dtype or "float32")
+        return TypedData(y.cast("float32"), dtype or "float32")
     array = np.asarray(y.array if isinstance(y, Value) else y)
     limits.spend(elements=array.size)
     if not array.size or array.ndim > limits.RANK:
         admit(array.shape)
-    return Tensor(array.astype(dtype or array.dtype, copy=False), dtype or array.dtype.name)
+    return TypedData(array.astype(dtype or array.dtype, copy=False), dtype or array.dtype.name)

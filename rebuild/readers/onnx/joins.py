@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
-from rebuild.readers.onnx.model import Model, Port
+from rebuild.readers.onnx.model import ModelFile, Port
 
 _RECURRENT = ("LSTM", "GRU", "RNN")
 _FIRST_STATE_INPUT, _FIRST_STATE_OUTPUT = 5, 1
@@ -35,7 +35,7 @@ class Joins(NamedTuple):
         return {name: output for name, output in self.pairs.items() if name not in self.by_order}
 
 
-def find_joins(model: Model) -> Joins:
+def find_joins(model: ModelFile) -> Joins:
     joins = Joins({}, set())
     if max(len(model.inputs), len(model.outputs)) > _MOST_PORTS:
         return joins
@@ -49,7 +49,7 @@ def find_joins(model: Model) -> Joins:
     return joins
 
 
-def _candidates(model: Model) -> dict[str, set[str]]:
+def _candidates(model: ModelFile) -> dict[str, set[str]]:
     """For each input, the outputs of its size that hold the last state of a node which starts from it."""
     inputs_of: dict[str, set[str]] = {name: {name} for name in model.inputs}
     outputs_of: dict[str, set[str]] = defaultdict(set, {name: {name} for name in model.outputs})

@@ -12,7 +12,7 @@ from rebuild.containers.archive import read_file
 from rebuild.containers.damage import damaged
 from rebuild.containers.source import Source
 from rebuild.errors import CheckpointError, UnsupportedError, listed
-from rebuild.readers.onnx.tensors import Tensors, type_name
+from rebuild.readers.onnx.tensors import TensorLoader, type_name
 
 OLDEST_OPSET, NEWEST_OPSET = 9, 29
 """The operators' definitions were read up to here. One that changes later is refused."""
@@ -68,9 +68,9 @@ class Part(NamedTuple):
     opset: int
 
 
-class Model:
+class ModelFile:
     def __init__(self, source: Source) -> None:
-        self.path, self._tensors = source.path, Tensors(source)
+        self.path, self._tensors = source.path, TensorLoader(source)
         try:
             self.proto = onnx.ModelProto.FromString(read_file(source.path))
         except DecodeError:

@@ -18,8 +18,8 @@ from rebuild.passes.simplify import simplify
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.onnx import remarks, state
 from rebuild.readers.onnx.comparison import compare_with_runtime
-from rebuild.readers.onnx.interpreter import Tensor, interpret
-from rebuild.readers.onnx.model import Model, Port
+from rebuild.readers.onnx.interpreter import TypedData, interpret
+from rebuild.readers.onnx.model import ModelFile, Port
 from rebuild.readers.onnx.rules import as_float
 from rebuild.readers.onnx.shapes import Shape, input_shapes
 from rebuild.readers.onnx.wiring import Wiring, wire
@@ -29,7 +29,7 @@ _PORT_TYPES |= dict.fromkeys(("int8", "int16", "int32", "int64"), "int64")
 
 
 def read(source: Source, options: Options) -> Bundle:
-    model, builder, notes = Model(source), Builder(), Notes()
+    model, builder, notes = ModelFile(source), Builder(), Notes()
     wiring = wire(model, options)
     shapes = input_shapes(wiring, options)
     declared = _declare(builder, wiring, shapes)
@@ -38,7 +38,7 @@ def read(source: Source, options: Options) -> Bundle:
         check_size(type := Type("float32", shapes[port.name].whole))
         # An input of which only the shape is used is not declared.
         x = declared.get(port.name) or Value(type)
-        inputs[port.name] = Tensor(x.cast("float32").reshape(*type.shape), port.dtype)
+        inputs[port.name] = TypedData(x.cast("float32").reshape(*type.shape), port.dtype)
     tensors = interpret(wiring.part, inputs, notes)
 
     result = tensors[wiring.action]
@@ -100,7 +100,7 @@ def _port_type(port: Port, *allowed: str) -> DType:
     return _PORT_TYPES[port.dtype]
 
 
-def _next_state(name: str, piece: Value, output: Tensor, is_joined: bool) -> Value:
+def _next_state(name: str, piece: Value, output: TypedData, is_joined: bool) -> Value:
     before, after = ([size for size in x.shape if size != 1] for x in (piece, output.data))
     fits = piece.size == output.data.size if is_joined else before == after
     if not fits or "float" not in output.dtype:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from rebuild.errors import listed
 from rebuild.readers.common import imported
 from rebuild.readers.common.notes import Notes
-from rebuild.readers.onnx.model import Model
+from rebuild.readers.onnx.model import ModelFile
 from rebuild.readers.onnx.shapes import Shape
 from rebuild.readers.onnx.wiring import Wiring
 
@@ -18,7 +18,7 @@ _MOST_ENTRIES, _LONGEST = 32, 2000
 
 
 def describe(
-    model: Model, wiring: Wiring, shapes: Mapping[str, Shape], dtypes: set[str], notes: Notes
+    model: ModelFile, wiring: Wiring, shapes: Mapping[str, Shape], dtypes: set[str], notes: Notes
 ) -> None:
     """`dtypes` are those of all the tensors that were interpreted."""
     if not wiring.description.built_in:

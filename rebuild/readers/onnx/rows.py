@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from rebuild.graph.values import Value
-from rebuild.readers.onnx.interpreter import Tensor
+from rebuild.readers.onnx.interpreter import TypedData
 from rebuild.readers.onnx.wiring import Wiring
 
 _ON_EACH_ELEMENT = """
@@ -24,7 +24,7 @@ _ALONG_AN_AXIS = """ArgMax ArgMin Flatten Gather LayerNormalization LogSoftmax L
     RMSNormalization Softmax Split"""
 
 
-def stay_apart(wiring: Wiring, tensors: Mapping[str, Tensor]) -> bool:
+def stay_apart(wiring: Wiring, tensors: Mapping[str, TypedData]) -> bool:
     """`tensors` are all those of the part, at a batch of one."""
     dynamic = [port for port in wiring.part.inputs if port.dims != port.shape()]
     if any(port.dims is None or not isinstance(port.dims[0], str) for port in dynamic):
@@ -38,7 +38,7 @@ def stay_apart(wiring: Wiring, tensors: Mapping[str, Tensor]) -> bool:
     return all(tensors[name].data.shape[:1] == (1,) for name in by_row)
 
 
-def _keeps_rows(node: onnx.NodeProto, opset: int, tensors: Mapping[str, Tensor], by_row: set[str]) -> bool:
+def _keeps_rows(node: onnx.NodeProto, opset: int, tensors: Mapping[str, TypedData], by_row: set[str]) -> bool:
     """Whether each row of the results follows from that row of the operands `by_row`, and from no other."""
     operator, names = node.op_type, [name for name in node.input if name]
     ranks = [len(tensors[name].data.shape) for name in names]
@@ -73,7 +73,7 @@ def _keeps_rows(node: onnx.NodeProto, opset: int, tensors: Mapping[str, Tensor],
     return operator in _ON_EACH_ROW.split()
 
 
-def _settings(node: onnx.NodeProto, opset: int, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+def _settings(node: onnx.NodeProto, opset: int, tensors: Mapping[str, TypedData]) -> dict[str, Any]:
     """The attributes with their defaults, and the axes or the shape if those are a stored input."""
     schema = onnx.defs.get_schema(node.op_type, opset)
     defaults = (known.default_value for known in schema.attributes.values() if known.default_value.type)

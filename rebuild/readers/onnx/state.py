@@ -6,7 +6,7 @@ from rebuild.errors import listed
 from rebuild.graph.graph import Graph
 from rebuild.readers.common.memory import doubt_memory
 from rebuild.readers.common.notes import Notes
-from rebuild.readers.onnx.model import EXPORT_THE_STATE, Model
+from rebuild.readers.onnx.model import EXPORT_THE_STATE, ModelFile
 from rebuild.readers.onnx.wiring import Wiring
 
 _MOST_PORTS = 32
@@ -14,7 +14,7 @@ _MEMORY = re.compile(r"\b(?:[hc][xtn]?|hidden|hxs|cell|carry|memory|recurrent|rn
 _TIMES = {"in", "ins", "input", "prev", "previous", "last", "old", "out", "outs", "output", "next", "new"}
 
 
-def doubt_wiring(model: Model, wiring: Wiring, graph: Graph, notes: Notes) -> None:
+def doubt_wiring(model: ModelFile, wiring: Wiring, graph: Graph, notes: Notes) -> None:
     joined = wiring.joins.certain
     if any(joined.get(name, output) != output for name, output in wiring.state.items()):
         seen = (
@@ -43,7 +43,7 @@ def doubt_wiring(model: Model, wiring: Wiring, graph: Graph, notes: Notes) -> No
         )
 
 
-def _alike(model: Model, wiring: Wiring) -> dict[str, str]:
+def _alike(model: ModelFile, wiring: Wiring) -> dict[str, str]:
     """Observations that have the shape of an unused output, which by itself proves nothing."""
     if len(wiring.observations) == 1 or wiring.description.inputs:
         return {}
@@ -61,7 +61,7 @@ def _alike(model: Model, wiring: Wiring) -> dict[str, str]:
     return {name: pairs[name] for name in model.inputs if name in pairs}
 
 
-def _is_likely(model: Model, name: str, output: str) -> bool:
+def _is_likely(model: ModelFile, name: str, output: str) -> bool:
     """Whether the names, too, speak of a state. What a model predicts of the observation is none."""
     words = " ".join(_words(name))
     if _MEMORY.search(words) and _MEMORY.search(" ".join(_words(output))):

@@ -31,14 +31,14 @@ def type_name(number: int) -> str:
 
 
 def as_array(tensor: TensorProto) -> Array:
-    """Of a tensor that `Tensors.load` has admitted."""
+    """Of a tensor that `TensorLoader.load` has admitted."""
     try:
         return np.asarray(numpy_helper.to_array(tensor))
     except ValueError:
         raise damaged(f"The tensor {tensor.name!r}", "ONNX tensor") from None
 
 
-class Tensors:
+class TensorLoader:
     def __init__(self, source: Source) -> None:
         self._path, self._folder = source.path, Folder(source.path.parent, source)
         self._credited: set[int] = set()

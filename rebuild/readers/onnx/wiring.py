@@ -12,7 +12,7 @@ from rebuild.options import Options
 from rebuild.output import ZIP_STAMP
 from rebuild.readers.common.own_files import Remarks, decode_description
 from rebuild.readers.onnx.joins import Joins, find_joins
-from rebuild.readers.onnx.model import EXPORT_THE_ACTOR, Model, Part, Port
+from rebuild.readers.onnx.model import EXPORT_THE_ACTOR, ModelFile, Part, Port
 
 _DETERMINISTIC = ("deterministic_continuous_actions", "deterministic_discrete_actions")
 _USUAL = ("action", "actions", "output")
@@ -38,7 +38,7 @@ class Description(Remarks, frozen=True, kw_only=True):
     engine: object = None
 
     @classmethod
-    def of(cls, model: Model) -> "Description":
+    def of(cls, model: ModelFile) -> "Description":
         """Empty for the file of another tool, and without ports if they are no longer the file's."""
         found = decode_description(model.metadata.get(ZIP_STAMP, "{}"), cls, model.path)
         if found.engine is not None:
@@ -81,7 +81,7 @@ class Wiring(NamedTuple):
         return observation.name if key is None and len(self.observations) > 1 else key
 
 
-def wire(model: Model, options: Options) -> Wiring:
+def wire(model: ModelFile, options: Options) -> Wiring:
     description = Description.of(model)
     joins = find_joins(model)
     pairs = _pairs(model, options.state_pair or {}, description, joins.pairs)
@@ -115,7 +115,7 @@ def wire(model: Model, options: Options) -> Wiring:
 
 
 def _pairs(
-    model: Model, asked: Mapping[str, str], description: Description, joined: Mapping[str, str]
+    model: ModelFile, asked: Mapping[str, str], description: Description, joined: Mapping[str, str]
 ) -> dict[str, str]:
     """By name or by a recurrent node, and never by shape: many files call their observation `state`."""
     for pair in asked.items():
@@ -142,7 +142,7 @@ def _pairs(
     return pairs | further if len(pairs) + len(further) < len(model.inputs) else pairs
 
 
-def _action(model: Model, asked: str | None, pairs: Mapping[str, str]) -> str:
+def _action(model: ModelFile, asked: str | None, pairs: Mapping[str, str]) -> str:
     names: list[str] = list(model.outputs)
     fed_back = set(pairs.values())
     if asked in names:
@@ -162,7 +162,7 @@ def _action(model: Model, asked: str | None, pairs: Mapping[str, str]) -> str:
     )
 
 
-def _choices(model: Model, names: list[str]) -> str:
+def _choices(model: ModelFile, names: list[str]) -> str:
     def choice(name: str) -> str:
         sources = model.sources([name])
         if sampler := model.sampler(sources):

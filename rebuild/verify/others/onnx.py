@@ -13,7 +13,7 @@ from rebuild.graph.ports import ACTION, Input
 from rebuild.options import Options
 from rebuild.readers import refusing_surprises
 from rebuild.readers.common import foreign
-from rebuild.readers.onnx.model import Model, Port
+from rebuild.readers.onnx.model import ModelFile, Port
 from rebuild.readers.onnx.session import Feed, Session
 from rebuild.readers.onnx.wiring import wire
 from rebuild.verify.others import SAME_POLICY, matched, other_axes
@@ -24,7 +24,7 @@ class File:
         with refusing_surprises(path), Source(path) as source:
             if source.kind != "onnx":
                 raise foreign.explain(source)
-            wiring = wire(Model(source), options)
+            wiring = wire(ModelFile(source), options)
         # A file that samples gets zero noise, as the bundle does.
         roles = {port.name: wiring.roles.get(port.name) for port in wiring.given}
         theirs = {
