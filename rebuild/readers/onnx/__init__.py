@@ -14,7 +14,7 @@ def recognise(source: Source) -> Source | None:
 
 
 def read(source: Source, options: Options) -> Bundle:
-    # It is an extra, and takes a second to import, so nothing imports it before this.
+    # `onnx` is an extra, and takes a second to import, so nothing imports it before this.
     with needing_packages(UnsupportedError, "An ONNX file"):
         import_module("onnx")
     from rebuild.readers.onnx import policy

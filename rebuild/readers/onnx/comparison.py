@@ -1,4 +1,4 @@
-"""Holds an imported graph against ONNX Runtime, before anything is written."""
+"""Compares an imported graph with ONNX Runtime, before anything is written."""
 
 import contextlib
 import re
@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 
 _MOST_ROWS, _FEWEST_ROWS = 32, 2
 _WORK = 1 << 29
-"""Multiplications, for all rows of a batch together."""
-_FOR_MEMORY = 32
-"""What each element of a value adds to them."""
+"""The most multiplications that a comparison may take, for all rows of a batch together."""
+_WORK_PER_ELEMENT = 32
+"""The multiplications that each element of a value counts as, for the memory that it takes."""
 _OUT_OF_DATE = re.compile("NOT_IMPLEMENTED|official support for domain|Unsupported model IR version")
 """The runtime's errors that say nothing against the file."""
 _RUNTIME = "ONNX Runtime"
@@ -36,7 +36,7 @@ _FIX_THE_AXIS = (
 
 
 class _NotCompared(UnsupportedError):
-    """Its problem ends a sentence on why. Its advice is the way to a comparison, if there is one."""
+    """`problem` is a clause on why nothing was compared. `advice` is the way to a comparison, if any."""
 
 
 def compare_with_runtime(
@@ -73,7 +73,7 @@ def compare_with_runtime(
 
 def _affordable_rows(values: Sequence[Value]) -> int:
     each = sum(
-        work.products(x.op, [operand.type for operand in x.operands], x.type) + x.size * _FOR_MEMORY
+        work.products(x.op, [operand.type for operand in x.operands], x.type) + x.size * _WORK_PER_ELEMENT
         for x in values
         if not x.type.constant
     )
@@ -125,18 +125,17 @@ def _compare(graph: Graph, wiring: Wiring, shapes: Mapping[str, Shape], count: i
 
 def _places(graph: Graph, wiring: Wiring) -> dict[str, int]:
     """For each of the file's inputs but the state, where the graph has it."""
-    ours = [(port.role, port.name) for port in graph.inputs]
+    ours: list[tuple[str, str]] = [(port.role, port.name) for port in graph.inputs]
     places = {}
     for port in wiring.given:
         role, key = wiring.roles.get(port.name), wiring.key(port)
-        places[port.name] = ours.index(
-            (role, role) if role else ("observation", "obs") if key is None else ("entry", key)
-        )
+        observation = ("observation", "obs") if key is None else ("entry", key)
+        places[port.name] = ours.index((role, role) if role else observation)
     return places
 
 
 def _state(graph: Graph, session: "Session", batch: Sequence[Array]) -> Array:
-    """With no state, it has the batch's rows and no elements."""
+    """The batch's state. For a graph that has none, an array with the batch's rows and no elements."""
     return batch[-1] if graph.state else session.initial_state(len(batch[0]))
 
 

@@ -75,9 +75,8 @@ def _modulo(a: Value, b: Value, *, fmod: int, node: Node) -> Value:
 
 @rule("Pow")
 def _power(x: Value, exponent: Value) -> Value:
-    return arithmetic.power(
-        x, exponent.reshape() if exponent.size == 1 and exponent.rank <= x.rank else exponent
-    )
+    is_scalar = exponent.size == 1 and exponent.rank <= x.rank
+    return arithmetic.power(x, exponent.reshape() if is_scalar else exponent)
 
 
 @rule("Clip")
@@ -107,7 +106,7 @@ def _where(condition: Data, a: Data, b: Data) -> Data:
         return np.where(condition, a, b)
 
     def branch(x: Data) -> Value:
-        # It is only copied, so a large integer will do if float32 holds it, as it does a code for a fault.
+        # A branch is only copied, so a large integer will do if float32 holds it, as it does a fault's code.
         is_held = not isinstance(x, Value) and np.array_equal(x.astype(np.float32).astype(x.dtype), x)
         return constant(x) if is_held else as_float(x)
 
@@ -117,12 +116,12 @@ def _where(condition: Data, a: Data, b: Data) -> Data:
 @rule("Cast", takes_data=True)
 def _cast(x: Data, *, to: int, node: Node, saturate: int = 1, round_mode: str = "") -> Data:
     """`saturate` and `round_mode` are for floats of 8 bits, which are refused."""
-    return _converted(x, node.dtypes[0], type_name(to))
+    return _converted(x, node.input_dtypes[0], type_name(to))
 
 
 @rule("CastLike", takes_data=True)
 def _cast_like(x: Data, like: Data, *, node: Node, saturate: int = 1, round_mode: str = "") -> Data:
-    return _converted(x, *node.dtypes)
+    return _converted(x, *node.input_dtypes)
 
 
 def _converted(x: Data, source: str, target: str) -> Data:
@@ -136,15 +135,14 @@ def _converted(x: Data, source: str, target: str) -> Data:
 @rule("Softmax", "LogSoftmax")
 def _softmax(x: Value, *, axis: int, node: Node) -> Value:
     axis = axis_in(x.rank, axis)
-    # Before opset 13, it spans all axes from the given one on.
+    # Before opset 13, the operator spans all axes from the given one on.
     rows = x.flatten(axis) if node.opset < 13 else x
-    return (rows.softmax(axis) if node.operator == "Softmax" else act.log_softmax(rows, axis)).reshape(
-        *x.shape
-    )
+    y = rows.softmax(axis) if node.operator == "Softmax" else act.log_softmax(rows, axis)
+    return y.reshape(*x.shape)
 
 
 @rule("ArgMax", "ArgMin")
-def _best(x: Value, *, axis: int, keepdims: int, node: Node, select_last_index: int = 0) -> Value:
+def _arg_extreme(x: Value, *, axis: int, keepdims: int, node: Node, select_last_index: int = 0) -> Value:
     axis = axis_in(x.rank, axis)
     x, last = x if node.operator == "ArgMax" else -x, x.shape[axis] - 1
     if not select_last_index:
@@ -179,7 +177,7 @@ def _reduce(
     along = _REDUCTIONS[node.operator]
     axes = axes_in(x.rank, axes or range(0 if noop_with_empty_axes else x.rank))
     if not axes:
-        # Its square, root or logarithm is still taken.
+        # With no axis to reduce, the operator still takes its square, root or logarithm.
         return along(x.reshape(*x.shape, 1), x.rank).reshape(*x.shape)
     y = arithmetic.reduce(x, axes, along)
     return y if keepdims else y.reshape(*(size for axis, size in enumerate(x.shape) if axis not in axes))

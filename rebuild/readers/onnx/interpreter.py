@@ -13,7 +13,7 @@ from rebuild.compose import arithmetic
 from rebuild.errors import CheckpointError, GraphError, NoRule, UnsupportedError, listed
 from rebuild.graph.values import Value
 from rebuild.readers.common.notes import Notes
-from rebuild.readers.onnx import elementwise, layers, layouts, recurrent  # noqa: F401  They fill the table.
+from rebuild.readers.onnx import elementwise, layers, layouts, recurrent  # noqa: F401  They fill RULES.
 from rebuild.readers.onnx.model import EXPORT_THE_ACTOR, NEWEST_OPSET, Part
 from rebuild.readers.onnx.rules import RULES, SIZES, Data, Node, admit, as_float, stored
 from rebuild.readers.onnx.tensors import as_array, type_name
@@ -27,6 +27,8 @@ _ON_INTEGERS = (*_GROWING, "Abs", "Clip", "Max", "Min", "Neg", "ReduceMax", "Red
 
 
 class TypedData(NamedTuple):
+    """A tensor's data, with the type that it has in the file."""
+
     data: Data
     dtype: str
 
@@ -40,7 +42,7 @@ def interpret(part: Part, inputs: Mapping[str, TypedData], notes: Notes) -> dict
         )
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": part.opset}
-    known = {**{it.name: _typed(as_array(it), "") for it in part.stored}, **inputs}
+    known = {**{tensor.name: _typed(as_array(tensor), "") for tensor in part.stored}, **inputs}
     used, elements = {name for node in part.nodes for name in node.input} | {*part.outputs}, 0
     for node in part.nodes:
         what = f"The {node.op_type} node {node.name or node.output[0]!r}"
@@ -60,7 +62,7 @@ def interpret(part: Part, inputs: Mapping[str, TypedData], notes: Notes) -> dict
                 "If an input has a dynamic axis that is no batch, give its size with --obs-shape.",
             ) from None
         known |= zip(node.output, results, strict=False)
-        elements += sum(it.data.size for it in results if isinstance(it.data, Value))
+        elements += sum(result.data.size for result in results if isinstance(result.data, Value))
         if elements > 2 * limits.GRAPH_ELEMENTS:
             raise CheckpointError(
                 f"The policy is past the limit of {limits.GRAPH_ELEMENTS:,} elements in all."
@@ -117,11 +119,10 @@ def _parameters(function: Any) -> Mapping[str, Any]:
 
 
 def _attributes(node: onnx.NodeProto, schema: Any, parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that the rule takes. Any other must have its default value."""
-    defaults = {
-        name: _plain(it.default_value) for name, it in schema.attributes.items() if it.default_value.type
-    }
-    values = defaults | {it.name: _plain(it) for it in node.attribute}
+    """The node's attributes that the rule takes. Any other must have its default value."""
+    declared = {name: attribute.default_value for name, attribute in schema.attributes.items()}
+    defaults = {name: _plain(default) for name, default in declared.items() if default.type}
+    values = defaults | {attribute.name: _plain(attribute) for attribute in node.attribute}
     for name, value in values.items():
         if name not in parameters and (name not in defaults or value != defaults[name]):
             raise NoRule(f"with {name}={value!r:.80}")
@@ -139,7 +140,7 @@ class _Types:
     """An operator's type variables, as one node binds them."""
 
     def __init__(self, schema: Any) -> None:
-        self._allowed = {it.type_param_str: it.allowed_type_strs for it in schema.type_constraints}
+        self._allowed = {limit.type_param_str: limit.allowed_type_strs for limit in schema.type_constraints}
         self._bound: dict[str, str] = {}
 
     def bind(self, formal: Any, dtype: str) -> None:
@@ -149,7 +150,7 @@ class _Types:
             raise GraphError(f"its input {formal.name} cannot be {dtype}")
 
     def of(self, formal: Any) -> str:
-        """Empty if only the rule can tell."""
+        """The type of an output, or an empty string if only the rule can tell."""
         only, *others = self._allowed.get(formal.type_str, [formal.type_str])
         return self._bound.get(formal.type_str, "" if others else only.removeprefix("tensor(")[:-1])
 

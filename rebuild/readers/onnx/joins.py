@@ -23,9 +23,8 @@ _MOST_PORTS = 256
 
 
 class Joins(NamedTuple):
-    """For each input from which recurrent nodes start, the output that has their last states."""
-
     pairs: dict[str, str]
+    """For each input from which recurrent nodes start, the output that has their last states."""
     by_order: set[str]
     """The inputs that the file stacks and cuts apart again, as for several layers. They are paired in the
     file's order, which only the imported graph can confirm."""
@@ -66,9 +65,8 @@ def _candidates(model: ModelFile) -> dict[str, set[str]]:
 
     candidates: dict[str, set[str]] = {name: set() for name in model.inputs}
     for node in (node for node in nodes if node.op_type in _RECURRENT):
-        for first, last in zip(
-            node.input[_FIRST_STATE_INPUT:], node.output[_FIRST_STATE_OUTPUT:], strict=False
-        ):
+        initial, final = node.input[_FIRST_STATE_INPUT:], node.output[_FIRST_STATE_OUTPUT:]
+        for first, last in zip(initial, final, strict=False):
             for name in inputs_of.get(first, ()):
                 fitting = {y for y in outputs_of[last] if _may_feed(model.outputs[y], model.inputs[name])}
                 candidates[name] |= fitting
@@ -76,7 +74,7 @@ def _candidates(model: ModelFile) -> dict[str, set[str]]:
 
 
 def _may_feed(output: Port, state: Port) -> bool:
-    """Exporters leave many an output's axis open that is no batch."""
+    """Whether the output can have the state's size. Exporters often leave axes open that are no batch."""
     if output.dims is None or state.dims is None:
         return True
     known, size = math.prod(output.shape()), math.prod(state.shape())

@@ -79,8 +79,8 @@ def _convolve(
     kernel = list(weight.shape[2:])
     if kernel_shape not in (None, kernel):
         raise GraphError(f"its kernel_shape is {kernel_shape}, and its weight {weight.type}")
-    it = _windows(x, kernel, auto_pad, pads, strides, dilations)
-    return windows.convolve(x, weight, it.strides, it.padding, it.dilations, group, bias)
+    grid = _windows(x, kernel, auto_pad, pads, strides, dilations)
+    return windows.convolve(x, weight, grid.strides, grid.padding, grid.dilations, group, bias)
 
 
 @rule("MaxPool", "AveragePool")
@@ -88,18 +88,18 @@ def _pool(
     x: Value, *, auto_pad: str, kernel_shape: list[int], node: Node, pads: Sizes = None,
     strides: Sizes = None, dilations: Sizes = None, ceil_mode: int = 0, count_include_pad: int = 0,
 ) -> Value:  # fmt: skip
-    it = _windows(x, kernel_shape, auto_pad, pads, strides, dilations)
+    grid = _windows(x, kernel_shape, auto_pad, pads, strides, dilations)
     if ceil_mode and auto_pad == "VALID":
         raise NoRule("with both ceil_mode and auto_pad, on which runtimes disagree")
     padding, share = [], np.ones(())
     for size, span, step, gap, (before, after) in zip(
-        x.shape[2:], it.spans, it.strides, it.dilations, it.padding, strict=True
+        x.shape[2:], grid.spans, grid.strides, grid.dilations, grid.padding, strict=True
     ):
         if span > size + before + after:
             raise GraphError(f"its window is larger than {x.type}")
         # `ceil_mode` adds a last window that hangs over the edge, unless it would start beyond the input.
         overhang = -(size + before + after - span) % step
-        overhang *= bool(ceil_mode) and after + overhang < span
+        overhang = overhang if ceil_mode and after + overhang < span else 0
         padding.append((before, after + overhang))
         starts = np.arange(-before, size + after + overhang - span + 1, step)
         admit([len(starts), -(-span // gap)])
@@ -110,11 +110,11 @@ def _pool(
         admit([share.size, len(starts)])
         share = np.multiply.outer(share, counted.mean(1))
     is_max = node.operator == "MaxPool"
-    if max(it.dilations) == 1:
-        y = windows.pool(ops.MaxPool2d if is_max else ops.AvgPool2d, x, kernel_shape, it.strides, padding)
+    if max(grid.dilations) == 1:
+        y = windows.pool(ops.MaxPool2d if is_max else ops.AvgPool2d, x, kernel_shape, grid.strides, padding)
     else:
         along, fill = (Value.max, -np.inf) if is_max else (Value.mean, 0.0)
-        y = windows.dilated_pool(along, fill, x, kernel_shape, it.strides, padding, it.dilations)
+        y = windows.dilated_pool(along, fill, x, kernel_shape, grid.strides, padding, grid.dilations)
     return y if is_max else y / share
 
 
@@ -131,9 +131,8 @@ def _batch_norm(x: Value, *parts: Value, epsilon: float, momentum: float, node: 
     """`momentum` only moves the statistics, in training."""
     if node.outputs > 1:
         raise NoRule("in training mode, where it uses the statistics of the batch")
-    weight, bias, mean, variance = (
-        layers.per_channel(stored(it, "statistics"), x, min(x.rank - 1, 1)) for it in parts
-    )
+    axis = min(x.rank - 1, 1)
+    weight, bias, mean, variance = (layers.per_channel(stored(part, "statistics"), x, axis) for part in parts)
     return layers.batch_norm(x, mean, variance, weight, bias, epsilon)
 
 
@@ -145,7 +144,7 @@ def _instance_norm(x: Value, weight: Value, bias: Value, *, epsilon: float) -> V
 @rule("LayerNormalization")
 def _layer_norm(x: Value, weight: Value, bias: Value | None = None, *, axis: int, epsilon: float) -> Value:
     rows = x.flatten(axis_in(x.rank, axis))
-    if all(it is None or (it.type.constant and it.shape == x.shape[axis:]) for it in (weight, bias)):
+    if all(part is None or (part.type.constant and part.shape == x.shape[axis:]) for part in (weight, bias)):
         return layers.layer_norm(rows, weight.flatten(), bias and bias.flatten(), epsilon).reshape(*x.shape)
     y = layers.layer_norm(rows, None, None, epsilon).reshape(*x.shape) * weight
     return y if bias is None else y + bias

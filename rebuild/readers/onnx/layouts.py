@@ -30,7 +30,7 @@ def _constant(
 ) -> Array:  # fmt: skip
     types = (None, np.float32, np.float32, np.int64, np.int64)
     given = zip((value, value_float, value_floats, value_int, value_ints), types, strict=True)
-    (array,) = (np.asarray(it, dtype) for it, dtype in given if it is not None)
+    (array,) = (np.asarray(content, dtype) for content, dtype in given if content is not None)
     return array
 
 
@@ -42,7 +42,7 @@ def _filled(sizes: Data, *, value: Array | None = None) -> Data:
 
 @_layout("Range")
 def _range(*limits: Data) -> Array:
-    start, stop, step = (stored(it, "limits").item() for it in limits)
+    start, stop, step = (stored(limit, "limits").item() for limit in limits)
     admit([count := max(math.ceil((stop - start) / step), 0)])
     return np.asarray(start + np.arange(count) * step)
 
@@ -61,7 +61,7 @@ def _size(x: Data) -> Array:
 def _noise(
     x: Data, *, mean: Any = 0, scale: Any = 0, low: Any = 0, high: Any = 0, seed: Any = 0, dtype: Any = 0
 ) -> Value:
-    """A sampled action has been refused by now, so only the shape of this is used."""
+    """A sampled action has been refused by now, so only the shape of the noise is used."""
     check_size(type := Type("float32", x.shape))
     return Value(type)
 
@@ -125,11 +125,9 @@ def _taken(x: Data, places: range | Array, axis: int) -> Data:
     shape = (*x.shape[:axis], len(places), *x.shape[axis + 1 :])
     if isinstance(places, range) and places.step == 1 and places:
         start, stop = places.start, places.stop
-        return (
-            x.slice(start, stop, axis)
-            if isinstance(x, Value)
-            else x[(slice(None),) * axis + (slice(start, stop),)]
-        )
+        if isinstance(x, Value):
+            return x.slice(start, stop, axis)
+        return x[(slice(None),) * axis + (slice(start, stop),)]
     admit(shape)
     if not isinstance(x, Value):
         return np.take(x, np.asarray(places, np.int64), axis)
@@ -142,11 +140,12 @@ def _slice(
 ) -> Data:
     axes = axes_in(len(x.shape), range(len(starts)) if axes is None else axes)
     for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(axes), strict=True):
-        size, back = x.shape[axis], step < 0
-        if back and end >= 2**31 - 1:
+        size = x.shape[axis]
+        if step < 0 and end >= 2**31 - 1:
             raise NoRule("backwards to the largest integer, on which runtimes disagree")
-        start, end = (it + size if it < 0 else it for it in (start, end))
-        x = _taken(x, range(min(max(start, 0), size - back), min(max(end, -back), size - back), step), axis)
+        start, end = (index + size if index < 0 else index for index in (start, end))
+        lowest, highest = (-1, size - 1) if step < 0 else (0, size)
+        x = _taken(x, range(min(max(start, 0), highest), min(max(end, lowest), highest), step), axis)
     return x
 
 
@@ -196,9 +195,8 @@ def _pad(x: Data, pads: list[int], value: Any = None, axes: list[int] | None = N
     axes = axes_in(rank, range(rank) if axes is None else axes)
     given = dict(zip(axes, zip(pads[: len(axes)], pads[len(axes) :], strict=True), strict=True))
     widths = [given.get(axis, (0, 0)) for axis in range(rank)]
-    admit(
-        [size + max(before, 0) + max(after, 0) for size, (before, after) in zip(x.shape, widths, strict=True)]
-    )
+    added = (max(before, 0) + max(after, 0) for before, after in widths)
+    admit([size + more for size, more in zip(x.shape, added, strict=True)])
     if mode == "constant":
         fill = as_float(value if isinstance(value, Value) else np.asarray(0 if value is None else value))
         return indexing.pad(as_float(x), widths, fill.reshape())
@@ -266,11 +264,12 @@ def _scatter_elements(x: Data, indices: Data, updates: Data, *, axis: int) -> Da
 @_layout("ScatterND")
 def _scatter(x: Data, indices: Data, updates: Data) -> Data:
     columns = np.moveaxis(stored(indices, "indices"), -1, 0)
-    return _assigned(x, tuple(_positions(it, x.shape[axis]) for axis, it in enumerate(columns)), updates)
+    places = tuple(_positions(column, x.shape[axis]) for axis, column in enumerate(columns))
+    return _assigned(x, places, updates)
 
 
 def _assigned(x: Data, places: tuple[Array, ...], updates: Data) -> Data:
-    """torch makes a scatter of an assignment to a slice."""
+    """x with `updates` at `places`. torch exports an assignment to a slice as such a scatter."""
     flat = np.ravel_multi_index(places, x.shape[: len(places)])
     if np.unique(flat).size < flat.size or updates.shape != (*flat.shape, *x.shape[len(places) :]):
         raise NoRule("unless each update has a place of its own")

@@ -15,19 +15,14 @@ from rebuild.errors import CheckpointError, UnsupportedError, listed
 from rebuild.readers.onnx.tensors import TensorLoader, type_name
 
 OLDEST_OPSET, NEWEST_OPSET = 9, 29
-"""The operators' definitions were read up to here. One that changes later is refused."""
+"""The rules follow ONNX's definitions up to NEWEST_OPSET. An operator that changes later is refused."""
 
 _STANDARD = ("", "ai.onnx")
 _RANDOM = (
-    "Bernoulli",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-)
+    "Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike",
+)  # fmt: skip
 _OPERANDS_READ = {"Shape": 0, "Size": 0, "CastLike": 1}
-"""Of any further operand, these take only the shape or the type."""
+"""How many operands' values these operators read. Of any further one they take only the shape or the type."""
 
 EXPORT_THE_ACTOR = "Export only the deterministic actor, or give rebuild the checkpoint that it came from."
 EXPORT_THE_STATE = (
@@ -54,12 +49,12 @@ class Port(NamedTuple):
         return len(self.dims) == len(shape) and all(fits)
 
     def shape(self, rows: int = 1) -> tuple[int, ...]:
-        """With each symbolic axis taken for the batch."""
+        """The shape for this many rows, with each symbolic axis taken for the batch."""
         return tuple(rows if isinstance(dim, str) else dim for dim in self.dims or ())
 
 
 class Part(NamedTuple):
-    """What some outputs need, with no tensor left in another file."""
+    """The part of the file's graph that some outputs need, with no tensor left in another file."""
 
     inputs: list[Port]
     stored: list[onnx.TensorProto]
@@ -76,22 +71,22 @@ class ModelFile:
         except DecodeError:
             raise damaged(str(self.path), "ONNX file") from None
         graph = self.proto.graph
-        versions = {it.version for it in self.proto.opset_import if it.domain in _STANDARD}
+        versions = {opset.version for opset in self.proto.opset_import if opset.domain in _STANDARD}
         if len(versions) != 1 or not graph.output:
             raise damaged(str(self.path), "ONNX file")
         (self.opset,) = versions
         if sum(map(len, (graph.node, graph.initializer, graph.input, graph.output))) > 3 * limits.NODES:
             raise CheckpointError(f"{self.path} is past the limit of {limits.NODES:,} nodes.")
-        self.metadata = {it.key: it.value for it in self.proto.metadata_props}
+        self.metadata = {entry.key: entry.value for entry in self.proto.metadata_props}
         self._nodes = list(graph.node)
         self._producers = {name: node for node in self._nodes for name in node.output if name}
         stored = [tensor.name for tensor in graph.initializer]
         # Old exporters list the weights among the inputs too.
         weights = set(stored)
-        inputs = [_port(it) for it in graph.input if it.name not in weights]
+        inputs = [_port(port) for port in graph.input if port.name not in weights]
         self.inputs = {port.name: port for port in inputs}
-        self.defaults = [it.name for it in graph.input if it.name in weights]
-        self.outputs = {it.name: _port(it) for it in graph.output}
+        self.defaults = [port.name for port in graph.input if port.name in weights]
+        self.outputs = {port.name: _port(port) for port in graph.output}
         computed = (name for node in self._nodes for name in node.output)
         self._definitions = Counter([*stored, *(port.name for port in inputs), *computed])
 
@@ -116,13 +111,13 @@ class ModelFile:
         return seen
 
     def sampler(self, sources: set[str]) -> str | None:
-        """The operator that draws one of these at random."""
-        return min({it.op_type for it in self._nodes_of(sources)}.intersection(_RANDOM), default=None)
+        """The operator that draws one of the `sources` at random, if any does."""
+        return min({node.op_type for node in self._nodes_of(sources)}.intersection(_RANDOM), default=None)
 
     def part(self, outputs: list[str], kept: set[str]) -> Part:
-        """Only this is judged: real files have dead branches that sample, or that nothing computes.
+        """What the outputs need, and the inputs `kept` even if nothing reads them.
 
-        The inputs `kept` belong to it even if nothing reads them.
+        Only this part is checked: real files have dead branches that sample, or that nothing computes.
         """
         names = self.sources(outputs, shapes=True) | kept
         nodes = self._nodes_of(names)
@@ -132,8 +127,8 @@ class ModelFile:
                 fault = "is defined twice" if count else "is no input, dense tensor or result of a node"
                 raise CheckpointError(f"In {self.path}, {name!r} {fault}.", EXPORT_THE_ACTOR)
         stored = [tensor for tensor in self.proto.graph.initializer if tensor.name in names]
-        attributes = [it for node in nodes for it in node.attribute]
-        for tensor in (*stored, *(it.t for it in attributes if it.HasField("t"))):
+        inline = [attribute.t for node in nodes for attribute in node.attribute if attribute.HasField("t")]
+        for tensor in (*stored, *inline):
             self._tensors.load(tensor)
         inputs = [port for name, port in self.inputs.items() if name in names]
         return Part(inputs, stored, nodes, outputs, self.opset)
@@ -149,14 +144,15 @@ class ModelFile:
                 f"{OLDEST_OPSET} to {newest}.",
                 "Upgrade onnx." if self.opset > newest else "Convert it with onnx.version_converter.",
             )
-        functions = {it.name for it in self.proto.functions}
+        functions = {function.name for function in self.proto.functions}
         for node in nodes:
             if node.domain not in _STANDARD or node.op_type in functions:
                 what = f"the custom operator or function {node.op_type} of the domain {node.domain!r}"
             elif _has_body(node):
                 what = f"control flow, in the operator {node.op_type}"
             elif any(
-                it.HasField("sparse_tensor") or it.sparse_tensors or it.tensors for it in node.attribute
+                attribute.HasField("sparse_tensor") or attribute.sparse_tensors or attribute.tensors
+                for attribute in node.attribute
             ):
                 what = f"a sparse tensor or a list of tensors, in the operator {node.op_type}"
             else:
@@ -166,7 +162,7 @@ class ModelFile:
 
 
 def _has_body(node: onnx.NodeProto) -> bool:
-    return any(it.HasField("g") or it.graphs for it in node.attribute)
+    return any(attribute.HasField("g") or attribute.graphs for attribute in node.attribute)
 
 
 def _port(declared: onnx.ValueInfoProto) -> Port:

@@ -78,13 +78,8 @@ def _declare(builder: Builder, wiring: Wiring, shapes: Mapping[str, Shape]) -> d
             declared[port.name] = builder.noise(shape, described.distribution or "normal")
         else:
             space = described.space or {"float32": Box(), "uint8": Box(0, 255)}.get(dtype)
-            declared[port.name] = builder.observation(
-                dtype,
-                shape,
-                space,
-                key=wiring.key(port),
-                layout=described.layout,
-            )
+            key, layout = wiring.key(port), described.layout
+            declared[port.name] = builder.observation(dtype, shape, space, key=key, layout=layout)
     for name in wiring.state:
         _port_type(ports[name], "float32", "float64")
         declared[name] = builder.state(*shapes[name].sample)
@@ -127,8 +122,8 @@ def _choices(x: Value, depth: int = 8) -> Array | None:
     is_copy = isinstance(x.op, ops.Reshape | ops.Concat) or (isinstance(x.op, ops.Cast) and x.dtype != "bool")
     if not (is_copy and depth):
         return None
-    found = {it: _choices(it, depth - 1) for it in set(x.operands)}
-    parts = [counts for it in x.operands if (counts := found[it]) is not None]
+    found = {operand: _choices(operand, depth - 1) for operand in set(x.operands)}
+    parts = [counts for operand in x.operands if (counts := found[operand]) is not None]
     if len(parts) < len(x.operands):
         return None
     return np.concatenate(parts, x.op.axis) if isinstance(x.op, ops.Concat) else parts[0].reshape(x.shape)

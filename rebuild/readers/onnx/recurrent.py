@@ -29,8 +29,9 @@ def _recurrent(
         raise NoRule("with peepholes")
     if lengths is not None and (stored(lengths, "sequence lengths") != x.shape[0]).any():
         raise NoRule("with sequence lengths")
-    shape, initial = (1, *x.shape[1:-1], size), (h, c)[: 1 + is_lstm]
-    if x.rank != 3 or hidden_size not in (None, size) or any(it and it.shape != shape for it in initial):
+    shape, initial = (1, *x.shape[1:-1], size), [h, c] if is_lstm else [h]
+    state_fits = all(part is None or part.shape == shape for part in initial)
+    if x.rank != 3 or hidden_size not in (None, size) or not state_fits:
         raise GraphError(f"its hidden size or its state does not fit {x.type} and its weights")
     is_fixed = {part is None or part.type.constant for part in initial}
     if x.shape[0] == 1 and len(is_fixed) == 2:
@@ -43,24 +44,23 @@ def _recurrent(
 
     admit(shape)
     weights = [ordered(part) for part in (weight_ih, weight_hh, *(bias.chunk(2) if bias else ()))]
-    state = [computed(it.select(0) if it else constant(np.zeros(shape[1:]))) for it in initial]
+    state = [computed(part.select(0) if part else constant(np.zeros(shape[1:]))) for part in initial]
     outputs = []
     for step in range(x.shape[0]):
         if is_lstm:
             state = list(layers.lstm_cell(x.select(step), state[0], state[1], *weights))
         else:
-            state = [
-                (layers.gru_cell if linear_before_reset else _reset_first)(x.select(step), state[0], *weights)
-            ]
+            gru_cell = layers.gru_cell if linear_before_reset else _reset_first
+            state = [gru_cell(x.select(step), state[0], *weights)]
         outputs.append(state[0].with_rank(3))
-    return [stack(outputs), *(it.with_rank(3) for it in state)]
+    return [stack(outputs), *(part.with_rank(3) for part in state)]
 
 
 def _reset_first(x: Value, h: Value, *weights: Value) -> Value:
     """The GRU of the first paper, which resets h before its weights, where torch does so after them."""
     size = h.shape[-1]
     x_reset, x_update, x_new = layers.linear(x, *weights[::2]).chunk(3)
-    gates, candidate = zip(*(it.split([2 * size, size], 0) for it in weights[1::2]), strict=True)
+    gates, candidate = zip(*(weight.split([2 * size, size], 0) for weight in weights[1::2]), strict=True)
     h_reset, h_update = layers.linear(h, *gates).chunk(2)
     new = tanh(x_new + layers.linear(sigmoid(x_reset + h_reset) * h, *candidate))
     return new + sigmoid(x_update + h_update) * (h - new)

@@ -18,14 +18,13 @@ _ON_EACH_ELEMENT = """
     GreaterOrEqual HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log Max Mean Min Mish
     Mod Mul Neg Not Or Pow PRelu Reciprocal Relu Round Selu Sigmoid Sign Sin Softplus Softsign Sqrt Sub Sum
     Swish Tan Tanh Where Xor"""
-_ON_EACH_ROW = """AveragePool BatchNormalization Conv GlobalAveragePool GlobalMaxPool GroupNormalization
-    InstanceNormalization MaxPool"""
-_ALONG_AN_AXIS = """ArgMax ArgMin Flatten Gather LayerNormalization LogSoftmax LpNormalization
-    RMSNormalization Softmax Split"""
+_ON_EACH_ROW = """AveragePool BatchNormalization Conv GlobalAveragePool GlobalMaxPool InstanceNormalization
+    MaxPool"""
+_ALONG_AN_AXIS = "ArgMax ArgMin Flatten Gather LayerNormalization LogSoftmax RMSNormalization Softmax Split"
 
 
 def stay_apart(wiring: Wiring, tensors: Mapping[str, TypedData]) -> bool:
-    """`tensors` are all those of the part, at a batch of one."""
+    """Whether the rows provably stay apart. `tensors` has every tensor of the part, at a batch of one."""
     dynamic = [port for port in wiring.part.inputs if port.dims != port.shape()]
     if any(port.dims is None or not isinstance(port.dims[0], str) for port in dynamic):
         return False

@@ -28,23 +28,23 @@ SIZES = ("axes", "ends", "pads", "repeats", "shape", "split", "starts", "steps")
 class Node(NamedTuple):
     operator: str
     opset: int
-    dtypes: list[str]
-    """Of the inputs."""
+    input_dtypes: list[str]
     outputs: int
     notes: Notes
 
     @property
     def is_integer(self) -> bool:
-        return "int" in self.dtypes[0]
+        return "int" in self.input_dtypes[0]
 
 
 class Rule(NamedTuple):
     function: Callable[..., Any]
     takes_data: bool
-    """Otherwise its inputs are float32 values, the stored ones too."""
+    """Whether the function takes `Data`. Otherwise its inputs are float32 values, the stored ones too."""
 
 
 RULES: dict[str, Rule] = {}
+"""Every operator that is read. Import it from `interpreter`, which imports the modules that fill it."""
 
 
 def rule(*operators: str, takes_data: bool = False) -> Callable[[F], F]:
@@ -80,7 +80,7 @@ def axes_in(rank: int, axes: Sequence[int]) -> list[int]:
 
 
 def admit(shape: Sequence[int]) -> None:
-    """Call it before making a tensor from less data."""
-    # An empty one counts too, since its other axes may be walked.
+    """Count a tensor of this shape against the limits. Call it before making a tensor from less data."""
+    # An empty tensor counts too, since its other axes may be walked.
     check_size(type := Type("float32", tuple(size or 1 for size in shape[: limits.RANK + 1])))
     limits.spend(elements=type.size)

@@ -19,7 +19,7 @@ class Feed(NamedTuple):
     """How one of the file's inputs is made from one of the graph's."""
 
     place: int
-    """Among the graph's inputs."""
+    """The index among the graph's inputs."""
     shape: tuple[int, ...]
     """What the file takes for one row. A fixed batch is filled with copies of the row."""
     has_batch: bool = True
@@ -55,7 +55,7 @@ class Session:
         return np.stack(actions), np.stack(states)
 
     def all_rows(self, batch: Sequence[Array], state: Array) -> tuple[Array, Array | None]:
-        """The same from one call, along the dynamic axis. A state that has no such axis gives None."""
+        """Like `each_row`, but in one call along the dynamic axis. A state with no such axis gives None."""
         (action, *pieces), rows = self._run(batch, state), len(state)
         sizes = [piece.size for piece in pieces]
         if not (pieces and self.state_has_batch and sizes == [rows * size for size in self._sizes]):

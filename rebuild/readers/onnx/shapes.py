@@ -19,12 +19,12 @@ class Shape(NamedTuple):
 
     @property
     def whole(self) -> tuple[int, ...]:
-        """At a batch of one."""
+        """The input's shape at a batch of one."""
         return self.sample if self.batch is None else (1, *self.sample)
 
 
 def input_shapes(wiring: Wiring, options: Options) -> dict[str, Shape]:
-    """For every input of the part. State has no batch axis here, since it may lie anywhere."""
+    """The shape of every input of the part. State has no batch axis here, since it may lie anywhere."""
     asked = tuple(map(int, options.obs_shape or ()))
     told = {port.name: shape for port in wiring.observations if asked and (shape := _told(port, asked))}
     if asked and not told:

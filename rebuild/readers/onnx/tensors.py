@@ -26,12 +26,12 @@ PLAIN_TYPES = (
 
 
 def type_name(number: int) -> str:
-    """NumPy's, where it has the type."""
+    """The name of an ONNX element type: NumPy's name, where NumPy has the type."""
     return _NAMES.get(number, "undefined")
 
 
 def as_array(tensor: TensorProto) -> Array:
-    """Of a tensor that `TensorLoader.load` has admitted."""
+    """The content of a tensor that `TensorLoader.load` has checked."""
     try:
         return np.asarray(numpy_helper.to_array(tensor))
     except ValueError:
@@ -48,7 +48,7 @@ class TensorLoader:
         what, dtype = f"The tensor {tensor.name!r} in {self._path}", type_name(tensor.data_type)
         dims = tensor.dims[: limits.RANK + 1]
         size = math.prod(dims)
-        if len(dims) > limits.RANK or not all(0 <= it <= limits.TENSOR_ELEMENTS for it in (*dims, size)):
+        if len(dims) > limits.RANK or not all(0 <= dim <= limits.TENSOR_ELEMENTS for dim in (*dims, size)):
             raise CheckpointError(
                 f"{what} has the shape {dims}, which is past the limit of {limits.RANK} axes and "
                 f"{limits.TENSOR_ELEMENTS:,} elements."
@@ -56,7 +56,7 @@ class TensorLoader:
         if dtype not in PLAIN_TYPES:
             raise UnsupportedError(f"{what} is {dtype}.", "Export the policy in float32.")
         if tensor.data_location == TensorProto.EXTERNAL:
-            place = {it.key: it.value for it in tensor.external_data}
+            place = {entry.key: entry.value for entry in tensor.external_data}
             tensor.raw_data = self._external(what, place, size, np.dtype(dtype).itemsize)
         tensor.ClearField("data_location")
         tensor.ClearField("external_data")
@@ -64,7 +64,7 @@ class TensorLoader:
     def _external(self, what: str, place: dict[str, str], size: int, itemsize: int) -> bytes:
         name, folder = place.get("location", ""), self._folder
         path = folder.path / name
-        # By way of the links, since one of them could make any of the user's files into weights.
+        # Links are resolved, since one of them could make any of the user's files into weights.
         if ".." in Path(name).parts or Path(os.path.realpath(path)).parent != folder.path.resolve():
             raise CheckpointError(
                 f"{what} lies in {name!r}, which is not a file in the same folder.",

@@ -39,7 +39,7 @@ class Description(Remarks, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, model: ModelFile) -> "Description":
-        """Empty for the file of another tool, and without ports if they are no longer the file's."""
+        """The file's description: empty for another tool's file, and without ports if those have changed."""
         found = decode_description(model.metadata.get(ZIP_STAMP, "{}"), cls, model.path)
         if found.engine is not None:
             raise UnsupportedError(
@@ -49,14 +49,14 @@ class Description(Remarks, frozen=True, kw_only=True):
                 "`rebuild verify BUNDLE FILE`.",
             )
         fits = (
-            (port := ports.get(it.name)) and port.dtype == it.dtype and port.takes((1, *it.shape))
+            (port := ports.get(claim.name)) and port.dtype == claim.dtype and port.takes((1, *claim.shape))
             for described, ports in ((found.inputs, model.inputs), (found.outputs, model.outputs))
-            for it in described
+            for claim in described
         )
         return found if all(fits) else msgspec.structs.replace(found, inputs=(), outputs=(), built_in=())
 
     def port(self, name: str) -> Described:
-        return next((it for it in (*self.inputs, *self.outputs) if it.name == name), Described(name))
+        return next((port for port in (*self.inputs, *self.outputs) if port.name == name), Described(name))
 
 
 class Wiring(NamedTuple):
@@ -65,9 +65,9 @@ class Wiring(NamedTuple):
     state: dict[str, str]
     """For each recurrent input that matters to the action, the output that feeds it."""
     given: list[Port]
-    """The other inputs whose values matter to it."""
+    """The other inputs whose values matter to the action."""
     roles: dict[str, Role]
-    """Of those among them that are no observation."""
+    """The role of each given input that is no observation."""
     description: Description
     joins: Joins
 
@@ -76,7 +76,7 @@ class Wiring(NamedTuple):
         return [port for port in self.given if port.name not in self.roles]
 
     def key(self, observation: Port) -> str | None:
-        """Its key in a Dict observation, or None if it is the plain one."""
+        """The input's key in a Dict observation, or None if the observation is no Dict."""
         key = self.description.port(observation.name).key
         return observation.name if key is None and len(self.observations) > 1 else key
 
@@ -89,18 +89,19 @@ def wire(model: ModelFile, options: Options) -> Wiring:
     sources = model.sources([action], pairs)
     if sampler := model.sampler(sources):
         others = _choices(model, [name for name in model.outputs if name != action])
+        choose = f"Or choose another with --action-output: {others}." if others else ""
         raise UnsupportedError(
             f"The output {action!r} of {model.path} is a sample, drawn by the operator {sampler}.",
-            f"{EXPORT_THE_ACTOR} " + f"Or choose another with --action-output: {others}." * bool(others),
+            f"{EXPORT_THE_ACTOR} {choose}",
         )
     # A file of ours keeps all its inputs, so that it is called as before.
-    kept = {it.name for it in description.inputs if it.role != "state"}
+    kept = {port.name for port in description.inputs if port.role != "state"}
     sources |= kept
     state = {name: output for name, output in pairs.items() if name in sources}
     part = model.part(list(dict.fromkeys([action, *state.values()])), kept)
     given = [port for port in part.inputs if port.name in sources and port.name not in state]
     roles: dict[str, Role] = {
-        it.name: it.role for it in description.inputs if it.role in ("action_mask", "noise")
+        port.name: port.role for port in description.inputs if port.role in ("action_mask", "noise")
     }
     # Only in ML-Agents is it known that 1 allows an action.
     if "version_number" in model.outputs:
@@ -117,7 +118,7 @@ def wire(model: ModelFile, options: Options) -> Wiring:
 def _pairs(
     model: ModelFile, asked: Mapping[str, str], description: Description, joined: Mapping[str, str]
 ) -> dict[str, str]:
-    """By name or by a recurrent node, and never by shape: many files call their observation `state`."""
+    """Pairs state by names or by a recurrent node, never by shape: many files call an observation `state`."""
     for pair in asked.items():
         for name, ports, side in zip(pair, (model.inputs, model.outputs), ("input", "output"), strict=True):
             if name not in ports:
@@ -130,9 +131,8 @@ def _pairs(
         if (found := re.fullmatch(r"(?!obs)(.+)_in(s?)", name))
     }
     usual["rnn_states"] = "output_rnn_states"
-    usual |= {
-        it.name: NEXT_STATE for it in description.inputs if it.role == "state" and NEXT_STATE in model.outputs
-    }
+    if NEXT_STATE in model.outputs:
+        usual |= {port.name: NEXT_STATE for port in description.inputs if port.role == "state"}
     pairs = {
         name: output for name, output in usual.items() if name in model.inputs and output in model.outputs
     }
@@ -154,12 +154,9 @@ def _action(model: ModelFile, asked: str | None, pairs: Mapping[str, str]) -> st
         for candidates in (names, deterministic, left, usual):
             if len(candidates) == 1:
                 return candidates[0]
-    problem = (
-        f"has no output {asked!r}" if asked is not None else f"has several outputs that may be the {ACTION}"
-    )
-    raise OptionError(
-        f"{model.path} {problem}.", f"Choose one with --action-output: {_choices(model, names)}."
-    )
+    has = f"several outputs that may be the {ACTION}" if asked is None else f"no output {asked!r}"
+    advice = f"Choose one with --action-output: {_choices(model, names)}."
+    raise OptionError(f"{model.path} has {has}.", advice)
 
 
 def _choices(model: ModelFile, names: list[str]) -> str:
@@ -167,11 +164,9 @@ def _choices(model: ModelFile, names: list[str]) -> str:
         sources = model.sources([name])
         if sampler := model.sampler(sources):
             return f"{name} (a sample, by {sampler})"
+        if sources.isdisjoint(model.inputs):
+            return f"{name} (a constant)"
         shape = listed(size or "?" for size in model.outputs[name].dims or ())
-        return (
-            f"{name} (a constant)"
-            if sources.isdisjoint(model.inputs)
-            else f"{name} [{shape}]".removesuffix(" []")
-        )
+        return f"{name} [{shape}]" if shape else name
 
     return listed([*map(choice, names[:_MOST_LISTED]), *names[_MOST_LISTED:]], _MOST_LISTED)
