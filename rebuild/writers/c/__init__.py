@@ -26,7 +26,7 @@ def write(bundle: Bundle, path: Path, force: bool, name: str = "policy") -> str:
         f"{name}.c": c_source(graph, interface, plan, test, export_id),
         f"{name}.h": headers.c_header(bundle, interface, plan, export_id),
         f"{name}.hpp": headers.cpp_header(interface, export_id),
-        "CMakeLists.txt": headers.cmake_file(interface),
+        "CMakeLists.txt": headers.filled("CMakeLists.txt", interface),
     }
     with staged_folder(path, list(texts), force) as scratch:
         for file, text in texts.items():
@@ -50,17 +50,17 @@ def open_export(path: Path, bundle: Bundle) -> Export:
         raise ExportError(f"{path} is damaged, or has no header from `rebuild c`.", "Export it again.")
     # A folder may hold several policies, each under its own name.
     wanted = bundle.fingerprint()
-    header, fingerprint = next((one for one in found if one.fingerprint == wanted), found[0])
+    header, fingerprint = next((export for export in found if export.fingerprint == wanted), found[0])
 
     def start() -> Actor:
         policy = CompiledPolicy(bundle.graph, header)
-        # Below zero it has no examples, which says nothing against the build.
+        # A result below zero means that the self-test has no examples, which says nothing against the build.
         if (failed := policy.self_test()) > 0:
             problem = f"{header.with_suffix('.c')} fails its self-test, at example {failed}."
             raise ExportError(problem, "Check CC and CFLAGS, or run `rebuild c` again.")
 
         def initial_state(rows: int) -> Array:
-            # Its memory still holds the last episode's state, which its own reset must clear.
+            # The policy's memory still holds the last episode's state, which its own reset must clear.
             policy.reset()
             return np.tile(policy.memory[: bundle.graph.inputs[-1].shape[0]], (rows, 1))
 

@@ -17,7 +17,7 @@ _LAYER_SIZES = 32
 
 
 def limits(graph: Graph, interface: Interface, plan: Plan, examples: Iterable[Array]) -> str:
-    """The `#error`s. Within them, every index and every size also fits AVR's 16-bit int."""
+    """The `#error`s for too large a policy. In any other, every index and size fits AVR's 16-bit int."""
     weights, tests = ([array.nbytes for array in arrays] for arrays in (plan.constants.values(), examples))
     # A broadcast value takes no memory, but loops count its elements.
     values = [4 * type.size for type in graph.types.values() if not type.constant]
@@ -42,7 +42,7 @@ def limits(graph: Graph, interface: Interface, plan: Plan, examples: Iterable[Ar
 
 
 def reach_check(interface: Interface, plan: Plan) -> str:
-    """Lines of NAME_act. Only the linker knows where the rest of a program has pushed the constants."""
+    """NAME_act's check that the constants lie in the first 64 KB, since only the linker knows their place."""
     error = interface.macro("ERROR_FLASH")
     checks = (
         f"    if (pgm_get_far_address({name}) + sizeof {name} > 0x10000) return {error};\n"

@@ -27,9 +27,8 @@ def unary(forward: Forward, node: ops.Op) -> View:
             settings = [number(setting)]
         case ops.Gelu(form=form):
             kernel = f"op_gelu_{form}"
-    return _fused(forward, node) or mapped(
-        forward, kernel, forward.first(node), forward.padding_after(node.name), *settings
-    )
+    room = forward.padding_after(node.name)
+    return _fused(forward, node) or mapped(forward, kernel, forward.first(node), room, *settings)
 
 
 def arithmetic(forward: Forward, node: ops.Op) -> View:
@@ -55,13 +54,11 @@ def cast(forward: Forward, node: ops.Cast) -> View:
         source = program.contiguous(source)
         result = program.buffer((source.size,), is_int=not source.is_int)
         arguments = f"{result.pointer}, {source.pointer}, {source.size}"
-        program.add(
-            f"from_int({arguments});" if source.is_int else f"if (to_int({arguments})) {forward.on_index}"
-        )
+        to_int = f"if (to_int({arguments})) {forward.on_index}"
+        program.add(f"from_int({arguments});" if source.is_int else to_int)
         source = program.reshaped(result, source.shape)
-    return (
-        mapped(forward, "to_bool", source, (0, 0, 0, 0)) if node.to == "bool" and origin != "bool" else source
-    )
+    becomes_bool = node.to == "bool" and origin != "bool"
+    return mapped(forward, "to_bool", source, (0, 0, 0, 0)) if becomes_bool else source
 
 
 def mapped(forward: Forward, kernel: str, source: View, room: ops.Padding, *settings: str) -> View:
@@ -85,12 +82,12 @@ def _each(
     """
     program, views = forward.program, [view.broadcast(shape) for view in sources]
     leader = next((v for v in sources if v.shape == shape and v.stored is None and all(v.strides)), None)
-    image = (
-        margins.image(forward, shape, room, bool(leader and leader.is_channels_last)) if any(room) else None
-    )
+    is_channels_last = bool(leader and leader.is_channels_last)
+    image = margins.image(forward, shape, room, is_channels_last) if any(room) else None
     if image and image.transposed(image.memory_order()).step != 1:
         image = None
-    order = leader.memory_order() if (leader := image or leader) else list(range(len(shape)))
+    leader = image or leader
+    order = leader.memory_order() if leader else list(range(len(shape)))
     views = [
         replace(view, strides=(0,) * view.rank) if 0 in steps and view.single_value() is not None else view
         for view in (view.transposed(order) for view in views)

@@ -28,7 +28,7 @@ class Example:
     inputs: list[Array]
     expected: dict[str, Array]
     tolerances: dict[str, float]
-    """For each value that is checked. One that hangs on a near-tie is not."""
+    """The tolerance of each value that is checked. A value that hangs on a near-tie is not checked."""
     is_well_conditioned: bool
     unsaturated: int
     """How many elements of the action follow small changes in the network."""

@@ -19,9 +19,8 @@ class Pixels(NamedTuple):
 
 
 def last_layer(graph: Graph) -> str | None:
-    return next(
-        (node.name for node in reversed(graph.nodes) if isinstance(node, ops.Linear | ops.Matmul)), None
-    )
+    layers = [node.name for node in graph.nodes if isinstance(node, ops.Linear | ops.Matmul)]
+    return layers[-1] if layers else None
 
 
 class Forward:
@@ -34,12 +33,12 @@ class Forward:
         self.mostly_zero: set[str] = set()
         self.input_orders: dict[str, Array] = {}
         """For a linear layer that takes its inputs as they lie in memory, which input each one is."""
-        self.framed: dict[tuple[View, ops.Padding], View] = {}
+        self.with_margins: dict[tuple[View, ops.Padding], View] = {}
         """For an image that has room for some padding, the image with that room."""
         self._seen_outside = {last_layer(graph), *(port.value for port in graph.outputs)}
 
     def view(self, name: str) -> View:
-        """Any kernel can read it. One that can also read flash takes it `uncopied`."""
+        """A view of the value that any kernel can read. A kernel that can read flash takes it `uncopied`."""
         if name not in self.values:
             self.values[name] = self.program.in_ram(self.program.constant(name, self.graph.tensors[name]))
         view = self.values[name]
@@ -64,7 +63,9 @@ class Forward:
 
     def padding_after(self, name: str) -> ops.Padding:
         """What a later layer will put around this image, so that room can be left for it."""
-        paddings = (it.padding for it in self.graph.users[name] if isinstance(it, ops.Conv2d | ops.Pool))
+        paddings = (
+            user.padding for user in self.graph.users[name] if isinstance(user, ops.Conv2d | ops.Pool)
+        )
         return max(paddings, default=(0, 0, 0, 0))
 
     def call(self, kernel: str, views: Sequence[View], *settings: object) -> None:

@@ -15,7 +15,7 @@ _FUNCTIONS: dict[type[ops.Op], str] = {
 
 
 def is_step(forward: Forward, node: ops.Op, values: Sequence[str]) -> bool:
-    """Whether it works element by element on some of these values, and on single numbers."""
+    """Whether the node works element by element on some of these values, and on single numbers."""
     tensors, types = forward.graph.tensors, forward.graph.types
     fits = (name in values or (name in tensors and tensors[name].size == 1) for name in node.inputs)
     return type(node) in _FUNCTIONS and all(fits) and forward.shape(node) == types[values[0]].shape
@@ -26,10 +26,11 @@ def steps_from(forward: Forward, node: ops.Op) -> list[ops.Op]:
     graph, source = forward.graph, node.inputs[0]
     if graph.types[node.name].size < _FEWEST_ELEMENTS or source in graph.tensors:
         return []
-    steps: list[ops.Op] = []
-    for step in graph.nodes[(first := forward.places[node.name]) : first + _LONGEST]:
-        if step.name in forward.values or not is_step(forward, step, [source, *(it.name for it in steps)]):
+    first, values, steps = forward.places[node.name], [source], []
+    for step in graph.nodes[first : first + _LONGEST]:
+        if step.name in forward.values or not is_step(forward, step, values):
             break
+        values.append(step.name)
         steps.append(step)
     while not all(forward.is_only_for(step.name, steps) for step in steps[:-1]):
         steps.pop()
@@ -39,13 +40,11 @@ def steps_from(forward: Forward, node: ops.Op) -> list[ops.Op]:
 def kernel(forward: Forward, steps: Sequence[ops.Op]) -> str:
     """The name of a C function that takes `(y, x, n)`, as the kernels of single activations do."""
     names, lines = {steps[0].inputs[0]: "v0"}, ["const vec v0 = load_first(x + i, m);"]
+    tensors = forward.graph.tensors
     for count, step in enumerate(steps, 1):
-        operands = (
-            names.get(it) or f"splat({number(forward.graph.tensors[it].item())})" for it in step.inputs
-        )
+        operands = (names.get(name) or f"splat({number(tensors[name].item())})" for name in step.inputs)
         lines.append(f"const vec v{count} = {_FUNCTIONS[type(step)]}({', '.join(operands)});")
         names[step.name] = f"v{count}"
-    body = [f"    {line}" for line in (*lines, f"store(y + i, v{len(steps)});")]
-    return forward.program.function(
-        "fused", "float *y, const float *x, int n", "FOR_VECTORS(n, {", *body, "});"
-    )
+    lines.append(f"store(y + i, v{len(steps)});")
+    loop = ["FOR_VECTORS(n, {", *(f"    {line}" for line in lines), "});"]
+    return forward.program.function("fused", "float *y, const float *x, int n", *loop)

@@ -52,10 +52,6 @@ def export_id(bundle: Bundle, interface: Interface, plan: Plan) -> str:
 
 
 def c_header(bundle: Bundle, interface: Interface, plan: Plan, export_id: str) -> str:
-    about = [
-        bundle.title,
-        *bundle.remarks,
-    ]
     act = [
         "Computes the action for one observation. Arrays are row-major.",
         "",
@@ -66,7 +62,7 @@ def c_header(bundle: Bundle, interface: Interface, plan: Plan, export_id: str) -
     return filled(
         "policy.h",
         interface,
-        about=comment(about),
+        about=comment([bundle.title, *bundle.remarks]),
         fingerprint=bundle.fingerprint(),
         export_id=export_id,
         export_version=VERSION,
@@ -116,9 +112,8 @@ def _bounds(bound: Array, whole: bool) -> str:
     flat = bound.ravel()
     shown = flat[:1] if (flat == flat[0]).all() else flat[:_MOST_BOUNDS]
     texts = [f"{x:.0f}" if whole else number(x).removesuffix("f").removesuffix(".0") for x in shown]
-    return (
-        texts[0] if len(texts) == 1 else f"{{{', '.join(texts)}{', ...' if flat.size > len(texts) else ''}}}"
-    )
+    more = ", ..." if flat.size > len(texts) else ""
+    return texts[0] if len(texts) == 1 else f"{{{', '.join(texts)}{more}}}"
 
 
 def cpp_header(interface: Interface, export_id: str) -> str:
@@ -153,7 +148,3 @@ def cpp_header(interface: Interface, export_id: str) -> str:
         pointers=", ".join(pointers),
         draw_noise=filled("draw_noise.hpp", interface) if interface.noise else "",
     )
-
-
-def cmake_file(interface: Interface) -> str:
-    return filled("CMakeLists.txt", interface)

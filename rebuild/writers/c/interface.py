@@ -49,9 +49,9 @@ _CMAKE_TARGETS = _words("all clean edit_cache help install package preinstall re
 class Argument:
     port: Port
     name: str
-    """In the header."""
+    """The argument's name in the header."""
     private_name: str
-    """In the source, where its prefix keeps it apart from kernels and constants."""
+    """Its name in the source, where a prefix keeps it apart from kernels and constants."""
 
     @property
     def c_type(self) -> str:
@@ -81,14 +81,13 @@ class Interface:
     def __init__(self, graph: Graph, name: str) -> None:
         _check_name(name)
         self.name, self.noise = name, graph.noise
-        self._functions = [
-            f"{name}_{suffix}"
-            for suffix in ("t", "act", "reset", "self_test", *["draw_noise"] * bool(graph.noise))
-        ]
+        self._functions = [f"{name}_{suffix}" for suffix in ("t", "act", "reset", "self_test")]
+        if graph.noise:
+            self._functions.append(f"{name}_draw_noise")
         self._public = Namer(["p", "state", NEXT_STATE, *self._functions])
         self._private = Namer(self._functions)
         taken = {"action_mask", "state", NEXT_STATE, *(port.name for port in graph.outputs)}
-        # Outputs choose first, so that it is the key that gives way.
+        # Outputs choose their names first, so that in a clash the observation's key gives way.
         self.outputs = [self._argument(p, "out", set()) for p in graph.outputs if p.name != NEXT_STATE]
         others = [self._argument(port, "obs", set()) for port in (graph.mask, graph.noise) if port]
         taken |= {argument.name for argument in others}
@@ -105,7 +104,7 @@ class Interface:
         return self.macro(f"{argument.name}_size")
 
     def private_names(self) -> Namer:
-        """For further names in the source."""
+        """Hands out further names for the source, which clash with no function or argument."""
         return Namer([*self._functions, *(argument.private_name for argument in self.arguments)])
 
     def parameters(self, private: bool) -> str:
@@ -113,7 +112,7 @@ class Interface:
         return ", ".join([f"{self.name}_t *p", *declarations])
 
     def functions(self) -> list[Function]:
-        """With the parameters' names of the source."""
+        """The public functions, with their parameters named as in the source."""
         name, memory = self.name, f"{self.name}_t *p"
         draw_noise = Function("void", f"{name}_draw_noise", "uint64_t *seed, float *noise", "seed, noise")
         return [
@@ -129,15 +128,11 @@ class Interface:
     def _argument(self, port: Port, prefix: str, taken: set[str]) -> Argument:
         word = "_".join(re.findall(r"[a-z0-9]+", port.name.lower()))[:_LONGEST_NAME].rstrip("_")
         prefixed = f"{prefix}_{word}".rstrip("_")
-        unusable = (
-            not word[:1].isalpha() or word in _RESERVED or word in taken or word == "p" or word.endswith("_t")
-        )
+        is_taken = word in _RESERVED or word in taken or word == "p" or word.endswith("_t")
+        unusable = is_taken or not word[:1].isalpha()
         is_fixed = port.role != "entry" if isinstance(port, Input) else port.name == ACTION
-        return Argument(
-            port,
-            self._public.fresh(prefixed if unusable else word),
-            self._private.fresh(word if is_fixed else prefixed),
-        )
+        public = self._public.fresh(prefixed if unusable else word)
+        return Argument(port, public, self._private.fresh(word if is_fixed else prefixed))
 
 
 def _check_name(name: str) -> None:

@@ -20,7 +20,7 @@ def reshape(forward: Forward, node: ops.Reshape) -> View:
 
 
 def _flat_as_it_lies(forward: Forward, node: ops.Reshape, source: View) -> View | None:
-    """If only a linear layer reads the flat values, its weights are put in their order, and they stay."""
+    """Flattens with no copy if only a linear layer reads the result: its weights are reordered instead."""
     reader, order = forward.follower(node.name), source.memory_order()
     while isinstance(reader, UNARY):
         reader = forward.follower(reader.name)

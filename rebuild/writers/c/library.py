@@ -5,18 +5,11 @@ from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
 
-# Each needs only those before it.
+# Each file needs only those before it.
 _FILES = (
-    "vectors.c",
-    "narrow_types.c",
-    "activations.c",
-    "libm.c",
-    "arithmetic.c",
-    "rows.c",
-    "linear.c",
-    "tiles.c",
+    "vectors.c", "narrow_types.c", "activations.c", "libm.c", "arithmetic.c", "rows.c", "linear.c", "tiles.c",
     "images.c",
-)
+)  # fmt: skip
 _DEFINED_NAME = re.compile(
     r"^(?:#define (\w+)|typedef .* (\w+);|\} (\w+);|(?:INLINE|KERNEL|FUNCTION) [\w *]*?(\w+)\()", re.MULTILINE
 )

@@ -19,7 +19,7 @@ C_TYPES = {
 }
 
 _MOST_DECIMALS = 1 << 18
-"""Past this, large arrays are written as 64-bit words, on which compilers spend a third of the time."""
+"""Past this many numbers, large arrays are written as 64-bit words, which compile in a third of the time."""
 
 _LARGE_ARRAY = 4096
 _LITTLE_ENDIAN_ONLY = """\
@@ -37,7 +37,7 @@ def number(value: float) -> str:
 
 
 def definitions(arrays: Mapping[str, Array]) -> str:
-    """Flat constant arrays."""
+    """The C definitions of these arrays, each flat and constant."""
     is_huge = sum(array.size for array in arrays.values()) > _MOST_DECIMALS
     large = {name for name, x in arrays.items() if is_huge and x.dtype.kind == "f" and x.size > _LARGE_ARRAY}
 

@@ -36,7 +36,7 @@ LOWERINGS: dict[type[ops.Op], Callable[[Forward, Any], View]] = {
 }
 
 _KEEP_ZEROS = ops.Reshape | ops.Transpose | ops.Slice | ops.Concat | ops.MaxPool2d
-"""Only a guess, which picks the quicker of two kernels."""
+"""Ops whose result is mostly zero if an operand is. Only a guess, which picks the quicker of two kernels."""
 
 
 def plan(graph: Graph, interface: Interface) -> Plan:
@@ -56,7 +56,7 @@ def _take_inputs(forward: Forward, interface: Interface) -> None:
     for argument in interface.inputs:
         port, name, size = argument.port, argument.private_name, argument.port.type.size
         view = View(name, port.shape, row_major(port.shape), is_int=port.dtype == "int64")
-        if port.dtype == "uint8" and pixels.put_off(forward, port.value, view):
+        if port.dtype == "uint8" and pixels.defer(forward, port.value, view):
             continue
         if port.dtype == "float32":
             forward.refuse_nan(view)
@@ -89,9 +89,8 @@ def _give_outputs(forward: Forward, interface: Interface) -> None:
     for port in forward.graph.outputs:
         # By way of scratch, since an output may be the very memory of an input.
         view = forward.view(port.value)
-        results[port.name] = view = (
-            program.contiguous(view) if program.is_scratch(view) else program.copied(view)
-        )
+        view = program.contiguous(view) if program.is_scratch(view) else program.copied(view)
+        results[port.name] = view
         if not view.is_int:
             forward.refuse_nan(view)
     targets = {argument.port.name: argument.private_name for argument in interface.outputs}

@@ -15,21 +15,21 @@ def image(forward: Forward, shape: tuple[int, ...], padding: ops.Padding, channe
     whole = forward.program.buffer((*leading, *inner), slack=WIDEST_VECTOR)
     whole = whole.moved(-1, -3) if channels_last else whole
     inside = whole.sliced(-2, top, top + lines).sliced(-1, left, left + columns)
-    forward.framed[inside, padding] = whole
+    forward.with_margins[inside, padding] = whole
     return inside
 
 
 def padded(forward: Forward, source: View, padding: ops.Padding, value: float, by_channel: bool) -> View:
     """The image with `value` around it. `by_channel` asks for the channels of a pixel side by side."""
     is_misplaced = by_channel and source.shape[-3] > 1 and not source.is_channels_last
-    if is_misplaced or (any(padding) and (source, padding) not in forward.framed):
+    if is_misplaced or (any(padding) and (source, padding) not in forward.with_margins):
         inside = image(forward, source.shape, padding, by_channel or source.is_channels_last)
         order = inside.memory_order()
         forward.program.copy(inside.transposed(order), source.transposed(order))
         source = inside
     if not any(padding):
         return source
-    whole, (lines, columns) = forward.framed[source, padding], source.shape[-2:]
+    whole, (lines, columns) = forward.with_margins[source, padding], source.shape[-2:]
     down, across = whole.strides[-2:]
     length, before = columns * across, source.offset - whole.offset
     after = whole.shape[-2] * down - before - (lines - 1) * down - length

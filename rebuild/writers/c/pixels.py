@@ -14,14 +14,14 @@ _LARGE_IMAGE = 1 << 14
 _BANDS = 4
 
 
-def put_off(forward: Forward, name: str, view: View) -> bool:
+def defer(forward: Forward, name: str, view: View) -> bool:
     """Leave this input as bytes, if it is large and only scaled on its way to a convolution."""
     found = {name: (pixels := Pixels(view, []))}
     while not isinstance(node := forward.follower(name), ops.Conv2d):
         if isinstance(node, ops.Transpose):
             pixels = Pixels(pixels.bytes.transposed(node.axes), pixels.steps)
         elif node and fusion.is_step(forward, node, [name]):
-            # It follows the step before, whatever transposes lay between them.
+            # The node reads the step before it, whatever transposes lay between them.
             scaled = pixels.steps[-1].name if pixels.steps else name
             pixels = Pixels(pixels.bytes, [*pixels.steps, replace(node, inputs=(scaled, *node.inputs[1:]))])
         elif not (isinstance(node, ops.Cast) and node.to == "float32"):
@@ -63,5 +63,5 @@ def _as_floats(forward: Forward, source: View) -> View:
 
 
 def _height(forward: Forward, node: ops.Conv2d) -> int:
-    """That of one window."""
+    """The height of one window of the convolution."""
     return int(forward.graph.tensors[node.inputs[1]].shape[-2] - 1) * node.dilation[0] + 1

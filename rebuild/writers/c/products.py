@@ -70,14 +70,11 @@ def _dense(
         forward.values |= {relu.name: result} if relu else {}
         return result
     source, scratch = program.in_rows(source), []
+    is_sparse = node.inputs[0] in forward.mostly_zero and inputs >= _FEWEST_SPARSE_INPUTS
     if is_narrow:
         kernel, packed = "op_linear_narrow", packing.padded_rows(weight).reshape(*weight.shape[:-2], -1)
     # Zero times infinity is NaN, and so may not be skipped.
-    elif (
-        node.inputs[0] in forward.mostly_zero
-        and inputs >= _FEWEST_SPARSE_INPUTS
-        and np.isfinite(weight).all()
-    ):
+    elif is_sparse and np.isfinite(weight).all():
         kernel, packed = "op_linear_sparse", packing.panels(weight, padded(outputs))
         scratch = [program.buffer((inputs,), is_int=True).pointer]
     else:
@@ -87,8 +84,8 @@ def _dense(
 
 
 def _rows(forward: Forward, views: Sequence[View], source: View) -> tuple[list[View], str]:
-    """Of the results, inputs and weights of each row: the views to loop over, and the windows of one call.
-    A call takes the longest axis along which the weights stay the same."""
+    """The views to loop over, and the windows of one call. `views` are each row's results, inputs and
+    weights. A call takes the longest axis along which the weights stay the same."""
     views = [view.broadcast(views[0].shape) for view in views]
     views = [view.broadcast((1, *view.shape)) for view in merged(views)]
     shared = [axis for axis, stride in enumerate(views[2].strides) if not stride]

@@ -15,7 +15,7 @@ from rebuild.writers.c.views import View, loops, merged, padded, row_major
 from rebuild.writers.names import Namer
 
 MOST_NUMBERS = 1 << 26
-"""In all constants, and in scratch. Compilers give up well before, and every offset must fit an int."""
+"""The limit for all constants, and for scratch. Compilers give up well before, and offsets must fit int."""
 
 _BUFFER = re.compile(r"@\d+@")
 """What stands for a buffer until it has a slot."""
@@ -54,7 +54,7 @@ class Plan:
     copies: dict[str, str]
     """By the name of its copy in RAM, each constant that a step reads through a plain pointer."""
     functions: dict[str, str]
-    """Those that the steps call for one shape of layer each, by name."""
+    """The C functions that the steps call, by name: one for each shape of layer."""
     slots: list[Slot]
     kept: Slot | None
 
@@ -66,7 +66,7 @@ class Plan:
 class Program:
     names: Namer
     comment: str = ""
-    """Goes beside the next step."""
+    """The comment that goes beside the next step."""
     _steps: list[Statement] = field(default_factory=list)
     _buffers: dict[str, Buffer] = field(default_factory=dict)
     _constants: dict[str, Array] = field(default_factory=dict)
@@ -93,7 +93,7 @@ class Program:
         return view.base in self._buffers
 
     def constant(self, name: str, array: Array) -> View:
-        """It reaches the source only if a step mentions it, and once however many do."""
+        """A constant array. It reaches the source only if a step mentions it, and once however many do."""
         is_int = array.dtype.kind == "i"
         stored = array if array.dtype == np.float16 else array.astype(np.int32 if is_int else np.float32)
         if is_int and not np.array_equal(stored, array):
@@ -154,19 +154,18 @@ class Program:
         return view if view.shape[-1] == 1 or view.strides[-1] == 1 else self.copied(view)
 
     def finish(self, keep: View | None) -> Plan:
-        """Give every buffer a slot. That of `keep` still holds it when the pass ends."""
+        """Give every buffer a slot. The slot of `keep` still holds its value when the pass ends."""
         slots = self._assign_slots(keep.base if keep else "")
         distinct = list(dict.fromkeys(slots.values()))
         for is_int in (False, True):
             alike = [slot for slot in distinct if slot.is_int == is_int]
             for before, slot in itertools.pairwise(alike):
                 slot.offset = before.offset + before.capacity
-        steps = [
-            Statement(
-                [_BUFFER.sub(lambda found: slots[found[0]].name, line) for line in step.lines], step.comment
-            )
-            for step in self._steps
-        ]
+
+        def with_slots(line: str) -> str:
+            return _BUFFER.sub(lambda found: slots[found[0]].name, line)
+
+        steps = [Statement(list(map(with_slots, step.lines)), step.comment) for step in self._steps]
         lines = [*self._functions.values(), *(line for step in steps for line in step.lines)]
         words = set(re.findall(r"\w+", " ".join(lines)))
         copies = {name: original for name, original in self._copies.items() if name in words}
@@ -181,22 +180,20 @@ class Program:
         last_use = {base: time for time, bases in enumerate(mentions) for base in bases} | {keep: -1}
         slots: dict[str, Slot] = {}
         free: list[Slot] = []
-        numbers = {False: itertools.count(), True: itertools.count()}
+        float_names, int_names = map("x{}".format, itertools.count()), map("n{}".format, itertools.count())
         for time, bases in enumerate(mentions):
             ending = [base for base in bases if last_use[base] == time]
             for base in bases:
                 if base in slots:
                     continue
                 buffer = self._buffers[base]
-                if heir := next((other for other in buffer.may_overwrite if other in ending), None):
-                    ending.remove(heir)
-                    slot = slots[heir]
+                if donor := next((other for other in buffer.may_overwrite if other in ending), None):
+                    ending.remove(donor)
+                    slot = slots[donor]
                 elif best := _best_fit(free, buffer):
                     slot = free.pop(free.index(best))
                 else:
-                    slot = Slot(
-                        f"{'n' if buffer.is_int else 'x'}{next(numbers[buffer.is_int])}", buffer.is_int
-                    )
+                    slot = Slot(next(int_names if buffer.is_int else float_names), buffer.is_int)
                 slot.capacity = max(slot.capacity, buffer.capacity)
                 slots[base] = slot
             free += [slots[base] for base in ending]
@@ -205,9 +202,7 @@ class Program:
 
 def _axis_to_transpose(source: View) -> int | None:
     """The axis along which its elements lie side by side, if that and the last are long enough for blocks."""
-    axes = (
-        axis for axis, stride in enumerate(source.strides[:-1]) if stride == 1 and source.shape[axis] >= 4
-    )
+    axes = (axis for axis in range(source.rank - 1) if source.strides[axis] == 1 and source.shape[axis] >= 4)
     return next(axes, None) if source.shape[-1] >= 4 else None
 
 

@@ -40,10 +40,8 @@ def reduction(forward: Forward, node: ops.Reduction) -> View:
     if source.strides[-1] != 1 and kept.size > 1 and kept.step == 1 and not isinstance(node, ops.Argmax):
         # The results lie side by side in the source, so a vector makes several at once.
         (columns,) = merged([kept])
-        result, sizes = (
-            program.buffer(columns.shape),
-            (source.shape[-1], source.strides[-1], columns.shape[-1]),
-        )
+        result = program.buffer(columns.shape)
+        sizes = source.shape[-1], source.strides[-1], columns.shape[-1]
         forward.call(f"op_{node.kind()}_down", [result.outer(), columns.outer()], *sizes)
         return program.reshaped(result, kept.shape).transposed(inverse(order))
     source = program.in_rows(source)
@@ -68,12 +66,11 @@ def gather(forward: Forward, node: ops.Gather) -> View:
         source = program.constant(node.inputs[0], np.pad(halves.ravel(), (0, WIDEST_VECTOR))).outer()
     settings = f"{rows}, {width}, {indices.pointer}, {indices.size}, {int(indices.is_in_flash)}"
     settings += f", {int(table.is_in_flash)}" if kernel == "op_gather" else ""
-    program.add(
-        *loops(
-            [result.outer(result.rank - node.axis), source],
-            lambda y, x: f"if ({kernel}({y.pointer}, {x.pointer}, {settings})) {forward.on_index}",
-        )
-    )
+
+    def statement(y: Cursor, x: Cursor) -> str:
+        return f"if ({kernel}({y.pointer}, {x.pointer}, {settings})) {forward.on_index}"
+
+    program.add(*loops([result.outer(result.rank - node.axis), source], statement))
     return result
 
 
@@ -88,17 +85,14 @@ def take_along(forward: Forward, node: ops.TakeAlong) -> View:
         return f"{{ {check} {y.element} = {taken.element}; }}"
 
     starts = source.sliced(node.axis, 0, 1)
-    forward.program.add(
-        *loops([view.broadcast(result.shape) for view in (result, starts, indices)], statement)
-    )
+    views = [view.broadcast(result.shape) for view in (result, starts, indices)]
+    forward.program.add(*loops(views, statement))
     return result
 
 
 def one_hot(forward: Forward, node: ops.OneHot) -> View:
-    indices, result = (
-        forward.program.contiguous(forward.first(node)),
-        forward.program.buffer(forward.shape(node)),
-    )
+    indices = forward.program.contiguous(forward.first(node))
+    result = forward.program.buffer(forward.shape(node))
     call = f"op_one_hot({result.pointer}, {indices.pointer}, {indices.size}, {node.depth})"
     forward.program.add(f"if ({call}) {forward.on_index}")
     return result

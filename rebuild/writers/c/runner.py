@@ -31,7 +31,7 @@ class PolicyHeader(NamedTuple):
 
     header: Path
     fingerprint: str
-    """That of the bundle that it came from."""
+    """The fingerprint of the bundle that the policy came from."""
 
 
 def exports_in(folder: Path) -> list[PolicyHeader]:
@@ -79,7 +79,7 @@ class CompiledPolicy:
         self._reset(ctypes.c_void_p(self.memory.ctypes.data))
 
     def self_test(self) -> int:
-        """0 if it passes."""
+        """The result of NAME_self_test, which is 0 if it passes."""
         return int(self._self_test(ctypes.c_void_p(self.memory.ctypes.data)))
 
 
@@ -120,7 +120,7 @@ def _compile(header: Path) -> list[Callable[..., int]]:
 def _build(source: Path, probe: Path, library: Path) -> None:
     compiler, flags = _compiler(), _words(os.environ.get("CFLAGS", "-O2"))
     options = ["-std=c99", *flags, "-shared", "-iquote", str(source.parent), "-o", str(library)]
-    # Windows needs neither, and clang with Microsoft's libraries refuses both.
+    # Windows needs neither of these flags, and clang with Microsoft's libraries refuses both.
     posix_only = [] if IS_WINDOWS else ["-fPIC", "-lm"]
     try:
         command = [*compiler, *options, str(source), str(probe), *posix_only]
@@ -131,9 +131,8 @@ def _build(source: Path, probe: Path, library: Path) -> None:
     if built.returncode:
         lines = built.stderr.splitlines() or [f"status {built.returncode}"]
         cause = next((line for line in lines if "error" in line), lines[-1])
-        raise ExportError(
-            f"{source} does not compile: {cause}", "Check CC and CFLAGS, or run `rebuild c` again."
-        )
+        advice = "Check CC and CFLAGS, or run `rebuild c` again."
+        raise ExportError(f"{source} does not compile: {cause}", advice)
 
 
 def _compiler() -> list[str]:
@@ -150,7 +149,7 @@ def _compiler() -> list[str]:
 
 
 def _words(text: str) -> list[str]:
-    """As a shell splits them, except that on Windows a backslash is part of a path."""
+    """Split as a shell does, except that on Windows a backslash is part of a path."""
     try:
         return shlex.split(text.replace("\\", "\\\\") if IS_WINDOWS else text)
     except ValueError as error:

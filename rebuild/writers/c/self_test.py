@@ -95,13 +95,11 @@ class _Writer:
         outputs = [
             f"{a.c_type} {a.private_name}[{self.interface.size_macro(a)}];" for a in self.interface.outputs
         ]
-        no_examples = [
-            "/* No example gave a result that can be checked, so nothing can be proved. */",
-            "(void)p;",
-        ]
-        lines = (
-            [*inputs, *outputs, *self._lines, "return 0;"] if self._lines else [*no_examples, "return -1;"]
-        )
+        if self._lines:
+            lines = [*inputs, *outputs, *self._lines, "return 0;"]
+        else:
+            why = "/* No example gave a result that can be checked, so nothing can be proved. */"
+            lines = [why, "(void)p;", "return -1;"]
         body = "".join(f"    {line}\n" for line in lines)
         return "\n".join(
             [

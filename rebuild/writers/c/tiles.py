@@ -18,13 +18,16 @@ def windows(forward: Forward, result: View, source: View, offsets: Array) -> str
     counts = result.shape
     # With a single window the stride is unused, and may be too large for an int.
     steps = [
-        step * (n > 1) for view in (source, result) for n, step in zip(counts, view.strides, strict=True)
+        step if count > 1 else 0
+        for view in (source, result)
+        for count, step in zip(counts, view.strides, strict=True)
     ]
     if all(down == counts[1] * across for down, across in (steps[:2], steps[2:])):
         # Evenly spaced windows may be cut into any lines. The first lengths fill whole tiles.
         columns = next((n for n in _LINE_LENGTHS if result.size % n == 0), result.size)
         counts, steps[::2] = (result.size // columns, columns), [columns * across for across in steps[1::2]]
-    if np.array_equal(offsets, np.arange(len(offsets)) * (tap_step := offsets[:2][-1])):
+    tap_step = offsets[:2][-1]
+    if np.array_equal(offsets, np.arange(len(offsets)) * tap_step):
         taps = tap_step, "NULL"
     else:
         taps = 0, forward.program.constant("taps", offsets).pointer

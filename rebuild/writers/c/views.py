@@ -52,7 +52,7 @@ class View:
 
     @property
     def is_channels_last(self) -> bool:
-        """Of an image, [..., channels, height, width]."""
+        """Whether an image, [..., channels, height, width], has the channels of a pixel side by side."""
         return self.rank >= 3 and self.shape[-3] > 1 and self.strides[-3] == 1
 
     @property
@@ -64,11 +64,11 @@ class View:
         return self.stored is not None and not self.original
 
     def uncopied(self) -> "View":
-        """For code that can read a constant where it is stored, as kernels/flash.h does."""
+        """The view of a constant where it is stored, for code that can read it there: see kernels/flash.h."""
         return replace(self, base=self.original or self.base, original="")
 
     def reshaped(self, shape: tuple[int, ...]) -> "View | None":
-        """None if that takes a copy."""
+        """The same elements in this shape, or None if that takes a copy."""
         if self.is_contiguous:
             return replace(self, shape=shape, strides=row_major(shape))
         # Each new axis must lie within one run of evenly spaced elements.
@@ -83,9 +83,8 @@ class View:
         return replace(self, shape=shape, strides=tuple(reversed(strides)))
 
     def transposed(self, axes: Sequence[int]) -> "View":
-        return replace(
-            self, shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes)
-        )
+        shape, strides = tuple(self.shape[axis] for axis in axes), tuple(self.strides[axis] for axis in axes)
+        return replace(self, shape=shape, strides=strides)
 
     def moved(self, axis: int, to: int) -> "View":
         axes = list(range(self.rank))
@@ -98,7 +97,7 @@ class View:
         return replace(self, shape=tuple(shape), offset=self.offset + start * self.strides[axis])
 
     def split(self, axis: int, parts: int) -> "View":
-        """With `axis`, which is not negative, as two: which part, and where in it."""
+        """The view with `axis`, which is not negative, as two axes: which part, and where in that part."""
         size, stride = self.shape[axis] // parts, self.strides[axis]
         return replace(
             self,
@@ -189,9 +188,8 @@ def row_loops(views: Sequence[View], statement: Callable[..., str]) -> list[str]
     """Like `loops`, for each row. The views must have one shape but for their last axis."""
 
     def for_rows(*places: Cursor) -> str:
-        return statement(
-            *(replace(at, step=view.strides[-1]) for at, view in zip(places, views, strict=True))
-        )
+        rows = (replace(place, step=view.strides[-1]) for place, view in zip(places, views, strict=True))
+        return statement(*rows)
 
     return loops([view.outer() for view in views], for_rows)
 

@@ -26,7 +26,10 @@ _CALLER = 4
 
 def write(bundle: Bundle, path: Path, force: bool, opset: int | None, **for_engine: Any) -> str:
     engine = engines.choose(bundle, **for_engine)
-    opset = engine.opset(opset) if engine else _USUAL_OPSET if opset is None else opset
+    if engine:
+        opset = engine.opset(opset)
+    elif opset is None:
+        opset = _USUAL_OPSET
     _check_opset(opset)
     graph = engine.served if engine else bundle.graph
     build = engine.model if engine else partial(build_model, bundle)
@@ -48,9 +51,8 @@ def write(bundle: Bundle, path: Path, force: bool, opset: int | None, **for_engi
     if engine:
         for assumption in engine.assumptions(opset):
             warnings.warn(assumption, stacklevel=_CALLER)
-        return "\n".join(
-            [f"Opset {opset}. Called as {engine.title} calls it, in {match}", *engine.remarks(opset)]
-        )
+        remark = f"Opset {opset}. Called as {engine.title} calls it, in {match}"
+        return "\n".join([remark, *engine.remarks(opset)])
     remark = f"Opset {opset}. In {match}"
     if opset < LAYER_NORM_OPSET and any(isinstance(node, ops.LayerNorm) for node in bundle.graph.nodes):
         remark += f"\nIts layer norm is faster with --opset {LAYER_NORM_OPSET}, if your runtime takes that."

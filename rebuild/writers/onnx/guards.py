@@ -19,8 +19,8 @@ NO_ACTION = -(2**31)
 
 def require_numbers(tape: Tape, x: Recorded) -> None:
     """A row in which x holds NaN is faulty."""
-    if not x.sound:
-        # Of magnitudes, since infinities are fair, and those of opposite signs would add up to NaN.
+    if not x.nan_free:
+        # A sum of magnitudes, since infinities are allowed, and those of opposite signs would add up to NaN.
         tape.requirements.append(tape("Greater", _row_sums(tape, tape("Abs", x), x.type.shape), -1.0))
 
 
@@ -46,9 +46,8 @@ def guarded_outputs(tape: Tape) -> list[str]:
 
     def guarded(port: Output, result: str) -> str:
         rows = tape.reshape(fine, [1] * len(port.shape)) if port.shape else fine
-        return tape(
-            "Where", rows, result, np.array(NO_ACTION, np.int64) if port.dtype == "int64" else math.nan
-        )
+        on_fault = np.array(NO_ACTION, np.int64) if port.dtype == "int64" else math.nan
+        return tape("Where", rows, result, on_fault)
 
     return [guarded(port, result) for port, result in results]
 
@@ -58,7 +57,7 @@ def keeping_nan(tape: Tape, x: Recorded, largest: str, pool: Callable[[str], str
 
     `pool` sums the elements that each element of the result stems from.
     """
-    if x.sound:
+    if x.nan_free:
         return largest
     return tape("Where", tape("Greater", pool(tape("Abs", x)), -1.0), largest, math.nan)
 

@@ -17,19 +17,17 @@ from rebuild.writers.onnx.operators import OPERATORS
 from rebuild.writers.onnx.tape import Tape
 
 DESCRIPTION_KEY = ZIP_STAMP
-"""In the model's metadata. It has the same name in every export."""
+"""The description's key in the model's metadata. It has the same name in every export."""
 
 
 def build_model(bundle: Bundle, opset: int) -> onnx.ModelProto:
     graph = bundle.graph
-    inputs, outputs = (
-        dict(zip(input_names(graph), graph.inputs, strict=True)),
-        {it.name: it for it in graph.outputs},
-    )
-    tape = Tape(graph, opset, list(inputs))
-    tape.name_outputs(dict(zip(outputs, record_graph(tape), strict=True)))
-    ports = ([declared(name, it.dtype, it.shape) for name, it in side.items()] for side in (inputs, outputs))
-    return assemble(tape, _description(bundle), *ports)
+    names = input_names(graph)
+    tape = Tape(graph, opset, names)
+    tape.name_outputs({port.name: y for port, y in zip(graph.outputs, record_graph(tape), strict=True)})
+    inputs = [declared(name, port.dtype, port.shape) for name, port in zip(names, graph.inputs, strict=True)]
+    outputs = [declared(port.name, port.dtype, port.shape) for port in graph.outputs]
+    return assemble(tape, _description(bundle), inputs, outputs)
 
 
 def record_graph(tape: Tape) -> list[str]:
@@ -78,7 +76,7 @@ def input_names(graph: Graph) -> list[str]:
 
 
 def _description(bundle: Bundle) -> dict[str, Any]:
-    """The bundle's, with the file's own name for each input, and what a faulty row of each output holds."""
+    """The bundle's interface, with the file's name for each input, and what faulty rows of outputs hold."""
     description = bundle.interface()
     for port, name in zip(description["inputs"], input_names(bundle.graph), strict=True):
         port |= {"key": port["name"], "name": name} if port["role"] == "entry" else {}

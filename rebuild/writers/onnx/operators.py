@@ -24,7 +24,7 @@ def _same(operator: str) -> Callable[..., str]:
 
 
 def _on_last_axes(tape: Tape, node: ops.Op, x: Recorded, count: int, layer: Callable[[str], str]) -> str:
-    """A layer that takes `count` axes after the batch. Any others join the batch for the while."""
+    """A layer that takes `count` axes after the batch. Any further axes join the batch during it."""
     if x.type.rank == count:
         return layer(x.name)
     return tape.reshape(layer(tape.reshape(x, x.type.shape[-count:])), tape.graph.types[node.name].shape)
@@ -87,13 +87,12 @@ def _layer_norm(tape: Tape, node: ops.LayerNorm, x: Recorded, weight: Recorded, 
 def _tanh(tape: Tape, node: ops.Tanh, x: Recorded) -> str:
     quick = tape("Tanh", x)
     if node.name in tape.precision.magnified:
-        # This rises steadily to 1, where the quick one wavers around it.
+        # 1 - 2 / (exp(2 |x|) + 1) rises steadily to 1, where the runtime's Tanh wavers around it.
         size = tape("Abs", x)
         gap = tape("Div", 2.0, tape("Add", tape("Exp", tape("Add", size, size)), 1.0))
-        return tape(
-            "Where", tape("Greater", size, 1.0), tape("Mul", tape("Sign", x), tape("Sub", 1.0, gap)), quick
-        )
-    return tape("Clip", quick, min=-1.0, max=1.0) if node.name in tape.precision.given_out else quick
+        is_large = tape("Greater", size, 1.0)
+        return tape("Where", is_large, tape("Mul", tape("Sign", x), tape("Sub", 1.0, gap)), quick)
+    return tape("Clip", quick, min=-1.0, max=1.0) if node.name in tape.precision.in_outputs else quick
 
 
 def _sigmoid(tape: Tape, node: ops.Op, x: Recorded) -> str:
@@ -133,7 +132,7 @@ def _cast(tape: Tape, node: ops.Cast, x: Recorded) -> str:
     if node.to == "bool" and x.type.dtype != "bool":
         number = x if x.type.dtype == "float32" else tape.cast(x, "float32")
         nonzero = tape("Greater", tape("Abs", number), 0.0)
-        return nonzero if x.sound else tape("Or", nonzero, tape("Not", is_number(tape, number)))
+        return nonzero if x.nan_free else tape("Or", nonzero, tape("Not", is_number(tape, number)))
     if (x.type.dtype, node.to) == ("float32", "int64") and tape.for_barracuda:
         return tape.cast(tape("Mul", tape("Sign", x), tape("Floor", tape("Abs", x))), "int64")
     return tape.cast(x, node.to)
@@ -169,7 +168,7 @@ def _where(tape: Tape, node: ops.Where, condition: Recorded, a: Recorded, b: Rec
 def _equal(tape: Tape, node: ops.Equal, a: Recorded, b: Recorded) -> str:
     if tape.opset >= 11:
         return tape("Equal", a, b)
-    # Until then, Equal takes no floats.
+    # Before opset 11, Equal takes no floats.
     apart = tape("Or", tape("Less", a, b), tape("Greater", a, b))
     return tape("And", tape("Not", apart), tape("And", is_number(tape, a), is_number(tape, b)))
 
@@ -193,7 +192,7 @@ def _softmax(tape: Tape, node: ops.Softmax, x: Recorded) -> str:
     axis = node.axis + 1
     if tape.opset >= 13 or axis == x.type.rank:
         return tape("Softmax", x, axis=axis)
-    # Until then, Softmax spans all axes from the given one on.
+    # Before opset 13, Softmax spans all axes from the given one on.
     powers = tape("Exp", tape("Sub", x, tape.reduce("ReduceMax", x, axis, keepdims=True)))
     return tape("Div", powers, tape.reduce("ReduceSum", powers, axis, keepdims=True))
 

@@ -18,7 +18,7 @@ _MOST_ROUNDS = 32
 def top_k(tape: Tape, node: ops.TopK, x: Recorded) -> str:
     if tape.opset >= _NATIVE_OPSET:
         # A row with NaN is faulty anyway, and a runtime's sort need not survive one.
-        scores = x if x.sound else tape("Where", is_number(tape, x), x, 0.0)
+        scores = x if x.nan_free else tape("Where", is_number(tape, x), x, 0.0)
         tape("TopK", scores, integers(node.count), axis=node.axis + 1)
         return tape.further_result()
     _require_room(node, node.count * x.type.size)
@@ -40,7 +40,7 @@ def take_along(tape: Tape, node: ops.TakeAlong, x: Recorded, indices: Recorded) 
 
 
 def _by_rounds(tape: Tape, node: ops.TopK, x: Recorded) -> str:
-    """One arg-max for each place. It is taken of marks, as the scores that are left may be minus infinity."""
+    """One arg-max for each place: of marks of 0 or 1, as the scores that are left may be minus infinity."""
     axis, positions, picks = node.axis + 1, tape.stored(_positions(x, node.axis)), []
     taken = tape("Less", x, -math.inf)
     for _ in range(node.count):
@@ -55,9 +55,8 @@ def _by_ranks(tape: Tape, node: ops.TopK, x: Recorded) -> str:
     """An element's rank is the number of others that come before it."""
     axis, positions = node.axis + 1, _positions(x, node.axis)
     mine, others = _with_axis(tape, x, axis), _with_axis(tape, x, node.axis)
-    wins_tie = tape(
-        "And", tape("Less", positions, positions[:, None]), tape("Not", tape("Less", others, mine))
-    )
+    is_earlier = tape("Less", positions, positions[:, None])
+    wins_tie = tape("And", is_earlier, tape("Not", tape("Less", others, mine)))
     ahead = tape.cast(tape("Or", tape("Less", mine, others), wins_tie), "float32")
     ranks = _with_axis(tape, x._replace(name=tape.reduce("ReduceSum", ahead, axis + 1)), node.axis)
     marks = tape.cast(_are_equal(tape, ranks, positions[: node.count, None]), "float32")
@@ -81,5 +80,5 @@ def _positions(x: Recorded, axis: int) -> Array:
 
 
 def _are_equal(tape: Tape, a: Argument, b: Argument) -> str:
-    """For whole numbers as floats, which Equal does not take yet."""
+    """Compares whole numbers that are held as floats, which Equal does not take before opset 11."""
     return tape("Less", tape("Abs", tape("Sub", a, b)), 0.5)

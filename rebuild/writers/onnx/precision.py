@@ -18,7 +18,7 @@ _GENTLE_GAIN = 64
 class Precision:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self.given_out = self._sources(port.value for port in graph.outputs if port.name != NEXT_STATE)
+        self.in_outputs = self._sources(port.value for port in graph.outputs if port.name != NEXT_STATE)
         """Values that reach an output with no layer in between. They must stay in their range."""
         self.magnified = self._sources(
             name for node in graph.nodes if self._magnifies(node) for name in node.inputs

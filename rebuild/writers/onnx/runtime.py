@@ -27,7 +27,7 @@ def runner(graph: Graph, session: Any, names: Sequence[str] = ()) -> Runner:
 
 @functools.cache
 def newest_opset() -> int:
-    """The newest that both packages know. ONNX Runtime trails `onnx`, and tells only by refusing a model."""
+    """The newest opset of both packages. ONNX Runtime trails `onnx`, and tells only by refusing a model."""
     x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy")
     probe = onnx.helper.make_graph([onnx.helper.make_node("Identity", ["x"], ["y"])], "probe", [x], [y])
     for opset in range(onnx.defs.onnx_opset_version(), 15, -1):

@@ -32,8 +32,8 @@ class Recorded(NamedTuple):
     type: Type
     array: Array | None = None
     """The content of a stored tensor."""
-    sound: bool = False
-    """Whether it is known to hold no NaN."""
+    nan_free: bool = False
+    """Whether the tensor is known to hold no NaN."""
 
 
 Argument = Recorded | str | Array | float
@@ -54,7 +54,7 @@ class Tape:
         self._stem = ""
         self._stored: dict[str, Array] = {}
         self._operands = {
-            port.value: Recorded(name, port.type, sound=port.dtype != "float32")
+            port.value: Recorded(name, port.type, nan_free=port.dtype != "float32")
             for port, name in zip(graph.inputs, input_names, strict=True)
         }
         for name, tensor in graph.tensors.items():
@@ -74,7 +74,7 @@ class Tape:
         return self._operands[name]
 
     def convert(self, port: Input, spell: Callable[[str], str]) -> None:
-        """For an input that the file takes in another form. `spell` turns that into the graph's."""
+        """Take this input in another form than the graph does. `spell` turns the file's into the graph's."""
         self._stem, given = port.value, self._operands[port.value]
         self._operands[port.value] = given._replace(name=spell(given.name))
 
@@ -85,9 +85,9 @@ class Tape:
         divisor = operands[1].array if isinstance(node, ops.Div) else None
         harmless = node.traits.keeps_finite or (divisor is not None and bool(divisor.all()))
         type = self.graph.types[node.name]
-        sound = type.dtype != "float32" or (harmless and all(operand.sound for operand in operands))
+        nan_free = type.dtype != "float32" or (harmless and all(operand.nan_free for operand in operands))
         result = spell(self, node, *operands)
-        self._operands[node.name] = Recorded(result, type, sound=sound)
+        self._operands[node.name] = Recorded(result, type, nan_free=nan_free)
 
     def __call__(self, operator: str, *inputs: Argument, **attributes: Any) -> str:
         """Add one operator, written as in opset 9, and give the name of its result."""
@@ -131,12 +131,12 @@ class Tape:
                 names[:] = [renamed.get(name, name) for name in names]
 
     def initializers(self) -> list[onnx.TensorProto]:
-        """Only those in use, since runtimes warn of any other."""
+        """The stored tensors that are in use, since runtimes warn of any other."""
         used = {name for node in self.nodes for name in node.input}
         return [numpy_helper.from_array(array, name) for name, array in self._stored.items() if name in used]
 
     def stored(self, input: Argument) -> str:
-        """Its name. An array or a number is stored first."""
+        """The argument's name on the tape. An array or a number is stored first."""
         if isinstance(input, Recorded | str):
             return input if isinstance(input, str) else input.name
         array = input if isinstance(input, np.ndarray) else np.array(input, np.float32)

@@ -25,7 +25,7 @@ import torch
 """
 
 _FOR_CODE = "for the code "
-"""The weights' comment names the code that they fit. Those that a user saves have none, and are taken."""
+"""The weights' comment names the code that they fit. Weights that a user saves have none, and still load."""
 
 _LOAD = f'''
 
@@ -52,18 +52,12 @@ def write(bundle: Bundle, path: Path, force: bool) -> str:
     source = module_source(bundle.graph)
     functional = "import torch.nn.functional as F\n" if "F." in source.code else ""
     code_id = hashlib.sha256(source.code.encode()).hexdigest()[:16]
-    code = (
-        _heading(bundle)
-        + _IMPORTS.format(functional=functional)
-        + source.code
-        + _LOAD.format(code_id=code_id)
-    )
-    code += _DESCRIPTION.format(literal=ascii(json.dumps(bundle.interface())))
+    code = _heading(bundle) + _IMPORTS.format(functional=functional) + source.code
+    code += _LOAD.format(code_id=code_id) + _DESCRIPTION.format(literal=ascii(json.dumps(bundle.interface())))
     with staged_folder(path, (_CODE_FILE, _WEIGHTS_FILE), force) as scratch:
         (scratch / _CODE_FILE).write_bytes(code.encode())
-        (scratch / _WEIGHTS_FILE).write_bytes(
-            encode_tensors(source.state_dict, f"{STAMP}, {_FOR_CODE}{code_id}")
-        )
+        weights = encode_tensors(source.state_dict, f"{STAMP}, {_FOR_CODE}{code_id}")
+        (scratch / _WEIGHTS_FILE).write_bytes(weights)
         written = runpy.run_path(str(scratch / _CODE_FILE))["load"]()
         caveat = check_export(bundle.graph, runner(bundle.graph, written), "PyTorch module")
     return f"It matches the NumPy reference. load() in {_CODE_FILE} gives the module.{caveat}"
@@ -88,7 +82,5 @@ def _heading(bundle: Bundle) -> str:
     # A checkpoint's text goes only into comments, as ASCII, below the two lines that may name an encoding.
     escaped = (paragraph.encode("unicode_escape").decode() for paragraph in paragraphs)
     comments = [f"# {line}\n" for text in escaped for line in textwrap.wrap(text, 98, subsequent_indent="  ")]
-    return (
-        f'"""{VERSIONED_STAMP}, which replaces this file when it runs again. Use `load()`."""\n\n'
-        + "".join(comments)
-    )
+    docstring = f'"""{VERSIONED_STAMP}, which replaces this file when it runs again. Use `load()`."""\n\n'
+    return docstring + "".join(comments)

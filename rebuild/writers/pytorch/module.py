@@ -83,13 +83,12 @@ def actor(graph: Graph, module: Any) -> Actor:
     def initial_state(rows: int) -> Array:
         return np.array(module.initial_state(rows).numpy())
 
-    return Stateless(
-        graph, runner(graph, module), initial_state if hasattr(module, "initial_state") else None
-    )
+    has_state = hasattr(module, "initial_state")
+    return Stateless(graph, runner(graph, module), initial_state if has_state else None)
 
 
 def open_archive(load: Callable[[Path], Any], path: Path, bundle: Bundle) -> Export:
-    """A TorchScript or .pt2 file."""
+    """`open_export` for a TorchScript or .pt2 file, both of which are zips."""
     with zipfile.ZipFile(path) as archive:
         # torch would load it without a look at the checksums.
         if damaged := archive.testzip():

@@ -29,10 +29,8 @@ def write(bundle: Bundle, path: Path, force: bool) -> str:
         module = build_module(bundle, check_inputs=False)
         if graph.action.is_discrete:
             module.register_forward_pre_hook(_refuse_nan)
-        saved = io.BytesIO()
-        torch.export.save(
-            _program(graph, module), saved, extra_files={ZIP_STAMP: json.dumps(bundle.interface())}
-        )
+        saved, description = io.BytesIO(), json.dumps(bundle.interface())
+        torch.export.save(_program(graph, module), saved, extra_files={ZIP_STAMP: description})
         scratch.write_bytes(saved.getbuffer())
         caveat = check_export(graph, runner(graph, load(scratch)), "torch.export program")
     return f"It matches the NumPy reference. Load it with torch.export.load(path).module().{caveat}"
@@ -64,7 +62,7 @@ def _program(graph: Graph, module: nn.Module) -> torch.export.ExportedProgram:
     shapes = tuple(dict.fromkeys(x, batch) if isinstance(x, dict) else batch for x in example)
     program = torch.export.export(module, example, dynamic_shapes=shapes, strict=False)
     for node in program.graph.nodes:
-        # It names folders of this machine.
+        # A stack trace names folders of the machine that exports.
         node.meta.pop("stack_trace", None)
     return program
 

@@ -110,9 +110,8 @@ class _Writer:
         self.buffers: list[str] = []
         self.state_dict: dict[str, Array] = {}
         self._lines: list[str] = []
-        self._attributes = Namer(
-            [*_RESERVED_ATTRIBUTES, *(["draw_noise", "zero_noise"] if graph.noise else [])]
-        )
+        for_noise = ["draw_noise", "zero_noise"] if graph.noise else []
+        self._attributes = Namer([*_RESERVED_ATTRIBUTES, *for_noise])
         self._locals = Namer([*_RESERVED_LOCALS, *(["noise"] if graph.noise else [])])
         self._code = {port.value: Code(argument(port)) for port in graph.inputs}
         self._shared_layers: dict[tuple[str, ...], str] = {}

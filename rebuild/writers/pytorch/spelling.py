@@ -37,7 +37,7 @@ class Term(NamedTuple):
 
     @property
     def dot(self) -> str:
-        """Ready for a method call."""
+        """The operand's text, in parentheses if a method call on it needs them."""
         return self.code.at(ATOM)
 
 
@@ -64,7 +64,7 @@ def has_minus_zero(tensor: Array) -> bool:
 
 
 def signature(graph: Graph, dict_type: str = "dict", tuple_type: str = "tuple") -> str:
-    """That of `forward`. Saved TorchScript has other names for the two containers."""
+    """The signature of `forward`. Saved TorchScript has other names for the two containers."""
     arguments = [f"obs: {dict_type}[str, Tensor]" if graph.takes_dict else "obs: Tensor"]
     arguments += [f"{port.name}: Tensor" for port in (graph.mask, graph.noise, graph.state) if port]
     results = _listed(["Tensor"] * len(graph.outputs))
@@ -238,7 +238,7 @@ def _window(node: ops.Conv2d | ops.Pool) -> dict[str, Any]:
 
 
 def _keywords(settings: dict[str, Any]) -> str:
-    """As a person would write them: one number for a square, and no defaults."""
+    """Keyword arguments as a person would write them: one number for a square, and no defaults."""
     short = {
         name: value[0] if isinstance(value, tuple) and value[0] == value[1] else value
         for name, value in settings.items()

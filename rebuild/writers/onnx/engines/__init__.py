@@ -15,7 +15,7 @@ _ENGINES = {kind.name: kind for kind in (MLAgents, Godot)}
 
 
 def choose(bundle: Bundle, engine: object, **settings: Any) -> Engine | None:
-    """None for a plain file. Raises if the engine cannot run the policy."""
+    """The engine of this name, or None for a plain file. Raises if the engine cannot run the policy."""
     if engine not in (None, *_ENGINES):
         raise OptionError(f"There is no engine {engine!r}.", f"--engine can be: {', '.join(_ENGINES)}.")
     given = {name: value for name, value in settings.items() if value is not None}
@@ -33,6 +33,5 @@ def recorded(bundle: Bundle, description: Mapping[str, Any], path: Path) -> Engi
         return choose(bundle, record.get("name"), **record.get("settings", {}))
     except RebuildError as error:
         problem = f"{path} was written for an engine, in a way that does not fit this bundle: {error.problem}"
-        raise ExportError(
-            problem, "Name the bundle that it was made from, or export this one again."
-        ) from None
+        advice = "Name the bundle that it was made from, or export this one again."
+        raise ExportError(problem, advice) from None

@@ -24,7 +24,7 @@ class FlatAction:
         self.low, self.high = (bound.ravel() for bound in _bounds(graph))
         own = tuple(map(int, self.high - self.low + 1)) if port.is_discrete else ()
         self.branches = branches or own
-        """Empty for a continuous action."""
+        """The number of choices in each branch. Empty for a continuous action."""
         self.is_split = self.branches != own
         if self.is_split and own != (math.prod(branches),):
             has = f"branches of {listed(own)}" if own[1:] else f"{own[0]} choices" if own else "no branches"
@@ -70,13 +70,12 @@ class FlatAction:
 
 
 def _bounds(graph: Graph) -> tuple[Array, Array]:
-    """A traced or imported policy records none, but its last step may show them."""
+    """The action's bounds. A traced or imported policy records none, but its last step may show them."""
     low, high = graph.action.bounds()
     last = graph.producers.get(graph.action.value)
     while isinstance(last, ops.Reshape):
         last = graph.producers.get(last.inputs[0])
     if isinstance(last, ops.Clip):
-        return np.maximum(low, graph.tensors[last.inputs[1]].min()), np.minimum(
-            high, graph.tensors[last.inputs[2]].max()
-        )
+        lows, highs = (graph.tensors[name] for name in last.inputs[1:])
+        return np.maximum(low, lows.min()), np.minimum(high, highs.max())
     return (np.maximum(low, -1), np.minimum(high, 1)) if isinstance(last, ops.Tanh) else (low, high)

@@ -29,9 +29,9 @@ class Engine(ABC):
     opsets: ClassVar[range]
     default_opset: ClassVar[int]
     runtime: ClassVar[str]
-    """What loads the file."""
+    """The library in which the engine loads the file."""
     options: ClassVar[tuple[str, ...]]
-    """The settings that tell of its game."""
+    """The export's settings that describe a game in this engine."""
 
     def __init__(self, bundle: Bundle, branches: tuple[int, ...] = ()) -> None:
         self.bundle, graph = bundle, bundle.graph
@@ -83,17 +83,17 @@ class Engine(ABC):
         return self.default_opset if asked is None else asked
 
     def description(self, opset: int) -> dict[str, Any]:
-        """The bundle's, and what `verify` needs to call the file."""
+        """The bundle's interface, and what `verify` needs to call the file."""
         record = {"name": self.name, "settings": self.settings, "notes": self.remarks(opset)}
         return self.bundle.interface() | {"engine": record}
 
-    def around(self, builder: Builder, floats: Mapping[str, Value]) -> Graph:
+    def flat_graph(self, builder: Builder, floats: Mapping[str, Value]) -> Graph:
         """The graph from the floats for each observation to the flat action."""
         given = {port.name: self._typed(port, floats[port.name]) for port in self.served.observations}
         return builder.finish(self.action.flatten(builder.call(self.served, given)[ACTION]))
 
     def require(self, holds: object, what: str) -> None:
-        """For the runner, which meets whatever file `verify` is given."""
+        """Refuse the file unless this holds. The runner meets whatever file `verify` is given."""
         if not holds:
             raise ExportError(f"{self.title} would misread the file: {what}.", "Export it again.")
 
@@ -111,8 +111,8 @@ def named(port: Input) -> str:
 
 
 def _agents(graph: Graph) -> int:
-    """No bundle records it, but a team has a row for each agent on both sides."""
+    """The number of agents. No bundle records it, but a team's observation and action have a row for each."""
     action = graph.action
     has_rows = len(action.shape) > (0 if isinstance(action.space, Discrete) else 1)
     tables = (port for port in graph.observations if len(port.shape) > 1 and not port.layout)
-    return action.shape[0] if has_rows and any(it.shape[0] == action.shape[0] for it in tables) else 1
+    return action.shape[0] if has_rows and any(port.shape[0] == action.shape[0] for port in tables) else 1

@@ -33,18 +33,18 @@ class Entry(NamedTuple):
 
     @property
     def elements(self) -> int:
-        """How many it has in the policy's action."""
+        """How many elements of the policy's action the entry takes."""
         return 1 if self.is_discrete else self.size
 
 
 class Placed(NamedTuple):
     entries: dict[Entry, range]
-    """In the game's order, each with its elements of the policy's flat action."""
+    """The entries in the game's order, each with its elements of the policy's flat action."""
     assumption: str = ""
 
 
 def parse(actions: object) -> list[Entry]:
-    """From the text of --actions, or from a list with the text of each entry."""
+    """The entries in the text of --actions, or in a list with the text of each entry."""
     texts = actions.split(",") if isinstance(actions, str) else actions
     if not (isinstance(texts, Sequence) and texts):
         raise OptionError(f"--actions must be a list of the game's actions, not {actions!r}.", _LIST_THEM)
@@ -59,7 +59,7 @@ def parse(actions: object) -> list[Entry]:
 
 
 def only_possible(bundle: Bundle, action: FlatAction) -> Placed:
-    """For an export that was not told the game's actions. Raises if their order or kinds could matter."""
+    """The entries, for an export without --actions. Raises if their order or their kinds could matter."""
     unknown = []
     if action.width > 1 and _training_order(bundle, action) != "game":
         unknown.append(

@@ -20,7 +20,7 @@ from rebuild.writers.onnx.tape import Tape, integers
 
 _OWN_NAMES = _STATE_IN, _OUTPUT, _STATE_OUT = "state_ins", "output", "state_outs"
 _MARGIN = 1000.0
-"""Between the chosen score and any other, so that a softmax gives those no chance at all."""
+"""The gap between the chosen score and any other, so that a softmax gives those no chance at all."""
 _ROUNDING = 1e-6
 """Bounds that were scaled to -1 and 1 in float32 can miss them by this."""
 
@@ -49,7 +49,7 @@ class Godot(Engine):
                 self.notes.append(
                     f"The game must give {named(port)}, of shape {list(port.shape)}, row by row."
                 )
-        self._graph = self.around(builder, floats)
+        self._graph = self.flat_graph(builder, floats)
         self._width = sum(map(self._slots, self._entries))
 
     def _slots(self, entry: entries.Entry) -> int:
@@ -111,10 +111,8 @@ class Godot(Engine):
         tape = Tape(self._graph, opset, [port.name for port in ports], _OWN_NAMES)
         (action,) = record_graph(tape)
         tape.name_outputs({_OUTPUT: self._output(tape, action), _STATE_OUT: _STATE_IN})
-        inputs = [
-            *(declared(it.name, "float32", it.shape) for it in ports),
-            declared(_STATE_IN, "float32", ()),
-        ]
+        inputs = [declared(port.name, "float32", port.shape) for port in ports]
+        inputs.append(declared(_STATE_IN, "float32", ()))
         outputs = [declared(_OUTPUT, "float32", (self._width,)), declared(_STATE_OUT, "float32", ())]
         return assemble(tape, self.description(opset), inputs, outputs)
 
@@ -142,7 +140,7 @@ class Godot(Engine):
     def runner(self, session: Any) -> Runner:
         keys = [port.name for port in self.served.observations]
         # The plugin tells from the declared width whether there are deviations to skip.
-        outputs = {it.name: (it.type, it.shape[1:]) for it in session.get_outputs()}
+        outputs = {port.name: (port.type, port.shape[1:]) for port in session.get_outputs()}
         is_declared = outputs.get(_OUTPUT) == ("tensor(float)", [self._width])
         self.require(is_declared, f"its output is not declared as {self._width} floats")
 
@@ -173,7 +171,7 @@ class Godot(Engine):
 
     def _choice(self, scores: Array) -> int:
         best = int(scores.argmax())
-        first_slot, best_above_zero = np.round(scores[0]), best * (scores[best] > 0)
+        first_slot, best_above_zero = np.round(scores[0]), best if scores[best] > 0 else 0
         is_certain = np.exp(np.float64(scores) - scores[best]).sum() == 1
         agree = first_slot == best_above_zero == best and is_certain
         self.require(agree, "not every version of the plugin would take the same discrete action")

@@ -25,7 +25,7 @@ from rebuild.writers.onnx.tape import BARRACUDA_OPSET, Tape
 _MASKS, _MEMORY_IN, _MEMORY_OUT = "action_masks", "recurrent_in", "recurrent_out"
 _MODEL_VERSION = 3
 _MOST_AXES, _BARRACUDA_ONE_HOT_AXES = 8, 4
-"""With the batch."""
+"""The most axes that Unity takes, counting the batch axis."""
 
 
 class MLAgents(Engine):
@@ -45,14 +45,15 @@ class MLAgents(Engine):
                 f"{graph.mask.type.size} entries does not do that for {has}.",
                 "Leave out --branches, and give the agent one branch." if action.is_split else BY_HAND,
             )
-        self._sensors, self._readings = match(graph, shapes)
+        self._sensors, self._groups = match(graph, shapes)
         builder = Builder()
         fed = {name: builder.observation("float32", shape, key=name) for name, shape in self._sensors.items()}
-        self._graph = self.around(builder, {it.port.name: it.observation(fed) for it in self._readings})
+        floats = {group.port.name: group.observation(fed) for group in self._groups}
+        self._graph = self.flat_graph(builder, floats)
 
         self._memory = graph.state.type.size if graph.state else 0
         kind, size = ("discrete", [action.branches]) if action.branches else ("continuous", [action.width])
-        # The box Deterministic Inference picks one of the two.
+        # Unity's checkbox Deterministic Inference picks one of these two outputs.
         self._actions = [f"{kind}_actions", f"deterministic_{kind}_actions"]
         self._constants = {
             "version_number": np.array([_MODEL_VERSION], np.float32),
@@ -74,12 +75,13 @@ class MLAgents(Engine):
 
     def assumptions(self, opset: int) -> list[str]:
         graph, action, sensors, remarks = self.served, self.action, self._sensors, []
-        if len(self._readings) > 1:
-            order = ", ".join(f"{' + '.join(it.sensors)} for {named(it.port)}" for it in self._readings)
+        if len(self._groups) > 1:
+            uses = (f"{' + '.join(group.sensors)} for {named(group.port)}" for group in self._groups)
+            order = ", ".join(uses)
             remarks.append(f"Unity numbers the sensors in the order of their names. The file takes {order}.")
-        if unread := [name for name in sensors if all(name not in it.sensors for it in self._readings)]:
+        if unread := [name for name in sensors if all(name not in group.sensors for group in self._groups)]:
             remarks.append(f"The policy does not read {listed(unread)}.")
-        remarks += [note for it in self._readings for note in it.notes()] + self.notes
+        remarks += [note for group in self._groups for note in group.notes()] + self.notes
         if action.branches and not graph.mask:
             remarks.append("The policy takes no mask, so it may choose an action that the game has masked.")
         if not action.branches and ((action.low < -1) | (action.high > 1)).any():
@@ -101,7 +103,8 @@ class MLAgents(Engine):
     def model(self, opset: int) -> onnx.ModelProto:
         graph = self._graph
         self._check_axes(opset)
-        names = [{"action_mask": _MASKS, "state": _MEMORY_IN}.get(it.role, it.name) for it in graph.inputs]
+        by_role = {"action_mask": _MASKS, "state": _MEMORY_IN}
+        names = [by_role.get(port.role, port.name) for port in graph.inputs]
         tape = Tape(graph, opset, names, [_MASKS, _MEMORY_OUT, *self._actions, *self._constants])
         if mask := graph.mask:
             tape.convert(mask, lambda given: tape("Greater", tape.reshape(given, mask.shape), 0.5))
@@ -117,10 +120,9 @@ class MLAgents(Engine):
         inputs = [declared(name, "float32", shape) for name, shape in self._inputs.items()]
         constants = [declared(name, "float32", x.shape, batched=False) for name, x in self._constants.items()]
         model = assemble(tape, self.description(opset), inputs, constants + outputs)
-        # Barracuda looks them up among the stored tensors.
-        model.graph.initializer.extend(
-            numpy_helper.from_array(x, name) for name, x in self._constants.items()
-        )
+        # Barracuda looks the constants up among the stored tensors.
+        for name, constant in self._constants.items():
+            model.graph.initializer.append(numpy_helper.from_array(constant, name))
         return model
 
     def _check_axes(self, opset: int) -> None:
@@ -134,17 +136,18 @@ class MLAgents(Engine):
 
     def runner(self, session: Any) -> Runner:
         graph, flat, branches = self.served, self._graph.action, self.action.branches
-        inputs = {it.name: (it.type, *it.shape[1:]) for it in session.get_inputs()}
+        inputs = {port.name: (port.type, *port.shape[1:]) for port in session.get_inputs()}
         wanted = {name: ("tensor(float)", *shape) for name, shape in self._inputs.items()}
         self.require(inputs == wanted, f"its inputs are not {listed(wanted)}, with the sizes that it records")
         fetched = [*self._constants, *self._actions, *([_MEMORY_OUT] if graph.state else [])]
 
         def run(batches: Sequence[Array]) -> list[Array]:
-            rows, given = len(batches[0]), {it.value: x for it, x in zip(graph.inputs, batches, strict=True)}
+            rows = len(batches[0])
+            given = {port.value: x for port, x in zip(graph.inputs, batches, strict=True)}
             # Ones allow every action. They also stand in for the sensors that the policy does not read.
             feeds = {name: np.ones((rows, *shape), np.float32) for name, shape in self._inputs.items()}
-            for reading in self._readings:
-                feeds |= reading.sensed(given[reading.port.value])
+            for group in self._groups:
+                feeds |= group.sensed(given[group.port.value])
             for name, port in ((_MASKS, graph.mask), (_MEMORY_IN, graph.state)):
                 if port:
                     feeds[name] = given[port.value].astype(np.float32).reshape(feeds[name].shape)
@@ -167,16 +170,16 @@ def _same(a: Array, b: Array) -> bool:
 
 
 def _shapes(option: str, given: object, most_axes: int) -> list[Shape]:
-    """A bare size is a shape of one axis."""
-    shapes = [it if isinstance(it, Sequence) else [it] for it in given] if isinstance(given, Sequence) else []
-    fit = shapes and all(0 < len(it) <= most_axes and all(map(is_size, it)) for it in shapes)
+    """The shapes in an option's list, in which a bare size is a shape of one axis."""
+    items = given if isinstance(given, Sequence) else []
+    shapes = [item if isinstance(item, Sequence) else [item] for item in items]
+    fit = shapes and all(0 < len(shape) <= most_axes and all(map(is_size, shape)) for shape in shapes)
     if given is not None and not fit:
         example = "56,56,4, or 3x84x84,4 with a camera" if most_axes > 1 else "3,2"
         problem = f"--{option} must be a list of positive sizes, not {given!r}."
-        raise OptionError(
-            problem, f"Write it as {example}. In Python, give a list, with a tuple for a shape."
-        )
-    if any(math.prod(map(int, it)) > limits.VALUE_ELEMENTS for it in shapes):
+        advice = f"Write it as {example}. In Python, give a list, with a tuple for a shape."
+        raise OptionError(problem, advice)
+    if any(math.prod(map(int, shape)) > limits.VALUE_ELEMENTS for shape in shapes):
         problem = f"One of the --{option} is past the limit of {limits.VALUE_ELEMENTS:,} elements."
         raise OptionError(problem, "Give the sizes that the agent has in Unity.")
-    return [tuple(map(int, it)) for it in shapes]
+    return [tuple(map(int, shape)) for shape in shapes]

@@ -22,8 +22,8 @@ _SLACK = 1e-3
 """A byte that Unity divided by 255 must not come back as the one below it."""
 
 
-class Reading(NamedTuple):
-    """One observation: a camera or a table, or vector sensors side by side."""
+class SensorGroup(NamedTuple):
+    """The sensors that make up one observation: a camera or a table, or vector sensors side by side."""
 
     port: Input
     sensors: dict[str, Shape]
@@ -49,10 +49,8 @@ class Reading(NamedTuple):
         x = batch.astype(np.float32) / (255 if self.takes_bytes else 1)
         x = np.moveaxis(x, -1, 1) if self.port.layout == "hwc" else x
         parts = np.split(x.reshape(len(x), -1), np.cumsum([*map(math.prod, self.sensors.values())])[:-1], 1)
-        return {
-            name: it.reshape(-1, *shape)
-            for (name, shape), it in zip(self.sensors.items(), parts, strict=True)
-        }
+        by_name = zip(self.sensors, parts, strict=True)
+        return {name: part.reshape(-1, *self.sensors[name]) for name, part in by_name}
 
     @property
     def is_cube(self) -> bool:
@@ -60,7 +58,7 @@ class Reading(NamedTuple):
         return self.port.layout == "chw" and min(self.port.shape) == max(self.port.shape) > 1
 
     def refuse_guesses(self) -> None:
-        """For a sensor that the user did not list, and that the observation may not simply be."""
+        """Without --sensors, refuse an observation that may differ from what its sensor gives."""
         what, (low, high) = named(self.port), self.port.bounds()
         say_so = f"say so with --sensors, in which it is {listed(map(written, self.sensors.values()))}"
         if self.is_cube:
@@ -95,10 +93,10 @@ class Reading(NamedTuple):
             )
 
 
-def match(graph: Graph, given: Sequence[Shape]) -> tuple[dict[str, Shape], list[Reading]]:
-    """All sensors by the name of their input, and the observations. With none given, each has its own."""
-    # Numbers count as numbers, so that the keys obs_2 and obs_10 keep Unity's order.
-    ports = sorted(graph.observations, key=lambda it: re.sub("[0-9]+", lambda n: n[0].zfill(12), it.name))
+def match(graph: Graph, given: Sequence[Shape]) -> tuple[dict[str, Shape], list[SensorGroup]]:
+    """All sensors by their input's name, and each observation's group: one sensor, if none are given."""
+    # Digits sort as numbers, so that the keys obs_2 and obs_10 keep Unity's order.
+    ports = sorted(graph.observations, key=lambda port: re.sub("[0-9]+", lambda n: n[0].zfill(12), port.name))
     ports = [with_layout(graph, port) for port in ports]
     if wrong := next((port for port in ports if len(port.shape) > _CAMERA_AXES), None):
         raise UnsupportedError(
@@ -108,20 +106,19 @@ def match(graph: Graph, given: Sequence[Shape]) -> tuple[dict[str, Shape], list[
     sensors = {f"obs_{number}": shape for number, shape in enumerate(given or map(_own_sensor, ports))}
     if not given:
         _refuse_alike(ports)
-    free, readings = dict(sensors), []
+    free, groups = dict(sensors), []
     for port in ports:
-        if (reading := _whole(port, free) or _joined(port, free)) is None:
+        if (group := _whole(port, free) or _joined(port, free)) is None:
             raise _misfit(ports, given)
-        readings.append(reading)
-        free = {name: shape for name, shape in free.items() if name not in reading.sensors}
+        groups.append(group)
+        free = {name: shape for name, shape in free.items() if name not in group.sensors}
     # Vectors are joined without exception, so one that is left over means that the widths are wrong.
-    if any(len(it) == 1 for it in free.values()) and any(
-        len(sensors[it]) == 1 for it in sensors.keys() - free
-    ):
+    vectors = {name for name, shape in sensors.items() if len(shape) == 1}
+    if vectors & free.keys() and vectors - free.keys():
         raise _misfit(ports, given)
-    for reading in () if given else readings:
-        reading.refuse_guesses()
-    return sensors, readings
+    for group in () if given else groups:
+        group.refuse_guesses()
+    return sensors, groups
 
 
 def written(shape: Shape) -> str:
@@ -162,21 +159,23 @@ def _fitting(port: Input) -> dict[Shape, Layout | None]:
     return ways if port.layout == "hwc" else ways | {shape: "chw"}
 
 
-def _whole(port: Input, free: dict[str, Shape]) -> Reading | None:
+def _whole(port: Input, free: dict[str, Shape]) -> SensorGroup | None:
     """The first camera or table that fits."""
     ways = _fitting(port)
-    found = (Reading(replace(port, layout=ways[it]), {name: it}) for name, it in free.items() if it in ways)
-    return next(found, None)
+    for name, shape in free.items():
+        if shape in ways:
+            return SensorGroup(replace(port, layout=ways[shape]), {name: shape})
+    return None
 
 
-def _joined(port: Input, free: dict[str, Shape]) -> Reading | None:
+def _joined(port: Input, free: dict[str, Shape]) -> SensorGroup | None:
     """The next vectors, if they end where the observation does."""
     taken: dict[str, Shape] = {}
     for name, shape in free.items():
         if len(shape) == 1 and len(port.shape) < _CAMERA_AXES:
             taken[name] = shape
             if sum(size for (size,) in taken.values()) == port.type.size:
-                return Reading(port, taken)
+                return SensorGroup(port, taken)
     return None
 
 

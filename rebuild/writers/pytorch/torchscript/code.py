@@ -90,9 +90,8 @@ def script_module(graph: Graph, description: str) -> ScriptModule:
         methods["initial_state(self, batch: int=1) -> Tensor"] = [f"return {saved_form(spelling.ZERO_STATE)}"]
     if graph.noise:
         writer.attributes["zero_noise"] = np.zeros(graph.noise.shape, np.float32)
-        methods["draw_noise(self, batch: int=1) -> Tensor"] = [
-            f"return {saved_form(spelling.draw(graph.noise))}"
-        ]
+        noise = saved_form(spelling.draw(graph.noise))
+        methods["draw_noise(self, batch: int=1) -> Tensor"] = [f"return {noise}"]
     lines = [f"class {CLASS}(Module):", *(f"  {line}" for line in writer.declarations())]
     for header, body in methods.items():
         lines += [f"  def {header}:", *(f"    {line}" for line in body)]
@@ -174,9 +173,8 @@ class _Writer:
             return Code(self._attribute(name, np.where(tensor == 0, magnitudes, tensor)))
         # The 1 comes from the input, or freezing would fold this into a constant again.
         one = "x0.new_ones([1], dtype=torch.float32).squeeze(0)"
-        return Code(
-            f"({self._attribute(name, magnitudes)} * ({self._attribute(f'{name}_signs', signs)} * {one}))"
-        )
+        magnitude, sign = self._attribute(name, magnitudes), self._attribute(f"{name}_signs", signs)
+        return Code(f"({magnitude} * ({sign} * {one}))")
 
     def _attribute(self, name: str, value: Array | str) -> str:
         name = self._namer.fresh(name)
