@@ -11,8 +11,7 @@ from jax import numpy as jnp
 
 from rebuild.errors import OptionError, RebuildError
 from rebuild.graph.ports import Array
-from rebuild.live.functions import Flat
-from rebuild.live.jax_forms import Form
+from rebuild.live.jax_forms import Flat, Form
 from rebuild.tracing.jax.tracer import runner
 
 

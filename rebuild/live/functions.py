@@ -1,12 +1,14 @@
 """Any torch module or function, or JAX function, with an example of its input."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -28,6 +30,9 @@ from rebuild.readers.common.observations import Observation
 from rebuild.tracing.belongings import Belongings
 from rebuild.tracing.refusals import running_our_code, running_their_code
 
+if TYPE_CHECKING:  # A torch policy must not need JAX.
+    from rebuild.live.jax_forms import Flat
+
 _ROWS = 32
 _TORCH_ADVICE = "It must take `example` as it is: a batch of one, in torch tensors for torch code."
 _NOT_SEEN = "what the environment does around the traced code, such as normalising or clipping"
@@ -41,8 +46,6 @@ _OWN_GENERATOR = (
 )
 
 TreePath = tuple[Any, ...]
-Flat = Callable[..., list[Any]]
-"""From the arrays of the observation and the state, to those of the action and the next state."""
 
 
 def extract(
@@ -107,7 +110,7 @@ def extract(
 
 def _live_outputs(
     run: Callable[..., list[Array]],
-    entries: Sequence["_Entry"],
+    entries: Sequence[_Entry],
     examples: Sequence[Array],
     feeds: Sequence[Array],
 ) -> dict[str, Array]:
@@ -124,11 +127,11 @@ def _live_outputs(
     return {ACTION: actions} | ({NEXT_STATE: np.concatenate(states, 1)} if states else {})
 
 
-def _as_ports(entries: Sequence["_Entry"]) -> list["_Entry"]:
+def _as_ports(entries: Sequence[_Entry]) -> list[_Entry]:
     return sorted((entry for entry in entries if entry.is_kept), key=lambda entry: entry.key or "")
 
 
-def _check_unread(entries: Sequence["_Entry"], results: Sequence[Value], options: Options) -> None:
+def _check_unread(entries: Sequence[_Entry], results: Sequence[Value], options: Options) -> None:
     needed = sources_of(results)
     if read := [repr(it.key) for it in entries if not it.is_kept and needed & sources_of([it.value])]:
         raise OptionError(

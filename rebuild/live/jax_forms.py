@@ -21,6 +21,9 @@ from rebuild.tracing.belongings import Belongings
 from rebuild.tracing.jax.nnx_clones import Clones
 from rebuild.tracing.refusals import SamplingError
 
+Flat = Callable[..., list[Any]]
+"""A policy from the arrays of the observation and the state, to those of the action and the next state."""
+
 _JITS = ("PjitFunction", "_JitWrapper")
 _KEY = re.compile(r"(^|_)(key|rng|prng)(_|$)")
 _MEMORIES = ("carry", "h", "hidden", "hidden_state", "hstate", "rnn_state")
@@ -97,7 +100,7 @@ class Form:
         body = call if (action, place) == ("{}", 0) else f"({picked}, out[{0 if place else 1}])"
         return f"`rebuild.extract(lambda obs, state: {body}, example=obs, state=zeros)`"
 
-    def check_value(self, flat: Callable[..., Any], examples: Sequence[Array]) -> None:
+    def check_value(self, flat: Flat, examples: Sequence[Array]) -> None:
         """Refuse if what was taken for a value may be the action. `flat` calls this, and has been traced."""
         if self._dropped is None:
             return
