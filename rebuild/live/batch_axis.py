@@ -11,20 +11,20 @@ from jax import numpy as jnp
 
 from rebuild.errors import OptionError, RebuildError
 from rebuild.graph.ports import Array
-from rebuild.live.jax_forms import Flat, Form
+from rebuild.live.jax_forms import Flat, JaxCall
 from rebuild.tracing.jax.tracer import runner
 
 
-class Readings:
+class BatchProbe:
     """The ways to call `on_batch`, of whose arrays the first `entries` are the observation."""
 
-    def __init__(self, form: Form, on_batch: Flat, examples: Sequence[Array], entries: int) -> None:
-        self._form, self._on_batch, self._examples, self._entries = form, on_batch, examples, entries
-        takes_row = form.uses_equinox and self._runs(self._on_row)
-        takes_batch = not form.uses_equinox or self._runs(on_batch)
+    def __init__(self, call: JaxCall, on_batch: Flat, examples: Sequence[Array], entries: int) -> None:
+        self._call, self._on_batch, self._examples, self._entries = call, on_batch, examples, entries
+        takes_row = call.uses_equinox and self._runs(self._on_row)
+        takes_batch = not call.uses_equinox or self._runs(on_batch)
         self._takes_both = takes_row and takes_batch
         self.chosen = (
-            self._on_row if (form.is_equinox if takes_row == takes_batch else takes_row) else on_batch
+            self._on_row if (call.is_equinox if takes_row == takes_batch else takes_row) else on_batch
         )
 
     def confirm(self, check: Callable[[Flat], bool]) -> None:
@@ -37,15 +37,15 @@ class Readings:
                 return False
             return True
 
-        form = self._form
-        if not self._takes_both or agrees(self._on_batch if form.is_equinox else self._on_row):
+        call = self._call
+        if not self._takes_both or agrees(self._on_batch if call.is_equinox else self._on_row):
             return
         # A module is in doubt if it can take a real batch. A function is meant to, and must show it.
-        if self._runs(self._among_others) if form.is_equinox else not agrees(self._among_others):
+        if self._runs(self._among_others) if call.is_equinox else not agrees(self._among_others):
             raise OptionError(
                 "The policy gives one action for an observation with a batch axis, and another without it.",
-                f"If it takes none, as is usual in Equinox, write {form.line(takes_row=True)}."
-                + f" If it takes a batch, write {form.line()}." * form.is_equinox,
+                f"If it takes none, as is usual in Equinox, write {call.line(takes_row=True)}."
+                + f" If it takes a batch, write {call.line()}." * call.is_equinox,
             )
 
     def _on_row(self, *arrays: Any) -> list[Any]:
@@ -56,7 +56,7 @@ class Readings:
         """The mean of a row's results as the first and as the last of a batch."""
         alone = self._on_batch(*arrays)
         # So many that a slice which was meant for the action's elements cuts the batch.
-        rows = self._form.rows = alone[0].size + 1
+        rows = self._call.rows = alone[0].size + 1
 
         def at(row: int) -> list[Any]:
             def placed(x: Any) -> Any:

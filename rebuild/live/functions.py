@@ -27,7 +27,7 @@ from rebuild.packages import needing_packages
 from rebuild.readers.common.memory import doubt_memory
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.observations import Observation
-from rebuild.tracing.belongings import Belongings
+from rebuild.tracing.reachable import ReachableObjects
 from rebuild.tracing.refusals import running_our_code, running_their_code
 
 if TYPE_CHECKING:  # A torch policy must not need JAX.
@@ -78,11 +78,11 @@ def extract(
         oracle = functools.partial(_live_outputs, framework.runner(flat), entries, examples)
         return comparison.check(graph, oracle, _ROWS, [entry.example for entry in _as_ports(entries)])
 
-    belongings = Belongings(function)
+    reachable = ReachableObjects(function)
     calling = (
         _in_torch(function, example, flattened)
         if _is_torch(function, example)
-        else _in_jax(function, example, state, belongings, flattened, examples)
+        else _in_jax(function, example, state, reachable, flattened, examples)
     )
     with running_our_code(), calling as framework:
         entries = _declare(builder, observations, options, notes)
@@ -95,10 +95,10 @@ def extract(
         for piece, update in zip(pieces, updates, strict=True):
             builder.update(piece, update.reshape(*piece.shape))
         graph = builder.finish(action.select(0) if action.shape[:1] == (1,) else action)
-        modules = _torch_modules(belongings)
+        modules = _torch_modules(reachable)
         omissions.check_normaliser(graph, modules, options, notes)
         doubt_memory(graph, notes, memory_advice, _recurrent_weights(modules))
-        if belongings.has_drawn():
+        if reachable.has_drawn():
             notes.doubt(
                 "randomness", _OWN_GENERATOR, "Give a function that returns the deterministic action."
             )
@@ -156,34 +156,34 @@ class _Framework:
 
 @contextlib.contextmanager
 def _in_jax(
-    function: Any, example: Any, state: Any, belongings: Belongings,
+    function: Any, example: Any, state: Any, reachable: ReachableObjects,
     flattened: Callable[..., Flat], examples: Sequence[Array],
 ) -> Iterator[_Framework]:  # fmt: skip
-    from rebuild.live.batch_axis import Readings
-    from rebuild.live.jax_forms import Form
+    from rebuild.live.batch_axis import BatchProbe
+    from rebuild.live.jax_forms import JaxCall
     from rebuild.tracing.jax.tracer import runner, trace
 
     versions = {"jax": sys.modules["jax"].__version__}
-    with belongings.kept():
+    with reachable.kept():
         with running_their_code("Give a function that calls it.", "The policy could not be prepared"):
-            form = Form(function, example, state, belongings)
-        readings = Readings(form, flattened(form), examples, len(list(_leaves(example))))
+            call = JaxCall(function, example, state, reachable)
+        probe = BatchProbe(call, flattened(call), examples, len(list(_leaves(example))))
 
         def checked_trace(flat: Flat, inputs: Sequence[Value], examples: Sequence[Array]) -> list[Value]:
             results = trace(flat, inputs, examples)
-            form.check_value(flat, examples)
+            call.check_value(flat, examples)
             return results
 
-        with form.naming_switches():
+        with call.naming_switches():
             yield _Framework(
                 "JAX",
                 versions,
-                form.advice,
+                call.advice,
                 checked_trace,
                 runner,
-                readings.chosen,
-                form.built_in,
-                readings.confirm,
+                probe.chosen,
+                call.built_in,
+                probe.confirm,
             )
 
 
@@ -212,8 +212,8 @@ def _is_torch(function: Any, example: Any) -> bool:
     return bool(modules_in(function))
 
 
-def _torch_modules(belongings: Belongings) -> list[Any]:
-    return belongings.of_type(sys.modules["torch"].nn.Module) if "torch" in sys.modules else []
+def _torch_modules(reachable: ReachableObjects) -> list[Any]:
+    return reachable.of_type(sys.modules["torch"].nn.Module) if "torch" in sys.modules else []
 
 
 def _recurrent_weights(modules: Sequence[Any]) -> Iterator[tuple[Array, Array]]:

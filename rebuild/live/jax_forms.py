@@ -17,8 +17,8 @@ from rebuild.errors import OptionError, UnsupportedError
 from rebuild.graph.ports import Array
 from rebuild.live.loading import is_a, is_instance
 from rebuild.live.second_result import follows_from
-from rebuild.tracing.belongings import Belongings
 from rebuild.tracing.jax.nnx_clones import Clones
+from rebuild.tracing.reachable import ReachableObjects
 from rebuild.tracing.refusals import SamplingError
 
 Flat = Callable[..., list[Any]]
@@ -45,10 +45,10 @@ class _Dropped(NamedTuple):
     """The calls of `extract` that take this result for the action, and the mode."""
 
 
-class Form:
-    """Called as `form(obs)` for the action, or as `form(obs, state)` for the action and the next state."""
+class JaxCall:
+    """Called as `call(obs)` for the action, or as `call(obs, state)` for the action and the next state."""
 
-    def __init__(self, function: Any, example: Any, state: Any, belongings: Belongings) -> None:
+    def __init__(self, function: Any, example: Any, state: Any, reachable: ReachableObjects) -> None:
         self._function, self._has_state = function, state is not None
         self.built_in: list[str] = []
         self._dropped: _Dropped | None = None
@@ -56,7 +56,7 @@ class Form:
         self._row = "{name: x[0] for name, x in obs.items()}" if isinstance(example, Mapping) else "obs[0]"
         inner = _without_jit(function)
         equinox = sys.modules.get("equinox")
-        self.uses_equinox = bool(equinox and belongings.of_type(equinox.Module))
+        self.uses_equinox = bool(equinox and reachable.of_type(equinox.Module))
         self.is_equinox = is_instance(_owner(inner), "equinox", "Module") and not is_a(inner, "_VmapWrapper")
         self.rows = 1
         """The largest batch that it is called with."""

@@ -13,7 +13,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from rebuild.tracing import threads
-from rebuild.tracing.belongings import Belongings, undoing_contents
+from rebuild.tracing.reachable import ReachableObjects, undoing_contents
 from rebuild.tracing.refusals import running_their_code
 from rebuild.tracing.torch import padding, scripts
 from rebuild.tracing.torch.undo import Undo
@@ -53,10 +53,10 @@ def device_of(code: Any) -> torch.device | None:
 def evaluating(*codes: Any) -> Iterator[None]:
     """The modules of `codes`, and any other that this thread calls or asks for its mode, are in evaluation
     mode inside the block. Then they, and whatever else the code reaches, are as they were before."""
-    belongings = Belongings(*codes)
+    reachable = ReachableObjects(*codes)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(belongings.kept())
-        modules = _Modules(belongings, stack)
+        stack.enter_context(reachable.kept())
+        modules = _Modules(reachable, stack)
         enter = threads.only_here(modules.enter, lambda *_: None)
         with (
             register_module_forward_pre_hook(enter),
@@ -76,16 +76,16 @@ def evaluating(*codes: Any) -> Iterator[None]:
 class _Modules:
     """Puts modules in evaluation mode. Closing the stack gives them back their modes and all else."""
 
-    def __init__(self, belongings: Belongings, stack: contextlib.ExitStack) -> None:
+    def __init__(self, reachable: ReachableObjects, stack: contextlib.ExitStack) -> None:
         self._stack, self._entered = stack, set[Any]()
         # Tensors come back last, after whatever a module's own `train` does to them.
-        self.undo = Undo(stack.enter_context(contextlib.ExitStack()), belongings)
+        self.undo = Undo(stack.enter_context(contextlib.ExitStack()), reachable)
         # Not when a module is entered: by then `functional_call` may have lent it other weights.
         self._snapshots = {
             id(module): [
                 undo for item in (vars(module), *vars(module).values()) for undo in undoing_contents(item)
             ]
-            for module in belongings.of_type(torch.nn.Module)
+            for module in reachable.of_type(torch.nn.Module)
             # Its first call gives it its weights and another class, which it keeps.
             if not isinstance(module, LazyModuleMixin)
         }

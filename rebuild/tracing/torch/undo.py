@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rebuild.tracing import threads
-from rebuild.tracing.belongings import Belongings
+from rebuild.tracing.reachable import ReachableObjects
 from rebuild.tracing.torch.watch import is_random, storages, written_by
 
 
@@ -17,15 +17,15 @@ class Undo(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, stack: contextlib.ExitStack, belongings: Belongings) -> None:
+    def __init__(self, stack: contextlib.ExitStack, reachable: ReachableObjects) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._stack, self._assigns_data = stack, belongings.assigns("data")
+        self._stack, self._assigns_data = stack, reachable.assigns("data")
         self._guarded: dict[int, Any] = {}
         self._own_stream = torch.Generator().get_state()
-        if threads.is_alone() or belongings.uses("manual_seed"):
+        if threads.is_alone() or reachable.uses("manual_seed"):
             # Seeding is no op.
             stack.enter_context(torch.random.fork_rng([]))
-        self.guard(belongings.of_type(torch.Tensor))
+        self.guard(reachable.of_type(torch.Tensor))
 
     def guard(self, items: Iterable[Any]) -> None:
         """The tensors among these get their elements back when the stack is closed."""

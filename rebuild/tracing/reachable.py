@@ -48,7 +48,7 @@ class _Names:
     """Those used by a function that changes some container in place."""
 
 
-class Belongings:
+class ReachableObjects:
     def __init__(self, *codes: Any) -> None:
         self._names, count = _Names(set(_WAYS_IN)), 0
         # Each method that is found brings names, which may lead further from objects that were seen before.
