@@ -120,7 +120,7 @@ def _is_in_our_code(error: Exception) -> bool:
     """Whether the last of our frames is one that works on graphs, and so calls none of their code."""
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
     last = [file for file in files if file.startswith(_PACKAGE)][-1]
-    return not calls_policies(last) or last.endswith("one_hot.py")
+    return not calls_policies(last)
 
 
 def _at(line: str) -> str:

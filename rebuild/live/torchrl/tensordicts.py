@@ -34,7 +34,7 @@ from rebuild.readers.common.keys import Key, shown
 from rebuild.readers.torchrl.action_key import ActionKey
 from rebuild.readers.torchrl.distributions import ONE_HOT, note_exploration
 from rebuild.readers.torchrl.flow import Flow, ShapeHint
-from rebuild.tracing.refusals import running_their_code
+from rebuild.tracing.refusals import running_our_code, running_their_code
 from rebuild.tracing.torch.modules import device_of, evaluating, is_patched
 from rebuild.tracing.torch.tracer import Tracer
 
@@ -253,7 +253,8 @@ class LivePolicy:
         names = list(self._options.chosen_outputs(available, "This policy", "log_std" not in available))
         stand_ins, results = self._traced(lambda tensors: self._outputs(tensors, names, list(state)), state)
         if sizes := self._one_hot_sizes(first, results[0]):
-            results[0] = one_hot.traced_indices(results[0], sizes)
+            with running_our_code():
+                results[0] = one_hot.traced_indices(results[0], sizes)
         used = [key for key, stand_in in stand_ins.items() if stand_in in sources_of(results)]
         mask = self._mask([key for key in used if key not in state])
         observed = [key for key in used if key != mask and key not in state]
@@ -347,8 +348,9 @@ class LivePolicy:
             return sizes if isinstance(spec, specs.OneHot) else []
         # A single 1 may be chance, so the trace must show a choice too. The comparison then tests every row.
         is_scored = scores is not None and scores.shape == action.shape
-        fits = is_scored and traced.rank and one_hot.picks_the_best(traced)
-        return sizes if fits and (one_hot.indices(action, sizes, scores) >= 0).all() else []
+        with running_our_code():
+            fits = is_scored and traced.rank and one_hot.picks_the_best(traced)
+            return sizes if fits and (one_hot.indices(action, sizes, scores) >= 0).all() else []
 
     def _space(self, action: Value, sizes: Sequence[int]) -> ports.Space | None:
         if sizes:

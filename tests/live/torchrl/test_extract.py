@@ -190,6 +190,13 @@ def test_only_a_one_hot_action_becomes_an_index(choose, spec, is_index):
     assert_close(rebuild.extract(policy, **known).predict(obs.numpy())[0], expected)
 
 
+@pytest.mark.parametrize("step", ["picks_the_best", "indices", "traced_indices"])
+def test_our_failure_on_a_one_hot_action_is_not_blamed_on_the_policy(step, monkeypatch):
+    monkeypatch.setattr(f"rebuild.live.torchrl.one_hot.{step}", lambda *_: 1 / 0)
+    with pytest.raises(rebuild.UnsupportedError, match=r"^rebuild failed.*ZeroDivisionError"):
+        rebuild.extract(choosing(best), example=torch.zeros(1, 4))
+
+
 def test_an_action_that_belies_its_one_hot_spec_is_refused():
     with pytest.raises(rebuild.UnsupportedError, match="differs from the live one"):
         rebuild.extract(choosing(lambda x: (x > 0).long()), env=Noise(OneHot(5), observation=Unbounded(4)))
