@@ -1,6 +1,5 @@
 """A TorchRL environment's CatFrames. The policy is extracted as it sees the stack, and this goes in front."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -71,14 +70,14 @@ class CatFrames:
         spec.transformed = spec.transformed if spec.transforms else []
         return cls(raw, stacks)
 
-    def build_in(self, bundle: Bundle, keys: Mapping[str, Key], group: Key) -> tuple[Bundle, Flow]:
-        """`keys` has the entry behind each of the bundle's observations. The flow tells of the new ones."""
+    def build_in(self, bundle: Bundle, inner: Flow, group: Key) -> tuple[Bundle, Flow]:
+        """The bundle that `inner` made, with the stacks in front, and the flow that has its new inputs."""
         stacked = {
             target: (source, stack)
             for stack in self._stacks
             for source, target in zip(as_keys(stack.in_keys), as_keys(stack.out_keys), strict=True)
         }
-        sources = {name: stacked.get(key, (key, None)) for name, key in keys.items()}
+        sources = {name: stacked.get(key, (key, None)) for name, key in inner.input_keys().items()}
         traced = {name: self._traced(source) for name, (source, _) in sources.items()}
         stages = {name: stage.graph for name, stage in traced.items()}
         doubts = [doubt for stage in (bundle, *traced.values()) for doubt in stage.doubts]
@@ -89,7 +88,7 @@ class CatFrames:
             for port in stage.inputs
             if stage.users[port.value] or port.value == stage.action.value
         }
-        flow = Flow(Options(), self._raw.entries)
+        flow = Flow(Options(), self._raw.entries, masks=inner.masks)
         flow.name_inputs(map(flow.entry, read), group)
         inputs = {
             name: flow.entry(key).get(ShapeHint()).cast("float32")

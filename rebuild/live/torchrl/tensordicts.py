@@ -75,9 +75,8 @@ class LivePolicy:
         """
         bundle = self._read_or_trace(read, provenance, guess)
         if frames:
-            masks = self._flow._masks
-            bundle, self._flow = frames.build_in(bundle, self.input_keys, self._action[:-1])
-            self._flow._masks, self._input_spec = masks, frames.rejoined(self._input_spec)
+            bundle, self._flow = frames.build_in(bundle, self._flow, self._action[:-1])
+            self._input_spec = frames.rejoined(self._input_spec)
         doubts = [*self._check_episode(bundle.graph, bool(frames)), *self._check_is_choice(bundle.graph)]
         return replace(bundle, doubts=(*bundle.doubts, *doubts))
 
@@ -152,11 +151,6 @@ class LivePolicy:
             return []
         seen = f"The action's spec is one of {spec.space.n} choices, and the policy gives a score for each."
         return [Doubt("output", seen, "Give the whole policy, with its ProbabilisticActor or QValueModule.")]
-
-    @property
-    def input_keys(self) -> dict[str, Key]:
-        """The entry behind each observation of the latest graph, by its name there."""
-        return {self._flow._names[key] or "obs": key for key in self._flow.inputs}
 
     def write_transforms(self, flow: Flow) -> None:
         """Put the environment's transforms, traced, in front of a policy that a reader is about to read."""
@@ -362,7 +356,7 @@ class LivePolicy:
     def _check(self, graph: Graph) -> bool:
         """Each side keeps its own state through a short episode, so that its layout does not matter."""
         flow, device = self._flow, self._tracer.device
-        keys = [*(self.input_keys[port.name] for port in graph.observations), *flow._masks]
+        keys = [*(flow.input_keys()[port.name] for port in graph.observations), *flow.masks]
         # A reader's further outputs follow the library's distributions, which the tensordict does not show.
         names = [port.name for port in graph.outputs if port.name in _EXTRA and self._is_traced]
         # They take a second call, which would be a further step of an episode.

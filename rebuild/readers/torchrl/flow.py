@@ -74,6 +74,8 @@ class Flow:
     """The number of agents, by the key of their group."""
     inputs: dict[Key, Value] = field(default_factory=dict)
     """The observations that were asked for."""
+    masks: dict[Key, Value] = field(default_factory=dict)
+    """The action mask that was asked for, if any. A policy may take only one."""
     one_hot: set[Value] = field(default_factory=set)
     """The indices that stand for one-hot vectors."""
     integers: set[Key] = field(default_factory=set)
@@ -82,7 +84,6 @@ class Flow:
     """How many transforms so far have cast every uint8 entry."""
     _observed: dict[Key, Entry] = field(default_factory=dict)
     _names: dict[Key, str | None] = field(default_factory=dict)
-    _masks: dict[Key, Value] = field(default_factory=dict)
     _shape_is_used: bool = False
     _has_image: bool = False
 
@@ -222,12 +223,12 @@ class Flow:
         return [values[index] for index in range(len(entries))]
 
     def mask(self, key: Key, shape: Sequence[int]) -> Value:
-        if key not in self._masks:
-            if self._masks:
+        if key not in self.masks:
+            if self.masks:
                 raise UnsupportedError("The policy takes several action masks.", TRUST_CODE)
-            self._masks[key] = self.builder.action_mask(shape)
+            self.masks[key] = self.builder.action_mask(shape)
             self.notes.built_in.append("action mask")
-        return self._masks[key]
+        return self.masks[key]
 
     def name_inputs(self, entries: Iterable[Entry], group: Key) -> None:
         """Settle what callers will call the observations that these entries need. Do so before any `get`."""
@@ -236,6 +237,10 @@ class Flow:
         if len(set(names)) < len(names):
             names = [".".join(key) for key in keys]
         self._names = dict(zip(keys, names if len(keys) > 1 else [None] * len(keys), strict=True))
+
+    def input_keys(self) -> dict[str, Key]:
+        """The key of each observation that was asked for, by the name of its port."""
+        return {self._names[key] or "obs": key for key in self.inputs}
 
     def check_options_were_used(self) -> None:
         self.options.check_channels_last(self._has_image)
