@@ -49,6 +49,10 @@ def unknown_op(op: str, line: str, use: str = "") -> UnsupportedError:
     )
 
 
+def dynamic_shape(op: str, line: str) -> UnsupportedError:
+    return unknown_op(op, line, "whose result's shape depends on the data")
+
+
 def branch(op: str, line: str) -> UnsupportedError:
     return UnsupportedError(
         f"The policy branches on its data, or reads it into Python ({op}){_at(line)}.",

@@ -216,26 +216,29 @@ def _in_workers(env: Any) -> list[list[Acting]]:
     if not (env.closed or env.waiting):
         with contextlib.suppress(EOFError, OSError):
             texts = env.env_method("__str__")
-    bases = [sys.modules[name].Wrapper for name in ("gym", "gymnasium") if name in sys.modules]
-    known = [cls for base in bases for cls in _descendants(base)]
     chains: list[list[Acting]] = []
     for text in texts:
         if (printed := _CHAIN.fullmatch(text)) is None:
             return []
         chains.append([])
         for name in printed[1].split("<")[1:]:
-            classes = list(dict.fromkeys(cls for cls in known if cls.__name__ == name))
+            classes = gym_wrapper_classes(name)
             if not classes or any(map(_class_acts, classes)):
                 # Gym and Gymnasium have classes of the same name, which do the same.
-                is_clear = len(classes) == 1 or all(
-                    known_wrappers.is_libraries(c.__module__) for c in classes
-                )
-                chains[-1].append(Acting(name, classes[0] if classes and is_clear else object))
+                are_stock = all(known_wrappers.is_libraries(cls.__module__) for cls in classes)
+                is_clear = len(classes) == 1 or (classes and are_stock)
+                chains[-1].append(Acting(name, classes[0] if is_clear else object))
     return chains
 
 
-def _descendants(cls: type[object]) -> list[type]:
-    return [cls, *(below for child in cls.__subclasses__() for below in _descendants(child))]
+def gym_wrapper_classes(name: str) -> list[type]:
+    """The wrapper classes of Gym or Gymnasium that have this name, the user's own among them."""
+    bases = [sys.modules[package].Wrapper for package in ("gym", "gymnasium") if package in sys.modules]
+    return list(dict.fromkeys(cls for base in bases for cls in descendants(base) if cls.__name__ == name))
+
+
+def descendants(cls: type[object]) -> list[type]:
+    return [cls, *(below for child in cls.__subclasses__() for below in descendants(child))]
 
 
 def acts(wrapper: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 from tensordict.nn import ProbabilisticTensorDictModule, TensorDictSequential
 from torchrl import modules
 
-from rebuild.live.torchrl.transforms import as_keys
+from rebuild.live.torchrl.transforms import STOCK_PACKAGES, as_keys
 from rebuild.readers.common.keys import Key
 from rebuild.readers.torchrl.action_key import ActionKey, choose_action
 
@@ -14,7 +14,6 @@ _HEADS = (
     ProbabilisticTensorDictModule, modules.QValueModule, modules.TanhModule, modules.EGreedyModule,
     modules.AdditiveGaussianModule, modules.OrnsteinUhlenbeckProcessModule,
 )  # fmt: skip
-_LIBRARIES = ("tensordict.", "torchrl.")
 
 
 def action_key(policy: Any, group: str | None, of_environment: Collection[Key] = ()) -> ActionKey:
@@ -47,7 +46,6 @@ def is_tolerant(policy: Any) -> bool:
 def can_be_split(policy: Any) -> bool:
     """Whether `select_subsequence` keeps its action: that builds new sequences, with no hooks or settings."""
     sequences = [part for part in policy.modules() if isinstance(part, TensorDictSequential)]
-    return not is_tolerant(policy) and not any(
-        part._forward_hooks or part._forward_pre_hooks or not part.forward.__module__.startswith(_LIBRARIES)
-        for part in sequences
-    )
+    if is_tolerant(policy) or any(part._forward_hooks or part._forward_pre_hooks for part in sequences):
+        return False
+    return all(part.forward.__module__.startswith(STOCK_PACKAGES) for part in sequences)

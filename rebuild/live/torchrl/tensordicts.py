@@ -27,7 +27,7 @@ from rebuild.live.torchrl.environments import IS_INIT, InputSpec, space_of
 from rebuild.live.torchrl.episodes import Episode
 from rebuild.live.torchrl.frames import CatFrames
 from rebuild.live.torchrl.keys import can_be_split, state_keys
-from rebuild.live.torchrl.transforms import as_keys, ignores_keys, is_custom
+from rebuild.live.torchrl.transforms import STOCK_PACKAGES, as_keys, ignores_keys, is_custom
 from rebuild.options import Options
 from rebuild.passes.simplify import simplify
 from rebuild.readers.common.keys import Key, shown
@@ -88,7 +88,7 @@ class LivePolicy:
         def read_if_stock() -> Bundle:
             nonlocal refusal
             try:
-                if is_patched(self._module, own_hooks=("torchrl.", "tensordict.")):
+                if is_patched(self._module, own_hooks=STOCK_PACKAGES):
                     raise UnsupportedError("The policy has hooks or replaced methods.")
                 return read()
             except UnsupportedError as error:
@@ -285,7 +285,7 @@ class LivePolicy:
             if "distribution_class" in vars(part) and self._action in as_keys(part.out_keys):
                 kind = part.distribution_class
                 names = dict(zip(part.dist_keys, as_keys(part.in_keys), strict=True))
-                is_stock = kind.__module__.startswith(("torch.", "torchrl.", "tensordict."))
+                is_stock = kind.__module__.startswith(("torch.", *STOCK_PACKAGES))
                 is_plain = all(name == key[-1] for name, key in names.items() if name != "mask")
                 fits = is_stock and kind.__name__ in _SAMPLED and is_plain and "probs" not in names
                 return fits and not part.distribution_kwargs.get("tanh_loc")

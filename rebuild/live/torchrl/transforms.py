@@ -9,7 +9,7 @@ from rebuild.errors import UnsupportedError, cause
 from rebuild.live.loading import is_a
 from rebuild.readers.common.keys import Key
 
-_LIBRARIES = ("torchrl.", "tensordict.")
+STOCK_PACKAGES = ("torchrl.", "tensordict.")
 _WITH_MEMORY = ("CatFrames", "TimeMaxPool")
 _ONLY_FROM_THE_LAST_STEP = ("InitTracker", "RewardSum", "StepCounter", "TensorDictPrimer", "TrajCounter")
 """What these write is not computed from the observation. If the policy reads it, it is an input."""
@@ -38,11 +38,11 @@ def _flattened(transform: Any) -> list[Any]:
 def has_own(owner: Any, *methods: str) -> bool:
     """Whether the user wrote one of these methods."""
     modules = (getattr(getattr(owner, name), "__module__", "") for name in methods)
-    return not all(str(module).startswith(_LIBRARIES) for module in modules)
+    return not all(str(module).startswith(STOCK_PACKAGES) for module in modules)
 
 
 def is_custom(transform: Any) -> bool:
-    return not type(transform).__module__.startswith(_LIBRARIES)
+    return not type(transform).__module__.startswith(STOCK_PACKAGES)
 
 
 def is_input(transform: Any) -> bool:

@@ -2,13 +2,12 @@
 
 import contextlib
 import re
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchrl import envs
 
-from rebuild.live.baselines.wrappers import acts, gym_wrappers
+from rebuild.live.baselines.wrappers import acts, descendants, gym_wrapper_classes, gym_wrappers
 from rebuild.live.loading import is_a
 from rebuild.live.torchrl.transforms import has_own
 from rebuild.readers.common.notes import Notes
@@ -101,7 +100,7 @@ def _shapes(space: Any) -> object:
 def _in_workers(batched: Any) -> Iterator[str]:
     """By the text that each worker's environment printed. To ask a worker would start it."""
     workers = batched.meta_data if isinstance(batched.meta_data, list) else [batched.meta_data]
-    transforms = {cls.__name__ for cls in _descendants(envs.Transform)}
+    transforms = {cls.__name__ for cls in descendants(envs.Transform)}
     for text in dict.fromkeys(worker.env_str for worker in workers):
         for name, settings in _TRANSFORM.findall(text):
             if name in transforms - _HARMLESS and not _ONLY_REWARD.match(settings):
@@ -111,12 +110,6 @@ def _in_workers(batched: Any) -> Iterator[str]:
 
 def _printed_wrappers(text: str) -> Iterator[str]:
     """Those that may act, in Gymnasium's text for an environment: `<ClipAction<TimeLimit<...>>>`."""
-    bases = [sys.modules[name].Wrapper for name in ("gym", "gymnasium") if name in sys.modules]
-    wrappers = [cls for base in bases for cls in _descendants(base)]
     for name in _GYM_WRAPPER.findall(text):
-        if any(cls.__name__ == name and acts(object.__new__(cls)) for cls in wrappers):
+        if any(acts(object.__new__(cls)) for cls in gym_wrapper_classes(name)):
             yield name
-
-
-def _descendants(cls: type[object]) -> list[type]:
-    return [cls, *(below for child in cls.__subclasses__() for below in _descendants(child))]

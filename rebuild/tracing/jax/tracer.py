@@ -107,8 +107,7 @@ def _refusing() -> Iterator[None]:
     except errors.TracerArrayConversionError as error:
         raise refusals.detour("numpy.asarray", _line_of(error)) from error
     except errors.NonConcreteBooleanIndexError as error:
-        use = "whose result's shape depends on the data"
-        raise refusals.unknown_op("indexing by a mask", _line_of(error), use) from error
+        raise refusals.dynamic_shape("indexing by a mask", _line_of(error)) from error
     except (errors.ConcretizationTypeError, errors.TracerIntegerConversionError) as error:
         op = "bool" if isinstance(error, errors.TracerBoolConversionError) else "a Python number"
         raise refusals.branch(op, _line_of(error)) from error

@@ -105,13 +105,8 @@ class Watch:
         if name.startswith("_nested_tensor_from_mask"):
             self._refuse(refusals.unknown_op(f"aten.{name}", line, "which enable_nested_tensor=False avoids"))
         if torch.Tag.dynamic_output_shape in op.tags:
-            masks = [x for x in tree_leaves(args[1:]) if torch.is_tensor(x) and x.dtype == torch.bool]
-            use = "whose result's shape depends on the data"
-            self._check_read(
-                lambda op, line: refusals.unknown_op(op, line, use),
-                f"aten.{name}",
-                masks if name == "index" else args,
-            )
+            bools = [x for x in tree_leaves(args[1:]) if torch.is_tensor(x) and x.dtype == torch.bool]
+            self._check_read(refusals.dynamic_shape, f"aten.{name}", bools if name == "index" else args)
 
         traceback.set_stack_trace([line])
         result = op(*args, **kwargs)
@@ -156,7 +151,7 @@ class Watch:
         return bool(storages(tensor).keys() & self._data.keys())
 
     def _refuse_shape(self) -> NoReturn:
-        self._refuse(refusals.unknown_op("aten.index", _line(), "whose result's shape depends on the data"))
+        self._refuse(refusals.dynamic_shape("aten.index", _line()))
 
     def _refuse(self, refusal: UnsupportedError) -> NoReturn:
         self._refusal = self._refusal or refusal
