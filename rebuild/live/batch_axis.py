@@ -23,12 +23,11 @@ class BatchProbe:
         takes_row = call.uses_equinox and self._runs(self._on_row)
         takes_batch = not call.uses_equinox or self._runs(on_batch)
         self._takes_both = takes_row and takes_batch
-        self.chosen = (
-            self._on_row if (call.is_equinox if takes_row == takes_batch else takes_row) else on_batch
-        )
+        prefers_row = call.is_equinox if takes_row == takes_batch else takes_row
+        self.chosen = self._on_row if prefers_row else on_batch
 
     def confirm(self, check: Callable[[Flat], bool]) -> None:
-        """`check` refuses a function that does not act like the graph that was made from `chosen`."""
+        """Refuse if the way to call is in doubt. `check` refuses what acts unlike the graph of `chosen`."""
 
         def agrees(flat: Flat) -> bool:
             try:
@@ -41,11 +40,12 @@ class BatchProbe:
         if not self._takes_both or agrees(self._on_batch if call.is_equinox else self._on_row):
             return
         # A module is in doubt if it can take a real batch. A function is meant to, and must show it.
-        if self._runs(self._among_others) if call.is_equinox else not agrees(self._among_others):
+        is_in_doubt = self._runs(self._among_others) if call.is_equinox else not agrees(self._among_others)
+        if is_in_doubt:
             raise OptionError(
                 "The policy gives one action for an observation with a batch axis, and another without it.",
                 f"If it takes none, as is usual in Equinox, write {call.line(takes_row=True)}."
-                + f" If it takes a batch, write {call.line()}." * call.is_equinox,
+                + (f" If it takes a batch, write {call.line()}." if call.is_equinox else ""),
             )
 
     def _on_row(self, *arrays: Any) -> list[Any]:

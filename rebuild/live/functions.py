@@ -51,7 +51,7 @@ TreePath = tuple[Any, ...]
 def extract(
     function: Any, example: Any, state: Any, options: Options, memory_advice: str = _PASS_THE_STATE
 ) -> Bundle:
-    """`memory_advice` is the way forward if a recurrent layer has lost its memory."""
+    """The function, traced and compared. `memory_advice` is given if a recurrent layer loses its memory."""
     options.allow_only(
         "a function or module that is traced with `example`", "channels_last", "obs_key", "no_normalize"
     )
@@ -99,9 +99,8 @@ def extract(
         omissions.check_normaliser(graph, modules, options, notes)
         doubt_memory(graph, notes, memory_advice, _recurrent_weights(modules))
         if reachable.has_drawn():
-            notes.doubt(
-                "randomness", _OWN_GENERATOR, "Give a function that returns the deterministic action."
-            )
+            advice = "Give a function that returns the deterministic action."
+            notes.doubt("randomness", _OWN_GENERATOR, advice)
         bundle = notes.bundle(graph, Provenance(framework.name, "traced code", framework.versions))
         bundle = verdicts.checked(bundle, lambda graph: check(graph, framework.flat))
         framework.confirm(functools.partial(check, graph))
@@ -114,7 +113,7 @@ def _live_outputs(
     examples: Sequence[Array],
     feeds: Sequence[Array],
 ) -> dict[str, Array]:
-    """One row after another, since the function may take no other batch than one."""
+    """The function's outputs, row by row, since it may take no other batch than one."""
     fed = {entry.key: entry.to_theirs(feed) for entry, feed in zip(_as_ports(entries), feeds, strict=False)}
     columns = [fed.get(entry.key, entry.example.repeat(len(feeds[0]), 0)) for entry in entries]
     if memories := examples[len(entries) :]:
@@ -133,7 +132,8 @@ def _as_ports(entries: Sequence[_Entry]) -> list[_Entry]:
 
 def _check_unread(entries: Sequence[_Entry], results: Sequence[Value], options: Options) -> None:
     needed = sources_of(results)
-    if read := [repr(it.key) for it in entries if not it.is_kept and needed & sources_of([it.value])]:
+    dropped = [entry for entry in entries if not entry.is_kept]
+    if read := [repr(entry.key) for entry in dropped if needed & sources_of([entry.value])]:
         raise OptionError(
             f"obs_key={options.obs_key!r} keeps only that entry, but the policy reads {listed(read)}.",
             "Name the one entry that it reads, or leave obs_key out, and the export takes them all.",
@@ -164,26 +164,19 @@ def _in_jax(
     from rebuild.tracing.jax.tracer import runner, trace
 
     versions = {"jax": sys.modules["jax"].__version__}
-    with reachable.kept():
+    with reachable.restoring():
         with running_their_code("Give a function that calls it.", "The policy could not be prepared"):
             call = JaxCall(function, example, state, reachable)
         probe = BatchProbe(call, flattened(call), examples, len(list(_leaves(example))))
 
-        def checked_trace(flat: Flat, inputs: Sequence[Value], examples: Sequence[Array]) -> list[Value]:
+        def trace_call(flat: Flat, inputs: Sequence[Value], examples: Sequence[Array]) -> list[Value]:
             results = trace(flat, inputs, examples)
             call.check_value(flat, examples)
             return results
 
-        with call.naming_switches():
+        with call.advising_on_sampling():
             yield _Framework(
-                "JAX",
-                versions,
-                call.advice,
-                checked_trace,
-                runner,
-                probe.chosen,
-                call.built_in,
-                probe.confirm,
+                "JAX", versions, call.advice, trace_call, runner, probe.chosen, call.built_in, probe.confirm
             )
 
 
@@ -237,7 +230,7 @@ class _Entry:
     key: str | None
     value: Value
     example: Array
-    """In the input's own layout."""
+    """The example in the layout of the graph's input."""
     is_transposed: bool
     is_kept: bool
     """Whether it is an input of the graph, which `obs_key` may rule out."""
@@ -289,13 +282,12 @@ def _results(returned: Any, state: Any, shapes: list[tuple[int, ...]]) -> list[A
     elif isinstance(returned, tuple | list) and len(returned) == 2:
         action, by_path = returned[0], dict(_leaves(returned[1]))
         pieces = [by_path.get(path) for path, _ in _leaves(state)]
-        if len(by_path) != len(pieces) or shapes != [tuple(getattr(it, "shape", [None])) for it in pieces]:
+        if len(by_path) != len(pieces) or shapes != [tuple(getattr(x, "shape", [None])) for x in pieces]:
             problem = "The state that the policy returns is not laid out like `state`."
             raise OptionError(problem, "It must have the same parts, of the same shapes.")
     else:
-        raise OptionError(
-            "With `state`, the policy must return (action, state).", "Wrap it in a function that does."
-        )
+        problem = "With `state`, the policy must return (action, state)."
+        raise OptionError(problem, "Wrap it in a function that does.")
     if not hasattr(action, "dtype") or isinstance(action, Mapping):
         raise OptionError(
             f"The policy returns a {type(action).__name__}, and must return the action as one array.",
@@ -331,9 +323,8 @@ def _array(leaf: Any, what: str) -> Array:
     elif isinstance(leaf, np.ndarray) and leaf.dtype == np.float64:
         # As Gymnasium's observations often are, although the network is float32.
         leaf = leaf.astype(np.float32)
-    if not hasattr(leaf, "dtype") or not any(
-        kind in str(leaf.dtype) for kind in ("float32", "float64", "int", "bool")
-    ):
+    dtype = str(getattr(leaf, "dtype", ""))
+    if not any(kind in dtype for kind in ("float32", "float64", "int", "bool")):
         found = getattr(leaf, "dtype", type(leaf).__name__)
         raise OptionError(f"`{what}` holds {found}.", "Give arrays or tensors of float32, integers or bools.")
     return np.array(leaf.numpy() if hasattr(leaf, "detach") else leaf)

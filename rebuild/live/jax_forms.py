@@ -52,24 +52,24 @@ class JaxCall:
         self._function, self._has_state = function, state is not None
         self.built_in: list[str] = []
         self._dropped: _Dropped | None = None
-        """Of the latest call."""
+        """The result that the latest call took for a critic's value, if any."""
         self._row = "{name: x[0] for name, x in obs.items()}" if isinstance(example, Mapping) else "obs[0]"
         inner = _without_jit(function)
         equinox = sys.modules.get("equinox")
         self.uses_equinox = bool(equinox and reachable.of_type(equinox.Module))
         self.is_equinox = is_instance(_owner(inner), "equinox", "Module") and not is_a(inner, "_VmapWrapper")
         self.rows = 1
-        """The largest batch that it is called with."""
+        """The largest batch that the policy is called with."""
         if equinox and self.is_equinox:
             self._function = equinox.nn.inference_mode(inner)
         parameters = _parameters(function)
-        required = [it.name for it in parameters[1 + self._has_state :] if it.default is it.empty]
+        further = parameters[2:] if self._has_state else parameters[1:]
+        required = [parameter.name for parameter in further if parameter.default is parameter.empty]
         self._keys = list(filter(_KEY.search, required))
         self._refuse_flax_calls(inner, parameters)
-        self.advice = (
-            f"It must run under `jax.jit` as fn(obs{', state' * self._has_state}), with obs like `example`."
-            + _EQUINOX * self.uses_equinox
-        )
+        signature = "fn(obs, state)" if self._has_state else "fn(obs)"
+        self.advice = f"It must run under `jax.jit` as {signature}, with obs like `example`."
+        self.advice += _EQUINOX if self.uses_equinox else ""
 
     def __call__(self, *arguments: Any) -> Any:
         # The key is itself a sample, so the tracer refuses an action that depends on it in any way.
@@ -92,7 +92,8 @@ class JaxCall:
         A recurrent policy returns that at `place`, and its state second, or else first.
         """
         obs = self._row if takes_row else "obs"
-        arguments = [obs, *["state"] * self._has_state, *(f"{key}=jax.random.key(0)" for key in self._keys)]
+        arguments = [obs, "state"] if self._has_state else [obs]
+        arguments += [f"{key}=jax.random.key(0)" for key in self._keys]
         call = f"{'eqx.nn.inference_mode(policy)' if self.is_equinox else 'policy'}({', '.join(arguments)})"
         if not self._has_state:
             return f"`rebuild.extract(lambda obs: {action.replace('{}', call)}, example=obs)`"
@@ -104,7 +105,6 @@ class JaxCall:
         """Refuse if what was taken for a value may be the action. `flat` calls this, and has been traced."""
         if self._dropped is None:
             return
-
         clones = Clones()
 
         def parts(*arrays: Any) -> list[Any]:
@@ -125,12 +125,13 @@ class JaxCall:
             )
 
     @contextlib.contextmanager
-    def naming_switches(self) -> Iterator[None]:
+    def advising_on_sampling(self) -> Iterator[None]:
         """Adds to a refusal of sampling how the policy's library turns it off."""
         try:
             yield
         except SamplingError as error:
-            switch = _EQUINOX if self.uses_equinox else _BRAX * ("brax" in sys.modules)
+            for_brax = _BRAX if "brax" in sys.modules else ""
+            switch = _EQUINOX if self.uses_equinox else for_brax
             raise SamplingError(error.problem, error.advice + switch) from error
 
     def _refuse_flax_calls(self, inner: Any, parameters: list[inspect.Parameter]) -> None:
@@ -142,7 +143,7 @@ class JaxCall:
                 call, parameters = call if has_weights else "policy(params, ", _parameters(module)
             elif inner is module and module.scope is None:
                 call = "policy.apply(params, "
-        unbound = "A Flax linen module holds no weights. " * (call != "policy(")
+        unbound = "" if call == "policy(" else "A Flax linen module holds no weights. "
         if len(parameters) > 1 and parameters[0].name in _MEMORIES and (self._has_state or unbound):
             raise OptionError(
                 f"{unbound}The policy takes its state before the observation.",
@@ -165,10 +166,8 @@ class JaxCall:
                 lines = self.line("{}[1]"), self.line("{}[0]")
                 self._dropped = _Dropped(second, first, self._mode(first, "{}[0]"), lines)
                 return self._dropped.mode
-            is_extras = isinstance(second, Mapping) and (
-                not second or (self._keys and "action" not in second)
-            )
-            if is_extras:
+            # Brax's policies return a dict of extras beside the action.
+            if isinstance(second, Mapping) and (not second or (self._keys and "action" not in second)):
                 action, path = first, "{}[0]"
         if _is_distribution(action):
             return self._mode(action, path)
@@ -180,12 +179,12 @@ class JaxCall:
             raise OptionError(
                 f"The policy returns a {type(action).__name__}, and does not say which part is the action.",
                 f"If it is part {likely!r}, write {self.line(f'{path}[{likely!r}]')}."
-                + _RECURRENT * (not self._has_state),
+                + ("" if self._has_state else _RECURRENT),
             )
         return action
 
     def _is_value(self, part: Any) -> bool:
-        """Whether it is one number for each row, as a critic gives."""
+        """Whether a result is one number for each row, as a critic gives."""
         return getattr(part, "size", None) in (1, self.rows)
 
     def _mode(self, distribution: Any, path: str) -> Any:
@@ -224,5 +223,5 @@ def _is_pair(returned: Any) -> bool:
 
 
 def _is_distribution(returned: Any) -> bool:
-    """distrax and TFP both call their base class so."""
+    """distrax and TFP both name their base class Distribution."""
     return is_a(returned, "Distribution") and callable(getattr(returned, "mode", None))

@@ -18,11 +18,11 @@ from rebuild.readers.common.notes import Notes
 
 
 class _Library(NamedTuple):
-    """One that keeps the observation's normaliser beside the network, and not inside it."""
+    """A library that keeps the observation's normaliser beside the network, and not inside it."""
 
     name: str
     packages: tuple[str, ...]
-    """Those with the classes that hold the two."""
+    """The packages whose classes hold a network and its normaliser."""
     normalisers: dict[str, tuple[str, ...]]
     """For each attribute that may be a network, those that may be its normaliser. The first found counts."""
     advice: str
@@ -59,9 +59,8 @@ def unread_inputs(graph: Graph) -> list[str]:
     if not (unread := [repr(port.name) for port in graph.observations if port.value not in read]):
         return []
     what = f"input {unread[0]}" if len(unread) == 1 else f"inputs {', '.join(unread)}"
-    return [
-        f"The action never reads the {what}, which the export takes all the same. Check that this is meant."
-    ]
+    note = f"The action never reads the {what}, which the export takes all the same."
+    return [f"{note} Check that this is meant."]
 
 
 def _sources(graph: Graph, name: str) -> set[str]:
@@ -76,7 +75,7 @@ class _Held(NamedTuple):
     library: _Library
     network: Any
     means: list[Array] | None
-    """Of its normaliser. None if that would be in a runner, and there is none."""
+    """The means of the network's normaliser. None if a runner would hold that, and there is no runner."""
 
 
 def check_normaliser(graph: Graph, modules: Sequence[Any], options: Options, notes: Notes) -> None:
@@ -161,14 +160,14 @@ def _networks(library: _Library) -> Iterator[_Held]:
 
 
 def _matrices(network: Any) -> Iterator[Array]:
-    """Its weights, without those that are empty or all zeros."""
+    """The network's weight matrices, without those that are empty or all zeros."""
     for weight in network.parameters():
         if not _is_empty(weight) and weight.ndim == 2 and weight.any():
             yield as_array(weight)
 
 
 def _is_empty(parameter: Any) -> bool:
-    """Whether it holds no numbers yet, as in a lazy layer."""
+    """Whether a parameter holds no numbers yet, as in a lazy layer."""
     return hasattr(parameter, "materialize") or bool(parameter.is_meta)
 
 
@@ -177,12 +176,10 @@ def as_array(tensor: Any) -> Array:
 
 
 def _instances(library: _Library) -> list[Any]:
-    """Its models, agents and runners that are alive. A network does not know what holds it."""
+    """The library's models, agents and runners that are alive. A network does not know what holds it."""
     packages = [package for name in library.packages if (package := sys.modules.get(name))]
-    classes: list[Any] = [
-        item for package in packages for item in vars(package).values() if isinstance(item, type)
-    ]
-    classes = [kind for kind in classes if kind.__module__.startswith(library.name)]
+    members = (item for package in packages for item in vars(package).values() if isinstance(item, type))
+    classes: list[Any] = [kind for kind in members if kind.__module__.startswith(library.name)]
     for kind in classes:
         classes += [subclass for subclass in kind.__subclasses__() if subclass not in classes]
     alive = gc.get_referrers(*classes) if classes else []

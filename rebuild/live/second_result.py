@@ -8,14 +8,14 @@ import jax
 from rebuild.graph.ports import Array
 
 _LAYERS = ("dot_general", "conv_general_dilated", "scan", "while", "cond")
-"""A loop or a branch is not looked into, and may hold a layer."""
+"""The primitives that count as layers. A loop or a branch is not looked into, and may hold one."""
 _CUTS = ("slice", "split", "dynamic_slice")
-"""One last layer may give both the distribution and the value."""
+"""The primitives that cut a result up, as when one last layer gives the distribution and the value."""
 
 
 def follows_from(function: Callable[..., Sequence[Any]], examples: Sequence[Array]) -> bool:
     """Whether the first result is computed from the others, or from the last layers that give them."""
-    flow = _Flow()
+    flow = _Dataflow()
     inputs = [flow.input(place) for place in range(len(examples))]
     first, *others = flow.run(jax.make_jaxpr(function)(*examples), inputs)
     ends = (*_LAYERS, *_CUTS)
@@ -26,7 +26,7 @@ def follows_from(function: Callable[..., Sequence[Any]], examples: Sequence[Arra
     return not own.isdisjoint(flow.sources([first]))
 
 
-class _Flow:
+class _Dataflow:
     """Numbers the values. Equal steps give one number, as when a network is applied twice."""
 
     def __init__(self) -> None:

@@ -25,7 +25,7 @@ from rebuild.tracing.refusals import is_installed
 Restore = Callable[[], Any]
 
 _FRAMEWORKS = {"flax", "jax", "jaxlib", "numpy", "rebuild", "torch", *sys.stdlib_module_names}
-"""Their code is not searched, which would lead everywhere."""
+"""The packages whose code is not searched, since it would lead everywhere."""
 _WAYS_IN = {"__call__", "__getitem__", "__wrapped__", "_modules", "forward", "predict"}
 """Attributes that are used without being named."""
 _ASSIGNING = {"STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "STORE_DEREF"}
@@ -45,18 +45,18 @@ class _Names:
     used: set[str] = field(default_factory=set)
     assigned: set[str] = field(default_factory=set)
     filled: set[str] = field(default_factory=set)
-    """Those used by a function that changes some container in place."""
+    """The names used by a function that changes some container in place."""
 
 
 class ReachableObjects:
     def __init__(self, *codes: Any) -> None:
         self._names, count = _Names(set(_WAYS_IN)), 0
         # Each method that is found brings names, which may lead further from objects that were seen before.
-        while count < (count := len(self._names.used)):
+        while count < len(self._names.used):
+            count = len(self._names.used)
             self._found = self._search(codes)
-        self._generators = [
-            (item, pickle.dumps(item)) for item in self.of_type(_GENERATORS) if _has_state(item)
-        ]
+        with_state = (item for item in self.of_type(_GENERATORS) if not isinstance(item, random.SystemRandom))
+        self._generators = [(generator, pickle.dumps(generator)) for generator in with_state]
 
     def of_type(self, kind: Any) -> list[Any]:
         return list({id(item): item for _, item in self._found if issubclass(type(item), kind)}.values())
@@ -68,11 +68,11 @@ class ReachableObjects:
         return name in self._names.used
 
     def has_drawn(self) -> bool:
-        """Whether one of its own Python or NumPy generators has moved since the search."""
+        """Whether one of the policy's own Python or NumPy generators has moved since the search."""
         return any(pickle.dumps(generator) != before for generator, before in self._generators)
 
     @contextlib.contextmanager
-    def kept(self) -> Iterator[None]:
+    def restoring(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for generator, before in self._generators:
                 stack.callback(_rewind, generator, pickle.loads(before))
@@ -112,19 +112,16 @@ class ReachableObjects:
         if issubclass(kind, types.ModuleType) and _is_library(_attributes(item)):
             return
         bases = item.__mro__ if issubclass(kind, type) else kind.__mro__
-        for table in (
-            _attributes(item),
-            *(vars(base) for base in bases if not _is_framework(base.__module__)),
-        ):
+        class_tables = [vars(base) for base in bases if not _is_framework(base.__module__)]
+        for table in (_attributes(item), *class_tables):
             for key in self._names.used.intersection(table):
                 part = table.get(key)
                 yield key, _slot(part, item) if type(part) is types.MemberDescriptorType else part
 
     def _referred_to(self, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
         code = function.__code__
-        yield from zip(
-            code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False
-        )
+        parameters, defaults = code.co_varnames[: code.co_argcount], function.__defaults__ or ()
+        yield from zip(reversed(parameters), reversed(defaults), strict=False)
         yield from (function.__kwdefaults__ or {}).items()
         yield from zip(code.co_freevars, map(_contents, function.__closure__ or ()), strict=True)
         if not _is_framework(function.__globals__.get("__name__")):
@@ -139,7 +136,7 @@ class ReachableObjects:
         assigned, kind, attributes = self._names.assigned, type(item), _attributes(item)
         if issubclass(kind, types.ModuleType) and _is_library(attributes):
             return
-        # A torch module files its tensors apart.
+        # A torch module keeps its tensors in tables of their own.
         for table in (attributes, attributes.get("_buffers"), attributes.get("_parameters")):
             if isinstance(table, dict):
                 yield _undoing_entries(table, assigned)
@@ -164,16 +161,16 @@ def undoing_contents(item: Any) -> Iterator[Restore]:
 
 
 def _items(container: Any) -> list[Any]:
-    return (
-        [x for pair in list(container.items()) for x in pair] if isinstance(container, dict) else [*container]
-    )
+    if isinstance(container, dict):
+        return [x for pair in list(container.items()) for x in pair]
+    return [*container]
 
 
 def _refill(container: Any, items: list[Any]) -> None:
     if list(map(id, _items(container))) == list(map(id, items)):
         return
     if isinstance(container, dict):
-        # It is never empty in between: another thread may be reading it.
+        # The dict is never empty in between: another thread may be reading it.
         for key in container.keys() - set(items[::2]):
             del container[key]
         container.update(dict(zip(items[::2], items[1::2], strict=True)))
@@ -191,10 +188,6 @@ def _undoing_entries(table: dict[str, Any], keys: set[str]) -> Restore:
         table.update(entries)
 
     return undo
-
-
-def _has_state(generator: Any) -> bool:
-    return not isinstance(generator, random.SystemRandom)
 
 
 def _rewind(generator: Any, earlier: Any) -> None:
@@ -223,12 +216,12 @@ def _is_framework(module: Any) -> bool:
 
 
 def _is_library(scope: dict[str, Any]) -> bool:
-    """Its methods are searched, but its globals hold nothing of the user's."""
+    """Whether these are a library's globals. They hold nothing of the user's, so only its methods count."""
     return _is_framework(scope.get("__name__")) or is_installed(str(scope.get("__file__")))
 
 
 def _attributes(item: Any) -> dict[str, Any]:
-    """Without running any of the object's code."""
+    """The object's `__dict__`, read without running any of its code."""
     with contextlib.suppress(AttributeError, TypeError):
         if isinstance(table := object.__getattribute__(item, "__dict__"), dict):
             return table

@@ -104,7 +104,7 @@ def running_their_code(advice: str, failed: str = "The policy failed when it was
 
 
 def running_our_code() -> contextlib.AbstractContextManager[None]:
-    """For a step that runs none of the policy's code, so that no failure is the policy's."""
+    """Wraps a step that runs none of the policy's code, so that no failure is the policy's."""
     return _owning_up(lambda error: True)
 
 

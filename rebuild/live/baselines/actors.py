@@ -31,14 +31,14 @@ class FlatTorchPolicy:
         is_masked = is_a(policy, "MaskableActorCriticPolicy")
         self.mask_size = _logit_count(policy.action_space) if is_masked else 0
         is_continuous = is_a(policy.action_space, "Box")
-        self.extra_outputs = [
-            *(["scores"] if not is_continuous and (self._head or self._q_values) else []),
-            *(["mean", "log_std"] if is_continuous and self._head else []),
-            *(["value"] if hasattr(policy, "predict_values") else []),
-        ]
+        self.extra_outputs: list[str] = []
+        if self._head or (self._q_values and not is_continuous):
+            self.extra_outputs += ["mean", "log_std"] if is_continuous else ["scores"]
+        if hasattr(policy, "predict_values"):
+            self.extra_outputs.append("value")
 
     def state_sizes(self, names: Sequence[str]) -> list[int]:
-        """h and c of each layer in turn: the actor's, and then the critic's if its value is asked for."""
+        """The sizes of each layer's h and c: the actor's, and then the critic's if its value is asked for."""
         if not self._is_recurrent:
             return []
         layers, _, size = self.policy.lstm_hidden_state_shape
@@ -158,9 +158,8 @@ class FlatSbxPolicy:
             return state.apply_fn(state.params, obs)
         state = policy.actor_state
         if hasattr(state, "batch_stats"):
-            outer = state.apply_fn(
-                {"params": state.params, "batch_stats": state.batch_stats}, obs, train=False
-            )
+            variables = {"params": state.params, "batch_stats": state.batch_stats}
+            outer = state.apply_fn(variables, obs, train=False)
         else:
             outer = state.apply_fn(state.params, obs)
         inner = outer if hasattr(outer, "loc") else getattr(outer, "distribution", outer)

@@ -39,7 +39,7 @@ from rebuild.readers.baselines import assembly, stacking
 from rebuild.readers.common.notes import Notes
 
 Entries = dict[str | None, Value]
-"""By key. A plain observation is under None."""
+"""The entries of an observation by key. A plain observation is under None."""
 
 _ROWS = 32
 _ALL_WRAPPERS = "Pass the environment with all the wrappers that training had, such as env=model.get_env()."
@@ -56,15 +56,14 @@ class Wrappers:
         elif isinstance(env, vec_env.VecEnv):
             *outer, core = vec_envs(env)
             if isinstance(core, vec_env.SubprocVecEnv) and not Chains.of(core).is_bare:
-                problem = (
-                    "The wrappers inside a SubprocVecEnv are in other processes, and cannot be built in."
+                raise OptionError(
+                    "The wrappers inside a SubprocVecEnv are in other processes, and cannot be built in.",
+                    "Pass the same environment in a DummyVecEnv.",
                 )
-                raise OptionError(problem, "Pass the same environment in a DummyVecEnv.")
             inner = members(core)
         else:
-            raise OptionError(
-                f"`env` is a {type(env).__name__}.", "Give a VecEnv or a Gymnasium environment."
-            )
+            problem = f"`env` is a {type(env).__name__}."
+            raise OptionError(problem, "Give a VecEnv or a Gymnasium environment.")
         chains = [list(filter(acts, gym_wrappers(member))) for member in inner]
         if len({tuple(map(type, chain)) for chain in chains}) > 1:
             raise OptionError("The environments in `env` have different wrappers.", "Pass one of them.")
@@ -77,8 +76,8 @@ class Wrappers:
                 problem = f"The environment's {name} may change observations or actions, and is not known."
                 raise UnsupportedError(problem, _OWN_WAY)
         self._bare = inside(chain[-1]) if chain else env
+        # Each list is in the order in which its wrappers act.
         self._observing = [wrapper for wrapper in reversed(chain) if type(wrapper) in _OBSERVATIONS]
-        """In the order in which they act, as the next are."""
         self._acting = [wrapper for wrapper in chain if type(wrapper) in _ACTIONS]
 
     def check(self, policy: Any, history: normalisers.History, notes: Notes) -> None:
@@ -111,15 +110,14 @@ class Wrappers:
             notes.not_seen = "wrappers that training had and `env` lacks"
 
     def build_in(self, bundle: Bundle) -> Bundle:
-        before, after = (
-            [type(layer).__name__ for layer in chain] for chain in (self._observing, self._acting)
-        )
+        before = [type(wrapper).__name__ for wrapper in self._observing]
+        after = [type(wrapper).__name__ for wrapper in self._acting]
         return surrounded(bundle, self._around(bundle.graph), before, after, wrappers=(*before, *after))
 
     def compare(self, inner: Graph, actor: FlatPolicy, predict: Callable[..., Any]) -> None:
         """Refuse unless `inner`, with the wrappers built in, acts as `predict` does inside the real ones."""
         spaces = _by_key(self._bare.observation_space)
-        graph, keys = self._around(inner, _held), list(_by_key(actor.policy.observation_space))
+        graph, keys = self._around(inner, _representable), list(_by_key(actor.policy.observation_space))
 
         def start(rows: int) -> tuple[Replica, list[Array]]:
             pieces = [np.zeros((rows, size), np.float32) for size in actor.state_sizes([])]
@@ -144,17 +142,17 @@ class Wrappers:
             problem = f"The wrappers of `env` do not act as those that rebuild built in. {error.problem}"
             raise UnsupportedError(problem, _OWN_WAY) from None
 
-    def _around(self, inner: Graph, hold: Callable[[Value, Any], Value] = lambda x, space: x) -> Graph:
-        """`hold` gets each entry of the bare observation and of a stack of them, with the bare space."""
+    def _around(self, inner: Graph, adjust: Callable[[Value, Any], Value] = lambda x, space: x) -> Graph:
+        """`inner` in the wrappers. `adjust` gets each bare entry, or stack of them, with its bare space."""
         builder, space, leaves = Builder(), inner.action.space, _by_key(self._bare.observation_space)
         try:
-            entries = {key: hold(_declare(builder, key, leaf), leaf) for key, leaf in leaves.items()}
+            entries = {key: adjust(_declare(builder, key, leaf), leaf) for key, leaf in leaves.items()}
             is_bare = True  # Or a stack of bare observations.
             for wrapper in self._observing:
                 entries = _OBSERVATIONS[type(wrapper)](wrapper, builder, entries)
                 is_bare &= type(wrapper).__name__ == "FrameStackObservation"
                 if is_bare:
-                    entries = {key: hold(x, leaves[key]) for key, x in entries.items()}
+                    entries = {key: adjust(x, leaves[key]) for key, x in entries.items()}
             outputs = builder.call(inner, _as_given(entries, inner))
             action = outputs.pop(ports.ACTION)
             for wrapper in self._acting:
@@ -168,7 +166,7 @@ class Wrappers:
         return graph
 
 
-def _held(x: Value, space: Any) -> Value:
+def _representable(x: Value, space: Any) -> Value:
     """The nearest values that the space's own type holds. A comparison draws any numbers, for a state too."""
     if x.dtype != "float32" or space.dtype in (np.float32, np.float64):
         return x
@@ -189,7 +187,7 @@ def _compare_chains(given: list[Acting], own: Chains, history: normalisers.Histo
 
 
 def _described(chain: list[Acting], with_settings: bool) -> list[str]:
-    """Without VecTransposeImage, since `predict` turns images by itself."""
+    """The wrappers' names, without VecTransposeImage, since `predict` transposes images by itself."""
     names = []
     for found in chain:
         is_padded = with_settings and vars(found.wrapper).get("padding_type", "reset") != "reset"
@@ -224,9 +222,8 @@ def _declare(builder: Builder, key: str | None, space: Any) -> Value:
     if isinstance(space, spaces.MultiBinary):
         return builder.observation("float32", space.shape, ports.MultiBinary(), key=key)
     if not isinstance(space, spaces.Box):
-        raise UnsupportedError(
-            f"The bare environment's observation holds a {type(space).__name__}.", _OWN_WAY
-        )
+        problem = f"The bare environment's observation holds a {type(space).__name__}."
+        raise UnsupportedError(problem, _OWN_WAY)
     is_bytes, box = space.dtype == np.uint8, ports.Box.between(space.low, space.high)
     layout: ports.Layout = "hwc" if space.shape and np.argmin(space.shape) else "chw"
     is_image = is_bytes and len(space.shape) == 3
@@ -236,13 +233,13 @@ def _declare(builder: Builder, key: str | None, space: Any) -> Value:
 
 
 def _as_given(entries: Entries, inner: Graph) -> dict[str, Value]:
-    """As `predict` does, this turns an image that comes with its channels last."""
+    """The inputs of `inner`. An image that comes with its channels last is transposed, as `predict` does."""
     given = {}
     for port in inner.observations:
         if (x := entries.get(port.name if port.role == "entry" else None)) is None:
             raise GraphError(f"its observation lacks {port.name!r}")
-        is_turned = port.other_layout and x.shape == port.other_layout[0]
-        x = x.transpose(*port.other_layout[1]) if port.other_layout and is_turned else x
+        if port.other_layout and x.shape == port.other_layout[0]:
+            x = x.transpose(*port.other_layout[1])
         given[port.name] = x.cast("float32") if port.dtype == "float32" else x
     return given
 
@@ -262,9 +259,8 @@ def _normalize_observation(wrapper: Any, builder: Builder, entries: Entries) -> 
 def _vec_frame_stack(wrapper: Any, builder: Builder, entries: Entries) -> Entries:
     stacks = frame_stacks(wrapper)
     within = (layer for layer in normalisers.vecnormalizes(wrapper) if layer.norm_obs)
-    if any(
-        stacks[key].stacked_obs.dtype.kind != "f" for layer in within for key in layer.norm_obs_keys or [None]
-    ):
+    normalised = (key for layer in within for key in layer.norm_obs_keys or [None])
+    if any(stacks[key].stacked_obs.dtype.kind != "f" for key in normalised):
         stacking.refuse_truncated()
     return {
         key: frames.joined(builder, entries[key], stack.n_stack, False, 0 if stack.channels_first else -1)
@@ -273,7 +269,9 @@ def _vec_frame_stack(wrapper: Any, builder: Builder, entries: Entries) -> Entrie
 
 
 def _vec_transpose_image(wrapper: Any, builder: Builder, entries: Entries) -> Entries:
-    keys = [] if wrapper.skip else [None] if None in entries else wrapper.image_space_keys
+    if wrapper.skip:
+        return entries
+    keys = [None] if None in entries else wrapper.image_space_keys
     return entries | {key: entries[key].transpose(2, 0, 1) for key in keys}
 
 
@@ -298,9 +296,8 @@ def _flatten_observation(wrapper: Any, builder: Builder, entries: Entries) -> En
 
 def _rescale_action(wrapper: Any, x: Value) -> Value:
     outer, inner = wrapper.action_space, wrapper.env.action_space
-    low, high, least, most = (
-        end.astype(np.float64) for end in (outer.low, outer.high, inner.low, inner.high)
-    )
+    low, high = outer.low.astype(np.float64), outer.high.astype(np.float64)
+    least, most = inner.low.astype(np.float64), inner.high.astype(np.float64)
     if not np.isfinite([low, high]).all():
         raise UnsupportedError("The RescaleAction has infinite bounds.", _OWN_WAY)
     return (x - constant(low)) * constant((most - least) / (high - low)) + constant(least)
@@ -314,7 +311,7 @@ _OBSERVATIONS: dict[type | None, Callable[[Any, Builder, Entries], Entries]] = {
     vec_env.VecNormalize: _vec_normalize,
     vec_env.VecFrameStack: _vec_frame_stack,
     vec_env.VecTransposeImage: _vec_transpose_image,
-    # Gymnasium has had it since 1.0.
+    # Gymnasium has had this class only since 1.0.
     getattr(gym_classes, "FrameStackObservation", None): _frame_stack_observation,
     gym_classes.FlattenObservation: _flatten_observation,
     gym_classes.NormalizeObservation: _normalize_observation,

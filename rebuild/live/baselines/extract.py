@@ -48,7 +48,7 @@ _SAVED = {
     "policy", "policy_class", "policy_delay", "policy_kwargs", "replay_buffer_class", "target_noise_clip",
     "use_sde",
 }  # fmt: skip
-"""What the readers look at. Whatever else a user has hung on a model may not pickle."""
+"""The attributes that the readers look at. Whatever else a user has hung on a model may not pickle."""
 _FAMILIES = {
     "RecurrentActorCriticPolicy": "RecurrentPPO", "MaskableActorCriticPolicy": "MaskablePPO",
     "ActorCriticPolicy": "A2C", "QRDQNPolicy": "QR-DQN",
@@ -85,9 +85,8 @@ def extract(source: Any, options: Options, keywords: Keywords) -> Bundle:
         # Its spaces say all that an example could.
         keywords.allow_only("a Stable-Baselines3 or SBX policy", "example", "env")
         options.allow_only(f"a {type(policy).__name__}", *BASELINES.options)
-        with running_their_code(
-            "They must be Gymnasium's own.", "Could not save the policy's spaces in memory"
-        ):
+        failed = "Could not save the policy's spaces in memory"
+        with running_their_code("They must be Gymnasium's own.", failed):
             saved = describe_policy(policy, "The policy")
         return _extract_live(_Agent.of(policy, policy.predict, saved, options), None, keywords.env, options)
     keywords.allow_only("a Stable-Baselines3 or SBX model", "env")
@@ -135,14 +134,13 @@ def _extract_live(agent: _Agent, own_env: Any, given_env: Any, options: Options)
 
 
 def _extract_in(env: Any, agent: _Agent, history: normalisers.History, options: Options) -> Bundle:
-    """With every wrapper of `env` built in."""
+    """The agent's bundle, with every wrapper of `env` built in."""
     # Only env= needs Gymnasium's wrappers.
     from rebuild.live.baselines.environment import Wrappers
 
     if extra := flags(name for name in given(vars(options)) if name in _DECIDED_BY_ENV):
-        raise OptionError(
-            f"{extra} does not go with env=, whose wrappers decide that.", "Leave one of them out."
-        )
+        problem = f"{extra} does not go with env=, whose wrappers decide that."
+        raise OptionError(problem, "Leave one of them out.")
     around, notes = Wrappers(env), Notes()
     around.check(agent.policy, history, notes)
     inner = _extract(agent, options, None, _normalising(None), notes, has_wrappers=True)
@@ -153,7 +151,7 @@ def _extract_in(env: Any, agent: _Agent, history: normalisers.History, options: 
 
 
 def _library_normalising(place: Place, statistics: VecNormalize, options: Options) -> Normalise:
-    """The library's own code, on the file that the reader chose."""
+    """The library's own `normalize_obs`, loaded from the file that the reader chose."""
     file = Path(statistics.label)
     if options.vecnormalize is None:
         pickled = place.around.read(file.relative_to(place.shown("")).as_posix())
@@ -164,13 +162,13 @@ def _library_normalising(place: Place, statistics: VecNormalize, options: Option
 
 
 def _normalising(statistics: VecNormalize | None) -> Normalise:
-    """For a file that is not trusted, and so is not for the library to unpickle."""
+    """Our own `normalize_obs`, for a file that is not trusted, which the library must not unpickle."""
 
     def normalise(obs: Any, key: DictKey = None) -> Any:
         if isinstance(obs, dict):
             return {key: normalise(entry, key) for key, entry in obs.items()}
-        of = statistics and statistics.statistics.get(key)
-        return of.normalise(obs) if of else obs
+        own = statistics and statistics.statistics.get(key)
+        return own.normalise(obs) if own else obs
 
     return normalise
 
@@ -218,17 +216,15 @@ def _extract(
 
 
 def _is_stock(method: Callable[..., Any]) -> bool:
-    # By its globals, since a wrapper may have copied its `__module__`.
+    # The method's globals tell its module, since a wrapper may have copied its `__module__`.
     module = getattr(method, "__globals__", {}).get("__name__", "")
     return module.partition(".")[0] in ("stable_baselines3", "sb3_contrib", "sbx")
 
 
 def _traced_network(actor: FlatPolicy, saved: Saved, options: Options) -> Network:
     policy, space = actor.policy, saved.action_space
-    family = next(
-        (_FAMILIES[base.__name__] for base in type(policy).__mro__ if base.__name__ in _FAMILIES), ""
-    )
-    algorithm = saved.algorithm(family) if family else type(policy).__name__
+    families = [_FAMILIES[base.__name__] for base in type(policy).__mro__ if base.__name__ in _FAMILIES]
+    algorithm = saved.algorithm(families[0]) if families else type(policy).__name__
 
     def forward(builder: Builder, entries: dict[DictKey, Observed], notes: Notes) -> Head:
         notes.built_in.append("the policy's own code, traced")
@@ -284,9 +280,8 @@ def _live_outputs(
     raw: dict[DictKey, Array] = {}
     for port in graph.observations:
         key = port.name if graph.takes_dict else None
-        is_transposed = port.layout == "hwc" and (
-            port.shape != leaves[key].shape or len(set(port.shape)) == 1
-        )
+        is_cube = len(set(port.shape)) == 1
+        is_transposed = port.layout == "hwc" and (port.shape != leaves[key].shape or is_cube)
         raw[key] = fed[port].transpose(0, 3, 1, 2) if is_transposed else fed[port]
     obs = normalise(raw if graph.takes_dict else raw[None])
 

@@ -48,7 +48,7 @@ def is_model(source: Any) -> bool:
 
 def as_policy(module: Any) -> Any:
     """The policy of Stable-Baselines3 or SBX that this is, if any. Its action is not what `forward` gives."""
-    policy = getattr(module, "_orig_mod", module)  # Inside what torch.compile wraps it in.
+    policy = getattr(module, "_orig_mod", module)  # torch.compile keeps the original there.
     return policy if is_instance(policy, "stable_baselines3.common.policies", "BasePolicy") else None
 
 
@@ -79,7 +79,7 @@ def _load_policy(saved: Saved, path: Path) -> Any:
 
 
 def _load_policy_file(saved: PolicyFile, path: Path) -> Any:
-    """As the class's own `load` does it, but with the arguments that `save` left out."""
+    """The policy as its class's own `load` makes it, but with the arguments that `save` left out."""
     cls = getattr(import_module(saved.stock_class.module), saved.stock_class.name)
     contents = import_module("torch").load(path, "cpu", weights_only=False)
     policy = cls(**contents["data"] | saved.implied)
@@ -120,7 +120,7 @@ def _load_sb3(saved: Saved) -> Any:
 
 
 def _release() -> tuple[int, ...]:
-    """Of the installed Stable-Baselines3."""
+    """The major and minor version of the installed Stable-Baselines3."""
     return tuple(map(int, re.findall(r"\d+", import_module("stable_baselines3").__version__)[:2]))
 
 

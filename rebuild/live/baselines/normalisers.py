@@ -74,16 +74,15 @@ def choose(history: History, options: Options, notes: Notes) -> Any:
         seen = "The model's last observation looks normalised, but its environment has no VecNormalize."
         notes.doubt("statistics", seen, _GIVE)
     elif evidence.used:
-        raise OptionError(
-            "The model was trained under VecNormalize, and has none in its environment now.", _GIVE
-        )
+        problem = "The model was trained under VecNormalize, and has none in its environment now."
+        raise OptionError(problem, _GIVE)
     elif evidence.is_open and not history.shows_wrappers:
         evidence.doubt_if_shrunk(notes, _GIVE)
     return None
 
 
 def check_absence(history: History, notes: Notes) -> None:
-    """For an `env=` that has no VecNormalize."""
+    """Doubt an `env=` that has no VecNormalize, if the model shows signs of one."""
     evidence, own = history.evidence, vecnormalizes(history.env)
     if any(wrapper.norm_obs for wrapper in own):
         seen = "The model's environment has a VecNormalize, and `env` has none."
@@ -96,7 +95,7 @@ def check_absence(history: History, notes: Notes) -> None:
 
 
 def check_vecnormalize(statistics: VecNormalize, live: Any, history: History, notes: Notes) -> None:
-    """`live` is the object that has these statistics, or None if they are from a file."""
+    """Check statistics against the model's training. `live` is their object, or None for a file."""
     evidence = history.evidence
     trained_under = vecnormalizes(history.env) if history.ran_in_env else []
     if live in trained_under:
@@ -119,12 +118,12 @@ def check_vecnormalize(statistics: VecNormalize, live: Any, history: History, no
 
 
 def check_normalize_observation(wrapper: Any, own: list[Any], history: History, notes: Notes) -> None:
-    """For Gymnasium's normaliser in `env=`. `own` are those that the model's environment shows."""
+    """Check a NormalizeObservation of `env=`. `own` are the ones in the model's environment."""
     running, steps = wrapper.obs_rms, history.evidence.steps_of_each_env
     is_fresh = not running.mean.any() and bool(np.all(running.var == 1))
     if is_too_few(running.count, is_fresh, steps):
         notes.doubt("statistics", too_few("The NormalizeObservation", running.count, steps), _KEEP)
-    elif history.ran_in_env and own and all(_of(wrapper).distance(_of(other)) > MISSED for other in own):
+    elif history.ran_in_env and own and all(_distance(wrapper, other) > MISSED for other in own):
         notes.doubt(
             "statistics",
             "The NormalizeObservation has other statistics than the one that the model was trained under.",
@@ -132,6 +131,10 @@ def check_normalize_observation(wrapper: Any, own: list[Any], history: History, 
         )
 
 
-def _of(wrapper: Any) -> Statistics:
+def _distance(wrapper: Any, other: Any) -> float:
+    return _running_statistics(wrapper).distance(_running_statistics(other))
+
+
+def _running_statistics(wrapper: Any) -> Statistics:
     running = wrapper.obs_rms
     return Statistics(running.mean, np.sqrt(running.var + wrapper.epsilon), np.asarray(np.inf))

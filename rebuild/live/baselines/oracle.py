@@ -58,9 +58,8 @@ class Oracle:
         self.doubts = []
         if options.vecnormalize is None and not options.no_vecnormalize and used is not False:
             found = f"{file} was found and applied" if file else "No VecNormalize file was found"
-            self.doubts.append(
-                f"{found} for the library. If that is wrong, the bundle may be right. {_CHOOSE}"
-            )
+            doubt = f"{found} for the library. If that is wrong, the bundle may be right."
+            self.doubts.append(f"{doubt} {_CHOOSE}")
         if saved_by and saved_by != (installed := version("stable-baselines3")):
             self.doubts.append(
                 f"{path} was saved with stable-baselines3 {saved_by} and loaded with {installed}, which may "
@@ -125,10 +124,9 @@ class Oracle:
         if options.vecnormalize is not None:
             file = Path(options.vecnormalize)
             if not self._fits(normaliser := load_vecnormalize(read_file(file), file)):
-                raise OptionError(
-                    f"The statistics in {file} do not fit {model}.", "Give this run's own file."
-                )
-            _check(file, evidence)
+                problem = f"The statistics in {file} do not fit {model}."
+                raise OptionError(problem, "Give this run's own file.")
+            _refuse_contradicted(file, evidence)
             return file, normaliser
         if options.no_vecnormalize:
             return None, None
@@ -156,15 +154,15 @@ class Oracle:
         return found[0] if found else (None, None)
 
     def _fits(self, normaliser: Any, inputs: Sequence[Input] = ()) -> bool:
-        """These inputs or, with none given, the whole observation or one frame of it."""
+        """Whether the statistics fit `inputs` or, with none given, the whole observation or one frame."""
         if not inputs:
-            return any(self._fits(normaliser, it) for it in (self._graph.observations, self._frames()))
+            return any(self._fits(normaliser, ports) for ports in (self._graph.observations, self._frames()))
         ports = {port.name: port for port in inputs}
         shapes = _statistics_shapes(normaliser)
         return all(name in ports and _takes(ports[name], shape) for name, shape in shapes.items())
 
 
-def _check(file: Path, evidence: Evidence) -> None:
+def _refuse_contradicted(file: Path, evidence: Evidence) -> None:
     """A match under statistics that the zip contradicts would mean nothing."""
     # The library can load a subclass, which the reader cannot.
     with contextlib.suppress(UnsupportedError):
@@ -173,7 +171,9 @@ def _check(file: Path, evidence: Evidence) -> None:
 
 def _by_port(space: Any, graph: Graph) -> dict[str, Any]:
     is_dict = isinstance(getattr(space, "spaces", None), dict)
-    return {} if is_dict != graph.takes_dict else dict(space.spaces) if is_dict else {"obs": space}
+    if is_dict != graph.takes_dict:
+        return {}
+    return dict(space.spaces) if is_dict else {"obs": space}
 
 
 def _statistics_shapes(normaliser: Any) -> dict[str, tuple[int, ...]]:

@@ -13,7 +13,7 @@ from typing import Any
 STEPS = frozenset({"reset", "step", "step_async", "step_wait"})
 
 _INNER = re.compile(r"self\.v?env|super\((\w+, self)?\)")
-_READING = re.compile(
+_READING_FUNCTIONS = re.compile(
     r"abs|bool|float|int|len|print|round|str|math\.\w+|(np|numpy)\.(abs|absolute|all|any|argmax|clip|copy|cos"
     r"|exp|isfinite|isnan|linalg\.norm|max|mean|min|sin|sqrt|square|sum|tanh)"
 )
@@ -34,8 +34,8 @@ def passes_on(cls: type, method: Any) -> bool:
     for statement in function.body:
         call = getattr(statement, "value", None)
         if isinstance(call, ast.Call) and call.func is uses[0]:
-            reading = _Reading(cls, function)
-            return reading.keeps_action(call) and reading.keeps_observation(statement)
+            analysis = _MethodAnalysis(cls, function)
+            return analysis.keeps_action(call) and analysis.keeps_observation(statement)
     return False
 
 
@@ -43,14 +43,14 @@ def _parse(method: Any) -> ast.FunctionDef | None:
     if not inspect.isfunction(method):
         return None
     try:
-        # By its code, since a decorator's function would lead to the source of the one inside.
+        # Given a decorator's function and not its code, `getsource` would show the function inside.
         (function,) = ast.parse(textwrap.dedent(inspect.getsource(method.__code__))).body
     except (OSError, SyntaxError, ValueError):
         return None
     return function if isinstance(function, ast.FunctionDef) and not function.decorator_list else None
 
 
-class _Reading:
+class _MethodAnalysis:
     """What one method does with the values that must stay as they are."""
 
     def __init__(self, cls: type, function: ast.FunctionDef) -> None:
@@ -65,7 +65,7 @@ class _Reading:
         return is_given and self.only_reads(names[0], [*call.args])
 
     def keeps_observation(self, statement: ast.stmt) -> bool:
-        """`statement` holds the call of the environment inside."""
+        """Whether the observation is returned as `statement` got it from the environment inside."""
         returned = [node.value for node in self._nodes if isinstance(node, ast.Return)]
         if isinstance(statement, ast.Return):
             return returned == [statement.value]
@@ -78,7 +78,7 @@ class _Reading:
         return len(names) == 1 and "" not in names and self.only_reads(names.pop(), places)
 
     def only_reads(self, name: str, exempt: list[Any], depth: int = 0) -> bool:
-        """Whether the variable is only read, apart from these uses of it."""
+        """Whether the variable is only read, apart from its uses in `exempt`."""
         uses = (node for node in self._nodes if isinstance(node, _Variable) and ast.unparse(node) == name)
         return depth < _MOST_DEPTH and all(node in exempt or self._is_read(node, depth) for node in uses)
 
@@ -101,9 +101,9 @@ class _Reading:
                 if helper is None or len(helper.args.args) <= len(arguments):
                     return False
                 parameter = helper.args.args[1 + arguments.index(node)].arg
-                return _Reading(self._cls, helper).only_reads(parameter, [], depth + 1)
+                return _MethodAnalysis(self._cls, helper).only_reads(parameter, [], depth + 1)
             case ast.Call(func=called, args=[first, *_]):
-                return first is node and bool(_READING.fullmatch(ast.unparse(called)))
+                return first is node and bool(_READING_FUNCTIONS.fullmatch(ast.unparse(called)))
         return False
 
     def _is_harmless_alias(self, alias: ast.expr, depth: int) -> bool:

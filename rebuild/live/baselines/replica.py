@@ -52,7 +52,7 @@ class _StandIn(gymnasium.Env):  # type: ignore[misc]
 
 
 def _copy(wrapper: Any, **changes: Any) -> Any:
-    """Not by `copy.copy`, for which a VecNormalize drops some of its attributes."""
+    """A copy with `changes`. Under `copy.copy`, a VecNormalize would drop some of its attributes."""
     replica, attributes = object.__new__(type(wrapper)), vars(wrapper)
     own = {name: copy.deepcopy(attributes[name]) for name in _CHANGED_BY_STEPS if name in attributes}
     vars(replica).update(attributes | own | changes)
@@ -71,6 +71,7 @@ def _vec_copy(venv: Any, wrapper: Any) -> Any:
     if isinstance(wrapper, vec_env.VecNormalize):
         return _copy(wrapper, venv=venv, num_envs=rows, training=False, returns=np.zeros(rows))
     replica = _copy(wrapper, venv=venv, num_envs=rows)
-    for stack in frame_stacks(replica).values() if isinstance(wrapper, vec_env.VecFrameStack) else ():
-        stack.stacked_obs = np.repeat(stack.stacked_obs[:1], rows, 0)
+    if isinstance(wrapper, vec_env.VecFrameStack):
+        for stack in frame_stacks(replica).values():
+            stack.stacked_obs = np.repeat(stack.stacked_obs[:1], rows, 0)
     return replica

@@ -29,16 +29,15 @@ def likeliest(place: Place, evidence: Evidence) -> str:
 
 
 def normalisers_above(place: Place, evidence: Evidence) -> tuple[list[tuple[Path, Any]], str]:
-    """One folder up lie other runs' files too: the one that the saved observation speaks for, if there is
-    one, and a sentence that names all that fit."""
+    """The VecNormalize one folder up that the saved observation speaks for, if any, and a sentence that
+    names all that fit. Other runs' files lie there too, so fitting is not enough."""
     archive, folder = place.above
-    fitting = (it for it in nearby.candidates(archive, [folder], evidence) if it.normalises and it.fits)
-    found = nearby.ranked(fitting, evidence)
-    own = [
-        (Path(it.shown), load_vecnormalize(archive.read(it.name), Path(it.shown)))
-        for it in found[:1]
-        if evidence.supports(it.error)
-    ]
+    candidates = nearby.candidates(archive, [folder], evidence)
+    found = nearby.ranked((file for file in candidates if file.normalises and file.fits), evidence)
+    own = []
+    if found and evidence.supports(found[0].error):
+        path = Path(found[0].shown)
+        own.append((path, load_vecnormalize(archive.read(found[0].name), path)))
     return own, f"One folder up lie statistics that fit: {nearby.listed(found, evidence)}." if found else ""
 
 

@@ -9,7 +9,7 @@ from rebuild.readers.baselines.saved import Saved
 
 
 def difference_of(policy: Any, saved: Saved) -> str:
-    """How the two differ, as a sentence. Empty if they do not."""
+    """How `predict` differs from what training did, as a sentence. Empty if it does not."""
     if saved.is_sbx and is_a(policy, "PPOPolicy"):
         return training.sbx_ppo_difference(saved, bool(policy.squash_output))
     if not is_a(policy, "ActorCriticPolicy"):

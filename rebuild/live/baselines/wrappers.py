@@ -35,9 +35,9 @@ class Acting(NamedTuple):
 
     name: str
     cls: type
-    """`object` if it is not known."""
+    """The wrapper's class, or `object` if that is not known."""
     wrapper: Any = None
-    """None if it is in another process."""
+    """The wrapper itself, or None if it is in another process."""
 
     @classmethod
     def of(cls, wrapper: Any) -> "Acting":
@@ -52,7 +52,7 @@ class Chains(NamedTuple):
 
     members: list[list[Acting]]
     is_whole: bool
-    """False if those in other processes cannot be seen."""
+    """False if the wrappers in other processes cannot be seen."""
 
     @classmethod
     def of(cls, env: Any) -> "Chains":
@@ -71,7 +71,7 @@ class Chains(NamedTuple):
 
 
 def vec_envs(env: Any) -> Iterator[Any]:
-    """From the outermost wrapper to the VecEnv inside them all."""
+    """Each VecEnv, from the outermost wrapper to the one inside them all."""
     # By `vars`, since a wrapper passes unknown attributes on to the environment inside.
     while env is not None:
         yield env
@@ -211,10 +211,11 @@ def gym_wrappers(env: Any) -> Iterator[Any]:
 
 
 def _in_workers(env: Any) -> list[list[Acting]]:
-    """Empty if they cannot be seen. Only names are asked for: a worker dies if its answer does not pickle."""
+    """The acting wrappers in each worker of a SubprocVecEnv. Empty if they cannot be seen."""
     texts = []
     if not (env.closed or env.waiting):
         with contextlib.suppress(EOFError, OSError):
+            # Only names are asked for: a worker dies if its answer does not pickle.
             texts = env.env_method("__str__")
     chains: list[list[Acting]] = []
     for text in texts:
@@ -255,9 +256,8 @@ def _class_acts(cls: type) -> bool:
         # VecNormalize is dealt with apart.
         if known_wrappers.passes_on(*owner) or known_wrappers.is_vecnormalize(*owner):
             continue
-        if not all(
-            passing.passes_on(cls, vars(base)[name]) for name in passing.STEPS.intersection(vars(base))
-        ):
+        methods = (vars(base)[name] for name in passing.STEPS.intersection(vars(base)))
+        if not all(passing.passes_on(cls, method) for method in methods):
             return True
     return False
 

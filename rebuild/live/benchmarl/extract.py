@@ -65,7 +65,7 @@ def extract(experiment: Any, options: Options, keywords: Keywords) -> Bundle:
     input_spec.inverse = Inverse.of(experiment.test_env, (group, "action"))
     used = [*input_spec.transforms, *(input_spec.inverse.transforms if input_spec.inverse else ())]
     statistics.check_against_training(experiment, used, input_spec.notes)
-    # Not by the module's own mode: `experiment.policy` has the same parts, in another sequence.
+    # The module's own mode tells nothing: `experiment.policy` has the same parts, in another sequence.
     if any(part.training for part in module.modules() if isinstance(part, Model)):
         doubt_training_mode(module.state_dict(), input_spec.notes)
     live = LivePolicy(module, ActionKey((group, "action")), input_spec, options)

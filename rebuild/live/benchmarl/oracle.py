@@ -17,7 +17,7 @@ from rebuild.readers.common.keys import Key
 
 
 class Oracle(oracle.Oracle):
-    """It applies all of the task's transforms, where a trace picks those that it takes the policy to need."""
+    """Applies all of the task's transforms, whereas a trace picks those that the policy seems to need."""
 
     def _open(self, loaded: Loaded, group: str | None) -> tuple[Any, str]:
         experiment, path = loaded.live, loaded.source.path
@@ -57,7 +57,7 @@ class Oracle(oracle.Oracle):
     def _sources(self, reads: list[Key]) -> list[Key]:
         if not self._chain:
             return reads
-        # The likeliest come first.
+        # The likeliest sources come first.
         for transform in reversed(self._chain):
             if set(as_keys(transform.out_keys)) & set(reads):
                 reads = [*as_keys(transform.in_keys), *reads]
@@ -79,9 +79,8 @@ def _choose_group(path: Path, experiment: Any, graph: Graph, given: str | None) 
     fitting = [group for group in groups if given in (None, group)]
     if len(fitting) > 1:
         shapes, specs = sorted(port.shape for port in graph.observations), experiment.observation_spec
-        fitting = [
-            g for g in groups if sorted(tuple(it.shape) for it in specs[g].values(True, True)) == shapes
-        ]
+        by_group = {name: [tuple(spec.shape) for spec in specs[name].values(True, True)] for name in groups}
+        fitting = [name for name in groups if sorted(by_group[name]) == shapes]
     if len(fitting) != 1:
         problem = (
             f"has no group {given!r}" if given else "has several groups, and shapes do not tell the bundle's"

@@ -29,6 +29,7 @@ from rebuild.readers.brax.config import Choices, Config, choose, read_config
 from rebuild.readers.brax.networks import Network
 from rebuild.readers.brax.vision import activation_name
 
+_FROM_OPTIONS = "The library's network was built from your options, so a match does not confirm them."
 _FLAT_IMAGES = (
     "With normalise_channels, Flax loses most digits of the variance of a nearly uniform image. A small "
     "difference only on the sample in patches is that rounding, in the library."
@@ -47,11 +48,7 @@ class Oracle:
         self.description = (
             f"The inference function of brax {version('brax')} with deterministic=True, for {path}."
         )
-        self.notes = (
-            []
-            if config.arguments
-            else ["The library's network was built from your options, so a match does not confirm them."]
-        )
+        self.notes = [] if config.arguments else [_FROM_OPTIONS]
         self.doubts = [_FLAT_IMAGES] if config.arguments.get("normalise_channels") else []
 
     def reset(self, rows: int) -> None:
@@ -77,12 +74,8 @@ class _Unpickler(pickle.Unpickler):
 
 def _params(source: Source) -> tuple[Any, Any]:
     if source.orbax is None:
-        data = source.path.read_bytes()
-        saved = (
-            _Unpickler(io.BytesIO(data)).load()
-            if source.kind == "pickle"
-            else serialization.msgpack_restore(data)
-        )
+        data, is_pickle = source.path.read_bytes(), source.kind == "pickle"
+        saved = _Unpickler(io.BytesIO(data)).load() if is_pickle else serialization.msgpack_restore(data)
     elif isinstance(source.orbax.archive, Zip):
         raise OptionError(f"Orbax cannot load the zip {source.path}.", "Unpack it, and give the folder.")
     else:
@@ -91,13 +84,13 @@ def _params(source: Source) -> tuple[Any, Any]:
     if isinstance(statistics, dict):
         fields = {name: statistics[name] for name in ("mean", "std", "count", "summed_variance")}
         statistics = running_statistics.RunningStatisticsState(**fields)
-    return statistics, policy.get("policy", policy) if isinstance(policy, dict) else getattr(
-        policy, "policy", policy
-    )
+    if isinstance(policy, dict):
+        return statistics, policy.get("policy", policy)
+    return statistics, getattr(policy, "policy", policy)
 
 
 def _restored(folder: Path) -> Any:
-    """As NumPy arrays, since the devices that it was saved from are not here."""
+    """The checkpoint as NumPy arrays, since the devices that it was saved from are not here."""
     checkpointer = orbax.PyTreeCheckpointer()
     metadata = checkpointer.metadata(folder).item_metadata
     as_numpy = jax.tree.map(lambda _: orbax.RestoreArgs(restore_type=np.ndarray), metadata)
@@ -118,16 +111,15 @@ def _policy(params: Any, network: Network, config: Config, choices: Choices, gra
     }
     if network.has_images:
         return ppo.make_inference_fn(_vision(config, settings, normalize, graph))(params, deterministic=True)
-    head = (
-        distribution.NormalDistribution if network.has_normal_head else distribution.NormalTanhDistribution
-    )(actions)
+    kind = distribution.NormalDistribution if network.has_normal_head else distribution.NormalTanhDistribution
+    head = kind(actions)
     settings |= {"layer_norm": network.has_layer_norm, "obs_key": choices.key}
     policy = networks.make_policy_network(head.param_size, size, normalize, network.hidden_sizes, **settings)
     return ppo.make_inference_fn(ppo.PPONetworks(policy, None, head))(params, deterministic=True)
 
 
 def _vision(config: Config, settings: dict[str, Any], normalize: Any, graph: Graph) -> Any:
-    arguments = {name: it for name, it in config.arguments.items() if "_init_" not in name} | settings
+    arguments = {name: value for name, value in config.arguments.items() if "_init_" not in name} | settings
     if "cnn_activation" in arguments:
         arguments["cnn_activation"] = activation_name(arguments["cnn_activation"])
     shapes = {port.name: port.shape for port in graph.inputs}

@@ -35,7 +35,7 @@ class InputSpec:
     """The tensordict that a policy is given, for one sample."""
 
     entries: dict[Key, Observation] = field(default_factory=dict)
-    """As they are before the transforms. The policy need not use them all."""
+    """The entries before the transforms. The policy need not use them all."""
     dtypes: dict[Key, torch.dtype] = field(default_factory=dict)
     groups: dict[Key, tuple[int, ...]] = field(default_factory=dict)
     """The batch size of each nested tensordict, outer ones first."""

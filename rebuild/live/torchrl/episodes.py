@@ -8,7 +8,7 @@ from torchrl import envs
 
 
 class Episode:
-    """With `resets`, each transform's `_reset` gets the first observation, and else only CatFrames'."""
+    """Runs the transforms. The first observation goes to CatFrames' `_reset`, or to all with `resets`."""
 
     def __init__(self, transforms: Sequence[Any], resets: bool) -> None:
         self._live, self._resets = transforms, resets

@@ -34,7 +34,7 @@ def extract_loaded(loaded: Loaded, options: Options) -> Bundle:
 def extract(policy: Any, options: Options, keywords: Keywords) -> Bundle:
     keywords.allow_only("a TorchRL policy", "example", "env")
     options.allow_only("a TorchRL policy", *TORCHRL.options)
-    # As TorchRL's collectors treat a plain module.
+    # A plain module gets the keys that TorchRL's collectors would give it.
     module = policy if hasattr(policy, "in_keys") else TensorDictModule(policy, ["observation"], ["action"])
     reads, states = as_keys(module.in_keys), state_keys(module)
     observed = [key for key in reads if key[-1:] != IS_INIT and key not in states]
@@ -91,14 +91,15 @@ def _input_spec(env: Any, example: Any, reads: list[Key], observed: list[Key], o
 
 
 def _fill_in(input_spec: InputSpec, module: Any, observed: list[Key], options: Options) -> None:
-    """The one observation's shape from the options or else the first layer, and a mask's from the last."""
+    """Add the one observation, shaped by the options or else the first layer, and masks by the last."""
     masks = [key for key in observed if key[-1] in MASKS]
     if len(observed) - len(masks) != 1:
         raise OptionError(
             f"The policy must be traced, and the shapes of {', '.join(map(shown, observed))} are not known.",
             "In Python, pass env= or example= to rebuild.extract.",
         )
-    (key,), parts = set(observed) - set(masks), list(module.modules())
+    (key,) = set(observed) - set(masks)
+    parts = list(module.modules())
     agents = options.agents or next((part.n_agents for part in parts if hasattr(part, "n_agents")), None)
     lead, shape = (agents,) if agents else (), tuple(options.obs_shape or ())
     if not shape:
@@ -109,9 +110,8 @@ def _fill_in(input_spec: InputSpec, module: Any, observed: list[Key], options: O
         )
     input_spec.add(key, shape if len(shape) > 1 and shape[:1] == lead else (*lead, *shape), torch.float32)
     for mask in masks:
-        input_spec.add(
-            mask, (*lead, _width(parts[::-1], mask, "out_features", "n_agent_outputs")), torch.bool
-        )
+        width = _width(parts[::-1], mask, "out_features", "n_agent_outputs")
+        input_spec.add(mask, (*lead, width), torch.bool)
     if agents and len(key) > 1:
         input_spec.groups[key[:1]] = lead
 

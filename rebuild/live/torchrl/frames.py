@@ -42,20 +42,17 @@ class CatFrames:
         if not places:
             return None
         if options.frame_stack or options.channels_last:
-            raise OptionError(
-                "frame_stack and channels_last do not go with a CatFrames in env=.", "Leave them out."
-            )
+            problem = "frame_stack and channels_last do not go with a CatFrames in env=."
+            raise OptionError(problem, "Leave them out.")
         first, end = places[0], places[-1] + 1
         stacks = spec.transforms[first:end]
         keys = [key for stack in stacks for key in {*as_keys(stack.in_keys), *as_keys(stack.out_keys)}]
         if len(stacks) > len(places) or len(set(keys)) < len(keys):
-            raise UnsupportedError(
-                "The environment stacks frames at several points of its transforms.", _INSTEAD
-            )
+            problem = "The environment stacks frames at several points of its transforms."
+            raise UnsupportedError(problem, _INSTEAD)
         if any(stack.padding != "same" and stack.padding_value for stack in stacks):
-            raise UnsupportedError(
-                "The environment's CatFrames starts with frames that are not zero.", _INSTEAD
-            )
+            problem = "The environment's CatFrames starts with frames that are not zero."
+            raise UnsupportedError(problem, _INSTEAD)
         raw = replace(
             spec, entries=dict(spec.entries), dtypes=dict(spec.dtypes), transforms=spec.transforms[:first]
         )
@@ -99,20 +96,18 @@ class CatFrames:
         given: dict[str, Value] = {}
         for name, (_, stack) in sources.items():
             x = flow.builder.call(stages[name], inputs)[ACTION]
-            given[name] = (
-                frames.joined(flow.builder, x, stack.N, stack.padding == "same", stack.dim)
-                if stack
-                else x.cast("float32")
-            )
+            if stack:
+                given[name] = frames.joined(flow.builder, x, stack.N, stack.padding == "same", stack.dim)
+            else:
+                given[name] = x.cast("float32")
         outputs = flow.builder.call(bundle.graph, given)
         graph = flow.builder.finish(outputs.pop(ACTION), bundle.graph.action.space, outputs)
         names = [type(step).__name__ for step in (*self._raw.transforms, *self._stacks)]
-        return surrounded(
-            replace(bundle, doubts=tuple(doubts)), graph, names, [], wrappers=tuple(names)
-        ), flow
+        bundle = replace(bundle, doubts=tuple(doubts))
+        return surrounded(bundle, graph, names, [], wrappers=tuple(names)), flow
 
     def _traced(self, key: Key) -> Bundle:
-        """From the raw entries, named by their positions, to this one as it is before the stacks."""
+        """A trace from the raw entries, named by their positions, to `key` as it is before the stacks."""
         raw = self._raw
 
         def transformed(obs: dict[str, torch.Tensor]) -> Any:

@@ -12,14 +12,14 @@ from rebuild.live.torchrl.transforms import as_keys, has_own, is_custom, unwrapp
 from rebuild.readers.common.keys import Key, shown
 
 _ONLY_MOVE = ("DeviceCastTransform", "RenameTransform", "Stack")
-"""These leave the action's numbers as they are."""
+"""The transforms that leave the action's numbers as they are."""
 
 
 @dataclass(frozen=True)
 class Inverse:
     env: Any
     transforms: tuple[Any, ...]
-    """In the order in which the action passes them, which is from the outside in."""
+    """The transforms that the action passes, in that order, which is from the outside in."""
     written: frozenset[Key]
     """The policy's action, and the entries or groups that the transforms make of it."""
     action: Key
@@ -27,7 +27,7 @@ class Inverse:
 
     @classmethod
     def of(cls, env: Any, action: Key) -> "Inverse | None":
-        """None if the bare environment gets the numbers that the policy gives."""
+        """The inverse for this action, or None if the bare environment gets the policy's own numbers."""
         keys, passed = {action}, []
         for transform in reversed(unwrapped(env)[1]):
             reads = as_keys(transform.out_keys_inv)
@@ -44,7 +44,7 @@ class Inverse:
 
     @property
     def spec(self) -> Any:
-        """That of the action which the bare environment takes."""
+        """The spec of the action that the bare environment takes."""
         return unwrapped(self.env)[0].full_action_spec_unbatched[self._target()]
 
     def __call__(self, data: Any) -> Any:
@@ -66,7 +66,7 @@ class Inverse:
         for transform in self.transforms:
             if is_a(transform, "MultiAction"):
                 raise UnsupportedError("Its inverse steps the environment, once for each part of the action.")
-            # An environment calls `inv`, and a Compose goes past that of its parts.
+            # An environment calls `inv`, whereas a Compose calls `_inv_call` of its parts.
             data = transform.inv(data) if transform in outermost else transform._inv_call(data)
         return data.get(self._target())
 
@@ -75,9 +75,8 @@ class Inverse:
         if len(as_keys(self.env.action_keys)) > 1:
             keys = [key for key in keys if any(_overlap(key, written) for written in self.written)]
         if len(keys) != 1:
-            raise UnsupportedError(
-                f"The bare environment gets {shown(self.action)} as {len(keys)} entries, not as one."
-            )
+            problem = f"The bare environment gets {shown(self.action)} as {len(keys)} entries, not as one."
+            raise UnsupportedError(problem)
         return keys[0]
 
 

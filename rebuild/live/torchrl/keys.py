@@ -17,7 +17,7 @@ _HEADS = (
 
 
 def action_key(policy: Any, group: str | None, of_environment: Collection[Key] = ()) -> ActionKey:
-    """The environment's action keys decide, if known."""
+    """The entry that holds the action. The environment's action keys decide, if they are known."""
     parts, states = list(policy.modules()), state_keys(policy)
     heads = [key for part in parts if isinstance(part, _HEADS) for key in as_keys(part.out_keys)[:1]]
     read = {key for part in parts for key in as_keys(getattr(part, "in_keys", ()))}
@@ -39,7 +39,7 @@ def state_keys(policy: Any) -> dict[Key, Key]:
 
 
 def is_tolerant(policy: Any) -> bool:
-    """Whether it skips the modules whose keys are missing."""
+    """Whether the policy skips the modules whose keys are missing."""
     return any(vars(part).get("partial_tolerant") for part in policy.modules())
 
 

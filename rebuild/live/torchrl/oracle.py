@@ -76,9 +76,8 @@ class Oracle:
 
     def _call(self, step: Step) -> Any:
         rows = len(step[0])
-        data = TensorDict(
-            {group: TensorDict({}, [rows, count]) for group, count in self._agents.items()}, [rows]
-        )
+        groups = {group: TensorDict({}, [rows, count]) for group, count in self._agents.items()}
+        data = TensorDict(groups, [rows])
         for key, feed in zip(self._inputs, step, strict=True):
             x = torch.tensor(np.moveaxis(feed, -1, -3) if self._channels_last and feed.ndim >= 4 else feed)
             data[key] = x.double() if self._double and x.is_floating_point() else x
@@ -126,14 +125,13 @@ def _acting_part(module: Any, action: Key) -> Any:
         return module
     if not can_be_split(module):
         return module
-    part = TensorDictSequential(*module.module).select_subsequence(
-        out_keys=[action[0] if len(action) == 1 else action]
-    )
+    key = action[0] if len(action) == 1 else action
+    part = TensorDictSequential(*module.module).select_subsequence(out_keys=[key])
     return part if set(as_keys(part.in_keys)) < set(as_keys(module.in_keys)) else module
 
 
 def _public_names(key: Key) -> set[str]:
-    """With and without its first part, which may be a group, and with and without `observation`."""
+    """The names that a port for this key may have: with or without its group, and `observation`."""
     tails = [key, key[1:]]
     tails += [tuple(part for part in tail if part != "observation") for tail in tails]
     return set(map(".".join, tails))

@@ -29,9 +29,8 @@ def check_trained(transform: Any, notes: Notes) -> None:
     if not is_a(transform, "VecNorm", "VecNormV2") or not getattr(transform, "stateful", True):
         return
     if not (count := _count(transform)):
-        raise UnsupportedError(
-            f"The environment's {name} has seen no observation, so it has no statistics.", _LOAD
-        )
+        problem = f"The environment's {name} has seen no observation, so it has no statistics."
+        raise UnsupportedError(problem, _LOAD)
     # With a decay, old steps fade, so a count need never pass the length of that window.
     window = 1 / (1 - transform.decay) if transform.decay < 1 else float("inf")
     if count <= 1 or count < min(_FEWEST_STEPS, window / 3):
@@ -40,10 +39,11 @@ def check_trained(transform: Any, notes: Notes) -> None:
 
 
 def _count(normaliser: Any) -> float:
-    """That of the entry which was seen most often. A reward is not seen at a reset."""
+    """The count of the entry that was seen most often. A reward is not seen at a reset."""
     if is_a(normaliser, "VecNormV2"):
-        counts = getattr(normaliser, "_count", None)
-        found = [] if counts is None else [counts] if torch.is_tensor(counts) else counts.values(True, True)
+        if (counts := getattr(normaliser, "_count", None)) is None:
+            return 0.0
+        found = [counts] if torch.is_tensor(counts) else counts.values(True, True)
     else:
         saved = {} if normaliser._td is None else normaliser._td.flatten_keys()
         found = [count for key, count in saved.items() if key.endswith("_count")]

@@ -57,7 +57,7 @@ class LivePolicy:
         self._reads, self._states = as_keys(module.in_keys), state_keys(module)
         self._tracer = Tracer(device_of(module) or "cpu")
         self._flow = Flow(options)
-        """The one that made the latest graph."""
+        """The flow that made the latest graph."""
         self._is_traced = False
         self._episode: Episode | None = None
         """Runs the transforms in place of the input spec, for the last comparison."""
@@ -69,9 +69,9 @@ class LivePolicy:
         guess: Callable[[str], None],
         frames: CatFrames | None = None,
     ) -> Bundle:
-        """`read` must pass its flow to `write_transforms`.
+        """The policy's bundle, read or else traced. `read` must pass its flow to `write_transforms`.
 
-        `guess` fills in the setting before a trace, and is told why the policy could not be read.
+        `guess` fills in the input spec before a trace, and is told why the policy could not be read.
         """
         bundle = self._read_or_trace(read, provenance, guess)
         if frames:
@@ -210,19 +210,18 @@ class LivePolicy:
         return data.set(self._action, inverse(data)) if inverse else data
 
     def _next_state(self, data: Any) -> dict[Key, torch.Tensor]:
-        """By the keys that it is read from. A module may write more under "next" than it declares."""
+        """The next state, by the keys that it is read from. A module may write undeclared "next" keys."""
         written = as_keys(data.keys(True, True))
         states = {key[1:]: key for key in written if key[0] == "next" and key[1:] in self._reads}
         return {read: data.get(write) for read, write in (states | self._states).items() if write in written}
 
     def _fillers(self, rows: int) -> dict[Key, torch.Tensor]:
-        """Every entry of the setting as zeros, or as true."""
+        """Every entry of the input spec as zeros, or as True if it holds bools."""
+        dtypes, device = self._input_spec.dtypes, self._tracer.device
         return {
-            key: torch.full(
-                (rows, *entry.shape), dtype == torch.bool, dtype=dtype, device=self._tracer.device
-            )
+            key: torch.full((rows, *entry.shape), dtypes[key] == torch.bool, dtype=dtypes[key], device=device)
             for key, entry in self._input_spec.entries.items()
-            if key[-1:] != IS_INIT and (dtype := self._input_spec.dtypes[key])
+            if key[-1:] != IS_INIT
         }
 
     def _traced(
@@ -263,9 +262,8 @@ class LivePolicy:
         flow.notes.built_in.append("the policy's own code, traced")
         flow.notes.built_in += [f"the inverse of {name}" for name in inverse.names] if inverse else []
         self._choice.tell(flow.notes)
-        flow.notes.specific += note_exploration(
-            (type(part).__name__ for part in self._module.modules()), self._options
-        )
+        classes = (type(part).__name__ for part in self._module.modules())
+        flow.notes.specific += note_exploration(classes, self._options)
         if sizes:
             flow.notes.built_in.append(ONE_HOT)
         flow.name_inputs(map(flow.entry, observed), group)
@@ -316,9 +314,8 @@ class LivePolicy:
 
     def _mask(self, keys: Sequence[Key]) -> Key | None:
         masks = ((*group, name) for name in MASKS for group in (self._action[:-1], ()))
-        return next(
-            (key for key in masks if key in keys and self._input_spec.dtypes.get(key) == torch.bool), None
-        )
+        dtypes = self._input_spec.dtypes
+        return next((key for key in masks if key in keys and dtypes.get(key) == torch.bool), None)
 
     def _spec(self) -> Any:
         if self._input_spec.inverse:
@@ -354,23 +351,22 @@ class LivePolicy:
         return space_of(spec) if spec is not None and tuple(spec.shape) == action.shape else None
 
     def _check(self, graph: Graph) -> bool:
-        """Each side keeps its own state through a short episode, so that its layout does not matter."""
+        """Compare over a short episode. Each side keeps its own state, whose layout then does not matter."""
         flow, device = self._flow, self._tracer.device
         keys = [*(flow.input_keys()[port.name] for port in graph.observations), *flow.masks]
         # A reader's further outputs follow the library's distributions, which the tensordict does not show.
         names = [port.name for port in graph.outputs if port.name in _EXTRA and self._is_traced]
-        # They take a second call, which would be a further step of an episode.
+        # Further outputs take a second call, which would be a further step of an episode.
         names = [] if self._episode else names
 
         def act(feeds: Step, state: TensorsByKey | None) -> tuple[Outputs, TensorsByKey]:
             rows, starts = len(feeds[0]), state is None
             tensors = {**self._fillers(rows), **(state or {})}
             for key, feed in zip(keys, feeds, strict=False):
-                turn = flow.inputs[key].op if key in flow.inputs else None
-                axes = turn.axes if isinstance(turn, ops.Transpose) else range(feed.ndim - 1)
-                tensors[key] = (
-                    torch.tensor(feed, device=device).permute(0, *(axis + 1 for axis in axes)).contiguous()
-                )
+                op = flow.inputs[key].op if key in flow.inputs else None
+                axes = op.axes if isinstance(op, ops.Transpose) else range(feed.ndim - 1)
+                batch = torch.tensor(feed, device=device)
+                tensors[key] = batch.permute(0, *(axis + 1 for axis in axes)).contiguous()
             data = self._call(tensors, rows, starts)
             state = self._next_state(data)
             if state and not graph.state:
@@ -391,6 +387,6 @@ def _always_projecting(module: Any) -> Iterator[None]:
         if any(getattr(part, "safe", False) for part in module.modules()):
             for kind in (specs.Bounded, specs.Categorical):
                 patches.enter_context(mock.patch.object(kind, "is_in", lambda spec, value: False))
-            # This one projects by sampling, so a deterministic policy's output is inside already.
+            # OneHot projects by sampling, so a deterministic policy's output is inside already.
             patches.enter_context(mock.patch.object(specs.OneHot, "is_in", lambda spec, value: True))
         yield

@@ -12,7 +12,7 @@ from rebuild.readers.common.keys import Key
 STOCK_PACKAGES = ("torchrl.", "tensordict.")
 _WITH_MEMORY = ("CatFrames", "TimeMaxPool")
 _ONLY_FROM_THE_LAST_STEP = ("InitTracker", "RewardSum", "StepCounter", "TensorDictPrimer", "TrajCounter")
-"""What these write is not computed from the observation. If the policy reads it, it is an input."""
+"""Transforms whose entries do not come from the observation. One that the policy reads is an input."""
 _RUN_OTHER_CODE = ("_CallableTransform", "_InvertTransform", "ModuleTransform", "RayTransform")
 """TorchRL's own classes that hand the whole tensordict to a function, a module or another transform."""
 
@@ -61,9 +61,8 @@ def ignores_keys(transform: Any) -> bool:
 
 def remembers(transform: Any) -> bool:
     """Whether a transform's result depends on earlier observations."""
-    return is_a(transform, *_WITH_MEMORY) or (
-        is_a(transform, "VecNorm", "VecNormV2") and not transform.frozen
-    )
+    is_updating = is_a(transform, "VecNorm", "VecNormV2") and not transform.frozen
+    return is_updating or is_a(transform, *_WITH_MEMORY)
 
 
 def check_frozen(transform: Any) -> None:

@@ -34,7 +34,7 @@ _AS_TRANSFORM = "Write what it does as a transform of a TransformedEnv, which is
 
 
 def check_below(env: Any, base: Any, notes: Notes) -> None:
-    """`base` is the bare environment inside `env`."""
+    """Note or doubt all that acts below the transforms. `base` is the bare environment inside `env`."""
     while env is not base:
         if has_own(env, "_step", "step"):
             _tell(notes, f"The environment's class {type(env).__name__}", False, _AS_TRANSFORM)
@@ -44,9 +44,8 @@ def check_below(env: Any, base: Any, notes: Notes) -> None:
             "Pass one such environment as env=, with the outer transforms on it, to build its transforms in."
         )
         for name in dict.fromkeys(_in_workers(base)):
-            _tell(
-                notes, f"The {name} in the workers of the {type(base).__name__}", name in _RESHAPING, advice
-            )
+            subject = f"The {name} in the workers of the {type(base).__name__}"
+            _tell(notes, subject, name in _RESHAPING, advice)
         return
     for name, changes_shapes in _acting_wrappers(vars(base).get("_env")):
         _tell(notes, f"The wrapper {name} inside the {type(base).__name__}", changes_shapes, _AS_TRANSFORM)
@@ -54,15 +53,14 @@ def check_below(env: Any, base: Any, notes: Notes) -> None:
 
 def _tell(notes: Notes, subject: str, changes_shapes: bool, advice: str) -> None:
     if changes_shapes:
-        notes.specific.append(
-            f"{subject} is not built in: the export takes the observation as it is after it."
-        )
+        note = f"{subject} is not built in: the export takes the observation as it is after it."
+        notes.specific.append(note)
     else:
         notes.doubt("wrappers", f"{subject} may change observations or actions, and is not built in.", advice)
 
 
 def _acting_wrappers(inner: Any) -> Iterator[tuple[str, bool]]:
-    """The name of each of Gymnasium's and PettingZoo's, and whether it changes the observation's shape."""
+    """Each acting wrapper of Gymnasium or PettingZoo by name, and whether it reshapes the observation."""
     wrappers = list(gym_wrappers(inner))
     yield from ((type(wrapper).__name__, _changes_shapes(wrapper)) for wrapper in wrappers if acts(wrapper))
     inner = vars(wrappers[-1]).get("env") if wrappers else inner
@@ -98,7 +96,7 @@ def _shapes(space: Any) -> object:
 
 
 def _in_workers(batched: Any) -> Iterator[str]:
-    """By the text that each worker's environment printed. To ask a worker would start it."""
+    """What acts in the workers, by the text that their environments printed. To ask one would start it."""
     workers = batched.meta_data if isinstance(batched.meta_data, list) else [batched.meta_data]
     transforms = {cls.__name__ for cls in descendants(envs.Transform)}
     for text in dict.fromkeys(worker.env_str for worker in workers):
@@ -109,7 +107,7 @@ def _in_workers(batched: Any) -> Iterator[str]:
 
 
 def _printed_wrappers(text: str) -> Iterator[str]:
-    """Those that may act, in Gymnasium's text for an environment: `<ClipAction<TimeLimit<...>>>`."""
+    """The wrappers that may act, in Gymnasium's text for an environment: `<ClipAction<TimeLimit<...>>>`."""
     for name in _GYM_WRAPPER.findall(text):
         if any(acts(object.__new__(cls)) for cls in gym_wrapper_classes(name)):
             yield name

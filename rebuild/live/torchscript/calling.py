@@ -36,15 +36,11 @@ class Caller:
         self.notes: list[str] = []
         rng = np.random.default_rng(0)
         steps = _STEPS if any(x.is_floating_point() for x in examples) else 1
-        episode = [
-            [
-                torch.tensor(rng.standard_normal(x.shape, np.float32)).to(x.dtype)
-                if x.is_floating_point()
-                else x
-                for x in examples
-            ]
-            for _ in range(steps)
-        ]
+
+        def noise_like(x: torch.Tensor) -> torch.Tensor:
+            return torch.tensor(rng.standard_normal(x.shape, np.float32)).to(x.dtype)
+
+        episode = [[noise_like(x) if x.is_floating_point() else x for x in examples] for _ in range(steps)]
 
         def attempt(is_batched: bool) -> torch.Tensor:
             module, self._is_batched = fresh(source), is_batched
@@ -83,8 +79,7 @@ class ModuleActor:
     def step(self, step: Step) -> Outputs:
         actions = []
         for row, module in enumerate(self._modules):
-            inputs = (
-                self._convert(port, feed[row, ...]) for port, feed in zip(self._ports, step, strict=True)
-            )
+            feeds = zip(self._ports, step, strict=True)
+            inputs = [self._convert(port, feed[row, ...]) for port, feed in feeds]
             actions.append(np.array(self._call(module, *inputs)[0].numpy()))
         return {ACTION: np.stack(actions)}

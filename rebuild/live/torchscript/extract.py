@@ -41,7 +41,7 @@ def extract_loaded(loaded: Loaded, options: Options) -> Bundle:
 
 
 def _own_remarks(source: Source) -> Remarks:
-    """Empty for the file of another tool."""
+    """The remarks that rebuild left in its own export. Empty for the file of another tool."""
     for name in (f"{folder}/{ZIP_STAMP}" for folder in ("extra", "extra_files")):
         if source.archive is not None and name in source.archive:
             return decode_description(source.archive.read(name), Remarks, source.path)
@@ -70,16 +70,14 @@ def _example(module: Any, options: Options) -> torch.Tensor:
     """Zeros for a batch of one. A .pt2 file records its input."""
     dtype, recorded = torch.float32, None
     if isinstance(module, torch.jit.ScriptModule):
-        arguments = (
-            module._c._get_method("forward").schema.arguments[1:] if hasattr(module, "forward") else []
-        )
-        if not arguments or not all(it.has_default_value() for it in arguments[1:]):
-            interface.refuse_arguments([f"{it.name}: {it.type}" for it in arguments])
+        args = module._c._get_method("forward").schema.arguments[1:] if hasattr(module, "forward") else []
+        if not args or not all(arg.has_default_value() for arg in args[1:]):
+            interface.refuse_arguments([f"{arg.name}: {arg.type}" for arg in args])
     else:
         inputs = [node for node in module.graph.nodes if node.op == "placeholder"]
         if len(inputs) != 1 or not torch.is_tensor(given := inputs[0].meta.get("val")):
             interface.refuse_arguments([node.name for node in inputs])
-        dtype, recorded = given.dtype, tuple(map(int, given.shape[given.ndim > 1 :]))
+        dtype, recorded = given.dtype, tuple(map(int, given.shape[1:] if given.ndim > 1 else given.shape))
     shape = recorded if options.obs_shape is None and recorded else interface.observation_shape(options)
     if options.agents and not (len(shape) > 1 and shape[0] == options.agents):
         shape = (options.agents, *shape)

@@ -17,19 +17,20 @@ Path = tuple[str, ...]
 
 
 class Memory:
-    """`spare` is another copy of the module, which `call` may change."""
+    """The attributes that a call changes. `spare` is another copy of the module, which `call` may change."""
 
     def __init__(self, module: Any, spare: Any, call: Callable[[Any], Any]) -> None:
         self._module, reads = module, _reads(spare)
         # The tensors are held, so that no new one can get the address of an old one.
         held = {path: tree_leaves(_get(spare, path)) for path in reads}
-        before = {path: list(map(_mark, leaves)) for path, leaves in held.items()}
+        before = {path: list(map(_fingerprint, leaves)) for path, leaves in held.items()}
         versions = [(x, x._version) for x in _tensors(held.values())]
         with running_their_code(""), torch.no_grad():
             call(spare)
         self.paths: list[Path] = []
         for path, old in held.items():
-            if before[path] == list(map(_mark, new := tree_leaves(_get(spare, path)))):
+            new = tree_leaves(_get(spare, path))
+            if before[path] == list(map(_fingerprint, new)):
                 continue
             if len(old) == len(new) and all(map(torch.is_tensor, old + new)):
                 for a, b in zip(old, new, strict=True):
@@ -46,8 +47,9 @@ class Memory:
         self.starts_as_zeros = not any(x.any() for x in self._saved)
 
     def zeros(self) -> list[torch.Tensor]:
-        """Where the module's own start is not zero, a last element says whether the episode has begun."""
-        return [torch.zeros(x.numel()) for x in self._saved] + [torch.zeros(1)] * (not self.starts_as_zeros)
+        """The first state. If the module starts elsewhere, a last element says that the episode has begun."""
+        pieces = [torch.zeros(x.numel()) for x in self._saved]
+        return pieces if self.starts_as_zeros else [*pieces, torch.zeros(1)]
 
     def changed_by_reset(self, spare: Any) -> str | None:
         """The method for starting an episode that changes the memory of `spare`, which was just loaded."""
@@ -63,18 +65,16 @@ class Memory:
         self, call: Callable[[], Any], pieces: Sequence[torch.Tensor]
     ) -> tuple[Any, list[torch.Tensor]]:
         """The result of `call` with this state, and the next state."""
-        leaves = [
-            x.view(it.shape).to(it.dtype, copy=True) for x, it in zip(pieces, self._saved, strict=False)
-        ]
+        pairs = zip(pieces, self._saved, strict=False)
+        leaves = [piece.view(saved.shape).to(saved.dtype, copy=True) for piece, saved in pairs]
         if not self.starts_as_zeros:
-            leaves = [
-                torch.where(pieces[-1][0] != 0, *pair) for pair in zip(leaves, self._saved, strict=True)
-            ]
+            has_begun = pieces[-1][0] != 0
+            leaves = [torch.where(has_begun, *pair) for pair in zip(leaves, self._saved, strict=True)]
         for path, value in zip(self.paths, tree_unflatten(leaves, self._layout), strict=True):
             setattr(_get(self._module, path[:-1]), path[-1], value)
         result = call()
         after = [x.float().flatten() for x in tree_leaves([_get(self._module, path) for path in self.paths])]
-        return result, after + [torch.ones(1)] * (not self.starts_as_zeros)
+        return result, after if self.starts_as_zeros else [*after, torch.ones(1)]
 
 
 def _get(module: Any, path: Path) -> Any:
@@ -96,8 +96,8 @@ def _refuse_sharing(values: dict[Path, Any], changing: Sequence[Path]) -> None:
             )
 
 
-def _mark(x: Any) -> Any:
-    """What differs once it has been changed or replaced."""
+def _fingerprint(x: Any) -> Any:
+    """A value that differs once `x` has been changed or replaced."""
     if torch.is_tensor(x):
         return x.data_ptr(), x._version, x.shape, x.stride()
     return repr(x) if x is None or isinstance(x, int | float | str) else None
@@ -134,14 +134,12 @@ def _nodes(block: Any, is_certain: bool = True) -> Iterator[tuple[Any, bool]]:
 
 
 def _may_matter(value: Any, name: str) -> bool:
-    """Whether it can reach more than its own attribute and the terminal. A mere count of calls cannot."""
+    """Whether a value can reach more than its own attribute and the terminal. A count of calls cannot."""
     for node in (use.user for use in value.uses()):
         if node.kind() == "prim::Print" or (node.kind() == "prim::SetAttr" and node.s("name") == name):
             continue
-        is_number = node.kind() in ("aten::add", "aten::sub") and str(node.output().type()) in (
-            "int",
-            "float",
-        )
+        is_sum = node.kind() in ("aten::add", "aten::sub")
+        is_number = is_sum and str(node.output().type()) in ("int", "float")
         if not is_number or _may_matter(node.output(), name):
             return True
     return False

@@ -28,12 +28,12 @@ class ShapeHint:
 
     width: int | None = None
     layout: Layout | None = None
-    """Set for an image."""
+    """The order of the axes, if the entry is an image."""
     dtype: DType = "float32"
     held_as: DType = "float32"
     """The type that TorchRL holds it in, whatever type the export takes."""
     takes_bytes: bool = False
-    """If that is uint8, the export takes uint8 in place of `dtype`."""
+    """If `held_as` is uint8, the export takes uint8 in place of `dtype`."""
     agents: int | None = None
     tentative: bool = False
     """The reader has another way to find the width, should the entry not know it."""
@@ -45,7 +45,7 @@ class Entry:
     sources: frozenset[Key]
     """The observations that it is computed from."""
     memory: frozenset[object] = frozenset()
-    """Entries that have any of this in common may be views of one tensor."""
+    """Tokens for its storage. Entries that have one in common may be views of one tensor."""
     keeps_type: bool = False
     """TorchRL holds it in the type of its sources, and not as floats whatever they are."""
     is_observation: bool = False
@@ -59,15 +59,15 @@ class _WidthUnknownError(Exception):
 class Flow:
     options: Options
     observations: Mapping[Key, Observation] = field(default_factory=dict)
-    """Those whose type is known."""
+    """The observations whose type is known."""
     builder: Builder = field(default_factory=Builder)
     notes: Notes = field(default_factory=Notes)
     entries: dict[Key, Entry] = field(default_factory=dict)
-    """Those that were written, with the latest last."""
+    """The entries that were written, with the latest last."""
     removed: set[Key] = field(default_factory=set)
-    """Those of them that a later module took out of the tensordict."""
+    """The entries that a later module took out of the tensordict."""
     reads: list[tuple[Key, Entry]] = field(default_factory=list)
-    """All that modules have read, in their order."""
+    """The entries that modules have read, in their order."""
     states: dict[Key, tuple[Key, Entry]] = field(default_factory=dict)
     """For the key of each recurrent state, where its module left the next one."""
     agents: dict[Key, int] = field(default_factory=dict)
@@ -173,15 +173,14 @@ class Flow:
         replaced: dict[Key, Entry | None] = {}
         yield reads, replaced
         reads.update(reversed(self.reads[start:]))
-        replaced.update(
-            {key: before.get(key) for key, it in self.entries.items() if it is not before.get(key)}
-        )
+        written = [key for key, entry in self.entries.items() if entry is not before.get(key)]
+        replaced.update({key: before.get(key) for key in written})
 
     @contextlib.contextmanager
     def optional(self, setting: str, may_lose_entries: bool = False) -> Iterator[None]:
-        """Around a module that TorchRL skips if a key is missing, which leaves the entries before it.
+        """Wraps a module that TorchRL skips if a key is missing, so that the older entries stay in place.
 
-        That is of no account if it has its keys whenever they do, or if the export takes the keys of both.
+        That is harmless if it has its keys whenever those do, or if the export takes the keys of both.
         """
         removed = frozenset(self.removed)
         with self.watching() as (reads, replaced):
@@ -189,10 +188,10 @@ class Flow:
         needs = {source for entry in reads.values() for source in entry.sources}
         may_lose_entries |= not removed.isdisjoint(reads)
         for key, old in replaced.items():
-            if old and (
-                may_lose_entries
-                or not (needs <= old.sources or needs | old.sources <= self.entries[key].sources)
-            ):
+            if old is None:
+                continue
+            is_harmless = needs <= old.sources or needs | old.sources <= self.entries[key].sources
+            if may_lose_entries or not is_harmless:
                 self.forbid(
                     key,
                     f"With {setting}, which module writes {shown(key)} depends on the entries that the "
@@ -201,7 +200,7 @@ class Flow:
                 )
 
     def plain(self, x: Value, reader: Module) -> Value:
-        """x, for a module that must see the very numbers that TorchRL has."""
+        """`x`, unless it stands for a one-hot vector: `reader` must see the very numbers that TorchRL has."""
         if x in self.one_hot:
             problem = f"A {reader.name} reads a discrete action that is one-hot, which is not supported."
             raise UnsupportedError(problem, TRUST_CODE)
@@ -282,7 +281,7 @@ class Flow:
             has_lead = len(given) > (3 if hint.layout else 1) and tuple(given[:1]) == lead
             return Observation((*(lead if stated and not has_lead else ()), *given), dtype)
         if hint.width is not None or hint.dtype == "int64":
-            return Observation((*lead, *([hint.width] if hint.width is not None else [])), dtype)
+            return Observation(lead if hint.width is None else (*lead, hint.width), dtype)
         problem = f"The file does not record the shape of the observation {shown(key)}."
         if given is not None:
             raise OptionError(problem, f"--obs-shape can give only one shape, so {LIVE}.")

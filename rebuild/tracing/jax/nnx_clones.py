@@ -14,7 +14,7 @@ from rebuild.tracing import threads
 
 
 class Clones:
-    """Make it outside the trace, and use `standing_in` inside."""
+    """The clones of one trace. Make this object outside the trace, and use `standing_in` inside."""
 
     def __init__(self) -> None:
         self._nnx: Any = sys.modules.get("flax.nnx")
@@ -72,7 +72,7 @@ class Clones:
         return state is not None and bool(state.trace_state == self._outside)
 
     def _arrays(self, clone: Any) -> dict[Any, Any]:
-        """Without counts of random numbers, whose use is refused, and what is only sown for others to see."""
+        """A clone's arrays, without RNG state, whose use is refused, and what is only sown for others."""
         nnx = self._nnx
         state = nnx.state(clone, nnx.Not((nnx.RngState, nnx.Intermediate)))
         return {

@@ -111,10 +111,10 @@ def _moved(equation: Any, args: list[Any], positions: Sequence[int]) -> Value:
     _require_fixed(*(arg for position, arg in enumerate(args) if position not in positions))
 
     def move(numbers: list[Array]) -> Array:
-        given = dict(enumerate(args)) | {
-            at: it.astype(np.int32) for at, it in zip(positions, numbers, strict=True)
-        }
-        return np.asarray(equation.primitive.bind(*given.values(), **equation.params))
+        given = list(args)
+        for position, array in zip(positions, numbers, strict=True):
+            given[position] = array.astype(np.int32)
+        return np.asarray(equation.primitive.bind(*given, **equation.params))
 
     return indexing.moved([as_operand(args[position]) for position in positions], move)
 
@@ -180,10 +180,6 @@ def _scatter(equation: Any, how: indexing.Combination, x: Any, indices: Any, upd
     return indexing.scatter(x, np.asarray(targets, np.int64) - 1, updates, how)
 
 
-def _same(x: Value) -> Value:
-    return x
-
-
 def _broadcast(x: Value, shape: Sequence[int], broadcast_dimensions: Sequence[int]) -> Value:
     sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
     return x.reshape(*(sizes.get(axis, 1) for axis in range(len(shape)))).broadcast(*shape)
@@ -206,9 +202,8 @@ def _dot(a: Value, b: Value, dimension_numbers: Any) -> Value:
     # A layer keeps the axes of its input, so that what follows it need not reshape.
     rows = [a.shape[axis] for axis in free_a] if b.type.constant and free_a and not batch else [-1]
     left = a.transpose(*batch_a, *free_a, *summed_a).reshape(*batch, *rows, depth)
-    return arithmetic.multiply_matrices(
-        left, b.transpose(*batch_b, *summed_b, *free_b).reshape(*batch, depth, -1)
-    )
+    right = b.transpose(*batch_b, *summed_b, *free_b).reshape(*batch, depth, -1)
+    return arithmetic.multiply_matrices(left, right)
 
 
 def _convolution(
@@ -235,7 +230,7 @@ def _window(op: type[ops.Pool], sign: float = 1.0) -> Callable[..., Value]:
         if max(base_dilation) > 1:
             raise NoRule("with a dilated input")
         settings = window_dimensions, window_strides, padding
-        pooled = [axis for axis, it in enumerate(zip(*settings, strict=True)) if it != (1, 1, (0, 0))]
+        pooled = [axis for axis, window in enumerate(zip(*settings, strict=True)) if window != (1, 1, (0, 0))]
         if not pooled:
             return x
         order = [*(axis for axis in range(x.rank) if axis not in pooled), *pooled]
@@ -267,7 +262,7 @@ def _round(x: Value, rounding_method: Any) -> Value:
 
 
 def _top(x: Value, k: int, axis: int = -1) -> list[Value]:
-    # Here minus zero is below zero, although not in a sort. This is too little to move a number above 1e-30.
+    # In top_k, unlike a sort, minus zero is below zero. The nudge is too small to move a number above 1e-30.
     nudge = arithmetic.sign_bit(x) * float(np.finfo(np.float32).tiny)
     order = ordering.Order([nudge - x], axis, k, is_open=False)
     return [order.of_key(x), order.indices()]
@@ -295,7 +290,7 @@ _ON_INTEGERS: dict[str, Callable[..., Any]] = {
 
 RULES: dict[str, Callable[..., Any]] = {
     **arithmetic.ELEMENTWISE,
-    **dict.fromkeys(("copy", "copy_p", "device_put", "name", "squeeze", "stop_gradient"), _same),
+    **dict.fromkeys(("copy", "copy_p", "device_put", "name", "squeeze", "stop_gradient"), lambda x: x),
     "reshape": lambda x, dimensions=None: x.transpose(*dimensions) if dimensions else x,
     "transpose": lambda x, permutation: x.transpose(*permutation),
     "broadcast_in_dim": _broadcast,

@@ -148,9 +148,8 @@ class _Lowering:
         known |= dict(zip(jaxpr.invars, arguments, strict=True))
 
         def read(variable: Any) -> Any:
-            return (
-                np.asarray(variable.val, variable.aval.dtype) if hasattr(variable, "val") else known[variable]
-            )
+            is_literal = hasattr(variable, "val")
+            return np.asarray(variable.val, variable.aval.dtype) if is_literal else known[variable]
 
         for equation in jaxpr.eqns:
             self._count()
@@ -167,9 +166,8 @@ class _Lowering:
     def _count(self) -> None:
         self._steps += 1
         if self._steps > limits.NODES:
-            raise UnsupportedError(
-                f"The policy takes more than {limits.NODES:,} operations, which is the limit."
-            )
+            problem = f"The policy takes more than {limits.NODES:,} operations, which is the limit."
+            raise UnsupportedError(problem)
 
     def _equation(self, equation: Any, args: list[Any], line: str) -> list[Any]:
         name, settings, count = equation.primitive.name, equation.params, len(equation.outvars)
@@ -280,16 +278,12 @@ def _is_jax_own(jaxpr: Any) -> bool:
 def _activation(program: Any, args: list[Any]) -> list[Value]:
     """One of JAX's own activations, known by its file: a user's function may have the same name."""
     name, place = _source(getattr(program, "jaxpr", program))
-    if (
-        name not in _ACTIVATIONS
-        or not place.startswith(f"{_ACTIVATIONS_FILE}:")
-        or len(program.out_avals) != 1
-    ):
+    is_known = name in _ACTIVATIONS and place.startswith(f"{_ACTIVATIONS_FILE}:")
+    if not is_known or len(program.out_avals) != 1:
         return []
     x, *settings = args
-    if not isinstance(x, Value) or any(
-        isinstance(it, Value | UnsupportedError) or np.ndim(it) for it in settings
-    ):
+    are_numbers = not any(isinstance(arg, Value | UnsupportedError) or np.ndim(arg) for arg in settings)
+    if not (isinstance(x, Value) and are_numbers):
         return []
     return [_ACTIVATIONS[name](x, *map(float, settings))] if program.out_avals[0].dtype == np.float32 else []
 

@@ -17,16 +17,16 @@ import torch
 
 _CHECKS_OF_ARGUMENTS = inspect.getfile(torch.distributions.Distribution)
 _TRUSTED = ("torch", "tensordict", "torchrl", "rebuild")
-"""Their handlers and context managers pass an error of the policy on."""
+"""The packages whose handlers and context managers pass an error of the policy on."""
 _HARMLESS_CONTEXTS = (*_TRUSTED, "numpy", "warnings", "_thread", "threading")
 _CAUGHT_UNSEEN = {"StopIteration", "AttributeError", "NotImplementedError"}
-"""A `for`, a `getattr` or tensordict takes these for an answer."""
+"""The errors that a `for`, a `getattr` or tensordict takes for an answer."""
 _HANDLING = {"PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH"}
 
 _READS = {"bool", "float", "int", "item", "tolist", "numpy", "array", "asarray", "equal", "allclose"}
 _PURE = {
-    it.__name__ for it in (abs, all, any, bool, float, int, isinstance, len, max, min, range, round, sum)
-}
+    "abs", "all", "any", "bool", "float", "int", "isinstance", "len", "max", "min", "range", "round", "sum",
+}  # fmt: skip
 _PURE_MODULES = {"torch", "th", "np", "numpy", "math"}
 
 
@@ -65,7 +65,7 @@ def _has_handlers(code: CodeType) -> bool:
 
 
 def _is_within(node: Any, frame: FrameType) -> bool:
-    """A statement around the function's own definition is long over."""
+    """Whether the frame is running inside a statement. One around the function's definition is long over."""
     return bool(frame.f_code.co_firstlineno <= node.lineno <= frame.f_lineno <= node.end_lineno)
 
 

@@ -23,7 +23,7 @@ _OPERATORS = {
     *(f"__{name}__" for name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "invert")),
 }
 _EACH_ELEMENT = {"float", "double", "long", "int", "bool", "detach", "contiguous", "floor_divide", "one_hot"}
-"""Besides the operators, and the functions that torch tags as pointwise."""
+"""The elementwise functions, besides the operators and those that torch tags as pointwise."""
 _ALONG_AXIS = {
     "sum", "mean", "amax", "amin", "argmax", "argmin", "norm", "softmax", "log_softmax", "unsqueeze",
 }  # fmt: skip
@@ -106,7 +106,7 @@ class Selection:
                 result._combine(other)
         else:
             self.refuse()
-        args, kwargs = tree_map_only(Selection, lambda it: it.whole, (args, kwargs))
+        args, kwargs = tree_map_only(Selection, lambda selection: selection.whole, (args, kwargs))
         result.whole = function(*args, **kwargs)
         if not torch.is_tensor(result.whole):
             self.refuse()
@@ -129,7 +129,8 @@ class Selection:
         self, name: str, args: Any, kwargs: dict[str, Any]
     ) -> tuple[Any, dict[str, Any]]:
         """The arguments with the axis counted from the end, where `whole` has it too."""
-        position, ndim = 2 if name == "norm" else 1, self.axis + 1 + self.trailing + (name == "unsqueeze")
+        position = 2 if name == "norm" else 1
+        ndim = self.axis + self.trailing + (2 if name == "unsqueeze" else 1)
         dim = args[position] if args[position:] else kwargs.get("dim")
         if not isinstance(dim, int) or dim % ndim <= self.axis:
             self.refuse()
@@ -150,7 +151,7 @@ def _adds_last_axis(index: Any, ndim: int) -> bool:
 def _is_pointwise(name: str) -> bool:
     if name in _EACH_ELEMENT or not _OPERATORS.isdisjoint((name, f"__{name}__")):
         return True
-    # Of `max` and `min`, only some forms are.
+    # Only some overloads of `max` and `min` are pointwise.
     packet: Any = None if name in ("max", "min") else getattr(torch.ops.aten, name, None)
     overloads = packet.overloads() if hasattr(packet, "overloads") else ()
     return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in overloads)

@@ -38,7 +38,7 @@ def modules_in(code: Any) -> list[torch.nn.Module]:
 def _referred_to(function: Any) -> Iterator[Any]:
     yield from (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
     for cell in function.__closure__ or ():
-        # A variable that has no value yet.
+        # A variable may have no value yet.
         with contextlib.suppress(ValueError):
             yield cell.cell_contents
     yield from map(function.__globals__.get, function.__code__.co_names)
@@ -55,7 +55,7 @@ def evaluating(*codes: Any) -> Iterator[None]:
     mode inside the block. Then they, and whatever else the code reaches, are as they were before."""
     reachable = ReachableObjects(*codes)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(reachable.kept())
+        stack.enter_context(reachable.restoring())
         modules = _Modules(reachable, stack)
         enter = threads.only_here(modules.enter, lambda *_: None)
         with (
@@ -80,13 +80,13 @@ class _Modules:
         self._stack, self._entered = stack, set[Any]()
         # Tensors come back last, after whatever a module's own `train` does to them.
         self.undo = Undo(stack.enter_context(contextlib.ExitStack()), reachable)
-        # Not when a module is entered: by then `functional_call` may have lent it other weights.
+        # Taken now, since by the time a module is entered `functional_call` may have lent it other weights.
         self._snapshots = {
             id(module): [
                 undo for item in (vars(module), *vars(module).values()) for undo in undoing_contents(item)
             ]
             for module in reachable.of_type(torch.nn.Module)
-            # Its first call gives it its weights and another class, which it keeps.
+            # A lazy module's first call gives it its weights and another class, which it keeps.
             if not isinstance(module, LazyModuleMixin)
         }
         self._held: list[torch.nn.Module] = []
@@ -104,9 +104,8 @@ class _Modules:
             if isinstance(module, torch.jit.ScriptModule):
                 self.enter_compiled(module._c)
             else:
-                self.undo.guard(
-                    [*vars(module).values(), *module._parameters.values(), *module._buffers.values()]
-                )
+                for table in (vars(module), module._parameters, module._buffers):
+                    self.undo.guard(list(table.values()))
         modes = [(module, module.training) for module in fresh if "training" in vars(module)]
         self._stack.callback(_set_modes, modes)
         # A module from `torch.export` has no modes.
@@ -136,7 +135,7 @@ def _set_modes(modes: list[tuple[torch.nn.Module, bool]]) -> None:
 
 
 def _on_reading_mode(notify: Callable[[torch.nn.Module], None]) -> contextlib.AbstractContextManager[Any]:
-    """No hook sees a module whose `forward`, or any other method, is called by name."""
+    """Notifies of each read of `training`, since no hook sees a module whose method is called by name."""
 
     def read(module: torch.nn.Module) -> Any:
         if "training" not in vars(module):
@@ -173,7 +172,7 @@ def _plain_kernels() -> Iterator[None]:
 
 
 def is_patched(root: torch.nn.Module, own_hooks: tuple[str, ...] = ()) -> bool:
-    """Whether it has replaced methods, or hooks from elsewhere than the packages `own_hooks`."""
+    """Whether a module has replaced methods, or hooks from elsewhere than the packages `own_hooks`."""
     for module in root.modules():
         hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
         if not all(getattr(hook, "__module__", "").startswith(own_hooks) for hook in hooks):

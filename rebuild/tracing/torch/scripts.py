@@ -23,7 +23,7 @@ def entering(enter: Callable[[Any], None]) -> contextlib.AbstractContextManager[
 
 
 def attributes(module: Any) -> Iterator[tuple[Any, str, Any]]:
-    """Those of a compiled module and of all inside it, each with its owner and its name."""
+    """The attributes of a compiled module and of all inside it, each with its owner and its name."""
     for name, value in torch._C._jit_debug_module_iterators(module)["named_attributes"]:  # type: ignore[attr-defined]
         if isinstance(value, torch.ScriptModule):
             yield from attributes(value)

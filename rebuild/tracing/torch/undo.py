@@ -13,7 +13,7 @@ from rebuild.tracing.torch.watch import is_random, storages, written_by
 
 
 class Undo(TorchDispatchMode):
-    """It goes op by op, since a snapshot would also take back another thread's training step and draws."""
+    """Undoes op by op, since a snapshot would also take back another thread's training step and draws."""
 
     supports_higher_order_operators = True
 
@@ -23,7 +23,7 @@ class Undo(TorchDispatchMode):
         self._guarded: dict[int, Any] = {}
         self._own_stream = torch.Generator().get_state()
         if threads.is_alone() or reachable.uses("manual_seed"):
-            # Seeding is no op.
+            # Seeding runs no op, so it could not be undone op by op.
             stack.enter_context(torch.random.fork_rng([]))
         self.guard(reachable.of_type(torch.Tensor))
 
@@ -34,7 +34,7 @@ class Undo(TorchDispatchMode):
                 if type(x) in (torch.Tensor, torch.nn.Parameter) and (storage := storages(x)):
                     self._guarded |= storage
                     if self._assigns_data:
-                        # That is no op either.
+                        # Assigning to `data` runs no op that dispatch would see.
                         self._stack.callback(setattr, x, "data", x.data)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -62,6 +62,6 @@ class Undo(TorchDispatchMode):
 
 @contextlib.contextmanager
 def _unseen() -> Iterator[None]:
-    """By any tracer that is running."""
+    """Hides the block from any tracer that is running."""
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         yield

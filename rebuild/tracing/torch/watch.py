@@ -23,7 +23,7 @@ SHAPE_ONLY = {
 """Ops that take nothing from a tensor but its shape and type."""
 
 _EXITS = {"numpy", "tolist", "__array__", "__dlpack__", "apply_", "map_", "map2_", "__reduce_ex__"}
-_SCALAR_READS = {"_local_scalar_dense": "bool, float or item of a tensor"}
+_SCALAR_READ = "bool, float or item of a tensor"
 _TRACER = f"{__package__}.tracer"
 
 
@@ -53,7 +53,7 @@ class Watch:
             with scripts.showing_every_read(), _Functions(self), _Ops(self):
                 yield
         finally:
-            # The code in between may have caught it, or wrapped it in an error of its own.
+            # The code in between may have caught the refusal, or wrapped it in an error of its own.
             if self._refusal is not None:
                 raise self._refusal from None
 
@@ -63,7 +63,7 @@ class Watch:
             self._check_read(refusals.detour, f"Tensor.{name}", args)
         elif name in ("__float__", "__int__") and not _only_checks():
             # The old constructors, such as FloatTensor, ask for these where no op is seen.
-            self._check_read(refusals.branch, _SCALAR_READS["_local_scalar_dense"], args)
+            self._check_read(refusals.branch, _SCALAR_READ, args)
         elif name in ("tensor", "as_tensor", "asarray") and args and isinstance(args[0], list | tuple):
             self._check_read(refusals.detour, f"torch.{name} of a list of tensors", args)
         if name == "__getitem__":
@@ -99,7 +99,8 @@ class Watch:
         if read.keys() & self._earlier_data.keys() or written.keys() - self._made.keys():
             self._refuse(refusals.hidden_state(f"aten.{name}", line))
         if torch.Tag.data_dependent_output in op.tags and not (self._checking_range or _only_checks()):
-            self._check_read(refusals.branch, _SCALAR_READS.get(name, f"aten.{name}"), args)
+            what = _SCALAR_READ if name == "_local_scalar_dense" else f"aten.{name}"
+            self._check_read(refusals.branch, what, args)
         if name == scripts.TOLIST and not self._function:
             self._check_read(refusals.detour, "Tensor.tolist in TorchScript", args)
         if name.startswith("_nested_tensor_from_mask"):
@@ -124,7 +125,7 @@ class Watch:
         return result
 
     def check_results(self, tensors: Sequence[torch.Tensor]) -> None:
-        """A batch norm in training mode does no harm elsewhere, as in a critic."""
+        """Refuse a result of a batch norm in training mode. Elsewhere, as in a critic, one does no harm."""
         for key in storages(tensors).keys() & self._batched.keys():
             raise self._batched[key]
 
@@ -136,9 +137,8 @@ class Watch:
     def _is_batch_norm_in_training(self, name: str, op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         # Instance norm is a view and then the same op. In a script, only that order shows it.
         is_instance_norm = self._function == "instance_norm" if self._function else self._last_op == "view"
-        return (
-            "batch_norm" in name and not is_instance_norm and bool(_by_name(op, args, kwargs).get("training"))
-        )
+        is_batch_norm = "batch_norm" in name and not is_instance_norm
+        return is_batch_norm and bool(_by_name(op, args, kwargs).get("training"))
 
     def _check_read(self, refusal: Callable[[str, str], UnsupportedError], op: str, tensors: Any) -> None:
         for key in storages(tensors):
@@ -197,7 +197,7 @@ def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
 
 
 def _frames() -> Iterator[FrameType]:
-    """Those of the watched call but ours, from the inside out."""
+    """The frames of the watched call, without ours, from the inside out."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__") != _TRACER:
         if not refusals.calls_policies(frame.f_code.co_filename):
@@ -210,5 +210,4 @@ def _line() -> str:
 
 
 def _only_checks() -> bool:
-    """Whether the value that is being read can do nothing but raise an error."""
     return checks.only_raises(list(_frames()))
