@@ -54,7 +54,7 @@ _robots = _section("Brax, rsl_rl, rl_games and skrl")
 _onnx = _section("ONNX and TorchScript files")
 
 
-AROUND = ("frame_stack", "stacked_by", "frame_terms", "action_scale", "action_offset", "sample", "weights")
+WRAPPING = ("frame_stack", "stacked_by", "frame_terms", "action_scale", "action_offset", "sample", "weights")
 """The options that passes carry out, for every source."""
 
 _DECISIONS = ("accept", "act_as")
@@ -147,7 +147,7 @@ class Options:
 
     def allow_only(self, subject: str, *names: str) -> None:
         """Refuse any other option, since ignoring it would hide a misunderstanding."""
-        if extra := [name for name in given(vars(self)) if name not in (*names, *AROUND, *_DECISIONS)]:
+        if extra := [name for name in given(vars(self)) if name not in (*names, *WRAPPING, *_DECISIONS)]:
             others = f", nor does {flags(extra[1:])}" if extra[1:] else ""
             raise OptionError(f"{flags(extra[:1])} does not apply to {subject}{others}.", "Leave it out.")
 

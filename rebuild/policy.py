@@ -13,7 +13,7 @@ from rebuild import readers, targets
 from rebuild.errors import ExportError, OptionError
 from rebuild.graph import feeds, reference
 from rebuild.graph.ports import ACTION, NEXT_STATE, Array
-from rebuild.options import AROUND, Options, StrPath, given
+from rebuild.options import WRAPPING, Options, StrPath, given
 from rebuild.packages import needing_packages
 from rebuild.passes.speed import speed_up
 
@@ -188,7 +188,7 @@ def extract(
                 bundle = routes.extract_trusted(Path(source), options)
             else:
                 bundle = routes.extract_live(source, options, keywords)
-    if not given(vars(options)).keys().isdisjoint(AROUND):
+    if not given(vars(options)).keys().isdisjoint(WRAPPING):
         from rebuild.passes import surround
 
         bundle = surround.apply_options(bundle, options)
@@ -199,7 +199,7 @@ def extract(
     bundle = speed_up(bundle.settled(options.accept))
     if options.weights is None:
         return Policy(bundle)
-    from rebuild.checking.halves import movement
+    from rebuild.checking.float16 import movement
     from rebuild.passes.rounding import round_weights
 
     rounded = round_weights(bundle)

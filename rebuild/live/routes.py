@@ -3,7 +3,7 @@
 Each library's package has three modules. `load` imports no library, and has `owns(source, keywords)` and
 `load(source)`. `extract` has `extract_loaded(loaded, options)`, and `extract(live, options, keywords)` for
 what it owns. `oracle` has `Oracle(loaded, graph, options)`, for `verify --against`. A file that another
-tool exported has none here, but in `verify/others`.
+tool exported has none here, but in `verify/foreign_exports`.
 """
 
 import contextlib

@@ -29,7 +29,7 @@ class Scaling(Struct, frozen=True):
     """That of the action before it."""
 
 
-class Around(Struct, frozen=True, omit_defaults=True):
+class Wrapping(Struct, frozen=True, omit_defaults=True):
     frames: Frames | None = None
     scaling: Scaling | None = None
     wrappers: tuple[str, ...] = ()
@@ -38,7 +38,7 @@ class Around(Struct, frozen=True, omit_defaults=True):
     """The tensors that --weights changed."""
 
     @classmethod
-    def of(cls, bundle: Bundle) -> "Around":
+    def of(cls, bundle: Bundle) -> "Wrapping":
         try:
             return msgspec.convert(bundle.metadata.get(_KEY, {}), cls)
         except msgspec.ValidationError as error:
@@ -49,6 +49,6 @@ class Around(Struct, frozen=True, omit_defaults=True):
 
 def surrounded(bundle: Bundle, graph: Graph, before: list[str], after: list[str], **record: Any) -> Bundle:
     """With a pass's graph, and the words for the steps that it put before and after the policy."""
-    around = msgspec.json.decode(msgspec.json.encode(msgspec.structs.replace(Around.of(bundle), **record)))
+    around = msgspec.json.decode(msgspec.json.encode(msgspec.structs.replace(Wrapping.of(bundle), **record)))
     metadata = {**bundle.metadata, **({_KEY: around} if around else {})}
     return replace(bundle, graph=graph, built_in=(*before, *bundle.built_in, *after), metadata=metadata)

@@ -13,7 +13,7 @@ from rebuild.graph.ports import NEXT_STATE, Array
 from rebuild.passes.record import surrounded
 
 LARGE = 1024
-"""The fewest elements of a weight that is rounded, and that C stores as halves."""
+"""The fewest elements of a weight that is rounded, and that C stores as float16."""
 
 _HALF = np.finfo(np.float16)
 _NOTE = (
@@ -28,8 +28,8 @@ _NOTHING = (
 
 def round_weights(bundle: Bundle) -> Bundle:
     graph, kept = bundle.graph, set(_of_last_layers(bundle.graph))
-    halves = {name: _rounded(name, graph.tensors[name]) for name in large_weights(graph) if name not in kept}
-    changed = {name: x for name, x in halves.items() if not np.array_equal(x, graph.tensors[name])}
+    float16 = {name: _rounded(name, graph.tensors[name]) for name in large_weights(graph) if name not in kept}
+    changed = {name: x for name, x in float16.items() if not np.array_equal(x, graph.tensors[name])}
     if not changed:
         return replace(bundle, notes=(_NOTHING, *bundle.notes))
     graph = replace(graph, tensors={**graph.tensors, **changed})
@@ -63,7 +63,7 @@ def _of_last_layers(graph: Graph) -> Iterator[str]:
 
 def _rounded(name: str, weight: Array) -> Array:
     largest = float(np.abs(weight).max())
-    # Whole numbers are indices or counts. In a tensor of tiny numbers, halves would keep only a few digits.
+    # Whole numbers are indices or counts. In a tensor of tiny numbers, float16 would keep only a few digits.
     if not (weight % 1).any() or largest < 16 * float(_HALF.smallest_normal):
         return weight
     with np.errstate(over="ignore"):

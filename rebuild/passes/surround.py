@@ -3,7 +3,7 @@
 from rebuild.bundle import Bundle
 from rebuild.options import Options
 from rebuild.passes import frames, sampling, scaling
-from rebuild.passes.record import Around
+from rebuild.passes.record import Wrapping
 
 
 def apply_options(bundle: Bundle, options: Options) -> Bundle:
@@ -12,7 +12,7 @@ def apply_options(bundle: Bundle, options: Options) -> Bundle:
         is_whole = options.architecture is not None and not options.outputs
         bundle = sampling.add_noise(bundle, None if is_whole else options.outputs)
     # A reader has stacked already if it had a step to take on each frame.
-    if options.frame_stack and not Around.of(bundle).frames:
+    if options.frame_stack and not Wrapping.of(bundle).frames:
         bundle = frames.stack(bundle, frames.Stacking.of(options))
     if options.action_scale is not None or options.action_offset is not None:
         bundle = scaling.scale_action(bundle, options.action_scale, options.action_offset)

@@ -11,12 +11,12 @@ from rebuild.checking import jumps
 from rebuild.checking.actors import Actor, Episode, Outputs, joined, play
 from rebuild.checking.agreement import TOLERANCE, Agreement, compare, saturated, scaled_errors, varying
 from rebuild.checking.drift import drifted_rows
-from rebuild.checking.halves import actor_of
+from rebuild.checking.float16 import actor_of
 from rebuild.checking.samples import as_written, telling_rows
 from rebuild.compose.ordering import open_ties
 from rebuild.errors import CheckpointError, ExportError, RebuildError, blaming
 from rebuild.graph.ports import ACTION, Array, Output
-from rebuild.passes.record import Around
+from rebuild.passes.record import Wrapping
 from rebuild.verify import rounded as rounding
 from rebuild.verify.library import LibraryActor
 from rebuild.verify.report import BUNDLE, FILE, RECORDING, OutputScore, Problem, Report, Sample
@@ -26,7 +26,7 @@ from rebuild.verify.samples import ROUND, draw_round
 class Comparer:
     def __init__(self, bundle: Bundle, library: LibraryActor | None, report: Report) -> None:
         self.graph, self.library, self.report = bundle.graph, library, report
-        self.rounded = [name for name in Around.of(bundle).rounded if name in bundle.graph.tensors]
+        self.rounded = [name for name in Wrapping.of(bundle).rounded if name in bundle.graph.tensors]
         """The tensors that --weights changed."""
         self._is_independent = report.reference != BUNDLE
         self._acts_otherwise = bundle.acts_as == "training" and report.reference == FILE

@@ -19,7 +19,7 @@ from rebuild.graph.ports import ACTION
 from rebuild.live.loading import LoadingError
 from rebuild.live.routes import load_checkpoint, part
 from rebuild.options import Options
-from rebuild.verify import others
+from rebuild.verify import foreign_exports
 from rebuild.verify.surroundings import Surroundings
 
 _NOT_THE_BUNDLE = "This says nothing against the bundle. Use the library versions that saved the checkpoint."
@@ -74,7 +74,7 @@ def reference_kind(path: Path) -> Kind:
     kind: Kind = "unknown"
     with contextlib.suppress(CheckpointError, OSError), Source(path) as source:
         kind = source.kind
-    if kind in ("npz", *others.KINDS):
+    if kind in ("npz", *foreign_exports.KINDS):
         return kind
     return "npz" if path.suffix == ".npz" else "onnx" if path.suffix == ".onnx" else kind
 
@@ -92,8 +92,10 @@ def open_library(path: Path, bundle: Bundle, options: Options) -> Iterator[Libra
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
-        if (kind := reference_kind(path)) in others.KINDS:
-            oracle = others.Oracle(kind, path, around.inside, bundle.graph.state is not None, options)
+        if (kind := reference_kind(path)) in foreign_exports.KINDS:
+            oracle = foreign_exports.Oracle(
+                kind, path, around.inside, bundle.graph.state is not None, options
+            )
             yield LibraryActor(path, around, oracle)
             return
         try:

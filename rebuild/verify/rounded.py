@@ -8,7 +8,7 @@ import numpy as np
 
 from rebuild.checking.actors import Episode, play
 from rebuild.checking.agreement import TOLERANCE, Agreement, scaled_errors
-from rebuild.checking.halves import actor_of, out_of_reach
+from rebuild.checking.float16 import actor_of, out_of_reach
 from rebuild.graph import reference
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, Array

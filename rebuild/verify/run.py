@@ -10,7 +10,7 @@ from rebuild.checking.agreement import TOLERANCE
 from rebuild.errors import ExportError, InputError, OptionError, UnsupportedError
 from rebuild.libraries import FORMATS, LIBRARIES
 from rebuild.options import Options
-from rebuild.verify import others, recording
+from rebuild.verify import foreign_exports, recording
 from rebuild.verify.comparing import Comparer
 from rebuild.verify.episodes import open_environment, run_episodes
 from rebuild.verify.exports import open_export
@@ -38,9 +38,9 @@ def verify(
         if env is not None:
             raise OptionError("--env does not go with a recording.", "Run verify once for each.")
         return _against_recording(bundle, exports, against)
-    origin, is_file = bundle.provenance.library, kind in others.KINDS
+    origin, is_file = bundle.provenance.library, kind in foreign_exports.KINDS
     cannot_load = any(origin in it.names for it in LIBRARIES if not (it.is_live or it in FORMATS))
-    if cannot_load and kind not in (None, *others.KINDS):
+    if cannot_load and kind not in (None, *foreign_exports.KINDS):
         raise UnsupportedError(
             f"--against cannot load {origin}'s checkpoints.",
             "Record its observations and actions in an .npz file, and give that, or an ONNX or TorchScript "

@@ -10,12 +10,12 @@ from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Input
 from rebuild.graph.values import constant
 from rebuild.passes.frames import GYMNASIUM, NEWEST_FIRST, Stacking
-from rebuild.passes.record import Around
+from rebuild.passes.record import Wrapping
 
 
 class Surroundings:
     def __init__(self, bundle: Bundle) -> None:
-        graph, self._around = bundle.graph, Around.of(bundle)
+        graph, self._around = bundle.graph, Wrapping.of(bundle)
         frames, scaling = self._around.frames, self._around.scaling
         self.stacking = frames and Stacking(frames.count, frames.way, frames.terms)
         self._has_noise, self._earlier = bool(graph.noise), list[Step]()

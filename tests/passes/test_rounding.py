@@ -8,12 +8,12 @@ import torch
 from stable_baselines3 import SAC
 
 import rebuild
-from rebuild.checking.halves import movement
+from rebuild.checking.float16 import movement
 from rebuild.compose import activations, layers
 from rebuild.graph import ports
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import constant, gather, matmul
-from rebuild.passes.record import Around
+from rebuild.passes.record import Wrapping
 from rebuild.passes.rounding import LARGE, round_weights
 from tests.support import baselines
 from tests.support.graphs import bundle_of
@@ -71,7 +71,7 @@ def test_which_tensors_are_rounded():
     changed = {name for name, x in after.graph.tensors.items() if (x != before.graph.tensors[name]).any()}
     assert (
         changed
-        == set(Around.of(after).rounded)
+        == set(Wrapping.of(after).rounded)
         == {"kernel", "left", "right", "table", "fair", "wide", "cell"}
     )
     for name in changed:
@@ -79,7 +79,7 @@ def test_which_tensors_are_rounded():
         np.testing.assert_array_equal(after.graph.tensors[name], expected, strict=True)
 
 
-def test_weights_that_are_halves_already_are_held_to_the_usual_tolerance():
+def test_weights_that_are_float16_already_are_held_to_the_usual_tolerance():
     before = mlp(np.float16(stored("", 32, 32).array))
     after = round_weights(before)
     assert after.graph is before.graph and not after.metadata and "changed nothing" in after.notes[0]

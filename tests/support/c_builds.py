@@ -118,7 +118,7 @@ def typical():
     return builder.finish(action, ports.Discrete(5), {"scores": scores})
 
 
-def halves(rng, *shape):
+def float16(rng, *shape):
     """Weights as `--weights float16` leaves them, and their bias."""
     weight, bias = weights(rng, *shape)
     return weight.astype(np.float16).astype(np.float32), bias
@@ -126,27 +126,27 @@ def halves(rng, *shape):
 
 @functools.cache
 def tuned():
-    """What only large values reach: bands of pixels, fused steps, group norm, and each use of halves."""
+    """What only large values reach: bands of pixels, fused steps, group norm, and each use of float16."""
     rng, builder = np.random.default_rng(0), Builder()
     image = builder.observation("uint8", (75, 74, 3), ports.Box(0, 255), key="camera", layout="hwc")
     index = builder.observation("int64", (2,), ports.MultiDiscrete((50, 50)), key="index")
     x = (image.cast("float32") / 255.0).transpose(2, 0, 1) - 0.5
     x = activations.hardswish(
-        layers.conv2d(x, *halves(rng, 43, 3, 3, 3), stride=(7, 7), padding=(1, 1, 1, 1))
+        layers.conv2d(x, *float16(rng, 43, 3, 3, 3), stride=(7, 7), padding=(1, 1, 1, 1))
     )
-    x = activations.relu(layers.conv2d(x, *halves(rng, 43, 1, 5, 5), padding=(2, 2, 2, 2), groups=43))
+    x = activations.relu(layers.conv2d(x, *float16(rng, 43, 1, 5, 5), padding=(2, 2, 2, 2), groups=43))
     x = apply(ops.MaxPool2d, x, kernel=(3, 3), stride=(2, 2), padding=(1, 1, 1, 1))
     x = layers.group_norm(
         layers.conv2d(x, *weights(rng, 18, 43, 1, 1)), 0, 3, *rng.normal(size=(2, 18)), 1e-3
     )
     tokens = x.flatten(-2).transpose(1, 0)
-    mixed = matmul(halves(rng, 31, 36)[0], activations.relu(layers.linear(tokens, *halves(rng, 59, 18))))
-    flat = layers.linear(activations.relu(x.flatten()), *halves(rng, 70, 648))
-    flat = layers.linear(layers.linear(flat, *halves(rng, 210, 70)), *halves(rng, 5, 210))
+    mixed = matmul(float16(rng, 31, 36)[0], activations.relu(layers.linear(tokens, *float16(rng, 59, 18))))
+    flat = layers.linear(activations.relu(x.flatten()), *float16(rng, 70, 648))
+    flat = layers.linear(layers.linear(flat, *float16(rng, 210, 70)), *float16(rng, 5, 210))
     further = {
         "planes": x,
         "mean": tokens.mean(0),
         "most": mixed.max(0),
-        "rows": gather(halves(rng, 50, 21)[0], index),
+        "rows": gather(float16(rng, 50, 21)[0], index),
     }
     return builder.finish(flat, None, further)

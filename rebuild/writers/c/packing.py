@@ -12,12 +12,12 @@ TILE_PANEL = 16
 
 
 def as_stored(weight: Array) -> Array:
-    """As halves, if it is large and that loses nothing: `--weights float16` leaves weights so."""
+    """As float16, if it is large and that loses nothing: `--weights float16` leaves weights so."""
     if weight.size < LARGE:
         return weight
     with np.errstate(over="ignore"):
-        halves = weight.astype(np.float16)
-    return halves if np.isfinite(halves).all() and np.array_equal(halves, weight) else weight
+        float16 = weight.astype(np.float16)
+    return float16 if np.isfinite(float16).all() and np.array_equal(float16, weight) else weight
 
 
 def panels(weight: Array, width: int) -> Array:

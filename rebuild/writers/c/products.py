@@ -33,7 +33,7 @@ def matmul(forward: Forward, node: ops.Matmul) -> View:
         weight = right.swapaxes(-1, -2)[..., None, :, :]
         return _dense(forward, node, forward.first(node), weight, np.zeros(right.shape[-1], np.float32))
     if left is not None and packing.as_stored(left).dtype == np.float16:
-        # Only a layer reads halves, so this becomes one: a @ b is the transpose of b.T @ a.T.
+        # Only a layer reads float16, so this becomes one: a @ b is the transpose of b.T @ a.T.
         source, bias = forward.view(node.inputs[1]).moved(-1, -2), np.zeros(left.shape[-2], np.float32)
         result = _dense(forward, node, source, left[..., None, :, :], bias, may_fuse=False)
         return forward.program.contiguous(result.moved(-1, -2))
@@ -79,7 +79,8 @@ def _dense(
         scratch = [program.buffer((inputs,), is_int=True).pointer]
     else:
         kernel, packed = "op_linear", packing.panels(weight, packing.LINEAR_PANEL)
-    forward.call(kernel + "_halves" * (weight.dtype == np.float16), views(packed), inputs, outputs, *scratch)
+    kernel += "_float16" if weight.dtype == np.float16 else ""
+    forward.call(kernel, views(packed), inputs, outputs, *scratch)
     return result
 
 

@@ -61,9 +61,9 @@ def gather(forward: Forward, node: ops.Gather) -> View:
     result = program.buffer(forward.shape(node))
     rows, width = table.shape[node.axis], row_major(table.shape)[node.axis]
     kernel, source = "op_gather", table.outer(table.rank - node.axis)
-    if stored is not None and (halves := packing.as_stored(stored)).dtype == np.float16:
-        kernel, result = "op_gather_halves", program.buffer(forward.shape(node), slack=WIDEST_VECTOR)
-        source = program.constant(node.inputs[0], np.pad(halves.ravel(), (0, WIDEST_VECTOR))).outer()
+    if stored is not None and (float16 := packing.as_stored(stored)).dtype == np.float16:
+        kernel, result = "op_gather_float16", program.buffer(forward.shape(node), slack=WIDEST_VECTOR)
+        source = program.constant(node.inputs[0], np.pad(float16.ravel(), (0, WIDEST_VECTOR))).outer()
     settings = f"{rows}, {width}, {indices.pointer}, {indices.size}, {int(indices.is_in_flash)}"
     settings += f", {int(table.is_in_flash)}" if kernel == "op_gather" else ""
 

@@ -19,7 +19,7 @@ from rebuild.graph.builder import Builder
 from rebuild.graph.values import apply, computed, concat, constant, elementwise, gather, matmul, take_along
 from rebuild.writers import c
 from tests.support.baselines import assert_same, make_model
-from tests.support.c_builds import PROGRAMS, STRICT, every_op, halves, need, run, weights, written
+from tests.support.c_builds import PROGRAMS, STRICT, every_op, float16, need, run, weights, written
 from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.slow
@@ -142,19 +142,19 @@ def test_the_sketch_of_the_docs_fits_an_uno_and_acts(cartpole, tmp_path):
 
 
 def every_layout():
-    """Each linear kernel, with floats and with halves, and constants where a computed value is usual."""
+    """Each linear kernel, with floats and with float16, and constants where a computed value is usual."""
     rng, builder = np.random.default_rng(0), Builder()
     x = builder.observation("float32", (15,), ports.Box(-2, 2), key="x")
     index = builder.observation("int64", (2,), ports.MultiDiscrete((5, 5)), key="index")
-    wide = activations.relu(layers.linear(x, *halves(rng, 70, 15)))
-    sparse = activations.relu(layers.linear(wide, *halves(rng, 130, 70)))
+    wide = activations.relu(layers.linear(x, *float16(rng, 70, 15)))
+    sparse = activations.relu(layers.linear(wide, *float16(rng, 130, 70)))
     block, rows = computed(constant(weights(rng, 5, 6)[0])), sparse.slice(0, 128).reshape(4, 32)
     further = {
-        "narrow": layers.linear(sparse, *halves(rng, 8, 130)),
+        "narrow": layers.linear(sparse, *float16(rng, 8, 130)),
         "sparse": layers.linear(wide, *weights(rng, 9, 70)),
         "plain": layers.linear(x, *weights(rng, 67, 15)),
-        "tiles": layers.linear(rows, *halves(rng, 32, 32)),
-        "table": gather(halves(rng, 205, 5)[0], index),
+        "tiles": layers.linear(rows, *float16(rng, 32, 32)),
+        "table": gather(float16(rng, 205, 5)[0], index),
         "queries": layers.linear(activations.tanh(block), *weights(rng, 3, 6)),
         "keys": matmul(x.reshape(3, 5), block),
         "turned": x.slice(0, 5) + block.transpose(1, 0),

@@ -1,4 +1,4 @@
-"""The kernels for many rows, images and halves, at odd sizes, against the NumPy reference."""
+"""The kernels for many rows, images and float16, at odd sizes, against the NumPy reference."""
 
 import contextlib
 import re
@@ -13,7 +13,7 @@ from rebuild.graph import ops, ports, reference
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import apply, concat, gather, matmul
 from rebuild.policy import Policy
-from tests.support.c_builds import EACH_WIDTH, check, compiled, halves, tuned, weights, width_flags, written
+from tests.support.c_builds import EACH_WIDTH, check, compiled, float16, tuned, weights, width_flags, written
 from tests.support.graphs import bundle_of
 
 pytestmark = pytest.mark.slow
@@ -21,8 +21,8 @@ pytestmark = pytest.mark.slow
 
 def test_the_tuned_policy_reaches_the_kernels_that_it_is_for(folders):
     forward = (folders["tuned"] / "policy.c").read_text().rpartition("int forward(")[2]
-    expected = {"fused_layer", "depthwise_layer", "fill_margins", "op_group_norm", "op_gather_halves"}
-    expected |= {f"op_linear{kind}_halves" for kind in ("", "_sparse", "_narrow")}
+    expected = {"fused_layer", "depthwise_layer", "fill_margins", "op_group_norm", "op_gather_float16"}
+    expected |= {f"op_linear{kind}_float16" for kind in ("", "_sparse", "_narrow")}
     assert expected | {"op_reduce_sum_down", "op_reduce_max_down", "op_transpose"} <= set(
         re.findall(r"\w+", forward)
     )
@@ -42,7 +42,7 @@ def test_rows_around_the_sizes_of_tiles(tmp_path, width):
     for rows in (1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 19):
         for outputs in rng.choice([1, 2, 7, 8, 9, 16, 17, 24, 31, 32, 33, 47, 64, 65, 100], 3):
             some = x.slice(0, rows, 1)
-            shared = layers.linear(some.select(0), *rng.choice([weights, halves])(rng, outputs, 37))
+            shared = layers.linear(some.select(0), *rng.choice([weights, float16])(rng, outputs, 37))
             own = matmul(some, weights(rng, 2, 37, outputs)[0])
             computed = matmul(some.slice(0, 19), x.slice(0, min(outputs, 37))) / 8.0
             results += [activations.relu(shared), own, computed]
@@ -62,7 +62,7 @@ def random_cnn(seed):
     def conv(x, groups, outputs, **settings):
         shape = outputs, x.shape[-3] // groups, *size(1, 5, 2)
         settings = window() | {"dilation": size(1, 2, 2), "groups": groups} | settings
-        return layers.conv2d(x, *rng.choice([weights, halves])(rng, *shape), **settings)
+        return layers.conv2d(x, *rng.choice([weights, float16])(rng, *shape), **settings)
 
     def divisor(x):
         return int(rng.choice([n for n in range(1, x.shape[-3] + 1) if x.shape[-3] % n == 0]))
@@ -117,12 +117,12 @@ def test_every_half_is_read_exactly(tmp_path, width):
     graph = builder.finish(gather(table, builder.observation("int64", (), ports.Discrete(64))))
     (got,) = compiled(graph, tmp_path / "c", "-O1", *width_flags(width))([np.arange(64)])
     assert got.tobytes() == table.tobytes()
-    assert "op_gather_halves" in (tmp_path / "c" / "policy.c").read_text()
+    assert "op_gather_float16" in (tmp_path / "c" / "policy.c").read_text()
 
 
 @pytest.mark.parametrize(("change", "item_bytes"), [(0, 2), (1e-6, 4), (1e6, 4)])
 def test_weights_take_half_the_flash_only_if_each_is_a_half(cli, change, item_bytes):
-    weight, bias = halves(np.random.default_rng(0), 64, 4100)
+    weight, bias = float16(np.random.default_rng(0), 64, 4100)
     weight[5, 7] += change
     builder = Builder()
     graph = builder.finish(

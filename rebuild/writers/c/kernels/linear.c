@@ -138,7 +138,7 @@ KERNEL void op_linear(float *y, const float *x, const float *w, const float *bia
     linear(y, x, w, 0, bias, inputs, outputs);
 }
 
-KERNEL void op_linear_halves(float *y, const float *x, const uint16_t *w, const float *bias, int inputs, int outputs) {
+KERNEL void op_linear_float16(float *y, const float *x, const uint16_t *w, const float *bias, int inputs, int outputs) {
     linear(y, x, w, 1, bias, inputs, outputs);
 }
 
@@ -147,8 +147,8 @@ KERNEL void op_linear_sparse(float *y, const float *x, const float *w, const flo
     linear_sparse(y, x, w, 0, bias, inputs, outputs, chosen);
 }
 
-KERNEL void op_linear_sparse_halves(float *y, const float *x, const uint16_t *w, const float *bias, int inputs,
-                                    int outputs, int32_t *chosen) {
+KERNEL void op_linear_sparse_float16(float *y, const float *x, const uint16_t *w, const float *bias, int inputs,
+                                     int outputs, int32_t *chosen) {
     linear_sparse(y, x, w, 1, bias, inputs, outputs, chosen);
 }
 
@@ -156,7 +156,7 @@ KERNEL void op_linear_narrow(float *y, const float *x, const float *w, const flo
     linear_narrow(y, x, w, 0, bias, inputs, outputs);
 }
 
-KERNEL void op_linear_narrow_halves(float *y, const float *x, const uint16_t *w, const float *bias, int inputs,
-                                    int outputs) {
+KERNEL void op_linear_narrow_float16(float *y, const float *x, const uint16_t *w, const float *bias, int inputs,
+                                     int outputs) {
     linear_narrow(y, x, w, 1, bias, inputs, outputs);
 }

@@ -15,7 +15,7 @@ INLINE vec load_bytes(const uint8_t *x) {
 }
 
 /* They must be finite, and a constant. */
-INLINE vec load_halves(const uint16_t *x) {
+INLINE vec load_float16(const uint16_t *x) {
 #if LANES == 16
     return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(const void *)x));
 #elif LANES == 8 && (defined(__F16C__) || defined(AVX_AT_RUN_TIME) || !defined(HAS_ATTRIBUTES))
@@ -44,11 +44,11 @@ INLINE vec load_halves(const uint16_t *x) {
 #endif
 }
 
-/* Weights are floats or halves. Which, is a constant wherever it matters. */
+/* Weights are float32 or float16. Which, is a constant wherever it matters. */
 INLINE const void *weights_at(const void *w, int is_half, ptrdiff_t at) {
     return (const char *)w + at * (is_half ? 2 : 4);
 }
 
 INLINE vec load_weights(const void *w, int is_half, ptrdiff_t at) {
-    return is_half ? load_halves((const uint16_t *)w + at) : load_stored((const float *)w + at);
+    return is_half ? load_float16((const uint16_t *)w + at) : load_stored((const float *)w + at);
 }

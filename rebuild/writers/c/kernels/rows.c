@@ -127,13 +127,13 @@ KERNEL int op_gather(float *y, const float *table, int rows, int width, const in
     return 0;
 }
 
-/* The same for a table of halves, after whose end a whole vector can be read. */
-KERNEL int op_gather_halves(float *y, const uint16_t *table, int rows, int width, const int32_t *indices, int count,
-                            int has_stored_indices) {
+/* The same for a float16 table, after whose end a whole vector can be read. */
+KERNEL int op_gather_float16(float *y, const uint16_t *table, int rows, int width, const int32_t *indices, int count,
+                             int has_stored_indices) {
     for (int i = 0; i < count; i++) {
         const int32_t row = IF_STORED(has_stored_indices, stored_int(indices + i), indices[i]);
         if (row < 0 || row >= rows) return 1;
-        for (int j = 0; j < width; j += LANES) store(y + i * width + j, load_halves(table + row * width + j));
+        for (int j = 0; j < width; j += LANES) store(y + i * width + j, load_float16(table + row * width + j));
     }
     return 0;
 }

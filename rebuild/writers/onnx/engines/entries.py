@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from rebuild.bundle import Bundle
 from rebuild.errors import OptionError, listed
 from rebuild.graph.ports import Box, MultiBinary
-from rebuild.passes.record import Around
+from rebuild.passes.record import Wrapping
 from rebuild.writers.onnx.engines.actions import FlatAction
 
 Order = Literal["game", "sorted", "unknown"]
@@ -156,7 +156,7 @@ def _training_order(bundle: Bundle, action: FlatAction) -> Order:
 
 def _could_be_godots(bundle: Bundle, action: FlatAction) -> bool:
     """Whether the action space is one that godot-rl makes: choices from 0, or a vector from -1 to 1."""
-    port, scaling = bundle.graph.action, Around.of(bundle).scaling
+    port, scaling = bundle.graph.action, Wrapping.of(bundle).scaling
     if action.branches:
         return not (isinstance(port.space, MultiBinary) or action.low.any())
     space = scaling.space if scaling else port.space

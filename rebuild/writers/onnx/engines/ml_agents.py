@@ -16,7 +16,7 @@ from rebuild.graph import ops
 from rebuild.graph.builder import Builder
 from rebuild.graph.ports import Array, Shape
 from rebuild.options import is_size
-from rebuild.passes.record import Around
+from rebuild.passes.record import Wrapping
 from rebuild.writers.onnx.engines.engine import BY_HAND, Engine, named
 from rebuild.writers.onnx.engines.sensors import match, written
 from rebuild.writers.onnx.model import assemble, declared, record_graph
@@ -87,7 +87,7 @@ class MLAgents(Engine):
         if not action.branches and ((action.low < -1) | (action.high > 1)).any():
             bounds = f"{action.low.min():g} to {action.high.max():g}"
             remarks.append(f"Many games expect actions from -1 to 1. These can be from {bounds}.")
-        if Around.of(self.bundle).frames:
+        if Wrapping.of(self.bundle).frames:
             remarks.append(
                 "The file stacks the frames itself. Leave Unity's own stacking as it was in training."
             )

@@ -18,7 +18,7 @@ from rebuild.live.torchscript.calling import Caller, ModuleActor
 from rebuild.live.torchscript.load import fresh
 from rebuild.options import Options
 from rebuild.readers.torchscript.batch_axis import BOTH_WAYS, BothWaysError
-from rebuild.verify.others import blaming_the_file, matched, other_axes
+from rebuild.verify.foreign_exports import blaming_the_file, matched, other_axes
 
 
 class File:

@@ -16,7 +16,7 @@ from rebuild.readers.common import foreign
 from rebuild.readers.onnx.model import ModelFile, Port
 from rebuild.readers.onnx.session import Feed, Session
 from rebuild.readers.onnx.wiring import wire
-from rebuild.verify.others import SAME_POLICY, matched, other_axes
+from rebuild.verify.foreign_exports import SAME_POLICY, matched, other_axes
 
 
 class File:

@@ -82,7 +82,7 @@ def _trials(graph: Graph, rounded: Sequence[str]) -> Iterator[Graph]:
     rng = np.random.default_rng(0)
     with np.errstate(over="ignore"):
         gaps = {name: np.spacing(np.abs(graph.tensors[name]).astype(np.float16)) for name in rounded}
-    # The largest half has no neighbour above it.
+    # The largest float16 has no neighbour above it.
     spans = {name: _GAIN * np.minimum(gap, 32).astype(np.float32) for name, gap in gaps.items()}
     for _ in range(_PAIRS):
         moves = {name: (rng.random(span.shape, np.float32) - 0.5) * span for name, span in spans.items()}
