@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 class Library(NamedTuple):
     package: str
-    """Under `rebuild.readers`, with `recognise(source)` and `read(found, options)`. Imported only when it is
-    asked, since start-up is most of the time that `extract` takes."""
+    """Its `Reader`, in `rebuild.readers`. Imported on demand, since start-up is most of `extract`'s time."""
     names: tuple[str, ...]
     options: tuple[str, ...]
     """Those that apply to its checkpoints. Any other is refused."""

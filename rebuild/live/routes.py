@@ -1,18 +1,11 @@
-"""Chooses the library for a live object, or for a checkpoint whose code is trusted.
-
-Each library's package has three modules. `load` imports no library, and has `owns(source, keywords)` and
-`load(source)`. `extract` has `extract_loaded(loaded, options)`, and `extract(live, options, keywords)` for
-what it owns. `oracle` has `Oracle(loaded, graph, options)`, for `verify --against`. A file that another
-tool exported has none here, but in `verify/foreign_exports`.
-"""
+"""Chooses the library for a live object, or for a checkpoint whose code is trusted."""
 
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
-from types import ModuleType
-from typing import Any, cast
+from typing import Any, Protocol
 
 from rebuild import libraries
 from rebuild.bundle import Bundle
@@ -27,11 +20,31 @@ from rebuild.readers import with_implied_suffix
 _LIVE = tuple(library for library in libraries.LIBRARIES if library.is_live)
 
 
+class Loader(Protocol):
+    """A live package's `load.py`. It is asked about every source, so importing it imports no library."""
+
+    def owns(self, live: Any, keywords: Keywords, /) -> bool: ...
+    def load(self, source: Source, /) -> Loaded | None: ...
+
+
+class FileExtractor(Protocol):
+    """A live package's `extract.py`."""
+
+    def extract_loaded(self, loaded: Loaded, options: Options, /) -> Bundle: ...
+
+
+class ObjectExtractor(FileExtractor, Protocol):
+    """The `extract.py` of a package whose loader can own a live object."""
+
+    def extract(self, live: Any, options: Options, keywords: Keywords, /) -> Bundle: ...
+
+
 def extract_live(source: Any, options: Options, keywords: Keywords) -> Bundle:
     # A live object's code is the caller's own, so it is trusted whether they say so or not.
     options = replace(options, trust_code=False)
     if library := _owner(source, keywords):
-        return cast(Bundle, part(library, "extract").extract(source, options, keywords))
+        extractor: ObjectExtractor = live_module(library, "extract")
+        return extractor.extract(source, options, keywords)
     if not callable(source):
         raise OptionError(
             f"rebuild.extract cannot take a {type(source).__name__}.",
@@ -53,17 +66,16 @@ def extract_trusted(path: Path, options: Options) -> Bundle:
     if options.architecture is not None:
         raise OptionError("--architecture and --trust-code contradict each other.", "Give only one.")
     with load_checkpoint(path) as (library, loaded):
-        return cast(
-            Bundle, part(library, "extract").extract_loaded(loaded, replace(options, trust_code=False))
-        )
+        extractor: FileExtractor = live_module(library, "extract")
+        return extractor.extract_loaded(loaded, replace(options, trust_code=False))
 
 
 @contextlib.contextmanager
 def load_checkpoint(path: Path) -> Iterator[tuple[Library, Loaded]]:
     """The whole policy in the file, or an error. Inside the block, the current folder is importable."""
     with importing_from_here(), Source(with_implied_suffix(path)) as source:
-        for library in _LIVE:
-            if loaded := part(library, "load").load(source):
+        for library, loader in _loaders():
+            if loaded := loader.load(source):
                 # `torch.save` can write any library's module.
                 yield _owner(loaded.live, Keywords()) or library, loaded
                 return
@@ -75,7 +87,7 @@ def load_checkpoint(path: Path) -> Iterator[tuple[Library, Loaded]]:
         )
 
 
-def part(library: Library, name: str) -> ModuleType:
+def live_module(library: Library, name: str) -> Any:
     try:
         return import_module(f"{__package__}.{library.package}.{name}")
     except ModuleNotFoundError as error:
@@ -87,5 +99,9 @@ def part(library: Library, name: str) -> ModuleType:
         ) from error
 
 
+def _loaders() -> Iterator[tuple[Library, Loader]]:
+    return ((library, live_module(library, "load")) for library in _LIVE)
+
+
 def _owner(source: Any, keywords: Keywords) -> Library | None:
-    return next((library for library in _LIVE if part(library, "load").owns(source, keywords)), None)
+    return next((library for library, loader in _loaders() if loader.owns(source, keywords)), None)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
+from typing import Any, Protocol, TypeVar
 
 from rebuild import limits
 from rebuild.bundle import Bundle
@@ -16,6 +17,17 @@ from rebuild.options import Options
 
 _SURPRISES = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, NoRule)
 
+Found = TypeVar("Found")
+
+
+class Reader(Protocol[Found]):
+    """The package of a row in `LIBRARIES`."""
+
+    def recognise(self, source: Source, /) -> Found | None:
+        """What `read` needs, or None for another library's file. It sees every file, so it must be quick."""
+
+    def read(self, found: Found, options: Options, /) -> Bundle: ...
+
 
 def read_checkpoint(path: Path, options: Options) -> Bundle:
     """Recognise the kind of checkpoint at `path`, and read it."""
@@ -25,11 +37,10 @@ def read_checkpoint(path: Path, options: Options) -> Bundle:
 
             return described.read(source, options)
         for library in LIBRARIES:
-            reader = import_module(f"{__name__}.{library.package}")
+            reader: Reader[Any] = import_module(f"{__name__}.{library.package}")
             if (found := reader.recognise(source)) is not None:
                 options.allow_only(f"a checkpoint of {' or '.join(library.names)}", *library.options)
-                bundle: Bundle = reader.read(found, options)
-                return bundle
+                return reader.read(found, options)
         from rebuild.readers.common import foreign
 
         raise foreign.explain(source)

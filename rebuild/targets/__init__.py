@@ -2,14 +2,22 @@
 
 from importlib import import_module
 from pathlib import Path
-from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from rebuild.errors import ExportError, OptionError
 from rebuild.packages import needing_packages
 
 if TYPE_CHECKING:
     from rebuild.bundle import Bundle
+    from rebuild.checking.actors import Export
+
+
+class Writer(Protocol):
+    def write(self, bundle: "Bundle", path: Path, force: bool, /, *args: Any, **settings: Any) -> str:
+        """Gets each of its row's settings by keyword, and gives a remark on what was made."""
+
+    def open_export(self, path: Path, bundle: "Bundle", /) -> "Export":
+        """Load an export in the runtime that its users would, for `verify`."""
 
 
 class Setting(NamedTuple):
@@ -21,8 +29,7 @@ class Setting(NamedTuple):
 
 class Target(NamedTuple):
     module: str
-    """Within `rebuild`. It has `write(bundle, path, force, **settings)` and, for `verify`,
-    `open_export(path, bundle)`."""
+    """Its `Writer`, within `rebuild`."""
     help: str
     default_output: str
     suffixes: tuple[str, ...] = ()
@@ -78,13 +85,13 @@ def export(bundle: "Bundle", path: Path, format: str | None, force: bool, **sett
     defaults = {key: setting.default for key, setting in TARGETS[name].settings.items()}
     if extra := [setting for setting in settings if setting not in defaults]:
         raise OptionError(f"{extra[0]} does not apply to the {name} format.", "Leave it out.")
-    remark: str = writer(name).write(bundle, path, force, **defaults | settings)
+    remark = writer(name).write(bundle, path, force, **defaults | settings)
     if (suggested := by_suffix.get(path.suffix.lower(), name)) != name:
         return f"{remark}\nIt is in the {name} format, although its name suggests {suggested}."
     return remark
 
 
-def writer(name: str) -> ModuleType:
-    """Imported only when it is used, since torch is slow to load."""
+def writer(name: str) -> Writer:
+    """The target's module, imported only when it is used, since torch is slow to load."""
     with needing_packages(ExportError, f"The {name} target"):
         return import_module(f"rebuild.{TARGETS[name].module}")

@@ -31,7 +31,7 @@ def open_export(path: Path, bundle: Bundle) -> Export:
 
     def start_or_blame() -> Actor:
         with _loading(path):
-            actor: Actor = start()
+            actor = start()
         return actor if description or path.is_dir() else _OfAnotherTool(path, actor)
 
     return Export(description, start_or_blame)

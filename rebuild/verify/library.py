@@ -15,9 +15,10 @@ from rebuild.checking.actors import Actor, Outputs, Step
 from rebuild.containers.kinds import Kind
 from rebuild.containers.source import Source
 from rebuild.errors import CheckpointError, OptionError, blaming
+from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION
-from rebuild.live.loading import LoadingError
-from rebuild.live.routes import load_checkpoint, part
+from rebuild.live.loading import Loaded, LoadingError
+from rebuild.live.routes import live_module, load_checkpoint
 from rebuild.options import Options
 from rebuild.verify import foreign_exports
 from rebuild.verify.surroundings import Surroundings
@@ -26,16 +27,20 @@ _NOT_THE_BUNDLE = "This says nothing against the bundle. Use the library version
 
 
 class Oracle(Actor, Protocol):
-    """What each package of `rebuild.live` offers: the library's own policy, as an actor.
-
-    If `options.act_as` is "training", it must act as in training.
-    """
+    """The library's own policy, or another tool's export of it, as an actor."""
 
     description: str
     notes: list[str]
     """What a match would not show."""
     doubts: list[str]
     """What might explain a mismatch, other than a wrong bundle."""
+
+
+class OracleModule(Protocol):
+    """A live package's `oracle.py`."""
+
+    def Oracle(self, loaded: Loaded, graph: Graph, options: Options, /) -> Oracle:
+        """If `options.act_as` is "training", it must act as in training."""
 
 
 @dataclass
@@ -104,5 +109,6 @@ def open_library(path: Path, bundle: Bundle, options: Options) -> Iterator[Libra
             advice = f"Nothing was compared, and this says nothing against the bundle. {error.advice}"
             raise CheckpointError(error.problem, advice) from error
         with blaming(CheckpointError, f"The library failed to load {path}", _NOT_THE_BUNDLE):
-            policy = part(library, "oracle").Oracle(loaded, around.inside, options)
+            module: OracleModule = live_module(library, "oracle")
+            policy = module.Oracle(loaded, around.inside, options)
         yield LibraryActor(path, around, policy)

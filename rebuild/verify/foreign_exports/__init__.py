@@ -19,16 +19,20 @@ from rebuild.output import is_ours
 from rebuild.packages import needing_packages
 
 KINDS: dict[Kind, str] = {"onnx": "onnx", "torchscript": "torchscript", "pt2": "torchscript"}
-"""For each kind of file, the module here that has a `File(path, graph, options)`."""
+"""For each kind of file, its `Runtime` in this package."""
 
 SAME_POLICY = "Give a file that was exported from the same policy as the bundle."
 
 
 class File(Actor, Protocol):
-    """Its actions are in the file's own shape."""
+    """An export that is loaded in its runtime. Its actions are in the file's own shape."""
 
     description: str
     takes_float64: bool
+
+
+class Runtime(Protocol):
+    def File(self, path: Path, graph: Graph, options: Options, /) -> File: ...
 
 
 class Oracle:
@@ -37,8 +41,8 @@ class Oracle:
         self._path, self._action, self._has_state = path, graph.action, has_state
         options.allow_only(str(path), *FILE_REFERENCE_OPTIONS[kind])
         with needing_packages(UnsupportedError, f"Running {path}"):
-            runtime = import_module(f"{__name__}.{KINDS[kind]}")
-        self._file: File = runtime.File(path, graph, options)
+            runtime: Runtime = import_module(f"{__name__}.{KINDS[kind]}")
+        self._file = runtime.File(path, graph, options)
         self.description, self.takes_float64 = self._file.description, self._file.takes_float64
         own = f"rebuild wrote {path}, so a match says nothing about the trained agent."
         self.notes = [own] if is_ours(path) else []
