@@ -33,7 +33,7 @@ _Sha256 = Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]
 _MARK = "unprefixed"
 """0.1.0 put this field on a key that kept its name in ONNX, as every key now does unless it collides."""
 _HASHED_FIELDS = ("provenance", "inputs", "outputs", "nodes")
-"""Those that can change an export's action. The others are words, or free for the user to edit."""
+"""The fields that can change an export's action. The others are words, or free for the user to edit."""
 
 
 class Provenance(Struct, frozen=True, forbid_unknown_fields=True):
@@ -80,18 +80,18 @@ class Bundle:
     built_in: tuple[str, ...] = ()
     """The steps around the network that the graph performs, in words."""
     notes: tuple[str, ...] = ()
-    """Sentences on this very policy."""
+    """Sentences about this particular policy."""
     not_seen: str = ""
     """What could change the action, and no source of this kind can show."""
     doubts: tuple[Doubt, ...] = ()
-    """Those that a reader had. They are settled before the bundle reaches a user, and never saved."""
+    """The reader's doubts. They are settled before the bundle reaches a user, and never saved."""
     accepted: tuple[str, ...] = ()
     """The names of the doubts that the user overruled."""
     acts_as: str | None = None
     """The user's choice, where the library acts otherwise in training than in inference."""
     metadata: Mapping[str, Any] = field(default_factory=dict)
     rebuild_version: str | None = _version.VERSION
-    """The version that read the checkpoint. Those before 0.2.0 did not record it."""
+    """The version that read the checkpoint. Versions before 0.2.0 did not record it."""
     marked_keys: tuple[str, ...] = ()
     """The inputs that 0.1.0 stored with a field that now means nothing, but is part of their fingerprint."""
 
@@ -99,7 +99,7 @@ class Bundle:
     def title(self) -> str:
         """The first sentence of an export's comments."""
         origin, kind = self.provenance, "sampled" if self.graph.noise else "deterministic"
-        is_imported = any(origin.library in it.names for it in FORMATS)
+        is_imported = any(origin.library in row.names for row in FORMATS)
         end = "that file's output" if is_imported else f"the final {kind} action"
         return f"{origin.library} {origin.algorithm}, from the raw observation to {end}."
 
@@ -181,9 +181,8 @@ def save(bundle: Bundle, folder: Path, force: bool = False) -> None:
     document["metadata"] = msgspec.to_builtins(bundle.metadata)
     text = _one_item_a_line(document).encode()
     if len(text) > limits.DESCRIPTOR_BYTES or len(weights) > limits.MEMBER_BYTES:
-        raise BundleError(
-            "The bundle's files would be past the limit on their size, and could not be opened."
-        )
+        problem = "The bundle's files would be past the limit on their size, and could not be opened."
+        raise BundleError(problem)
     with staged_folder(folder, (DESCRIPTOR_FILE, WEIGHTS_FILE), force) as scratch:
         (scratch / DESCRIPTOR_FILE).write_bytes(text)
         (scratch / WEIGHTS_FILE).write_bytes(weights)
@@ -207,9 +206,8 @@ def load(folder: Path) -> Bundle:
     try:
         graph = Graph(descriptor.inputs, descriptor.outputs, descriptor.nodes, dict(sorted(tensors.items())))
     except GraphError as error:
-        raise BundleError(
-            f"{folder / DESCRIPTOR_FILE} is invalid: {error.problem}.", _EXTRACT_AGAIN
-        ) from None
+        problem = f"{folder / DESCRIPTOR_FILE} is invalid: {error.problem}."
+        raise BundleError(problem, _EXTRACT_AGAIN) from None
     if descriptor.graph_sha256 not in (None, graph_sha256):
         raise BundleError(
             f"{folder / DESCRIPTOR_FILE} is damaged or was edited: its graph has another SHA-256.",
@@ -240,7 +238,7 @@ def remove_marks(document: Any) -> tuple[str, ...]:
 
 
 def _graph_sha256(document: Mapping[str, Any]) -> str:
-    # Of the data and not its text: line ends, indentation and writing 1.0 as 1 are no damage.
+    # The data is hashed, and not its text: line ends, indentation and writing 1.0 as 1 are no damage.
     data = json.loads(json.dumps([document[field] for field in _HASHED_FIELDS]), parse_int=float)
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
 

@@ -1,4 +1,4 @@
-"""Every way in which `rebuild` says no."""
+"""The errors that `rebuild` raises, and helpers for their wording."""
 
 import contextlib
 import enum
@@ -16,6 +16,12 @@ def printable(text: object) -> str:
 def listed(items: Iterable[object], most: int = 12) -> str:
     names = list(map(str, items))
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def listed_with_and(items: Iterable[str]) -> str:
+    """As "a, b and c", without repeats."""
+    names = list(dict.fromkeys(items))
+    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else "".join(names)
 
 
 Remedy = enum.Enum("Remedy", "DESCRIPTOR TRUST_CODE DOWNLOAD CAST OTHER_WEIGHT")
@@ -40,9 +46,8 @@ class RebuildError(Exception):
     """The base of all errors. Its text is the cause and, on a second line, the way forward."""
 
     def __init__(self, problem: str, advice: str | Advice = "") -> None:
-        self.remedy: Remedy | None
-        text, self.remedy = advice if isinstance(advice, Advice) else (advice, None)
-        self.problem, self.advice = _line(problem), _line(text)
+        advice = advice if isinstance(advice, Advice) else Advice(advice, None)
+        self.problem, self.advice, self.remedy = _line(problem), _line(advice.text), advice.remedy
         super().__init__(self.problem, self.advice)
 
     def __str__(self) -> str:

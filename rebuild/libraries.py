@@ -2,13 +2,15 @@
 
 from typing import NamedTuple
 
+from rebuild.errors import listed_with_and
+
 
 class Library(NamedTuple):
     package: str
     """Its `Reader`, in `rebuild.readers`. Imported on demand, since start-up is most of `extract`'s time."""
     names: tuple[str, ...]
     options: tuple[str, ...]
-    """Those that apply to its checkpoints. Any other is refused."""
+    """The options that apply to its checkpoints. Any other is refused."""
     marks: tuple[str, ...]
     """A folder with one of these files is a checkpoint, which is never written to."""
     is_live: bool
@@ -34,7 +36,7 @@ FORMATS = (
     Library("torchscript", ("TorchScript",), ("obs_shape", "action_output"), (), is_live=True),
 )
 
-# They are asked in this order.
+# Their readers are offered a file in this order.
 LIBRARIES = (
     *FORMATS,
     BASELINES,
@@ -54,24 +56,18 @@ LIBRARIES = (
 REFERENCE_OPTIONS = (
     "vecnormalize", "no_vecnormalize", "group", "config", "activation", "normalize", "no_normalize", "obs_key"
 )  # fmt: skip
-"""Those that describe the checkpoint after `verify --against`, when its library loads it."""
+"""The options that describe the checkpoint after `verify --against`, when its library loads it."""
 
 FILE_REFERENCE_OPTIONS = {
     "onnx": ("action_output", "state_pair"),
     "torchscript": ("action_output",),
     "pt2": ("action_output",),
 }
-"""The same for another tool's export, by its kind."""
+"""The options that describe another tool's export after `verify --against`, by its kind."""
 
 
 def names(libraries: tuple[Library, ...] = LIBRARIES) -> str:
     """Words that follow "checkpoints of". A format is no library, so its files are named apart."""
-    trainers, formats = (
-        _joined([name for it in libraries if (it in FORMATS) is is_format for name in it.names])
-        for is_format in (False, True)
-    )
+    trainers = listed_with_and(name for row in libraries if row not in FORMATS for name in row.names)
+    formats = listed_with_and(name for row in libraries if row in FORMATS for name in row.names)
     return f"{trainers}, and {formats} files" if formats else trainers
-
-
-def _joined(words: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

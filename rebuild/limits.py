@@ -21,7 +21,7 @@ ZIP_NESTING = 2
 """Zips around the checkpoint's own zip."""
 
 PICKLE_OPCODES = 1_500_000
-"""Also the number of values in a JSON or msgpack file of a checkpoint."""
+"""The opcodes of a pickle, and also the number of values in a JSON or msgpack file of a checkpoint."""
 
 YAML_BYTES = 2 << 20
 YAML_VALUES = 100_000

@@ -17,23 +17,27 @@ def is_size(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
 
 
+def _is_list_of(kind: str) -> Callable[[object], bool]:
+    return lambda value: isinstance(value, Sequence) and all(map(_KINDS[kind][0], value))
+
+
 _KINDS: dict[str, tuple[Callable[[object], bool], str]] = {
-    "flag": (lambda it: isinstance(it, bool), "True or False"),
-    "path": (lambda it: isinstance(it, str | os.PathLike), "a path"),
+    "flag": (lambda value: isinstance(value, bool), "True or False"),
+    "path": (lambda value: isinstance(value, str | os.PathLike), "a path"),
     "statistics": (
-        lambda it: _KINDS["path"][0](it) or hasattr(it, "normalize_obs"),
+        lambda value: isinstance(value, str | os.PathLike) or hasattr(value, "normalize_obs"),
         "a path or a VecNormalize",
     ),
-    "name": (lambda it: isinstance(it, str), "a name"),
-    "names": (lambda it: isinstance(it, Sequence) and all(isinstance(x, str) for x in it), "a list of names"),
+    "name": (lambda value: isinstance(value, str), "a name"),
+    "names": (_is_list_of("name"), "a list of names"),
     "size": (is_size, "a positive integer"),
-    "shape": (lambda it: isinstance(it, Sequence) and all(map(is_size, it)), "a list of sizes"),
-    "sizes": (lambda it: _KINDS["shape"][0](it), "a list of sizes"),
+    "shape": (_is_list_of("size"), "a list of sizes"),
+    "sizes": (_is_list_of("size"), "a list of sizes"),
     "pairs": (
-        lambda it: isinstance(it, Mapping) and all(isinstance(x, str) for x in (*it, *it.values())),
+        lambda value: isinstance(value, Mapping) and _is_list_of("name")([*value, *value.values()]),
         "a dict from names to names",
     ),
-    "numbers": (lambda it: True, ""),  # Only the reader knows which shapes fit.
+    "numbers": (lambda value: True, ""),  # Only the reader knows which shapes fit.
 }
 
 
@@ -105,12 +109,11 @@ class Options:
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":
-        """From the arguments of `extract`, which has some shorthands."""
+        """The options in the arguments of `extract`, which has some shorthands."""
         given: dict[str, Any] = {option.name: keywords[option.name] for option in fields(cls)}
         if given["vecnormalize"] is True:
-            raise OptionError(
-                "vecnormalize=True does not say where the statistics are.", "Pass the file's path."
-            )
+            problem = "vecnormalize=True does not say where the statistics are."
+            raise OptionError(problem, "Pass the file's path.")
         if given["vecnormalize"] is False:
             given |= {"vecnormalize": None, "no_vecnormalize": True}
         if given["normalize"] is False:
@@ -153,20 +156,20 @@ class Options:
 
     def check_channels_last(self, has_image: bool) -> None:
         if self.channels_last and not has_image:
-            raise OptionError(
-                "--channels-last does not apply: the observation holds no image.", "Leave it out."
-            )
+            problem = "--channels-last does not apply: the observation holds no image."
+            raise OptionError(problem, "Leave it out.")
 
     def chosen_outputs(
         self, available: Mapping[str, T], subject: str, has_logits: bool = False
     ) -> dict[str, T]:
-        """Those of the `available` outputs that --outputs asks for, in its order, and then those that
+        """The `available` outputs that --outputs asks for, in its order, and then the ones that
         --sample needs. `has_logits` says that the scores are those of a distribution, and not Q-values."""
         names = [name for name in self.outputs if name != "action"]
         if unknown := [name for name in names if name not in available]:
             has = ", ".join(["action", *available])
             raise OptionError(f"{subject} has no output {unknown[0]!r}.", f"--outputs can list: {has}.")
-        needed = [] if not self.sample else ["scores"] if has_logits else ["mean", "log_std"]
+        distribution = ["scores"] if has_logits else ["mean", "log_std"]
+        needed = distribution if self.sample else []
         if not available.keys() >= set(needed):
             raise OptionError(
                 f"{subject} has no Gaussian, categorical or Bernoulli distribution that rebuild can sample.",
@@ -177,7 +180,7 @@ class Options:
 
 
 def given(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that were not left out."""
+    """The options that were not left out."""
     return {
         name: value
         for name, value in options.items()

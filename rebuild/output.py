@@ -28,6 +28,7 @@ ZIP_STAMP = "rebuild.json"
 IS_WINDOWS = os.name == "nt"
 
 _MOST_ATTEMPTS = 100
+_OTHER_PATH = "Choose another path with -o."
 
 _MODEL_SUFFIXES = (".safetensors", ".msgpack", ".msgpck", ".npz", ".pkl", ".ckpt")
 
@@ -67,7 +68,7 @@ def staged_folder(target: Path, names: Sequence[str], force: bool) -> Iterator[P
             with _claimed(target, names, force) as is_folder:
                 if _put_in_place(new, target, old, names, is_folder):
                     return
-        raise ExportError(f"Other commands keep writing {target}.", "Choose another path with -o.")
+        raise ExportError(f"Other commands keep writing {target}.", _OTHER_PATH)
 
 
 def _put_in_place(new: Path, target: Path, old: Path, names: Sequence[str], is_folder: bool) -> bool:
@@ -118,9 +119,7 @@ def _claimed(target: Path, names: Sequence[str], force: bool) -> Iterator[bool]:
     # This comes before the lock, which is a file. So another command may be swapping the folder.
     with contextlib.suppress(FileNotFoundError):
         if target.is_dir() and _is_checkpoint_folder(target):
-            raise ExportError(
-                f"{target} is a checkpoint, and is never written to.", "Choose another path with -o."
-            )
+            raise ExportError(f"{target} is a checkpoint, and is never written to.", _OTHER_PATH)
     with locked(target) as exists:
         if exists:
             _check_folder(target, names, force)
@@ -128,7 +127,7 @@ def _claimed(target: Path, names: Sequence[str], force: bool) -> Iterator[bool]:
 
 
 def _is_other_than_folder(path: Path) -> bool:
-    """By one look, since another command's folder can come or go between two."""
+    """Decided by one `stat`, since another command's folder can come or go between two."""
     try:
         return not stat.S_ISDIR(path.stat().st_mode)
     except OSError:
@@ -138,7 +137,7 @@ def _is_other_than_folder(path: Path) -> bool:
 def _check_folder(target: Path, names: Sequence[str], force: bool) -> None:
     for name in names:
         if (target / name).is_dir():
-            raise ExportError(f"{target / name} is a folder.", "Choose another path with -o.")
+            raise ExportError(f"{target / name} is a folder.", _OTHER_PATH)
         _check_replaceable(target / name, force)
     held = [path for path in target.iterdir() if not path.name.startswith(".")]
     if held and not force and not any(is_ours(path) for path in held):
@@ -150,13 +149,11 @@ def _check_replaceable(path: Path, force: bool, ours_will_do: bool = True) -> No
     if not os.path.lexists(path):
         return
     if path.exists() and not path.is_file():
-        raise ExportError(f"{path} is not a regular file.", "Choose another path with -o.")
+        raise ExportError(f"{path} is not a regular file.", _OTHER_PATH)
     ours = is_ours(path)
     folders = Path(os.path.realpath(path)).parents
     if not ours and (_is_checkpoint_file(path) or any(map(_is_checkpoint_folder, folders))):
-        raise ExportError(
-            f"{path} is a checkpoint or part of one, and is never replaced.", "Choose another path with -o."
-        )
+        raise ExportError(f"{path} is a checkpoint or part of one, and is never replaced.", _OTHER_PATH)
     if not force and not (ours and ours_will_do):
         problem = f"{path} exists, and is not an earlier output of this kind from rebuild."
         raise ExportError(problem, "Choose another path with -o, or pass --force to replace it.")
@@ -199,7 +196,7 @@ def _is_checkpoint_file(path: Path) -> bool:
 def _move_all(moves: Sequence[tuple[Path, Path]]) -> None:
     with contextlib.ExitStack() as undo:
         for origin, destination in moves:
-            # First, since an interrupt can come right after the move.
+            # The undo is registered first, since an interrupt can come right after the move.
             undo.callback(_move_back, origin, destination)
             origin.replace(destination)
         undo.pop_all()
@@ -241,6 +238,5 @@ def _reporting(target: Path) -> Iterator[None]:
         # For a file that is open elsewhere, Windows may say no more than "Access is denied".
         may_be_open = IS_WINDOWS and isinstance(error, PermissionError)
         remedy = "Close any program that is using it" if may_be_open else "Mend that"
-        raise ExportError(
-            problem, f"Nothing was changed. {remedy}, or choose another path with -o."
-        ) from None
+        advice = f"Nothing was changed. {remedy}, or choose another path with -o."
+        raise ExportError(problem, advice) from None

@@ -39,7 +39,7 @@ PACKAGES = {
     "torchrl": _TORCHRL,
     "vmas": Install("vmas"),
 }
-"""By the name that is imported."""
+"""What to install, by the name that is imported."""
 
 
 def missing_package(error: BaseException | None) -> str | None:
@@ -51,16 +51,13 @@ def missing_package(error: BaseException | None) -> str | None:
 
 def install_advice(package: str) -> str:
     names, extra = PACKAGES[package]
-    return (
-        f"Run `pip install {names}`, which is the extra `{extra}`."
-        if extra
-        else f"Run `pip install {names}`."
-    )
+    command = f"Run `pip install {names}`"
+    return f"{command}, which is the extra `{extra}`." if extra else f"{command}."
 
 
 @contextlib.contextmanager
 def needing_packages(kind: type[RebuildError], task: str) -> Iterator[None]:
-    """Around imports. `task` starts the sentence that says which package is missing."""
+    """Turns a failed import into a refusal. `task` starts the sentence that names the missing package."""
     try:
         yield
     except ImportError as error:

@@ -33,9 +33,8 @@ class Policy:
 
     def __repr__(self) -> str:
         graph, origin = self._bundle.graph, self._bundle.provenance
-        inputs, outputs = (
-            ", ".join(f"{p.name!r}: {p.type}" for p in of) for of in (graph.inputs, graph.outputs)
-        )
+        inputs = ", ".join(f"{port.name!r}: {port.type}" for port in graph.inputs)
+        outputs = ", ".join(f"{port.name!r}: {port.type}" for port in graph.outputs)
         return f"<Policy {origin.library} {origin.algorithm}: ({inputs}) -> ({outputs})>"
 
     @property
@@ -173,9 +172,8 @@ def extract(
     options = Options.from_keywords(locals())
     is_path = isinstance(source, str | os.PathLike)
     if is_path and hasattr(vecnormalize, "normalize_obs"):
-        raise OptionError(
-            "A VecNormalize object goes with a live model.", "Save it, and pass the file's path."
-        )
+        problem = "A VecNormalize object goes with a live model."
+        raise OptionError(problem, "Save it, and pass the file's path.")
     if is_path and not trust_code and example is state is env is None:
         bundle = readers.read_checkpoint(Path(source), options)
     else:

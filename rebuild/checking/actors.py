@@ -1,11 +1,13 @@
 """The one way in which every form of a policy is driven: reset it, then step it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from rebuild.errors import ExportError
+from rebuild.graph import reference
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import NEXT_STATE, Array
 
@@ -22,13 +24,13 @@ Runner = Callable[[Sequence[Array]], Sequence[Array]]
 
 
 class Actor(Protocol):
-    """It keeps its own state, as it would when deployed."""
+    """A policy that keeps its own state, as it would when deployed."""
 
     def reset(self, rows: int) -> None:
         """Start this many episodes."""
 
     def step(self, step: Step) -> Outputs:
-        """At least the action, with a row for each episode."""
+        """The outputs, or at least the action, with a row for each episode."""
 
 
 class Stateless:
@@ -73,13 +75,17 @@ class Carrying:
 
 class Export(NamedTuple):
     description: dict[str, Any] | None
-    """What it says of the bundle that it came from, if anything."""
+    """What the export says of the bundle that it came from, if anything."""
     start: Callable[[], Actor]
-    """Call it only if the inputs and outputs are the bundle's."""
+    """Makes the actor. Call it only if the export's inputs and outputs are the bundle's."""
 
 
 class MissingRuntimeError(ExportError):
     """What would run an export is not installed, which says nothing against the export."""
+
+
+def actor_of(graph: Graph) -> Stateless:
+    return Stateless(graph, partial(reference.run, graph))
 
 
 def play(actor: Actor, episodes: Sequence[Episode]) -> Outputs:

@@ -10,7 +10,7 @@ from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Output
 
 TOLERANCE = 5e-5
-"""For a continuous output, as a share of max(1, its largest expected element)."""
+"""The error allowed in a continuous output, as a share of max(1, its largest expected element)."""
 
 UNBOUNDED = 1e30
 """A bound beyond this is none: environments write float32's largest number for that."""
@@ -26,13 +26,13 @@ class Agreement:
     output: str
     rows: int
     largest_error: float
-    """Scaled like TOLERANCE, over the elements that are not near-ties."""
+    """The largest error on the scale of TOLERANCE, over the elements that are not near-ties."""
     wrong: int
     """Rows that differ."""
     near_ties: int
     """Rows that differ, but only in elements that rounding alone can decide, or move that far."""
     first_wrong: tuple[int, ...] = ()
-    """The row, and the place in it."""
+    """The first wrong element's row, and its place in that row."""
     moved: int = 0
     """Rows that differ, and are not wrong because the weights were rounded."""
 
@@ -51,18 +51,22 @@ def compare(graph: Graph, feeds: Sequence[Array], port: Output, got: Array, expe
     errors = _distance(got, expected) / scale
     differs = errors > TOLERANCE
     excused = np.zeros_like(differs)
-    if (doubted := _in_row(differs)).any():
+    if (doubted := any_in_row(differs)).any():
         parts = (whole[doubted] for whole in (got, expected, scale))
         excused[doubted] = differs[doubted] & _is_rounding(graph, [x[doubted] for x in feeds], port, *parts)
-    wrong = int(_in_row(differs & ~excused).sum())
+    wrong = int(any_in_row(differs & ~excused).sum())
     first = tuple(np.argwhere(differs & ~excused)[0].tolist()) if wrong else ()
     largest = float(errors[~excused].max(initial=0.0))
     return Agreement(port.name, rows, largest, wrong, int(doubted.sum()) - wrong, first)
 
 
 def scaled_errors(port: Output, got: Array, expected: Array) -> Array:
-    """For each element, on the scale of TOLERANCE."""
+    """The error of each element, on the scale of TOLERANCE."""
     return np.asarray(_distance(got, expected) / _scale(port, expected))
+
+
+def any_in_row(flags: Array) -> Array:
+    return np.asarray(flags.any(tuple(range(1, flags.ndim))))
 
 
 def saturated(port: Output, actions: Array, seen: Array | None) -> Array:
@@ -77,13 +81,13 @@ def saturated(port: Output, actions: Array, seen: Array | None) -> Array:
     high = np.where(np.abs(high) < UNBOUNDED, high, np.inf if seen is None else np.fmax.reduce(seen))
     with np.errstate(invalid="ignore"):
         margin = TOLERANCE * np.nan_to_num(np.maximum(np.abs(low), np.abs(high)), posinf=0)
-        return ~_in_row((actions > low + margin) & (actions < high - margin))
+        return ~any_in_row((actions > low + margin) & (actions < high - margin))
 
 
 def varying(port: Output, actions: Array) -> Array:
     """The rows that do not have the median action, which is the usual one if there is any."""
     usual = np.sort(actions, 0)[len(actions) // 2]
-    return _in_row(_distance(actions, usual) > TOLERANCE * _scale(port, actions))
+    return any_in_row(_distance(actions, usual) > TOLERANCE * _scale(port, actions))
 
 
 def informative_rows(port: Output, actions: Array) -> Array:
@@ -120,32 +124,25 @@ def _is_rounding(
         explained &= np.minimum(_distance(result, exact), _distance(result, flipped)) <= TOLERANCE * scale
     if port.dtype == "float32":
         # Where rounding leads to NaN it sets no bound, and so is no excuse.
-        explained |= _distance(got, expected) <= np.nan_to_num(
-            _rounding_error(graph, feeds, port, values), posinf=0
-        )
+        bound = np.nan_to_num(_rounding_error(graph, feeds, port, values), posinf=0)
+        explained |= _distance(got, expected) <= bound
     return explained
 
 
 def _scale(port: Output, expected: Array) -> Array:
-    """For each element. It must not hide behind the 1, a wider neighbour, or a row of another magnitude."""
+    """Each element's scale. An error must not hide behind the 1, a wider neighbour or a far larger row."""
     if port.is_discrete:
         return np.ones(expected.shape)
     sizes = np.abs(np.nan_to_num(expected.astype(np.float64), posinf=0, neginf=0))
     own = sizes.max(tuple(range(1, sizes.ndim)), keepdims=True, initial=1.0)
-    scale: Array = np.clip(
-        10 * np.abs(port.bounds()).max(0), _ROUNDING, np.minimum(own.max(initial=1.0), 100 * own)
-    )
-    return scale
+    most = np.minimum(own.max(initial=1.0), 100 * own)
+    return np.asarray(np.clip(10 * np.abs(port.bounds()).max(0), _ROUNDING, most))
 
 
 def _distance(a: Array, b: Array) -> Array:
     with np.errstate(invalid="ignore"):
         distance = np.nan_to_num(np.abs(a.astype(np.float64) - b), nan=np.inf, posinf=np.inf)
     return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0.0, distance)
-
-
-def _in_row(flags: Array) -> Array:
-    return np.asarray(flags.any(tuple(range(1, flags.ndim))))
 
 
 def _with_close_calls_flipped(
@@ -176,8 +173,7 @@ def _are_close(a: Array, b: Array) -> Array:
     Any other is as much a work of rounding as a gap of one unit in the last place."""
     with np.errstate(invalid="ignore", over="ignore"):
         gap, size = np.abs(a - b), np.minimum(np.abs(a), np.abs(b))
-        close: Array = (gap <= _TIE * np.maximum(size, 1)) & ((gap > 0) | (a % 1 != 0))
-    return close
+        return np.asarray((gap <= _TIE * np.maximum(size, 1)) & ((gap > 0) | (a % 1 != 0)))
 
 
 def _rounding_error(graph: Graph, feeds: Sequence[Array], port: Output, values: dict[str, Array]) -> Array:
@@ -193,8 +189,7 @@ def _rounding_error(graph: Graph, feeds: Sequence[Array], port: Output, values: 
         return disturb(node, result)
 
     runs = (reference.evaluate(graph, feeds, disturb_sums_too)[port.value] for _ in range(8))
-    worst: Array = np.max([_distance(run, values[port.value]) for run in runs], 0)
-    return worst
+    return np.asarray(np.max([_distance(run, values[port.value]) for run in runs], 0))
 
 
 def _terms_of_exact_operands(graph: Graph, values: dict[str, Array]) -> dict[str, Array]:

@@ -44,11 +44,11 @@ class Source:
     """The start of a refusal, with `{}` for the name of an output."""
     advice: str
     takes_float64: Collection[int] = ()
-    """The places of the inputs that it takes in float64."""
+    """The places of the inputs that the source takes in float64."""
     may_drop_nan: bool = False
-    """Whether it is free to turn NaN into a number, as a runtime's Relu or Clip is."""
+    """Whether the source is free to turn NaN into a number, as a runtime's Relu or Clip is."""
     has_hidden_steps: bool = True
-    """Whether it may have a jump that the graph lacks. Otherwise a smooth graph needs few round rows."""
+    """Whether the source may have a jump that the graph lacks. If not, smooth graphs need few round rows."""
 
 
 LIVE = Source(
@@ -83,7 +83,7 @@ def check(
 
 
 def check_episode(graph: Graph, actor: Actor, rows: int) -> bool:
-    """The same over the first steps of an episode. If the graph has no state, each batch is a new episode."""
+    """`check` over the first steps of an episode. If the graph has no state, each batch is a new episode."""
 
     def from_a_reset(feeds: Sequence[Array]) -> Outputs:
         actor.reset(len(feeds[0]))
@@ -128,7 +128,7 @@ class _Comparison:
         """The rows that were left out because the graph refuses an index in them."""
 
     def inputs(self, rows: int, examples: Sequence[Array] = ()) -> list[Array]:
-        """Only rows for which the graph has a result."""
+        """Fresh feeds, with only the rows for which the graph has a result."""
         graph, rng = self._graph, np.random.default_rng(0)
         rows = min(rows, max(16, _MOST_ELEMENTS // graph.elements))
         feeds = samples.sample_inputs(graph, rows, rng)
@@ -176,7 +176,7 @@ class _Comparison:
                 )
 
     def _asked(self, feeds: Sequence[Array]) -> Mapping[str, Array]:
-        """Nothing if the source rejects them. It is free to, since it has answered other inputs."""
+        """The source's outputs, or none if it rejects the feeds. It may, as it has answered other inputs."""
         try:
             with np.errstate(all="ignore"):
                 return self._oracle([feed.copy() for feed in feeds])

@@ -3,15 +3,13 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
-from rebuild.checking.actors import Stateless, play
-from rebuild.checking.agreement import TOLERANCE, informative_rows, scaled_errors
+from rebuild.checking.actors import actor_of, play
+from rebuild.checking.agreement import TOLERANCE, any_in_row, informative_rows, scaled_errors
 from rebuild.checking.samples import sample_inputs, with_informative_rows
 from rebuild.errors import InputError
-from rebuild.graph import reference
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, Array
 
@@ -26,7 +24,7 @@ _NO_PROOF = (
 
 
 def movement(exact: Graph, rounded: Graph) -> str:
-    """In words. The figures follow the machine in their last digits, so they must not go into a bundle."""
+    """How far the actions moved, in words. The last digits vary by machine, so no bundle may hold them."""
     rng, port = np.random.default_rng(0), exact.action
     rows = min(max(_ELEMENTS // exact.elements, _FEWEST_ROWS), _ROWS)
     try:
@@ -40,7 +38,7 @@ def movement(exact: Graph, rounded: Graph) -> str:
         found = f"the action was the same, or at its bounds, on all {len(before)} made-up observations"
         return f"How far the actions moved is unknown: {found}. {_NO_PROOF}"
     if port.is_discrete:
-        changed = (before != after).reshape(len(before), -1).any(1).sum()
+        changed = any_in_row(before != after).sum()
         return f"Rounding changed the action on {changed} of {len(before)} made-up observations. {_NO_PROOF}"
     gaps = np.abs(before - after).reshape(len(before), -1).max(1)
     return (
@@ -48,10 +46,6 @@ def movement(exact: Graph, rounded: Graph) -> str:
         f"observations, and by {np.nanmean(gaps[telling]):.1e} on average over the {telling.sum()} on which "
         f"it varies within its bounds. {_NO_PROOF}"
     )
-
-
-def actor_of(graph: Graph) -> Stateless:
-    return Stateless(graph, partial(reference.run, graph))
 
 
 def out_of_reach(
@@ -64,7 +58,7 @@ def out_of_reach(
     port, low, high = graph.action, got.copy(), got.copy()
     beyond: Array = scaled_errors(port, got, expected) > TOLERANCE
     for trial in _trials(graph, rounded):
-        if not (rows := np.asarray(beyond.reshape(len(got), -1).any(1))).any():
+        if not (rows := any_in_row(beyond)).any():
             break
         with contextlib.suppress(InputError):
             actions = act(trial, rows)

@@ -20,7 +20,7 @@ _JUMP = 1e-3
 
 
 def has_jumps(graph: Graph) -> bool:
-    """Whether it rounds or compares numbers anywhere, other than to find the largest."""
+    """Whether the graph rounds or compares numbers anywhere, other than to find the largest."""
     return any(
         isinstance(node, ops.Floor | ops.Fmod | ops.Comparison)
         or (isinstance(node, ops.Cast) and graph.types[node.inputs[0]].dtype == "float32")
@@ -90,12 +90,11 @@ def _size_of_error(
         return reference.compute(node, [np.abs(x) for x in operands], types, len(result))
     if isinstance(node, ops.LayerNorm):
         x, weight, _ = operands
-        error: Array = np.abs(x * weight) / np.sqrt(x.var(-1, keepdims=True) + node.epsilon) + np.abs(result)
-        return error
+        std = np.sqrt(x.var(-1, keepdims=True) + node.epsilon)
+        return np.asarray(np.abs(x * weight) / std + np.abs(result))
     if isinstance(node, ops.Gelu):
         # Its gate is one plus a number that may be near minus one.
-        size: Array = np.abs(operands[0])
-        return size
+        return np.asarray(np.abs(operands[0]))
     if isinstance(node, ops.Div):
         # XLA takes the reciprocal of a divisor that serves several elements.
         return np.abs(result) if not types[1].constant and types[1].size < result[0].size else None

@@ -103,14 +103,17 @@ def across(port: Input, rows: int, rng: np.random.Generator) -> Array:
     if port.role == "state":
         return rng.uniform(-1, 1, size).astype(np.float32)
     if port.role == "action_mask":
-        return _some_allowed(rng.random(size))
+        chance = rng.random(size)
+        return np.asarray((chance > 0.4) | (chance == chance.max(-1, keepdims=True)))
     low, high = _finite_bounds(port)
     if (is_wide := high - low > _WIDE).any():
         # About half of the rows span the space, and the others a part of it of any magnitude.
         share = np.minimum(rng.uniform(0, 2, _for_each_row(port, rows)), 1)
         reach = np.where(is_wide, 3 * (np.maximum(high - low, 3) / 3) ** share, np.inf)
         low, high = np.maximum(low, _centre(port) - reach), np.minimum(high, _centre(port) + reach)
-    return _fitted(port, _whole(low, high, size, rng) if port.is_discrete else rng.uniform(low, high, size))
+    if port.is_discrete:
+        return _fitted(port, np.floor(rng.uniform(low, high + 1, size)))
+    return _fitted(port, rng.uniform(low, high, size))
 
 
 def at_bounds(port: Input, rows: int, rng: np.random.Generator) -> Array:
@@ -154,9 +157,10 @@ def rounded(graph: Graph, port: Input, feed: Array, rng: np.random.Generator) ->
     parts = rng.choice([1, 1, 2, 10, 10, 100], each)
     x = np.rint(feed * rng.choice([1.0, 1.0, 4.0], each) * parts) / parts
     tests = (node for node in graph.nodes if isinstance(node, ops.Comparison | ops.Fmod | ops.Div))
-    stored = [graph.tensors[name].ravel() for node in tests for name in node.inputs if name in graph.tensors]
+    names = (name for node in tests for name in node.inputs if name in graph.tensors)
+    stored = [graph.tensors[name].ravel()[:16] for name in names]
     # By way of text, so that 3 times 0.1 is the 0.3 that a person would write.
-    marks = np.unique(np.concatenate([np.ones(1, np.float32), *(it[:16] for it in stored)])).astype(str)
+    marks = np.unique(np.concatenate([np.ones(1, np.float32), *stored])).astype(str)
     usable = [mark for mark in map(float, marks) if 1 / _WIDE < abs(mark) < _WIDE]
     multiples = rng.choice(usable, x.shape) * rng.choice([1, 1, 1, -1, 2, 3, 5, 10], x.shape)
     return _fitted(port, np.where(rng.random(x.shape) < 0.3, multiples, x))
@@ -174,7 +178,7 @@ def levelled(port: Input, feed: Array, rng: np.random.Generator) -> Array:
 
 
 def as_written(feed: Array) -> Array:
-    """Round numbers for code that takes float64, which should get its own 0.1 and not float32's."""
+    """The feed for code that takes float64, which should get its own round 0.1 and not float32's."""
     return feed.astype(str).astype(np.float64) if feed.dtype == np.float32 else feed
 
 
@@ -183,18 +187,7 @@ def _for_each_row(port: Input, rows: int) -> tuple[int, ...]:
 
 
 def _centre(port: Input) -> Array:
-    centre: Array = np.clip(0, *port.bounds())
-    return centre
-
-
-def _whole(low: Array, high: Array, size: tuple[int, ...], rng: np.random.Generator) -> Array:
-    whole: Array = np.floor(rng.uniform(low, high + 1, size))
-    return whole
-
-
-def _some_allowed(chance: Array) -> Array:
-    allowed: Array = (chance > 0.4) | (chance == chance.max(-1, keepdims=True))
-    return allowed
+    return np.asarray(np.clip(0, *port.bounds()))
 
 
 def _finite_bounds(port: Input) -> tuple[Array, Array]:
@@ -241,5 +234,4 @@ def _undo(graph: Graph, step: ops.Op, x: Array) -> Array:
     if isinstance(step, ops.Cast | ops.Reshape):
         return x.reshape(len(x), *graph.types[step.inputs[0]].shape)
     inverse = {"add": np.subtract, "sub": np.add, "mul": np.divide, "div": np.multiply}[step.kind()]
-    undone: Array = inverse(x, graph.tensors[step.inputs[1]])
-    return undone
+    return np.asarray(inverse(x, graph.tensors[step.inputs[1]]))

@@ -18,7 +18,7 @@ def of(row: Sequence[Array]) -> list[Array]:
 
 
 def with_noise(results: Array, size: Array, rng: np.random.Generator) -> Array:
-    """Each trial has a twin with the opposite errors, so that one of the two crosses a jump or a tie."""
+    """The results with errors. Each trial has a twin with the opposite ones, so one crosses a jump or tie."""
     noise = rng.standard_normal((_PAIRS, *results.shape[1:]), np.float32)
     noise *= _NOISE * np.nan_to_num(size, posinf=0)
     with np.errstate(over="ignore"):

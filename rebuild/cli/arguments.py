@@ -25,9 +25,8 @@ PATH = click.Path(path_type=Path, readable=False)
 def _shape(text: str) -> tuple[int, ...]:
     sizes = [size.strip() for size in text.split(",")]
     if not all(size.isdecimal() and int(size) > 0 for size in sizes):
-        raise ValueError(
-            f"{text!r} is not a list of sizes: whole numbers above zero, with commas between them."
-        )
+        problem = f"{text!r} is not a list of sizes: whole numbers above zero, with commas between them."
+        raise ValueError(problem)
     return tuple(map(int, sizes))
 
 
@@ -92,7 +91,7 @@ class Command(click.Command):
         return super().get_short_help_str(sys.maxsize)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        headings: dict[str | None, str] = {it.name: it.metadata["section"] for it in fields(Options)}
+        headings: dict[str | None, str] = {field.name: field.metadata["section"] for field in fields(Options)}
         sections: dict[str, list[tuple[str, str]]] = {"Options": []}
         for parameter in self.get_params(ctx):
             if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
@@ -130,6 +129,6 @@ def protect_inputs(written: Sequence[Path], source: Path, options: dict[str, Any
 
     read = [source, source / DESCRIPTOR_FILE, source / WEIGHTS_FILE]
     read += [value for value in options.values() if isinstance(value, Path)]
-    for path in written:
-        if os.path.isfile(path) and any(os.path.isfile(it) and path.samefile(it) for it in read):  # noqa: PTH113
+    for path in filter(os.path.isfile, written):
+        if any(map(path.samefile, filter(os.path.isfile, read))):
             raise rebuild.ExportError(f"{path} is an input of this command.", "Choose another path with -o.")

@@ -102,9 +102,8 @@ def _add_exporter(format: str, target: targets.Target) -> None:
                 remark = targets.export(policy._bundle, output, format, force, **settings)
         # A bundle may be left from an earlier `extract`.
         click.echo(summary(policy) if extracted else labelled(("Read", [f"{source}: {brief(policy)}"])))
-        click.echo(
-            labelled(("Wrote", [f"{output}/" if output.is_dir() else str(output), *remark.splitlines()]))
-        )
+        written = f"{output}/" if output.is_dir() else str(output)
+        click.echo(labelled(("Wrote", [written, *remark.splitlines()])))
 
     for name, (help, kind, default) in target.settings.items():
         option = click.Option(

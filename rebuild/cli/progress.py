@@ -13,8 +13,7 @@ _QUIET_SECONDS = 0.7
 @contextlib.contextmanager
 def progress(doing: str) -> Iterator[Callable[[str], None]]:
     """A spinner on stderr, and a function that changes its text. Quick work never pays for loading rich."""
-    text = [doing]
-    done = threading.Event()
+    texts, done = [doing], threading.Event()
 
     def spin() -> None:
         if done.wait(_QUIET_SECONDS):
@@ -24,14 +23,14 @@ def progress(doing: str) -> Iterator[Callable[[str], None]]:
 
         with Console(stderr=True).status("") as status:
             while not done.is_set():
-                status.update(Text(printable(text[0])))
+                status.update(Text(printable(texts[-1])))
                 done.wait(0.1)
 
     spinner = threading.Thread(target=spin, daemon=True)
     if sys.stderr.isatty():
         spinner.start()
     try:
-        yield lambda now: text.__setitem__(0, now)
+        yield texts.append
     finally:
         done.set()
         if spinner.ident:

@@ -70,9 +70,8 @@ def print_table(columns: list[str], rows: Iterable[Iterable[str]]) -> None:
 
 def print_nodes(graph: Graph) -> None:
     def row(node: ops.Op) -> list[str]:
-        settings = [
-            f"{k}={v}" for k, v in msgspec.to_builtins(node).items() if k not in ("op", "name", "inputs")
-        ]
+        fields = msgspec.to_builtins(node)
+        settings = [f"{key}={value}" for key, value in fields.items() if key not in ("op", "name", "inputs")]
         operands = [_operand(graph, name) for name in node.inputs]
         return [node.name, node.kind(), ", ".join(operands + settings), str(graph.types[node.name])]
 
@@ -135,16 +134,14 @@ def _layers(graph: Graph) -> str:
             return "look-up {}->{}".format(*graph.types[node.inputs[0]].shape)
         return node.kind()
 
-    layers = [text(node) for node in graph.nodes if node.traits.is_layer or _looks_up(graph, node)] or [
-        "none"
-    ]
+    layers = [text(node) for node in graph.nodes if node.traits.is_layer or _looks_up(graph, node)]
     if (hidden := len(layers) - _MOST_LAYERS) > 1:
         layers[_MOST_LAYERS - 3 : -3] = [f"... {hidden} more ..."]
-    return ", ".join(layers)
+    return ", ".join(layers) or "none"
 
 
 def _looks_up(graph: Graph, node: ops.Op) -> bool:
-    """Whether it takes rows of a stored matrix, as an embedding does, or a layer after a one-hot code."""
+    """Whether the node takes rows of a stored matrix, like an embedding or a layer after a one-hot code."""
     table = graph.types[node.inputs[0]]
     return isinstance(node, ops.Gather) and table.constant and table.rank == 2
 

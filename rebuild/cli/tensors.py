@@ -34,7 +34,7 @@ def list_instead(path: Path, options: dict[str, Any], as_json: bool, refusal: Re
         listing = {name: {"dtype": tensor.dtype, "shape": tensor.shape} for name, tensor in tensors.items()}
         click.echo(json.dumps({"tensors": listing, "notes": [refusal.problem, *notes]}, indent=2))
     else:
-        rows = ([name, it.dtype, str(list(it.shape))] for name, it in tensors.items())
+        rows = ([name, tensor.dtype, str(list(tensor.shape))] for name, tensor in tensors.items())
         print_table(["tensor", "dtype", "shape"], rows)
         notes = [refusal.problem, *notes] if needs_descriptor else notes
         click.echo(

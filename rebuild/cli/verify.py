@@ -12,6 +12,7 @@ from rebuild.cli.arguments import PATH, Command, extract_options, open_policy
 from rebuild.cli.progress import progress
 from rebuild.errors import OptionError, Remedy, UnsupportedError, printable
 from rebuild.libraries import FILE_REFERENCE_OPTIONS, REFERENCE_OPTIONS
+from rebuild.options import Options
 
 if TYPE_CHECKING:
     from rebuild.policy import Policy
@@ -47,7 +48,6 @@ def verify(
     import msgspec
 
     from rebuild.bundle import is_bundle
-    from rebuild.options import Options
     from rebuild.verify import run
     from rebuild.verify.library import reference_kind
 
@@ -61,7 +61,7 @@ def verify(
         )
     theirs = FILE_REFERENCE_OPTIONS.get(str(kind), REFERENCE_OPTIONS)
     loading = Options(**{name: options[name] for name in theirs})
-    # They describe the source too, unless it is a bundle, or they are for a file of another format.
+    # These options describe the source too, unless it is a bundle, or they are for a file of another format.
     is_file = kind in FILE_REFERENCE_OPTIONS
     is_shared = not is_bundle(source) and (not is_file or reference_kind(source) == kind)
     taken = ("trust_code", *(() if is_shared else theirs))
@@ -110,14 +110,16 @@ def _print(report: "Report") -> None:
         print_table(columns, map(_row, report.comparisons))
     if report.returns:
         rows = (
-            [by, f"{fmean(xs):.2f}", "  ".join(f"{x:.2f}" for x in xs)] for by, xs in report.returns.items()
+            [player, f"{fmean(totals):.2f}", "  ".join(f"{total:.2f}" for total in totals)]
+            for player, totals in report.returns.items()
         )
         print_table(["played by", "mean return", "returns, from seed 0 on"], rows)
     notes = [f"- {note}" for note in report.notes]
     click.echo(labelled(("Notes", notes), ("Result", [f"{report.verdict}: {report.conclusion}"])))
 
 
-def _row(it: "OutputScore") -> list[str]:
-    result = f"MISMATCH: {', '.join(it.wrong_in)}" if it.wrong else it.verdict
-    error, agreement = f"{it.largest_error:.1e}", f"{it.rows - it.wrong - it.near_ties} of {it.rows}"
-    return [it.subject, it.output, it.reference, error, agreement, str(it.near_ties), result]
+def _row(score: "OutputScore") -> list[str]:
+    result = f"MISMATCH: {', '.join(score.wrong_in)}" if score.wrong else score.verdict
+    error = f"{score.largest_error:.1e}"
+    agreement = f"{score.rows - score.wrong - score.near_ties} of {score.rows}"
+    return [score.subject, score.output, score.reference, error, agreement, str(score.near_ties), result]

@@ -35,19 +35,18 @@ class Keywords(NamedTuple):
     env: Any = None
 
     def allow_only(self, subject: str, *names: str) -> None:
-        if extra := [
-            name for name, value in self._asdict().items() if value is not None and name not in names
-        ]:
-            raise OptionError(f"`{extra[0]}` does not apply to {subject}.", "Leave it out.")
+        for name, value in self._asdict().items():
+            if value is not None and name not in names:
+                raise OptionError(f"`{name}` does not apply to {subject}.", "Leave it out.")
 
 
 def is_instance(source: Any, module: str, name: str) -> bool:
-    """Without importing a library that the caller has not."""
+    """`isinstance`, without importing a library that the caller has not imported."""
     return sys.modules.get(module) is not None and isinstance(source, getattr(sys.modules[module], name))
 
 
 def is_a(value: Any, *names: str) -> bool:
-    """By name, since the class may be Gym's or Gymnasium's, or be in a package that is not installed."""
+    """`isinstance` by name, since the class may be Gym's or Gymnasium's, or its package not installed."""
     return any(base.__name__ in names for base in type(value).__mro__)
 
 
@@ -65,12 +64,19 @@ def importing_from_here() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Hides the warnings and prints of other people's code, which would spoil our JSON."""
+    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+        warnings.simplefilter("ignore")
+        yield
+
+
+@contextlib.contextmanager
 def library_loading(library: str, path: Path) -> Iterator[None]:
     """Keeps the library's chatter off the terminal, and turns its failures into ours."""
     failed = f"{library} failed to load {path}"
     try:
-        with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
-            warnings.simplefilter("ignore")
+        with quietly():
             yield
     except RebuildError:
         raise

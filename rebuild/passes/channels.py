@@ -30,8 +30,8 @@ class Channels(NamedTuple):
         return all(len(np.unique(self._parts(plane, axis, parts))) <= 1 for plane in planes)
 
     def are_cut_by(self, axis: int, parts: int) -> bool:
-        """Whether those parts lie side by side in a channel. A convolution over time does not count, where
-        each part is one step."""
+        """Whether equal parts of the observation's axis lie side by side in a channel. A convolution over
+        time does not count, where each part is one step."""
         height, width = self.origins.shape[-2:]
         planes = self.origins.reshape(-1, height, width)
         for line in (*planes[:, height // 2], *planes[:, :, width // 2]):

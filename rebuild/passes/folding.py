@@ -4,6 +4,7 @@ A trace leaves only arithmetic of a batch norm, so it is known by its steps: les
 two, plus a shift. Each step has one stored number for each of the layer's channels.
 """
 
+import itertools
 import re
 from collections.abc import Iterator
 
@@ -36,16 +37,14 @@ class Folding:
             return value
         x, weight, *bias = value.operands
         rows = np.asarray(weight.array, np.float64).reshape(weight.shape[0], -1)
-        if self._graph.users[weight.name][1:] or _has_round_row(rows):
+        if len(self._graph.users[weight.name]) > 1 or _has_round_row(rows):
             return value
         shift = np.asarray(bias[0].array, np.float64) if bias else np.zeros(len(rows))
         scale, terms = np.ones(len(rows)), np.abs(shift)
         for node, numbers in steps:
             if isinstance(node, ops.Add | ops.Sub):
-                shift, terms = (
-                    shift + (numbers if isinstance(node, ops.Add) else -numbers),
-                    terms + abs(numbers),
-                )
+                shift = shift + (numbers if isinstance(node, ops.Add) else -numbers)
+                terms = terms + abs(numbers)
             else:
                 factor = numbers if isinstance(node, ops.Mul) else 1 / numbers
                 scale, shift, terms = scale * factor, shift * factor, terms * abs(factor)
@@ -58,7 +57,7 @@ class Folding:
         return folded
 
     def _batch_norm(self, layer: Value) -> list[tuple[ops.Op, Array]]:
-        steps = [step for _, step in zip(range(_MOST_STEPS), self._steps_after(layer), strict=False)]
+        steps = list(itertools.islice(self._steps_after(layer), _MOST_STEPS))
         found = _STEPS.match("".join(f"{node.kind()} " for node, _ in steps))
         # A trace drops a mean of zero. After a linear layer, what is left is more likely an action's scale.
         if not found or not (found[1] or isinstance(layer.op, ops.Conv2d)):
@@ -68,8 +67,8 @@ class Folding:
     def _steps_after(self, layer: Value) -> Iterator[tuple[ops.Op, Array]]:
         """The steps that alone read the layer's result, each with its number for each channel."""
         graph, name, count = self._graph, layer.name, layer.operands[1].shape[0]
-        channels = np.arange(count).reshape(-1, *(1, 1) * isinstance(layer.op, ops.Conv2d))
-        channels = np.broadcast_to(channels, layer.shape)
+        shape = (count, 1, 1) if isinstance(layer.op, ops.Conv2d) else (count,)
+        channels = np.broadcast_to(np.arange(count).reshape(shape), layer.shape)
         while len(graph.users[name]) == 1 and name not in self._outputs:
             (node,) = graph.users[name]
             if isinstance(node, ops.Reshape | ops.Transpose):

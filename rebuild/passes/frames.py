@@ -36,10 +36,10 @@ class Stacking(NamedTuple):
             problem = f"--stacked-by {options.stacked_by} is not a way of stacking that rebuild knows."
             raise OptionError(problem, f"It can be: {', '.join(WAYS)}.")
         if way != GYMNASIUM and (way == ISAAC_LAB) != bool(options.frame_terms):
-            advice = (
-                "Give the size of each term in one frame, as 3,3,12. FrameStackObservation may take it too."
+            raise OptionError(
+                "--stacked-by IsaacLab and --frame-terms go together.",
+                "Give the size of each term in one frame, as 3,3,12. FrameStackObservation may take it too.",
             )
-            raise OptionError("--stacked-by IsaacLab and --frame-terms go together.", advice)
         return cls(int(options.frame_stack or 1), way, tuple(map(int, options.frame_terms or ())))
 
     @property
@@ -48,7 +48,7 @@ class Stacking(NamedTuple):
         return self.way not in (VEC, NEWEST_FIRST)
 
     def axis(self, port: Input) -> int:
-        """The one along which the frames lie, in the stack."""
+        """The axis of the stack along which the frames lie."""
         return 0 if self.way == GYMNASIUM or port.layout == "chw" else len(port.shape) - 1
 
     def frame_port(self, port: Input) -> Input:
@@ -60,11 +60,7 @@ class Stacking(NamedTuple):
         what, shape, axis, count = _named(port), port.shape, self.axis(port), self.frames
         if not shape or (len(shape) > 1 and (self.terms or self.way == NEWEST_FIRST)):
             raise OptionError(f"{self.way} does not give {what}, whose shape is {list(shape)}.", _CHECK)
-        if (
-            self.way == VEC
-            and port.layout
-            and _may_be_unturned(shape if axis == 0 else (shape[2], *shape[:2]), count)
-        ):
+        if self.way == VEC and port.layout and _is_ambiguous_image(shape, axis, count):
             problem = f"In an image as small as {what}, {list(shape)}, the frames could lie along either end."
             raise OptionError(problem, "In Python, pass the live model with env= to rebuild.extract.")
         is_new_axis = self.way == GYMNASIUM and len(shape) > 1
@@ -79,9 +75,9 @@ class Stacking(NamedTuple):
         return (*shape[:axis], shape[axis] // count, *shape[axis + 1 :])
 
 
-def _may_be_unturned(shape: tuple[int, ...], count: int) -> bool:
+def _is_ambiguous_image(shape: tuple[int, ...], axis: int, count: int) -> bool:
     """Stable-Baselines3 takes an image's smallest axis for its channels. Stacked, that may be its height."""
-    first, second, last = shape
+    first, second, last = shape if axis == 0 else (shape[2], *shape[:2])
     is_plausible = last % count == 0 and last // count < first and second < 2 * first
     return is_plausible and (second != last or first == last)
 
@@ -148,7 +144,7 @@ def history(builder: Builder, frame: Value, count: int, repeats_first: bool) -> 
 def joined(builder: Builder, frame: Value, count: int, repeats_first: bool, axis: int) -> Value:
     """The last `count` frames, one after another along an axis that they have."""
     # With that axis first each frame is one block, which is quick to move, and as a CNN wants it.
-    order = [axis % frame.rank, *(it for it in range(frame.rank) if it != axis % frame.rank)]
+    order = [axis % frame.rank, *(other for other in range(frame.rank) if other != axis % frame.rank)]
     frames = history(builder, frame.transpose(*order), count, repeats_first)
     return frames.reshape(-1, *frames.shape[2:]).transpose(*np.argsort(order))
 
@@ -170,10 +166,10 @@ def _frame_space(port: Input, how: Stacking, shape: tuple[int, ...]) -> Space | 
     low, high = (_frame_bound(bound, port, how).reshape(shape) for bound in port.bounds())
     if isinstance(port.space, Box):
         return Box.between(low, high)
-    sizes, starts = ((it.astype(np.int64).ravel().tolist()) for it in (high - low + 1, low))
-    return (
-        MultiDiscrete(tuple(sizes), tuple(starts) * any(starts)) if shape else Discrete(sizes[0], starts[0])
-    )
+    sizes, starts = (tuple(array.astype(np.int64).ravel().tolist()) for array in (high - low + 1, low))
+    if not shape:
+        return Discrete(sizes[0], starts[0])
+    return MultiDiscrete(sizes, starts if any(starts) else ())
 
 
 def _frame_bound(bound: Array, port: Input, how: Stacking) -> Array:

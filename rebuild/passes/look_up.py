@@ -25,7 +25,7 @@ class _Codes(NamedTuple):
     is_lenient: bool
     """An index out of range gives zeros, as in JAX, and is no fault."""
     columns: Array
-    """Those of the weight, as rows."""
+    """The weight's columns for this stretch, as rows."""
 
 
 def look_up_codes(value: Value) -> Value:
@@ -34,10 +34,10 @@ def look_up_codes(value: Value) -> Value:
     x, weight, *bias = value.operands
     parts = list(_parts(x, np.asarray(weight.array).T))
     found = [_codes(*part) for part in parts]
-    codes = sorted(filter(None, found), key=lambda it: (it.is_lenient, it.depth))
-    if len(codes) < _FEWEST_PARTS and all(it.depth < _FEWEST_CLASSES for it in codes):
+    codes = sorted(filter(None, found), key=lambda code: (code.is_lenient, code.depth))
+    if len(codes) < _FEWEST_PARTS and all(code.depth < _FEWEST_CLASSES for code in codes):
         return value
-    kinds = itertools.groupby(codes, lambda it: it.is_lenient)
+    kinds = itertools.groupby(codes, lambda code: code.is_lenient)
     rows = concat([_rows(list(alike), x.shape[:-1], f"{value.name}_table") for _, alike in kinds], -2)
     total = rows.reshape(*value.shape) if rows.size == value.size else rows.sum(-2)
     if all(found):
@@ -55,7 +55,7 @@ def _parts(x: Value, columns: Array) -> Iterator[tuple[Value, Array]]:
         part = pending.pop()
         whole = part.before_reshape
         if isinstance(whole.op, ops.Concat) and math.prod(whole.shape[: whole.op.axis]) == math.prod(leading):
-            pending += [it.reshape(*leading, -1) for it in reversed(whole.operands)]
+            pending += [operand.reshape(*leading, -1) for operand in reversed(whole.operands)]
         else:
             yield part, columns[start : start + part.shape[-1]]
             start += part.shape[-1]
@@ -78,8 +78,8 @@ def _codes(x: Value, columns: Array) -> _Codes | None:
 
 def _rows(codes: Sequence[_Codes], leading: tuple[int, ...], label: str) -> Value:
     """[*leading, codes, out]: the row that each code picks, from one table for all."""
-    table = np.vstack([it.columns for it in codes])
-    depths = np.concatenate([np.full(len(it.columns) // it.depth, it.depth) for it in codes])
+    table = np.vstack([code.columns for code in codes])
+    depths = np.concatenate([np.full(len(code.columns) // code.depth, code.depth) for code in codes])
     starts = np.cumsum(depths) - depths
     if codes[0].is_lenient:
         index = _joined(codes, leading)
@@ -91,7 +91,7 @@ def _rows(codes: Sequence[_Codes], leading: tuple[int, ...], label: str) -> Valu
         # Looked up in a table of itself, an index is refused before it could reach the next code's rows.
         checked = [
             gather(constant(np.arange(depth), "classes"), _joined(list(alike), leading).cast("int64"))
-            for depth, alike in itertools.groupby(codes, lambda it: it.depth)
+            for depth, alike in itertools.groupby(codes, lambda code: code.depth)
         ]
         index = concat(checked) + starts
     else:
@@ -100,8 +100,8 @@ def _rows(codes: Sequence[_Codes], leading: tuple[int, ...], label: str) -> Valu
 
 
 def _joined(codes: Sequence[_Codes], leading: tuple[int, ...]) -> Value:
-    """Their indices, side by side. A trace casts each from a float, where one cast of all will do."""
-    indices = [it.indices for it in codes]
-    if all(isinstance(it.op, ops.Cast) and it.operands[0].dtype == "float32" for it in indices):
-        indices = [it.operands[0] for it in indices]
-    return concat([it.reshape(*leading, -1) for it in indices])
+    """The codes' indices, side by side. A trace casts each from a float, where one cast of all will do."""
+    indices = [code.indices for code in codes]
+    if all(isinstance(index.op, ops.Cast) and index.operands[0].dtype == "float32" for index in indices):
+        indices = [index.operands[0] for index in indices]
+    return concat([index.reshape(*leading, -1) for index in indices])

@@ -35,7 +35,7 @@ def _without_zeros(x: Value, axes: Sequence[int | None], padding: list[int], dep
         return x if bare is inner else bare.transpose(*x.op.axes)
     if isinstance(x.op, ops.Reshape):
         # Only axes of size one may come and go, as around a convolution in one dimension.
-        mine, theirs = ([axis for axis, size in enumerate(it.shape) if size > 1] for it in (x, inner))
+        mine, theirs = ([axis for axis, size in enumerate(side.shape) if size > 1] for side in (x, inner))
         if [x.shape[axis] for axis in mine] != [inner.shape[axis] for axis in theirs]:
             return x
         source: dict[int | None, int] = dict(zip(mine, theirs, strict=True))

@@ -39,7 +39,7 @@ def _matches(pattern: Pattern, value: Value, found: Found) -> Iterator[Found]:
             yield found
     elif type(value.op) is pattern[0] and len(value.operands) == len(pattern) - 1:
         commutes = pattern[0] in (Add, Mul, Maximum, Minimum)
-        for operands in (value.operands, value.operands[::-1])[: 1 + commutes]:
+        for operands in [value.operands, value.operands[::-1]] if commutes else [value.operands]:
             partial = [found]
             for part, operand in zip(pattern[1:], operands, strict=True):
                 partial = [more for so_far in partial for more in _matches(part, operand, so_far)]
@@ -55,7 +55,7 @@ def _rule(*patterns: Pattern) -> Callable[[Callable[..., Value | None]], None]:
 
 
 def _is_per_row(statistic: Value, x: Value, axis: int) -> bool:
-    """Whether it has one element for each row of x along `axis`, lined up with that row."""
+    """Whether the statistic has one element for each row of x along `axis`, lined up with that row."""
     return statistic.shape == (*x.shape[:axis], 1, *x.shape[axis + 1 :])
 
 
@@ -64,13 +64,10 @@ def _reduces(reduction: Value, axis: int) -> bool:
     return isinstance(op, ops.Reduction) and op.axis == axis
 
 
-def _vector(stored: Value, size: int, trailing: int = 0) -> Value | None:
-    """A stored tensor as a vector, if it varies only along the axis that has `trailing` others after it."""
-    if stored.size == 1 or (
-        stored.size == size and stored.shape[-1 - trailing :] == (size, *(1,) * trailing)
-    ):
-        return stored.reshape(-1).broadcast(size)
-    return None
+def _vector(stored: Value, size: int) -> Value | None:
+    """A stored tensor as a vector, if it varies only along its last axis."""
+    is_vector = stored.size == size and stored.shape[-1:] == (size,)
+    return stored.reshape(-1).broadcast(size) if is_vector or stored.size == 1 else None
 
 
 # Steps that do nothing
@@ -157,7 +154,7 @@ _SCALE = ["scale", (Div, 1, (Sqrt, (Add, _VARIANCE, "EPSILON")))]
 
 @_rule((Mul, (Sub, "x", _MEAN), (Mul, _SCALE, "WEIGHT")), (Mul, (Sub, "x", _MEAN), _SCALE))
 def _layer_norm(value: Value, x: Value, weight: Value | None = None, **parts: Value) -> Value | None:
-    """As Flax computes it."""
+    """A layer norm as Flax computes it."""
     last, size = x.rank - 1, x.shape[-1]
     fits = (
         all(_reduces(parts[name], last) for name in ("total", "squares"))
@@ -176,7 +173,7 @@ _SPREAD = ["variance", (Div, ["squares", (ReduceSum, (Mul, "centred", "centred")
 
 @_rule((Div, _CENTRED, ["std", (Sqrt, (Add, _SPREAD, "EPSILON"))]))
 def _centred_layer_norm(value: Value, x: Value, epsilon: Value, **parts: Value) -> Value | None:
-    """As ONNX has it before opset 17."""
+    """A layer norm as ONNX has it before opset 17."""
     last, number = x.rank - 1, float(np.min(np.asarray(epsilon.array)))
     fits = (
         x.shape == value.shape

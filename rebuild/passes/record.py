@@ -19,21 +19,21 @@ class Frames(Struct, frozen=True):
     way: str
     terms: tuple[int, ...]
     inputs: tuple[Input, ...]
-    """Those of the policy inside."""
+    """The inputs of the library's own policy, which take whole stacks."""
 
 
 class Scaling(Struct, frozen=True):
     scale: tuple[float, ...]
     offset: tuple[float, ...]
     space: Space | None
-    """That of the action before it."""
+    """The action's space before the scaling."""
 
 
 class Wrapping(Struct, frozen=True, omit_defaults=True):
     frames: Frames | None = None
     scaling: Scaling | None = None
     wrappers: tuple[str, ...] = ()
-    """Those of a live environment."""
+    """The wrappers of a live environment that were built in."""
     rounded: tuple[str, ...] = ()
     """The tensors that --weights changed."""
 
@@ -42,13 +42,12 @@ class Wrapping(Struct, frozen=True, omit_defaults=True):
         try:
             return msgspec.convert(bundle.metadata.get(_KEY, {}), cls)
         except msgspec.ValidationError as error:
-            raise BundleError(
-                f"The bundle's metadata {_KEY} is invalid: {error}.", "Extract it again."
-            ) from None
+            problem = f"The bundle's metadata {_KEY} is invalid: {error}."
+            raise BundleError(problem, "Extract it again.") from None
 
 
 def surrounded(bundle: Bundle, graph: Graph, before: list[str], after: list[str], **record: Any) -> Bundle:
-    """With a pass's graph, and the words for the steps that it put before and after the policy."""
-    around = msgspec.json.decode(msgspec.json.encode(msgspec.structs.replace(Wrapping.of(bundle), **record)))
-    metadata = {**bundle.metadata, **({_KEY: around} if around else {})}
+    """The bundle with a pass's graph, and the words for the steps that it put before and after the policy."""
+    data = msgspec.json.decode(msgspec.json.encode(msgspec.structs.replace(Wrapping.of(bundle), **record)))
+    metadata = {**bundle.metadata, **({_KEY: data} if data else {})}
     return replace(bundle, graph=graph, built_in=(*before, *bundle.built_in, *after), metadata=metadata)

@@ -48,7 +48,9 @@ def large_weights(graph: Graph) -> list[str]:
 def _weights(node: ops.Op) -> tuple[str, ...]:
     if isinstance(node, ops.Linear | ops.Conv2d):
         return node.inputs[1:2]
-    return node.inputs if isinstance(node, ops.Matmul) else node.inputs[: isinstance(node, ops.Gather)]
+    if isinstance(node, ops.Gather):
+        return node.inputs[:1]
+    return node.inputs if isinstance(node, ops.Matmul) else ()
 
 
 def _of_last_layers(graph: Graph) -> Iterator[str]:

@@ -29,10 +29,10 @@ def add_noise(bundle: Bundle, wanted: Collection[str] | None) -> Bundle:
         raise OptionError(problem, "Leave out --sample. A traced function can take its noise as an entry.")
     noise, centre = builder.noise(outputs[name].shape, kind), outputs[name].before_reshape
     if not _follows_from(action, centre, only_once=kind == "normal"):
-        problem = (
-            f"The action does not follow from the policy's {name} alone, so noise cannot be added there."
+        raise UnsupportedError(
+            f"The action does not follow from the policy's {name} alone, so noise cannot be added there.",
+            "Leave out --sample, and draw from --outputs yourself.",
         )
-        raise UnsupportedError(problem, "Leave out --sample, and draw from --outputs yourself.")
     if kind == "normal":
         noise = noise * apply(ops.Exp, _stored(outputs["log_std"]))
     action = builder.substitute(centre, centre + noise.reshape(*centre.shape), action)
@@ -42,7 +42,7 @@ def add_noise(bundle: Bundle, wanted: Collection[str] | None) -> Bundle:
 
 
 def _follows_from(action: Value, centre: Value, only_once: bool) -> bool:
-    """Whether nothing else decides it, but for the mask. A second use of a mean may not be of its sample."""
+    """Whether only `centre` and the mask decide the action. A mean's second use may not be of its sample."""
     sources = sources_of([action], [centre])
     inputs = (x for x in sources - {centre} if x.op is None and x.array is None)
     if only_once and sum(x.operands.count(centre) for x in sources) > 1:
@@ -51,5 +51,5 @@ def _follows_from(action: Value, centre: Value, only_once: bool) -> bool:
 
 
 def _stored(x: Value) -> Value:
-    """A constant that was made an output is one again."""
+    """A constant is broadcast to become an output. This gives the constant back."""
     return x.operands[0] if isinstance(x.op, ops.Broadcast) and x.operands[0].shape == x.shape else x

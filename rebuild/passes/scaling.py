@@ -17,16 +17,14 @@ from rebuild.passes.record import Scaling, surrounded
 def scale_action(bundle: Bundle, scale: Any, offset: Any) -> Bundle:
     builder, port = Builder(), bundle.graph.action
     if port.is_discrete:
-        problem = (
-            f"--action-scale and --action-offset do not apply to a discrete action, as this {port.type} is."
-        )
+        flags = "--action-scale and --action-offset"
+        problem = f"{flags} do not apply to a discrete action, as this {port.type} is."
         raise OptionError(problem, "Leave them out.")
     scale = _numbers(1 if scale is None else scale, "--action-scale", port.shape)
     offset = _numbers(0 if offset is None else offset, "--action-offset", port.shape)
     if not scale.all():
-        problem = (
-            f"--action-scale is zero for element {np.flatnonzero(scale == 0)[0]}, whose action would be lost."
-        )
+        element = np.flatnonzero(scale == 0)[0]
+        problem = f"--action-scale is zero for element {element}, whose action would be lost."
         raise OptionError(problem, "Give a scale other than zero.")
     outputs = builder.call(bundle.graph)
     action = outputs.pop(ACTION)
@@ -34,9 +32,9 @@ def scale_action(bundle: Bundle, scale: Any, offset: Any) -> Bundle:
     action = action + constant(offset, "joint_offset") if offset.any() else action
     ends = [bound.astype(np.float32) * scale + offset for bound in port.bounds()]
     graph = builder.finish(action, Box.between(np.minimum(*ends), np.maximum(*ends)), outputs)
-    each = [tuple(np.broadcast_to(it, port.shape).ravel().tolist()) for it in (scale, offset)]
+    scales, offsets = (tuple(np.broadcast_to(x, port.shape).ravel().tolist()) for x in (scale, offset))
     step = f"the action times {_text(scale)}, plus {_text(offset)}"
-    return surrounded(bundle, graph, [], [step], scaling=Scaling(each[0], each[1], port.space))
+    return surrounded(bundle, graph, [], [step], scaling=Scaling(scales, offsets, port.space))
 
 
 def _numbers(given: Any, flag: str, shape: tuple[int, ...]) -> Array:
@@ -54,5 +52,5 @@ def _numbers(given: Any, flag: str, shape: tuple[int, ...]) -> Array:
 
 
 def _text(numbers: Array) -> str:
-    listed = ", ".join(f"{x:.7g}" for x in numbers.flat[:64]) + ", ..." * (numbers.size > 64)
+    listed = ", ".join(f"{x:.7g}" for x in numbers.flat[:64]) + (", ..." if numbers.size > 64 else "")
     return f"[{listed}]" if numbers.ndim else listed

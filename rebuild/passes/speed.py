@@ -14,7 +14,7 @@ from rebuild.passes.padding import fuse_padding
 
 
 def speed_up(bundle: Bundle) -> Bundle:
-    """The very same bundle if there is nothing to gain."""
+    """The bundle with a faster graph, or the very same bundle if there is nothing to gain."""
     graph, builder, changed = bundle.graph, Builder(), False
     fold = Folding(graph)
 
@@ -25,9 +25,8 @@ def speed_up(bundle: Bundle) -> Bundle:
         if new.name == value.name:
             new = fuse_padding(new)
             # A weight that other layers read would be stored twice.
-            if not any(
-                graph.users[weight.name][1:] for weight in value.operands[1:2] if weight.type.constant
-            ):
+            weights = [weight for weight in value.operands[1:2] if weight.type.constant]
+            if all(len(graph.users[weight.name]) <= 1 for weight in weights):
                 new = look_up_codes(new)
         changed |= new is not value
         return new

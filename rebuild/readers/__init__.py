@@ -60,9 +60,8 @@ def refusing_surprises(path: Path) -> Iterator[None]:
         with limits.metered():
             yield
     except GraphError as error:
-        raise CheckpointError(
-            f"The parts of {path} do not fit together: {error.problem}.", UNEXPECTED
-        ) from None
+        problem = f"The parts of {path} do not fit together: {error.problem}."
+        raise CheckpointError(problem, UNEXPECTED) from None
     except RebuildError:
         raise
     except OSError as error:

@@ -23,7 +23,7 @@ class Writer(Protocol):
 class Setting(NamedTuple):
     help: str
     kind: str
-    """How it is written on the command line."""
+    """How the setting is written on the command line: a key of `cli.arguments.SPELLINGS`."""
     default: str | None = None
 
 
@@ -33,7 +33,7 @@ class Target(NamedTuple):
     help: str
     default_output: str
     suffixes: tuple[str, ...] = ()
-    """For a target that is one file, whose kind has the target's name."""
+    """The suffixes of a target that is one file. That file's `Source.kind` is the target's name."""
     folder_mark: str = ""
     """For a target that is a folder: a pattern that one of its files matches."""
     settings: dict[str, Setting] = {}  # noqa: RUF012

@@ -8,10 +8,9 @@ import numpy as np
 
 from rebuild.bundle import Bundle
 from rebuild.checking import jumps
-from rebuild.checking.actors import Actor, Episode, Outputs, joined, play
+from rebuild.checking.actors import Actor, Episode, Outputs, actor_of, joined, play
 from rebuild.checking.agreement import TOLERANCE, Agreement, compare, saturated, scaled_errors, varying
 from rebuild.checking.drift import drifted_rows
-from rebuild.checking.float16 import actor_of
 from rebuild.checking.samples import as_written, telling_rows
 from rebuild.compose.ordering import open_ties
 from rebuild.errors import CheckpointError, ExportError, RebuildError, blaming
@@ -73,9 +72,8 @@ class Comparer:
         def score(subject: str, port: Output, got: Array) -> None:
             # A library gives only the action. Where the bundle may differ from it, exports follow the bundle.
             may_differ = bool(self.rounded) or self._acts_otherwise
-            to_library = (
-                self._is_independent and port.name == ACTION and (subject == BUNDLE or not may_differ)
-            )
+            library_has_it = self._is_independent and port.name == ACTION
+            to_library = library_has_it and (subject == BUNDLE or not may_differ)
             fresh = OutputScore(subject, port.name, self.report.reference if to_library else BUNDLE)
             result = agreement(port, got, actions if to_library else ours[port.name], to_library)
             if to_library and self.rounded and result.wrong:
@@ -118,10 +116,9 @@ class Comparer:
     def with_each_export(self, use: Callable[[str, Actor], None]) -> None:
         """An export that fails is reported and dropped. The others carry on."""
         for name, actor in list(self.exports.items()):
+            problem = f"{name} cannot be run with this bundle's inputs"
             try:
-                with blaming(
-                    ExportError, f"{name} cannot be run with this bundle's inputs", "Export it again."
-                ):
+                with blaming(ExportError, problem, "Export it again."):
                     use(name, actor)
             except RebuildError as error:
                 other = ExportError(f"{name} fails where the reference did not: {error.problem}")
@@ -136,7 +133,7 @@ class Comparer:
         report.comparisons = list(self._comparisons.values())
         everything = np.concatenate([actions for _, actions in self._actions])
         # A few indices give a few actions, and those being the extremes says nothing.
-        seen = None if all(it.dtype == "int64" for it in self.graph.observations) else everything
+        seen = None if all(given.dtype == "int64" for given in self.graph.observations) else everything
         samples = {name: Sample(name) for name, _ in self._actions}
         for name, actions in self._actions:
             samples[name].rows += len(actions)
@@ -150,11 +147,11 @@ class Comparer:
                 if sample.saturated == sample.rows
             ]
         report.notes += [
-            f"{it.subject} differs in {it.near_ties} near-ties of {it.output}: rows that "
-            + ("the rounding of the weights" if it.moved else "float32 rounding alone")
+            f"{score.subject} differs in {score.near_ties} near-ties of {score.output}: rows that "
+            + ("the rounding of the weights" if score.moved else "float32 rounding alone")
             + " can decide, which do not count as wrong."
-            for it in report.comparisons
-            if it.near_ties
+            for score in report.comparisons
+            if score.near_ties
         ]
         has_telling_row = any(rows.any() for rows in self._telling.values())
         is_constant = not (self._scores_vary or has_telling_row or varying(port, everything).any())
@@ -162,19 +159,15 @@ class Comparer:
         report.conclude(is_constant, bool(self.rounded), loses, self._acts_otherwise)
 
     def _note_rounding(self) -> bool:
-        """Tells whether the rounded weights clearly earn less than the library."""
-        returns = self.report.returns
-        played = self._is_independent and self.report.reference in returns
-        said, loses = (
-            rounding.paired_returns(returns[BUNDLE], returns[self.report.reference])
-            if played
-            else (rounding.NO_RETURNS, False)
-        )
+        """Add the notes on rounded weights, and tell whether those clearly earn less than the library."""
+        returns, said, loses = self.report.returns, rounding.NO_RETURNS, False
+        if self._is_independent and self.report.reference in returns:
+            said, loses = rounding.paired_returns(returns[BUNDLE], returns[self.report.reference])
         self.report.notes[:0] = [rounding.NOTE, said, *([rounding.LIMIT] if self._is_independent else [])]
         return loses
 
     def _play_bundle(self, episodes: Sequence[Episode]) -> tuple[list[Array], Outputs]:
-        """Also gives the feeds, state included, by which a near-tie can be told from a fault."""
+        """The bundle's feeds and outputs. The feeds include the state, to tell a near-tie from a fault."""
         feeds, outputs = [], []
         for episode in episodes:
             self.bundle.reset(len(episode[0][0]))

@@ -1,8 +1,6 @@
 """`verify --env`: seeded Gymnasium episodes."""
 
 import contextlib
-import io
-import warnings
 from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -16,7 +14,7 @@ from rebuild.errors import OptionError, blaming
 from rebuild.graph import feeds
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, Array, Input, Port
-from rebuild.live.loading import importing_from_here
+from rebuild.live.loading import importing_from_here, quietly
 from rebuild.packages import needing_packages
 from rebuild.verify.comparing import Comparer
 from rebuild.verify.report import BUNDLE
@@ -24,7 +22,7 @@ from rebuild.verify.surroundings import Surroundings
 
 _EPISODES = 5
 _PAIRED_EPISODES = 20
-"""For rounded weights, whose returns enter the verdict. The actions are compared in the first five."""
+"""The count for rounded weights, whose returns enter the verdict. Actions are compared in the first five."""
 _MOST_STEPS = 2000
 
 
@@ -73,23 +71,20 @@ def open_environment(name: str, bundle: Bundle) -> Iterator[Environment]:
     with needing_packages(OptionError, "--env"):
         gymnasium = import_module("gymnasium")
     advice = "Give a registered Gymnasium ID, or MODULE:ID if importing your module registers it."
-    # What it prints would spoil the JSON.
-    with importing_from_here(), warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
-        warnings.simplefilter("ignore")
+    with importing_from_here(), quietly():
         with blaming(OptionError, f"The environment {name} could not be made", advice):
             env = gymnasium.make(name)
         with contextlib.closing(env):
             # The environment of training takes the action as it was before any scaling.
-            graph, around = bundle.graph, Surroundings(bundle)
-            is_unscaled = _fits(around.inside.action, env.action_space, gymnasium.spaces)
-            if misfit := _misfit(
-                graph, around.inside.action if is_unscaled else graph.action, env, gymnasium.spaces
-            ):
+            graph, surroundings = bundle.graph, Surroundings(bundle)
+            is_unscaled = _fits(surroundings.inside.action, env.action_space, gymnasium.spaces)
+            action = surroundings.inside.action if is_unscaled else graph.action
+            if misfit := _misfit(graph, action, env, gymnasium.spaces):
                 raise OptionError(
                     f"The spaces of {name} differ from the policy's: {misfit}.",
                     "Give the environment that it was trained in. No wrapper is added to it.",
                 )
-            yield Environment(name, env, graph, around.unscaled if is_unscaled else np.asarray)
+            yield Environment(name, env, graph, surroundings.unscaled if is_unscaled else np.asarray)
 
 
 def run_episodes(environment: Environment, comparer: Comparer, say: Callable[[str], None]) -> None:
@@ -135,9 +130,8 @@ def _misfit(graph: Graph, action: Port, env: Any, spaces: Any) -> str:
                 np.array2string(bound.ravel(), threshold=6, formatter={"all": "{:g}".format})
                 for bound in port.bounds()
             )
-            return " ".join(
-                f"its {what} is {leaf}, and the policy's is {port.type} from {low} to {high}".split()
-            )
+            text = f"its {what} is {leaf}, and the policy's is {port.type} from {low} to {high}"
+            return " ".join(text.split())
     return ""
 
 

@@ -21,9 +21,8 @@ _AS_REFERENCE = "To take another tool's ONNX or TorchScript file as the referenc
 def open_export(path: Path, bundle: Bundle) -> Export:
     """Raises ExportError for whatever is not a whole export."""
     if not (path.is_file() or path.is_dir()):
-        raise ExportError(
-            f"{path} {'is not a file or a folder' if path.exists() else 'does not exist'}.", _KINDS
-        )
+        problem = "is not a file or a folder" if path.exists() else "does not exist"
+        raise ExportError(f"{path} {problem}.", _KINDS)
     with _loading(path):
         description, start = targets.writer(_target(path)).open_export(path, bundle)
         if not isinstance(description, dict | None):
@@ -39,7 +38,7 @@ def open_export(path: Path, bundle: Bundle) -> Export:
 
 @dataclass
 class _OfAnotherTool:
-    """Exporting it again would not give it the bundle's inputs."""
+    """Another tool's export, whose failures need other advice: exporting it again would not help."""
 
     path: Path
     actor: Actor
@@ -67,9 +66,8 @@ def _loading(path: Path) -> Iterator[None]:
         if error.advice != _AGAIN or path.is_dir() or is_ours(path):
             raise
         # A dead branch is enough to make a runtime reject a file, and --against leaves those out.
-        raise ExportError(
-            error.problem, f"{DOWNLOAD.text} If it is another tool's, try it after --against."
-        ) from error
+        advice = f"{DOWNLOAD.text} If it is another tool's, try it after --against."
+        raise ExportError(error.problem, advice) from error
 
 
 def _target(path: Path) -> str:

@@ -1,8 +1,6 @@
 """What acts as the reference. The bundle gives a library only names and shapes, and never a number."""
 
 import contextlib
-import io
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +15,7 @@ from rebuild.containers.source import Source
 from rebuild.errors import CheckpointError, OptionError, blaming
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION
-from rebuild.live.loading import Loaded, LoadingError
+from rebuild.live.loading import Loaded, LoadingError, quietly
 from rebuild.live.routes import live_module, load_checkpoint
 from rebuild.options import Options
 from rebuild.verify import foreign_exports
@@ -48,7 +46,7 @@ class LibraryActor:
     """An actor whose action is in the bundle's type, and whose failures are reported as the library's."""
 
     path: Path
-    around: Surroundings
+    surroundings: Surroundings
     policy: Oracle
 
     @property
@@ -56,14 +54,15 @@ class LibraryActor:
         return getattr(self.policy, "takes_float64", False)
 
     def reset(self, rows: int) -> None:
-        self.around.reset()
+        self.surroundings.reset()
         self.policy.reset(rows)
 
     def step(self, step: Step) -> Outputs:
-        port, step = self.around.inside.action, [feed.copy() for feed in self.around.without_noise(step)]
+        port = self.surroundings.inside.action
+        step = [feed.copy() for feed in self.surroundings.without_noise(step)]
         with blaming(CheckpointError, f"The library loaded {self.path}, but failed to act", _NOT_THE_BUNDLE):
             # Stable-Baselines3's VecNormalize may act on each frame, before they are stacked.
-            stacked = self.around.stacked(getattr(self.policy, "each_frame", list)(step))
+            stacked = self.surroundings.stacked(getattr(self.policy, "each_frame", list)(step))
             action = self.policy.step(stacked)[ACTION]
         if action.shape[1:] != port.shape or (port.dtype == "int64" and not np.all(action % 1 == 0)):
             raise OptionError(
@@ -71,37 +70,33 @@ class LibraryActor:
                 f"bundle is {port.type}.",
                 "Give the checkpoint that the bundle was extracted from.",
             )
-        return {ACTION: self.around.scaled(action).astype(port.dtype)}
+        return {ACTION: self.surroundings.scaled(action).astype(port.dtype)}
 
 
 def reference_kind(path: Path) -> Kind:
-    """By its content. A broken recording or ONNX file goes by its suffix, to get that format's refusal."""
+    """The kind of its content. A broken recording or ONNX file goes by its suffix, for the right refusal."""
     kind: Kind = "unknown"
     with contextlib.suppress(CheckpointError, OSError), Source(path) as source:
         kind = source.kind
     if kind in ("npz", *foreign_exports.KINDS):
         return kind
-    return "npz" if path.suffix == ".npz" else "onnx" if path.suffix == ".onnx" else kind
+    by_suffix: dict[str, Kind] = {".npz": "npz", ".onnx": "onnx"}
+    return by_suffix.get(path.suffix, kind)
 
 
 @contextlib.contextmanager
 def open_library(path: Path, bundle: Bundle, options: Options) -> Iterator[LibraryActor]:
-    around = Surroundings(bundle)
-    around.require_repeatable()
+    surroundings = Surroundings(bundle)
+    surroundings.require_repeatable()
     # The user is not asked again for what they decided when they extracted the bundle.
     options = replace(options, accept=bundle.accepted, act_as=bundle.acts_as)
-    if how := around.stacking:
+    if how := surroundings.stacking:
         options = replace(options, frame_stack=how.frames, stacked_by=how.way, frame_terms=how.terms)
-    with contextlib.ExitStack() as stack:
-        # Whatever it prints would spoil the JSON.
-        stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
+    with quietly(), contextlib.ExitStack() as stack:
         if (kind := reference_kind(path)) in foreign_exports.KINDS:
-            oracle = foreign_exports.Oracle(
-                kind, path, around.inside, bundle.graph.state is not None, options
-            )
-            yield LibraryActor(path, around, oracle)
+            has_state = bundle.graph.state is not None
+            oracle = foreign_exports.Oracle(kind, path, surroundings.inside, has_state, options)
+            yield LibraryActor(path, surroundings, oracle)
             return
         try:
             library, loaded = stack.enter_context(load_checkpoint(path))
@@ -110,5 +105,5 @@ def open_library(path: Path, bundle: Bundle, options: Options) -> Iterator[Libra
             raise CheckpointError(error.problem, advice) from error
         with blaming(CheckpointError, f"The library failed to load {path}", _NOT_THE_BUNDLE):
             module: OracleModule = live_module(library, "oracle")
-            policy = module.Oracle(loaded, around.inside, options)
-        yield LibraryActor(path, around, policy)
+            policy = module.Oracle(loaded, surroundings.inside, options)
+        yield LibraryActor(path, surroundings, policy)

@@ -33,23 +33,18 @@ def read(path: Path, graph: Graph) -> Recording:
     rows = {name: len(x) if x.ndim else 0 for name, x in arrays.items()}
     if len(set(rows.values())) > 1 or not rows[ACTION]:
         counts = listed(f"{name} has {count}" for name, count in rows.items())
-        raise OptionError(
-            f"The arrays of {path} must have the same number of rows, one or more: {counts}.", advice
-        )
+        problem = f"The arrays of {path} must have the same number of rows, one or more: {counts}."
+        raise OptionError(problem, advice)
     for name, x in arrays.items():
         if (broken := ~np.isfinite(x)).any():
-            raise OptionError(
-                f"{name} in {path} holds NaN or infinity, in row {np.argwhere(broken)[0, 0]}.",
-                "Cut it there.",
-            )
+            row = np.argwhere(broken)[0, 0]
+            raise OptionError(f"{name} in {path} holds NaN or infinity, in row {row}.", "Cut it there.")
 
     port, actions = graph.action, arrays[ACTION]
-    if np.squeeze(actions[0]).shape != np.squeeze(np.empty(port.shape)).shape or (
-        port.dtype == "int64" and (actions % 1).any()
-    ):
-        problem = (
-            f"An action in {path} is {actions.dtype}{list(actions.shape[1:])}, and the policy's {port.type}."
-        )
+    has_shape = np.squeeze(actions[0]).shape == np.squeeze(np.empty(port.shape)).shape
+    if not has_shape or (port.dtype == "int64" and (actions % 1).any()):
+        recorded = f"{actions.dtype}{list(actions.shape[1:])}"
+        problem = f"An action in {path} is {recorded}, and the policy's {port.type}."
         raise OptionError(problem, "Record the action that the policy gives, for each step.")
     obs = {key: arrays[name] for key, name in names.items()}
     try:
@@ -91,4 +86,4 @@ def _episodes(batch: list[Array], is_start: Array, path: Path) -> list[Episode]:
         problem = f"{_STARTS} in {path} must be one truth value for each row, and true in the first."
         raise OptionError(problem, "Record one environment, from a reset on.")
     ends = itertools.pairwise([*np.flatnonzero(is_start), len(is_start)])
-    return [[[feed[row : row + 1] for feed in batch] for row in range(*it)] for it in ends]
+    return [[[feed[row : row + 1] for feed in batch] for row in range(start, stop)] for start, stop in ends]

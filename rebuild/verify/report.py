@@ -1,11 +1,11 @@
 """What `verify` found, and the verdict that follows from it. This is also the layout of its JSON."""
 
-from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
 
 from rebuild.checking.agreement import Agreement
+from rebuild.errors import listed_with_and
 
 Verdict = Literal["match", "within rounding", "mismatch", "inconclusive", "not compared"]
 
@@ -93,19 +93,16 @@ class Report(Struct, kw_only=True):
             )
 
     def _judge(self, is_constant: bool, is_rounded: bool) -> tuple[Verdict, str]:
-        more = (
-            "Record more varied steps."
-            if self.reference == RECORDING
-            else "Try real observations, with --env."
-        )
+        is_recorded = self.reference == RECORDING
+        more = "Record more varied steps." if is_recorded else "Try real observations, with --env."
         failed = [problem.subject for problem in self.problems]
-        wrong = [it for it in self.comparisons if it.verdict == "mismatch"]
+        wrong = [score for score in self.comparisons if score.verdict == "mismatch"]
         if wrong or failed:
             excuse = " by more than its rounded weights explain" if is_rounded else ""
             differing = [
-                f"{it.subject} differs from the {it.reference} ({it.output}, {it.wrong} of {it.rows} rows)"
-                + (excuse if it.reference != BUNDLE else "")
-                for it in wrong
+                f"{score.subject} differs from the {score.reference} ({score.output}, {score.wrong} of "
+                f"{score.rows} rows){excuse if score.reference != BUNDLE else ''}"
+                for score in wrong
             ]
             return "mismatch", "; ".join([*differing, *(f"{name} fails" for name in failed)]) + "."
         if not self.comparisons:
@@ -121,19 +118,15 @@ class Report(Struct, kw_only=True):
                 "The reference gave the same action in every row, which proves nothing: a wrong policy could "
                 "give it too. " + more
             )
-        if unsure := [it.subject for it in self.comparisons if it.verdict == "inconclusive"]:
-            return "inconclusive", f"Most rows of {_listed(unsure)} are near-ties, which prove nothing."
-        if any(it.moved for it in self.comparisons):
-            exports = [it.subject for it in self.comparisons if it.subject != BUNDLE]
+        if unsure := [score.subject for score in self.comparisons if score.verdict == "inconclusive"]:
+            names = listed_with_and(unsure)
+            return "inconclusive", f"Most rows of {names} are near-ties, which prove nothing."
+        if any(score.moved for score in self.comparisons):
+            exports = [score.subject for score in self.comparisons if score.subject != BUNDLE]
             return "within rounding", (
                 f"The bundle differs from the {self.reference} by no more than its rounded weights explain."
-                + (f" The exports agree with it: {_listed(exports)}." if exports else "")
+                + (f" The exports agree with it: {listed_with_and(exports)}." if exports else "")
             )
-        subjects = list(dict.fromkeys(it.subject for it in self.comparisons))
+        subjects = list(dict.fromkeys(score.subject for score in self.comparisons))
         verb = "agrees" if len(subjects) == 1 else "agree"
-        return "match", f"{_listed(subjects)} {verb} with the {self.reference}."
-
-
-def _listed(names: Sequence[str]) -> str:
-    *others, last = dict.fromkeys(names)
-    return f"{', '.join(others)} and {last}" if others else last
+        return "match", f"{listed_with_and(subjects)} {verb} with the {self.reference}."

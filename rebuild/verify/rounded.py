@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rebuild.checking.actors import Episode, play
-from rebuild.checking.agreement import TOLERANCE, Agreement, scaled_errors
-from rebuild.checking.float16 import actor_of, out_of_reach
+from rebuild.checking.actors import Episode, actor_of, play
+from rebuild.checking.agreement import TOLERANCE, Agreement, any_in_row, scaled_errors
+from rebuild.checking.float16 import out_of_reach
 from rebuild.graph import reference
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION, Array
@@ -42,7 +42,7 @@ def within_rounding(
 
     errors = scaled_errors(graph.action, got, expected)
     differs, beyond = errors > TOLERANCE, out_of_reach(graph, rounded, act, got, expected)
-    wrong, far, moved = (it.reshape(len(got), -1).any(1) for it in (beyond, errors > _FAR, differs))
+    wrong, far, moved = map(any_in_row, (beyond, errors > _FAR, differs))
     first = tuple(np.argwhere(beyond)[0].tolist()) if wrong.any() else ()
     counts = int(wrong.sum()), int((far & ~wrong).sum())
     return Agreement(ACTION, len(got), float(errors.max()), *counts, first, int((moved & ~wrong).sum()))

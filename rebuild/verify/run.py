@@ -39,7 +39,7 @@ def verify(
             raise OptionError("--env does not go with a recording.", "Run verify once for each.")
         return _against_recording(bundle, exports, against)
     origin, is_file = bundle.provenance.library, kind in foreign_exports.KINDS
-    cannot_load = any(origin in it.names for it in LIBRARIES if not (it.is_live or it in FORMATS))
+    cannot_load = any(origin in row.names for row in LIBRARIES if not (row.is_live or row in FORMATS))
     if cannot_load and kind not in (None, *foreign_exports.KINDS):
         raise UnsupportedError(
             f"--against cannot load {origin}'s checkpoints.",
@@ -74,12 +74,12 @@ def verify(
             run_episodes(environment, comparer, say)
         comparer.finish()
         report.notes += library.policy.notes if library else []
-        if library and library.around.stacking:
+        if library and library.surroundings.stacking:
             report.notes.append(
                 "A match does not show that --frame-stack and --stacked-by are right: the library was given "
                 "frames stacked in the same way. Only --against with a recording shows that."
             )
-        if library and any(it.subject == BUNDLE and it.wrong for it in report.comparisons):
+        if library and any(score.subject == BUNDLE and score.wrong for score in report.comparisons):
             report.notes += library.policy.doubts
     report.notes += _on_decisions(bundle, report)
     return report

@@ -56,7 +56,7 @@ def draw_samples(
 
 
 def draw_round(graph: Graph, with_noise: bool) -> list[Episode]:
-    """One step from a reset, since a jump that falls the other way would leave the states apart.
+    """Round inputs for only one step, since a jump that falls the other way would leave the states apart.
 
     Zeros lead many policies to NaN, and such rows are left out. If no row is left, there is no episode.
     """

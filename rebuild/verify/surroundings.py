@@ -15,8 +15,8 @@ from rebuild.passes.record import Wrapping
 
 class Surroundings:
     def __init__(self, bundle: Bundle) -> None:
-        graph, self._around = bundle.graph, Wrapping.of(bundle)
-        frames, scaling = self._around.frames, self._around.scaling
+        graph, self._wrapping = bundle.graph, Wrapping.of(bundle)
+        frames, scaling = self._wrapping.frames, self._wrapping.scaling
         self.stacking = frames and Stacking(frames.count, frames.way, frames.terms)
         self._has_noise, self._earlier = bool(graph.noise), list[Step]()
         builder, action = Builder(), graph.action
@@ -25,12 +25,12 @@ class Surroundings:
                 builder.declare(port)
         space = scaling.space if scaling else action.space
         self.inside: Graph = builder.finish(constant(np.zeros(action.shape), dtype=action.dtype), space)
-        """It computes nothing, but has the inputs and the action of the library's own policy."""
+        """A graph that computes nothing, but has the inputs and the action of the library's own policy."""
 
     def require_repeatable(self) -> None:
-        if self._around.wrappers:
+        if self._wrapping.wrappers:
             raise UnsupportedError(
-                f"The bundle has {', '.join(self._around.wrappers)} built in, which no checkpoint holds.",
+                f"The bundle has {', '.join(self._wrapping.wrappers)} built in, which no checkpoint holds.",
                 "Record some steps in that environment, and pass the .npz file to --against.",
             )
 
@@ -51,14 +51,14 @@ class Surroundings:
         return [*(_joined(port, list(each), how) for port, each in stacks), *others]
 
     def scaled(self, action: Array) -> Array:
-        if not (it := self._around.scaling):
+        if not (scaling := self._wrapping.scaling):
             return action
-        return np.reshape(action.reshape(len(action), -1) * it.scale + it.offset, action.shape)
+        return np.reshape(action.reshape(len(action), -1) * scaling.scale + scaling.offset, action.shape)
 
     def unscaled(self, action: Array) -> Array:
-        if not (it := self._around.scaling):
+        if not (scaling := self._wrapping.scaling):
             return action
-        return np.reshape((action.reshape(len(action), -1) - it.offset) / it.scale, action.shape)
+        return np.reshape((action.reshape(len(action), -1) - scaling.offset) / scaling.scale, action.shape)
 
 
 def _joined(port: Input, frames: list[Array], how: Stacking) -> Array:

@@ -64,9 +64,8 @@ class Oracle:
         port = self._action
         if np.squeeze(actions[0]).shape != np.squeeze(np.empty(port.shape)).shape:
             given = f"{actions.dtype}{list(actions.shape[1:])}"
-            raise OptionError(
-                f"The action of {self._path} is {given}, and the bundle's {port.type}.", SAME_POLICY
-            )
+            problem = f"The action of {self._path} is {given}, and the bundle's {port.type}."
+            raise OptionError(problem, SAME_POLICY)
         actions = actions.reshape(-1, *port.shape)
         if port.is_discrete:
             return {ACTION: actions}
@@ -88,7 +87,8 @@ def blaming_the_file(path: Path) -> contextlib.AbstractContextManager[None]:
 def matched(names: Sequence[str], ports: Sequence[Input], path: Path) -> dict[str, Input]:
     """The bundle's input for each of the file's: that of the same name, or the only one that is left."""
     found = {port.name: port for port in ports if port.name in names}
-    theirs, ours = [it for it in names if it not in found], [it for it in ports if it.name not in found]
+    theirs = [name for name in names if name not in found]
+    ours = [port for port in ports if port.name not in found]
     if len(theirs) != len(ours) or len(ours) > 1:
         problem = f"{path} takes {listed(names)}, and the bundle {listed(port.name for port in ports)}."
         raise OptionError(problem, f"{SAME_POLICY} A recurrent input of an ONNX file may need --state-pair.")

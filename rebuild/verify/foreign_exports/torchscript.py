@@ -79,6 +79,5 @@ class File:
 
 def _parameter_kinds(module: Any) -> dict[str, str]:
     """TorchScript's name for the type of each parameter of `forward` that has no default."""
-    return {
-        it.name: it.type.kind() for it in module.forward.schema.arguments[1:] if not it.has_default_value()
-    }
+    arguments = module.forward.schema.arguments[1:]
+    return {argument.name: argument.type.kind() for argument in arguments if not argument.has_default_value()}
