@@ -40,7 +40,7 @@ class Unreadable:
 
 
 @dataclass(frozen=True)
-class Stored:
+class LazyTensor:
     """A tensor whose data may still be in the file."""
 
     dtype: str
@@ -50,7 +50,7 @@ class Stored:
     """Whether a module holds it as neither a parameter nor a buffer."""
 
     @classmethod
-    def of(cls, array: Array | Unreadable, name: str) -> "Stored":
+    def of(cls, array: Array | Unreadable, name: str) -> "LazyTensor":
         if isinstance(array, Unreadable):
             return cls(array.kind, array.shape, partial(array.refuse, f"the tensor {name}"))
         return cls(array.dtype.name, array.shape, lambda: array)
@@ -129,7 +129,7 @@ def checked_shape(shape: Any, most: int = limits.TENSOR_ELEMENTS) -> tuple[int, 
 def _decode(value: Any) -> Array | Unreadable:
     if isinstance(value, np.ndarray | Unreadable):
         return value
-    if isinstance(value, Stored):
+    if isinstance(value, LazyTensor):
         return value.read()
     if isinstance(value, bool | int | float):
         return np.array(value, np.int64 if type(value) is int else None)

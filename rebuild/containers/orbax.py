@@ -12,7 +12,7 @@ import numpy as np
 from rebuild import limits
 from rebuild.containers import jsons, msgpacks
 from rebuild.containers.archive import Archive, Zip
-from rebuild.containers.arrays import Array, Stored, Unreadable, checked_shape
+from rebuild.containers.arrays import Array, LazyTensor, Unreadable, checked_shape
 from rebuild.containers.damage import damaged
 from rebuild.containers.kinds import ORBAX_FILES, file_kind
 from rebuild.containers.records import expect
@@ -85,7 +85,7 @@ class Checkpoint:
             if path in leaves or value["value_type"] == "string":
                 continue
             if not value["skip_deserialize"]:
-                leaves[path] = self._stored(".".join(path))
+                leaves[path] = self._lazy_tensor(".".join(path))
             elif "array" in value["value_type"].lower():
                 problem = f"{self.label} lacks the file `{_AGGREGATE}` that holds {'.'.join(path)}."
                 raise CheckpointError(problem, _WHOLE)
@@ -104,7 +104,7 @@ class Checkpoint:
                 yield from self._aggregated(child, (*path, str(key)))
         elif isinstance(node, str) and node.startswith(_PLACEHOLDER):
             if node.removeprefix(_PLACEHOLDER) not in self._json("_strings.json"):
-                yield path, self._stored(node.removeprefix(_PLACEHOLDER))
+                yield path, self._lazy_tensor(node.removeprefix(_PLACEHOLDER))
         elif node is not None:
             yield path, node
 
@@ -162,7 +162,7 @@ class Checkpoint:
         store = self._database if is_ocdbt else self._store(self._files(f"{name}/", files))
         return self._result(name, partial(store.open_array, spec, name, is_ocdbt))
 
-    def _stored(self, name: str) -> Stored:
+    def _lazy_tensor(self, name: str) -> LazyTensor:
         limits.spend(nodes=8)
         array = self._open(name, _ARRAY_METADATA)
         shape, dtype = checked_shape(array.shape), array.dtype.name
@@ -177,7 +177,7 @@ class Checkpoint:
             return found.astype(np.float32) if dtype == "bfloat16" else found
 
         is_plain = dtype == "bfloat16" or (array.dtype.numpy_dtype.kind in "biuf" and "float8" not in dtype)
-        return Stored(dtype, shape, read) if is_plain else Stored.of(Unreadable(dtype, shape), name)
+        return LazyTensor(dtype, shape, read) if is_plain else LazyTensor.of(Unreadable(dtype, shape), name)
 
     def _result(self, name: str, start: Any) -> Any:
         try:

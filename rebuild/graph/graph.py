@@ -111,7 +111,7 @@ class Graph:
         for node in self.nodes:
             result = self.types[node.name].dtype
             floats = tuple(name for name in self._computed(node) if self.types[name].dtype == "float32")
-            is_answer = result == "bool" and node.name in given_out and not self._tests_soundness(node)
+            is_answer = result == "bool" and node.name in given_out and not self._is_finite_test(node)
             if floats and (result == "int64" or is_answer):
                 nan_checks[node.name] = floats
         return nan_checks
@@ -129,7 +129,7 @@ class Graph:
     def _computed(self, node: ops.Op) -> list[str]:
         return [name for name in dict.fromkeys(node.inputs) if not self.types[name].constant]
 
-    def _tests_soundness(self, node: ops.Op) -> bool:
+    def _is_finite_test(self, node: ops.Op) -> bool:
         """Whether it compares a value with itself or with infinity, as isnan and isfinite do."""
         if not isinstance(node, ops.Comparison):
             return False
@@ -146,7 +146,7 @@ class Graph:
         for node in reversed(self.nodes):
             computed = self._computed(node)
             is_layer = isinstance(node, ops.Linear | ops.Conv2d | ops.Matmul)
-            is_test = self._tests_soundness(node)
+            is_test = self._is_finite_test(node)
             unmixed = isinstance(node, ops.Concat) or (len(computed) == 1 and not is_layer)
             if node.name in given_out and (node.name in decided or unmixed) and not is_test:
                 given_out.update(computed)

@@ -62,7 +62,7 @@ class Box(_Space, frozen=True, tag="box"):
     @classmethod
     def between(cls, low: npt.ArrayLike, high: npt.ArrayLike) -> "Box":
         """A box from bounds that are numbers or arrays of the port's shape."""
-        return cls(_written(low), _written(high))
+        return cls(_json_bound(low), _json_bound(high))
 
 
 class Discrete(_Space, frozen=True, tag="discrete"):
@@ -154,7 +154,7 @@ class Output(_Port, frozen=True, kw_only=True):
 Port = Input | Output
 
 
-def _written(bound: npt.ArrayLike) -> _Bound:
+def _json_bound(bound: npt.ArrayLike) -> _Bound:
     with np.errstate(over="ignore"):
         flat = np.asarray(bound).astype(np.float32).ravel()
 

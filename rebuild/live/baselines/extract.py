@@ -27,7 +27,7 @@ from rebuild.live.loading import Keywords, Loaded
 from rebuild.options import Options, flags, given
 from rebuild.readers import baselines, refusing_surprises
 from rebuild.readers.baselines import actions, run_folder, training
-from rebuild.readers.baselines.assembly import Network, acts_on_frames, assemble, stack_normalised
+from rebuild.readers.baselines.assembly import ForwardPass, acts_on_frames, assemble, stack_normalised
 from rebuild.readers.baselines.evidence import Evidence
 from rebuild.readers.baselines.locating import Place
 from rebuild.readers.baselines.saved import Saved
@@ -125,7 +125,7 @@ def _extract_live(agent: _Agent, own_env: Any, given_env: Any, options: Options)
     chains = wrappers.Chains.of(own_env)
     wrappers.check_left_out(own_env, chains, options, bool(statistics and statistics.statistics), notes)
     if not history.shows_wrappers:
-        is_open = history.evidence.is_open and statistics is None and not options.no_vecnormalize
+        is_open = history.evidence.is_undecided and statistics is None and not options.no_vecnormalize
         notes.not_seen = agent.saved.not_seen(is_open, "vecnormalize=")
     elif not chains.is_whole:
         notes.not_seen = "the wrappers inside the SubprocVecEnv, which are hidden once it is closed"
@@ -186,7 +186,7 @@ def _extract(
         bundle = _extract(agent, options, None, _normalising(None), notes)
         return stack_normalised(bundle, statistics, options)
 
-    def assembled(network: Network) -> Bundle:
+    def assembled(network: ForwardPass) -> Bundle:
         return assemble(saved, network, options, statistics, copy.deepcopy(notes), has_wrappers)
 
     def read() -> Bundle:
@@ -221,7 +221,7 @@ def _is_stock(method: Callable[..., Any]) -> bool:
     return module.partition(".")[0] in ("stable_baselines3", "sb3_contrib", "sbx")
 
 
-def _traced_network(actor: FlatPolicy, saved: Saved, options: Options) -> Network:
+def _traced_network(actor: FlatPolicy, saved: Saved, options: Options) -> ForwardPass:
     policy, space = actor.policy, saved.action_space
     families = [_FAMILIES[base.__name__] for base in type(policy).__mro__ if base.__name__ in _FAMILIES]
     algorithm = saved.algorithm(families[0]) if families else type(policy).__name__
@@ -255,7 +255,7 @@ def _traced_network(actor: FlatPolicy, saved: Saved, options: Options) -> Networ
     transposed = list(leaves) if options.channels_last and not any(map(is_image, leaves.values())) else []
     is_contrib = not saved.is_sbx and any("sb3_contrib" in base.__module__ for base in type(policy).__mro__)
     library = "sb3-contrib" if is_contrib or algorithm == "TRPO" else ""
-    return Network(algorithm, forward, transposed, one_hot=not saved.is_sbx, library=library)
+    return ForwardPass(algorithm, forward, transposed, one_hot=not saved.is_sbx, library=library)
 
 
 def _final_action(x: Value, is_squashed: bool, space: spaces.Leaf, is_sbx: bool, notes: Notes) -> Value:

@@ -76,7 +76,7 @@ def choose(history: History, options: Options, notes: Notes) -> Any:
     elif evidence.used:
         problem = "The model was trained under VecNormalize, and has none in its environment now."
         raise OptionError(problem, _GIVE)
-    elif evidence.is_open and not history.shows_wrappers:
+    elif evidence.is_undecided and not history.shows_wrappers:
         evidence.doubt_if_shrunk(notes, _GIVE)
     return None
 
@@ -90,7 +90,7 @@ def check_absence(history: History, notes: Notes) -> None:
     elif evidence.used and not own:
         seen = "The model shows that it was trained under VecNormalize, and `env` has none."
         notes.doubt("statistics", seen, _LOAD)
-    elif evidence.is_open and not history.shows_wrappers:
+    elif evidence.is_undecided and not history.shows_wrappers:
         evidence.doubt_if_shrunk(notes, _LOAD)
 
 

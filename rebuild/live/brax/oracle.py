@@ -26,7 +26,7 @@ from rebuild.libraries import BRAX
 from rebuild.live.loading import Loaded, library_loading
 from rebuild.options import Options
 from rebuild.readers.brax.config import Choices, Config, choose, read_config
-from rebuild.readers.brax.networks import Network
+from rebuild.readers.brax.networks import PolicyLayers
 from rebuild.readers.brax.vision import activation_name
 
 _FROM_OPTIONS = "The library's network was built from your options, so a match does not confirm them."
@@ -40,8 +40,8 @@ class Oracle:
     def __init__(self, loaded: Loaded, graph: Graph, options: Options) -> None:
         saved, path = loaded.found, loaded.source.path
         options.allow_only(str(path), *BRAX.options)
-        network, config = Network(saved), read_config(saved, options)
-        choices = choose(saved, config, network.needs, options)
+        network, config = PolicyLayers(saved), read_config(saved, options)
+        choices = choose(saved, config, network.kind, options)
         self._keys = [port.name if graph.takes_dict else choices.key for port in graph.inputs]
         with library_loading("Brax", path):
             self._policy = jax.jit(_policy(_params(loaded.source), network, config, choices, graph))
@@ -97,7 +97,7 @@ def _restored(folder: Path) -> Any:
     return checkpointer.restore(folder, orbax.args.PyTreeRestore(restore_args=as_numpy))
 
 
-def _policy(params: Any, network: Network, config: Config, choices: Choices, graph: Graph) -> Any:
+def _policy(params: Any, network: PolicyLayers, config: Config, choices: Choices, graph: Graph) -> Any:
     normalize = running_statistics.normalize if choices.normalizes else lambda obs, _: obs
     size, actions = graph.inputs[0].type.size, graph.action.type.size
     if network.matrix is not None:

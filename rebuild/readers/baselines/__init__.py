@@ -4,7 +4,7 @@ from rebuild.bundle import Bundle
 from rebuild.containers.source import Source
 from rebuild.options import Options
 from rebuild.readers.baselines import run_folder
-from rebuild.readers.baselines.assembly import Network, acts_on_frames, assemble, stack_normalised
+from rebuild.readers.baselines.assembly import ForwardPass, acts_on_frames, assemble, stack_normalised
 from rebuild.readers.baselines.locating import Place, locate, place_of
 from rebuild.readers.baselines.policy_file import read_policy_file
 from rebuild.readers.baselines.saved import Saved
@@ -28,7 +28,7 @@ def recognise(source: Source) -> tuple[Place, Saved] | None:
     return None if place is None else (place, Saved(place.members, place.prefix))
 
 
-def read_network(saved: Saved) -> Network:
+def read_network(saved: Saved) -> ForwardPass:
     if saved.is_sbx:
         from rebuild.readers.baselines.sbx.policies import read_network
     else:

@@ -27,8 +27,8 @@ _SDE = (
 )
 
 
-class Network(NamedTuple):
-    """What a library's network offers, to be put between the shared observation and action handling."""
+class ForwardPass(NamedTuple):
+    """A library's network, and what the shared handling of observations and actions must know of it."""
 
     algorithm: str
     forward: Callable[[Builder, dict[DictKey, Observed], Notes], Head]
@@ -45,7 +45,7 @@ class Network(NamedTuple):
 
 def assemble(
     saved: Saved,
-    network: Network,
+    network: ForwardPass,
     options: Options,
     vecnormalize: VecNormalize | None,
     notes: Notes,
@@ -109,7 +109,7 @@ def stack_normalised(bundle: Bundle, vecnormalize: VecNormalize, options: Option
 def _observe(
     builder: Builder,
     saved: Saved,
-    network: Network,
+    network: ForwardPass,
     options: Options,
     vecnormalize: VecNormalize | None,
     notes: Notes,

@@ -58,7 +58,7 @@ class Evidence:
         )
 
     @cached_property
-    def is_open(self) -> bool:
+    def is_undecided(self) -> bool:
         """Whether observations may have been normalised, although nothing shows it."""
         if self.used is not None:
             return False

@@ -30,9 +30,9 @@ def find_vecnormalize(place: Place, saved: Saved, options: Options, notes: Notes
     config, evidence = zoo.RunConfig(place), Evidence(saved)
     config.check(options, notes)
     used = config.normalises or evidence.used
-    is_open = evidence.is_open and not (config.is_whole or options.no_vecnormalize)
-    chosen = _choose(place, evidence, used, is_open, options, notes)
-    notes.not_seen = saved.not_seen(is_open and chosen is None)
+    is_undecided = evidence.is_undecided and not (config.is_whole or options.no_vecnormalize)
+    chosen = _choose(place, evidence, used, is_undecided, options, notes)
+    notes.not_seen = saved.not_seen(is_undecided and chosen is None)
     return chosen
 
 
@@ -43,7 +43,7 @@ def read_given(path: Path) -> VecNormalize:
 
 
 def _choose(
-    place: Place, evidence: Evidence, used: bool | None, is_open: bool, options: Options, notes: Notes
+    place: Place, evidence: Evidence, used: bool | None, is_undecided: bool, options: Options, notes: Notes
 ) -> VecNormalize | None:
     if options.vecnormalize is not None:
         given = read_given(Path(options.vecnormalize))
@@ -57,13 +57,13 @@ def _choose(
             )
         return None
     if used is not False:
-        found = _of_same_step(place, evidence, notes) or _of_zoo_run(place, evidence, notes)
+        found = _checkpoint_statistics(place, evidence, notes) or _zoo_statistics(place, evidence, notes)
         if found:
             return found
     if used:
         _refuse_forgotten(place, evidence)
-    _look_around(place, evidence, is_open, notes)
-    if is_open:
+    _check_nearby(place, evidence, is_undecided, notes)
+    if is_undecided:
         evidence.doubt_if_shrunk(notes, _CHOOSE_ANY)
     return None
 
@@ -110,7 +110,7 @@ def _read_found(place: Place, name: str) -> VecNormalize:
     return vecnormalize.parse(place.around.read(name), place.shown(name))
 
 
-def _of_same_step(place: Place, evidence: Evidence, notes: Notes) -> VecNormalize | None:
+def _checkpoint_statistics(place: Place, evidence: Evidence, notes: Notes) -> VecNormalize | None:
     """The file that CheckpointCallback saved with this model."""
     name = _same_step_name(place)
     if not name or place.folder + name not in place.around:
@@ -121,7 +121,7 @@ def _of_same_step(place: Place, evidence: Evidence, notes: Notes) -> VecNormaliz
     return file
 
 
-def _of_zoo_run(place: Place, evidence: Evidence, notes: Notes) -> VecNormalize | None:
+def _zoo_statistics(place: Place, evidence: Evidence, notes: Notes) -> VecNormalize | None:
     run = zoo.env_folder(place)
     if run is None or f"{run}vecnormalize.pkl" not in place.around:
         return None
@@ -157,7 +157,7 @@ def _refuse_forgotten(place: Place, evidence: Evidence) -> NoReturn:
     raise OptionError(f"{problem} Nearby: {nearby.listed(found, evidence)}." if found else problem, advice)
 
 
-def _look_around(place: Place, evidence: Evidence, is_open: bool, notes: Notes) -> None:
+def _check_nearby(place: Place, evidence: Evidence, is_undecided: bool, notes: Notes) -> None:
     """For a model that does not show a need for statistics: refuse it if some seem to be its own."""
     label = evidence.saved.label
     zoo_like = [folder for folder in place.subfolders() if f"{folder}args.yml" in place.around]
@@ -174,7 +174,7 @@ def _look_around(place: Place, evidence: Evidence, is_open: bool, notes: Notes) 
     if place.members is not place.around and not own and (inside := nearby.names_in(place.members, "")):
         problem = f"{label} holds {inside[0]}, with VecNormalize statistics that the model may need."
         raise OptionError(problem, "Unpack it. " + _CHOOSE.format("FILE"))
-    if not (above and is_open):
+    if not (above and is_undecided):
         return
     # Without their folder, so that the bundle does not depend on where the run lies.
     names = nearby.listed([replace(file, shown=Path(file.name).name) for file in above], evidence)

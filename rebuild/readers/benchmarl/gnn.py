@@ -117,14 +117,14 @@ def _edge_features(position: Value | None, velocity: Value | None) -> Value | No
     """For each target and source: their offset, its length and their relative velocity."""
     parts = []
     if position:
-        offset = _from_each(position)
+        offset = _pairwise_offsets(position)
         parts += [offset, apply(ops.Sqrt, (offset * offset).sum(keepdims=True))]
     if velocity:
-        parts.append(_from_each(velocity))
+        parts.append(_pairwise_offsets(velocity))
     return concat(parts) if parts else None
 
 
-def _from_each(x: Value) -> Value:
+def _pairwise_offsets(x: Value) -> Value:
     return x.reshape(1, *x.shape) - x.reshape(x.shape[0], 1, -1)
 
 

@@ -141,8 +141,8 @@ class Choices(NamedTuple):
     """Whether neither the config nor the user named it."""
 
 
-class Needs(NamedTuple):
-    """What depends on the kind of network."""
+class NetworkKind(NamedTuple):
+    """What the weights show of a network, which decides the settings that it needs."""
 
     has_activation: bool
     has_normal_head: bool
@@ -150,10 +150,10 @@ class Needs(NamedTuple):
     """Of the first layer. None for a vision network."""
 
 
-def choose(saved: Saved, config: Config, needs: Needs, options: Options) -> Choices:
+def choose(saved: Saved, config: Config, kind: NetworkKind, options: Options) -> Choices:
     """One refusal lists all that is missing."""
     arguments, missing = config.arguments, []
-    named = _named_activation(config, needs, options)
+    named = _named_activation(config, kind, options)
     activation = named or _default_activation(saved, config)
     if not activation:
         missing.append(f"--activation NAME ({_DEFAULT_ACTIVATIONS})")
@@ -165,11 +165,11 @@ def choose(saved: Saved, config: Config, needs: Needs, options: Options) -> Choi
             "--normalize or --no-normalize (normalize_observations is off by default in Brax and on in "
             "Playground, and the statistics are saved either way)"
         )
-    key, *others = keys = _keys(saved, config, needs, options)
+    key, *others = keys = _keys(saved, config, kind, options)
     if others:
         missing.append(f"--obs-key with one of {listed(keys)} (Brax's default is state)")
     records_clip = "mean_clip_scale" in arguments or {"activation", "distribution_type"} <= arguments.keys()
-    if needs.has_normal_head and saved.is_recent and not records_clip:
+    if kind.has_normal_head and saved.is_recent and not records_clip:
         missing.append(
             "--config FILE for mean_clip_scale (Brax's default is none, which this file says: "
             f'{{"{_ARGUMENTS}": {{"mean_clip_scale": null}}}})'
@@ -179,7 +179,7 @@ def choose(saved: Saved, config: Config, needs: Needs, options: Options) -> Choi
             f"{saved.source.path} does not record all that its policy does. It needs {'; '.join(missing)}.",
             "Take them from the training script, or give the run's ppo_network_config.json with --config.",
         )
-    clip = arguments.get("mean_clip_scale") if needs.has_normal_head else None
+    clip = arguments.get("mean_clip_scale") if kind.has_normal_head else None
     return Choices(activation, bool(expect(normalizes, int, "normalize_observations")), key, clip, not named)
 
 
@@ -213,8 +213,8 @@ def compare_with_own_config(saved: Saved, config: Config, choices: Choices, note
             )
 
 
-def _named_activation(config: Config, needs: Needs, options: Options) -> str:
-    if not needs.has_activation:
+def _named_activation(config: Config, kind: NetworkKind, options: Options) -> str:
+    if not kind.has_activation:
         if options.activation is not None:
             raise OptionError("--activation does not apply to a linear policy.", "Leave it out.")
         return "identity"
@@ -233,20 +233,20 @@ def _default_activation(saved: Saved, config: Config) -> str:
     return "" if saved.is_recent else next(fitting, "")
 
 
-def _keys(saved: Saved, config: Config, needs: Needs, options: Options) -> list[str | None]:
+def _keys(saved: Saved, config: Config, kind: NetworkKind, options: Options) -> list[str | None]:
     """The entries that the policy may read."""
     means, key = saved.moment("mean"), None
     if None not in means:
         key = config.settled("--obs-key", options.obs_key, config.arguments.get("policy_obs_key"))
     elif options.obs_key is not None:
         raise OptionError("--obs-key does not apply, since the observation is no Dict.", "Leave it out.")
-    if needs.width is None and not key:
+    if kind.width is None and not key:
         return [None]
-    fitting = [name for name, mean in means.items() if mean.shape == (needs.width or mean.size,)]
+    fitting = [name for name, mean in means.items() if mean.shape == (kind.width or mean.size,)]
     if keys := [name for name in fitting if key in (None, name)]:
         return keys
     sizes = listed(f"{name or 'the observation'} has {list(mean.shape)}" for name, mean in means.items())
-    takes = f"{needs.width or 'its'} numbers" + (f" from {key!r}" if key else "")
+    takes = f"{kind.width or 'its'} numbers" + (f" from {key!r}" if key else "")
     raise OptionError(
         f"The policy takes {takes}, but {sizes}.", "Check --obs-key and --config." if key else DESCRIBE
     )

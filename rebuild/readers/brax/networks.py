@@ -13,7 +13,14 @@ from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, apply, concat, constant
 from rebuild.options import Options
 from rebuild.readers.brax import vision
-from rebuild.readers.brax.config import Choices, Config, Needs, choose, compare_with_own_config, read_config
+from rebuild.readers.brax.config import (
+    Choices,
+    Config,
+    NetworkKind,
+    choose,
+    compare_with_own_config,
+    read_config,
+)
 from rebuild.readers.brax.saved import DESCRIBE, Saved
 from rebuild.readers.common import flax, jax_activations
 from rebuild.readers.common.flax import Scope
@@ -24,8 +31,8 @@ _LEAST_STD = 0.001
 _CONSTANT_STD = 1e-4
 
 
-class Network:
-    """Which of Brax's networks the saved variables are those of."""
+class PolicyLayers:
+    """The saved layers of a policy, by part. They show which of Brax's networks it is."""
 
     def __init__(self, saved: Saved) -> None:
         self.matrix = None
@@ -53,21 +60,21 @@ class Network:
             )
         widths = [width for _, width in self.shapes]
         self.hidden_sizes = widths if self.has_normal_head else widths[:-1]
-        self.needs = Needs(
+        self.kind = NetworkKind(
             bool(self.hidden_sizes), self.has_normal_head, None if self.has_images else self.shapes[0][0]
         )
 
 
 def read_policy(saved: Saved, options: Options) -> Bundle:
     builder, notes = Builder(), Notes()
-    network, config = Network(saved), read_config(saved, options)
+    network, config = PolicyLayers(saved), read_config(saved, options)
     _confirm(config, network, saved)
     if network.has_images:
         vision.require_settings(config)
     elif options.obs_shape:
         raise OptionError("--obs-shape applies only to the images of a vision network.", "Leave it out.")
     options.check_channels_last(network.has_images)
-    choices = choose(saved, config, network.needs, options)
+    choices = choose(saved, config, network.kind, options)
     if options.config is not None:
         compare_with_own_config(saved, config, choices, notes)
     parts = vision.features(builder, network.trunk, config, options, notes) if network.has_images else []
@@ -89,7 +96,7 @@ def read_policy(saved: Saved, options: Options) -> Bundle:
     return notes.bundle(graph, Provenance("Brax", algorithm))
 
 
-def _not_seen(network: Network, choices: Choices, algorithm: str) -> str:
+def _not_seen(network: PolicyLayers, choices: Choices, algorithm: str) -> str:
     environment = "the environment's order and scaling of sensors and actions"
     if choices.is_default_activation:
         return f"{environment}, or an activation other than {choices.activation}"
@@ -98,7 +105,7 @@ def _not_seen(network: Network, choices: Choices, algorithm: str) -> str:
     return environment
 
 
-def _confirm(config: Config, network: Network, saved: Saved) -> None:
+def _confirm(config: Config, network: PolicyLayers, saved: Saved) -> None:
     if config.label and network.matrix is not None:
         config.misfit("a network", config.algorithm or "an MLP", "the one matrix of ARS")
     for name in ("policy_hidden_layer_sizes", "hidden_layer_sizes"):
@@ -134,7 +141,7 @@ def _observe(builder: Builder, saved: Saved, choices: Choices, is_entry: bool, n
     return layers.standardize(x, mean, std)
 
 
-def _mlp(network: Network, x: Value, choices: Choices) -> Value:
+def _mlp(network: PolicyLayers, x: Value, choices: Choices) -> Value:
     activation = jax_activations.by_name(choices.activation)
     for _ in network.hidden_sizes:
         x = activation(network.mlp.dense(x, "hidden"))
@@ -142,7 +149,7 @@ def _mlp(network: Network, x: Value, choices: Choices) -> Value:
     return x
 
 
-def _tanh_normal(x: Value, network: Network, is_known: bool, options: Options, notes: Notes) -> Head:
+def _tanh_normal(x: Value, network: PolicyLayers, is_known: bool, options: Options, notes: Notes) -> Head:
     """`is_known` says that the algorithm is PPO or SAC."""
     mean, spread = network.mlp.dense(x, "hidden").chunk(2)
     notes.built_in.append("the tanh of the mean")

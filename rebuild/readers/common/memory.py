@@ -48,13 +48,13 @@ def doubt_memory(
     `weights` has the input's and the state's weights of torch's recurrent layers, if these are known. A plain
     RNN, whose arithmetic is that of any layer, shows only by them.
     """
-    flow = _Flow(graph)
+    flow = _Origins(graph)
     cells = [cell for node in graph.nodes if (cell := flow.cell(node))]
-    afters = {cell.after for cell in cells}
+    new_states = {cell.after for cell in cells}
     # Over a window of frames, each step but the last hands its state to the next.
-    handed_on = flow.sources([cell.before for cell in cells], afters)
+    handed_on = flow.sources([cell.before for cell in cells], new_states)
     observations = {port.value for port in graph.observations}
-    is_given_out = not afters.isdisjoint(flow.copied(graph.action.value))
+    is_given_out = not new_states.isdisjoint(flow.copied(graph.action.value))
     for cell in cells:
         is_alone = cell.after not in handed_on
         if cell.before in flow.fixed:
@@ -85,7 +85,7 @@ def graph_holds(graph: Graph, matrix: Array) -> bool:
     return any(np.array_equal(tensor, form) for tensor in graph.tensors.values() for form in forms)
 
 
-class _Flow:
+class _Origins:
     """Follows each element of a graph through the nodes that only move it."""
 
     def __init__(self, graph: Graph) -> None:
@@ -108,13 +108,13 @@ class _Flow:
             return None
         for kept, added in (node.inputs, node.inputs[::-1]):
             for gate, old in self._operands(kept, ops.Mul):
-                if self._maker(gate, ops.Sigmoid):
+                if self._producer(gate, ops.Sigmoid):
                     # forget * c + input * tanh(...)
                     for other, new in self._operands(added, ops.Mul):
-                        if self._maker(other, ops.Sigmoid) and self._maker(new, ops.Tanh):
+                        if self._producer(other, ops.Sigmoid) and self._producer(new, ops.Tanh):
                             return _Cell("LSTM", old, node.name, gate)
                     # update * (h - new) + new
-                    if (step := self._maker(old, ops.Sub)) and self._is_candidate(added):
+                    if (step := self._producer(old, ops.Sub)) and self._is_candidate(added):
                         return _Cell("GRU", step.inputs[0], node.name)
                 # update * h + (1 - update) * new, or with the shares exchanged
                 for share, new in self._operands(added, ops.Mul):
@@ -124,7 +124,7 @@ class _Flow:
 
     def feeds_back(self, cell: _Cell) -> bool:
         """Whether a cell that reads the graph's state finds its own new state there at the next call."""
-        return all(self._comes_back(*pair) for pair in ((cell.before, cell.after), *self._h_of(cell)))
+        return all(self._comes_back(*pair) for pair in ((cell.before, cell.after), *self._hidden_pair(cell)))
 
     def _comes_back(self, before: str, after: str) -> bool:
         if after not in self.copied(self._next_state):
@@ -133,11 +133,11 @@ class _Flow:
         places = self._elements(before).ravel() & ((1 << _ELEMENT_BITS) - 1)
         return np.array_equal(self._elements(self._next_state)[places], self._elements(after).ravel())
 
-    def _h_of(self, cell: _Cell) -> list[tuple[str, str]]:
+    def _hidden_pair(self, cell: _Cell) -> list[tuple[str, str]]:
         """An LSTM's old and new h, if the old one is plainly a part of the state, as its c is."""
-        gate = self._maker(cell.forget_gate, ops.Sigmoid) if cell.forget_gate else None
-        total = self._maker(gate.inputs[0], ops.Add) if gate else None
-        layers = [layer for x in (total.inputs if total else ()) if (layer := self._maker(x, ops.Linear))]
+        gate = self._producer(cell.forget_gate, ops.Sigmoid) if cell.forget_gate else None
+        total = self._producer(gate.inputs[0], ops.Add) if gate else None
+        layers = [layer for x in (total.inputs if total else ()) if (layer := self._producer(x, ops.Linear))]
         types, state = self._graph.types, self.copied(cell.before)
         olds = [
             old
@@ -153,7 +153,7 @@ class _Flow:
         found = defaultdict(list)
         for node in (node for node in self._graph.nodes if isinstance(node, ops.Mul)):
             for gate, squashed in (node.inputs, node.inputs[::-1]):
-                if self._maker(gate, ops.Sigmoid) and (tanh := self._maker(squashed, ops.Tanh)):
+                if self._producer(gate, ops.Sigmoid) and (tanh := self._producer(squashed, ops.Tanh)):
                     for origin in self.copied(tanh.inputs[0]):
                         found[origin].append(node.name)
         return found
@@ -173,30 +173,32 @@ class _Flow:
 
     def _is_candidate(self, name: str) -> bool:
         """Whether it is a GRU's tanh, with the reset gate a few nodes before it. A highway layer has none."""
-        near = [new] if (new := self._maker(name, ops.Tanh)) else []
+        near = [new] if (new := self._producer(name, ops.Tanh)) else []
         for _ in range(4):
             operands = dict.fromkeys(x for node in near for x in node.inputs)
             if any(
-                self._maker(gate, ops.Sigmoid) for x in operands for gate, _ in self._operands(x, ops.Mul)
+                self._producer(gate, ops.Sigmoid) for x in operands for gate, _ in self._operands(x, ops.Mul)
             ):
                 return True
-            near = [node for x in operands if (node := self._maker(x, ops.Add | ops.Linear | ops.Matmul))]
+            near = [node for x in operands if (node := self._producer(x, ops.Add | ops.Linear | ops.Matmul))]
         return False
 
     def _are_shares(self, first: str, second: str) -> bool:
         """Whether one is a gate, and the other what that gate leaves of a constant."""
         return any(
-            self._maker(gate, ops.Sigmoid) and constant in self.fixed and self._maker(taken, ops.Sigmoid)
+            self._producer(gate, ops.Sigmoid)
+            and constant in self.fixed
+            and self._producer(taken, ops.Sigmoid)
             for gate, rest in ((first, second), (second, first))
             for constant, taken in self._operands(rest, ops.Sub)
         )
 
     def _operands(self, name: str, kind: type[ops.Binary]) -> Iterator[tuple[str, ...]]:
         """Those of the node that made this value, in both orders, if it is of this kind."""
-        if node := self._maker(name, kind):
+        if node := self._producer(name, kind):
             yield from (node.inputs, node.inputs[::-1])
 
-    def _maker(self, name: str, kind: type[ops.Op] | UnionType) -> ops.Op | None:
+    def _producer(self, name: str, kind: type[ops.Op] | UnionType) -> ops.Op | None:
         origin, *others = self.copied(name)
         node = self._graph.producers.get(origin)
         return node if not others and isinstance(node, kind) else None

@@ -7,7 +7,7 @@ import numpy as np
 
 from rebuild import limits
 from rebuild.compose.layers import cell_weights
-from rebuild.containers.arrays import Stored
+from rebuild.containers.arrays import LazyTensor
 from rebuild.graph.ports import Array
 from rebuild.readers.common.weights import Weights
 from rebuild.readers.described.parsing import Mistake, nearest
@@ -28,8 +28,8 @@ _ROLES = {
 _REQUIRED = {"batch_norm": 2, "lstm": 2, "gru": 2}
 
 
-class Tensors(Weights[Stored]):
-    def __init__(self, stored: Mapping[str, Stored]) -> None:
+class Tensors(Weights[LazyTensor]):
+    def __init__(self, stored: Mapping[str, LazyTensor]) -> None:
         super().__init__(stored, lambda tensor, _: tensor.read(), "its descriptor", _LIST_THEM)
         self._elements_left = 2 * limits.TENSOR_ELEMENTS
         self._layers: dict[str, dict[str, str]] = {}

@@ -12,7 +12,7 @@ import numpy as np
 from rebuild import limits
 from rebuild.containers import npy, torch_files
 from rebuild.containers.archive import Archive, Zip
-from rebuild.containers.arrays import Array, Stored, Unreadable, find_array
+from rebuild.containers.arrays import Array, LazyTensor, Unreadable, find_array
 from rebuild.containers.records import Record, class_name, describe, identity
 from rebuild.containers.source import Source
 from rebuild.doubts import Doubt
@@ -31,7 +31,7 @@ _BOOKKEEPING = re.compile(r"_flat_weight.*|_\w*_hooks\w*")
 
 @dataclass(frozen=True)
 class WeightsFile:
-    tensors: dict[str, Stored]
+    tensors: dict[str, LazyTensor]
     """The keys of nested containers are joined with dots."""
     notes: tuple[str, ...] = ()
     doubts: tuple[Doubt, ...] = ()
@@ -49,7 +49,7 @@ def read_weights(source: Source, module: str | None) -> WeightsFile:
         raise OptionError("--module applies only to an RLlib checkpoint.", "Leave it out.")
     else:
         tree = _load(source)
-    tensors: dict[str, Stored] = {}
+    tensors: dict[str, LazyTensor] = {}
     walk = _Walk()
     for name, tensor in walk.tensors(tree, ()):
         if name in tensors:
@@ -89,7 +89,7 @@ def _load_archive(archive: Archive) -> Any:
         archive.enclosing + name.removesuffix(".npy"): (
             array
             if isinstance(array, Unreadable)
-            else Stored(array.dtype.name, array.shape, partial(member, name))
+            else LazyTensor(array.dtype.name, array.shape, partial(member, name))
         )
         for name in archive.names()
         if name.endswith(".npy") and (array := member(name)) is not None
@@ -105,7 +105,7 @@ class _Walk:
         self._modules: dict[int, tuple[Record, tuple[str, ...]]] = {}
         """Each with its first name."""
 
-    def attributes(self) -> Iterator[tuple[str, Stored]]:
+    def attributes(self) -> Iterator[tuple[str, LazyTensor]]:
         """The tensors in the other attributes of the modules seen, where a normaliser often is.
 
         These can lead anywhere, as to a replay buffer, so a limit only ends the search.
@@ -121,14 +121,14 @@ class _Walk:
                 for name, tensor in self.tensors(others, path):
                     yield name, replace(tensor, is_attribute=True)
 
-    def tensors(self, value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Stored]]:
+    def tensors(self, value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, LazyTensor]]:
         self._budget -= 1
         if self._budget < 0 or len(path) > limits.NESTING or sum(map(len, path)) > _LONGEST_NAME:
             raise CheckpointError(
                 f"The file is past the limit of {_MOST_VALUES:,} values, or nests them too deep.",
                 "Save the policy's state dict alone.",
             )
-        if (tensor := _as_stored(value, path)) is not None:
+        if (tensor := _as_lazy(value, path)) is not None:
             if path:
                 yield ".".join(path), tensor
         elif id(value) not in self._open:
@@ -136,15 +136,15 @@ class _Walk:
             if _is_module(value):
                 self._modules.setdefault(id(value), (value, path))
             for key, part in _parts(value):
-                if isinstance(part, dict | list | tuple | Record | Stored | Unreadable | np.ndarray):
+                if isinstance(part, dict | list | tuple | Record | LazyTensor | Unreadable | np.ndarray):
                     yield from self.tensors(part, (*path, key if isinstance(key, str) else describe(key)))
             # A module or a container can have several names. Any other object keeps its first.
             if not isinstance(value, Record) or "_modules" in value.attributes:
                 self._open.remove(id(value))
 
 
-def _as_stored(value: Any, path: tuple[str, ...]) -> Stored | None:
-    if isinstance(value, Stored):
+def _as_lazy(value: Any, path: tuple[str, ...]) -> LazyTensor | None:
+    if isinstance(value, LazyTensor):
         return value
     if not isinstance(value, Record | Unreadable | np.ndarray):
         return None
@@ -152,14 +152,14 @@ def _as_stored(value: Any, path: tuple[str, ...]) -> Stored | None:
     try:
         if tensor := torch_files.as_tensor(value):
             if not (array := tensor.unreadable):
-                return Stored(tensor.dtype.name, tensor.shape, tensor.read)
+                return LazyTensor(tensor.dtype.name, tensor.shape, tensor.read)
         elif isinstance(value, Record) and torch_files.is_tensor(value):
             array = Unreadable(f"a result of {describe(value.callee)}")
         else:
             array = find_array(value)
     except CheckpointError as refusal:  # A training checkpoint holds all sorts beside its weights.
         array = Unreadable(f"unknown ({refusal.problem})")
-    return None if array is None else Stored.of(array, ".".join(path))
+    return None if array is None else LazyTensor.of(array, ".".join(path))
 
 
 def _parts(value: Any) -> list[tuple[Any, Any]]:

@@ -25,7 +25,7 @@ def limit(sections: Sequence[Config], what: str) -> float:
     return min(filter(None, limits), default=math.inf)
 
 
-def doubt_the_rest(section: Config, built_in: Collection[str], notes: Notes) -> None:
+def doubt_unapplied(section: Config, built_in: Collection[str], notes: Notes) -> None:
     """Raise a doubt for each clip in `section` that is switched on, and is no limit named in `built_in`."""
     for name, value in section.values.items():
         is_built_in = name in built_in and _as_limit(value)

@@ -75,7 +75,7 @@ class History(NamedTuple):
 
 def recorded(env: Section, deploy: Section, groups: Sequence[str]) -> History | None:
     """None if no file lists the terms. Training wrote env.yaml, so a history there outranks deploy.yaml's."""
-    trained, deployed = _of_env(env, groups), _of_deploy(deploy)
+    trained, deployed = _env_history(env, groups), _deploy_history(deploy)
     if not (trained and trained.is_kept):
         return deployed or trained
     if deployed and len(deployed.sizes) == len(trained.sizes) > 1:
@@ -83,7 +83,7 @@ def recorded(env: Section, deploy: Section, groups: Sequence[str]) -> History | 
     return trained
 
 
-def _of_env(env: Section, groups: Sequence[str]) -> History | None:
+def _env_history(env: Section, groups: Sequence[str]) -> History | None:
     found = {name: list(group.values()) for name, group in terms.of_groups(env, groups).items()}
     if not (found and all(found.values())):
         return None
@@ -105,7 +105,7 @@ def _parts(env: Section, group: Section, own: list[Section]) -> list[int | None]
     return [3 if is_joined and re.fullmatch(_THREE_NUMBERS, str(term["func"])) else None for term in own]
 
 
-def _of_deploy(deploy: Section) -> History | None:
+def _deploy_history(deploy: Section) -> History | None:
     if not (own := list(terms.listed_under(deploy, "observations").values())):
         return None
     if terms.at(deploy, "observations").get("use_gym_history"):

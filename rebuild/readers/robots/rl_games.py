@@ -71,7 +71,7 @@ def read(run: Run) -> Bundle:
         player = "no normaliser but a saved one" if is_sac else "no mu_activation, clip_actions on"
         run.assume(f"a stock model, {player}, and no wrapper that clips the observation or the action")
 
-    action_limit, observation_limit, space_limit = _wrapper(run, params)
+    action_limit, observation_limit, space_limit = _wrapper_limits(run, params)
     statistics = _statistics(tensors, "running_mean_std", "running_mean_std")
     if is_sac and not statistics and params.section("config").flag("normalize_input"):
         problem = "Training normalised observations, but this release's SAC did not save the statistics."
@@ -89,7 +89,7 @@ def read(run: Run) -> Bundle:
         head = (
             _gaussian_head(run, own, params, latent, space_limit)
             if "mu.weight" in own
-            else _choice(own, latent)
+            else _discrete_head(own, latent)
         )
         if run.config and not params.section("config", "central_value_config"):
             head = head.with_output("value", lambda: _value(run, tensors, network, x, latent))
@@ -144,7 +144,7 @@ def _check_config(params: Config, own: Weights[Any], is_sac: bool) -> None:
         )
 
 
-def _wrapper(run: Run, params: Config) -> tuple[float, float, float]:
+def _wrapper_limits(run: Run, params: Config) -> tuple[float, float, float]:
     """The limits of the action, the observation and the player's action space. Infinite for none."""
     whole = run.files.whole_config
     whole = Config(whole if isinstance(whole, dict) else {}, run.config.file)
@@ -152,7 +152,7 @@ def _wrapper(run: Run, params: Config) -> tuple[float, float, float]:
         return env.limit("clipActions"), env.limit("clipObservations"), 1.0
     if not (env := params.section("env")) and run.config:  # Isaac Lab's section.
         _doubt_lost_wrapper(run, params, whole)
-    clips.doubt_the_rest(env, clips.KNOWN.values(), run.notes)
+    clips.doubt_unapplied(env, clips.KNOWN.values(), run.notes)
     return env.limit("clip_actions"), env.limit("clip_observations"), env.limit("clip_actions")
 
 
@@ -212,7 +212,7 @@ def _rnn(own: Weights[Any], letter: str) -> Weights[Any] | None:
     return next((place for place in places if "weight_hh_l0" in place), None)
 
 
-def _named(settings: Config, name: str, default: str = "") -> Activation:
+def _named_activation(settings: Config, name: str, default: str = "") -> Activation:
     return _ACTIVATIONS[settings.choice(name, _ACTIVATIONS, default, any_case=True)]
 
 
@@ -254,13 +254,13 @@ def _cnn(weights: Weights[Any], settings: Config, x: Value) -> Value:
     x = x.transpose(2, 0, 1) if settings.flag("permute_input", True) else x
     for index, conv in enumerate(settings.sections("convs")):
         conv.allow_only("filters|kernel_size|strides|padding")
-        x = _named(settings, "activation")(
+        x = _named_activation(settings, "activation")(
             networks.conv(weights.under(str(2 * index)), x, conv, "filters", "strides", has_bias=True)
         )
     return x.flatten()
 
 
-def _choice(own: Weights[Any], latent: Value) -> Head:
+def _discrete_head(own: Weights[Any], latent: Value) -> Head:
     if "logits.weight" in own:
         return best(own.linear(latent, "logits", has_bias=True))._replace(has_logits=True)
     count = sum(name.endswith("weight") for name in own.under("logits").names())
@@ -268,7 +268,7 @@ def _choice(own: Weights[Any], latent: Value) -> Head:
     return best(concat(parts), [part.size for part in parts])._replace(has_logits=True)
 
 
-def _space(run: Run, size: int, limit: float, use: str) -> tuple[Array, Array]:
+def _action_bounds(run: Run, size: int, limit: float, use: str) -> tuple[Array, Array]:
     if limit < math.inf:
         return np.full(size, -limit, np.float32), np.full(size, limit, np.float32)
     return run.bounds(size, f"rl_games {use} the action to the bounds of the action space")
@@ -276,21 +276,21 @@ def _space(run: Run, size: int, limit: float, use: str) -> tuple[Array, Array]:
 
 def _gaussian_head(run: Run, own: Weights[Any], params: Config, latent: Value, limit: float) -> Head:
     settings = params.section("network", "space", "continuous")
-    mean = _named(settings, "mu_activation", "none")(own.linear(latent, "mu", has_bias=True))
+    mean = _named_activation(settings, "mu_activation", "none")(own.linear(latent, "mu", has_bias=True))
 
     def log_std() -> Value:
         settings.allow_only("(mu|sigma)_(activation|init)|fixed_sigma")
         raw = constant(own["sigma"]) if "sigma" in own else own.linear(latent, "sigma", has_bias=True)
-        sigma = _named(settings, "sigma_activation", "none")(raw)
+        sigma = _named_activation(settings, "sigma_activation", "none")(raw)
         return sigma if params.section("model").text("name").endswith("logstd") else apply(ops.Log, sigma)
 
     head = Head(mean, Box(), {"mean": lambda: mean} | ({"log_std": log_std} if params else {}))
     config = params.section("config")
     if config and "clip_actions" not in config.values:
-        _doubt_lost_end(run, config)
+        _doubt_truncated(run, config)
     if not config.flag("clip_actions", True):
         return head
-    low, high = _space(run, mean.size, limit, "scales")
+    low, high = _action_bounds(run, mean.size, limit, "scales")
     run.notes.built_in.append("clipping to -1 and 1, and scaling to the action bounds")
     action = mean.clip(-1, 1)
     if (low != -1).any() or (high != 1).any():
@@ -298,7 +298,7 @@ def _gaussian_head(run: Run, own: Weights[Any], params: Config, latent: Value, l
     return Head(action, Box.between(low, high), head.extra_outputs)
 
 
-def _doubt_lost_end(run: Run, config: Config) -> None:
+def _doubt_truncated(run: Run, config: Config) -> None:
     """`clip_actions` may stand anywhere in `config`, so its default holds only if the section is whole."""
     # Isaac Lab adds these at the end, and then writes agent.yaml.
     added = ["train_dir", "full_experiment_name"] if run.files.has_env and run.options.config is None else []
@@ -338,7 +338,7 @@ def _scales_sac(run: Run) -> bool:
 def _sac_head(run: Run, trunk: Weights[Any], network: Config, x: Value, limit: float) -> Head:
     latent = _mlp(run, trunk, network, x, has_last=True)
     mean, spread = trunk.linear(latent, str(2 * len(networks.widths(trunk)) - 2), has_bias=True).chunk(2)
-    lows, highs = _space(run, mean.size, limit, "clips")
+    lows, highs = _action_bounds(run, mean.size, limit, "clips")
     if ((lows != -1).any() or (highs != 1).any()) and _scales_sac(run):
         run.notes.built_in.append("tanh, scaled to the action bounds")
         scaled = act.tanh(mean) * ((highs - lows) / 2) + (highs + lows) / 2
@@ -358,6 +358,6 @@ def _sac_head(run: Run, trunk: Weights[Any], network: Config, x: Value, limit: f
 def _value(run: Run, tensors: Weights[Any], network: Config, x: Value, latent: Value) -> Value:
     own = tensors.under("model.a2c_network")
     latent = _latent(run, own, network, x, "critic") if network.flag("separate") else latent
-    value = _named(network, "value_activation", "none")(own.linear(latent, "value", has_bias=True))
+    value = _named_activation(network, "value_activation", "none")(own.linear(latent, "value", has_bias=True))
     statistics = _statistics(tensors, "value_mean_std", "reward_mean_std")
     return value.clip(-_CLIP, _CLIP) * statistics[1] + statistics[0] if statistics else value

@@ -134,8 +134,8 @@ class Run:
         self.options.allow_only(f"this {subject}", *self._used_options)
         self.options.check_channels_last(any(port.layout for port in graph.observations))
         for section in self._clipping:
-            clips.doubt_the_rest(section, clips.KNOWN.values(), self.notes)
-        clips.doubt_the_rest(self.env, (), self.notes)
+            clips.doubt_unapplied(section, clips.KNOWN.values(), self.notes)
+        clips.doubt_unapplied(self.env, (), self.notes)
         task = Task(self.files, self.notes, sum(port.type.size for port in graph.observations), groups)
         task.review(self.options)
         self.notes.not_seen = "; ".join(filter(None, [not_seen, task.not_seen, f"edits to {self.library}"]))

@@ -58,7 +58,7 @@ class Steps:
 
     def _project(self, key: Key, spec: Record) -> None:
         def project(x: Value) -> Value:
-            return self._kept(specs.project(self.head_of(x), spec, self.flow.notes))
+            return self._record_head(specs.project(self.head_of(x), spec, self.flow.notes))
 
         if bounds := specs.bounds_of(spec):
             self._note_agents(key, bounds[0])
@@ -68,7 +68,7 @@ class Steps:
         ]:
             self.flow.map(written, written, project, is_view=True)
 
-    def _kept(self, head: Head) -> Value:
+    def _record_head(self, head: Head) -> Value:
         self.heads[head.action] = head
         return head.action
 
@@ -76,7 +76,7 @@ class Steps:
         self, key: Key, reads: Sequence[Entry], head: Callable[[ShapeHint], Head], is_view: bool = False
     ) -> None:
         self.chosen.append(key)
-        self.flow.write([key], reads, lambda hint: [self._kept(head(hint))], is_view)
+        self.flow.write([key], reads, lambda hint: [self._record_head(head(hint))], is_view)
 
     def _note_agents(self, action: Key, low: SavedTensor | Array | None) -> None:
         """A group's bounds tell its size, where its network is a plain one that takes any number."""

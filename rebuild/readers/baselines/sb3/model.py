@@ -34,7 +34,7 @@ _EXTRACTORS = [
 ]
 
 
-class Model(Weights[object]):
+class PolicyWeights(Weights[object]):
     def __init__(self, saved: Saved, policy_class: Global, default_activation: Activation) -> None:
         self.saved, self.policy_class = saved, policy_class
         self.settings: dict[str, Any] = expect(saved["policy_kwargs"] or {}, dict, "policy_kwargs")

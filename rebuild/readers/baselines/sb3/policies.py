@@ -15,9 +15,9 @@ from rebuild.graph import ops
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, apply, constant, elementwise, where
 from rebuild.readers.baselines import actions, training
-from rebuild.readers.baselines.assembly import Network
+from rebuild.readers.baselines.assembly import ForwardPass
 from rebuild.readers.baselines.saved import Saved
-from rebuild.readers.baselines.sb3.model import Model
+from rebuild.readers.baselines.sb3.model import PolicyWeights
 from rebuild.readers.baselines.vecnormalize import DictKey
 from rebuild.readers.common import spaces
 from rebuild.readers.common.heads import Head
@@ -35,7 +35,7 @@ _OFF_POLICY_CRITICS = r"critic|features_extractor\."
 Entries = dict[DictKey, Observed]
 
 
-def _actor_critic(model: Model, builder: Builder, entries: Entries, notes: Notes) -> Head:
+def _actor_critic(model: PolicyWeights, builder: Builder, entries: Entries, notes: Notes) -> Head:
     extractor = _extractor(model)
     features = model.features(entries, extractor, notes)
     memory = _lstm(model, builder, features, "lstm_actor", notes)
@@ -94,11 +94,11 @@ def discrete_action(logits: Value, space: spaces.Leaf, masked: Builder | None, n
     return actions.best(logits, space, notes)
 
 
-def _extractor(model: Model) -> str:
+def _extractor(model: PolicyWeights) -> str:
     return "pi_features_extractor" if model.has_module("pi_features_extractor") else "features_extractor"
 
 
-def _lstm(model: Model, builder: Builder, x: Value, name: str, notes: Notes) -> Value:
+def _lstm(model: PolicyWeights, builder: Builder, x: Value, name: str, notes: Notes) -> Value:
     if ".recurrent." not in model.policy_class.module:
         return x
     settings = expect(model.settings.get("lstm_kwargs") or {}, dict, "lstm_kwargs")
@@ -114,7 +114,7 @@ def _lstm(model: Model, builder: Builder, x: Value, name: str, notes: Notes) -> 
     return x
 
 
-def _sde_log_std(model: Model, latent: Value, name: str, mean: Value) -> Value:
+def _sde_log_std(model: PolicyWeights, latent: Value, name: str, mean: Value) -> Value:
     """Under gSDE the deviation of an action depends on the observation, through the last hidden layer."""
     if model.has_module(name.replace("log_std", "sde_features_extractor")):
         raise UnsupportedError("log_std cannot be given for a policy with sde_net_arch.", "Leave it out.")
@@ -126,7 +126,7 @@ def _sde_log_std(model: Model, latent: Value, name: str, mean: Value) -> Value:
     return apply(ops.Log, variance + _SDE_EPSILON) * 0.5
 
 
-def _sac(model: Model, builder: Builder, entries: Entries, notes: Notes) -> Head:
+def _sac(model: PolicyWeights, builder: Builder, entries: Entries, notes: Notes) -> Head:
     space = actions.box(model.saved.action_space)
     features = model.features(entries, "actor.features_extractor", notes)
     latent = model.sequential(features, "actor.latent_pi", activate_last=True)
@@ -147,13 +147,13 @@ def _sac(model: Model, builder: Builder, entries: Entries, notes: Notes) -> Head
     return Head(actions.squashed(mean, space, notes), extra_outputs=extra_outputs)
 
 
-def _td3(model: Model, builder: Builder, entries: Entries, notes: Notes) -> Head:
+def _td3(model: PolicyWeights, builder: Builder, entries: Entries, notes: Notes) -> Head:
     out = model.sequential(model.features(entries, "actor.features_extractor", notes), "actor.mu", False)
     model.require_all_used(rf"{_OFF_POLICY_CRITICS}|actor_target\.")
     return Head(actions.squashed(out, actions.box(model.saved.action_space), notes))
 
 
-def _dqn(model: Model, builder: Builder, entries: Entries, notes: Notes) -> Head:
+def _dqn(model: PolicyWeights, builder: Builder, entries: Entries, notes: Notes) -> Head:
     space = model.saved.action_space
     net = "quantile_net" if ".qrdqn." in model.policy_class.module else "q_net"
     q_values = model.sequential(
@@ -166,7 +166,7 @@ def _dqn(model: Model, builder: Builder, entries: Entries, notes: Notes) -> Head
     return Head(actions.best(q_values, space, notes), extra_outputs={"scores": lambda: q_values})
 
 
-def _ars(model: Model, builder: Builder, entries: Entries, notes: Notes) -> Head:
+def _ars(model: PolicyWeights, builder: Builder, entries: Entries, notes: Notes) -> Head:
     x, space = model.features(entries, "features_extractor", notes), model.saved.action_space
     bare = "action_net.weight" in model
     out = model.linear(x, "action_net") if bare else model.sequential(x, "action_net", activate_last=False)
@@ -197,7 +197,7 @@ def ars_always_squashes(version: str) -> bool:
 class _Family(NamedTuple):
     algorithm: str
     classes: tuple[str, ...]
-    forward: Callable[[Model, Builder, Entries, Notes], Head]
+    forward: Callable[[PolicyWeights, Builder, Entries, Notes], Head]
     extractor: str = ""
     activation: Activation = activations.relu
 
@@ -227,20 +227,20 @@ _FAMILIES = {
 }
 
 
-def read_network(saved: Saved) -> Network:
+def read_network(saved: Saved) -> ForwardPass:
     cls = saved["policy_class"]
     family = _FAMILIES.get(cls.module) if isinstance(cls, Global) else None
     if family is None or cls.name not in family.classes:
         refuse_custom(f"The policy class {describe(cls)}")
     if patched := {"predict", "policy"} & set(saved.data):
         raise UnsupportedError(f"The model was saved with a `{min(patched)}` of its own.", TRUST_CODE)
-    model, difference = Model(saved, cls, family.activation), ""
+    model, difference = PolicyWeights(saved, cls, family.activation), ""
     if family.forward is _actor_critic:
         is_squashed, is_recurrent = bool(model.settings.get("squash_output")), ".recurrent." in cls.module
         difference = training.actor_critic_difference(
             saved, is_squashed, bool(saved.get("use_sde")), is_recurrent
         )
-    return Network(
+    return ForwardPass(
         saved.algorithm(family.algorithm),
         lambda builder, entries, notes: family.forward(model, builder, entries, notes),
         model.convolved(family.extractor or _extractor(model)),

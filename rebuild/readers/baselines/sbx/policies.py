@@ -11,7 +11,7 @@ from rebuild.errors import TRUST_CODE, UnsupportedError
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import Value, concat, constant
 from rebuild.readers.baselines import actions, training
-from rebuild.readers.baselines.assembly import Network
+from rebuild.readers.baselines.assembly import ForwardPass
 from rebuild.readers.baselines.saved import Saved
 from rebuild.readers.baselines.vecnormalize import DictKey
 from rebuild.readers.common import spaces
@@ -84,7 +84,7 @@ class _Module:
         return self.extractor is not None or self.kind in _CNN_Q_NETWORKS
 
 
-def read_network(saved: Saved) -> Network:
+def read_network(saved: Saved) -> ForwardPass:
     policy = saved.sbx_policy
     if not isinstance(policy.callee, Global) or class_name(policy) not in _POLICIES:
         refuse_custom(f"The policy class {class_name(policy)}")
@@ -111,7 +111,7 @@ def read_network(saved: Saved) -> Network:
         return head
 
     name = saved.algorithm(algorithm) + (" (SimBa)" if "Simba" in actor.kind else "")
-    return Network(name, forward, [None] if actor.has_cnn else [], one_hot=False, difference=difference)
+    return ForwardPass(name, forward, [None] if actor.has_cnn else [], one_hot=False, difference=difference)
 
 
 def _observation(entries: dict[DictKey, Observed], for_cnn: bool, notes: Notes) -> Value:

@@ -10,7 +10,7 @@ from rebuild.readers.robots import clips, terms
 from rebuild.readers.robots.config import DESCRIBE, OWN_CONFIG
 from rebuild.readers.robots.rsl_rl import cnn
 from rebuild.readers.robots.rsl_rl.heads import read_head
-from rebuild.readers.robots.rsl_rl.model import Model, class_name, is_first_release
+from rebuild.readers.robots.rsl_rl.model import RoleNetwork, class_name, is_first_release
 from rebuild.readers.robots.run import Run
 
 CONFIG_KEYS = ("algorithm", "num_steps_per_env")
@@ -35,7 +35,9 @@ _NOT_THE_ACTORS = r"critic_|privileged_obs_norm_|model_state_dict\.(critic|teach
 def read(run: Run) -> Bundle:
     tensors = run.tensors(_FOR_TRAINING)
     is_student = tensors.has_module("student_state_dict") or tensors.has_module("model_state_dict.student")
-    actor, critic = (Model(run, tensors, role) for role in ("student" if is_student else "actor", "critic"))
+    actor, critic = (
+        RoleNetwork(run, tensors, role) for role in ("student" if is_student else "actor", "critic")
+    )
     # A fork is named here, before its sizes can fail to fit.
     tensors.require_all_used(f"{_NOT_THE_ACTORS}|{actor.stock_names}")
     if run.config:
@@ -64,7 +66,7 @@ def read(run: Run) -> Bundle:
     return run.finish(head, algorithm, actor.groups)
 
 
-def _require_whole(run: Run, actor: Model) -> None:
+def _require_whole(run: Run, actor: RoleNetwork) -> None:
     """Refuse a config from which no release with this layout of tensors could make its runner."""
     config = run.config
     if not actor.settings:
@@ -89,7 +91,7 @@ def _require_whole(run: Run, actor: Model) -> None:
         run.notes.doubt("config", f"{seen} If the run clipped its action, the export lacks that.", OWN_CONFIG)
 
 
-def _check_config(run: Run, actor: Model) -> None:
+def _check_config(run: Run, actor: RoleNetwork) -> None:
     config, settings, runner = run.config, actor.settings, run.config.section("runner")
     holder, key = (settings, "class_name") if settings.get("class_name") else (runner, "policy_class_name")
     if name := class_name(holder, _MODELS, key):
@@ -103,7 +105,7 @@ def _check_config(run: Run, actor: Model) -> None:
         settings.confirm(f"{actor.prefix}obs_normalization", bool(actor.normaliser.names()))
     if actor.prefix and "obs_groups" not in config.values and not is_first_release(config):
         config.confirm("empirical_normalization", bool(actor.normaliser.names()))
-    clips.doubt_the_rest(config, ["clip_actions"], run.notes)
+    clips.doubt_unapplied(config, ["clip_actions"], run.notes)
     for section, key in (
         (config, "class_name"),
         (config, "runner_class_name"),
@@ -119,7 +121,7 @@ def _check_config(run: Run, actor: Model) -> None:
             )
 
 
-def _declare_vector(run: Run, actor: Model, size: int) -> Value | None:
+def _declare_vector(run: Run, actor: RoleNetwork, size: int) -> Value | None:
     """All groups but the images, joined, since no file has the size of each."""
     groups = [group for group in actor.groups if group not in actor.cameras]
     if len(groups) > 1:
@@ -136,7 +138,7 @@ def _declare_vector(run: Run, actor: Model, size: int) -> Value | None:
     return run.builder.observation("float32", (size,), Box(), key=key) if groups else None
 
 
-def _sees_the_same(run: Run, actor: Model, critic: Model) -> bool:
+def _sees_the_same(run: Run, actor: RoleNetwork, critic: RoleNetwork) -> bool:
     """Whether the critic has no privileged observation, as far as the files show."""
     if (critic.width, critic.cameras) != (actor.width, actor.cameras):
         return False

@@ -11,7 +11,7 @@ from rebuild.graph.ports import Box
 from rebuild.graph.values import Value, apply, constant
 from rebuild.readers.common.heads import Head
 from rebuild.readers.robots.config import DESCRIBE, OWN_CONFIG, Config
-from rebuild.readers.robots.rsl_rl.model import Model, class_name
+from rebuild.readers.robots.rsl_rl.model import RoleNetwork, class_name
 from rebuild.readers.robots.run import Run
 
 _GAUSSIAN, _VARYING, _BETA, _SQUASHED = _HEADS = tuple(
@@ -20,7 +20,7 @@ _GAUSSIAN, _VARYING, _BETA, _SQUASHED = _HEADS = tuple(
 _STDS = ("std", "log_std", "distribution.std_param", "distribution.log_std_param")
 
 
-def read_head(run: Run, actor: Model, y: Value) -> Head:
+def read_head(run: Run, actor: RoleNetwork, y: Value) -> Head:
     distribution = actor.settings.section("distribution_cfg")
     distribution.allow_only("class_name|init_std|std_range|std_type|learn_std|action_range")
     std = next((name for name in _STDS if name in actor.own), None)
@@ -53,7 +53,7 @@ def read_head(run: Run, actor: Model, y: Value) -> Head:
     return head.with_output("log_std", lambda: (tanh(second) + 1) * ((high - low) / 2) + low)
 
 
-def _kind(actor: Model, shown: str) -> str:
+def _kind(actor: RoleNetwork, shown: str) -> str:
     """The head that the tensors show, or one that has none. Empty for a model that never samples."""
     settings = actor.settings
     named = class_name(settings.section("distribution_cfg"), _HEADS)

@@ -34,7 +34,7 @@ def is_first_release(config: Config) -> bool:
     return bool(in_runner and not config.section("policy").get("class_name"))
 
 
-class Model:
+class RoleNetwork:
     def __init__(self, run: Run, tensors: Weights[Any], role: str) -> None:
         self._run, self.role, groups = run, role, run.config.section("obs_groups")
         if not tensors.has_module("model_state_dict"):
@@ -111,6 +111,9 @@ class Model:
                 "crelu is ReLU in rsl_rl 1.0, and ELU from 2.2.", "Give --activation relu or elu."
             )
         return act.relu if is_first_release(run.config) else act.elu
+
+
+Model = RoleNetwork  # The name that cnn.py imports.
 
 
 def _residual(mlp: Weights[Any], x: Value) -> Value:

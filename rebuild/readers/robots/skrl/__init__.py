@@ -15,7 +15,7 @@ from rebuild.readers.common.weights import Weights
 from rebuild.readers.robots.config import DESCRIBE, OWN_CONFIG, Config
 from rebuild.readers.robots.run import Run
 from rebuild.readers.robots.skrl import spaces
-from rebuild.readers.robots.skrl.network import Network
+from rebuild.readers.robots.skrl.network import ContainerModel
 
 CONFIG_KEYS = ("models",)
 
@@ -34,7 +34,7 @@ def read(run: Run) -> Bundle:
         )
     tensors, agent = run.tensors(_FOR_TRAINING), run.config.section("agent")
     algorithm = agent.choice("class", _AGENTS, any_case=True).upper() or "agent"
-    policy = Network(run, tensors, role)
+    policy = ContainerModel(run, tensors, role)
     # 2.x has a state for the critic alone. Before it, STATES was the observation.
     is_skrl_2 = "observation_preprocessor" in {*run.saved, *agent.values} or "gae_lambda" in agent.values
     is_skrl_1 = not is_skrl_2 and "state_preprocessor" in run.saved
@@ -52,7 +52,7 @@ def read(run: Run) -> Bundle:
         run.notes.built_in.append(f"the observation's scaler, clipped at {scaler.limit:g}")
         if "one_hot_encoding" in str(policy.settings.get("network")):
             raise UnsupportedError("The policy scales a discrete observation before it encodes it.", DESCRIBE)
-        observed = spaces.through(scaler.forward, observed)
+        observed = spaces.preprocess(scaler.forward, observed)
     names = {"OBSERVATIONS": observed, "OBSERVATION_SPACE": space} | (
         {} if is_skrl_2 else {"STATES": observed}
     )
@@ -62,7 +62,7 @@ def read(run: Run) -> Bundle:
     def value() -> Value:
         if run.env.get("state_space") and not is_skrl_1:
             names.pop("STATES", None)
-        result = Network(run, tensors, "value").forward(names)
+        result = ContainerModel(run, tensors, "value").forward(names)
         inverse = _Scaler.find(tensors, agent, "value_preprocessor", "value_preprocessor")
         return inverse.backward(result) if inverse else result
 
@@ -111,7 +111,9 @@ class _Scaler:
         return x.clip(-self.limit, self.limit) * self._std + self.mean
 
 
-def _observation_scaler(run: Run, tensors: Weights[Any], agent: Config, policy: Network) -> _Scaler | None:
+def _observation_scaler(
+    run: Run, tensors: Weights[Any], agent: Config, policy: ContainerModel
+) -> _Scaler | None:
     # 2.x takes a config's state_preprocessor for the observation's, unless the config has both.
     setting = (
         "observation_preprocessor" if "observation_preprocessor" in agent.values else "state_preprocessor"
@@ -132,7 +134,7 @@ def _observation_scaler(run: Run, tensors: Weights[Any], agent: Config, policy: 
     return scaler
 
 
-def _head(run: Run, policy: Network, y: Value, is_skrl_1: bool, is_skrl_2: bool) -> Head:
+def _head(run: Run, policy: ContainerModel, y: Value, is_skrl_1: bool, is_skrl_2: bool) -> Head:
     settings, has_std = policy.settings, "log_std_parameter" in policy.weights
     mixin = settings.choice("class", ("", *_MIXINS), any_case=True)
     if mixin and (mixin in _GAUSSIANS) != has_std:

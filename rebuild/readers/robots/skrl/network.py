@@ -37,7 +37,7 @@ _ARGUMENTS = {
 _FLAX_NAMES = {"strides": "stride", "use_bias": "bias"}
 
 
-class Network:
+class ContainerModel:
     def __init__(self, run: Run, tensors: Weights[Any], role: str) -> None:
         self._run, self.role, self._is_jax = run, role, isinstance(run.saved[role], bytes)
         self.weights = tensors.under(f"{role}.params" if self._is_jax else role)

@@ -11,13 +11,13 @@ from rebuild.graph.values import Value, concat
 from rebuild.readers.common.observations import Observation
 from rebuild.readers.robots.config import DESCRIBE
 from rebuild.readers.robots.run import Run
-from rebuild.readers.robots.skrl.network import Network
+from rebuild.readers.robots.skrl.network import ContainerModel
 
 Space = Observation | dict[str, Observation]
 Observed = Value | dict[str, Value]
 
 
-def of_observation(run: Run, policy: Network, scaled: int | None) -> Space:
+def of_observation(run: Run, policy: ContainerModel, scaled: int | None) -> Space:
     """`scaled` is the size of the scaler, if there is one."""
     recorded = run.env.get("observation_space")
     if shape := tuple(run.option("obs_shape") or ()):
@@ -88,7 +88,7 @@ def declare(run: Run, space: Space, layout: Layout) -> Observed:
     )
 
 
-def through(function: Callable[[Value], Value], observed: Observed) -> Observed:
+def preprocess(function: Callable[[Value], Value], observed: Observed) -> Observed:
     """A preprocessor takes all entries as one vector."""
     if isinstance(observed, Value):
         return function(observed.flatten()).reshape(*observed.shape)
