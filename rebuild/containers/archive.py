@@ -18,6 +18,7 @@ from rebuild.containers.kinds import file_kind
 from rebuild.errors import CheckpointError
 
 HEAD_BYTES = 4096
+_GIVE_WHOLE = "Give the whole checkpoint, as it was saved."
 _ZIP_ERRORS = (
     zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, ValueError, OverflowError, RuntimeError,
 )  # fmt: skip
@@ -53,7 +54,7 @@ def read_file(path: Path, most: int = limits.MEMBER_BYTES, advice: str = "") -> 
     """The bytes of a regular file that is within the limit. `advice` is for when there is no such file."""
     if not path.is_file():
         raise CheckpointError(f"{path} is {'not a regular file' if path.exists() else 'missing'}.", advice)
-    _admit(str(path), path.stat().st_size, most)
+    admit_bytes(str(path), path.stat().st_size, most)
     return path.read_bytes()
 
 
@@ -95,9 +96,7 @@ class Folder:
 
     def _file(self, name: str) -> Path:
         if name not in self:
-            raise CheckpointError(
-                f"{self.label} has no {name}.", "Give the whole checkpoint, as it was saved."
-            )
+            raise CheckpointError(f"{self.label} has no {name}.", _GIVE_WHOLE)
         return self.path / name
 
 
@@ -125,8 +124,9 @@ class Zip:
             if name in members:
                 raise CheckpointError(f"{label} holds {name} twice, so it is unclear which is meant.")
             members[name] = info
-        paths = zip(*(name.split("/")[:-1] for name in members), strict=False)
-        root = sum(len(same[0]) + 1 for same in itertools.takewhile(lambda it: len(set(it)) == 1, paths))
+        levels = zip(*(name.split("/")[:-1] for name in members), strict=False)
+        shared = itertools.takewhile(lambda folders: len(set(folders)) == 1, levels)
+        root = sum(len(folders[0]) + 1 for folders in shared)
         self.enclosing = next(iter(members), "")[:root]
         """The folders that were left out of every name."""
         self._members = {name[root:]: info for name, info in members.items()}
@@ -147,7 +147,7 @@ class Zip:
 
     def read(self, name: str) -> bytes:
         info = self._member(name)
-        _admit(f"{name} in {self.label}", info.file_size, limits.MEMBER_BYTES)
+        admit_bytes(f"{name} in {self.label}", info.file_size, limits.MEMBER_BYTES)
         if info.file_size > max(limits.ZIP_RATIO_FROM_BYTES, limits.ZIP_RATIO * info.compress_size):
             problem = f"{name} in {self.label} is past the limit of {limits.ZIP_RATIO}-fold compression."
             raise CheckpointError(problem, "If it is a real checkpoint, unpack it and give the folder.")
@@ -162,7 +162,7 @@ class Zip:
         return _read_stretch(window or io.BytesIO(self.read(name)), start, size)
 
     def open(self, name: str) -> IO[bytes]:
-        # A zip has checksums of its own. Anything else is read whole, to be checked against ours.
+        # An inner zip has checksums of its own. Any other member is read whole, so that its CRC is checked.
         window = self._window(name)
         if window is None or file_kind(_read_stretch(window, 0, HEAD_BYTES)) != "zip":
             return io.BytesIO(self.read(name))
@@ -182,17 +182,12 @@ class Zip:
 
     def _member(self, name: str) -> zipfile.ZipInfo:
         if name not in self._members:
-            raise CheckpointError(
-                f"{self.label} has no {name}.", "Give the whole checkpoint, as it was saved."
-            )
+            raise CheckpointError(f"{self.label} has no {name}.", _GIVE_WHOLE)
         info = self._members[name]
         if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             problem = f"{self.label} is encrypted, or compressed with another method than deflate."
             raise CheckpointError(problem, "Unpack it and give the folder.")
-        if (
-            min(info.header_offset, self._file.seek(0, os.SEEK_END) - info.header_offset - info.compress_size)
-            < 0
-        ):
+        if not 0 <= info.header_offset <= self._file.seek(0, os.SEEK_END) - info.compress_size:
             raise damaged(self.label, "zip")
         return info
 
@@ -245,7 +240,7 @@ def _is_litter(name: str) -> bool:
     return "__MACOSX" in parts or parts[-1] in (".DS_Store", "Thumbs.db") or parts[-1].startswith("._")
 
 
-def _admit(what: str, size: int, most: int) -> None:
+def admit_bytes(what: str, size: int, most: int) -> None:
     if size > most:
         raise CheckpointError(f"{what} has {size:,} bytes, which is past the limit of {most:,}.")
     limits.credit_bytes(size)

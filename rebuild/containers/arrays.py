@@ -67,7 +67,7 @@ def as_array(value: Any, what: str) -> Array:
 
 
 def find_array(value: Any) -> Array | Unreadable | None:
-    """None for all but numbers, such as an array of text or of objects."""
+    """The array that `value` holds. None if it holds no numbers, as an array of text or objects does."""
     try:
         return _decode(value)
     except _MALFORMED:
@@ -89,7 +89,7 @@ def as_int(value: Any, what: str) -> int:
 
 
 def whole(array: Array, what: str) -> Array:
-    """As int64, where a plain cast would make something of a fraction or a NaN."""
+    """The array as int64. A fraction or a NaN is refused, which a plain cast would turn into a number."""
     if not np.all((array == np.floor(array)) & (np.abs(array, dtype=np.float64) <= 2**53)):
         raise CheckpointError(f"Found something other than integers for {what}.", UNEXPECTED)
     return array.astype(np.int64)

@@ -8,7 +8,7 @@ LFS_PULL = Advice("Run `git lfs pull` to fetch the file.", Remedy.DOWNLOAD)
 
 
 def damaged(what: str, kind: str, head: bytes = b"") -> CheckpointError:
-    """For a file that should be of this kind, and whose first bytes are `head`."""
+    """The error for a file that should be of this kind, and whose first bytes are `head`."""
     if file_kind(head) == "lfs pointer":
         return CheckpointError(f"{what} is {LFS_POINTER}.", LFS_PULL)
     return CheckpointError(f"{what} is a truncated or damaged {kind}.", DOWNLOAD)

@@ -12,17 +12,17 @@ TORCH_PICKLE = "data.pkl"
 """The member of a torch zip that holds all but the tensors' data."""
 
 ORBAX_FILES = ("_METADATA", "manifest.ocdbt", "checkpoint")
-"""An Orbax folder has one or more of them."""
+"""An Orbax folder has at least one of these files."""
 
 _TEXT_BYTES = 4096
 """How far text is searched. A caller may give a whole file, which must not be copied."""
 
 _TORCH_STREAM = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19."
-"""Within the first bytes of what torch wrote before 1.6."""
+"""The magic number within the first bytes of what torch wrote before 1.6."""
 
 
 def file_kind(head: bytes) -> Kind:
-    """By the first bytes. Only its members tell what a zip is."""
+    """The kind of a file, by its first bytes. Only its members tell what a zip is."""
     text = head[:_TEXT_BYTES].lstrip(b"\xef\xbb\xbf \t\r\n").lower()
     if not head:
         return "empty"

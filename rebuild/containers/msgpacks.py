@@ -45,7 +45,7 @@ def _decode(data: bytes | memoryview) -> Any:
 
 
 def _count_values(data: bytes | memoryview) -> int:
-    """Counted up to just past the limit. One byte can be a whole list, and msgspec sets no limit."""
+    """The number of values, up to just past the limit. A byte can be a list, and msgspec sets no limit."""
     position = count = 0
     while position < len(data) and count <= limits.PICKLE_OPCODES:
         mark = data[position]

@@ -26,7 +26,7 @@ _METADATA, _MANIFEST, _AGGREGATE = ORBAX_FILES
 _PLACEHOLDER = "PLACEHOLDER://"
 _UNFINISHED = ".orbax-checkpoint-tmp"
 _DEPTH = 3
-"""As in Playground's `run/checkpoints/step/`, with a CheckpointManager's item inside."""
+"""How deep to search: Playground has `run/checkpoints/step/`, with a CheckpointManager's item inside."""
 _MOST_FOLDERS = 2000
 _DATABASE_FILE = re.compile(r"(d/|ocdbt[^/]*/(.+/)?)?(manifest\.(ocdbt|[0-9a-f]{16})|[0-9a-f]{32})")
 _ARRAY_METADATA = re.compile(r"\.zarray|zarr\.json")
@@ -125,7 +125,7 @@ class Checkpoint:
 
     @cached_property
     def _names(self) -> list[str]:
-        """Sorted. Not all are the checkpoint's: people keep videos and logs beside it."""
+        """The folder's files, sorted. Not all are the checkpoint's: people keep videos and logs there."""
         names = (name for name in self.archive.names() if name.startswith(self.folder))
         return [name.removeprefix(self.folder) for name in names]
 
@@ -167,7 +167,7 @@ class Checkpoint:
         array = self._open(name, _ARRAY_METADATA)
         shape, dtype = checked_shape(array.shape), array.dtype.name
         layout = array.chunk_layout
-        chunk, _ = (checked_shape(it.shape or ()) for it in (layout.read_chunk, layout.write_chunk))
+        chunk, _ = (checked_shape(grid.shape or ()) for grid in (layout.read_chunk, layout.write_chunk))
 
         def read() -> Array:
             count = math.prod(-(-size // step) for size, step in zip(shape, chunk, strict=True))

@@ -93,9 +93,8 @@ class _Machine:
     def _spend(self, work: int) -> None:
         self.budget -= work
         if self.budget < 0:
-            raise CheckpointError(
-                f"{self.what} is past the limit of {limits.PICKLE_OPCODES:,} pickle opcodes."
-            )
+            problem = f"{self.what} is past the limit of {limits.PICKLE_OPCODES:,} pickle opcodes."
+            raise CheckpointError(problem)
 
     def _step(self, name: str, argument: Any) -> None:
         stack = self.stack

@@ -40,9 +40,8 @@ class Record:
         if isinstance(self.state, dict):
             return self.state
         if isinstance(self.state, tuple) and len(self.state) == 2:
-            return {
-                key: value for part in self.state if isinstance(part, dict) for key, value in part.items()
-            }
+            parts = (part for part in self.state if isinstance(part, dict))
+            return {key: value for part in parts for key, value in part.items()}
         return {}
 
     def __getitem__(self, attribute: str) -> Any:
@@ -93,9 +92,7 @@ def identity(value: Any) -> Global | None:
     helper = cloudpickle_helper(value)
     if helper in ("_make_skeleton_class", "_make_skeleton_enum"):
         module, name = value.get("__module__", "__main__"), value.args[1] if len(value.args) > 1 else None
-    elif (
-        isinstance(value, Record) and "__qualname__" in value.attributes and "__globals__" in value.attributes
-    ):
+    elif isinstance(value, Record) and {"__qualname__", "__globals__"} <= value.attributes.keys():
         module, name = value.get("__module__"), value["__qualname__"]
     else:
         return None

@@ -46,7 +46,7 @@ class _Measure:
         self._pending: list[tuple[Any, int]] = []
 
     def is_too_long(self, value: Any) -> bool:
-        """Whether the texts and names of all containers are, or any one container with all that it holds."""
+        """Whether all texts and names together pass the limit, or any one container when written out."""
         self._pending.append((value, 0))
         while self._pending:
             if self._longest(*self._pending.pop()) > self._most or self._total > self._most:

@@ -67,10 +67,9 @@ class Source(contextlib.ExitStack):
         """The one object that the file holds, as inert data. None if it is not of a kind that holds one."""
         label = str(self.path)
         if self.kind in ("torch", "torchscript"):
-            archive = self.archive
-            return (
-                torch_files.load(self.file, label) if archive is None else torch_files.load_archive(archive)
-            )
+            if self.archive is None:
+                return torch_files.load(self.file, label)
+            return torch_files.load_archive(self.archive)
         if self.kind not in _PARSERS:
             return None
         return import_module(f"{__package__}.{_PARSERS[self.kind]}").loads(read_file(self.path), label)

@@ -11,7 +11,7 @@ import numpy as np
 
 from rebuild import limits
 from rebuild.containers import pickles
-from rebuild.containers.archive import Archive, Zip
+from rebuild.containers.archive import Archive, Zip, admit_bytes
 from rebuild.containers.arrays import Array, Unreadable, checked_shape, from_bfloat16
 from rebuild.containers.damage import damaged
 from rebuild.containers.kinds import TORCH_PICKLE, file_kind
@@ -26,6 +26,8 @@ _STORAGES = {
     "UntypedStorage": "u1", "torch.uint16": "<u2", "torch.uint32": "<u4", "torch.uint64": "<u8",
 }  # fmt: skip
 _PLAIN = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
+_PARAMETERS = ("_rebuild_parameter", "_rebuild_parameter_with_state")
+_SUBCLASSES = ("_rebuild_from_type", "_rebuild_from_type_v2")
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,15 +118,9 @@ def as_tensor(value: Any) -> SavedTensor | None:
     """The tensor or parameter that a record stands for. None for all else, such as a meta tensor."""
     subclass = ""
     for _ in range(limits.NESTING):
-        if (
-            is_call(value, "torch._utils", "_rebuild_parameter", "_rebuild_parameter_with_state")
-            and value.args
-        ):
+        if is_call(value, "torch._utils", *_PARAMETERS) and value.args:
             value = value.args[0]
-        elif (
-            is_call(value, "torch._tensor", "_rebuild_from_type", "_rebuild_from_type_v2")
-            and len(value.args) > 2
-        ):
+        elif is_call(value, "torch._tensor", *_SUBCLASSES) and len(value.args) > 2:
             function, cls, arguments = value.args[:3]
             if not (isinstance(cls, Global) and cls.module.partition(".")[0] in ("torch", "tensordict")):
                 subclass = describe(cls)
@@ -150,7 +146,7 @@ def as_tensor(value: Any) -> SavedTensor | None:
 
 
 def _unpacked(storage: Any) -> Any:
-    """Under plain `pickle`, each storage is a whole torch file in the stream form."""
+    """A tensor's storage. Under plain `pickle`, each is a whole torch file in the stream form."""
     if not (is_call(storage, "torch.storage", "_load_from_bytes") and storage.args):
         return storage
     if storage.state is None:  # Kept, because many tensors can be views into one storage.
@@ -176,11 +172,7 @@ def load(file: IO[bytes], label: str) -> Any:
         if kind in ("empty", "lfs pointer"):
             raise damaged(label, "torch file", head)
         raise CheckpointError(f"{label} is not in a format that `torch.save` writes.", UNEXPECTED)
-    if (size := file.seek(0, io.SEEK_END)) > limits.MEMBER_BYTES:
-        raise CheckpointError(
-            f"{label} has {size:,} bytes, which is past the limit of {limits.MEMBER_BYTES:,}."
-        )
-    limits.credit_bytes(size)
+    admit_bytes(label, file.seek(0, io.SEEK_END), limits.MEMBER_BYTES)
     file.seek(0)
     return _load_stream(io.BytesIO(file.read()), label)
 

@@ -38,10 +38,8 @@ class Builder:
         return self.declare(port if key is None else replace(port, name=key, role="entry"))
 
     def action_mask(self, shape: Sequence[int]) -> Value:
-        shape = tuple(map(int, shape))
-        return self.declare(
-            Input(name="action_mask", value="", role="action_mask", dtype="bool", shape=shape)
-        )
+        port = Input(name="action_mask", value="", role="action_mask", dtype="bool", shape=())
+        return self.declare(replace(port, shape=tuple(map(int, shape))))
 
     def noise(self, shape: Sequence[int], distribution: Noise) -> Value:
         port = Input(name="noise", value="", role="noise", dtype="float32", shape=tuple(shape))
@@ -96,10 +94,10 @@ class Builder:
             op, type = replace(node, name="", inputs=()), graph.types[node.name]
             if type.dtype == "uint8":
                 type = op.result_type(*(x.type for x in operands))
-            is_needless = isinstance(op, ops.Cast) and operands[0].dtype == op.to
-            values[node.name] = (
-                operands[0] if is_needless else rewrite(Value(type, op, operands, name=node.name))
-            )
+            if isinstance(op, ops.Cast) and operands[0].dtype == op.to:
+                values[node.name] = operands[0]
+            else:
+                values[node.name] = rewrite(Value(type, op, operands, name=node.name))
         outputs = {port.name: values[port.value] for port in graph.outputs}
         if state:
             self.update(values[state.value], outputs.pop(NEXT_STATE))
@@ -109,7 +107,7 @@ class Builder:
         """`result` as it is with `new` in the place of `old`. The next state follows too."""
         updates = {piece: value for piece, value in self._next_state.items() if value is not None}
         copies = {old: new}
-        for value in sorted(sources_of([result, *updates.values()], [old]), key=lambda it: it.serial):
+        for value in sorted(sources_of([result, *updates.values()], [old]), key=lambda value: value.serial):
             if value is not old and not copies.keys().isdisjoint(value.operands):
                 operands = tuple(copies.get(x, x) for x in value.operands)
                 copies[value] = Value(value.type, value.op, operands, name=value.name)
@@ -122,7 +120,8 @@ class Builder:
         """The graph that computes `action`, the extra outputs and the next state."""
         results = {ACTION: action, **(extra_outputs or {})}
         roles = get_args(Role)
-        inputs = dict(sorted(self._inputs.items(), key=lambda it: (roles.index(it[1].role), it[1].name)))
+        order = {value: (roles.index(port.role), port.name) for value, port in self._inputs.items()}
+        inputs = {value: self._inputs[value] for value in sorted(order, key=order.__getitem__)}
         if self._next_state:
             pieces = [value.flatten() for value in self._next_state.values() if value is not None]
             if len(pieces) < len(self._next_state):

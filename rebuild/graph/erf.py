@@ -16,7 +16,7 @@ _CHUNK = 1 << 13
 
 
 def erf(x: Array) -> Array:
-    """Within one unit in the last place."""
+    """The error function of each element, right to one unit in the last place."""
     if x.dtype != np.float32:
         return np.fromiter(map(math.erf, x.ravel().tolist()), x.dtype, x.size).reshape(x.shape)
     (heights, slopes), flat = _table(), x.ravel()

@@ -130,7 +130,7 @@ class Graph:
         return [name for name in dict.fromkeys(node.inputs) if not self.types[name].constant]
 
     def _is_finite_test(self, node: ops.Op) -> bool:
-        """Whether it compares a value with itself or with infinity, as isnan and isfinite do."""
+        """Whether a node compares a value with itself or with infinity, as isnan and isfinite do."""
         if not isinstance(node, ops.Comparison):
             return False
         stored = [self.tensors[name] for name in node.inputs if name in self.tensors]
@@ -189,9 +189,8 @@ class Graph:
                 raise GraphError(f"the name {port.name!r} is not valid text")
             if port.layout and len(port.shape) != 3:
                 raise GraphError(f"input {port.name!r} has a layout, so it must have three axes")
-            if (port.role == "noise") != bool(port.distribution) or (
-                port.distribution and port.dtype != "float32"
-            ):
+            is_noise = port.role == "noise"
+            if is_noise != bool(port.distribution) or (is_noise and port.dtype != "float32"):
                 raise GraphError("the noise, and no other input, must name a distribution, and be float32")
         if self.mask and self.mask.dtype != "bool":
             raise GraphError("the action mask must be bool")
@@ -202,7 +201,7 @@ class Graph:
         names = [port.name for port in self.outputs]
         if names[:1] != [ACTION] or len(set(names)) < len(names):
             raise GraphError(f"outputs must have distinct names, and start with {ACTION!r}")
-        reserved = ("obs", "state", "action_mask", *["noise"] * bool(self.noise))
+        reserved = ["obs", "state", "action_mask"] + (["noise"] if self.noise else [])
         for port in self.outputs:
             if not _OUTPUT_NAME.fullmatch(port.name) or port.name in reserved:
                 raise GraphError(f"{port.name!r} is not a valid name for an output")

@@ -135,7 +135,7 @@ class Input(_Port, frozen=True, kw_only=True):
     role: Role
     layout: Layout | None = None
     distribution: Noise | None = None
-    """That of the noise, in its standard form."""
+    """The distribution that a noise input is drawn from, in its standard form."""
 
     @property
     def other_layout(self) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
@@ -159,7 +159,8 @@ def _json_bound(bound: npt.ArrayLike) -> _Bound:
         flat = np.asarray(bound).astype(np.float32).ravel()
 
     def number(x: np.float32) -> _Number:
-        # By way of text, so that 0.1 is not written as 0.10000000149.
-        return float(str(x)) if not np.isinf(x) else "inf" if x > 0 else "-inf"
+        if np.isinf(x):
+            return "inf" if x > 0 else "-inf"
+        return float(str(x))  # By way of text, so that 0.1 is not written as 0.10000000149.
 
     return number(flat[0]) if (flat == flat[0]).all() else tuple(map(number, flat))

@@ -53,7 +53,7 @@ def compute(node: ops.Op, operands: Sequence[Array], types: Sequence[Type], batc
         if isinstance(node, ops.Broadcast):
             return np.broadcast_to(operands[0], (batch, *node.shape))
         if isinstance(node, ops.Gather):
-            (x, indices), axis = operands, node.axis + (not types[0].constant)
+            (x, indices), axis = operands, node.axis if types[0].constant else node.axis + 1
             return np.take(x, _checked(indices, x.shape[axis]), axis)
         return _FORMULAS[type(node)](node, *operands)
 

@@ -14,11 +14,11 @@ class Traits(NamedTuple):
     """IEEE 754 fixes an exact result, and an extreme but for the sign of a zero. The last bits of the others
     depend on the library, the chip and the compiler."""
     keeps_finite: bool
-    """With finite weights, it cannot turn pixels into NaN."""
+    """Whether, with finite weights, the op cannot turn pixels into NaN."""
     magnifies: bool
-    """A tiny error in an operand can become a large one."""
+    """Whether a tiny error in an operand can become a large one."""
     is_layer: bool
-    """People count it among a network's layers and activations."""
+    """Whether people count the op among a network's layers and activations."""
 
     def __call__(self, op: OpClass) -> OpClass:
         op.traits = self

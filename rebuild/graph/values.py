@@ -34,7 +34,7 @@ class Value:
     operands: tuple[Value, ...] = ()
     array: Array | None = None
     label: str = ""
-    """The name that it would like to have in the graph."""
+    """The preferred name in the finished graph, which is numbered if it is taken."""
     name: str = ""
     """The name that it has in the graph from which `Builder.call` took it."""
     serial: int = field(default_factory=lambda: next(_serials))
@@ -96,7 +96,7 @@ class Value:
         return self if self.dtype == to else apply(ops.Cast, self, to=to)
 
     def reshape(self, *shape: int) -> Value:
-        """One size may be -1."""
+        """The same elements in this shape, of which one size may be -1."""
         known = math.prod(int(size) for size in shape if size != -1)
         shape = tuple(self.size // max(known, 1) if size == -1 else int(size) for size in shape)
         source = self.before_reshape
@@ -218,9 +218,8 @@ def computed(value: Value) -> Value:
     """`value` with a batch axis, even if it is a constant."""
     if not value.type.constant:
         return value
-    return Value(
-        Type(value.dtype, value.shape), ops.Broadcast(name="", inputs=(), shape=value.shape), (value,)
-    )
+    op = ops.Broadcast(name="", inputs=(), shape=value.shape)
+    return Value(Type(value.dtype, value.shape), op, (value,))
 
 
 def elementwise(op: type[ops.Op], *operands: Operand) -> Value:

@@ -32,13 +32,13 @@ class ForwardPass(NamedTuple):
 
     algorithm: str
     forward: Callable[[Builder, dict[DictKey, Observed], Notes], Head]
-    """The entries come in the stored order of the space."""
+    """Computes the head from the observation's entries, which come in the space's stored order."""
     convolved: Collection[DictKey] = ()
     """The entries that a CNN takes as channel-first images."""
     one_hot: bool = True
     """Whether discrete observations are one-hot encoded, which ignores where their space starts."""
     library: str = ""
-    """If it is not the one that wrote the zip."""
+    """The policy's library, if that is not the one that wrote the zip."""
     difference: str = ""
     """How `predict` and training differ, if they do. `forward` then goes by `notes.acts_as`."""
 
@@ -51,7 +51,7 @@ def assemble(
     notes: Notes,
     has_wrappers: bool = False,
 ) -> Bundle:
-    """`has_wrappers` says that the caller goes on to build in those of a live environment."""
+    """The policy's bundle. With `has_wrappers`, the caller then builds in a live environment's wrappers."""
     builder = Builder()
     as_trained = training.is_chosen(network.difference, options, notes)
     entries = _observe(builder, saved, network, options, vecnormalize, notes)
@@ -78,7 +78,7 @@ def acts_on_frames(vecnormalize: VecNormalize | None, saved: Saved, options: Opt
 
 
 def stack_normalised(bundle: Bundle, vecnormalize: VecNormalize, options: Options) -> Bundle:
-    """For a bundle that was assembled without these statistics."""
+    """Stack frames, normalising each first, in a bundle that was assembled without these statistics."""
     from rebuild.passes import frames
 
     how, notes = frames.Stacking.of(options), Notes()
@@ -86,10 +86,8 @@ def stack_normalised(bundle: Bundle, vecnormalize: VecNormalize, options: Option
     shapes = {keys[port.name]: (how.frame_shape(port), port.layout) for port in bundle.graph.observations}
     for key, statistics in vecnormalize.statistics.items():
         own, layout = shapes.get(key, ((), None))
-        if key not in shapes or statistics.mean.shape not in (
-            own,
-            (*own[1:], *own[:1]) if layout == "chw" else own,
-        ):
+        transposed = (*own[1:], *own[:1]) if layout == "chw" else own
+        if key not in shapes or statistics.mean.shape not in (own, transposed):
             raise OptionError(
                 f"The statistics in {vecnormalize.label} have the shape {list(statistics.mean.shape)}. "
                 f"That is not the whole observation's, nor that of one of {how.frames} frames, {list(own)}.",
@@ -138,8 +136,10 @@ def _observe(
 def _layout(space: spaces.Leaf, convolved: bool, hidden: bool) -> ports.Layout | None:
     if is_image(space) or (convolved and len(space.shape) == 3):
         return "chw"
-    # Nothing turned an image that VecNormalize hid. The library takes the smallest axis for the channels.
-    return None if not hidden else "chw" if np.argmin(space.shape) == 0 else "hwc"
+    if not hidden:
+        return None
+    # Nothing transposed an image that VecNormalize hid. The library takes the smallest axis for the channels.
+    return "chw" if np.argmin(space.shape) == 0 else "hwc"
 
 
 def _counted_from_zero(space: spaces.Leaf, notes: Notes) -> spaces.Leaf:

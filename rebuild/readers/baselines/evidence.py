@@ -53,9 +53,8 @@ class Evidence:
     @property
     def frames(self) -> int | None:
         """How many times as large the policy's last observation is as the raw one."""
-        return next(
-            (seen.size // raw.size for seen, raw in self._pairs.values() if seen.size > raw.size), None
-        )
+        ratios = (seen.size // raw.size for seen, raw in self._pairs.values() if seen.size > raw.size)
+        return next(ratios, None)
 
     @cached_property
     def is_undecided(self) -> bool:
@@ -70,7 +69,7 @@ class Evidence:
         )
 
     def doubt_if_shrunk(self, notes: Notes, advice: str) -> None:
-        """For a model that gets no statistics, and does not prove that it needs them."""
+        """Doubt a model that gets no statistics, if what its policy last saw looks normalised."""
         if any(
             seen.dtype in self._normalised_types
             and np.abs(seen).max() <= _DEFAULT_CLIP < np.abs(raw).max() / 2
@@ -106,10 +105,9 @@ class Evidence:
         return bool(steps and each and round(file.count) == steps + steps // each)
 
     def matches_raw(self, file: VecNormalize) -> bool:
-        """Whether it has statistics, and they are known to have the shape that training's had."""
-        return (
-            bool(file.statistics) and set(file.statistics) <= set(self._raw) and not self._other_width(file)
-        )
+        """Whether the file has statistics, and they have the shape of the raw observation in the zip."""
+        keys = set(file.statistics)
+        return bool(keys) and keys <= set(self._raw) and not self._other_width(file)
 
     def contradiction(self, file: VecNormalize) -> str:
         """Why training cannot have run under these statistics. Empty if it can."""
@@ -120,9 +118,9 @@ class Evidence:
             return ""
         if file.statistics:
             return "they were never updated (every mean is 0, and every variance 1), as in a new wrapper"
-        return (
-            "they have norm_obs off, and its observations were normalised" if self._shows_normalising else ""
-        )
+        if self._shows_normalising:
+            return "they have norm_obs off, and its observations were normalised"
+        return ""
 
     def refuse_contradicted(self, file: VecNormalize) -> None:
         if contradiction := self.contradiction(file):
@@ -172,7 +170,7 @@ class Evidence:
 
     @property
     def steps_of_each_env(self) -> int | None:
-        """Not by `n_envs`, which `load` changes to that of the new environment."""
+        """The steps that one environment took. Not by `n_envs`, which `load` sets to the new count."""
         steps, starts = self.saved.steps, self._observation("_last_episode_starts").get(None)
         return steps if steps is None or starts is None else steps // starts.size
 
@@ -184,7 +182,7 @@ class Evidence:
 
     @property
     def _has_finished(self) -> bool:
-        """The count of steps does not tell, since a callback can save at the last one."""
+        """Whether training had ended. The step count cannot tell: a callback can save at the last step."""
         remaining = self.saved.data.get("_current_progress_remaining")
         return isinstance(remaining, int | float) and remaining <= 0
 
@@ -196,7 +194,7 @@ class Evidence:
 
     @property
     def _normalised_types(self) -> tuple[type, ...]:
-        """VecNormalize gives float32. Its first releases gave float64."""
+        """The types that VecNormalize may have given: float32, and in its first releases float64."""
         is_early = not self.saved.version or self.saved.version.startswith("0.")
         return (np.float32, np.float64) if is_early else (np.float32,)
 
@@ -210,7 +208,7 @@ class Evidence:
         )
 
     def _leaves_space(self, key: DictKey, seen: Array, raw: Array) -> bool:
-        """Whether only the first lies outside. If both do, the environment ignores its bounds."""
+        """Whether only `seen` lies outside the space. If both do, the environment ignores its bounds."""
         space = self._spaces.get(key)
         if not isinstance(space, spaces.Box) or space.shape != seen.shape[1:]:
             return False
@@ -223,7 +221,7 @@ class Evidence:
 
     @cached_property
     def _spaces(self) -> dict[DictKey, spaces.Leaf]:
-        """The environment's. A descriptor can stand in for a space that is not supported."""
+        """The environment's observation spaces. Empty if unsupported, as a descriptor can stand in."""
         with contextlib.suppress(RebuildError):
             return by_key(spaces.read_space(self.saved["observation_space"], "the observation space"))
         return {}
@@ -245,7 +243,7 @@ class Evidence:
         return math.inf if math.isnan(distance) else distance
 
     def _observation(self, name: str) -> dict[DictKey, Array]:
-        """The policy does not depend on it, so one that cannot be read only shows nothing."""
+        """A saved observation. Empty if it cannot be read, since the policy does not depend on it."""
         with contextlib.suppress(RebuildError, ValueError, TypeError):
             return arrays_by_key(self.saved.get(name))
         return {}
@@ -259,7 +257,7 @@ def is_too_few(count: float, is_fresh: bool, steps: int | None) -> bool:
 
 
 def too_few(subject: str, count: float, steps: int | None) -> str:
-    """What to say if `is_too_few`."""
+    """The message for statistics of which `is_too_few` holds."""
     trained = "" if steps is None else f", against {steps:,} steps of training"
     return (
         f"{subject} has seen only {count:,.0f} observations{trained}, so its statistics are a new wrapper's."

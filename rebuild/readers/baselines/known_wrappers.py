@@ -25,6 +25,7 @@ _RESHAPING = {
 
 
 def is_libraries(module: str) -> bool:
+    """Whether a module is part of a known library, and not the user's code."""
     return module.partition(".")[0] in _PACKAGES or module == _OLD_ZOO
 
 

@@ -52,7 +52,7 @@ class Place:
 
 
 def listing(archive: Archive, folder: str) -> list[str]:
-    """Empty for a folder that we may not list."""
+    """The names in a folder. Empty if we may not list it."""
     with contextlib.suppress(OSError):
         return archive.children(folder)
     return []

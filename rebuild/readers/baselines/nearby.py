@@ -23,7 +23,7 @@ _MOST_LISTED = 3
 
 @dataclass(frozen=True)
 class Candidate:
-    """The defaults stand for a file that cannot be read, of which nothing is ruled out."""
+    """A file that may hold the model's statistics. The defaults, for an unreadable one, rule out nothing."""
 
     name: str
     shown: str
@@ -62,13 +62,13 @@ def candidates(archive: Archive, folders: Iterable[str], evidence: Evidence) -> 
 
 
 def ranked(found: Iterable[Candidate], evidence: Evidence) -> list[Candidate]:
-    """Those that the model's last observation speaks for come first, and the rest keep their order."""
-    return sorted(found, key=lambda it: it.error if evidence.supports(it.error) else math.inf)
+    """The candidates that the model's last observation speaks for, and then the rest in their order."""
+    return sorted(found, key=lambda file: file.error if evidence.supports(file.error) else math.inf)
 
 
 def listed(found: list[Candidate], evidence: Evidence) -> str:
-    """The first few, and which of them the model's last observation speaks for."""
-    names = [it.shown for it in found[:_MOST_LISTED]]
+    """The names of the first few candidates, and which of them the model's last observation speaks for."""
+    names = [file.shown for file in found[:_MOST_LISTED]]
     if evidence.supports(found[0].error):
         how = "reproduces" if found[0].error <= REPRODUCED else "comes nearest to reproducing"
         names[0] += f" (which {how} the observation that the model saved)"

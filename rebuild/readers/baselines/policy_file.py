@@ -40,11 +40,11 @@ _PARTS = {
     "stable_baselines3.dqn.policies.QNetwork": ("DQNPolicy", "q_net."),
     "sb3_contrib.qrdqn.policies.QuantileNetwork": ("QRDQNPolicy", "quantile_net."),
 }
-"""The policy that each is a part of, and its name there."""
+"""For each class that is a part of a policy: that policy's class, and the part's prefix in it."""
 
 
 def read_policy_file(source: Source) -> "PolicyFile | None":
-    """None for any other file. Its first key is `state_dict`, and a module's first is never that."""
+    """The saved policy, or None for any other file. Its first key is `state_dict`, unlike a module's."""
     match source.tree if b"state_dict" in source.pickle_head else None:
         case {"state_dict": dict(weights), "data": {"observation_space": _, "action_space": _} as arguments}:
             return PolicyFile(str(source.path), weights, dict(arguments))
@@ -75,7 +75,7 @@ class PolicyFile(SavedPolicy):
         missing = ""
         if name == "ARSPolicy" and isinstance(self.action_space, spaces.Box):
             missing = "whether an ARS policy squashes its actions or clips them"
-        if any(it.endswith(".ra_mean") for it in self.weights) and "batch_norm_eps" not in settings:
+        if any(key.endswith(".ra_mean") for key in self.weights) and "batch_norm_eps" not in settings:
             missing = "the epsilon of a CrossQ actor's batch normalisation"
         if missing:
             raise UnsupportedError(
@@ -93,7 +93,7 @@ class PolicyFile(SavedPolicy):
     def _hidden_widths(self) -> list[int]:
         is_apart = self._has("value_net.") or self._has("actor.log_std")
         names = [name for name in self.weights if name.startswith(_HIDDEN if is_apart else _WITH_HEAD)]
-        widths = [it.shape[0] for it in map(self._tensor, names) if len(it.shape) == 2]
+        widths = [tensor.shape[0] for tensor in map(self._tensor, names) if len(tensor.shape) == 2]
         return widths if is_apart else widths[:-1]
 
     def _implied_arguments(self) -> dict[str, Any]:
@@ -123,13 +123,13 @@ class PolicyFile(SavedPolicy):
 
 def _stock_class(label: str, weights: dict[str, Any], arguments: dict[str, Any]) -> Global:
     for tensor, setting, package, name in _CLASSES:
-        if any(it.startswith(tensor) for it in weights) and (not setting or setting in arguments):
+        if any(key.startswith(tensor) for key in weights) and (not setting or setting in arguments):
             return Global(f"{package}.policies", name)
     held = "no actor that rebuild knows" if weights else "no weights, as happens with SBX"
     raise CheckpointError(f"{label} is from `policy.save()`, and holds {held}.", _MODEL)
 
 
 def _actor_widths(net_arch: Any) -> list[Any]:
-    """Before 1.8 a list could start with shared layers, and end in the dict."""
+    """The actor's hidden widths. Before 1.8 a list could start with shared layers, and end in the dict."""
     parts = net_arch if isinstance(net_arch, list | tuple) else [net_arch]
     return [width for part in parts for width in (part.get("pi", []) if isinstance(part, dict) else [part])]

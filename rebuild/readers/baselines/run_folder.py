@@ -37,9 +37,8 @@ def find_vecnormalize(place: Place, saved: Saved, options: Options, notes: Notes
 
 
 def read_given(path: Path) -> VecNormalize:
-    return vecnormalize.parse(
-        read_file(path, advice="Give the file that `VecNormalize.save()` wrote."), str(path)
-    )
+    data = read_file(path, advice="Give the file that `VecNormalize.save()` wrote.")
+    return vecnormalize.parse(data, str(path))
 
 
 def _choose(
@@ -69,7 +68,7 @@ def _choose(
 
 
 def _check(place: Place, evidence: Evidence, file: VecNormalize, notes: Notes) -> None:
-    """Hold statistics to the zip, or to a file nearby that is shown to be the model's own."""
+    """Check statistics against the zip, or against a file nearby that is shown to be the model's own."""
     is_unproven = file.statistics and evidence.used is not False and evidence.error(file) > REPRODUCED
     for other in nearby.ranked(_all_nearby(place, evidence) if is_unproven else [], evidence):
         if other.file is None or not other.normalises or other.is_contradicted:
@@ -139,10 +138,8 @@ def _zoo_statistics(place: Place, evidence: Evidence, notes: Notes) -> VecNormal
 
 
 def _refuse_forgotten(place: Place, evidence: Evidence) -> NoReturn:
-    found = _all_nearby(place, evidence)
-    found = nearby.ranked(
-        (it for it in found if (it.fits or it.matches_raw) and not it.is_contradicted), evidence
-    )
+    fitting = (file for file in _all_nearby(place, evidence) if file.fits or file.matches_raw)
+    found = nearby.ranked((file for file in fitting if not file.is_contradicted), evidence)
     problem = f"{evidence.saved.label} was trained under VecNormalize, and does not hold its statistics."
     advice = (
         "Pass --vecnormalize with the file that `VecNormalize.save()` wrote. --no-vecnormalize is right only "
@@ -163,10 +160,11 @@ def _check_nearby(place: Place, evidence: Evidence, is_undecided: bool, notes: N
     zoo_like = [folder for folder in place.subfolders() if f"{folder}args.yml" in place.around]
     own = [place.folder + place.name] if place.name.endswith("/") else []
     folders = [place.folder, *own, *zoo_like[:_MOST_NEARBY_FOLDERS]]
-    beside = [it for it in nearby.candidates(place.around, folders, evidence) if it.normalises and it.fits]
+    beside = nearby.candidates(place.around, folders, evidence)
+    beside = [file for file in beside if file.normalises and file.fits]
     # Callbacks write into a folder of their own. But what lies one up may as well be another run's.
-    above = [it for it in _above(place, evidence) if it.normalises and it.fits]
-    if found := nearby.ranked(beside + [it for it in above if evidence.supports(it.error)], evidence):
+    above = [file for file in _above(place, evidence) if file.normalises and file.fits]
+    if found := nearby.ranked(beside + [file for file in above if evidence.supports(file.error)], evidence):
         raise OptionError(
             f"{label} may need VecNormalize statistics that lie near it: {nearby.listed(found, evidence)}.",
             _CHOOSE.format(found[0].shown),

@@ -77,7 +77,7 @@ class Saved:
         return found[1].decode() if found else ""
 
     def algorithm(self, family: str) -> str:
-        """No file names its algorithm, and some share a policy class. Hyperparameters tell those apart."""
+        """The algorithm's name, which no file has. Hyperparameters tell apart those with one policy class."""
         data = self.data
         if family == "A2C":
             return "PPO" if "clip_range" in data else "TRPO" if "cg_max_steps" in data else family
@@ -92,7 +92,7 @@ class Saved:
         return "buffer_size" in self.data
 
     def _space(self, name: str) -> Any:
-        """SBX's policy keeps the spaces that it was made with, when `load` gives the model others."""
+        """A saved space of the policy. In SBX it keeps its own, even when `load` gives the model others."""
         return self.sbx_policy[name] if self.is_sbx and "policy" in self.data else self[name]
 
     @cached_property
@@ -108,10 +108,8 @@ class Saved:
         if not (isinstance(last, dict) and isinstance(flat, spaces.Box | spaces.MultiBinary)):
             return flat
         shapes = {key: as_array(value, "the last observation").shape[1:] for key, value in last.items()}
-        dtype = np.dtype(np.float32)
-        return {
-            key: spaces.Box(np.full(it, -np.inf), np.full(it, np.inf), dtype) for key, it in shapes.items()
-        }
+        highs = {key: np.full(shape, np.inf) for key, shape in shapes.items()}
+        return {key: spaces.Box(np.asarray(-high), high, np.dtype(np.float32)) for key, high in highs.items()}
 
     @cached_property
     def action_space(self) -> spaces.Leaf:
@@ -122,7 +120,7 @@ class Saved:
 
     @cached_property
     def model_action_space(self) -> spaces.Leaf:
-        """The environment's. Only in SBX can it be another than the policy's."""
+        """The environment's action space. Only in SBX can it differ from the policy's."""
         return spaces.read_leaf(self["action_space"], "the action space")
 
     @property

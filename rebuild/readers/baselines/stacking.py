@@ -81,7 +81,7 @@ def _has_equal_rows(box: spaces.Box) -> bool:
 
 
 def _count(space: spaces.Box) -> int:
-    """How many frames it seems to hold. 0 if it fits any number."""
+    """How many frames a space seems to hold. 0 if it fits any number."""
     if is_image(space):
         channels = space.shape[0]
         return channels // 3 if channels % 3 == 0 else channels

@@ -33,14 +33,14 @@ _WITHOUT_TANH = (
 
 
 def sbx_ppo_difference(saved: Saved, is_squashed: bool) -> str:
-    """How `predict` and training differ, as a sentence. Empty if they do not."""
+    """How `predict` and training differ in SBX's PPO, as a sentence. Empty if they do not."""
     if have_other_bounds(saved.action_space, saved.model_action_space):
         return _OTHER_BOUNDS
     return _SBX if is_squashed and _rescales(saved.action_space) else ""
 
 
 def actor_critic_difference(saved: Saved, is_squashed: bool, has_tanh: bool, is_recurrent: bool) -> str:
-    """The same for the on-policy algorithms of Stable-Baselines3 and sb3-contrib."""
+    """How `predict` and training differ on-policy in Stable-Baselines3 and sb3-contrib. Empty if not."""
     release = re.match(r"(\d{1,4})\.(\d{1,4})", saved.version)
     is_early = release is not None and (int(release[1]), int(release[2])) < (2, 2)
     if not (is_squashed and (is_early or is_recurrent) and isinstance(saved.action_space, spaces.Box)):

@@ -42,7 +42,7 @@ class Statistics:
 class VecNormalize:
     label: str
     statistics: dict[DictKey, Statistics]
-    """Empty if only rewards are normalised."""
+    """The statistics of each normalised entry. Empty if only rewards are normalised."""
     space: dict[DictKey, spaces.Leaf]
     hidden_images: frozenset[DictKey]
     """The entries that are uint8 images, although VecNormalize gave them a float32 space."""
@@ -54,7 +54,7 @@ class VecNormalize:
     """The last batch of observations that it was given, if any."""
 
     def distance(self, other: "VecNormalize") -> float:
-        """That of the entry in which the two differ most."""
+        """The distance between the statistics of the entry in which the two differ most."""
         if self.statistics.keys() != other.statistics.keys():
             return math.inf
         return max((own.distance(other.statistics[key]) for key, own in self.statistics.items()), default=0)
@@ -87,7 +87,7 @@ def by_key(space: spaces.Space) -> dict[DictKey, spaces.Leaf]:
 
 
 def is_image(space: spaces.Leaf) -> bool:
-    """Stable-Baselines3's own test."""
+    """Whether Stable-Baselines3 takes this space for an image."""
     if not (isinstance(space, spaces.Box) and len(space.shape) == 3 and space.dtype == np.uint8):
         return False
     return bool((space.low == 0).all() and (space.high == 255).all())
@@ -100,10 +100,9 @@ def looks_like_vecnormalize(head: bytes) -> bool:
 
 
 def parse(data: bytes, label: str) -> VecNormalize:
+    advice = "--vecnormalize takes what `VecNormalize.save()` wrote."
     if file_kind(data[:HEAD_BYTES]) not in ("pickle", "lfs pointer"):
-        raise OptionError(
-            f"{label} is not a pickle.", "--vecnormalize takes what `VecNormalize.save()` wrote."
-        )
+        raise OptionError(f"{label} is not a pickle.", advice)
     saved = pickles.loads(data, label)
     if not is_call(saved, "stable_baselines3.common.vec_env.vec_normalize", "VecNormalize"):
         if isinstance(saved, Record) and "obs_rms" in saved.attributes:
@@ -111,12 +110,11 @@ def parse(data: bytes, label: str) -> VecNormalize:
                 f"{label} holds a {class_name(saved)}, whose code may normalise in a way of its own.",
                 "If it does not, copy its statistics into a plain VecNormalize and save that.",
             )
-        problem = f"{label} holds {describe(saved)}, not a VecNormalize."
-        raise OptionError(problem, "--vecnormalize takes what `VecNormalize.save()` wrote.")
+        raise OptionError(f"{label} holds {describe(saved)}, not a VecNormalize.", advice)
 
     space = by_key(spaces.read_space(saved["observation_space"], f"the observation space in {label}"))
     clip, epsilon = (as_array(saved[name], name).astype(np.float64) for name in ("clip_obs", "epsilon"))
-    running = {key: expect(it, Record, "obs_rms") for key, it in _by_key(saved.get("obs_rms")).items()}
+    running = {key: expect(rms, Record, "obs_rms") for key, rms in _by_key(saved.get("obs_rms")).items()}
     keys: list[DictKey] = []
     if saved["norm_obs"]:
         if not running:
@@ -129,8 +127,8 @@ def parse(data: bytes, label: str) -> VecNormalize:
         {key: _statistics(running[key], epsilon, clip, label) for key in keys},
         space,
         frozenset(key for key in running if key in space and _hides_image(space[key], clip, last.get(key))),
-        max((as_float(it.get("count", 0), "obs_rms.count") for it in running.values()), default=0),
-        all(_is_fresh(it) for it in running.values()),
+        max((as_float(rms.get("count", 0), "obs_rms.count") for rms in running.values()), default=0),
+        all(map(_is_fresh, running.values())),
         last,
     )
 
@@ -146,7 +144,7 @@ def _by_key(saved: Any) -> dict[DictKey, Any]:
 
 
 def _listed(keys: Any) -> list[DictKey]:
-    """VecNormalize takes any collection of keys. Under protocol 3 a set is saved as a call on a list."""
+    """`norm_obs_keys`, which is any collection, as a list. Protocol 3 saves a set as a call on a list."""
     if is_call(keys, "builtins", "set", "frozenset"):
         keys = keys.args[0]
     return list(keys) if isinstance(keys, tuple | dict) else expect(keys, list, "norm_obs_keys")

@@ -39,7 +39,7 @@ def _is_env_folder(place: Place, folder: str) -> bool:
 class _Wrapper(NamedTuple):
     module: str
     name: str
-    """Empty for an entry that names no class."""
+    """The class's name. Empty for an entry that names no class."""
     settings: Any
 
     def __str__(self) -> str:
@@ -121,7 +121,7 @@ class RunConfig:
         return sum(map(_normalises_observations, settings))
 
     def _wrappers(self, key: str) -> list[_Wrapper]:
-        """RL Zoo takes one entry or a list. Each is a name or a class, alone or as the key of settings."""
+        """The wrappers under `key`: one or a list, each a name or class, alone or as the key of settings."""
         if (entries := self._settings.get(key)) is None:
             return []
         wrappers = []
@@ -136,14 +136,14 @@ class RunConfig:
 
 
 def _normalises_observations(setting: Any) -> bool:
-    """`setting` is a flag, VecNormalize's keywords, or Python text that gives those."""
+    """Whether `setting` has norm_obs on. It is a flag, VecNormalize's keywords, or Python text for those."""
     if isinstance(setting, str):
         return not re.search(r"^$|norm_obs\W*false", setting.lower())
     return bool(_as_dict(setting).get("norm_obs", True) and (setting or setting == {}))
 
 
 def _parse(text: bytes) -> dict[Any, Any]:
-    """Empty if the text is damaged."""
+    """The settings in a config.yml. Empty if the text is damaged."""
     from rebuild.containers import yamls
 
     with contextlib.suppress(CheckpointError):

@@ -52,7 +52,7 @@ def resolve_bounds(
 def confirm(bounds: Bounds, origin: str, buffer: ReplayBuffer | None, sign: str, advice: str) -> bool:
     """Whether the buffer proves the bounds. With a `sign` of another scenario, it has to."""
     try:
-        is_proven = buffer is not None and _check(bounds, buffer)
+        is_proven = buffer is not None and _is_proven(bounds, buffer)
     except _ContradictedError as error:
         raise OptionError(f"The action bounds {origin} are not those of training: {error}.", advice) from None
     if sign and not is_proven:
@@ -66,8 +66,8 @@ class _ContradictedError(Exception):
 
 
 @np.errstate(all="ignore")
-def _check(bounds: Bounds, buffer: ReplayBuffer) -> bool:
-    """Whether the buffer proves the bounds."""
+def _is_proven(bounds: Bounds, buffer: ReplayBuffer) -> bool:
+    """Whether the buffer proves the bounds. Raises _ContradictedError if it disproves them."""
     action = buffer.sample("action")
     slack = 1e-5 * np.maximum(np.abs(action), bounds.radius)
     if (outside := np.argwhere((action < bounds.low - slack) | (action > bounds.high + slack))).size:
@@ -75,9 +75,8 @@ def _check(bounds: Bounds, buffer: ReplayBuffer) -> bool:
         raise _ContradictedError(
             f"the replay buffer has {action[step, agent, element]:.6g} for element {element} of agent {agent}"
         )
-    if all(name in buffer for name in ("loc", "scale", "log_prob")) and _explains_log_probs(
-        bounds, action, buffer
-    ):
+    has_log_probs = all(name in buffer for name in ("loc", "scale", "log_prob"))
+    if has_log_probs and _explains_log_probs(bounds, action, buffer):
         return True
     return "param" in buffer and _is_where_noise_was_clipped(bounds, action, buffer.sample("param"), slack)
 

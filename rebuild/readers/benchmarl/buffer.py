@@ -19,7 +19,7 @@ _NOT_OBSERVED = (
 )  # fmt: skip
 _DTYPES: dict[str, DType] = {"uint8": "uint8", "int64": "int64"}
 _STEPS_READ = 512
-"""From each end of the buffer."""
+"""How many steps are read from each end of the buffer."""
 
 
 class ReplayBuffer:
@@ -69,6 +69,6 @@ class ReplayBuffer:
 
 
 def buffer_of(checkpoint: Mapping[str, Any], group: str) -> ReplayBuffer | None:
-    """None where it was left out, or was still empty."""
+    """The group's replay buffer. None where it was left out, or was still empty."""
     saved = checkpoint.get(f"buffer_{group}")
     return ReplayBuffer(saved, group) if saved is not None and saved["_storage"]["_len"] else None

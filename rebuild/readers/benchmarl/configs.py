@@ -66,7 +66,7 @@ class Configs:
     experiment: Record
 
     def is_on(self, setting: str) -> bool:
-        """One of the experiment's switches."""
+        """Whether this switch of the experiment is on."""
         return bool(as_config(self.experiment)[setting])
 
     def algorithm_of(self, group: str) -> Module:
@@ -89,7 +89,7 @@ def read_configs(data: bytes) -> Configs:
 
 
 def as_config(saved: Any) -> Module:
-    """A config is read as a module is: a class and its settings."""
+    """A saved config, read as a module is: a class and its settings."""
     return Module(expect(saved, Record, "a config").callee, saved.attributes)
 
 

@@ -24,9 +24,8 @@ _LIVE = "Restore the experiment and call `rebuild.extract(experiment)`, or pass 
 
 def read_experiment(saved: ExperimentFiles, options: Options) -> Bundle:
     configs = read_configs(saved.config)
-    name = choose_group(
-        [key[5:] for key in map(str, saved.checkpoint) if key.startswith("loss_")], options.group
-    )
+    groups = [key.removeprefix("loss_") for key in map(str, saved.checkpoint) if key.startswith("loss_")]
+    name = choose_group(groups, options.group)
     group = Group(configs, name, expect(saved.checkpoint[f"loss_{name}"], dict, "a loss"))
     task, buffer = Task(configs.task), buffer_of(saved.checkpoint, name)
 
@@ -40,9 +39,8 @@ def read_experiment(saved: ExperimentFiles, options: Options) -> Bundle:
         check_transforms(saved.checkpoint, task, notes)
         doubt_training_mode(group.tensor_names, notes)
         if _order_matters(observations):
-            notes.built_in.append(
-                f"joining of {', '.join('.'.join(key[1:]) for key in observations)}, in this order"
-            )
+            names = ", ".join(".".join(key[1:]) for key in observations)
+            notes.built_in.append(f"joining of {names}, in this order")
         bundle = group.bundle(specs, options, notes)
         if _order_matters(observations) and configs.is_on("collect_with_grad"):
             raise UnsupportedError(
@@ -60,13 +58,12 @@ def read_experiment(saved: ExperimentFiles, options: Options) -> Bundle:
             failure = error
     entries = ", ".join(f"{shown(key)} of shape {list(entry.shape)}" for key, entry in candidates[0].items())
     problem = f"The policy does not fit the observation {entries or 'of the buffer'}: {failure.problem}."
-    raise CheckpointError(
-        problem, SAME_RUN if task.suite else f"The task's observation_spec may differ. {_LIVE}"
-    )
+    advice = SAME_RUN if task.suite else f"The task's observation_spec may differ. {_LIVE}"
+    raise CheckpointError(problem, advice)
 
 
 def _order_matters(observations: dict[Key, Observation]) -> bool:
-    """Models join only entries of the same rank."""
+    """Whether the model joins any entries, which it does only with those of the same rank."""
     return len({len(entry.shape) for entry in observations.values()}) < len(observations)
 
 
@@ -82,7 +79,7 @@ def choose_group(names: Sequence[str], wanted: str | None) -> str:
 def _observations(
     group: Group, task: Task, buffer: ReplayBuffer | None, options: Options
 ) -> list[dict[Key, Observation]]:
-    """What the model may take. These differ in width, so at most one fits."""
+    """The sets of entries that the model may take. They differ in width, so at most one fits."""
     if buffer is None and not task.is_flat:
         raise UnsupportedError(
             f"The checkpoint has no replay buffer, so the observation's keys and the action masks of the "

@@ -30,13 +30,11 @@ def find(source: Source) -> ExperimentFiles | None:
         return find(source.open(path.parent))
     if source.archive is not None and source.kind in ("folder", "zip", "npz"):
         return _in_folder(source.archive, path)
-    if not all(
-        word in source.pickle_head[:512] for word in (b"state", b"total_frames", b"n_iters_performed")
-    ):
+    head = source.pickle_head[:512]
+    if not all(word in head for word in (b"state", b"total_frames", b"n_iters_performed")):
         return None
-    return ExperimentFiles(
-        source.tree, _config_near(path.absolute().parent, path.resolve().parent), lambda: source.file
-    )
+    folders = path.absolute().parent, path.resolve().parent
+    return ExperimentFiles(source.tree, _config_near(*folders), lambda: source.file)
 
 
 def _config_near(*folders: Path) -> bytes:

@@ -75,9 +75,9 @@ def forward(
     names = config.get("position_key"), config.get("velocity_key")
     position, velocity = (None if name is None else _named(inputs, name) for name in names)
     features = [x for key, x in inputs.items() if key[-1] not in names]
-    features += [
-        x for x in (None if config.get("exclude_pos_from_node_features") else position, velocity) if x
-    ]
+    if position and not config.get("exclude_pos_from_node_features"):
+        features.append(position)
+    features += [velocity] if velocity else []
     nodes, settings = concat(features), _settings(config)
     agents, has_attention = nodes.shape[0], kind_of(config["gnn_class"]) == _ATTENTION
     if agents**2 > limits.VALUE_ELEMENTS:
@@ -141,9 +141,8 @@ def _aggregate(messages: Value, adjacent: Array, how: str) -> Value:
 
 def _graph_conv(graph: _Graph, settings: Mapping[str, Any], weights: Weights[SavedTensor]) -> Value:
     received = _aggregate(graph.nodes, graph.adjacent, settings["aggr"])
-    return weights.linear(received, "lin_rel", bool(settings["bias"])) + weights.linear(
-        graph.targets, "lin_root", has_bias=False
-    )
+    neighbours = weights.linear(received, "lin_rel", bool(settings["bias"]))
+    return neighbours + weights.linear(graph.targets, "lin_root", has_bias=False)
 
 
 def _gat_v2(graph: _Graph, settings: Mapping[str, Any], weights: Weights[SavedTensor]) -> Value:

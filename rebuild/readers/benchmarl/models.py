@@ -19,7 +19,7 @@ from rebuild.readers.common.weights import Weights
 from rebuild.readers.torchrl.flow import Flow
 
 Inputs = Mapping[Key, Value]
-"""Each has the agents as its first axis."""
+"""A model's inputs by key, each with the agents as its first axis."""
 
 _LISTED = ("gnns.", "local_deepsets.")
 # What the first layer's weight is called, for the models that can take one plain vector.
@@ -69,7 +69,7 @@ class Stage:
 
 
 def stages(config: Module, weights: Weights[SavedTensor], is_shared: bool, unknown: list[str]) -> list[Stage]:
-    """`unknown` collects the fields that no rule knows."""
+    """The stages of a model, in order. `unknown` collects the config's fields that no rule knows."""
     parts = [(config, weights)]
     if config.kind == "benchmarl.SequenceModelConfig":
         configs = fields_of(config, unknown)["model_configs"]

@@ -65,7 +65,8 @@ class Specs:
 
 
 def doubt_training_mode(tensors: Collection[str], notes: Notes) -> None:
-    """BenchMARL never calls `eval()`, and an export acts as after it. `tensors` name the policy's."""
+    """Doubt layers, known by their tensors' names, that `eval()` changes. An export acts as after that call,
+    which BenchMARL never makes."""
     advice = (
         "Call `experiment.policy.eval()`, check that the policy still plays well, and call "
         "`rebuild.extract(experiment)`."

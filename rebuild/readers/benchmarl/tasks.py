@@ -64,7 +64,7 @@ class Task:
         return "" if fits else f"its action has {width} elements, unlike the stock scenario's"
 
     def bounds(self, width: int) -> tuple[Array, Array] | None:
-        """Those of one agent's continuous action."""
+        """The low and high of one agent's continuous action. None if they are not known."""
         if self.suite == "PettingZoo" and self.name in scenarios.MPE:
             return np.zeros(width), np.ones(width)
         if self.suite != "VMAS":

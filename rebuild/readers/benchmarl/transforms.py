@@ -26,7 +26,7 @@ def check_transforms(checkpoint: Mapping[str, Any], task: Task, notes: Notes) ->
 
 
 def _saved_state(checkpoint: Mapping[str, Any]) -> list[str]:
-    """The collector saves its transforms' tensors. Those that BenchMARL adds by itself have none."""
+    """The names of the transforms' tensors that the collector saved. BenchMARL's own transforms have none."""
     collector = checkpoint.get("collector")
     saved = collector.get("env_state_dict") if isinstance(collector, dict) else None
     if not isinstance(saved, dict):
@@ -35,7 +35,7 @@ def _saved_state(checkpoint: Mapping[str, Any]) -> list[str]:
 
 
 def _is_for_rewards(name: str, state: Any) -> bool:
-    """RewardClipping's tensors have names of their own, and a VecNorm's are named after its keys."""
+    """Whether a state is only for rewards: RewardClipping's by its name, and a VecNorm's by its keys."""
     if name.endswith((".clamp_min", ".clamp_max")):
         return True
     return isinstance(state, dict) and all("reward" in str(key) for key in state)

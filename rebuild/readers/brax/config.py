@@ -15,7 +15,7 @@ from rebuild.readers.common.notes import Notes
 _ARGUMENTS = "network_factory_kwargs"
 _SECTIONS = (_ARGUMENTS, "normalize_observations", "observation_size", "action_size")
 _OWN_NAME = "_network_config.json"
-"""How the name ends that Brax gives a config."""
+"""The end of the file name that Brax gives a config."""
 _STOCK_FACTORIES = {
     "swish": {"policy_hidden_layer_sizes", "value_hidden_layer_sizes", "policy_obs_key", "value_obs_key"},
     "relu": {"hidden_layer_sizes", "policy_network_layer_norm", "q_network_layer_norm"},
@@ -37,7 +37,7 @@ class Config(NamedTuple):
     label: str = ""
     fields: dict[str, Any] = {}  # noqa: RUF012
     arguments: dict[str, Any] = {}  # noqa: RUF012
-    """Those of the network's factory. A lambda or a wrapper leaves none."""
+    """The arguments of the network's factory. A lambda or a wrapper leaves none."""
 
     @property
     def algorithm(self) -> str:
@@ -46,11 +46,13 @@ class Config(NamedTuple):
         return "PPO" if "policy_hidden_layer_sizes" in self.arguments or "ppo_network" in self.label else ""
 
     def shape(self, key: str | None) -> tuple[int, ...] | None:
-        """That of the observation or one entry, if it is recorded. Most releases keep only the last axis."""
+        """The recorded shape of the observation or one entry. Most releases keep only the last axis."""
         size = self.fields.get("observation_size")
         size = size if key is None or size is None else self.entries().get(key, [])
         size = size.get("shape", []) if isinstance(size, dict) else size
-        return None if size is None else tuple(size) if isinstance(size, list) else (size,)
+        if size is None:
+            return None
+        return tuple(size) if isinstance(size, list) else (size,)
 
     def entries(self) -> dict[str, Any]:
         sizes = self.fields.get("observation_size")
@@ -107,12 +109,10 @@ def read_config(saved: Saved, options: Options) -> Config:
             f"{label} is from behaviour cloning, whose policy applies tanh only if its caller asks.", DESCRIBE
         )
     for name in arguments:
-        if not (
-            name in _USED or name.startswith(_FOR_TRAINING) or name.endswith(("_init_fn", "_init_kwargs"))
-        ):
-            raise UnsupportedError(
-                f"{label} has the setting {name!r}, which no stock Brax network has.", DESCRIBE
-            )
+        is_for_training = name.startswith(_FOR_TRAINING) or name.endswith(("_init_fn", "_init_kwargs"))
+        if name not in _USED and not is_for_training:
+            problem = f"{label} has the setting {name!r}, which no stock Brax network has."
+            raise UnsupportedError(problem, DESCRIBE)
     return Config(label, fields, arguments)
 
 
@@ -147,11 +147,11 @@ class NetworkKind(NamedTuple):
     has_activation: bool
     has_normal_head: bool
     width: int | None
-    """Of the first layer. None for a vision network."""
+    """The input width of the first layer. None for a vision network."""
 
 
 def choose(saved: Saved, config: Config, kind: NetworkKind, options: Options) -> Choices:
-    """One refusal lists all that is missing."""
+    """The settings, from the config and the options. One refusal lists all that are missing."""
     arguments, missing = config.arguments, []
     named = _named_activation(config, kind, options)
     activation = named or _default_activation(saved, config)
@@ -188,7 +188,7 @@ def compare_with_own_config(saved: Saved, config: Config, choices: Choices, note
     try:
         found = _configs_in_folder(saved)
     except CheckpointError:
-        return  # That is a reason to give another.
+        return  # A damaged config is a reason to give another.
     if len(found) != 1:
         return
     ((label, fields),) = found.items()

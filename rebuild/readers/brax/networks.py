@@ -42,16 +42,15 @@ class PolicyLayers:
             raise UnsupportedError(
                 f"The policy has {listed(variables)}, where Brax has only params.", DESCRIBE
             )
-        self.top = Scope.read(
-            variables["params"] if variables else {}, {}, "params", "a stock Brax network", DESCRIBE
-        )
+        params = variables["params"] if variables else {}
+        self.top = Scope.read(params, {}, "params", "a stock Brax network", DESCRIBE)
         self.has_normal_head = self.top.has("Dense") and (self.top.has("MLP") or self.top.has("VisionMLP"))
         self.trunk = self.top.child("VisionMLP") if self.top.has("VisionMLP") else self.top
         self.has_images = self.trunk.has("CNN")
         self.mlp = self.trunk.child("MLP") if self.has_images or self.has_normal_head else self.trunk
         self.has_layer_norm = self.mlp.has("LayerNorm")
         self.shapes = [] if self.matrix is None else [self.matrix.shape]
-        """That of each kernel in the MLP."""
+        """The shape of each kernel in the MLP."""
         while (name := f"hidden_{len(self.shapes)}.kernel") in self.mlp.params:
             self.shapes.append(self.mlp.params[name].shape)
         if not self.shapes or any(len(shape) != 2 for shape in self.shapes):
@@ -60,9 +59,8 @@ class PolicyLayers:
             )
         widths = [width for _, width in self.shapes]
         self.hidden_sizes = widths if self.has_normal_head else widths[:-1]
-        self.kind = NetworkKind(
-            bool(self.hidden_sizes), self.has_normal_head, None if self.has_images else self.shapes[0][0]
-        )
+        width = None if self.has_images else self.shapes[0][0]
+        self.kind = NetworkKind(bool(self.hidden_sizes), self.has_normal_head, width)
 
 
 def read_policy(saved: Saved, options: Options) -> Bundle:
@@ -86,9 +84,8 @@ def read_policy(saved: Saved, options: Options) -> Bundle:
     elif network.has_normal_head:
         head = _normal(_mlp(network, concat(parts), choices), network.top, config, choices, notes)
     else:
-        head = _tanh_normal(
-            _mlp(network, concat(parts), choices), network, algorithm != "policy", options, notes
-        )
+        latent = _mlp(network, concat(parts), choices)
+        head = _tanh_normal(latent, network, algorithm != "policy", options, notes)
     config.confirm("action_size", head.action.size)
     graph = head.finish(builder, options, "This Brax policy")
     network.top.params.require_all_used()
@@ -150,7 +147,7 @@ def _mlp(network: PolicyLayers, x: Value, choices: Choices) -> Value:
 
 
 def _tanh_normal(x: Value, network: PolicyLayers, is_known: bool, options: Options, notes: Notes) -> Head:
-    """`is_known` says that the algorithm is PPO or SAC."""
+    """Brax's default head, the tanh of a mean. `is_known` says that the algorithm is PPO or SAC."""
     mean, spread = network.mlp.dense(x, "hidden").chunk(2)
     notes.built_in.append("the tanh of the mean")
 

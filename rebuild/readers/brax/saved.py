@@ -36,15 +36,13 @@ class Saved(NamedTuple):
         entries = flax.branches(saved := self.statistics[name])
         if entries is None:
             return {None: as_array(saved, name)}
-        return {key: as_array(it, name) for key, it in entries.items() if flax.branches(it) is None}
+        return {key: as_array(entry, name) for key, entry in entries.items() if flax.branches(entry) is None}
 
 
 def find(source: Source) -> Saved | None:
     if source.orbax is not None:
         tree = source.orbax.tree
-    elif source.head.startswith(_MSGPACK_TUPLES) or {"mean", "count"} & set(
-        pickles.leading_names(source.head)[:3]
-    ):
+    elif source.head.startswith(_MSGPACK_TUPLES) or _starts_with_statistics(source.head):
         tree = source.tree
     else:
         return None
@@ -53,9 +51,8 @@ def find(source: Source) -> Saved | None:
             _require_stock(statistics, "brax.training.acme.running_statistics", "RunningStatisticsState")
         case _:
             return None
-    extra = sorted(
-        map(str, others.keys() - {"2"} | _fields(statistics).keys() - {*_STATISTICS, "std_eps", "mode"})
-    )
+    unknown_statistics = _fields(statistics).keys() - {*_STATISTICS, "std_eps", "mode"}
+    extra = sorted(map(str, (others.keys() - {"2"}) | unknown_statistics))
     if is_pair := "policy" in _fields(policy):
         _require_stock(policy, "brax.training.agents.ppo.losses", "PPONetworkParams")
         extra += map(str, _fields(policy).keys() - {"policy", "value"})
@@ -65,6 +62,10 @@ def find(source: Source) -> Saved | None:
             f"{source.path} has the part {extra[0]!r}, which only a fork of Brax saves.", DESCRIBE
         )
     return Saved(source, _fields(statistics), policy, is_pair or "2" in others)
+
+
+def _starts_with_statistics(head: bytes) -> bool:
+    return not {"mean", "count"}.isdisjoint(pickles.leading_names(head)[:3])
 
 
 def _fields(saved: Any) -> Mapping[Any, Any]:

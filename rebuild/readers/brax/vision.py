@@ -37,12 +37,12 @@ def require_settings(config: Config) -> None:
 
 
 def views(config: Config) -> list[str]:
-    """In the order that `jax.jit` gives a dict in training."""
+    """The cameras' keys, in the order that `jax.jit` gives a dict in training."""
     return sorted(key for key in config.entries() if key.startswith("pixels/"))
 
 
 def activation_name(saved: Any) -> str:
-    """A config has the name that the user gave, or else the attributes of the function."""
+    """The CNN's activation. A config has the name that the user gave, or else the function's attributes."""
     if isinstance(saved, dict) and str(saved.get("__module__")).startswith("jax."):
         saved = saved.get("__name__")
     if not isinstance(saved, str) or not saved.isidentifier():
@@ -66,26 +66,21 @@ def features(builder: Builder, trunk: Scope, config: Config, options: Options, n
         if config.arguments["normalise_channels"]:
             notes.built_in.append("each channel of an image standardised")
             x = layers.group_norm(x, 0, x.shape[0], None, None, LAYER_NORM_EPSILON)
-        parts.append(
-            _pooled(_cnn(x, trunk.child("CNN"), config), (NATURE_CNN | config.arguments)["cnn_global_pool"])
-        )
+        x = _cnn(x, trunk.child("CNN"), config)
+        parts.append(_pooled(x, (NATURE_CNN | config.arguments)["cnn_global_pool"]))
     return parts
 
 
 def _cnn(x: Value, scope: Scope, config: Config) -> Value:
     settings = NATURE_CNN | config.arguments
-    activation, padding = (
-        jax_activations.by_name(activation_name(settings["cnn_activation"])),
-        settings["cnn_padding"],
-    )
+    activation = jax_activations.by_name(activation_name(settings["cnn_activation"]))
+    padding = settings["cnn_padding"]
     if str(padding).lower() not in ("zeros", "same", "valid"):
         raise UnsupportedError(
             f"The CNN has the padding {describe(padding)}, which is not supported.", DESCRIBE
         )
-    sizes = zip(
-        *(settings[f"cnn_{name}"] for name in ("output_channels", "kernel_size", "stride")), strict=False
-    )
-    for index, (channels, kernel, stride) in enumerate(sizes):
+    sizes = (settings[f"cnn_{name}"] for name in ("output_channels", "kernel_size", "stride"))
+    for index, (channels, kernel, stride) in enumerate(zip(*sizes, strict=False)):
         shape = scope.params[f"Conv_{index}.kernel"].shape
         if shape != (wanted := (kernel, kernel, x.shape[0], channels)):
             config.misfit(f"the kernel of Conv_{index}", list(wanted), list(shape))

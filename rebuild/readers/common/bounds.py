@@ -13,7 +13,7 @@ GIVEN = "given by --action-low and --action-high"
 
 
 def given_bounds(options: Options, shape: tuple[int, ...], advice: str) -> tuple[Array, Array] | None:
-    """In float32, and in the action's shape."""
+    """The low and high that the options give, in float32 and in the action's shape."""
     if (options.action_low is None) != (options.action_high is None):
         raise OptionError("--action-low and --action-high go together.", "Give both.")
     if options.action_low is None:

@@ -25,12 +25,12 @@ class Scope:
 
     @classmethod
     def read(cls, params: object, statistics: object, name: str, network: str, advice: Advice) -> "Scope":
-        """From the trees `params` and `batch_stats`. The other arguments go into refusals."""
+        """The scope of the trees `params` and `batch_stats`. The other arguments go into refusals."""
 
         def flat(tree: object) -> Weights[object]:
             found = leaves({name: tree}, branches, name)
             # A dot within a name must not make it read like another path.
-            saved = {".".join(part.replace(".", r"\.") for part in key): it for key, it in found.items()}
+            saved = {".".join(part.replace(".", r"\.") for part in key): leaf for key, leaf in found.items()}
             return Weights(saved, as_array, network, advice).under(name)
 
         return cls(flat(params), flat(statistics))
@@ -57,12 +57,11 @@ class Scope:
         """Flax flattens an image as height, width, channel. The kernel's rows are reordered in its place."""
         layer, (channels, height, width) = self.child("Dense"), x.shape
         kernel = layer.params["kernel"].reshape(height, width, channels, -1)
-        return layers.linear(
-            x.flatten(), kernel.transpose(3, 2, 0, 1).reshape(-1, x.size), layer.params["bias"]
-        )
+        weight = kernel.transpose(3, 2, 0, 1).reshape(-1, x.size)
+        return layers.linear(x.flatten(), weight, layer.params["bias"])
 
     def conv(self, x: Value, stride: int, is_padded: bool = False, has_bias: bool = True) -> Value:
-        """Of an image with its channels first. `is_padded` is Flax's SAME."""
+        """The next convolution, of an image with its channels first. `is_padded` is Flax's SAME."""
         from rebuild.compose import windows
 
         params, strides = self.child("Conv").params, (stride, stride)
@@ -83,6 +82,6 @@ class Scope:
 
 
 def branches(saved: Any) -> dict[Any, Any] | None:
-    """Those of a dict or a FrozenDict. None for a leaf."""
+    """The children of a dict or a FrozenDict. None for a leaf."""
     tree = saved.args[0] if is_call(saved, "flax.core.frozen_dict", "FrozenDict") else saved
     return tree if isinstance(tree, dict) else None

@@ -8,15 +8,7 @@ from rebuild.containers.archive import Archive
 from rebuild.containers.damage import LFS_POINTER, LFS_PULL
 from rebuild.containers.kinds import Kind
 from rebuild.containers.source import Source
-from rebuild.errors import (
-    DOWNLOAD,
-    Advice,
-    CheckpointError,
-    RebuildError,
-    Remedy,
-    UnsupportedError,
-    listed,
-)
+from rebuild.errors import DOWNLOAD, Advice, CheckpointError, RebuildError, Remedy, UnsupportedError, listed
 from rebuild.output import STAMP, is_stamped
 from rebuild.readers.common.torch_modules import is_module
 
@@ -91,10 +83,8 @@ def _archive(archive: Archive) -> _Explanation | None:
     if is_c or is_stamped(archive):
         return _OUTPUT
     if exports := [name for name in archive.children() if name.endswith(".onnx") or name == "policy.pt"]:
-        return (
-            "no checkpoint, but holds an exported policy",
-            f"Give the file itself, unpacked: {listed(exports)}.",
-        )
+        advice = f"Give the file itself, unpacked: {listed(exports)}."
+        return "no checkpoint, but holds an exported policy", advice
     return None
 
 

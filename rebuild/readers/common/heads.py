@@ -25,7 +25,7 @@ class Head(NamedTuple):
         return self._replace(extra_outputs={**self.extra_outputs, name: build})
 
     def finish(self, builder: Builder, options: Options, subject: str) -> Graph:
-        """`subject` names the policy in a refusal, as "This PPO policy"."""
+        """The graph with the chosen outputs. `subject` names the policy in a refusal: "This PPO policy"."""
         chosen = options.chosen_outputs(self.extra_outputs, subject, self.has_logits)
         return builder.finish(self.action, self.space, {name: build() for name, build in chosen.items()})
 

@@ -8,7 +8,7 @@ from rebuild.containers.records import UNEXPECTED, describe
 from rebuild.errors import CheckpointError
 
 Key = tuple[str, ...]
-"""One part for each level."""
+"""A path into nested dicts, with one part for each level."""
 
 MOST_KEYS = 256
 

@@ -17,7 +17,7 @@ from rebuild.graph.ports import NEXT_STATE, Array
 from rebuild.readers.common.notes import Notes
 
 _KINDS = {4: "LSTM", 3: "GRU"}
-"""By the number of gates."""
+"""The kind of a cell, by its number of gates."""
 _MOVES = ops.Reshape | ops.Transpose | ops.Slice | ops.Concat | ops.Broadcast | ops.Cast
 _ELEMENT_BITS = 32
 
@@ -29,11 +29,11 @@ class _Cell(NamedTuple):
     before: str
     after: str
     forget_gate: str = ""
-    """Of an LSTM."""
+    """The name of an LSTM's forget gate. Empty for a GRU."""
 
 
 def lost(kind: str) -> str:
-    """What is seen of a layer that starts afresh."""
+    """The doubt's text for a recurrent layer that starts afresh at every call."""
     return (
         f"The policy's {kind} has lost its memory: it starts from the same state at every call, and runs for "
         "one step. If training carried that state from step to step, the actions are wrong."
@@ -43,8 +43,9 @@ def lost(kind: str) -> str:
 def doubt_memory(
     graph: Graph, notes: Notes, advice: str, weights: Iterable[tuple[Array, Array]] = (), if_given: str = ""
 ) -> None:
-    """`advice` is the way to a memory, and `if_given` replaces it where the state is an input already.
+    """Doubt each recurrent cell whose state is not carried from one call to the next.
 
+    `advice` says how to get a memory, and `if_given` replaces it where the state is an input already.
     `weights` has the input's and the state's weights of torch's recurrent layers, if these are known. A plain
     RNN, whose arithmetic is that of any layer, shows only by them.
     """
@@ -172,13 +173,12 @@ class _Origins:
         return {self._names[number] for number in np.unique(self._elements(name) >> _ELEMENT_BITS)}
 
     def _is_candidate(self, name: str) -> bool:
-        """Whether it is a GRU's tanh, with the reset gate a few nodes before it. A highway layer has none."""
+        """Whether a value is a GRU's tanh, with a reset gate just before it, which a highway layer lacks."""
         near = [new] if (new := self._producer(name, ops.Tanh)) else []
         for _ in range(4):
             operands = dict.fromkeys(x for node in near for x in node.inputs)
-            if any(
-                self._producer(gate, ops.Sigmoid) for x in operands for gate, _ in self._operands(x, ops.Mul)
-            ):
+            gates = (gate for x in operands for gate, _ in self._operands(x, ops.Mul))
+            if any(self._producer(gate, ops.Sigmoid) for gate in gates):
                 return True
             near = [node for x in operands if (node := self._producer(x, ops.Add | ops.Linear | ops.Matmul))]
         return False
@@ -194,7 +194,7 @@ class _Origins:
         )
 
     def _operands(self, name: str, kind: type[ops.Binary]) -> Iterator[tuple[str, ...]]:
-        """Those of the node that made this value, in both orders, if it is of this kind."""
+        """The operands of the node that made this value, in both orders, if it is of this kind."""
         if node := self._producer(name, kind):
             yield from (node.inputs, node.inputs[::-1])
 

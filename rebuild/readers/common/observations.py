@@ -18,7 +18,7 @@ class Observation(NamedTuple):
     dtype: ports.DType = "float32"
     space: ports.Space | None = None
     layout: ports.Layout | None = None
-    """That of the last three axes, for an image."""
+    """The layout of an image's last three axes."""
 
     @classmethod
     def of_space(cls, space: spaces.Leaf, layout: ports.Layout | None = None) -> "Observation":
@@ -31,13 +31,7 @@ class Observation(NamedTuple):
                 return cls(shape, "float32", ports.MultiBinary(), layout)
         return cls(space.shape, "uint8" if space.dtype == np.uint8 else "float32", space.port_space(), layout)
 
-    def declare(
-        self,
-        builder: Builder,
-        key: str | None,
-        notes: Notes,
-        channels_last: bool = False,
-    ) -> Value:
+    def declare(self, builder: Builder, key: str | None, notes: Notes, channels_last: bool = False) -> Value:
         """The input as the network takes it. With `channels_last`, callers give an image that way."""
         shape, dtype, space, layout = self
         if not (channels_last and layout == "chw"):
@@ -49,9 +43,8 @@ class Observation(NamedTuple):
                 *(np.moveaxis(b.reshape(shape), -3, -1) if b.ndim else b for b in bounds)
             )
         notes.built_in.append("images turned from channel-last to channel-first")
-        x = Observation((*shape[:-3], *shape[-2:], shape[-3]), dtype, space, "hwc").declare(
-            builder, key, notes
-        )
+        image = Observation((*shape[:-3], *shape[-2:], shape[-3]), dtype, space, "hwc")
+        x = image.declare(builder, key, notes)
         return x.transpose(*range(x.rank - 3), -1, -3, -2)
 
 

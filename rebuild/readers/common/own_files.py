@@ -14,7 +14,7 @@ R = TypeVar("R", bound="Remarks")
 
 
 class Remarks(msgspec.Struct, frozen=True, kw_only=True):
-    """These fields are the same in an export's description and in a descriptor."""
+    """What is said about a policy, in the fields that an export's description and a descriptor share."""
 
     built_in: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

@@ -49,10 +49,10 @@ class Discrete:
 @dataclass(frozen=True)
 class MultiDiscrete:
     nvec: tuple[int, ...]
-    """Flat, whatever the shape."""
+    """The number of choices of each element, flat whatever the shape."""
     shape: tuple[int, ...]
     start: tuple[int, ...] = ()
-    """Empty if every element starts at 0."""
+    """The first choice of each element. Empty if all start at 0."""
 
 
 @dataclass(frozen=True)

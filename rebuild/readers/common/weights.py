@@ -16,8 +16,8 @@ Saved = TypeVar("Saved")
 
 
 class Weights(Generic[Saved]):
-    """`read` makes an array of a saved tensor and its name. `network`, such as "a stock DQNPolicy", and
-    `advice` go into refusals."""
+    """Saved tensors, with a record of which were used. `read` makes an array of a saved tensor and its name.
+    `network`, such as "a stock DQNPolicy", and `advice` go into refusals."""
 
     def __init__(
         self,
@@ -31,7 +31,7 @@ class Weights(Generic[Saved]):
         self.used: set[str] = set()
 
     def under(self, name: str) -> "Weights[Saved]":
-        """Those of one module, by their names within it. What is used there counts as used here."""
+        """The tensors of one module, by their names within it. What is used there counts as used here."""
         part = copy.copy(self)
         part.prefix += f"{name}."
         return part
@@ -55,7 +55,7 @@ class Weights(Generic[Saved]):
         return self.tensors[self.prefix + name]
 
     def skip(self, *names: str) -> None:
-        """Pass over those of these that there are, since the action does not depend on them."""
+        """Count these tensors as used, if they exist, since the action does not depend on them."""
         self.used.update(self.prefix + name for name in names)
 
     def __getitem__(self, name: str) -> Array:
@@ -66,7 +66,9 @@ class Weights(Generic[Saved]):
 
     def require_all_used(self, irrelevant: str = "", error: type[RebuildError] = UnsupportedError) -> None:
         """Refuse a tensor that was not used, unless its name starts with a match of `irrelevant`."""
-        left = (it if isinstance(it, str) else describe(it) for it in self.tensors if it not in self.used)
+        left = (
+            key if isinstance(key, str) else describe(key) for key in self.tensors if key not in self.used
+        )
         if names := [name for name in left if not (irrelevant and re.match(irrelevant, name))]:
             problem = f"The policy has tensors that {self._network} does not explain: {listed(names)}."
             raise error(problem, self._advice)
@@ -76,9 +78,8 @@ class Weights(Generic[Saved]):
         weight, bias = self[f"{layer}.weight{suffix}"], f"{layer}.bias{suffix}"
         if weight.ndim != 2:
             raise GraphError(f"{self.prefix}{layer}.weight is not a matrix")
-        return layers.linear(
-            x, weight, self[bias] if (bias in self if has_bias is None else has_bias) else None
-        )
+        has_bias = bias in self if has_bias is None else has_bias
+        return layers.linear(x, weight, self[bias] if has_bias else None)
 
     def recurrent(self, builder: Builder, x: Value, suffix: str, *, is_lstm: bool, has_bias: bool) -> Value:
         """torch's LSTMCell or GRUCell or, with a suffix such as `_l0`, one layer of its LSTM or GRU."""

@@ -46,12 +46,12 @@ def read(source: Source, options: Options) -> Bundle:
     notes.doubts += weights.doubts
     if not descriptor.built_in:
         notes.built_in.append("what the descriptor lists")
-    # With the hash of its weights, it is a bundle's own.
+    # A descriptor with the hash of its weights is a bundle's own, and so was not written by the user.
     if descriptor.weights_sha256 is UNSET:
         notes.not_seen = weights.not_seen or _NOT_SEEN
-    provenance = (
-        Provenance("described", "network") if descriptor.provenance is UNSET else descriptor.provenance
-    )
+    provenance = descriptor.provenance
+    if provenance is UNSET:
+        provenance = Provenance("described", "network")
     if unused := tensors.unused():
         notes.specific.append(f"The descriptor leaves these tensors unused: {listed(unused, _MOST_UNUSED)}.")
     return descriptor.onto(replace(notes.bundle(graph, provenance), metadata=descriptor.metadata), options)

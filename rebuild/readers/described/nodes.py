@@ -43,9 +43,8 @@ def as_value(operand: ValueOrArray) -> Value:
     if isinstance(operand, Value):
         return operand
     kinds: dict[str, DType] = {"f": "float32", "b": "bool"}
-    return constant(
-        operand, dtype="uint8" if operand.dtype == np.uint8 else kinds.get(operand.dtype.kind, "int64")
-    )
+    dtype: DType = "uint8" if operand.dtype == np.uint8 else kinds.get(operand.dtype.kind, "int64")
+    return constant(operand, dtype=dtype)
 
 
 def _check_arity(op: str, count: int) -> None:
@@ -74,14 +73,13 @@ def _standardize(x: Value, mean: ValueOrArray, std: ValueOrArray) -> Value:
     for what, operand in (("mean", mean), ("std", std)):
         _stored(operand, what, x.shape)
     # Not the broadcast ones, which would store a number for each pixel of an image.
-    arrays = [np.asarray(it.array if isinstance(it, Value) else it) for it in (mean, std)]
+    arrays = [np.asarray(part.array if isinstance(part, Value) else part) for part in (mean, std)]
     return layers.standardize(x, *(array[0] if array.ndim > x.rank else array for array in arrays))
 
 
 def _layer_norm(x: Value, weight: ValueOrArray, bias: ValueOrArray, epsilon: float) -> Value:
-    return layers.layer_norm(
-        x, _stored(weight, "weight", x.shape[-1:]), _stored(bias, "bias", x.shape[-1:]), epsilon
-    )
+    weight, bias = _stored(weight, "weight", x.shape[-1:]), _stored(bias, "bias", x.shape[-1:])
+    return layers.layer_norm(x, weight, bias, epsilon)
 
 
 def _batch_norm(x: Value, *tensors: ValueOrArray, epsilon: float) -> Value:
@@ -113,7 +111,7 @@ def _pair(setting: int | tuple[int, int]) -> tuple[int, int]:
 
 
 def _padding(padding: Any, x: Value, span: Sequence[int], stride: Sequence[int]) -> tuple[int, ...]:
-    """`same` is that of Flax and TensorFlow: the odd pixel goes last."""
+    """The padding of the four sides. `same` is as in Flax and TensorFlow: the odd pixel goes last."""
     if padding != "same":
         return (padding,) * 4 if isinstance(padding, int) else tuple(padding)
     return windows.sides(windows.same_padding(x, span, stride))
@@ -130,9 +128,8 @@ def _conv2d(x: Value, *tensors: Value, stride: Any, padding: Any, dilation: Any,
 def _pool(op: type[ops.Pool]) -> Callable[..., Value]:
     def pool(x: Value, kernel: Any, stride: Any, padding: Any) -> Value:
         kernel, stride = _pair(kernel), _pair(stride)
-        return apply(
-            op, computed(x), kernel=kernel, stride=stride, padding=_padding(padding, x, kernel, stride)
-        )
+        padding = _padding(padding, x, kernel, stride)
+        return apply(op, computed(x), kernel=kernel, stride=stride, padding=padding)
 
     return pool
 

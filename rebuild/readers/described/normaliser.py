@@ -12,7 +12,7 @@ from rebuild.readers.common.notes import Notes
 
 
 class Normaliser:
-    """Holds a Stable-Baselines3 zip to the rules of its own reader. It does nothing for any other file."""
+    """Applies a Stable-Baselines3 zip's VecNormalize as its own reader would. Other files have none."""
 
     def __init__(self, source: Source, options: Options, notes: Notes) -> None:
         self.options: tuple[str, ...] = ()

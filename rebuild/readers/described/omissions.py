@@ -109,7 +109,7 @@ def _has_copy(tensors: Tensors, forms: Iterable[str], applied: Sequence[str]) ->
 
 
 def _is_cleanrl(names: Iterable[str]) -> bool:
-    """Its parameter has `actor` in its own name. Many an actor of other code has a `log_std` inside."""
+    """Whether there is CleanRL's `actor_logstd`. Not `actor.log_std`, which much other code has."""
     return any(re.search(r"\bactor_?log_?std$", name, re.IGNORECASE) for name in names)
 
 
@@ -141,7 +141,7 @@ def _statistics(names: Collection[str], used: Iterable[str]) -> list[list[str]]:
 
 
 def _of_the_actor(names: Collection[str], used: Iterable[str]) -> list[str]:
-    """Without those of critics, rewards and the like, unless that is the network which is described."""
+    """The names that are not a critic's, a reward's or the like, unless that is the described network."""
     described = {owner for name in used for owner in _NOT_THE_ACTOR.findall(_words(name))}
     # TorchRL's exploration noise has a mean and a deviation too.
     noise = {name.rpartition(".")[0] for name in names if name.endswith((".sigma_init", ".eps_init"))}
@@ -157,7 +157,7 @@ def _of_the_actor(names: Collection[str], used: Iterable[str]) -> list[str]:
 
 
 def _words(name: str) -> str:
-    """In lower case, with a space between words, and without those that would mislead."""
+    """A name's words in lower case, with spaces between them, and without those that would mislead."""
     words = " ".join(re.findall(r"[a-z\d]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
     words = re.sub(r"\b(obs?|state)(mean|std|var)\b", r"\1 \2", words)
     return " ".join(_MISLEADING.sub("", words).replace("mean std", "meanstd").split())

@@ -35,12 +35,11 @@ class Mistake(Exception):
 
 
 def nearest(name: str, known: Iterable[str]) -> list[str]:
-    """The likeliest few. A name that only lacks a prefix, as in a nested state dict, is likely."""
+    """The few known names most like `name`. Those that only add a prefix, as nesting does, come first."""
     known, name = list(dict.fromkeys(known)), name[:200]
     longer = [other for other in known if other.endswith((f".{name}", f"/{name}"))]
-    alike = difflib.get_close_matches(
-        name, [other for other in known[:5000] if len(other) < 200], _NEAREST, 0
-    )
+    short = [other for other in known[:5000] if len(other) < 200]
+    alike = difflib.get_close_matches(name, short, _NEAREST, 0)
     return list(dict.fromkeys(longer + alike))[:_NEAREST]
 
 
@@ -99,9 +98,8 @@ def _explained(message: str, data: Any) -> Mistake:
         where, problem = f"{where}.{wrong[2]}".lstrip("."), "there is no such field"
     else:
         problem = f"there is no {steps[-1] if isinstance(steps[-1], str) else 'value'} {wrong[2]!r}"
-    return Mistake(
-        where, problem, f"The nearest are: {', '.join(nearest(wrong[2].lower(), known))}." if known else ""
-    )
+    advice = f"The nearest are: {', '.join(nearest(wrong[2].lower(), known))}." if known else ""
+    return Mistake(where, problem, advice)
 
 
 def _known_names(kind: inspect.Type, data: Any, steps: list[str | int]) -> list[str]:

@@ -30,7 +30,7 @@ class Replay:
         self._tensors, self._normaliser = tensors, normaliser
         self._builder = Builder()
         self._results: list[Value] = []
-        """Of the inputs, and then of the nodes."""
+        """The value of each input, and then of each node."""
         self._names: dict[str, int] = {}
         self._read: set[int] = set()
         self._constants: dict[tuple[str, bool], Value] = {}
@@ -90,7 +90,7 @@ class Replay:
 
     def _node(self, node: form.Node, where: str) -> None:
         operands = [self._operand(given, f"{where}.inputs[{i}]") for i, given in enumerate(node.inputs)]
-        names = [it.tensor if isinstance(it, form.TensorName) else it for it in node.inputs]
+        names = [given.tensor if isinstance(given, form.TensorName) else given for given in node.inputs]
         layer = getattr(node, "layer", UNSET)
         if layer is UNSET:
             result = self._computed(node, operands, names, where)
@@ -178,16 +178,13 @@ class Replay:
         self._results.append(value)
 
     def _outputs(self, outputs: Sequence[form.DescribedOutput]) -> dict[str, Value]:
-        """All but the next state, which goes to the builder."""
+        """The outputs by name, without the next state, which goes to the builder."""
         results: dict[str, Value] = {}
         for index, port in enumerate(outputs):
             where = f"outputs[{index}]"
             value = nodes.as_value(self._operand(port.value, f"{where}.value"))
-            for field, stated, found in (
-                ("dtype", port.dtype, value.dtype),
-                ("shape", port.shape, value.shape),
-            ):
-                if stated not in (UNSET, found):
+            for field in ("dtype", "shape"):
+                if getattr(port, field) not in (UNSET, getattr(value, field)):
                     raise Mistake(f"{where}.{field}", f"the value is {value.type}")
             if port.name in results or (port.space and port.name != ACTION):
                 raise Mistake(where, "each output needs a name of its own, and only the action has a space")

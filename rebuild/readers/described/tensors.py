@@ -103,7 +103,7 @@ class Tensors(Weights[LazyTensor]):
         return " ".join(advice) or self.suggest(name)
 
     def unused(self) -> list[str]:
-        """Those that were not taken. Several under a prefix that is wholly unused are one item."""
+        """The names of the unused tensors. Several under a prefix that is wholly unused are one item."""
         touched = {prefix for name in self.used for prefix in _prefixes(name)}
         groups: dict[str, list[str]] = {}
         for name in self.tensors:
@@ -116,7 +116,7 @@ class Tensors(Weights[LazyTensor]):
 
 
 def is_kernel(name: str) -> bool:
-    """Flax's weights end in [in, out]."""
+    """Whether a tensor is named as Flax's weights are, whose shapes end in [in, out]."""
     return _split(name)[1].endswith("kernel")
 
 

@@ -32,14 +32,14 @@ _BOOKKEEPING = re.compile(r"_flat_weight.*|_\w*_hooks\w*")
 @dataclass(frozen=True)
 class WeightsFile:
     tensors: dict[str, LazyTensor]
-    """The keys of nested containers are joined with dots."""
+    """The tensors by name, in which the keys of nested containers are joined with dots."""
     notes: tuple[str, ...] = ()
     doubts: tuple[Doubt, ...] = ()
     not_seen: str = ""
 
 
 def read_weights(source: Source, module: str | None) -> WeightsFile:
-    """`module` chooses among the policies of an RLlib checkpoint."""
+    """The tensors of any file of weights. `module` chooses among the policies of an RLlib checkpoint."""
     notes = Notes()
     if (checkpoint := layout.find(source)) is not None:
         from rebuild.readers.rllib.weights import saved_weights
@@ -103,7 +103,7 @@ class _Walk:
         self._budget = _MOST_VALUES
         self._open: set[int] = set()
         self._modules: dict[int, tuple[Record, tuple[str, ...]]] = {}
-        """Each with its first name."""
+        """The modules seen, by id, each with the first path that led to it."""
 
     def attributes(self) -> Iterator[tuple[str, LazyTensor]]:
         """The tensors in the other attributes of the modules seen, where a normaliser often is.

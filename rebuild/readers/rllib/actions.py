@@ -13,7 +13,7 @@ from rebuild.graph.values import Value, constant
 from rebuild.readers.common.heads import Head, best, clip_to_bounds
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.spaces import Box, Discrete, Leaf, MultiDiscrete
-from rebuild.readers.rllib.saved import refuse
+from rebuild.readers.rllib.saved import Config, refuse
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,11 @@ class ActionScaling:
     normalize: bool
     clip: bool
 
+    @classmethod
+    def from_settings(cls, space: Leaf, settings: Config) -> "ActionScaling":
+        normalize = bool(settings["normalize_actions"])
+        return cls(space, normalize, clip=bool(settings["clip_actions"]) and not normalize)
+
     @property
     def uses_bounds(self) -> bool:
         return self.normalize or self.clip
@@ -32,7 +37,7 @@ class ActionScaling:
 def choose(logits: Value, space: Leaf, notes: Notes, *, means_only: bool, squash: bool = False) -> Head:
     """The policy's own action with explore=False, given the inputs of its distribution.
 
-    Those of a Gaussian are the means and then, unless they are free parameters, the log deviations.
+    A Gaussian's inputs are the means and then, unless they are free parameters, the log deviations.
     """
     if isinstance(space, Discrete | MultiDiscrete) and space.start:
         notes.specific.append(

@@ -25,7 +25,7 @@ T = TypeVar("T")
 _RUNNERS = ("env_runner/", "", "eval_env_runner/")
 _INBOUND, _OUTBOUND = "env_to_module_connector/", "module_to_env_connector/"
 
-# These only move data about.
+# These connectors only move data about.
 _PLUMBING = frozenset((
     "AddObservationsFromEpisodesToBatch", "AddTimeDimToBatchAndZeroPad", "AddStatesFromEpisodesToBatch",
     "AgentToModuleMapping", "BatchIndividualItems", "NumpyToTensor", "GetActions", "TensorToNumpy",
@@ -36,7 +36,7 @@ _PLUMBING = frozenset((
 
 @dataclass(frozen=True)
 class Flatten:
-    """FlattenObservations."""
+    """The FlattenObservations connector, with the keys that it removes."""
 
     dropped: tuple[str, ...]
 
@@ -46,7 +46,7 @@ class Flatten:
 
 @dataclass(frozen=True)
 class Stack:
-    """FrameStacking."""
+    """The FrameStacking connector."""
 
     frames: int
 
@@ -86,7 +86,7 @@ class Route:
         return shape
 
     def signature(self) -> object:
-        """Equal for routes that compute the same."""
+        """A hashable key that is equal for routes that compute the same."""
         leaves = tuple(
             (path, spaces.signature(x, bounds=False)) for path, x in self.observation.leaves.items()
         )
@@ -136,7 +136,7 @@ def read_route(checkpoint: Checkpoint, observation: Tree, action: Leaf, notes: N
 
 
 def read_filters(checkpoint: Checkpoint) -> dict[Any, Filter]:
-    """The filter of each agent. That of a single agent is under None."""
+    """The filter of each agent. A single agent's filter is under None."""
     stem = f"{_runner(checkpoint) or ''}{_INBOUND}MeanStdFilter/state"
     saved = checkpoint.state(stem) if checkpoint.has_state(stem) else {}
     return {agent: Filter.read(state) for agent, state in saved.items()}
@@ -156,7 +156,7 @@ def _default_route(checkpoint: Checkpoint, observation: Tree, action: Leaf) -> R
     for setting in ("_env_to_module_connector", "_module_to_env_connector"):
         if config[setting] is not None:
             refuse_custom(f"{setting[1:]}, whose connectors were not saved,")
-    return Route(observation, (), _exclusive(action, config))
+    return Route(observation, (), ActionScaling.from_settings(action, config))
 
 
 def _pipeline(checkpoint: Checkpoint, folder: str) -> tuple[list[Any], list[tuple[str, dict[str, Any]]]]:
@@ -215,15 +215,10 @@ def _action_scaling(outbound: list[tuple[str, dict[str, Any]]], action: Leaf) ->
         if name == "NormalizeAndClipActions":
             # Each starts again from the module's own action, so the last one that does anything decides.
             if settings["normalize_actions"] or settings["clip_actions"]:
-                scaling = _exclusive(action, settings)
+                scaling = ActionScaling.from_settings(action, settings)
         elif name not in _PLUMBING:
             refuse(f"The connector {name}")
     return scaling
-
-
-def _exclusive(action: Leaf, settings: Mapping[str, Any]) -> ActionScaling:
-    normalize = bool(settings["normalize_actions"])
-    return ActionScaling(action, normalize, clip=bool(settings["clip_actions"]) and not normalize)
 
 
 def _acts_alike(saved: Any, action: Leaf) -> bool:
@@ -281,7 +276,7 @@ def _only(parts: Parts) -> Value:
 
 
 def _stacked(builder: Builder, frame: Value, frames: int) -> Value:
-    """Oldest first, with zeros before the episode's start."""
+    """The last frames, oldest first, with zeros before the episode's start."""
     if frame.rank != 3 or frame.shape[-1] != 1:
         refuse(f"FrameStacking of {frame.type}")
     if frames == 1:

@@ -59,7 +59,7 @@ class Checkpoint:
 
     @cached_property
     def ray_version(self) -> str:
-        """Empty if the checkpoint does not say."""
+        """The release of Ray that wrote the checkpoint. Empty if it does not say."""
         for name in ("rllib_checkpoint.json", f"{MODULES}metadata.json", "metadata.json"):
             if name in self:
                 try:
@@ -195,7 +195,8 @@ def _latest(marked: set[str], source: Source) -> tuple[str, tuple[str, ...]]:
         return roots[0], ()
     numbered = [match for root in roots if (match := _NUMBERED.fullmatch(root))]
     if len(numbered) < len(roots) or len({match[1] for match in numbered}) > 1:
-        choices = {match[1] or root if (match := _NUMBERED.fullmatch(root)) else root for root in roots}
+        trials = {match[0]: match[1] for match in numbered}
+        choices = {trials.get(root) or root for root in roots}
         raise CheckpointError(
             f"{source.path} holds several RLlib checkpoints or trials: {listed(sorted(choices))}.",
             "Give the folder of one of them.",

@@ -75,9 +75,8 @@ def build(
     cls, _, keywords = checkpoint.constructor(folder)
     family = _family(cls, keywords)
     saved = keywords["model_config"] or {}
-    config = _DEFAULTS | (
-        saved.attributes if isinstance(saved, Record) else expect(saved, dict, "model_config")
-    )
+    given = saved.attributes if isinstance(saved, Record) else expect(saved, dict, "model_config")
+    config = _DEFAULTS | given
     if config.get("use_lstm") and not family.recurrent:
         refuse(f"use_lstm in {cls.name}", "that module does not pass its state on")
     space = spaces.action_leaf(spaces.from_record(keywords["action_space"], "the action space"))
@@ -94,7 +93,8 @@ def build(
     squash = trains_squashed and options.act_as == "training"
     head = actions.choose(logits, space, notes, means_only=f"{family.head}.log_std" in weights, squash=squash)
     if family.head != "af" and not trains_squashed:
-        free, limit = (weights.optional(f"{family.head}.log_std{it}") for it in ("", "_clip_param_const"))
+        free = weights.optional(f"{family.head}.log_std")
+        limit = weights.optional(f"{family.head}.log_std_clip_param_const")
         head = actions.stochastic(head, logits, free, math.inf if limit is None else limit.item())
     weights.require_all_used(_IRRELEVANT)
     algorithm = ray_name(checkpoint.constructor("")[0], "algorithms")
@@ -169,7 +169,7 @@ def _mlp(weights: RayWeights, net: str, config: Config, settings: list[str], x: 
             x = layers.layer_norm(x, scale, weights[f"{net}.{index}.bias"], _LAYER_NORM_EPSILON)
             index += 1
         x = activation(x)
-        index += activation is not activations.identity
+        index += 0 if activation is activations.identity else 1
     return x, index
 
 
@@ -178,14 +178,14 @@ def _cnn(weights: RayWeights, net: str, config: Config, image: Value) -> Value:
     x, index = image.transpose(2, 0, 1), 0
     for _, _, stride, *padding in networks.conv_filters(config, image):
         same = padding in ([], ["same"])
-        index += same
+        index += 1 if same else 0  # The padding is a layer of its own.
         x = activation(weights.conv(x, f"{net}.{index}", stride, same))
-        index += 1 + (activation is not activations.identity)
+        index += 1 if activation is activations.identity else 2
     return x.transpose(1, 2, 0).flatten()
 
 
 def _q_values(weights: RayWeights, config: Config, x: Value, advantages: Value, is_rainbow: bool) -> Value:
-    """From advantages of [actions, atoms]."""
+    """The value of each action, from advantages of [actions, atoms]."""
     require_settings(config, "model_config", "num_atoms", "dueling")
     if as_int(config["num_atoms"], "num_atoms") == 1:
         advantages = advantages.flatten()

@@ -20,14 +20,14 @@ from rebuild.readers.rllib.spaces import LeafPath, Tree
 
 _ADDED_TO_STD = 1e-6
 _LEAST_SHARE_SEEN = 0.001
-"""Of the steps of training. An env runner that is never synchronised still sees its own share of them."""
+"""The share of training's steps that a filter must have seen. An unsynchronised runner sees only its own."""
 
 
 Parts = dict[LeafPath, Observed]
 
 
 def declare(builder: Builder, tree: Tree, notes: Notes, has_images: bool) -> Parts:
-    """The graph's inputs. Those that are not indices come back as float32."""
+    """Declare the graph's inputs, and give each as float32 unless it holds indices."""
     keys = [".".join(path) for path in tree.leaves]
     if not keys or len(set(keys)) < len(keys):
         raise UnsupportedError("The observation space is empty, or two of its nested keys read the same.")
@@ -64,7 +64,7 @@ class Moments(NamedTuple):
     pushes: int
     mean: Array
     std: Array
-    """With what RLlib adds before it divides."""
+    """The deviation, plus the epsilon that RLlib adds before it divides."""
 
 
 @dataclass(frozen=True)
@@ -72,23 +72,20 @@ class Filter:
     """A MeanStdFilter, with its statistics frozen."""
 
     moments: Sequence[Moments]
-    """One for each leaf."""
+    """The statistics of each leaf of the observation."""
     centres: bool
     scales: bool
     clip: float
 
     @classmethod
     def read(cls, saved: Mapping[str, Any]) -> "Filter":
-        """From the state of either stack's connector, or from the attributes of the filter itself."""
-        is_new = "de_mean_to_zero" in saved
-        names = (
-            ("de_mean_to_zero", "de_std_to_one", "clip_by_value") if is_new else ("demean", "destd", "clip")
-        )
+        """The filter in the state of either stack's connector, or in the attributes of RLlib's filter."""
+        names = ("demean", "destd", "clip")
+        if "de_mean_to_zero" in saved:
+            names = ("de_mean_to_zero", "de_std_to_one", "clip_by_value")
         if "running_stats" not in saved:
-            refuse(
-                "The MeanStdFilter of this Ray",
-                "it saves its statistics in a form that rebuild does not know",
-            )
+            why = "it saves its statistics in a form that rebuild does not know"
+            refuse("The MeanStdFilter of this Ray", why)
         centres, scales, clip = (saved[name] for name in names)
         statistics = saved["running_stats"]
         statistics = [statistics.attributes] if isinstance(statistics, Record) else statistics
@@ -96,12 +93,12 @@ class Filter:
         return cls(moments, bool(centres), bool(scales), as_float(clip or 0, "the clip of MeanStdFilter"))
 
     def signature(self) -> object:
-        """Equal for equal filters."""
+        """A hashable key that is equal for equal filters."""
         arrays = tuple((one.mean.tobytes(), one.std.tobytes()) for one in self.moments)
         return arrays, self.centres, self.scales, self.clip
 
     def check_seen_enough(self, trained_steps: Any, notes: Notes) -> None:
-        """`trained_steps` is as the checkpoint has it, or None."""
+        """Doubt a filter that saw too few of `trained_steps`, which is the checkpoint's count or None."""
         steps = as_int(trained_steps or 0, "the number of steps")
         seen = max((one.pushes for one in self.moments), default=steps)
         if seen < _LEAST_SHARE_SEEN * steps:

@@ -14,7 +14,7 @@ from rebuild.readers.rllib.saved import Config, refuse
 
 
 def fully_connected(weights: RayWeights, prefix: str, config: Config, x: Value, has_outputs: bool) -> Value:
-    """Without outputs, as under an LSTM, a model gives its last features."""
+    """RLlib's FullyConnectedNetwork. Without outputs, as under an LSTM, it gives its last features."""
     first = config.get("fcnet_hiddens") or ()
     count = len(first) + len(config.get("post_fcnet_hiddens") or ())
     # The later layers have an activation of their own only when there are no earlier ones.

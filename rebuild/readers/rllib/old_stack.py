@@ -71,9 +71,8 @@ def build(checkpoint: Checkpoint, name: str, builder: Builder, notes: Notes) -> 
         found.check_seen_enough(state.get("global_timestep"), notes)
         seen.filter(found)
     if model.get("use_lstm"):
-        head = _recurrent(
-            builder, weights, model, seen.through_model(weights, "", model, False), space, notes
-        )
+        features = seen.through_model(weights, "", model, False)
+        head = _recurrent(builder, weights, model, features, space, notes)
     else:
         prefix = "action_model." if is_sac else ""
         logits = seen.through_model(weights, prefix, model, True)
@@ -136,7 +135,7 @@ def _algorithm(cls: Any, config: Config) -> str:
 
 
 def _model_settings(config: Config, algorithm: str, is_sac: bool) -> Config:
-    """Those of the model that acts."""
+    """The settings of the model that acts."""
     model = expect(config["model"], dict, "the model's settings")
     require_settings(model, "model config", *_MODEL_SETTINGS)
     actor = model | config["policy_model_config"] if is_sac else model
@@ -178,8 +177,7 @@ def _action_scaling(space: Leaf, config: Config, connectors: list[str] | None) -
         return ActionScaling(
             space, "NormalizeActionsConnector" in connectors, "ClipActionsConnector" in connectors
         )
-    normalize = bool(config["normalize_actions"])
-    return ActionScaling(space, normalize, bool(config["clip_actions"]) and not normalize)
+    return ActionScaling.from_settings(space, config)
 
 
 def _recurrent(
@@ -194,9 +192,8 @@ def _recurrent(
     # The action before it is rescaled, which is 0 at an episode's start. One-hot encoded, that is not all
     # zeros, as a state must be, so the state holds the difference.
     dtype: DType = "float32" if isinstance(space, Box) else "int64"
-    first = observations.encoded(
-        Observed(constant(np.zeros(space.shape), "no_action", dtype), space), False
-    ).flatten()
+    no_action = constant(np.zeros(space.shape), "no_action", dtype)
+    first = observations.encoded(Observed(no_action, space), False).flatten()
     difference = builder.state(first.size)
     head = act(concat([x, difference if isinstance(space, Box) else difference + first]))
     previous = observations.encoded(Observed(head.action, space), False).cast("float32").flatten()

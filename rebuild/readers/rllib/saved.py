@@ -50,10 +50,10 @@ def refuse_custom(what: str) -> NoReturn:
 
 
 def refuse(what: str, why: str = "") -> NoReturn:
-    """Stop at something of RLlib's own."""
+    """Refuse a stock feature of RLlib that rebuild does not support."""
     raise UnsupportedError(f"{what} is not supported{f': {why}' if why else ''}.", DESCRIBE)
 
 
 def refuse_early_stack(ray: str) -> NoReturn:
-    """A development build calls itself 3.0.0.dev0 whatever its age, so only its files show that."""
+    """Refuse an early new stack. A development build is always 3.0.0.dev0, so only its files show its age."""
     refuse(f"The new API stack of {ray}", "rebuild reads it from Ray 2.40 on")

@@ -24,7 +24,7 @@ _MOST_LEAVES = 2000
 @dataclass(frozen=True)
 class Tree:
     leaves: dict[LeafPath, Leaf]
-    """In the order in which RLlib flattens them: by position, and by sorted key."""
+    """The leaf spaces, in the order in which RLlib flattens them: by position, and by sorted key."""
     was_sorted: bool = True
     """Whether every Dict was saved in that order."""
 
@@ -58,14 +58,14 @@ def action_leaf(tree: Tree) -> Leaf:
 
 
 def flat_size(leaf: Leaf) -> int:
-    """How many numbers it has once its indices are one-hot."""
+    """How many numbers a leaf has once its indices are one-hot."""
     if isinstance(leaf, Discrete):
         return leaf.n
     return sum(leaf.nvec) if isinstance(leaf, MultiDiscrete) else math.prod(leaf.shape)
 
 
 def signature(leaf: Leaf, bounds: bool = True) -> object:
-    """Equal for equal spaces."""
+    """A hashable key that is equal for equal spaces."""
     if not isinstance(leaf, Box):
         return leaf
     return leaf.shape, leaf.dtype, *((leaf.low.tobytes(), leaf.high.tobytes()) if bounds else ())

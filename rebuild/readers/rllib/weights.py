@@ -21,11 +21,10 @@ def saved_weights(checkpoint: Checkpoint, module: str | None, notes: Notes) -> d
     notes.specific += checkpoint.notes
     notes.not_seen = "RLlib's preprocessors, connectors and rescaling of actions, beyond the descriptor"
     try:
-        filters = (
-            {None: old_stack.read_filter(checkpoint, name, state)}
-            if is_old
-            else connectors.read_filters(checkpoint)
-        )
+        if is_old:
+            filters = {None: old_stack.read_filter(checkpoint, name, state)}
+        else:
+            filters = {**connectors.read_filters(checkpoint)}
     except (UnsupportedError, CheckpointError) as refusal:
         notes.doubt(
             "statistics",

@@ -46,7 +46,7 @@ class Config:
         return inner.section(*names[1:]) if names[1:] else inner
 
     def sections(self, name: str) -> list["Config"]:
-        """Those of a list."""
+        """The sections in the list under `name`."""
         items = Config(dict(enumerate(self.items(name))), self.file, f"{self.path}{name}.")
         return [items.section(index) for index in items.values]
 
@@ -79,9 +79,8 @@ class Config:
         return bound
 
     def interval(self, name: str, default: tuple[float, float]) -> tuple[float, float]:
-        ends = Config(
-            dict(zip("01", self.items(name) or default, strict=True)), self.file, f"{self.path}{name}."
-        )
+        values = dict(zip("01", self.items(name) or default, strict=True))
+        ends = Config(values, self.file, f"{self.path}{name}.")
         return ends.number("0", math.nan), ends.number("1", math.nan)
 
     def require(self, library: str, *names: str) -> None:
@@ -95,7 +94,7 @@ class Config:
         return CheckpointError(problem, OWN_CONFIG)
 
     def misfit(self, name: str, found: str) -> CheckpointError:
-        """For a setting that the tensors contradict."""
+        """The error for a setting that the tensors contradict."""
         value = "missing" if self.get(name) is None else describe(self.get(name))
         problem = f"{self.place(name)} is {value}, but the checkpoint has {found}."
         return CheckpointError(f"{problem} The config seems to be another run's.", OWN_CONFIG)

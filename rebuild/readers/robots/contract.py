@@ -16,7 +16,7 @@ _JOINT_ACTIONS = ("JointPositionAction", "JointVelocityAction", "JointEffortActi
 
 
 def facts(env: Section, deploy: Section, genesis: Sequence[Section], groups: Sequence[str]) -> list[str]:
-    """From deploy.yaml, env.yaml or Genesis's cfgs.pkl. `groups` are those that the policy reads."""
+    """Notes from deploy.yaml, env.yaml or Genesis's cfgs.pkl. The policy reads the observation `groups`."""
     if deploy.get("joint_ids_map"):
         found = _deployment(deploy)
     elif env.get("observations") or env.get("decimation"):
@@ -36,7 +36,7 @@ def not_seen(env: Section, deploy: Section) -> str:
 
 
 def scaling_flags(env: Section, deploy: Section, genesis: Sequence[Section]) -> Iterator[str]:
-    """Where the action is one term of joint targets, which a scale and an offset give in full."""
+    """A note with the scale and offset to pass, where these fully give the action's one term of targets."""
     if len(actions := terms.of_action(env, deploy)) == 1:
         ((name, term),) = actions.items()
         if _text(term.get("class_type", name)) not in _JOINT_ACTIONS or term.get("clip"):
@@ -66,7 +66,7 @@ def _as_flag(numbers: Any) -> str:
 
 
 def _isaac_lab(env: Section, groups: Sequence[str]) -> Iterator[str]:
-    """mjlab's file differs only in a few names."""
+    """Notes from Isaac Lab's env.yaml, or from mjlab's, which differs only in a few names."""
     step = at(env, "sim").get("dt") or at(env, "sim", "mujoco").get("timestep")
     count = env.get("decimation")
     yield from _period(step * count if _is_number(step) and _is_number(count) else None)
@@ -80,13 +80,12 @@ def _isaac_lab(env: Section, groups: Sequence[str]) -> Iterator[str]:
         yield f"The default pose: {_text(pose)}."
     drives = terms.listed_under(robot, "actuators")
     names = ("joint_names_expr", "stiffness", "damping")
-    yield from _terms(
-        "The actuators", {key: {n: drive.get(n) for n in names} for key, drive in drives.items()}
-    )
+    actuators = {key: {name: drive.get(name) for name in names} for key, drive in drives.items()}
+    yield from _terms("The actuators", actuators)
 
 
 def _deployment(deploy: Section) -> Iterator[str]:
-    """unitree_rl_lab's file, in which the simulator has settled each size and the joints' order."""
+    """Notes from unitree_rl_lab's file, in which the simulator has settled sizes and the joints' order."""
     yield from _period(deploy.get("step_dt"))
     has_scale_first = at(deploy, "observations").get("scale_first")
     subject = "The observation, with scale_first" if has_scale_first else "The observation"
@@ -103,9 +102,8 @@ def _genesis(configs: Sequence[Section]) -> Iterator[str]:
         yield f"The joints, in order: {_text(joints)}."
     if scales := at(observation, "obs_scales"):
         yield f"The observation's scales: {_text(scales)}."
-    if settings := _settings(
-        env, "action_scale", "default_joint_angles", "kp", "kd", "simulate_action_latency"
-    ):
+    names = ("action_scale", "default_joint_angles", "kp", "kd", "simulate_action_latency")
+    if settings := _settings(env, *names):
         yield f"The action: {settings}."
 
 
@@ -136,7 +134,7 @@ def _terms(subject: str, own: dict[Any, Section]) -> Iterator[str]:
 
 
 def _settings(values: Section, *names: Any) -> str:
-    """Those that are switched on."""
+    """Each of the named settings that is switched on, with its value, as text."""
     texts = {name: _text(values[name]) for name in names if _is_on(name, values.get(name))}
     return ", ".join(f"{name} {text}" for name, text in texts.items() if text != "{}")
 

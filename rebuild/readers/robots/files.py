@@ -115,7 +115,7 @@ def _parse(data: bytes, label: str) -> Any:
 
 
 def _part_with(key: str, whole: Any) -> dict[Any, Any] | None:
-    """Genesis saves a list of configs. Hydra and some scripts have the library's under a name."""
+    """The part of a config that has `key`. Genesis saves a list, and Hydra and some scripts name parts."""
     parts = whole if isinstance(whole, list | tuple) else [whole]
     if isinstance(whole, dict):
         parts = [whole, *map(whole.get, ("train", "agent", "train_cfg"))]

@@ -21,7 +21,7 @@ class History(NamedTuple):
     counts: list[Any]
     """The numbers of frames that the terms keep, each number once."""
     sizes: list[int | None]
-    """In one frame, of each part that keeps its own frames together. Empty if the parts are not known."""
+    """The size in one frame of each part that keeps its frames together. Empty if the parts are unknown."""
 
     @property
     def is_kept(self) -> bool:
@@ -40,7 +40,7 @@ class History(NamedTuple):
 
     @property
     def flags(self) -> str:
-        """Those that build this history in. Empty if none can."""
+        """The flags that build this history in. Empty if none can."""
         if not (self.is_kept and len(self.counts) == 1 and self.sizes):
             return ""
         if len(self.sizes) == 1:
@@ -74,7 +74,7 @@ class History(NamedTuple):
 
 
 def recorded(env: Section, deploy: Section, groups: Sequence[str]) -> History | None:
-    """None if no file lists the terms. Training wrote env.yaml, so a history there outranks deploy.yaml's."""
+    """The history, if a file lists the terms. One in env.yaml, which training wrote, outranks deploy.yaml."""
     trained, deployed = _env_history(env, groups), _deploy_history(deploy)
     if not (trained and trained.is_kept):
         return deployed or trained

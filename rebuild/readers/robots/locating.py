@@ -49,9 +49,8 @@ def _around(source: Source, folder: Path) -> tuple[Archive, tuple[str, ...]]:
 def _library(saved: Any) -> str | None:
     if not isinstance(saved, dict):
         return None
-    if {"iter", "infos"} <= saved.keys() and any(
-        f"{part}_state_dict" in saved for part in ("model", "actor", "student")
-    ):
+    has_model = any(f"{part}_state_dict" in saved for part in ("model", "actor", "student"))
+    if has_model and {"iter", "infos"} <= saved.keys():
         return "rsl_rl"
     if _has(saved.get("model"), "a2c_network.") or (
         _has(saved.get("actor"), "trunk.") and {"frame", "steps"} & saved.keys()
@@ -99,9 +98,9 @@ def _in_archive(source: Source, archive: Archive) -> Found | None:
         raise OptionError(f"{archive.label} holds several checkpoints: {names}.", "Give one of them.")
     if _number(latest) >= 0:
         _refuse_rivals(archive, library, latest, every)
-    notes = (
-        [f"Of {len(every)} files that may be checkpoints, {latest['name']} was read."] if every[1:] else []
-    )
+    notes = []
+    if len(every) > 1:
+        notes.append(f"Of {len(every)} files that may be checkpoints, {latest['name']} was read.")
     if others := [file[0] for file in every if _number(file) < 0 and file is not latest]:
         notes[0] += f" To read one with no number, give its path: {listed(others, 4)}."
     folder = run + (latest["folder"] or "")
@@ -110,7 +109,7 @@ def _in_archive(source: Source, archive: Archive) -> Found | None:
 
 
 def _refuse_rivals(archive: Archive, library: str, latest: re.Match[str], files: list[re.Match[str]]) -> None:
-    """The last checkpoint is not the obvious one beside a best one, nor beside those of another run."""
+    """Refuse to choose the last checkpoint where a best one, or another run's, lies beside it."""
     newest = {_series(file): file[0] for file in sorted(files, key=_number) if _number(file) >= 0}
     if len(newest) > 1:
         problem = f"{archive.label} holds the checkpoints of several runs: {listed(newest.values())}."
@@ -127,7 +126,7 @@ def _refuse_rivals(archive: Archive, library: str, latest: re.Match[str], files:
 
 
 def _may_be_best(file: re.Match[str], library: str) -> bool:
-    """rl_games saves its best checkpoint under the run's bare name."""
+    """Whether a file is named like a best checkpoint, which rl_games saves under the run's bare name."""
     if library == "rl_games":
         return _number(file) < 0 and file["name"].endswith(".pth")
     return "best" in re.split(r"[\W_\d]", file["name"].lower())

@@ -31,7 +31,7 @@ _MODELS = {
     "continuous_a2c_logstd": "mu", "continuous_a2c": "mu", "discrete_a2c": "logits",
     "multi_discrete_a2c": "logits.0", "soft_actor_critic": "trunk.0",
 }  # fmt: skip
-"""Each with a layer that only its kind has."""
+"""For each of rl_games' models, a layer that only its kind has."""
 _SETTINGS = {
     "mlp": "units|activation|initializer|regularizer|norm_only_first_layer",
     "cnn": "type|activation|initializer|regularizer|convs|permute_input",
@@ -86,19 +86,17 @@ def read(run: Run) -> Bundle:
         head = _sac_head(run, own.under("trunk"), network, x, space_limit)
     else:
         latent = _latent(run, own, network, x, "actor")
-        head = (
-            _gaussian_head(run, own, params, latent, space_limit)
-            if "mu.weight" in own
-            else _discrete_head(own, latent)
-        )
+        if "mu.weight" in own:
+            head = _gaussian_head(run, own, params, latent, space_limit)
+        else:
+            head = _discrete_head(own, latent)
         if run.config and not params.section("config", "central_value_config"):
             head = head.with_output("value", lambda: _value(run, tensors, network, x, latent))
     tensors.require_all_used(_NOT_THE_ACTORS)
     head = run.clip_action(head, action_limit)
     groups = params.section("env", "obs_groups").items("obs")
-    return run.finish(
-        head, "SAC" if is_sac else "PPO", groups, "whether images were uint8" if x.rank > 1 else ""
-    )
+    not_seen = "whether images were uint8" if x.rank > 1 else ""
+    return run.finish(head, "SAC" if is_sac else "PPO", groups, not_seen)
 
 
 def _require_whole(params: Config, own: Weights[Any], is_sac: bool) -> None:
@@ -157,7 +155,7 @@ def _wrapper_limits(run: Run, params: Config) -> tuple[float, float, float]:
 
 
 def _doubt_lost_wrapper(run: Run, params: Config, whole: Config) -> None:
-    """Plain rl_games has no wrapper, but the files may show that this run had one."""
+    """Doubt a config with no wrapper, as in plain rl_games, if the files show that this run had one."""
     beside = run.files.side_file("config.yaml") if run.options.config else None
     if terms.at(beside, "task", "env") and terms.at(beside, "train"):
         sign, advice = "the run's config.yaml has them", "Leave out --config."
@@ -173,7 +171,7 @@ def _doubt_lost_wrapper(run: Run, params: Config, whole: Config) -> None:
 
 
 def _statistics(tensors: Weights[Any], inside: str, apart: str) -> tuple[Array, Array] | None:
-    """The mean and the deviation. Those that are saved apart from the model are loaded last, and so count."""
+    """A normaliser's mean and deviation. A copy saved apart from the model is loaded last, and so counts."""
     found = None
     for saved in (tensors.under(f"model.{inside}"), tensors.under(apart)):
         if saved.names():
@@ -198,7 +196,7 @@ def _declare(run: Run, own: Weights[Any], network: Config, statistics: tuple[Arr
 
 
 def _width(own: Weights[Any], settings: Config) -> int:
-    """Of a vector observation, by the first layer."""
+    """The width of a vector observation, by the first layer."""
     if (rnn := _rnn(own, "a")) and (settings.flag("before_mlp") or not own.has_module("actor_mlp")):
         is_doubled = settings.flag("concat_input") and not settings.flag("before_mlp")
         return int(rnn["weight_ih_l0"].shape[-1]) // (2 if is_doubled else 1)
@@ -207,7 +205,7 @@ def _width(own: Weights[Any], settings: Config) -> int:
 
 
 def _rnn(own: Weights[Any], letter: str) -> Weights[Any] | None:
-    """That of the actor, `a`, or of the critic, `c`. 1.1 has one level less."""
+    """The RNN's weights of the actor, `a`, or of the critic, `c`. 1.1 has one level less."""
     places = (own.under(name) for name in (f"{letter}_rnn.rnn", f"{letter}_rnn", "rnn.rnn", "rnn"))
     return next((place for place in places if "weight_hh_l0" in place), None)
 
@@ -219,9 +217,8 @@ def _named_activation(settings: Config, name: str, default: str = "") -> Activat
 def _mlp(run: Run, weights: Weights[Any], network: Config, x: Value, has_last: bool = False) -> Value:
     hidden = networks.widths(weights)[: -1 if has_last else None]
     network.section("mlp").confirm("units", hidden)
-    return networks.mlp(
-        weights, x, _ACTIVATIONS[run.activation(network.section("mlp"), _ACTIVATIONS)], len(hidden)
-    )
+    activation = _ACTIVATIONS[run.activation(network.section("mlp"), _ACTIVATIONS)]
+    return networks.mlp(weights, x, activation, len(hidden))
 
 
 def _latent(run: Run, own: Weights[Any], network: Config, x: Value, role: str) -> Value:
@@ -237,9 +234,8 @@ def _latent(run: Run, own: Weights[Any], network: Config, x: Value, role: str) -
         x = concat([x, features]) if settings.flag("concat_input") else x
     x = networks.rnn(rnn, run.builder, x)
     if settings.flag("layer_norm"):
-        x = networks.norm(
-            "LayerNorm", own.under("layer_norm" if own.has_module("rnn") else f"{role[0]}_layer_norm"), x
-        )
+        name = "layer_norm" if own.has_module("rnn") else f"{role[0]}_layer_norm"
+        x = networks.norm("LayerNorm", own.under(name), x)
     x = concat([x, features]) if settings.flag("concat_output") else x
     return _mlp(run, mlp, network, x) if settings.flag("before_mlp") else x
 

@@ -61,12 +61,12 @@ class Run:
         return Weights(named, _array, f"a stock policy of {self.library}", DESCRIBE)
 
     def option(self, name: str) -> Any:
-        """One that this policy has a use for. `finish` refuses any other."""
+        """The value of an option that this policy has a use for. `finish` refuses any other."""
         self._used_options.add(name)
         return getattr(self.options, name)
 
     def activation(self, section: Config, known: Collection[str]) -> str:
-        """Its name in the config or else in --activation, and never a default."""
+        """The activation's name in the config or else in --activation, and never a default."""
         given = self.option("activation")
         if section.get("activation") is not None:
             recorded = section.choice("activation", known, any_case=True)
@@ -85,14 +85,14 @@ class Run:
         return str(given.lower())
 
     def obs_shape(self, form: str) -> tuple[int, ...]:
-        """That of an image which no file records. `form` gives the order of its axes."""
+        """The shape of an image which no file records. `form` gives the order of its axes."""
         if len(shape := tuple(self.option("obs_shape") or ())) != 3:
             problem = "The policy takes an image, whose size no file records."
             raise OptionError(problem, f"Give it with --obs-shape {form}.")
         return shape
 
     def bounds(self, size: int, why: str) -> tuple[Array, Array]:
-        """The action space's, which only the user can tell. `why` says what the library does with them."""
+        """The action bounds, which only the user can tell. `why` says what the library does with them."""
         self._used_options |= {"action_low", "action_high"}
         if (bounds := given_bounds(self.options, (size,), _BOUNDS)) is None:
             raise OptionError(f"{why}, and no file records them.", _BOUNDS)
@@ -113,11 +113,11 @@ class Run:
         return x.clip(-limit, limit)
 
     def clip_observation(self, x: Value, limit: float = math.inf) -> Value:
-        """The task's own clip, and its wrapper's from -limit to limit."""
+        """Apply the task's own clip, and its wrapper's from -limit to limit."""
         return self._clip(x, "observation", min(limit, clips.limit(self._clipping, "observation")))
 
     def clip_action(self, head: Head, limit: float = math.inf) -> Head:
-        """The wrapper's clip from -limit to limit, and the task's own."""
+        """Apply the wrapper's clip from -limit to limit, and the task's own."""
         limit = min(limit, clips.limit(self._clipping, "action"))
         if not isinstance(head.space, Box):
             return head
@@ -128,7 +128,7 @@ class Run:
         return head._replace(action=self._clip(head.action, "action", limit), space=space)
 
     def finish(self, head: Head, algorithm: str, groups: Sequence[str], not_seen: str = "") -> Bundle:
-        """`groups` are the environment's groups of observations that the policy reads."""
+        """The bundle. `groups` are the environment's groups of observations that the policy reads."""
         subject = f"{self.library} {algorithm} policy"
         graph = head.finish(self.builder, self.options, f"This {subject}")
         self.options.allow_only(f"this {subject}", *self._used_options)

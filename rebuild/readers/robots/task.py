@@ -74,7 +74,7 @@ class Task:
             )
 
     def _doubt_unless_whole(self, question: str) -> None:
-        """For an option that could be checked, if only the file that would answer `question` were whole."""
+        """Doubt an option that cannot be checked, since the file that would answer `question` is unusable."""
         # A whole env.yaml answers all that deploy.yaml could.
         name = "env.yaml" if self._env or "env.yaml" in self._unusable else "deploy.yaml"
         if name in self._unusable:

@@ -9,7 +9,7 @@ from rebuild.readers.common import foreign
 from rebuild.readers.common.torch_modules import is_module
 
 _START_BYTES = 1 << 20
-"""Enough to tell whose file it is. Any folder may hold a large one of the same name."""
+"""How much of a JSON file is read to tell whose it is. Any folder may hold a large one of the same name."""
 
 
 def recognise(source: Source) -> Record | None:
@@ -29,10 +29,10 @@ def read(saved: Record, options: Options) -> Bundle:
 
 def _weights_folder(archive: Archive) -> str:
     """Which of TorchRL's ways to save weights wrote this, if any."""
-    if "manifest.json" in archive and b'"torchrl.checkpoint"' in archive.read_part(
-        "manifest.json", 0, _START_BYTES
+    for name, mark, what in (
+        ("manifest.json", b'"torchrl.checkpoint"', "a torchrl.checkpoint.Checkpoint"),
+        ("meta.json", b"tensordict", "a memory-mapped TensorDict"),
     ):
-        return "a torchrl.checkpoint.Checkpoint"
-    if "meta.json" in archive and b"tensordict" in archive.read_part("meta.json", 0, _START_BYTES):
-        return "a memory-mapped TensorDict"
+        if name in archive and mark in archive.read_part(name, 0, _START_BYTES):
+            return what
     return "a torchsnapshot" if ".snapshot_metadata" in archive else ""

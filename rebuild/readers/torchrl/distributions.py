@@ -79,7 +79,7 @@ class _Rule:
     entries: str
     """The arguments that may come from the tensordict."""
     settings: str = ""
-    """Those that may come from `distribution_kwargs`, whether they matter or not."""
+    """The arguments that may come from `distribution_kwargs`, whether they matter or not."""
 
 
 def deterministic(call: Call) -> Head:
@@ -96,7 +96,7 @@ def deterministic(call: Call) -> Head:
 
 
 def note_exploration(classes: Iterable[str], options: Options) -> list[str]:
-    """`classes` are the names of the policy's modules."""
+    """Notes on the exploration noise that --sample leaves out. `classes` name the policy's modules."""
     kinds = ("EGreedy", "AdditiveGaussian", "OrnsteinUhlenbeck")
     found = [name for name in classes if options.sample and name.startswith(kinds)]
     return [f"Only the distribution is sampled. The further noise of {name} is left out." for name in found]
@@ -183,10 +183,8 @@ def _bernoulli(call: Call) -> Head:
 
 def _categorical(call: Call) -> Head:
     logits = apply(ops.Log, call.value("probs")) if "probs" in call.entries else call.value("logits")
-    if (
-        kind_of(call.cls) in ("torchrl.OneHotCategorical", "tensordict.OneHotCategorical")
-        and logits.shape[-1] == 1
-    ):
+    squeezes = kind_of(call.cls) in ("torchrl.OneHotCategorical", "tensordict.OneHotCategorical")
+    if squeezes and logits.shape[-1] == 1:
         logits = logits.reshape(*logits.shape[:-1])
     if call.mask is None:
         return heads.greedy(logits, call.flow.notes)

@@ -13,7 +13,8 @@ def run(flow: Flow, module: Module) -> None:
     is_lstm = module.kind == "torchrl.LSTMModule"
     (source, *reads), (target, *writes) = module.in_keys, module.out_keys
     entry, rnn = flow.entry(source), module.child("lstm" if is_lstm else "gru")
-    for read, write in zip(reads[: 1 + is_lstm], writes, strict=True):
+    states = reads[:2] if is_lstm else reads[:1]
+    for read, write in zip(states, writes, strict=True):
         if write not in (read, ("next", *read)) or read in flow.entries:
             raise UnsupportedError(
                 f"The state {shown(read)} of a {module.name} is not the one that it wrote at the last step.",
@@ -27,7 +28,7 @@ def run(flow: Flow, module: Module) -> None:
         if rnn.kind not in ("nn.LSTM", "nn.GRU", "torchrl.LSTM", "torchrl.GRU"):
             refuse(rnn.cls, "The module")
         attributes.check_plain(rnn)
-        _check_carried(flow, module, reads[: 1 + is_lstm])
+        _check_carried(flow, module, states)
         if module.get("_recurrent_mode"):
             flow.notes.specific.append(
                 f"The {module.name} was saved in recurrent mode, where a batch holds an episode's steps. The "
@@ -43,7 +44,7 @@ def run(flow: Flow, module: Module) -> None:
 
 
 def _check_carried(flow: Flow, module: Module, states: list[Key]) -> None:
-    """Once every module has run: the next step must find the state as this one left it."""
+    """Refuse a state that the next step would not find as it was left. For after every module has run."""
     for write, left in (flow.states[key] for key in states):
         if flow.entries.get(write) is not left or write in flow.removed:
             raise UnsupportedError(

@@ -66,7 +66,7 @@ def _tolerantly(flow: Flow, run_part: Run) -> Run:
 
 
 def _probabilistic(flow: Flow, module: Module, run_part: Run, run_hooks: Run) -> None:
-    """Where an earlier module has written the last distribution's sample, that one only scores it."""
+    """Run a probabilistic sequence. Its last distribution only scores a sample that is written already."""
     last = _last_part(module)
 
     def run_or_score(part: Module) -> None:

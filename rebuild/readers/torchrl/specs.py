@@ -27,7 +27,7 @@ def of_outputs(module: Module) -> Mapping[Key, Record]:
 
 
 def _branches(spec: Any) -> Mapping[Any, Any] | None:
-    """A stack of specs has a list of them, and counts as one."""
+    """The children of a composite spec. A stack of specs has a list of them, and counts as one leaf."""
     inner = spec.get("_specs") if isinstance(spec, Record) else None
     return inner if isinstance(inner, dict) else None
 

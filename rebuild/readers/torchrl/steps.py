@@ -32,7 +32,7 @@ class Steps:
     def run(self, module: Module) -> None:
         if module.kind not in TRANSFORMS and module.kind not in _STEPS:
             refuse(module.cls, "The module")
-        if _STEPS.get(module.kind) is not Steps._network:  # That one is checked only if it is needed.
+        if _STEPS.get(module.kind) is not Steps._network:  # A network is checked only if it is needed.
             attributes.check(module)
         if module.kind in TRANSFORMS:
             TRANSFORMS[module.kind](self.flow, module)
@@ -63,9 +63,8 @@ class Steps:
         if bounds := specs.bounds_of(spec):
             self._note_agents(key, bounds[0])
         # A stack of specs stands for all the entries of a group.
-        for written in [
-            it for it in self.flow.entries if it[: len(key)] == key and it not in self.flow.removed
-        ]:
+        within = [entry for entry in self.flow.entries if entry[: len(key)] == key]
+        for written in [entry for entry in within if entry not in self.flow.removed]:
             self.flow.map(written, written, project, is_view=True)
 
     def _record_head(self, head: Head) -> Value:
@@ -147,9 +146,8 @@ class Steps:
         entries = {name: self.flow.entry(key) for name, key in keys.items()}
         self._note_agents(writes[0], as_tensor(settings.get("low")))
         settings = {name: value for name, value in settings.items() if name not in entries}
-        call = distributions.Call(
-            cls, entries, settings, mask, self.flow, "_log_prob_keys" in module.settings
-        )
+        takes_means = "_log_prob_keys" in module.settings
+        call = distributions.Call(cls, entries, settings, mask, self.flow, takes_means)
         if module.get("return_log_prob") and (key := module.get("_log_prob_key", module.get("log_prob_key"))):
             self.flow.forbid(as_key(key), f"A module reads the log-probability {shown(as_key(key))}.")
         self._choose(writes[0], call.reads, lambda hint: distributions.deterministic(call), call.gives_view)

@@ -50,15 +50,16 @@ class PolicyWeights(Weights[object]):
 
     def sequential(self, x: Value, name: str, activate_last: bool) -> Value:
         """Linear layers with activations between them and, in CrossQ, a batch renorm before each."""
-        index, pending = 0, False
+        index, needs_activation = 0, False
         while True:
-            more = any(f"{name}.{index + pending}.{part}" in self for part in ("weight", "ra_mean"))
-            if pending and (more or activate_last):
+            following = index + 1 if needs_activation else index
+            more = any(f"{name}.{following}.{part}" in self for part in ("weight", "ra_mean"))
+            if needs_activation and (more or activate_last):
                 x, index = self._activate(x, f"{name}.{index}"), index + 1
             if not more:
                 return x
-            pending = f"{name}.{index}.ra_mean" not in self
-            x = self.linear(x, f"{name}.{index}") if pending else self._batch_renorm(x, f"{name}.{index}")
+            needs_activation = f"{name}.{index}.ra_mean" not in self
+            x = (self.linear if needs_activation else self._batch_renorm)(x, f"{name}.{index}")
             index += 1
 
     def convolved(self, extractor: str) -> list[DictKey]:
@@ -87,9 +88,9 @@ class PolicyWeights(Weights[object]):
 
     def _batch_renorm(self, x: Value, name: str) -> Value:
         self.used.add(f"{name}.steps")
-        mean, variance, scale, bias = (self[f"{name}.{it}"] for it in ("ra_mean", "ra_var", "scale", "bias"))
+        mean, var, scale, bias = (self[f"{name}.{part}"] for part in ("ra_mean", "ra_var", "scale", "bias"))
         epsilon = as_float(self.settings.get("batch_norm_eps", 0.001), "batch_norm_eps")
-        return layers.batch_norm(x, mean, variance, scale, bias, epsilon)
+        return layers.batch_norm(x, mean, var, scale, bias, epsilon)
 
 
 def preprocess(entry: Observed, normalize_images: bool, notes: Notes) -> Value:

@@ -43,9 +43,8 @@ def _actor_critic(model: PolicyWeights, builder: Builder, entries: Entries, note
     latent = model.sequential(shared, "mlp_extractor.policy_net", activate_last=True)
     out = model.linear(latent, "action_net")
     # From 1.7 `features_extractor` repeats the actor's.
-    model.require_all_used(
-        _CRITIC_PARTS + ("" if extractor == "features_extractor" else r"|features_extractor\.")
-    )
+    repeated = "" if extractor == "features_extractor" else r"|features_extractor\."
+    model.require_all_used(_CRITIC_PARTS + repeated)
 
     def value() -> Value:
         x, is_shared = features, model.settings.get("share_features_extractor", True)
@@ -78,9 +77,8 @@ def _actor_critic(model: PolicyWeights, builder: Builder, entries: Entries, note
         action = actions.squashed(out, space, notes)
     else:
         action = actions.unscaled(out, space, notes)
-    return Head(
-        action, extra_outputs={"mean": lambda: out.reshape(*space.shape), "log_std": log_std, "value": value}
-    )
+    extra_outputs = {"mean": lambda: out.reshape(*space.shape), "log_std": log_std, "value": value}
+    return Head(action, extra_outputs=extra_outputs)
 
 
 def discrete_action(logits: Value, space: spaces.Leaf, masked: Builder | None, notes: Notes) -> Value:
@@ -102,9 +100,7 @@ def _lstm(model: PolicyWeights, builder: Builder, x: Value, name: str, notes: No
     if ".recurrent." not in model.policy_class.module:
         return x
     settings = expect(model.settings.get("lstm_kwargs") or {}, dict, "lstm_kwargs")
-    if odd := [
-        key for key, setting in settings.items() if setting and key not in ("bias", "dropout", "device")
-    ]:
+    if odd := [key for key, value in settings.items() if value and key not in ("bias", "dropout", "device")]:
         raise UnsupportedError(f"The LSTM has the setting {describe(odd[0])}, which rebuild does not know.")
     notes.built_in.append("the LSTM, whose state the caller keeps, and zeroes when an episode starts")
     lstm, depth = model.under(name), 0
@@ -156,9 +152,8 @@ def _td3(model: PolicyWeights, builder: Builder, entries: Entries, notes: Notes)
 def _dqn(model: PolicyWeights, builder: Builder, entries: Entries, notes: Notes) -> Head:
     space = model.saved.action_space
     net = "quantile_net" if ".qrdqn." in model.policy_class.module else "q_net"
-    q_values = model.sequential(
-        model.features(entries, f"{net}.features_extractor", notes), f"{net}.{net}", False
-    )
+    features = model.features(entries, f"{net}.features_extractor", notes)
+    q_values = model.sequential(features, f"{net}.{net}", activate_last=False)
     model.require_all_used(rf"({net}_target|features_extractor)\.")
     if net == "quantile_net" and isinstance(space, spaces.Discrete):
         notes.built_in.append("the mean over quantiles")
@@ -237,9 +232,8 @@ def read_network(saved: Saved) -> ForwardPass:
     model, difference = PolicyWeights(saved, cls, family.activation), ""
     if family.forward is _actor_critic:
         is_squashed, is_recurrent = bool(model.settings.get("squash_output")), ".recurrent." in cls.module
-        difference = training.actor_critic_difference(
-            saved, is_squashed, bool(saved.get("use_sde")), is_recurrent
-        )
+        has_tanh = bool(saved.get("use_sde"))
+        difference = training.actor_critic_difference(saved, is_squashed, has_tanh, is_recurrent)
     return ForwardPass(
         saved.algorithm(family.algorithm),
         lambda builder, entries, notes: family.forward(model, builder, entries, notes),

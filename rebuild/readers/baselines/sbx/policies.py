@@ -76,7 +76,7 @@ class _Module:
 
     @property
     def depth(self) -> int:
-        """DQN, and PPO before 0.20, have two hidden layers whatever `net_arch` says."""
+        """The number of hidden layers. DQN, and PPO before 0.20, have two whatever `net_arch` says."""
         return len(self.fields["net_arch"]) if "net_arch" in self.fields.attributes else 2
 
     @property
@@ -202,11 +202,8 @@ def _ppo(actor: _Module, x: Value, saved: Saved, notes: Notes) -> Head:
 
     out = _ppo_network(actor, x)
     if not isinstance(space, spaces.Box):
-        return Head(
-            actions.best(out, space, notes),
-            extra_outputs={"scores": lambda: out, "value": value},
-            has_logits=True,
-        )
+        action = actions.best(out, space, notes)
+        return Head(action, extra_outputs={"scores": lambda: out, "value": value}, has_logits=True)
     log_std = constant(actor.scope.params["log_std"], "log_std").reshape(*space.shape)
     extra_outputs = {"mean": lambda: out.reshape(*space.shape), "log_std": lambda: log_std, "value": value}
     if notes.acts_as == "training":

@@ -122,7 +122,7 @@ def _check_config(run: Run, actor: RoleNetwork) -> None:
 
 
 def _declare_vector(run: Run, actor: RoleNetwork, size: int) -> Value | None:
-    """All groups but the images, joined, since no file has the size of each."""
+    """One input for all groups but the images, joined, since no file has the size of each."""
     groups = [group for group in actor.groups if group not in actor.cameras]
     if len(groups) > 1:
         run.notes.specific.append(f"Join the observation groups in this order: {', '.join(groups)}.")

@@ -44,9 +44,8 @@ def read_head(run: Run, actor: RoleNetwork, y: Value) -> Head:
     scale, offset = (
         np.broadcast_to(actor.own[f"distribution.range_{name}"], first.shape) for name in ("scale", "offset")
     )
-    head = Head(
-        tanh(first) * scale + offset, Box.between(offset - scale, offset + scale), {"mean": lambda: first}
-    )
+    space = Box.between(offset - scale, offset + scale)
+    head = Head(tanh(first) * scale + offset, space, {"mean": lambda: first})
     if not distribution:
         return head
     low, high = _log_std_range(distribution, (math.exp(-5), math.exp(2)))
@@ -80,9 +79,9 @@ def _gaussian(mean: Value, spread: Value, is_log: bool, distribution: Config) ->
     def log_std() -> Value:
         # Only a `distribution_cfg`, from 5.0, has a range.
         low, high = _log_std_range(distribution, (1e-6, 1e6)) if distribution else (-80.0, 80.0)
-        return (
-            spread.clip(low, high) if is_log else apply(ops.Log, spread.clip(math.exp(low), math.exp(high)))
-        )
+        if is_log:
+            return spread.clip(low, high)
+        return apply(ops.Log, spread.clip(math.exp(low), math.exp(high)))
 
     return Head(mean, Box(), {"mean": lambda: mean, "log_std": log_std})
 

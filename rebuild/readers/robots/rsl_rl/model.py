@@ -23,13 +23,13 @@ ACTIVATIONS: dict[str, Activation] = {
 
 
 def class_name(settings: Config, known: tuple[str, ...], name: str = "class_name") -> str:
-    """One of rsl_rl's own, which may be written with its module. Empty if there is none."""
+    """The name of one of rsl_rl's own classes, which may be written with its module. Empty if none is set."""
     value = re.sub(r"^rsl_rl[\w.]*[.:]", "", settings.text(name))
     return Config({name: value}, settings.file, settings.path).choice(name, ("", *known))
 
 
 def is_first_release(config: Config) -> bool:
-    """Only 1.0 names the policy's class in `runner`, and nowhere else."""
+    """Whether a config is of rsl_rl 1.0, which alone names the policy's class only in `runner`."""
     in_runner = config.section("runner").get("policy_class_name")
     return bool(in_runner and not config.section("policy").get("class_name"))
 
@@ -47,10 +47,8 @@ class RoleNetwork:
             self.own, self.settings = tensors.under("model_state_dict"), run.config.section("policy")
             self.prefix, self.groups = f"{role}_", groups.items(role if role == "critic" else "policy")
             self.mlp, self.rnn = self.own.under(role), self.own.under(f"memory_{role[0]}.rnn")
-            self.normaliser, self.cnns = (
-                self.own.under(f"{role}_obs_normalizer"),
-                self.own.under(f"{role}_cnns"),
-            )
+            self.normaliser = self.own.under(f"{role}_obs_normalizer")
+            self.cnns = self.own.under(f"{role}_cnns")
             # 2.x keeps the normalisers outside it.
             for name in ("critic_obs", "privileged_obs") if role == "critic" else ("obs",):
                 if tensors.has_module(f"{name}_norm_state_dict") and not self.normaliser.names():
@@ -66,13 +64,13 @@ class RoleNetwork:
 
     @property
     def width(self) -> int:
-        """Of what the RNN, or else the MLP, takes."""
+        """The input width of the RNN, or else of the MLP."""
         if self.rnn.names():
             return int(self.rnn["weight_ih_l0"].shape[-1])
         return int(self.mlp["input_layer.weight" if self._is_residual else "0.weight"].shape[-1])
 
     def forward(self, vector: Value | None, features: list[Value]) -> Value:
-        """Up to the last layer."""
+        """The output of the last layer, before any head."""
         settings = self.settings
         x = concat(features if vector is None else [self._normalised(vector), *features])
         if self.rnn.names():
@@ -81,10 +79,8 @@ class RoleNetwork:
                 raise settings.misfit("rnn_type", kind)
             settings.confirm("rnn_num_layers", depth)
             x = networks.rnn(self.rnn, self._run.builder, x)
-        if (
-            settings
-            and bool(class_name(settings.section("network_cfg"), ("ResidualMLP",))) != self._is_residual
-        ):
+        names_residual = bool(class_name(settings.section("network_cfg"), ("ResidualMLP",)))
+        if settings and names_residual != self._is_residual:
             raise settings.misfit("network_cfg", "a ResidualMLP" if self._is_residual else "a plain MLP")
         if self._is_residual:
             return _residual(self.mlp, x)

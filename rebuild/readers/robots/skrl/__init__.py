@@ -53,9 +53,9 @@ def read(run: Run) -> Bundle:
         if "one_hot_encoding" in str(policy.settings.get("network")):
             raise UnsupportedError("The policy scales a discrete observation before it encodes it.", DESCRIBE)
         observed = spaces.preprocess(scaler.forward, observed)
-    names = {"OBSERVATIONS": observed, "OBSERVATION_SPACE": space} | (
-        {} if is_skrl_2 else {"STATES": observed}
-    )
+    names = {"OBSERVATIONS": observed, "OBSERVATION_SPACE": space}
+    if not is_skrl_2:
+        names["STATES"] = observed
     head = _head(run, policy, policy.forward(names), is_skrl_1, is_skrl_2)
     tensors.require_all_used(_NOT_THE_POLICYS)
 
@@ -96,16 +96,13 @@ class _Scaler:
         is_named = bool(agent.choice(setting, ("", "RunningStandardScaler")))
         if agent and is_named != tensors.has_module(saved):
             raise agent.misfit(setting, f"no {saved}" if is_named else f"a {saved}")
-        return (
-            cls(tensors.under(saved), agent.section(f"{setting}_kwargs"))
-            if tensors.has_module(saved)
-            else None
-        )
+        if not tensors.has_module(saved):
+            return None
+        return cls(tensors.under(saved), agent.section(f"{setting}_kwargs"))
 
     def forward(self, x: Value) -> Value:
-        return layers.standardize(x, self.mean, self._std + np.float32(self._epsilon)).clip(
-            -self.limit, self.limit
-        )
+        scaled = layers.standardize(x, self.mean, self._std + np.float32(self._epsilon))
+        return scaled.clip(-self.limit, self.limit)
 
     def backward(self, x: Value) -> Value:
         return x.clip(-self.limit, self.limit) * self._std + self.mean
@@ -115,9 +112,8 @@ def _observation_scaler(
     run: Run, tensors: Weights[Any], agent: Config, policy: ContainerModel
 ) -> _Scaler | None:
     # 2.x takes a config's state_preprocessor for the observation's, unless the config has both.
-    setting = (
-        "observation_preprocessor" if "observation_preprocessor" in agent.values else "state_preprocessor"
-    )
+    has_own = "observation_preprocessor" in agent.values
+    setting = "observation_preprocessor" if has_own else "state_preprocessor"
     saved = "observation_preprocessor" if "observation_preprocessor" in run.saved else setting
     scaler = _Scaler.find(tensors, agent, saved, setting)
     if scaler is None and tensors.has_module("state_preprocessor"):
@@ -147,9 +143,8 @@ def _head(run: Run, policy: ContainerModel, y: Value, is_skrl_1: bool, is_skrl_2
     if "categorical" in mixin:
         if samples and not settings.flag("unnormalized_log_prob", True):
             y = apply(ops.Log, y)
-        return best(y, spaces.action_sizes(run) if mixin.startswith("multi") else ())._replace(
-            has_logits=True
-        )
+        sizes = spaces.action_sizes(run) if mixin.startswith("multi") else ()
+        return best(y, sizes)._replace(has_logits=True)
     head = Head(y, Box())
     # A Gaussian's clip_actions clips only its samples, and skrl 1 ignores clip_mean_actions.
     clips = settings.flag("clip_mean_actions") and not is_skrl_1 if has_std else settings.flag("clip_actions")
@@ -173,6 +168,5 @@ def _head(run: Run, policy: ContainerModel, y: Value, is_skrl_1: bool, is_skrl_2
 
 def _is_unbounded(run: Run) -> bool:
     """Whether the user says that the action space has no bounds, as most of Isaac Lab's have none."""
-    return np.array_equal(run.option("action_low"), -np.inf) and np.array_equal(
-        run.option("action_high"), np.inf
-    )
+    is_open_below = np.array_equal(run.option("action_low"), -np.inf)
+    return is_open_below and np.array_equal(run.option("action_high"), np.inf)

@@ -43,18 +43,17 @@ class Expression:
     is_jax: bool
 
     def value(self, names: Mapping[str, Any]) -> Value:
-        """Its axes count the batch, and those of a value do not."""
+        """The expression's result. Its text counts the batch among the axes, and a value does not."""
+        text = self.text.replace("Shape.", "").strip() if len(self.text) <= _LONGEST else ""
         try:
-            tree = ast.parse(
-                self.text.replace("Shape.", "").strip() if len(self.text) <= _LONGEST else "", mode="eval"
-            )
+            tree = ast.parse(text, mode="eval")
         except (SyntaxError, MemoryError):
             raise self._refusal("it is not one short expression") from None
-        if not isinstance(result := self._of(tree.body, names), Value):
+        if not isinstance(result := self._evaluate(tree.body, names), Value):
             raise self._refusal("it gives no tensor")
         return result
 
-    def _of(self, node: ast.expr, names: Mapping[str, Any]) -> Any:
+    def _evaluate(self, node: ast.expr, names: Mapping[str, Any]) -> Any:
         match node:
             case ast.Name(name) if name in names:
                 return names[name]
@@ -63,19 +62,21 @@ class Expression:
             case ast.Constant(int() | float() as number):
                 return float(number)
             case ast.UnaryOp(ast.USub(), operand):
-                return -self._of(operand, names)
+                return -self._evaluate(operand, names)
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-                return _OPERATORS[type(op)](self._of(left, names), self._of(right, names))
+                return _OPERATORS[type(op)](self._evaluate(left, names), self._evaluate(right, names))
             case ast.Subscript(whole, index):
-                return self._part(self._of(whole, names), index)
+                return self._part(self._evaluate(whole, names), index)
             case ast.Call(ast.Name(name), [x], []) if name.lower() in ACTIVATIONS:
-                return ACTIVATIONS[name.lower()](self._of(x, names))
+                return ACTIVATIONS[name.lower()](self._evaluate(x, names))
             case ast.Call(ast.Name("concatenate"), [ast.List(parts) | ast.Tuple(parts)], []):
-                return concat([self._of(part, names) for part in parts], -1 if self.is_jax else 0)
+                return concat([self._evaluate(part, names) for part in parts], -1 if self.is_jax else 0)
             case ast.Call(ast.Name("permute"), [x, order], []) if (axes := ast.literal_eval(order))[0] == 0:
-                return self._of(x, names).transpose(*(axis - 1 if axis > 0 else axis for axis in axes[1:]))
+                return self._evaluate(x, names).transpose(
+                    *(axis - 1 if axis > 0 else axis for axis in axes[1:])
+                )
             case ast.Call(ast.Name("one_hot_encoding"), [space, x], []):
-                return self._one_hot(self._of(space, names), self._of(x, names))
+                return self._one_hot(self._evaluate(space, names), self._evaluate(x, names))
         raise self._refusal(f"it has {describe(ast.unparse(node))}")
 
     def _part(self, whole: Any, index: ast.expr) -> Any:
@@ -83,7 +84,7 @@ class Expression:
             case dict(), ast.Constant(key) if str(key) in whole:
                 return whole[str(key)]
             case Value(), ast.Tuple([ast.Slice(None, None, None), *rest]) if len(rest) == 1 or not any(
-                isinstance(it, ast.List) for it in rest
+                isinstance(cut, ast.List) for cut in rest
             ):
                 cuts = tuple(map(_cut, rest))
                 return moved([whole], lambda numbers: numbers[0][cuts])

@@ -22,18 +22,11 @@ _SETTINGS = (
 _ARGUMENTS = {
     "linear": ("out_features", "bias", "in_features"),
     "conv2d": (
-        "out_channels",
-        "kernel_size",
-        "stride",
-        "padding",
-        "bias",
-        "in_channels",
-        "dilation",
-        "groups",
+        "out_channels", "kernel_size", "stride", "padding", "bias", "in_channels", "dilation", "groups",
     ),
     "flatten": ("start_dim", "end_dim"),
-}
-"""Those that come first can be given as a list."""
+}  # fmt: skip
+"""The arguments of each kind of layer. A config can give the first few as a list, in this order."""
 _FLAX_NAMES = {"strides": "stride", "use_bias": "bias"}
 
 
@@ -47,12 +40,10 @@ class ContainerModel:
         if run.config and not self.settings:
             raise models.misfit(role, "one")
         self._is_first_release = "hiddens" in self.settings.values and self.weights.has_module("net")
-        heads = r"(policy|value)_layer\." + r"|(mean_|value_)?net\.\d" * self._is_first_release
-        if stray := [
-            it
-            for it in self.weights.names()
-            if not re.match(rf"\w+_container\.|log_std_parameter$|{heads}", it)
-        ]:
+        stock = r"\w+_container\.|log_std_parameter$|(policy|value)_layer\."
+        if self._is_first_release:
+            stock += r"|(mean_|value_)?net\.\d"
+        if stray := [name for name in self.weights.names() if not re.match(stock, name)]:
             hint = "" if run.config else " skrl 1.1's instantiator needs --config FILE."
             raise UnsupportedError(
                 f"This skrl {role} is a hand-written class, with the tensors {listed(stray, 4)}. Only its "
@@ -60,11 +51,9 @@ class ContainerModel:
                 DESCRIBE,
             )
         # The head of a model that the policy and the critic share.
-        shared = (
-            ("mean_net.0" if role == "policy" else "value_net.0")
-            if self._is_first_release
-            else f"{role}_layer"
-        )
+        shared = f"{role}_layer"
+        if self._is_first_release:
+            shared = "mean_net.0" if role == "policy" else "value_net.0"
         self._head = shared if self.weights.has_module(shared) else None
         # The JAX runner has no shared models, and ignores this setting.
         if run.config and not self._is_jax:
@@ -76,7 +65,7 @@ class ContainerModel:
             raise UnsupportedError(
                 f"{problem} Releases of skrl disagree on which counts.", "Make them the same."
             )
-        for name in ("hidden_activation", "output_activation") * self._is_first_release:
+        for name in ("hidden_activation", "output_activation") if self._is_first_release else ():
             if name not in self.settings.values:  # Its default changed between releases.
                 raise self.settings.wrong(name, "an activation, or null,")
         self._containers = _containers(models.section(first)) if run.config else [self._assumed()]
@@ -87,7 +76,7 @@ class ContainerModel:
     def _assumed(self) -> Config:
         """The one container of a checkpoint that has no config."""
         own = {name.rpartition(".")[0] for name in self.weights.names() if "_container." in name}
-        count = len(own) - (self._head is None)
+        count = len(own) if self._head else len(own) - 1
         if own != {self._name("net", 2 * index) for index in range(len(own))} or not self._is_linear("net"):
             raise OptionError("The checkpoint does not record how its layers are joined.", OWN_CONFIG)
         activation = self._run.activation(Config(), ACTIVATIONS)
@@ -95,18 +84,12 @@ class ContainerModel:
             "that the network takes the observation as it is, that the action is its last layer with no tanh "
             "or clip, and that a saved scaler is the observation's and has its defaults"
         )
-        return Config(
-            {
-                "name": "net",
-                "input": "OBSERVATIONS",
-                "layers": [{"linear": {}}] * count,
-                "activations": activation,
-            }
-        )
+        linears: list[Any] = [{"linear": {}}] * count
+        return Config({"name": "net", "input": "OBSERVATIONS", "layers": linears, "activations": activation})
 
     @property
     def width(self) -> int | None:
-        """Of the observation, if a linear layer takes it as it is."""
+        """The width of the observation, if a linear layer takes it as it is."""
         name, source = self._containers[0].text("name"), self._containers[0].text("input")
         if source.removeprefix("Shape.") in ("OBSERVATIONS", "STATES") and self._is_linear(name):
             return int(self._matrix(self._name(name, 0)).shape[1])
@@ -118,9 +101,8 @@ class ContainerModel:
 
     @property
     def image_layout(self) -> Layout:
-        return (
-            "hwc" if self._is_jax or any("permute" in it.text("input") for it in self._containers) else "chw"
-        )
+        is_permuted = any("permute" in container.text("input") for container in self._containers)
+        return "hwc" if self._is_jax or is_permuted else "chw"
 
     def forward(self, inputs: Mapping[str, Any]) -> Value:
         names = dict(inputs)
@@ -137,13 +119,10 @@ class ContainerModel:
         return result
 
     def _container(self, container: Config, x: Value) -> tuple[Value, int]:
-        """Its result, and the index that another layer would take."""
+        """A container's result, and the index that another layer would take."""
         entries, index = container.items("layers"), 0
-        chosen = (
-            [container.text("activations")]
-            if isinstance(container.get("activations"), str)
-            else container.items("activations")
-        )
+        given = container.get("activations")
+        chosen = [given] if isinstance(given, str) else container.items("activations")
         if len(chosen) not in (0, 1, len(entries)):
             raise container.wrong("activations", "one name, or one for each layer,")
         for entry, activation in zip(entries, (chosen or [None]) * len(entries), strict=False):
@@ -161,14 +140,8 @@ class ContainerModel:
                     "rebuild does not read the convolutions of skrl's JAX models.", DESCRIBE
                 )
             else:
-                x = networks.conv(
-                    self.weights.under(name),
-                    x,
-                    settings,
-                    "out_channels",
-                    "stride",
-                    settings.flag("bias", True),
-                )
+                has_bias = settings.flag("bias", True)
+                x = networks.conv(self.weights.under(name), x, settings, "out_channels", "stride", has_bias)
             if function := ACTIVATIONS.get(str(activation).lower()):
                 x = function(x)
             elif activation:
@@ -176,13 +149,13 @@ class ContainerModel:
                     f"skrl has no activation {describe(activation)}, and built none in its place. "
                     "The export has none either."
                 )
-            index += bool(function or self._is_first_release)
+            index += 1 if function or self._is_first_release else 0
         return x, index
 
     def _name(self, container: str, index: int) -> str:
         if self._is_first_release:
             return f"net.{index}"
-        return f"{container}_container.{'layers_' * self._is_jax}{index}"
+        return f"{container}_container.layers_{index}" if self._is_jax else f"{container}_container.{index}"
 
     def _is_linear(self, container: str) -> bool:
         name = f"{self._name(container, 0)}.{'kernel' if self._is_jax else 'weight'}"
@@ -210,16 +183,16 @@ def _output(model: Config) -> str:
     if "hiddens" not in model.values:
         return model.text("output", "" if model else "ACTIONS")
     last, scale = model.text("output_shape", "ACTIONS"), model.number("output_scale", 1)
-    return f"{scale} * " * (scale != 1) + f"{model.text('output_activation')}({last})"
+    output = f"{model.text('output_activation')}({last})"
+    return output if scale == 1 else f"{scale} * {output}"
 
 
 def _layer(entry: Any, container: Config) -> tuple[str, Config]:
-    """Its kind, and its arguments by torch's names."""
+    """A layer's kind, and its arguments by torch's names."""
     entry = {"flatten": {}} if entry == "flatten" else entry if isinstance(entry, dict) else {"linear": entry}
     ((kind, given),) = entry.items()
-    kind = Config({"layers": kind}, container.file, container.path).choice(
-        "layers", _ARGUMENTS, any_case=True
-    )
+    section = Config({"layers": kind}, container.file, container.path)
+    kind = section.choice("layers", _ARGUMENTS, any_case=True)
     known = _ARGUMENTS[kind]
     if not isinstance(given, dict):
         if isinstance(given, str):

@@ -18,7 +18,7 @@ Observed = Value | dict[str, Value]
 
 
 def of_observation(run: Run, policy: ContainerModel, scaled: int | None) -> Space:
-    """`scaled` is the size of the scaler, if there is one."""
+    """The observation's space. `scaled` is the size of the scaler, if there is one."""
     recorded = run.env.get("observation_space")
     if shape := tuple(run.option("obs_shape") or ()):
         if not isinstance(recorded, int | None) and shape != _leaf(recorded).shape:
@@ -41,10 +41,9 @@ def of_observation(run: Run, policy: ContainerModel, scaled: int | None) -> Spac
 
 
 def action_sizes(run: Run) -> tuple[int, ...]:
-    """Of the choices in a MultiDiscrete action."""
-    if (recorded := run.env.get("action_space")) and isinstance(
-        space := _leaf(recorded).space, MultiDiscrete
-    ):
+    """The number of choices in each part of a MultiDiscrete action."""
+    recorded = run.env.get("action_space")
+    if recorded and isinstance(space := _leaf(recorded).space, MultiDiscrete):
         return space.nvec
     problem = "The action has several choices, and no env.yaml records their sizes."
     raise UnsupportedError(
@@ -53,7 +52,7 @@ def action_sizes(run: Run) -> tuple[int, ...]:
 
 
 def _leaf(recorded: Any) -> Observation:
-    """From Isaac Lab's shorthands, or a dumped Gymnasium space."""
+    """The space that one of Isaac Lab's shorthands stands for, or a dumped Gymnasium space."""
     match recorded.attributes if isinstance(recorded, Record) else recorded:
         case set(only) if len(only) == 1:
             return Observation((), "int64", Discrete(as_int(min(only), "a space")))
@@ -63,9 +62,8 @@ def _leaf(recorded: Any) -> Observation:
             sizes = tuple(as_int(min(part), "a space") for part in parts)
             return Observation((len(sizes),), "int64", MultiDiscrete(sizes))
         case {"_shape": [count], "nvec": nvec}:
-            return Observation(
-                (count,), "int64", MultiDiscrete(tuple(whole(as_array(nvec, "a space"), "a space").tolist()))
-            )
+            sizes = tuple(whole(as_array(nvec, "a space"), "a space").tolist())
+            return Observation((count,), "int64", MultiDiscrete(sizes))
         case int(size):
             return Observation((size,), space=Box())
         case list(shape) | {"_shape": shape, "low": _}:
@@ -76,23 +74,22 @@ def _leaf(recorded: Any) -> Observation:
 
 
 def declare(run: Run, space: Space, layout: Layout) -> Observed:
-    """As skrl's networks get it: in floats, and with an axis even for one choice."""
+    """The observation as skrl's networks get it: in floats, and with an axis even for one choice."""
 
     def entry(observation: Observation, key: str | None) -> Value:
         observation = observation._replace(layout=layout if len(observation.shape) == 3 else None)
         x = observation.declare(run.builder, key, run.notes, run.options.channels_last).cast("float32")
         return x.reshape(*x.shape or (1,))
 
-    return (
-        {key: entry(it, key) for key, it in space.items()} if isinstance(space, dict) else entry(space, None)
-    )
+    if isinstance(space, dict):
+        return {key: entry(observation, key) for key, observation in space.items()}
+    return entry(space, None)
 
 
 def preprocess(function: Callable[[Value], Value], observed: Observed) -> Observed:
-    """A preprocessor takes all entries as one vector."""
+    """Apply a preprocessor, which takes all entries as one vector."""
     if isinstance(observed, Value):
         return function(observed.flatten()).reshape(*observed.shape)
-    parts = function(concat([x.flatten() for x in observed.values()])).split(
-        [x.size for x in observed.values()]
-    )
+    joined = function(concat([x.flatten() for x in observed.values()]))
+    parts = joined.split([x.size for x in observed.values()])
     return {key: part.reshape(*x.shape) for (key, x), part in zip(observed.items(), parts, strict=True)}
