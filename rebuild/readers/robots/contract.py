@@ -1,6 +1,6 @@
 """What the environment did around the policy, in words. The robot's own code must do it too."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeGuard
 
 from rebuild.errors import listed
@@ -116,7 +116,7 @@ def _period(seconds: Any) -> Iterator[str]:
         yield f"The policy acts every {seconds:g} s ({1 / seconds:g} Hz)."
 
 
-def _terms(subject: str, own: dict[Any, Section]) -> Iterator[str]:
+def _terms(subject: str, own: Mapping[Any, Section]) -> Iterator[str]:
     # A history that all terms share has a note of its own.
     is_shared = len({_text(term.get("history_length") or 1) for term in own.values()}) == 1
     hidden = (*_NOT_SETTINGS, "history_length") if is_shared else _NOT_SETTINGS
