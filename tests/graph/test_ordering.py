@@ -1,4 +1,4 @@
-"""Top-k, sorting and running sums against torch and JAX, with ties, NaN and long rows."""
+"""The ops top_k and take_along in every target, against torch and JAX, with ties, NaN and long rows."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,22 +10,16 @@ from jax import lax
 
 import rebuild
 from rebuild.checking.agreement import compare
-from rebuild.compose import arithmetic, ordering
 from rebuild.errors import GraphError
 from rebuild.graph import ops, reference
-from rebuild.graph.builder import Builder
 from rebuild.graph.values import apply, constant, take_along
 from rebuild.writers.onnx import runtime
 from rebuild.writers.onnx.model import build_model
 from rebuild.writers.pytorch.module import runner
+from tests.support.composed import graph_of
 from tests.support.graphs import bundle_of
 
 AWKWARD = np.float32([-np.inf, -1, -0.0, 0.0, 0.5, 1, np.inf])
-
-
-def graph_of(body, shape, dtype="float32"):
-    builder = Builder()
-    return builder.finish(body(builder.observation(dtype, shape)))
 
 
 def in_onnx(graph, opset):
@@ -125,18 +119,6 @@ def test_zeros_of_both_signs_and_several_keys_in_jax():
     np.testing.assert_array_equal(rebuild.extract(act, example=jnp.ones((1, 40))).predict(obs)[0], act(obs))
 
 
-def test_nan_in_a_key_shows_in_its_own_row_and_can_be_discarded():
-    graph = graph_of(lambda x: ordering.Order([x], 1, 2, is_open=False).of_key(x).reshape(2, 2), (2, 3))
-    (got,) = reference.run(graph, [np.float32([[[3, 1, np.nan], [3, 1, 2]]])])
-    np.testing.assert_array_equal(got[0], [[np.nan, np.nan], [1, 2]])
-
-
-def test_only_ties_that_can_change_the_indices_are_open():
-    graph = graph_of(lambda x: ordering.Order([x], 0, 2, is_open=True).indices(), (5,))
-    obs = np.float32([[1, 1, 3, 4, 5], [1, 2, 2, 4, 5], [1, 2, 3, 3, 3]])
-    assert ordering.open_ties(graph, [obs]).tolist() == [True, True, False]
-
-
 def test_only_close_neighbours_may_change_places():
     graph = graph_of(lambda x: apply(ops.TopK, x, axis=0, count=2), (4,))
     obs = np.float32([[0.9, 0.5000001, 0.5, 0.1]])
@@ -145,15 +127,3 @@ def test_only_close_neighbours_may_change_places():
         return compare(graph, [obs], graph.action, np.array([got]), np.array([[0, 1]])).wrong
 
     assert (wrong(0, 2), wrong(0, 3), wrong(1, 0)) == (0, 1, 1)
-
-
-@settings(max_examples=40)
-@given(st.integers(1, 600), st.integers(0, 1), st.booleans())
-def test_a_running_sum_is_that_of_torch(size, axis, reverse):
-    obs = torch.tensor(np.random.default_rng(size).integers(-9, 10, (2, size, 2)), dtype=torch.float32)
-    # An infinity must reach only the sums after it.
-    obs[0, size // 2] = np.inf
-    obs, dims = obs.movedim(1, axis + 1), [axis + 1] * reverse
-    graph = graph_of(lambda x: arithmetic.cumulative_sum(x, axis, reverse), obs.shape[1:])
-    expected = obs.flip(dims).cumsum(axis + 1).flip(dims)
-    np.testing.assert_array_equal(reference.run(graph, [obs.numpy()])[0], expected)

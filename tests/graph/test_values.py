@@ -1,10 +1,7 @@
-"""The builder's values against NumPy and torch."""
+"""The builder's values against NumPy."""
 
 import numpy as np
 import pytest
-import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import rebuild
 from rebuild.checking import samples
@@ -13,15 +10,11 @@ from rebuild.errors import GraphError
 from rebuild.graph import ops, reference
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import concat, constant, gather, matmul, stack
+from tests.support.composed import graph_of
 from tests.support.graphs import bundle_of, op_graph
 
 RNG = np.random.default_rng(0)
 TABLE = RNG.normal(size=(5, 2, 3)).astype(np.float32)
-
-
-def graph_of(function, shape):
-    builder = Builder()
-    return builder.finish(function(builder.observation("float32", shape, None)))
 
 
 @pytest.mark.parametrize(
@@ -49,19 +42,6 @@ def test_computed_and_folded_values_follow_numpy(ours, numpy):
     (got,) = reference.run(graph_of(ours, (2, 3)), [batch])
     np.testing.assert_allclose(got, np.stack([numpy(x) for x in batch]), atol=1e-5)
     np.testing.assert_allclose(ours(constant(batch[0])).array, numpy(batch[0]), atol=1e-5)
-
-
-@settings(max_examples=10)
-@given(st.integers(0, 999), st.sampled_from([torch.nn.LSTMCell, torch.nn.GRUCell]))
-def test_cells_follow_torch(seed, kind):
-    torch.manual_seed(seed)
-    cell, (x, h, c) = kind(4, 4).requires_grad_(False), torch.randn(3, 4)
-    weights = [weight.numpy() for weight in cell.parameters()]
-    if kind is torch.nn.GRUCell:
-        got, expected = [layers.gru_cell(constant(x), constant(h), *weights)], [cell(x, h)]
-    else:
-        got, expected = layers.lstm_cell(constant(x), constant(h), constant(c), *weights), cell(x, (h, c))
-    np.testing.assert_allclose([value.array for value in got], np.stack(expected), atol=1e-6)
 
 
 @pytest.mark.parametrize(
