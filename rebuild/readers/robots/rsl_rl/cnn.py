@@ -11,7 +11,7 @@ from rebuild.readers.common.observations import Observation
 from rebuild.readers.common.weights import Weights
 from rebuild.readers.robots import networks
 from rebuild.readers.robots.config import OWN_CONFIG, Config
-from rebuild.readers.robots.rsl_rl.model import ACTIVATIONS, Model
+from rebuild.readers.robots.rsl_rl.model import ACTIVATIONS, RoleNetwork
 from rebuild.readers.robots.run import Run
 from rebuild.symbolic_torch.samples import run_layer
 
@@ -20,7 +20,7 @@ _NORMS = {"batch": "BatchNorm2d", "layer": "LayerNorm"}
 _POOLS = {"max": "AdaptiveMaxPool2d", "avg": "AdaptiveAvgPool2d"}
 
 
-def declare_images(run: Run, actor: Model) -> dict[str, Value]:
+def declare_images(run: Run, actor: RoleNetwork) -> dict[str, Value]:
     """The image inputs, in the order in which their features are joined."""
     if not actor.cameras:
         return {}
@@ -44,7 +44,7 @@ def declare_images(run: Run, actor: Model) -> dict[str, Value]:
     }
 
 
-def features(model: Model, images: dict[str, Value]) -> list[Value]:
+def features(model: RoleNetwork, images: dict[str, Value]) -> list[Value]:
     settings = model.settings.section(f"{model.prefix}cnn_cfg")
     has_one_each = all(isinstance(value, dict) for value in settings.values.values())
     return [

@@ -109,9 +109,6 @@ class RoleNetwork:
         return act.relu if is_first_release(run.config) else act.elu
 
 
-Model = RoleNetwork  # The name that cnn.py imports.
-
-
 def _residual(mlp: Weights[Any], x: Value) -> Value:
     x = mlp.linear(networks.norm("BatchNorm1d", mlp.under("input_norm"), x), "input_layer", has_bias=False)
     for index in range(sum(name.endswith("linear1.weight") for name in mlp.names())):
