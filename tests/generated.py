@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+import textwrap
 from pathlib import Path
 
 import msgspec
@@ -10,6 +11,11 @@ import msgspec
 from rebuild import bundle, doubts, limits
 from rebuild.graph import ops
 from rebuild.readers.described import form
+from rebuild.readers.onnx import interpreter as onnx_reader
+from rebuild.symbolic_torch import aten, functions, modules
+from rebuild.symbolic_torch.functions.functional import FUNCTIONAL
+from rebuild.tracing.jax.rules import PRIMITIVES
+from rebuild.tracing.torch import probed_rules
 
 ROOT = Path(__file__).parents[1]
 
@@ -69,6 +75,35 @@ def doubt_table():
     return "\n".join(["| Name | The doubt |", "|---|---|", *rows])
 
 
+def operations():
+    calls = functions.FUNCTIONS
+    in_place = {name for name in calls if name.endswith("_") and name[:-1] in calls}
+    sections = [
+        ("Layers of `torch.nn`", "A pickled module may hold these classes, in a `Sequential` or in TorchRL's "
+         "models. Attention needs `batch_first=True`.", modules.LAYERS),
+        ("Functions of torch, and TorchScript", "A TorchScript file may call these, under ATen's names. A "
+         "star marks one that is also followed in place, as `add_`, where torch has such a form. A layer of `torch.nn` is read "
+         "there if it is made of them, as LSTM, GRU and all the layers above are.",
+         [name + ("*" if f"{name}_" in in_place else "") for name in calls.keys() - in_place]),
+        ("", "These functions of `torch.nn.functional` are made of them.", FUNCTIONAL),
+        ("Live torch code", "A trace takes these ops of ATen, also in place, and every function that torch "
+         "decomposes into them. That includes all the layers and functions above.",
+         {*aten.RULES, *probed_rules.RULES} - {"same_mask"}),
+        ("JAX", "A trace takes these primitives, also under `jit`, `vmap`, `scan`, `checkpoint` and custom "
+         "derivatives.", PRIMITIVES),
+        ("ONNX", "A file may have these operators. `RandomNormalLike` and `RandomUniformLike` are read only "
+         "for their shape: an action that depends on their numbers is refused.", onnx_reader.RULES),
+    ]  # fmt: skip
+    parts = []
+    for title, text, names in sections:
+        listed = ", ".join(
+            f"`{name}`" for name in sorted(names, key=lambda name: (name.lower().strip("_"), name))
+        )
+        parts += [f"## {title}"] if title else []
+        parts += [textwrap.fill(words, 120, break_on_hyphens=False) for words in (text, listed)]
+    return "\n\n".join(parts)
+
+
 def with_part(name, part):
     marks = r"(?<=`make generated`\. -->\n).*(?=<!-- End of the generated part)"
     text, count = re.subn(marks, lambda match: f"\n{part}\n\n", (ROOT / name).read_text(), flags=re.DOTALL)
@@ -82,6 +117,7 @@ def contents():
         "architectures/descriptor.schema.json": json_schema(form.DescribedPolicy),
         "docs/reference/bundle.md": with_part("docs/reference/bundle.md", op_table()),
         "docs/reference/doubts.md": with_part("docs/reference/doubts.md", doubt_table()),
+        "docs/reference/operations.md": with_part("docs/reference/operations.md", operations()),
         "docs/reference/security.md": with_part("docs/reference/security.md", limit_table()),
     }
 

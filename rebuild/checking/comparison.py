@@ -32,7 +32,6 @@ _AT_A_JUMP = (
     "such as `lerp` can fall on the other side. Use plain float32, or move the jump off the round numbers."
 )
 _KEEP_INSIDE = "Clip the index to its range inside the policy. If it is clipped, please report this."
-BREAK_TIES = "Use a stable sort, such as `argsort(stable=True)`, or add a small offset for each position."
 
 
 @dataclass(frozen=True)
@@ -213,7 +212,9 @@ class _Comparison:
         problem = f"{differs} on {result.wrong + result.near_ties} of {result.rows} fresh inputs."
         untied = ~ordering.open_ties(graph, feeds)
         if untied.sum() < ENOUGH and not untied.all():
-            raise UnsupportedError(f"{problem} Its top-k or sort has ties, whose order is open.", BREAK_TIES)
+            raise UnsupportedError(
+                f"{problem} Its top-k or sort has ties, whose order is open.", ordering.BREAK_TIES
+            )
         if not agreement.compare(graph, [x[untied] for x in feeds], port, got[untied], theirs[untied]).holds:
             raise UnsupportedError(problem, source.advice)
 

@@ -48,9 +48,11 @@ def verify(
     import msgspec
 
     from rebuild.bundle import is_bundle
+    from rebuild.readers import with_implied_suffix
     from rebuild.verify import run
     from rebuild.verify.library import reference_kind
 
+    against = against and with_implied_suffix(against)
     kind = against and reference_kind(against)
     loads = kind not in (None, "npz")
     if loads and kind != "onnx" and not options["trust_code"]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from rebuild.compose import layers
 from rebuild.compose.activations import softplus
-from rebuild.errors import NoRule
+from rebuild.errors import GraphError, NoRule
 from rebuild.graph import ops
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Operand, Value, as_value, concat, constant, elementwise, matmul, where
@@ -53,7 +53,7 @@ def _wrapped(whole: Value, power_of_two: float) -> Value:
 
 
 def without_minus_zero(x: Value) -> Value:
-    """For an integer, which has none. Adding zero would do, but optimisers leave that out."""
+    """Integers have no minus zero. Adding zero would do, but optimisers leave that out."""
     return 0.0 - (-x)
 
 
@@ -125,7 +125,8 @@ def nearest(x: Value, ties_to_even: bool = True) -> Value:
     # The sum itself may have been rounded up, as it is for 0.49999997.
     back = less(size, whole - 0.5)
     if ties_to_even:
-        back = choose(equal(size, whole - 0.5), _wrapped(whole, 2.0), back)
+        # Infinity seems a tie, and has no parity. All large numbers are even.
+        back = choose(equal(size, whole - 0.5), _wrapped(minimum(whole, _EXACT_INTEGERS), 2.0), back)
     return with_sign(whole - back, x)
 
 
@@ -135,19 +136,19 @@ def _falls_short(rest: Value, b: Operand) -> Value:
 
 
 def remainder(a: Operand, b: Operand) -> Value:
-    """With the sign of b."""
+    """The remainder that has the sign of b."""
     rest = fmod(a, b)
     return choose(_falls_short(rest, b), rest + b, rest)
 
 
 def floor_divide(a: Operand, b: Operand) -> Value:
-    """Not from `a / b`: in floats 1 / 0.2 is 5, and 1 // 0.2 is 4."""
+    """The floor of the exact quotient, not of `a / b`: in floats 1 / 0.2 is 5, and 1 // 0.2 is 4."""
     a, b = as_value(a), as_value(b)
     rest = fmod(a, b)
-    # This is whole but for rounding.
+    # The quotient is whole but for rounding.
     quotient = (a - rest) / b - _falls_short(rest, b)
-    whole = floor(quotient + 0.5)
-    return choose(truth(b), with_sign(absolute(whole - less(0.5, whole - quotient)), a / b), a / b)
+    whole = floor(quotient)
+    return choose(truth(b), with_sign(absolute(whole + less(0.5, quotient - whole)), a / b), a / b)
 
 
 def power(x: Operand, exponent: Operand) -> Value:
@@ -187,7 +188,7 @@ def hypot(a: Value, b: Value) -> Value:
 
 
 def logarithm(x: Value, base: float) -> Value:
-    """Whole at the powers of the base."""
+    """A logarithm that is exactly whole at the powers of the base."""
     y = log(x) / math.log(base)
     whole = floor(y + 0.5)
     return choose(equal(power(base, whole), x), whole, y)
@@ -313,12 +314,35 @@ def running(combine: Callable[[Value, Value], Value], x: Value, axis: int, rever
 
 
 def multiply_matrices(a: Value, b: Value) -> Value:
+    """`numpy.matmul`. A vector counts as a row on the left, and as a column on the right."""
+    if min(a.rank, b.rank) == 0 or a.shape[-1] != b.shape[-min(b.rank, 2)]:
+        raise GraphError(f"cannot multiply {a.type} by {b.type}")
+    left, right = a.with_rank(2), b if b.rank > 1 else b.reshape(-1, 1)
+    lead = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    product = _cheapest_product(left, right).broadcast(*lead, left.shape[-2], right.shape[-1])
+    return product.reshape(*lead, *a.shape[-2:-1], *b.shape[1:][-1:])
+
+
+def _cheapest_product(a: Value, b: Value) -> Value:
     """[..., m, k] by [..., k, n], as a linear layer where one side is a single stored matrix."""
     if (weight := _single_matrix(b)) is not None and a.rank >= b.rank:
         return layers.linear(a, weight.T)
     if (weight := _single_matrix(a)) is not None and b.rank >= a.rank and b.shape[-1] == 1:
         return layers.linear(b.flatten(-2), weight).reshape(*b.shape[:-2], -1, 1)
     return matmul(a, b)
+
+
+def contract(a: Value, b: Value, dimension_numbers: Sequence[Sequence[Sequence[int]]]) -> Value:
+    """JAX's `dot_general`. The elements come in the order of the batch axes, a's others and then b's."""
+    (summed_a, summed_b), (batch_a, batch_b) = dimension_numbers
+    free_a = [axis for axis in range(a.rank) if axis not in (*summed_a, *batch_a)]
+    free_b = [axis for axis in range(b.rank) if axis not in (*summed_b, *batch_b)]
+    batch, depth = [a.shape[axis] for axis in batch_a], math.prod(a.shape[axis] for axis in summed_a)
+    # A layer keeps the axes of its input, so that what follows it need not reshape.
+    rows = [a.shape[axis] for axis in free_a] if b.type.constant and free_a and not batch else [-1]
+    left = a.transpose(*batch_a, *free_a, *summed_a).reshape(*batch, *rows, depth)
+    right = b.transpose(*batch_b, *summed_b, *free_b).reshape(*batch, depth, -1)
+    return multiply_matrices(left, right)
 
 
 def _single_matrix(x: Value) -> Array | None:

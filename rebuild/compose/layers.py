@@ -42,7 +42,7 @@ def conv2d(
 
 
 def layer_norm(x: Value, weight: Operand | None, bias: Operand | None, epsilon: float) -> Value:
-    """Over the last axis."""
+    """Layer normalisation over the last axis."""
     weight = np.ones(x.shape[-1:]) if weight is None else weight
     bias = np.zeros(x.shape[-1:]) if bias is None else bias
     return apply(ops.LayerNorm, x, weight, bias, epsilon=float(epsilon))
@@ -54,12 +54,12 @@ def default_rms_epsilon(dtype: str) -> float:
 
 
 def rms_norm(x: Value, epsilon: float) -> Value:
-    """Over the last axis."""
+    """RMS normalisation over the last axis."""
     return x / apply(ops.Sqrt, (x * x).mean(keepdims=True) + epsilon)
 
 
 def batch_norm(x: Value, mean: Array, variance: Array, weight: Array, bias: Array, epsilon: float) -> Value:
-    """With running statistics, whose shape must broadcast against x."""
+    """Batch normalisation with running statistics, whose shape must broadcast against x."""
     with np.errstate(all="ignore"):
         scale = weight / np.sqrt(variance.astype(np.float64) + epsilon)
     return (x - constant(mean, "norm_mean")) * constant(scale, "norm_scale") + constant(bias, "norm_shift")
@@ -80,7 +80,7 @@ def affine(x: Value, weight: Numbers | None, bias: Numbers | None, axis: int) ->
 def group_norm(
     x: Value, axis: int, groups: int, weight: Numbers | None, bias: Numbers | None, epsilon: float
 ) -> Value:
-    """The channels lie along `axis`."""
+    """Group normalisation of the channels along `axis`."""
     normal = layer_norm(x.reshape(*x.shape[:axis], groups, -1), None, None, epsilon)
     return affine(normal.reshape(*x.shape), weight, bias, axis)
 

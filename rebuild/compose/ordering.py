@@ -15,6 +15,13 @@ from rebuild.graph.values import Value, apply, constant, take_along
 # The name of a stored tensor, by which a finished graph shows that it depends on how ties are broken.
 _OPEN_ORDER = "open_order"
 
+BREAK_TIES = "Use a stable sort, such as `argsort(stable=True)`, or add a small offset for each position."
+TIES_NOTE = (
+    "The policy uses the indices of a top-k or of a sort that is not stable. Where keys are equal, its "
+    "library may break the tie in any way, and the export takes the first, so the action can differ on a "
+    f"grid or with padded entries. {BREAK_TIES}"
+)
+
 
 class Order:
     """Where the `count` smallest elements along `axis` lie. A later key decides ties, and then the position.

@@ -40,7 +40,7 @@ def spans(kernel: Sequence[int], dilation: Sequence[int]) -> list[int]:
 
 
 def same_padding(x: Value, span: Sequence[int], stride: Sequence[int]) -> Widths:
-    """One window for each stride. The odd element goes last. A stride past the span may crop."""
+    """Padding for one window for each stride. The odd element goes last. A stride past the span may crop."""
     axes = zip(x.shape[-len(span) :], span, stride, strict=False)
     totals = [(size - 1) // step * step + window - size for size, window, step in axes]
     return [(total // 2, total - total // 2) for total in totals]
@@ -79,7 +79,7 @@ def max_pool(
     x: Value, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int],
     ceil_mode: bool,
 ) -> Value:  # fmt: skip
-    """As torch's, over two axes."""
+    """torch's max pool over two axes."""
     span = spans(kernel, dilation)
     widths = _pool_widths(x, span, stride, padding, ceil_mode)
     if span == list(kernel):
@@ -91,7 +91,7 @@ def average_pool(
     x: Value, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int], ceil_mode: bool = False,
     counts_padding: bool = True, divisor: int | None = None,
 ) -> Value:  # fmt: skip
-    """As torch's, over two axes. What hangs over the padding never counts."""
+    """torch's average pool over two axes. What hangs over the padding never counts."""
     y = pool(ops.AvgPool2d, x, kernel, stride, _pool_widths(x, kernel, stride, padding, ceil_mode))
     counts = []
     for size, out, span, step, width in zip(x.shape[-2:], y.shape[-2:], kernel, stride, padding, strict=True):
@@ -113,7 +113,7 @@ def _pool_widths(
 
 
 def adaptive_pool(op: type[ops.Pool], x: Value, sizes: Sequence[int]) -> Value:
-    """As torch's, to this height and width."""
+    """torch's adaptive pool, to this height and width."""
     axes = list(zip(x.shape[-2:], sizes, strict=True))
     if all(whole % size == 0 for whole, size in axes):
         kernel = [whole // size for whole, size in axes]

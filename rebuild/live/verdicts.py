@@ -6,18 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from rebuild.bundle import Bundle
-from rebuild.checking.comparison import BREAK_TIES, LIVE, proves_little
+from rebuild.checking.comparison import LIVE, proves_little
 from rebuild.compose import ordering
 from rebuild.errors import CheckpointError, UnsupportedError
 from rebuild.graph.graph import Graph
 from rebuild.live import omissions
 from rebuild.readers import refusing_surprises
-
-_TIES = (
-    "The policy uses the indices of a top-k or of a sort that is not stable. Where keys are equal, its "
-    "library may break the tie in any way, and the export takes the first, so the action can differ on a "
-    f"grid or with padded entries. {BREAK_TIES}"
-)
 
 
 def read_or_trace(
@@ -38,5 +32,5 @@ def read_or_trace(
 def checked(traced: Bundle, check: Callable[[Graph], bool]) -> Bundle:
     notes = [] if check(traced.graph) else [proves_little(LIVE.name)]
     notes += omissions.unread_inputs(traced.graph)
-    notes += [_TIES] if ordering.has_open_order(traced.graph) else []
+    notes += [ordering.TIES_NOTE] if ordering.has_open_order(traced.graph) else []
     return replace(traced, notes=(*notes, *traced.notes))

@@ -3,13 +3,15 @@
 import ast
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from rebuild.errors import NoRule
-from rebuild.symbolic_torch.functions import FUNCTIONS
+from rebuild.graph.values import Value
+from rebuild.symbolic_torch.functions import FUNCTIONS, attention
 from rebuild.symbolic_torch.functions.functional import FUNCTIONAL as F
+from rebuild.symbolic_torch.functions.layers import on_values
 from rebuild.symbolic_torch.tensors import Function, Tensor
 
 # Constructors' arguments that only size the tensors, or only matter in training.
@@ -23,13 +25,15 @@ _NOT_READ = """
 @dataclass(frozen=True)
 class Layer:
     forward: Function
-    """Takes the input, and by keyword the layer's `settings` and `tensors`."""
+    """Takes the inputs, and by keyword all that the other fields name."""
     signature: str = ""
     """The constructor's parameters, as Python spells them, but for `device` and `dtype`."""
     tensors: tuple[str, ...] = ()
     """The names of the tensors that `forward` takes. One that a layer lacks is None."""
-    derived: tuple[str, ...] = ()
-    """Attributes that the constructor sets and `forward` reads, beside the constructor's own arguments."""
+    also_reads: tuple[str, ...] = ()
+    """The attributes that `forward` takes beside its `settings`."""
+    children: Mapping[str, str] = field(default_factory=dict)
+    """The layers that `forward` takes, as functions, each with the class that the constructor gives it."""
     needs_batch_axis: bool = False
     """Whether `forward` counts axes from the front, as to find the channels."""
 
@@ -41,7 +45,8 @@ class Layer:
 
     @functools.cached_property
     def settings(self) -> list[str]:
-        return [name for name in self.parameters if name not in _NOT_READ.split()]
+        """The constructor's arguments that `forward` takes. A layer with children hands them on instead."""
+        return [] if self.children else [name for name in self.parameters if name not in _NOT_READ.split()]
 
     def attributes(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
         """What a call of the constructor sets. An argument that it needs and is not given is left out."""
@@ -79,6 +84,43 @@ def _unflatten(input: Tensor, dim: int, unflattened_size: Sequence[int]) -> Any:
     return FUNCTIONS["unflatten"](input, dim, unflattened_size)
 
 
+def _pad(mode: str, input: Tensor, padding: Any, value: float | None = None) -> Any:
+    return F["pad"](input, padding, mode, value)
+
+
+def _multi_head_attention(
+    query: Tensor, key: Tensor, value: Tensor, *, num_heads: int, batch_first: bool, add_zero_attn: bool,
+    in_proj_weight: Any, q_proj_weight: Any, k_proj_weight: Any, v_proj_weight: Any, in_proj_bias: Any,
+    bias_k: Any, out_proj: Function,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    if add_zero_attn or bias_k:
+        raise NoRule("with add_zero_attn or add_bias_kv")
+    if not batch_first:
+        raise NoRule("with batch_first=False, so that it attends across the batch")
+    weights = [in_proj_weight] if in_proj_weight else [q_proj_weight, k_proj_weight, v_proj_weight]
+    joined, shares = on_values(attention.multi_head, [query, key, value], weights, in_proj_bias, num_heads)
+    return out_proj(joined), FUNCTIONS["mean"](shares, 1)
+
+
+def _encoder_layer(src: Tensor, norm_first: bool, self_attn: Function, **children: Function) -> Tensor:
+    def attend(x: Value) -> Value:
+        tokens = Tensor.of(x, src.dtype)
+        return through("dropout1")(self_attn(tokens, tokens, tokens)[0].read())
+
+    def through(*names: str) -> attention.Step:
+        return lambda x: _in_turn(Tensor.of(x, src.dtype), [children[name] for name in names]).read()
+
+    feed_forward = through("linear1", "activation", "dropout", "linear2", "dropout2")
+    blocks = [(attend, through("norm1")), (feed_forward, through("norm2"))]
+    return Tensor.of(attention.encoder_layer(src.read(), norm_first, blocks), src.dtype)
+
+
+def _in_turn(input: Tensor, layers: Sequence[Function], norm: Function | None = None) -> Tensor:
+    for layer in [*layers, norm] if norm else layers:
+        input = layer(input)
+    return input
+
+
 def _activations(names: str, signature: str = "") -> dict[str, Layer]:
     """The rows of classes whose functions have the same names in lower case."""
     return {name: Layer(F[name.lower()], signature) for name in names.split()}
@@ -108,12 +150,13 @@ BATCH_NORMS = ("BatchNorm1d", "BatchNorm2d")
 _AFFINE = ("weight", "bias")
 _STATISTICS = (*_AFFINE, "running_mean", "running_var")
 _NORM = "num_features, eps=1e-5, momentum=0.1, affine={0}, track_running_stats={0}, bias=True"
-_by_channel = partial(Layer, needs_batch_axis=True)
+_batched = partial(Layer, needs_batch_axis=True)
 
 NORMS = {
-    **dict.fromkeys(BATCH_NORMS, _by_channel(_batch_norm, _NORM.format(True), _STATISTICS)),
-    "InstanceNorm2d": _by_channel(partial(_instance_norm, 2), _NORM.format(False), _STATISTICS),
-    "GroupNorm": _by_channel(
+    **dict.fromkeys(BATCH_NORMS, _batched(_batch_norm, _NORM.format(True), _STATISTICS)),
+    "InstanceNorm1d": _batched(partial(_instance_norm, 1), _NORM.format(False), _STATISTICS),
+    "InstanceNorm2d": _batched(partial(_instance_norm, 2), _NORM.format(False), _STATISTICS),
+    "GroupNorm": _batched(
         F["group_norm"], "num_groups, num_channels, eps=1e-5, affine=True, bias=True", _AFFINE
     ),
     "LayerNorm": Layer(
@@ -128,22 +171,63 @@ _EMBEDDING = """num_embeddings, embedding_dim, padding_idx=None, max_norm=None, 
     scale_grad_by_freq=False, sparse=False"""
 _MAX_POOL = "kernel_size, stride=None, padding=0, dilation=1, return_indices=False, ceil_mode=False"
 _AVG_POOL = "kernel_size, stride=None, padding=0, ceil_mode=False, count_include_pad=True"
+_UPSAMPLE = "size=None, scale_factor=None, mode='nearest', align_corners=None, recompute_scale_factor=None"
+
+ATTENTION = {
+    "MultiheadAttention": _batched(
+        _multi_head_attention,
+        """embed_dim, num_heads, dropout=0.0, bias=True, add_bias_kv=False, add_zero_attn=False, kdim=None,
+        vdim=None, batch_first=False""",
+        ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight", "in_proj_bias", "bias_k"),
+        ("num_heads", "batch_first", "add_zero_attn"),
+        {"out_proj": "Linear"},
+    ),
+    "TransformerEncoderLayer": _batched(
+        _encoder_layer,
+        """d_model, nhead, dim_feedforward=2048, dropout=0.1, activation='relu', layer_norm_eps=1e-5,
+        batch_first=False, norm_first=False, bias=True""",
+        also_reads=("norm_first",),
+        children={
+            "self_attn": "MultiheadAttention", "linear1": "Linear", "linear2": "Linear", "norm1": "LayerNorm",
+            "norm2": "LayerNorm", "dropout": "Dropout", "dropout1": "Dropout", "dropout2": "Dropout",
+            "activation": "ReLU",
+        },
+    ),
+    "TransformerEncoder": _batched(
+        _in_turn,
+        "encoder_layer, num_layers, norm=None, enable_nested_tensor=True, mask_check=True",
+        children={"layers": "TransformerEncoderLayer", "norm": "LayerNorm"},
+    ),
+}  # fmt: skip
 
 LAYERS = {
     **ACTIVATIONS,
     **NORMS,
+    **ATTENTION,
     **dict.fromkeys(DROPOUTS, Layer(lambda input, inplace: input, "p=0.5, inplace=False")),
     **dict.fromkeys(
         ("Conv1d", "Conv2d"), Layer(_conv, _CONV, _AFFINE, ("_reversed_padding_repeated_twice",))
     ),
     "Linear": Layer(F["linear"], "in_features, out_features, bias=True", _AFFINE),
     "Embedding": Layer(F["embedding"], _EMBEDDING, ("weight",)),
-    "PReLU": _by_channel(F["prelu"], "num_parameters=1, init=0.25", ("weight",)),
+    "PReLU": _batched(F["prelu"], "num_parameters=1, init=0.25", ("weight",)),
     "GLU": Layer(F["glu"], "dim=-1"),
     "Flatten": Layer(FUNCTIONS["flatten"], "start_dim=1, end_dim=-1"),
     "Unflatten": Layer(_unflatten, "dim, unflattened_size"),
-    "MaxPool2d": Layer(F["max_pool2d"], _MAX_POOL),
+    "AvgPool1d": Layer(F["avg_pool1d"], _AVG_POOL),
     "AvgPool2d": Layer(F["avg_pool2d"], f"{_AVG_POOL}, divisor_override=None"),
-    "AdaptiveAvgPool2d": Layer(F["adaptive_avg_pool2d"], "output_size"),
-    "AdaptiveMaxPool2d": Layer(F["adaptive_max_pool2d"], "output_size, return_indices=False"),
+    "PixelShuffle": Layer(F["pixel_shuffle"], "upscale_factor"),
+    "PixelUnshuffle": Layer(F["pixel_unshuffle"], "downscale_factor"),
+    "Upsample": _batched(F["interpolate"], _UPSAMPLE),
 }
+for _axes in ("1d", "2d"):
+    LAYERS |= {
+        f"MaxPool{_axes}": Layer(F[f"max_pool{_axes}"], _MAX_POOL),
+        f"AdaptiveAvgPool{_axes}": Layer(F[f"adaptive_avg_pool{_axes}"], "output_size"),
+        f"AdaptiveMaxPool{_axes}": Layer(F[f"adaptive_max_pool{_axes}"], "output_size, return_indices=False"),
+        f"ConstantPad{_axes}": Layer(partial(_pad, "constant"), "padding, value"),
+        f"ZeroPad{_axes}": Layer(partial(_pad, "constant"), "padding", also_reads=("value",)),
+        f"ReflectionPad{_axes}": Layer(partial(_pad, "reflect"), "padding"),
+        f"ReplicationPad{_axes}": Layer(partial(_pad, "replicate"), "padding"),
+        f"CircularPad{_axes}": Layer(partial(_pad, "circular"), "padding"),
+    }

@@ -5,6 +5,7 @@ Every value is float32, as in `compose/arithmetic.py`, and has the tensor's whol
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,9 +20,19 @@ from rebuild.graph.ports import Array, Type
 from rebuild.graph.values import Value, constant
 from rebuild.symbolic_torch.refusals import refuse, refuse_reading
 
-TYPES = {11: "bool", 0: "uint8", 3: "int32", 4: "int64", 6: "float32", 7: "float64"}
-"""The types that are followed, by torch's number for each, from the narrowest to the widest."""
-TYPE_NUMBERS = {name: number for number, name in TYPES.items()}
+
+class DType(enum.IntEnum):
+    """The types that are followed, from the narrowest to the widest. Compiled code names them by number."""
+
+    bool = 11
+    uint8 = 0
+    int32 = 3
+    int64 = 4
+    float32 = 6
+    float64 = 7
+
+
+TYPES = {dtype.value: dtype.name for dtype in DType}
 _PLAIN_TYPES = {bool: "bool", int: "int64", float: "float32"}
 
 View = Callable[[Value], Value]

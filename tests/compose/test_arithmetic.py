@@ -36,10 +36,6 @@ def pairs(rng):
     return np.meshgrid(*[numbers(rng)] * 2)
 
 
-def known_fault(reason):
-    return pytest.mark.xfail(reason=reason, strict=True, raises=AssertionError)
-
-
 @pytest.mark.parametrize("name", UNARY)
 @settings(max_examples=3)
 @given(GENERATORS)
@@ -93,7 +89,6 @@ def test_exact_functions_of_two_numbers(rng):
     assert_same(run(arithmetic.floor_divide, a, b)[compared], (a // b)[compared])
 
 
-@known_fault("A quotient from 2**22 to 2**23 that is rounded to a half goes up, and in torch down.")
 def test_floor_division_with_a_quotient_of_millions():
     a, b = np.float32([[2**23 + 1]]), np.float32([[1.304]])
     assert_same(run(arithmetic.floor_divide, a, b), a // b)
@@ -115,7 +110,6 @@ def test_rounding_is_exact_and_keeps_the_sign_of_zero(rng):
         assert (np.signbit(got) == np.signbit(expected))[~np.isnan(x)].all()
 
 
-@known_fault("Infinity counts as a tie, and its parity is NaN.")
 def test_rounding_keeps_infinity():
     assert_same(run(arithmetic.nearest, np.float32([[np.inf, -np.inf]])), [[np.inf, -np.inf]])
 
@@ -219,9 +213,7 @@ def test_a_matrix_product_with_any_leading_axes(stored, rng, repeats):
             constant(a[0]) if stored == "left" else left,
             constant(b[0]) if stored == "right" else right,
         )
-        # A stored stack of equal matrices counts as one, so callers broadcast the result.
-        lead = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-        return arithmetic.multiply_matrices(left, right).broadcast(*lead, m, n)
+        return arithmetic.multiply_matrices(left, right)
 
     assert_close(run(product, a, b), np.stack([left @ right for left, right in zip(a, b, strict=True)]))
 

@@ -7,20 +7,24 @@ from rebuild.compose.activations import Activation
 from rebuild.compose.layers import default_rms_epsilon
 from rebuild.containers.arrays import as_float
 from rebuild.containers.records import Global, describe, is_call
-from rebuild.errors import NoRule, UnsupportedError
+from rebuild.errors import GraphError, NoRule, UnsupportedError
 from rebuild.graph.values import Value
-from rebuild.readers.common.torch_modules import Module, kind_of, numbers
+from rebuild.readers.common.torch_modules import Module, kind_of, numbers, refuse
 from rebuild.symbolic_torch.modules import ACTIVATIONS, BATCH_NORMS, LAYERS
-from rebuild.symbolic_torch.samples import run_layer
+from rebuild.symbolic_torch.samples import layer_function, results_of
 
-# TorchRL's own layers, and the one of torch that each acts like in evaluation mode.
+# Layers without a row, and the one that each acts like in evaluation mode.
 _ACTS_LIKE = {
+    "nn.NonDynamicallyQuantizableLinear": "Linear",
     **dict.fromkeys(("torchrl.NoisyLinear", "torchrl.NoisyLazyLinear"), "Linear"),
     "torchrl.BatchRenorm1d": "BatchNorm1d",
     "torchrl.ConsistentDropout": "Dropout",
 }
-# Older releases and TorchRL's layers lack these, and act as with the default.
-_MAY_BE_ABSENT = ("approximate", "padding_mode", "divisor_override", "track_running_stats", "inplace")
+# Older releases, configs and TorchRL's layers lack these settings, and act as with the default.
+_MAY_BE_ABSENT = (
+    "approximate", "padding_mode", "divisor_override", "track_running_stats", "inplace",
+    "recompute_scale_factor", "_reversed_padding_repeated_twice", "min_val", "max_val",
+)  # fmt: skip
 
 
 def layer_name(cls: Any) -> str:
@@ -51,15 +55,23 @@ def activation(cls: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Ac
     if layer_name(cls) not in ACTIVATIONS:
         return None
     module = configured(cls, args, keywords)
-    return lambda x: forward(module, x)
+    return lambda x: forward(module, [x])[0]
 
 
-def forward(module: Module, x: Value, lead: int = 0) -> Value:
-    """The layer's result for one sample. See `symbolic_torch.samples` for `lead`."""
+def forward(module: Module, inputs: Sequence[Value], lead: int = 0) -> list[Value]:
+    """The layer's results for one sample. See `symbolic_torch.samples` for `lead`."""
     name = layer_name(module.cls)
-    layer, attributes = LAYERS[name], {}
-    for key in (*layer.settings, *layer.derived):
-        if key in module.settings or key not in (*_MAY_BE_ABSENT, *layer.derived):
+    if len(inputs) != (count := 3 if name == "MultiheadAttention" else 1):
+        raise GraphError(f"a {module.name} takes {count} of the policy's tensors, and is given {len(inputs)}")
+    return results_of(name, inputs, _attributes(module), lead)
+
+
+def _attributes(module: Module) -> dict[str, Any]:
+    name = layer_name(module.cls)
+    layer = LAYERS[name]
+    attributes = {key: _child(module, key, usual) for key, usual in layer.children.items()}
+    for key in (*layer.settings, *layer.also_reads):
+        if key in module.settings or key not in _MAY_BE_ABSENT:
             attributes[key] = _plain(module[key], f"{key} of {module.name}")
     for key in layer.tensors:
         is_needed = key == "weight" and not name.endswith(("Norm", "Norm1d", "Norm2d"))
@@ -71,7 +83,40 @@ def forward(module: Module, x: Value, lead: int = 0) -> Value:
         raise UnsupportedError(problem, "Train with track_running_stats=True, or with LayerNorm.")
     if name == "RMSNorm" and attributes["eps"] is None:
         attributes["eps"] = _default_rms_epsilon(module)
-    return run_layer(name, x, lead, **attributes)
+    return attributes
+
+
+def _child(module: Module, key: str, usual: str) -> Any:
+    """A part of an attention layer, as a function. torch's fused kernels assume the usual class."""
+    if key == "norm" and key not in module.children:
+        return None
+    if key == "activation":
+        activation = _encoder_activation(module)
+        return layer_function(layer_name(activation.cls), _attributes(activation))
+    parts = list(module.child(key).children.values()) if key == "layers" else [module.child(key)]
+    for part in parts:
+        if layer_name(part.cls) != usual:
+            refuse(part.cls, f"In a {module.name}, the {key}")
+    functions = [layer_function(usual, _attributes(part)) for part in parts]
+    return functions if key == "layers" else functions[0]
+
+
+def _encoder_activation(module: Module) -> Module:
+    """The activation of a TransformerEncoderLayer, which holds it as a module or as a function."""
+    if (found := module.children.get("activation")) is None:
+        function = module["activation"]
+        is_stock = isinstance(function, Global) and function.module in ("torch.nn.functional", "torch._C._nn")
+        names = [name for name in ACTIVATIONS if is_stock and name.lower() == function.name.replace("_", "")]
+        found = configured(Global("torch.nn.modules.activation", names[0])) if names else Module(function)
+    if layer_name(found.cls) not in ACTIVATIONS or "dim" in found.settings:
+        refuse(found.cls, f"In a {module.name}, the activation")
+    fused = {1: "ReLU", 2: "GELU"}.get(module.get("activation_relu_or_gelu"))
+    if fused and (found.name != fused or found.get("approximate", "none") != "none"):
+        raise UnsupportedError(
+            f"A {module.name} applies its own {found.name} in training, but a plain {fused} at inference.",
+            "To keep the one of training, set the layer's `activation_relu_or_gelu` to 0, and save it again.",
+        )
+    return found
 
 
 def _plain(saved: Any, what: str, may_be_list: bool = True) -> Any:

@@ -16,11 +16,9 @@ Sizes = list[int] | None
 
 @rule("MatMul")
 def _product(a: Value, b: Value) -> Value:
-    """As in NumPy, where a vector is a row on the left and a column on the right."""
     if a.type.constant and b.type.constant:
         limits.spend(elements=a.size * b.size // a.shape[-1] // 64)
-    y = arithmetic.multiply_matrices(a.with_rank(2), b.reshape(-1, 1) if b.rank == 1 else b)
-    return y.reshape(*y.shape[:-2], *a.shape[-2:-1], *b.shape[1:][-1:])
+    return arithmetic.multiply_matrices(a, b)
 
 
 @rule("Gemm")

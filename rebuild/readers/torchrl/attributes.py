@@ -92,6 +92,11 @@ _KNOWN = {
     "BatchRenorm1d": "num_features eps momentum max_r max_d warmup_steps smooth",
     "ConsistentDropout": "p inplace",
     "Conv1d Conv2d": "transposed output_padding",
+    "Upsample": "name",
+    "MultiheadAttention": "head_dim _qkv_same_embed_dim",
+    "TransformerEncoderLayer": "activation_relu_or_gelu",
+    "TransformerEncoder": "use_nested_tensor",
+    "NonDynamicallyQuantizableLinear": "in_features out_features",
 }
 
 # The settings that are read with these values only.
@@ -111,11 +116,14 @@ _METHODS = (
     "forward", "_call_impl", "_call_module", "_write_to_tensordict", "_run_module", "_module_iter",
     "get_dist", "get_dist_params", "_dist_sample", "_draw_dist_sample", "_support_expected", "_call",
     "_apply_transform", "_affine", "_lstm", "_lstm_cell", "_gru", "_gru_cell", "_pre_forward_check",
-    "vmap_func_module", "_should_use_noise", "_conv_forward", "_apply_instance_norm",
+    "vmap_func_module", "_should_use_noise", "_conv_forward", "_apply_instance_norm", "_sa_block",
+    "_ff_block",
 )  # fmt: skip
 
 _OF_CLASS = {name: set(known.split()) for names, known in _KNOWN.items() for name in names.split()}
-_OF_CLASS |= {name: {*row.parameters, *row.derived, *_OF_CLASS.get(name, ())} for name, row in LAYERS.items()}
+_OF_CLASS |= {
+    name: {*row.parameters, *row.also_reads, *_OF_CLASS.get(name, ())} for name, row in LAYERS.items()
+}
 _LIMITS_OF_CLASS = {name: limits for names, limits in _LIMITED.items() for name in names.split()}
 _COMMON = set(_EVERY_MODULE.split())
 # These may be set after the constructor has ended, and so after a user's own.

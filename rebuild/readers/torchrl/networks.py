@@ -20,7 +20,7 @@ from rebuild.readers.common.saved_layers import layer_name
 from rebuild.readers.common.torch_modules import Module, refuse, tensordict_entries
 from rebuild.readers.torchrl import attributes
 from rebuild.readers.torchrl.flow import ShapeHint
-from rebuild.symbolic_torch.modules import ACTIVATIONS, DROPOUTS, NORMS
+from rebuild.symbolic_torch.modules import ACTIVATIONS, ATTENTION, DROPOUTS, NORMS
 from rebuild.symbolic_torch.samples import sample_axis
 
 Values = Sequence[Value]
@@ -48,7 +48,7 @@ def forward(module: Module, inputs: Values, lead: int = 0) -> Values:
     _check(module)
     if module.kind in _NETWORKS:
         return _NETWORKS[module.kind](module, inputs, lead)
-    return [saved_layers.forward(module, _one(inputs), lead)]
+    return saved_layers.forward(module, inputs, lead)
 
 
 def call(module: Module, x: Value, lead: int = 0) -> Value:
@@ -99,7 +99,8 @@ def _check(module: Module) -> None:
         raise CheckpointError(problem, "Run the policy once before you save it.")
     if not layer_name(module.cls) and module.kind not in _NETWORKS:
         refuse(module.cls, "The module")
-    attributes.check_plain(module)
+    for part in module.walk() if layer_name(module.cls) in ATTENTION else [module]:
+        attributes.check_plain(part)
 
 
 def overwrites_input(module: Module) -> bool:

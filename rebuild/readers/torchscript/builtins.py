@@ -8,7 +8,7 @@ from typing import Any
 from rebuild.errors import GraphError, NoRule
 from rebuild.readers.torchscript.saved import SavedDict, SavedList
 from rebuild.symbolic_torch.refusals import refuse
-from rebuild.symbolic_torch.tensors import CPU, TYPE_NUMBERS, Device, Tensor, Unknown, require_float32
+from rebuild.symbolic_torch.tensors import CPU, Device, DType, Tensor, Unknown, require_float32
 
 
 def truth(x: Any) -> bool:
@@ -133,6 +133,8 @@ ON_PLAIN: dict[str, Callable[..., Any]] = {
     "eq": lambda a, b: _comparable(a) == _comparable(b),
     "ne": lambda a, b: _comparable(a) != _comparable(b),
     "slice": _slice,
+    "any": lambda items: any(map(_number, items)),
+    "all": lambda items: all(map(_number, items)),
 }
 """Calls of `torch` on plain values. With a tensor among the arguments, they are torch's functions."""
 
@@ -161,11 +163,7 @@ CALLS: dict[str, Callable[..., Any]] = {
     "torch._set_item": _changing(lambda items, at, x: operator.setitem(items, key(at), x)),
     "ops.prim.min": _extreme(min),
     "ops.prim.max": _extreme(max),
-    "torch.size": lambda x, dim=None: list(x.shape) if dim is None else _get(x.shape, dim),
-    "torch.dim": lambda x: x.rank,
-    "torch.numel": lambda x: math.prod(x.shape),
-    "torch.is_floating_point": lambda x: "float" in x.dtype,
-    "ops.prim.dtype": lambda x: TYPE_NUMBERS[x.dtype],
+    "ops.prim.dtype": lambda x: DType[x.dtype].value,
     "ops.prim.layout": lambda x: 0,
     "ops.prim.device": lambda x: CPU,
     "ops.prim.is_cuda": lambda x: False,
@@ -173,5 +171,6 @@ CALLS: dict[str, Callable[..., Any]] = {
     "ops.prim.type": lambda device: device.type,
     "torch.device": lambda name: Device(name.partition(":")[0]),
     "torch.is_grad_enabled": lambda: False,
+    "torch.is_autocast_enabled": lambda: False,
     "torch.set_grad_enabled": lambda enabled: None,
 }

@@ -10,7 +10,7 @@ from rebuild.readers.torchscript.interface import CHECK_SHAPE, Misfit
 from rebuild.readers.torchscript.saved import Script
 from rebuild.symbolic_torch import functions
 from rebuild.symbolic_torch.refusals import refuse, refuse_sampling
-from rebuild.symbolic_torch.tensors import TYPE_NUMBERS, Tensor, promoted
+from rebuild.symbolic_torch.tensors import DType, Tensor, promoted
 
 _SYNONYMS = {
     "ops.prim.NumToTensor": "tensor",
@@ -28,10 +28,10 @@ def call(name: str, args: list[Any], kwargs: dict[str, Any], script: Script) -> 
     try:
         if name in builtins.CALLS:
             return builtins.CALLS[name](*args, **kwargs)
-        if short in builtins.ON_PLAIN and not any(isinstance(x, Tensor) for x in args):
+        if short in builtins.ON_PLAIN and not any(isinstance(x, Tensor) for x in (*args, *kwargs.values())):
             return builtins.ON_PLAIN[short](*args, **kwargs)
         if name == "ops.prim.NumToTensor" and type(args[0]) is float:
-            kwargs = {"dtype": TYPE_NUMBERS["float64"]}
+            kwargs = {"dtype": DType.float64}
         if short in functions.FUNCTIONS:
             return functions.call(functions.FUNCTIONS[short], args, _as_it_meant(short, args, kwargs, script))
     except NoRule as error:
@@ -58,7 +58,7 @@ def _as_it_meant(name: str, args: list[Any], kwargs: dict[str, Any], script: Scr
     if name in ("div", "div_") and script.version < 4 and "float" not in promoted(*args):
         return {"rounding_mode": "trunc"} | kwargs
     if name == "full" and script.version < 5 and kwargs.get("dtype") is None:
-        return kwargs | {"dtype": TYPE_NUMBERS["float32"]}
+        return kwargs | {"dtype": DType.float32}
     if name.startswith("floor_divide") and not script.is_from_torch_2:
         arrays = [x.read().array if isinstance(x, Tensor) else x for x in args]
         if any(x is None or np.min(x) < 0 for x in arrays):

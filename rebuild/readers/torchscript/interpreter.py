@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from rebuild.symbolic_torch.refusals import refuse, refuse_reading
 from rebuild.symbolic_torch.tensors import Tensor, Unknown
 
 _LITERALS = {"inf": float("inf"), "nan": float("nan")}
+_IDENTITY = {"torch.__is__": operator.is_, "torch.__isnot__": operator.is_not}
 _TORCH_ITSELF = "__torch__.torch."
 
 Scope = dict[str, Any]
@@ -204,4 +206,7 @@ class Interpreter:
     def _builtin(self, name: str, args: list[Any], kwargs: Scope) -> Any:
         # A call's work grows with its lists, which a few lines can double again and again.
         self._spend(sum(len(x) for x in args if isinstance(x, list | tuple | dict)))
+        if name in _IDENTITY and self._is_in_torch() and [*map(type, args)] == [Tensor, Tensor]:
+            # We may have one tensor where torch has two views. Its own layers ask only to pick a faster path.
+            return bool(_IDENTITY[name](*args))
         return calls.call(name, args, kwargs, self._script)

@@ -9,8 +9,9 @@ import numpy as np
 
 from rebuild.bundle import Bundle, Provenance
 from rebuild.checking.work import products
+from rebuild.compose import ordering
 from rebuild.containers.source import Source
-from rebuild.errors import NoRule, RebuildError
+from rebuild.errors import InputError, NoRule, RebuildError
 from rebuild.graph import ops, reference
 from rebuild.graph.builder import Builder
 from rebuild.graph.graph import Graph
@@ -26,7 +27,7 @@ from rebuild.symbolic_torch.functions.layers import RECURRENT
 from rebuild.symbolic_torch.refusals import refuse
 from rebuild.symbolic_torch.tensors import Tensor
 
-_COMPARED_STEPS, _COMPARED_WORK = 8, 1 << 26
+_COMPARED_STEPS, _COMPARED_WORK, _TIE_ROWS = 8, 1 << 26, 256
 
 
 def read_policy(source: Source, options: Options) -> Bundle:
@@ -75,7 +76,7 @@ def _read(script: Script, options: Options, is_batched: bool) -> Bundle:
         action = action.select(0)
     carried = [(piece, changes[key]) for key, piece in pieces.items()]
     graph = builder.finish(state.with_state(builder, action, obs, carried, notes))
-    notes.specific += remarks
+    notes.specific += remarks + _check_ties(graph)
     memory.doubt_memory(graph, notes, interface.KEEP_THE_STATE, weights)
     return notes.bundle(graph, Provenance("TorchScript", cls.node.name))
 
@@ -127,6 +128,18 @@ def _check_forward(cls: Definition) -> list[str]:
         f"The module's argument {argument.arg} is left at its default, {ast.unparse(default)}."
         for argument, default in zip(arguments[:0:-1], forward.args.defaults[::-1], strict=False)
     ]
+
+
+def _check_ties(graph: Graph) -> list[str]:
+    """Refuse a top-k or a sort whose keys tie on ordinary inputs: only running torch could show its order."""
+    if not ordering.has_open_order(graph):
+        return []
+    rows, generator = max(min(_COMPARED_WORK // _cost(graph), _TIE_ROWS), 1), np.random.default_rng(0)
+    feeds = [generator.standard_normal((rows, *port.shape), np.float32) for port in graph.inputs]
+    with contextlib.suppress(InputError):
+        if not ordering.open_ties(graph, feeds).any():
+            return [ordering.TIES_NOTE]
+    refuse("uses the indices of a top-k or a sort that has ties, whose order is open", ordering.BREAK_TIES)
 
 
 def _act_alike(batched: Graph, bare: Graph) -> bool:

@@ -18,13 +18,7 @@ Weight = Value | None
 
 
 def matmul(input: Value, other: Value) -> Value:
-    """A vector counts as a row on the left, and as a column on the right."""
-    if min(input.rank, other.rank) == 0 or input.shape[-1] != other.shape[-min(other.rank, 2)]:
-        raise GraphError(f"cannot multiply {input.type} by {other.type}")
-    left, right = input.with_rank(2), other if other.rank > 1 else other.reshape(-1, 1)
-    lead = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    product = arithmetic.multiply_matrices(left, right).broadcast(*lead, left.shape[-2], right.shape[-1])
-    return product.reshape(*lead, *input.shape[-2:-1], *other.shape[1:][-1:])
+    return arithmetic.multiply_matrices(input, other)
 
 
 def _product(rank: int, input: Value, mat2: Value) -> Value:

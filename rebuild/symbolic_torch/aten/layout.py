@@ -38,11 +38,11 @@ def _split(x: Value, sizes: Sequence[int], dim: int = 0) -> list[Value | None]:
     return [x.slice(end - size, end, dim) if size else None for size, end in zip(sizes, ends, strict=True)]
 
 
-def _pad(x: Value, widths: Sequence[int], mode: str = "constant", fill: Operand = 0) -> Value:
+def _pad(x: Value, widths: Sequence[int], mode: str = "constant", fill: Operand | None = None) -> Value:
     """`widths` has two numbers for the last axis, then two for the one before it, and so on."""
     pairs = list(zip(widths[::2], widths[1::2], strict=True))
     if mode == "constant":
-        return indexing.pad(x, [(0, 0)] * (x.rank - len(pairs)) + pairs[::-1], fill)
+        return indexing.pad(x, [(0, 0)] * (x.rank - len(pairs)) + pairs[::-1], 0 if fill is None else fill)
     for back, pair in enumerate(pairs, 1):
         if min(pair) < 0:
             raise NoRule(f"with a negative width in the mode {mode}")

@@ -9,17 +9,32 @@ from typing import Any
 import numpy as np
 
 from rebuild.errors import NoRule
-from rebuild.symbolic_torch.functions import creation, layers, layout, pointwise, reductions
+from rebuild.symbolic_torch.functions import (
+    attention,
+    creation,
+    layers,
+    layout,
+    pointwise,
+    products,
+    reductions,
+    resizing,
+)
 from rebuild.symbolic_torch.tensors import Function
 
 FUNCTIONS = {
     name: function
-    for part in (pointwise, reductions, layout, creation, layers)
+    for part in (pointwise, reductions, layout, creation, layers, products, resizing, attention)
     for name, function in part.FUNCTIONS.items()
 }
 """By ATen's name, which is also the name in `torch` where that has the function."""
 
-_KEYWORD_SYNONYMS = {"self": "input", "split_sizes": "split_size"}
+_KEYWORD_SYNONYMS = {
+    "self": "input",
+    "t": "data",
+    "split_sizes": "split_size",
+    "axis": "dim",
+    "keepdims": "keepdim",
+}
 
 
 def call(function: Function, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:

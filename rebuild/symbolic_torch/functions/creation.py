@@ -80,20 +80,25 @@ def _arange(start: Any = 0, end: Any = None, step: Any = 1, **options: Any) -> T
     return _from_array(start + np.arange(count) * step, dtype)
 
 
+def _eye(n: int, m: int | None = None, **options: Any) -> Tensor:
+    limits.spend(elements=abs(n * (m or n)))
+    return _from_array(np.eye(n, m), _type("float32", **options))
+
+
 def _to(input: Tensor, *args: Any, **options: Any) -> Tensor:
     """The first arguments are a device, a type, both, or another tensor, whose type is meant."""
     given = list(args)
-    if given and (given[0] is None or isinstance(given[0], Device)):
+    if given and (given[0] is None or isinstance(given[0], Device | str)):
         options["device"] = given.pop(0)
     if given and type(given[0]) is not bool:
         options["other" if isinstance(given[0], Tensor) else "dtype"] = given[0]
         del given[0]
     if other := options.pop("other", None):
-        options["dtype"] = tensors.TYPE_NUMBERS[other.dtype]
+        options["dtype"] = tensors.DType[other.dtype]
     options |= zip(("non_blocking", "copy", "memory_format")[: len(given)], given, strict=True)
     options.pop("non_blocking", None)
     must_copy = options.pop("copy", False)
-    if must_copy and not any(type(option) in (int, Device) for option in options.values()):
+    if must_copy and not any(options.get(key) is not None for key in ("dtype", "device")):
         raise NoRule("to copy, with neither a type nor a device, where torch picks any type")
     x = converted(input, _type(input.dtype, **options))
     if must_copy:
@@ -136,6 +141,7 @@ FUNCTIONS: dict[str, Function] = {
     "tensor": _tensor,
     "as_tensor": _as_tensor,
     "arange": _arange,
+    "eye": _eye,
     "to": _to,
     "type_as": lambda input, other: converted(input, other.dtype),
     **dict.fromkeys(_KEEP_THE_TENSOR.split(), lambda input: input),

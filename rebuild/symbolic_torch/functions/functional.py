@@ -5,6 +5,7 @@ from typing import Any
 
 from rebuild.errors import NoRule
 from rebuild.symbolic_torch.functions import FUNCTIONS
+from rebuild.symbolic_torch.functions.resizing import interpolate
 from rebuild.symbolic_torch.tensors import Function, Tensor
 
 _SETTINGS_BEFORE_INPLACE = {
@@ -14,6 +15,7 @@ _SETTINGS_BEFORE_INPLACE = {
 _AS_IN_ATEN = """
     linear conv1d conv2d avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d layer_norm group_norm
     rms_norm gelu glu prelu softplus softshrink hardshrink softsign tanhshrink sigmoid tanh pad one_hot
+    pixel_shuffle pixel_unshuffle scaled_dot_product_attention
 """
 
 
@@ -74,7 +76,16 @@ def _embedding(
     return FUNCTIONS["embedding"](weight, input)
 
 
+def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    return FUNCTIONS["dropout"](input, p, training)
+
+
+def _normalize(input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Any:
+    return FUNCTIONS["div"](input, FUNCTIONS["clamp_min"](FUNCTIONS["norm"](input, p, dim, True), eps))
+
+
 FUNCTIONAL: dict[str, Function] = {
+    **dict.fromkeys(("dropout", "dropout1d", "dropout2d"), _dropout),
     **{name: FUNCTIONS[name] for name in _AS_IN_ATEN.split()},
     **{name: partial(_activation, name) for name in _SETTINGS_BEFORE_INPLACE},
     **{name: partial(_softmax, name) for name in ("softmax", "log_softmax")},
@@ -87,4 +98,6 @@ FUNCTIONAL: dict[str, Function] = {
     "batch_norm": _batch_norm,
     "instance_norm": _instance_norm,
     "embedding": _embedding,
+    "normalize": _normalize,
+    "interpolate": interpolate,
 }

@@ -11,8 +11,9 @@ import numpy as np
 from rebuild import limits
 from rebuild.compose import indexing
 from rebuild.errors import GraphError, NoRule
-from rebuild.graph.values import Value, concat, gather, one_hot
+from rebuild.graph.values import Value, concat, gather, one_hot, where
 from rebuild.symbolic_torch.aten.layout import RULES, are_stored, fitted, picked
+from rebuild.symbolic_torch.functions.pointwise import in_place
 from rebuild.symbolic_torch.tensors import Function, Tensor, promoted, value_of
 
 
@@ -120,6 +121,23 @@ def _repeat(input: Tensor, repeats: Sequence[int]) -> Tensor:
     return Tensor.of(value, input.dtype)
 
 
+def _repeat_interleave(
+    input: Tensor, repeats: int, dim: int | None = None, *, output_size: Any = None
+) -> Tensor:
+    if type(repeats) is not int:
+        raise NoRule("with a tensor of counts")
+    x, axis = (_flatten(input), 0) if dim is None else (input, input.axis(dim))
+    before, after = x.shape[: axis + 1], x.shape[axis + 1 :]
+    copies = x.read().reshape(*before, 1, *after).broadcast(*before, repeats, *after)
+    return Tensor.of(copies.reshape(*before[:-1], -1, *after), input.dtype)
+
+
+def _triangle(is_lower: bool, input: Tensor, diagonal: int = 0) -> Tensor:
+    rows, columns = input.shape[-2:]
+    kept = np.tri(rows, columns, diagonal, bool) if is_lower else ~np.tri(rows, columns, diagonal - 1, bool)
+    return Tensor.of(where(kept, input.read(), 0.0), input.dtype)
+
+
 def _roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] = ()) -> Tensor:
     axes = input.axes(dims)
     value = input.read() if axes else input.read().flatten()
@@ -151,6 +169,11 @@ def _index_put(input: Tensor, indices: Sequence[Any], values: Tensor, accumulate
     if accumulate and "float" not in input.dtype:
         raise NoRule(f"to accumulate in {input.dtype}")
     if accumulate or not are_stored(key):
+        grid = np.broadcast_shapes(*(index.shape for index in key if index and index.dtype != "bool"))
+        if not accumulate and new.size > 1 and sum(size > 1 for size in grid) > 1:
+            raise NoRule(
+                "with a grid of computed indices, where torch leaves open which of two equal ones wins"
+            )
         return input.write(RULES["index_put"](input.read(), key, new, accumulate), [values, *indices])
     places = picked(input.places(), key)
     return input.write(fitted(new, places.shape), [values], places) if places.size else input
@@ -166,6 +189,36 @@ def _gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False
     return Tensor.of(
         RULES["gather"](input.read(), input.axis(dim), index.read()).reshape(*index.shape), input.dtype
     )
+
+
+def _scatter(
+    input: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any = None, reduce: str | None = None
+) -> Tensor:
+    source = value if src is None else src
+    if reduce is not None:
+        return _scatter_reduce(input, dim, index, source, reduce)
+    return Tensor.of(
+        RULES["scatter"](input.read(), input.axis(dim), index.read(), value_of(source, input.dtype)),
+        input.dtype,
+    )
+
+
+def _scatter_reduce(
+    input: Tensor, dim: int, index: Tensor, src: Any, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    if "float" not in input.dtype:
+        raise NoRule(f"to reduce in {input.dtype}")
+    result = RULES["scatter_reduce"](
+        input.read(), input.axis(dim), index.read(), value_of(src), reduce, include_self
+    )
+    return Tensor.of(result, input.dtype)
+
+
+_SCATTERS: dict[str, Function] = {
+    "scatter": _scatter,
+    "scatter_add": lambda input, dim, index, src: _scatter_reduce(input, dim, index, src, "sum"),
+    "scatter_reduce": _scatter_reduce,
+}
 
 
 def _embedding(
@@ -186,6 +239,12 @@ def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
 
 
 FUNCTIONS: dict[str, Function] = {
+    **_SCATTERS,
+    **{f"{name}_": functools.partial(in_place, scatter) for name, scatter in _SCATTERS.items()},
+    "size": lambda input, dim=None: list(input.shape) if dim is None else input.shape[input.axis(dim)],
+    "dim": lambda input: input.rank,
+    "numel": lambda input: math.prod(input.shape),
+    "is_floating_point": lambda input: "float" in input.dtype,
     "view": _view,
     "view_as": lambda input, other: _view(input, other.shape),
     "reshape": _reshape,
@@ -208,12 +267,23 @@ FUNCTIONS: dict[str, Function] = {
     **dict.fromkeys(("chunk", "unsafe_chunk"), _chunk),
     "unbind": lambda input, dim=0: [_squeeze(part, dim) for part in _split(input, 1, dim)],
     **dict.fromkeys(("cat", "concat", "concatenate"), _cat),
-    "hstack": lambda tensors: _cat(tensors, min(tensors[0].rank - 1, 1)),
+    "hstack": lambda tensors: _cat(
+        [_view(x, x.shape or (1,)) for x in tensors], 1 if tensors[0].rank > 1 else 0
+    ),
     "stack": lambda tensors, dim=0: _cat([_unsqueeze(x, dim) for x in tensors], dim),
     "repeat": _repeat,
+    "tile": lambda input, dims: _repeat(input, [1] * (input.rank - len(dims)) + list(dims)),
+    "repeat_interleave": _repeat_interleave,
+    "tril": functools.partial(_triangle, True),
+    "triu": functools.partial(_triangle, False),
     "roll": _roll,
     "flip": _flip,
     "pad": _pad,
+    **{
+        f"{kind}_pad{axes}d": lambda input, padding, mode=mode: _pad(input, padding, mode)
+        for kind, mode in (("reflection", "reflect"), ("replication", "replicate"))
+        for axes in (1, 2)
+    },
     "constant_pad_nd": lambda input, pad, value=0: _pad(input, pad, "constant", value),
     "index": lambda input, indices: Tensor.of(
         RULES["index"](input.read(), _as_indices(indices)), input.dtype

@@ -45,24 +45,24 @@ _SYNONYMS = {
 SIGNATURES = {
     ("input", "float"): "acos acosh asin asinh atan atanh cos cosh erf erfc exp exp2 expm1 log log10 log1p "
     "log2 reciprocal rsqrt sigmoid sin sinh sqrt tan tanh",
-    ("input other", "float"): "atan2 hypot logaddexp",
+    ("input other", "float"): "atan2 copysign hypot logaddexp",
     ("input", "only float"): "celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid "
     "mish nan_to_num relu6 rrelu selu silu softplus softshrink softsign tanhshrink threshold",
     ("input exponent", "only float"): "pow",
     ("input tensor1 tensor2", "only float"): "addcmul",
     ("input end weight", "only float"): "lerp",
     ("input", "same"): "abs ceil floor neg relu round sign square trunc",
-    ("input other", "same"): "add div floor_divide fmod maximum minimum mul remainder rsub sub",
+    ("input other", "same"): "add div floor_divide fmax fmin fmod maximum minimum mul remainder rsub sub",
     ("input min max", "same"): "clamp",
     ("input min", "same"): "clamp_min",
     ("input max", "same"): "clamp_max",
-    ("input", "bool"): "isfinite isinf isnan logical_not",
+    ("input", "bool"): "isfinite isinf isnan logical_not signbit",
     ("input other", "bool"): "eq ge gt le logical_and logical_or logical_xor lt ne",
     ("input", "only bool"): "bitwise_not",
     ("input other", "only bool"): "bitwise_and bitwise_or bitwise_xor",
 }
 _WORDS = (None, "floor", "trunc", "none", "tanh")
-_JUMPS = ("ceil", "floor", "round", "sign", "trunc", "floor_divide", "fmod", "remainder")
+_JUMPS = ("copysign", "ceil", "floor", "round", "sign", "trunc", "floor_divide", "fmod", "remainder")
 
 
 def _pointwise(name: str, parameters: list[str], gives: str, /, *args: Any, **keywords: Any) -> Tensor:

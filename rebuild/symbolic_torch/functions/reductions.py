@@ -1,16 +1,29 @@
 """The functions that work along axes."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rebuild.compose import activations, arithmetic
-from rebuild.errors import NoRule
+from rebuild.errors import GraphError, NoRule
 from rebuild.graph.values import Value
 from rebuild.symbolic_torch.aten.reductions import RULES
 from rebuild.symbolic_torch.functions import pointwise
-from rebuild.symbolic_torch.tensors import Function, Tensor, converted, named_type
+from rebuild.symbolic_torch.tensors import (
+    Function,
+    Tensor,
+    converted,
+    named_type,
+    promoted,
+    require_float32,
+    value_of,
+)
+
+
+class ValuesAndIndices(NamedTuple):
+    values: Tensor
+    indices: Tensor
 
 
 def _reduced(
@@ -45,7 +58,7 @@ def _extreme(name: str, input: Tensor, dim: Any = None, keepdim: bool = False, *
     if isinstance(other := other or dim, Tensor):
         return pointwise.FUNCTIONS[f"{name}imum"](input, other)
     values = FUNCTIONS[f"a{name}"](input, dim, keepdim)
-    return values if dim is None else (values, FUNCTIONS[f"arg{name}"](input, dim, keepdim))
+    return values if dim is None else ValuesAndIndices(values, FUNCTIONS[f"arg{name}"](input, dim, keepdim))
 
 
 def _spread(
@@ -82,7 +95,79 @@ def _softmax(rule: Function, input: Tensor, dim: int, dtype: int | None = None) 
     return Tensor.of(rule(x.read(), x.axis(dim)), x.dtype)
 
 
+def _running(name: str, input: Tensor, dim: int, *, dtype: int | None = None) -> Tensor:
+    x = converted(input, named_type(dtype, input.dtype if "float" in input.dtype else "int64"))
+    if "float" not in x.dtype and (name == "logcumsumexp" or x.dtype != "int64"):
+        raise NoRule(f"in {x.dtype}")
+    return Tensor.of(RULES[name](x.read().with_rank(1), x.axis(dim)).reshape(*x.shape), x.dtype)
+
+
+def _ranked(input: Tensor, dim: int, count: int, keepdim: bool, rule: Function) -> ValuesAndIndices:
+    """`rule(value, axis)` ranks the elements, and gives `count` of them with their indices."""
+    require_float32(input.dtype)
+    axis, value = input.axis(dim), input.read().with_rank(1)
+    values, indices = rule(value, axis)
+    shape = [
+        count if other == axis else size for other, size in enumerate(input.shape) if keepdim or other != axis
+    ]
+    return ValuesAndIndices(
+        Tensor.of(values.reshape(*shape), input.dtype), Tensor.of(indices.reshape(*shape), "int64")
+    )
+
+
+def _length(input: Tensor, dim: int, at_least: int = 1) -> int:
+    length = (input.shape or (1,))[input.axis(dim)]
+    if not 1 <= at_least <= length:
+        raise GraphError(f"an axis of {length} has no element number {at_least}")
+    return length
+
+
+def _topk(
+    input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> ValuesAndIndices:
+    _length(input, dim, k)
+    if not sorted and k > 1:
+        raise NoRule("with sorted=False, which leaves the order open")
+    return _ranked(input, dim, k, True, lambda value, axis: RULES["topk"](value, k, axis, largest))
+
+
+def _sort(
+    input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None
+) -> ValuesAndIndices:
+    count = _length(input, dim)
+    return _ranked(
+        input, dim, count, True, lambda value, axis: RULES["sort"](value, axis, descending, stable)
+    )
+
+
+def _kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
+    _length(input, dim, k)
+    return _ranked(input, dim, 1, keepdim, lambda value, axis: RULES["kthvalue"](value, k, axis))
+
+
+def _median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    if dim is None:
+        return _median(Tensor.of(input.read().flatten(), input.dtype), 0).values
+    return _ranked(input, dim, 1, keepdim, RULES["median"])
+
+
+def _bucketize(input: Tensor, boundaries: Tensor, *, out_int32: bool = False, right: bool = False) -> Tensor:
+    require_float32(dtype := promoted(input, boundaries))
+    if boundaries.rank != 1 or boundaries.read().array is None:
+        raise NoRule("with boundaries that are not one stored row")
+    x = value_of(input, dtype)
+    buckets = RULES["bucketize"](x, boundaries.read(), right=right).reshape(*x.shape)
+    return Tensor.of(buckets, "int32" if out_int32 else "int64")
+
+
 FUNCTIONS: dict[str, Function] = {
+    **{name: partial(_running, name) for name in ("cumsum", "cumprod", "logcumsumexp")},
+    "topk": _topk,
+    "sort": _sort,
+    "argsort": lambda *args, **keywords: _sort(*args, **keywords).indices,
+    "kthvalue": _kthvalue,
+    "median": _median,
+    "bucketize": _bucketize,
     **{name: partial(_total, name) for name in ("sum", "mean", "prod", "logsumexp")},
     **{name: partial(_reduced, RULES[name], None) for name in ("amax", "amin")},
     **{name: partial(_reduced, RULES[name], "int64") for name in ("argmax", "argmin")},

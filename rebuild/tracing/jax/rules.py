@@ -58,7 +58,7 @@ def lower(equation: Any, args: list[Any]) -> list[Value]:
         return [_scatter(equation, _COMBINATIONS[name], *args)]
     if name == "convert_element_type":
         return [_convert(args[0], equation.invars[0].aval.dtype.name, dtype)]
-    if name not in RULES:
+    if name not in PRIMITIVES:
         raise NoRule
     if name in ("and", "or", "xor", "not", "reduce_and", "reduce_or") and dtype != "bool":
         raise NoRule("on integers")
@@ -194,18 +194,6 @@ def _select(which: Value, *cases: Value) -> Value:
     return result
 
 
-def _dot(a: Value, b: Value, dimension_numbers: Any) -> Value:
-    (summed_a, summed_b), (batch_a, batch_b) = dimension_numbers
-    free_a = [axis for axis in range(a.rank) if axis not in (*summed_a, *batch_a)]
-    free_b = [axis for axis in range(b.rank) if axis not in (*summed_b, *batch_b)]
-    batch, depth = [a.shape[axis] for axis in batch_a], math.prod(a.shape[axis] for axis in summed_a)
-    # A layer keeps the axes of its input, so that what follows it need not reshape.
-    rows = [a.shape[axis] for axis in free_a] if b.type.constant and free_a and not batch else [-1]
-    left = a.transpose(*batch_a, *free_a, *summed_a).reshape(*batch, *rows, depth)
-    right = b.transpose(*batch_b, *summed_b, *free_b).reshape(*batch, depth, -1)
-    return arithmetic.multiply_matrices(left, right)
-
-
 def _convolution(
     x: Value, weight: Value, window_strides: Any, padding: Any, lhs_dilation: Any, rhs_dilation: Any,
     dimension_numbers: Any, feature_group_count: int, batch_group_count: int,
@@ -338,9 +326,12 @@ RULES: dict[str, Callable[..., Any]] = {
     "top_k": _top,
     "sort": _sort,
     # Layers
-    "dot_general": _dot,
+    "dot_general": arithmetic.contract,
     "conv_general_dilated": _convolution,
     "reduce_window_max": _window(ops.MaxPool2d),
     "reduce_window_min": _window(ops.MaxPool2d, -1.0),
     "reduce_window_sum": _window(ops.AvgPool2d),
 }
+
+PRIMITIVES = {*RULES, *_MOVED_OPERANDS, *_COMBINATIONS, "gather", "scatter-sub", "convert_element_type"}
+"""Every primitive that has a rule."""

@@ -6,7 +6,7 @@ libtorch would take plain Python too, but our reader follows only this form.
 
 import ast
 
-from rebuild.symbolic_torch.tensors import TYPE_NUMBERS
+from rebuild.symbolic_torch.tensors import DType
 
 _OPERATORS: dict[type[ast.AST], tuple[str, str]] = {
     ast.Add: ("torch.add({a}, {b})", "torch.add({b}, {a})"),
@@ -42,7 +42,7 @@ def _rewritten(node: ast.expr) -> str:
         case ast.List(items):
             return f"[{', '.join(map(_rewritten, items))}]"
         case ast.Attribute(ast.Name("torch"), dtype):
-            return str(TYPE_NUMBERS[dtype])
+            return str(DType[dtype].value)
         case ast.Attribute(ast.Name("self"), name):
             return f"self.{name}"
         case ast.Attribute(tensor, name):
@@ -80,7 +80,7 @@ def _call(name: str, tensor: list[str], arguments: list[ast.expr], keywords: lis
     given = list(map(_rewritten, arguments))
     named = {keyword.arg: _rewritten(keyword.value) for keyword in keywords}
     if name in _CONVERSIONS:
-        name, given = "to", [str(TYPE_NUMBERS[_CONVERSIONS[name]])]
+        name, given = "to", [str(DType[_CONVERSIONS[name]].value)]
     elif name in _TAKE_A_LIST:
         given = [f"[{', '.join(given)}]"]
     elif name == "clamp" and named:

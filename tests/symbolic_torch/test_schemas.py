@@ -1,10 +1,11 @@
 """Every overload of every known call, with arguments drawn from its schema: torch's result, or a refusal."""
 
+import itertools
 import random
 import types
-import warnings
 
 import numpy as np
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
@@ -18,12 +19,14 @@ from rebuild.readers.torchscript import calls
 from rebuild.symbolic_torch.functions import FUNCTIONS
 from rebuild.symbolic_torch.tensors import CPU, TYPES, Tensor
 
-ROUNDS = 2
+ROUNDS = 3
 SCRIPT = types.SimpleNamespace(version=10, is_from_torch_2=True)
 SHAPES = [(), (3,), (1, 3), (2, 3), (3, 3), (3, 1), (1, 3, 3), (2, 1, 3), (1, 3, 4, 3), (3, 3, 1, 2)]
 WORDS = {
     "rounding_mode": ["floor", "trunc"], "approximate": ["none", "tanh"], "padding": ["same", "valid"],
     "mode": ["constant", "reflect", "replicate", "circular"],
+    "equation": ["...i,...i", "ij,kj->ki", "...ij->j..."],
+    "reduce": ["add", "multiply", "sum", "prod", "mean", "amax", "amin"],
 }  # fmt: skip
 
 
@@ -52,7 +55,7 @@ def any_type(rng):
     return rng.choice(SHAPES), rng.choice([*TYPES.values(), *["float32"] * 8])
 
 
-def agrees(name, schema, rng):
+def agrees(name, schema, rng, by_keyword=False):
     """Whether both gave a result. It must be the same, and share memory with the same arguments."""
     usual, given = any_type(rng), {}
     for argument in schema.arguments:
@@ -69,14 +72,17 @@ def agrees(name, schema, rng):
         value = value if rng.random() < (0.5 if at else 0.9) else constant(array)
         ours[id(x)] = Tensor.of(value, str(x.dtype)[6:], x.is_contiguous())
     feed = np.concatenate([*(np.resize(array, 40) for array in arrays), np.zeros(1, "float32")])
-    mine = tree_map(lambda x: CPU if isinstance(x, torch.device) else ours.get(id(x), x), (args, given))
+    named = {argument.name: x for argument, x in zip(schema.arguments, args, strict=False)}
+    spelled = ([], named | given) if by_keyword else (args, given)
+    mine = tree_map(lambda x: CPU if isinstance(x, torch.device) else ours.get(id(x), x), spelled)
     try:
         with limits.metered():
             result = calls.call(f"torch.{name}", *mine, SCRIPT)
         pairs = list(zip(theirs, ours.values(), strict=True))
         results = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
         values = simplify([x.read() for x in (*results, *ours.values())], {obs: obs})
-        (got,) = reference.run(builder.finish(concat([obs, *(x.flatten() for x in values)])), [feed[None]])
+        graph = builder.finish(concat([obs, *(x.flatten() for x in values)]))
+        (got,) = reference.run(graph, [feed[None]])
     except rebuild.RebuildError:
         return False
     try:
@@ -84,6 +90,9 @@ def agrees(name, schema, rng):
     except (RuntimeError, IndexError, ValueError, TypeError):
         return False
     expected = tree_leaves(expected)[: len(results) if name.startswith("adaptive_max") else None]
+    # torch may give the index of any of several equal elements.
+    if name in ("topk", "kthvalue", "median") and len(theirs[0].unique()) < theirs[0].numel():
+        return False
     case = f"{schema} on {tree_map_only(torch.Tensor, lambda x: (x.dtype, x.tolist()), (args, given))}"
     assert [(x.shape, f"torch.{x.dtype}") for x in results] == [(x.shape, str(x.dtype)) for x in expected], (
         case
@@ -105,9 +114,14 @@ def overloads():
                 yield name, schema
 
 
-def test_any_arguments_are_honoured_or_refused():
-    rng = random.Random(0)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        compared = sum(agrees(name, schema, rng) for name, schema in overloads() for _ in range(ROUNDS))
+@pytest.mark.filterwarnings("ignore")
+def test_any_arguments_are_honoured_or_refused_by_position_and_by_keyword():
+    compared, only_by_position = 0, []
+    for (name, schema), seed in itertools.product(overloads(), range(ROUNDS)):
+        if agrees(name, schema, random.Random(f"{schema}{seed}")):
+            compared += 1
+            if not agrees(name, schema, random.Random(f"{schema}{seed}"), by_keyword=True):
+                only_by_position.append(str(schema))
+    # TorchScript keeps these overloads for old files, which pass no keywords to them.
+    assert {schema for schema in only_by_position if not schema.startswith("aten::copy_.")} == set()
     assert compared > 150 * ROUNDS
