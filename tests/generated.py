@@ -82,8 +82,8 @@ def operations():
         ("Layers of `torch.nn`", "A pickled module may hold these classes, in a `Sequential` or in TorchRL's "
          "models. Attention needs `batch_first=True`.", modules.LAYERS),
         ("Functions of torch, and TorchScript", "A TorchScript file may call these, under ATen's names. A "
-         "star marks one that is also followed in place, as `add_`, where torch has such a form. A layer of `torch.nn` is read "
-         "there if it is made of them, as LSTM, GRU and all the layers above are.",
+         "star marks one that is also followed in place, as `add_`, where torch has such a form. A layer of "
+         "`torch.nn` is read there if it is made of them, as LSTM, GRU and all the layers above are.",
          [name + ("*" if f"{name}_" in in_place else "") for name in calls.keys() - in_place]),
         ("", "These functions of `torch.nn.functional` are made of them.", FUNCTIONAL),
         ("Live torch code", "A trace takes these ops of ATen, also in place, and every function that torch "

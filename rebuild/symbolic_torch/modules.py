@@ -172,6 +172,7 @@ _EMBEDDING = """num_embeddings, embedding_dim, padding_idx=None, max_norm=None, 
 _MAX_POOL = "kernel_size, stride=None, padding=0, dilation=1, return_indices=False, ceil_mode=False"
 _AVG_POOL = "kernel_size, stride=None, padding=0, ceil_mode=False, count_include_pad=True"
 _UPSAMPLE = "size=None, scale_factor=None, mode='nearest', align_corners=None, recompute_scale_factor=None"
+_UPSAMPLE_MODE = ("mode", "align_corners", "recompute_scale_factor")
 
 ATTENTION = {
     "MultiheadAttention": _batched(
@@ -219,6 +220,10 @@ LAYERS = {
     "PixelShuffle": Layer(F["pixel_shuffle"], "upscale_factor"),
     "PixelUnshuffle": Layer(F["pixel_unshuffle"], "downscale_factor"),
     "Upsample": _batched(F["interpolate"], _UPSAMPLE),
+    **dict.fromkeys(
+        ("UpsamplingNearest2d", "UpsamplingBilinear2d"),
+        _batched(F["interpolate"], "size=None, scale_factor=None", also_reads=_UPSAMPLE_MODE),
+    ),
 }
 for _axes in ("1d", "2d"):
     LAYERS |= {

@@ -40,6 +40,8 @@ def results_of(
         if (dim := attributes[key]) is None and x.rank != lead + 1:
             raise UnsupportedError(f"A {name} has no stated dim, and its input is no vector.", TRUST_CODE)
         from_the_end[key] = sample_axis(name, -1 if dim is None else dim, x.rank, lead) - x.rank
+    if "Pad" in name and len(attributes["padding"]) > 2 * (x.rank - lead):
+        raise GraphError(f"a {name} pads more axes than {x.type} has, and so would pad the batch")
     is_batched, batch = LAYERS[name].needs_batch_axis or lead > 1, math.prod(x.shape[:lead])
     tensors = [Tensor.of(x.reshape(batch, *x.shape[lead:]) if is_batched else x, x.dtype) for x in inputs]
     try:

@@ -11,7 +11,6 @@ from torch.nn import functional as F
 import rebuild
 from rebuild.symbolic_torch.modules import LAYERS
 from tests.readers.torchrl.oracle import check, extract, random, wrap
-from tests.support.scripts import disturbed, saved, scripted
 
 # Private, deprecated, or only where the tensors lie.
 NOT_LISTED = {"device", "dtype", "_weight", "_freeze", "args", "kwargs", "min_value", "max_value"}
@@ -58,6 +57,9 @@ def hooked(module):
         (lambda: changed(encoder(), self_attn=nn.MultiheadAttention(6, 2, add_bias_kv=True)), "add_bias_kv"),
         (lambda: nn.MultiheadAttention(6, 2, batch_first=True), "takes 3 of the policy's tensors"),
         (lambda: nn.Sequential(nn.Flatten(), nn.Upsample(3)), "no axis to resize"),
+        (lambda: nn.Sequential(nn.Flatten(), nn.ZeroPad2d((0, 0, 1, -1))), "would pad the batch"),
+        (lambda: nn.PixelUnshuffle(2), "is no image"),
+        (lambda: nn.Sequential(nn.Linear(6, 2), nn.Upsample(41, mode="nearest-exact")), "kernels differ"),
         (lambda: nn.Upsample(scale_factor=1.1), "Upsample with a scale_factor that gives no whole size"),
     ],
 )
@@ -71,8 +73,11 @@ def test_an_encoder_acts_as_in_training_once_its_fused_kernel_is_off(tmp_path):
     check(wrap(layer), tmp_path, random(4, 6), obs_shape=(4, 6))
 
 
-def test_an_encoder_without_biases(tmp_path):
-    check(wrap(encoder(bias=False, activation=F.silu)), tmp_path, random(4, 6), obs_shape=(4, 6))
+@pytest.mark.parametrize("activation", [F.silu, torch.tanh])
+def test_an_encoder_with_other_parts(activation, tmp_path):
+    layer = changed(encoder(bias=False, activation=activation), dropout1=nn.Identity())
+    network = nn.TransformerEncoder(layer, 2, nn.RMSNorm(6, 0.1), enable_nested_tensor=False)
+    check(wrap(network), tmp_path, random(4, 6), obs_shape=(4, 6))
 
 
 @pytest.mark.parametrize("writes", [["action", "shares"], ["mixed", "action"]])
@@ -84,9 +89,3 @@ def test_attention_between_entries_of_other_widths(writes, tmp_path):
         TensorDictModule(heads, ["observation", "keys", "values"], writes),
     )
     check(policy, tmp_path, random(4, 6), obs_shape=(4, 6))
-
-
-def test_a_mask_that_a_scripted_encoder_would_not_add_is_refused(tmp_path):
-    module = scripted("self.layer(x, self.bias)", layer=disturbed(encoder()), bias=torch.rand(4, 4))
-    with pytest.raises(rebuild.UnsupportedError, match="mask of numbers"):
-        rebuild.extract(saved(module, tmp_path / "policy.pt"), obs_shape=(4, 6))

@@ -14,7 +14,7 @@ from tests.support.scripts import disturbed
 
 pytestmark = pytest.mark.slow
 
-ROUTES = ("pickled", "scripted", "traced", "live")
+ROUTES = ("pickled", "scripted", "frozen", "traced", "live")
 SEQUENCE, IMAGE = (4, 6), (4, 6, 8)
 
 
@@ -67,9 +67,11 @@ STOCK = {
         nn.ReflectionPad2d((2, 1, 0, 3)), nn.ReplicationPad2d(1), nn.CircularPad2d((0, 1, 2, 0)),
         nn.ConstantPad2d((1, 0, -1, 2), -2.0), nn.ZeroPad2d((0, 1, 2, 3)),
     )),
-    "nearest": (IMAGE, lambda: nn.Sequential(nn.Upsample(scale_factor=1.5), nn.Upsample((7, 5)))),
+    "nearest": (IMAGE, lambda: nn.Sequential(
+        nn.Upsample(scale_factor=1.5), nn.UpsamplingNearest2d((7, 5)), nn.Upsample(9, mode="nearest-exact"),
+    )),
     "bilinear": (IMAGE, lambda: nn.Sequential(
-        nn.Upsample(scale_factor=2, mode="bilinear"), nn.Upsample((7, 5), None, "bilinear", True),
+        nn.Upsample(scale_factor=2, mode="bilinear"), nn.UpsamplingBilinear2d((7, 5)),
     )),
     "bicubic": (IMAGE, lambda: nn.Upsample((9, 5), mode="bicubic")),
     "linear": (SEQUENCE, lambda: nn.Upsample(11, mode="linear")),
@@ -90,6 +92,7 @@ CALLS = {
     "fmax": "torch.fmax(x.log(), self.w) + torch.fmin(x, self.w)",
     "baddbmm": "torch.baddbmm(self.w[:, :4], x, x.transpose(1, 2), beta=0.5, alpha=2)",
     "einsum": "torch.einsum('...ij,kj,...kl->...li', [x, self.w, x]) + torch.einsum('bij->bji', [x])",
+    "cosine": "F.cosine_similarity(x.movedim(1, 2), self.w.t(), 2) * torch.linspace(1, 2, 6)",
     "cross": "torch.cross(x[..., :3], x[..., 3:], dim=2)",
     "scatter": "x.scatter(2, x.argmax(2, True), 0.5)",
     "attention": "F.scaled_dot_product_attention(x, x.sin(), x, is_causal=True)",
@@ -138,8 +141,9 @@ def extracted(route, module, shape, path):
         with warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore")
             compiled = (
-                jit.script(module) if route == "scripted" else jit.trace(module, example, check_trace=False)
+                jit.trace(module, example, check_trace=False) if route == "traced" else jit.script(module)
             )
+            compiled = jit.freeze(compiled) if route == "frozen" else compiled
         compiled.save(path)
     return rebuild.extract(path, obs_shape=shape)
 

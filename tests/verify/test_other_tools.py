@@ -101,6 +101,8 @@ def test_torchscript_with_its_state_in_buffers_needs_trust(verify, actor):
     status, _, err = verify("bundle", "--against", "policy.pt")
     assert status == 1 and "runs the file's code" in err
     assert verify("bundle", "--against", "policy.pt", TRUST)[1]["verdict"] == "match"
+    jit.script(InBuffers(actor)).save("model.zip")
+    assert verify("bundle", "--against", "model", TRUST)[1]["verdict"] == "match"
     shape = ("--obs-shape", actor.mean.numel())
     assert verify("policy.pt", *shape, "--against", export_recurrent(actor))[1]["verdict"] == "match"
 

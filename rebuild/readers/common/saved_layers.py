@@ -1,6 +1,6 @@
 """Finds the row of `symbolic_torch.modules` for a saved or configured layer, and reads its attributes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from rebuild.compose.activations import Activation
@@ -9,8 +9,8 @@ from rebuild.containers.arrays import as_float
 from rebuild.containers.records import Global, describe, is_call
 from rebuild.errors import GraphError, NoRule, UnsupportedError
 from rebuild.graph.values import Value
-from rebuild.readers.common.torch_modules import Module, kind_of, numbers, refuse
-from rebuild.symbolic_torch.modules import ACTIVATIONS, BATCH_NORMS, LAYERS
+from rebuild.readers.common.torch_modules import Module, kind_of, numbers, refuse, torch_function
+from rebuild.symbolic_torch.modules import ACTIVATIONS, BATCH_NORMS, DROPOUTS, LAYERS, NORMS
 from rebuild.symbolic_torch.samples import layer_function, results_of
 
 # Layers without a row, and the one that each acts like in evaluation mode.
@@ -87,29 +87,36 @@ def _attributes(module: Module) -> dict[str, Any]:
 
 
 def _child(module: Module, key: str, usual: str) -> Any:
-    """A part of an attention layer, as a function. torch's fused kernels assume the usual class."""
-    if key == "norm" and key not in module.children:
-        return None
+    """A part of an attention layer, as a function."""
+    if key == "layers":
+        return [_part(module, key, layer, [usual]) for layer in module.child(key).children.values()]
+    if key == "norm":
+        return (
+            _part(module, key, module.children[key], [*NORMS, "Identity"]) if key in module.children else None
+        )
     if key == "activation":
-        activation = _encoder_activation(module)
-        return layer_function(layer_name(activation.cls), _attributes(activation))
-    parts = list(module.child(key).children.values()) if key == "layers" else [module.child(key)]
-    for part in parts:
-        if layer_name(part.cls) != usual:
-            refuse(part.cls, f"In a {module.name}, the {key}")
-    functions = [layer_function(usual, _attributes(part)) for part in parts]
-    return functions if key == "layers" else functions[0]
+        return _part(module, key, _encoder_activation(module), ACTIVATIONS)
+    # torch's fused kernels never call these parts, and take each for the usual class.
+    return _part(module, key, module.child(key), [*DROPOUTS, "Identity"] if usual in DROPOUTS else [usual])
+
+
+def _part(owner: Module, key: str, part: Module, allowed: Collection[str]) -> Any:
+    # A dim of its own might be the batch.
+    if layer_name(part.cls) not in allowed or "dim" in part.settings:
+        refuse(part.cls, f"In a {owner.name}, the {key}")
+    return layer_function(layer_name(part.cls), _attributes(part))
 
 
 def _encoder_activation(module: Module) -> Module:
     """The activation of a TransformerEncoderLayer, which holds it as a module or as a function."""
     if (found := module.children.get("activation")) is None:
-        function = module["activation"]
-        is_stock = isinstance(function, Global) and function.module in ("torch.nn.functional", "torch._C._nn")
-        names = [name for name in ACTIVATIONS if is_stock and name.lower() == function.name.replace("_", "")]
-        found = configured(Global("torch.nn.modules.activation", names[0])) if names else Module(function)
-    if layer_name(found.cls) not in ACTIVATIONS or "dim" in found.settings:
-        refuse(found.cls, f"In a {module.name}, the activation")
+        function = torch_function(module["activation"])
+        names = [name for name in ACTIVATIONS if name.lower() == function.replace("_", "")]
+        found = (
+            configured(Global("torch.nn.modules.activation", names[0]))
+            if names
+            else Module(module["activation"])
+        )
     fused = {1: "ReLU", 2: "GELU"}.get(module.get("activation_relu_or_gelu"))
     if fused and (found.name != fused or found.get("approximate", "none") != "none"):
         raise UnsupportedError(

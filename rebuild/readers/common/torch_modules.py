@@ -38,6 +38,14 @@ def kind_of(cls: Any) -> str:
     return ""
 
 
+def torch_function(saved: Any) -> str:
+    """The name of a pickled function of torch, tensordict or TorchRL. Empty for anything else."""
+    if isinstance(saved, Record) and str(saved.callee).endswith(".getattr"):  # How torch.exp is pickled.
+        saved = Global("torch", saved.args[1]) if str(saved.args[0]).startswith("torch.") else None
+    is_stock = isinstance(saved, Global) and saved.module.split(".")[0] in ("torch", "tensordict", "torchrl")
+    return str(saved.name) if is_stock else ""
+
+
 def refuse(cls: Any, role: str) -> NoReturn:
     """Stop at a class that has no rule here. `role` is "The module" or the like."""
     name = (class_name(cls) if isinstance(cls, Record) else "") or describe(cls)
@@ -51,7 +59,7 @@ class Module:
     cls: Any
     settings: Mapping[str, Any] = field(default_factory=dict)
     tensors: Mapping[str, SavedTensor] = field(default_factory=dict)
-    """Its own parameters and buffers."""
+    """The module's own parameters and buffers."""
     children: Mapping[str, Module] = field(default_factory=dict)
     agent: int | None = None
     """Set where each tensor stacks the weights of several agents, of which one is meant."""
@@ -100,7 +108,7 @@ class Module:
         return array if self.agent is None else array[self.agent, ...]
 
     def has(self, name: str) -> bool:
-        """Whether it has this tensor. One that cannot be read counts, so that `array` refuses it."""
+        """Whether the module has this tensor. One that cannot be read counts, so that `array` refuses it."""
         holders = (self.get("_parameters", {}), self.get("_buffers", {}), self.settings)
         return name in self.tensors or any(is_tensor(holder.get(name)) for holder in holders)
 
@@ -124,12 +132,12 @@ class Module:
 
     @property
     def all_out_keys(self) -> list[Key]:
-        """With those that `select_out_keys` hides."""
+        """The output keys, with those that `select_out_keys` hides."""
         return self.keys("_out_keys", "out_keys")
 
     @property
     def hooks(self) -> list[Any]:
-        """Those that run after `forward`."""
+        """The hooks that run after `forward`."""
         return list(self.get("_forward_hooks", {}).values())
 
     def walk(self) -> Iterator[Module]:
@@ -202,7 +210,7 @@ def read_module(saved: Any) -> Module:
 
 
 def tensordict_entries(saved: Any) -> Mapping[str, Any] | None:
-    """Those of a pickled TensorDict or TensorDictParams. None for all else."""
+    """The entries of a pickled TensorDict or TensorDictParams. None for all else."""
     if not isinstance(saved, Record):
         return None
     saved = saved.get("_param_td", saved)
@@ -212,7 +220,7 @@ def tensordict_entries(saved: Any) -> Mapping[str, Any] | None:
 
 
 def numbers(saved: Any, what: str) -> Array:
-    """A tensor, an array or a number."""
+    """The numbers of a saved tensor, array or number."""
     tensor = as_tensor(saved)
     return as_array(saved, what) if tensor is None else tensor.read()
 

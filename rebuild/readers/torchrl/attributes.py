@@ -92,7 +92,7 @@ _KNOWN = {
     "BatchRenorm1d": "num_features eps momentum max_r max_d warmup_steps smooth",
     "ConsistentDropout": "p inplace",
     "Conv1d Conv2d": "transposed output_padding",
-    "Upsample": "name",
+    "Upsample UpsamplingNearest2d UpsamplingBilinear2d": "name",
     "MultiheadAttention": "head_dim _qkv_same_embed_dim",
     "TransformerEncoderLayer": "activation_relu_or_gelu",
     "TransformerEncoder": "use_nested_tensor",

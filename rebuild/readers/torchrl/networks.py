@@ -8,7 +8,7 @@ import numpy as np
 
 from rebuild import limits
 from rebuild.compose import activations
-from rebuild.containers.records import Global, Record, describe, is_call
+from rebuild.containers.records import describe, is_call
 from rebuild.containers.torch_files import SavedTensor, as_tensor
 from rebuild.errors import TRUST_CODE, CheckpointError, GraphError, UnsupportedError
 from rebuild.graph import ops
@@ -17,7 +17,7 @@ from rebuild.readers.common import saved_layers
 from rebuild.readers.common.keys import leaves
 from rebuild.readers.common.notes import refuse_custom
 from rebuild.readers.common.saved_layers import layer_name
-from rebuild.readers.common.torch_modules import Module, refuse, tensordict_entries
+from rebuild.readers.common.torch_modules import Module, refuse, tensordict_entries, torch_function
 from rebuild.readers.torchrl import attributes
 from rebuild.readers.torchrl.flow import ShapeHint
 from rebuild.symbolic_torch.modules import ACTIVATIONS, ATTENTION, DROPOUTS, NORMS
@@ -132,10 +132,11 @@ def _beside_others(module: Module, name: str, x: Value, lead: int) -> Value:
 
 def scale_of(raw: Value, mapping: Any, least: float = 1e-4) -> Value:
     """A Gaussian's deviation. `mapping` is a name, as TorchRL takes it, or what it made of one."""
+    name = mapping if isinstance(mapping, str) else torch_function(mapping)
     if isinstance(mapping, Module) and mapping.kind == "tensordict.biased_softplus":
         attributes.check_plain(mapping)
         scale = activations.softplus(raw + mapping.number("bias", 0)) + mapping.number("min_val", 0)
-    elif (name := _mapping_name(mapping)).startswith("biased_softplus"):
+    elif name.startswith("biased_softplus"):
         given = [float(part) for part in name.split("_")[2:]]
         at_zero, floor = (*given, *(1.0, 0.01)[len(given) :])
         scale = activations.softplus(raw + float(np.log(np.expm1(at_zero - floor)))) + floor
@@ -146,14 +147,6 @@ def scale_of(raw: Value, mapping: Any, least: float = 1e-4) -> Value:
             f"The scale mapping {mapping.name if isinstance(mapping, Module) else describe(mapping)}"
         )
     return scale.clip(least, np.inf)
-
-
-def _mapping_name(mapping: Any) -> str:
-    if isinstance(mapping, Record) and str(mapping.callee).endswith(".getattr"):  # How torch.exp is pickled.
-        mapping = Global("torch", mapping.args[1]) if str(mapping.args[0]).startswith("torch.") else None
-    if isinstance(mapping, Global) and mapping.module.split(".")[0] in ("torch", "tensordict", "torchrl"):
-        return mapping.name
-    return mapping if isinstance(mapping, str) else ""
 
 
 def _expln(x: Value) -> Value:

@@ -6,9 +6,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from rebuild.errors import RebuildError, UnsupportedError
+from rebuild.errors import TRUST_CODE, RebuildError, UnsupportedError
 from rebuild.graph.ports import Array
-from rebuild.readers.torchscript.interface import CHECK_SHAPE, IN_PYTHON
+from rebuild.readers.torchscript.interface import CHECK_SHAPE, IN_PYTHON, UnknownCall
 
 Result = TypeVar("Result")
 
@@ -22,7 +22,7 @@ class BothWaysError(UnsupportedError):
 def probe(
     attempt: Callable[[bool], Result], act_alike: Callable[[Result, Result], bool], misfit: type[RebuildError]
 ) -> tuple[bool, Result]:
-    """Whether it takes a batch, and what `attempt` gives for that way to call it.
+    """Whether the module takes a batch, and what `attempt` gives for that way to call it.
 
     `attempt` is told whether to add the axis, and raises `misfit` if the module fails on that shape.
     """
@@ -33,9 +33,15 @@ def probe(
             return False, attempt(False)
         raise
     # Code that was written for a bare observation can run on a batch too, with each axis meaning another.
-    is_clear = True
-    with contextlib.suppress(RebuildError):
+    try:
         is_clear = act_alike(batched, attempt(False))
+    except UnknownCall as error:
+        problem = (
+            f"The module may be meant for an observation without a batch axis. Given one: {error.problem}"
+        )
+        raise UnsupportedError(problem, TRUST_CODE) from None
+    except RebuildError:
+        is_clear = True
     if not is_clear:
         raise BothWaysError(
             f"The module {BOTH_WAYS}",

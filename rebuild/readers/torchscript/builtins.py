@@ -10,6 +10,8 @@ from rebuild.readers.torchscript.saved import SavedDict, SavedList
 from rebuild.symbolic_torch.refusals import refuse
 from rebuild.symbolic_torch.tensors import CPU, Device, DType, Tensor, Unknown, require_float32
 
+_LONGEST_MESSAGE = 300
+
 
 def truth(x: Any) -> bool:
     if type(x) is not bool:
@@ -43,6 +45,10 @@ def _comparable(x: Any) -> Any:
 
 
 def _is(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor) and a is not b:
+        is_view_or_copy = a.memory is not b.memory and a.memory.storage is b.memory.storage
+        if not is_view_or_copy:
+            return False
     if not any(x is None or type(x) is bool for x in (a, b)):
         raise NoRule("on two objects")
     return a is b
@@ -82,6 +88,8 @@ def _changing(change: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _add(a: Any, b: Any) -> Any:
+    if isinstance(a, str | Unknown) and isinstance(b, str | Unknown):
+        return Unknown("".join(getattr(part, "text", part) for part in (a, b))[:_LONGEST_MESSAGE])
     return [*a, *b] if isinstance(a, list) and isinstance(b, list) else _arithmetic(operator.add)(a, b)
 
 
@@ -101,7 +109,9 @@ def _extreme(choose: Callable[..., Any]) -> Callable[..., Any]:
 
 def _raise(message: Any = None, cls: str | None = None) -> Any:
     text = getattr(message, "text", message)
-    raise GraphError(f"it raises {text!r:.300}" if isinstance(text, str) else "it raises an error")
+    raise GraphError(
+        f"it raises {text!r:.{_LONGEST_MESSAGE}}" if isinstance(text, str) else "it raises an error"
+    )
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
@@ -144,6 +154,7 @@ CALLS: dict[str, Callable[..., Any]] = {
     "float": _item("float", float),
     "bool": _item("bool", bool),
     "torch.item": _item("item", lambda x: x),
+    "str": lambda x: Unknown("{}"),
     "print": _nothing,
     "torch.warn": _nothing,
     "torch.format": lambda text, *fillings: Unknown(text),

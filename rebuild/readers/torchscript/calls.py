@@ -6,11 +6,11 @@ import numpy as np
 
 from rebuild.errors import TRUST_CODE, GraphError, InputError, NoRule
 from rebuild.readers.torchscript import builtins
-from rebuild.readers.torchscript.interface import CHECK_SHAPE, Misfit
+from rebuild.readers.torchscript.interface import CHECK_SHAPE, Misfit, UnknownCall
 from rebuild.readers.torchscript.saved import Script
 from rebuild.symbolic_torch import functions
 from rebuild.symbolic_torch.refusals import refuse, refuse_sampling
-from rebuild.symbolic_torch.tensors import DType, Tensor, promoted
+from rebuild.symbolic_torch.tensors import DType, Tensor, Unknown, promoted
 
 _SYNONYMS = {
     "ops.prim.NumToTensor": "tensor",
@@ -35,15 +35,26 @@ def call(name: str, args: list[Any], kwargs: dict[str, Any], script: Script) -> 
         if short in functions.FUNCTIONS:
             return functions.call(functions.FUNCTIONS[short], args, _as_it_meant(short, args, kwargs, script))
     except NoRule as error:
-        refuse(f"uses {name} {error}")
+        _unknown(f"{name} {error}")
     except GraphError as error:
         fail(f"{name}: {error.problem}")
     except _MISUSES:
+        if any(isinstance(x, Unknown) for x in args):
+            _unknown(f"{name} on a value that is not known")
         given = [*(type(x).__name__ for x in args[:12]), *(f"{keyword}=" for keyword in kwargs)]
         refuse(f"uses {name} with arguments that rebuild does not follow ({', '.join(given)})")
+    if short.startswith("_nested_tensor_from_mask"):
+        refuse(
+            "packs padded tokens into a nested tensor",
+            "Build the TransformerEncoder with enable_nested_tensor=False, so that it acts as in training.",
+        )
     if short.startswith(tuple(_RANDOM.split())):
         refuse_sampling(name)
-    refuse(f"uses {name}, which rebuild does not follow without running it")
+    _unknown(f"{name}, which rebuild does not follow without running it")
+
+
+def _unknown(use: str) -> NoReturn:
+    raise UnknownCall(f"The module's code uses {use}.", TRUST_CODE)
 
 
 def fail(cause: str) -> NoReturn:

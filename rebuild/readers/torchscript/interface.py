@@ -26,6 +26,10 @@ class Misfit(OptionError):
     """The code fails on an observation of this shape, as it would in torch."""
 
 
+class UnknownCall(UnsupportedError):
+    """The code makes a call that is not followed, and that torch may well run."""
+
+
 def observation_shape(options: Options) -> tuple[int, ...]:
     if options.obs_shape is None:
         raise OptionError(

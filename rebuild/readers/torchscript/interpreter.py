@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,6 @@ from rebuild.symbolic_torch.refusals import refuse, refuse_reading
 from rebuild.symbolic_torch.tensors import Tensor, Unknown
 
 _LITERALS = {"inf": float("inf"), "nan": float("nan")}
-_IDENTITY = {"torch.__is__": operator.is_, "torch.__isnot__": operator.is_not}
 _TORCH_ITSELF = "__torch__.torch."
 
 Scope = dict[str, Any]
@@ -173,6 +171,11 @@ class Interpreter:
                 if isinstance(value, Tensor) and name in ("int", "float", "bool", "number"):
                     return self._builtin("torch.item" if name == "number" else name, [value], {})
                 return value
+            # We may hold one tensor where torch has two views, so only one variable is surely itself.
+            case ast.Call(ast.Attribute(_, "__is__" | "__isnot__" as name), [ast.Name(a), ast.Name(b)]) if (
+                a == b
+            ):
+                return name == "__is__"
             case ast.Call(ast.Attribute(owner, name)):
                 callee = self._value(owner, scope)
             case _:
@@ -206,7 +209,11 @@ class Interpreter:
     def _builtin(self, name: str, args: list[Any], kwargs: Scope) -> Any:
         # A call's work grows with its lists, which a few lines can double again and again.
         self._spend(sum(len(x) for x in args if isinstance(x, list | tuple | dict)))
-        if name in _IDENTITY and self._is_in_torch() and [*map(type, args)] == [Tensor, Tensor]:
-            # We may have one tensor where torch has two views. Its own layers ask only to pick a faster path.
-            return bool(_IDENTITY[name](*args))
+        if self._is_in_torch():
+            match name, args:
+                # torch's own layers ask these only to choose between a fast path and a slow one.
+                case "torch.__is__" | "torch.__isnot__", [Tensor() as a, Tensor() as b]:
+                    return (a is b) == (name == "torch.__is__")
+                case "torch.len", [Unknown(reason)]:
+                    return len(reason)
         return calls.call(name, args, kwargs, self._script)

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from rebuild.bundle import Bundle, Provenance
 from rebuild.checking.work import products
 from rebuild.compose import ordering
 from rebuild.containers.source import Source
+from rebuild.doubts import Doubt
 from rebuild.errors import InputError, NoRule, RebuildError
 from rebuild.graph import ops, reference
 from rebuild.graph.builder import Builder
@@ -28,16 +30,40 @@ from rebuild.symbolic_torch.refusals import refuse
 from rebuild.symbolic_torch.tensors import Tensor
 
 _COMPARED_STEPS, _COMPARED_WORK, _TIE_ROWS = 8, 1 << 26, 256
+_ACROSS_ROWS = Doubt(
+    "rows",
+    "The module attends across the rows of its batch, as attention does without batch_first=True. The export "
+    "acts on each observation alone, as the module does on a batch of one.",
+    "Train with batch_first=True.",
+)
 
 
 def read_policy(source: Source, options: Options) -> Bundle:
     script = Script(source)
-    _, bundle = batch_axis.probe(
+    is_batched, bundle = batch_axis.probe(
         lambda is_batched: _read(script, options, is_batched),
         lambda batched, bare: _act_alike(batched.graph, bare.graph),
         interface.Misfit,
     )
+    if is_batched and _attends_across_rows(script, options, bundle.graph):
+        return replace(bundle, doubts=(*bundle.doubts, _ACROSS_ROWS))
     return bundle
+
+
+def _attends_across_rows(script: Script, options: Options, graph: Graph) -> bool:
+    """Attention along the batch leaves a softmax of one score. Then a second row shows whether it is that."""
+    softmaxes = (node for node in graph.nodes if isinstance(node, ops.Softmax))
+    if all(graph.types[node.name].shape[node.axis] > 1 for node in softmaxes):
+        return False
+    shape = interface.observation_shape(options)
+    with contextlib.suppress(RebuildError):
+        pair = _read(script, replace(options, obs_shape=(2, *shape)), is_batched=False).graph
+        feeds = [np.zeros((2, *port.shape), np.float32) for port in pair.inputs]
+        feeds[0] = np.random.default_rng(0).standard_normal(feeds[0].shape, np.float32)
+        feeds[0][1, 0] = feeds[0][0, 0]
+        first, second = reference.run(pair, feeds)[0]
+        return first.shape[:1] == (2,) and not batch_axis.means_the_same(first[0], second[0])
+    return False
 
 
 def _read(script: Script, options: Options, is_batched: bool) -> Bundle:

@@ -40,8 +40,14 @@ def resize(
 
 def _nearest(size: int, out: int, offset: float) -> Array:
     """The source of each element, in float32 as in torch: a product that should be whole may fall short."""
-    positions = (np.arange(out, dtype=np.float32) + np.float32(offset)) * (np.float32(size) / np.float32(out))
-    return np.minimum(positions.astype(np.int64), size - 1)
+    exact = (np.arange(out) + offset) * float(np.float32(size) / np.float32(out))
+    sources = exact.astype(np.float32).astype(np.int64)
+    # Some of torch's kernels take the offset off before they round, and then add it again.
+    if not np.array_equal(
+        sources, ((exact - offset).astype(np.float32) + np.float32(offset)).astype(np.int64)
+    ):
+        raise GraphError(f"torch's kernels differ on which of {size} elements are nearest to {out}")
+    return np.minimum(sources, size - 1)
 
 
 def _interpolated(size: int, out: int, mode: str, align_corners: bool) -> Array:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from rebuild.compose import activations
 from rebuild.compose.arithmetic import choose
 from rebuild.errors import GraphError, NoRule
+from rebuild.graph import ops
 from rebuild.graph.values import Value, constant
 from rebuild.symbolic_torch.aten import RULES
 from rebuild.symbolic_torch.aten.layers import layer_norm, linear, matmul
@@ -88,11 +90,39 @@ def _barred(mask: Value | None, mask_type: int | None) -> Value | None:
     """The fused ops leave out every score whose mask is not zero."""
     if mask is None:
         return None
-    if mask.array is not None and not np.isin(mask.array, (0, 1, -np.inf)).all():
+    if not _only_bars(mask):
         raise NoRule(
             "with a mask of numbers, which torch adds in training and only tests for zero at inference"
         )
     return mask.reshape(mask.shape[0], 1, 1, -1) if mask_type == _PADDING_MASK else mask
+
+
+def _only_bars(mask: Value) -> bool:
+    """Whether each element is surely zero or minus infinity."""
+    pending, seen = [mask], set()
+    while pending:
+        if (part := pending.pop()) in seen:
+            continue
+        seen.add(part)
+        if isinstance(
+            part.op, ops.Reshape | ops.Broadcast | ops.Transpose | ops.Slice | ops.Concat | ops.Add
+        ):
+            pending += part.operands
+        elif isinstance(part.op, ops.Where):
+            pending += part.operands[1:]
+        elif part.array is None or not np.isin(part.array, (0, -np.inf)).all():
+            return False
+    return True
+
+
+def _fused(rule: Function, /, *args: Any, **keywords: Any) -> Any:
+    """Older torch hands its fused ops a mask of truth values, and newer torch one to add."""
+
+    def additive(given: Any) -> Any:
+        is_mask = isinstance(given, Tensor) and given.dtype == "bool"
+        return Tensor.of(choose(given.read(), -np.inf, 0.0), "float32") if is_mask else given
+
+    return on_values(rule, *map(additive, args), **{key: additive(given) for key, given in keywords.items()})
 
 
 def _native_multi_head(
@@ -130,10 +160,6 @@ def _native_encoder_layer(
 
 FUNCTIONS: dict[str, Function] = {
     "scaled_dot_product_attention": _scaled_dot_product,
-    "_native_multi_head_attention": lambda *args, **keywords: on_values(
-        _native_multi_head, *args, **keywords
-    ),
-    "_transformer_encoder_layer_fwd": lambda *args, **keywords: on_values(
-        _native_encoder_layer, *args, **keywords
-    ),
+    "_native_multi_head_attention": partial(_fused, _native_multi_head),
+    "_transformer_encoder_layer_fwd": partial(_fused, _native_encoder_layer),
 }

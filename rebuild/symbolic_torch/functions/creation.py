@@ -80,6 +80,13 @@ def _arange(start: Any = 0, end: Any = None, step: Any = 1, **options: Any) -> T
     return _from_array(start + np.arange(count) * step, dtype)
 
 
+def _linspace(start: float, end: float, steps: int, **options: Any) -> Tensor:
+    if "float" not in (dtype := _type("float32", **options)):
+        raise NoRule(f"in {dtype}")
+    limits.spend(elements=abs(steps))
+    return _from_array(np.linspace(float(start), float(end), steps), dtype)
+
+
 def _eye(n: int, m: int | None = None, **options: Any) -> Tensor:
     limits.spend(elements=abs(n * (m or n)))
     return _from_array(np.eye(n, m), _type("float32", **options))
@@ -142,6 +149,7 @@ FUNCTIONS: dict[str, Function] = {
     "as_tensor": _as_tensor,
     "arange": _arange,
     "eye": _eye,
+    "linspace": _linspace,
     "to": _to,
     "type_as": lambda input, other: converted(input, other.dtype),
     **dict.fromkeys(_KEEP_THE_TENSOR.split(), lambda input: input),

@@ -15,7 +15,7 @@ _SETTINGS_BEFORE_INPLACE = {
 _AS_IN_ATEN = """
     linear conv1d conv2d avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d layer_norm group_norm
     rms_norm gelu glu prelu softplus softshrink hardshrink softsign tanhshrink sigmoid tanh pad one_hot
-    pixel_shuffle pixel_unshuffle scaled_dot_product_attention
+    pixel_shuffle pixel_unshuffle scaled_dot_product_attention cosine_similarity
 """
 
 

@@ -58,6 +58,12 @@ def _transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     return _permute(input, [{first: second, second: first}.get(axis, axis) for axis in range(input.rank)])
 
 
+def _movedim(input: Tensor, source: Any, destination: Any) -> Tensor:
+    moved = dict(zip(input.axes(destination), input.axes(source), strict=True))
+    others = (axis for axis in range(input.rank) if axis not in moved.values())
+    return _permute(input, [moved[axis] if axis in moved else next(others) for axis in range(input.rank)])
+
+
 def _expand(input: Tensor, size: Sequence[int], *, implicit: bool = False) -> Tensor:
     shape = tuple(size)
     return input.view(lambda value: RULES["expand"](value, shape), stays_contiguous=False)
@@ -255,6 +261,7 @@ FUNCTIONS: dict[str, Function] = {
     "unsqueeze": _unsqueeze,
     "permute": _permute,
     "transpose": _transpose,
+    **dict.fromkeys(("movedim", "moveaxis"), _movedim),
     **dict.fromkeys(("t", "numpy_T"), lambda input: _permute(input, range(input.rank)[::-1])),
     "mT": lambda input: _transpose(input, -2, -1),
     "expand": _expand,

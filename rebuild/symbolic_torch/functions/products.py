@@ -90,6 +90,14 @@ def _cdist(x1: Value, x2: Value, p: float = 2.0, compute_mode: Any = None) -> Va
     return distances.flatten(-2)
 
 
+def _cosine_similarity(x1: Value, x2: Value, dim: int = 1, eps: float = 1e-8) -> Value:
+    pair = [x.broadcast(*np.broadcast_shapes(x1.shape, x2.shape)) for x in (x1, x2)]
+    first, second = (
+        x / arithmetic.maximum(arithmetic.sqrt((x * x).sum(dim, keepdims=True)), eps) for x in pair
+    )
+    return (first * second).sum(dim)
+
+
 _RULES: dict[str, Function] = {
     "einsum": _einsum,
     "dot": lambda input, tensor: _einsum("i,i", [input, tensor]),
@@ -98,5 +106,6 @@ _RULES: dict[str, Function] = {
     "cross": _cross,
     "linalg_cross": lambda input, other, *, dim=-1: _cross(input, other, dim),
     "cdist": _cdist,
+    "cosine_similarity": _cosine_similarity,
 }
 FUNCTIONS: dict[str, Function] = {name: partial(on_values, rule) for name, rule in _RULES.items()}

@@ -47,8 +47,14 @@ def _upsample(
     )
 
 
+def _image_shape(x: Tensor) -> tuple[int, ...]:
+    if x.rank < 3:
+        raise GraphError(f"a tensor of shape {list(x.shape)} is no image")
+    return x.shape
+
+
 def _pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
-    *lead, channels, height, width = input.shape
+    *lead, channels, height, width = _image_shape(input)
     factor, channels = upscale_factor, channels // upscale_factor**2
     cells = input.read().reshape(math.prod(lead) * channels, factor, factor, height, width)
     image = cells.transpose(0, 3, 1, 4, 2).reshape(*lead, channels, height * factor, width * factor)
@@ -56,7 +62,7 @@ def _pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
 
 
 def _pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
-    *lead, channels, height, width = input.shape
+    *lead, channels, height, width = _image_shape(input)
     factor, height, width = downscale_factor, height // downscale_factor, width // downscale_factor
     cells = input.read().reshape(math.prod(lead) * channels, height, factor, width, factor)
     return Tensor.of(cells.transpose(0, 2, 4, 1, 3).reshape(*lead, -1, height, width), input.dtype)

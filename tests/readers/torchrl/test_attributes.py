@@ -14,9 +14,14 @@ import rebuild
 from rebuild.live.torchrl.extract import inert
 from rebuild.readers.common.torch_modules import read_module
 from rebuild.readers.torchrl import attributes
+from rebuild.symbolic_torch.modules import LAYERS
 from tests.readers.torchrl.oracle import check, extract, random, resize, wrap
 
 KEYS = {"in_keys": ["observation"]}
+
+
+def layer_with_twos(name):
+    return getattr(nn, name)(*(2 for default in LAYERS[name].parameters.values() if default is ...))
 
 
 def one_of_each():
@@ -26,20 +31,10 @@ def one_of_each():
     agents = {"n_agents": 2, "centralized": False, "share_params": True}
     noisy = rl.NoisyLazyLinear(2)
     noisy(torch.ones(2))
-    layers = """
-        Dropout Dropout1d Dropout2d Dropout3d AlphaDropout FeatureAlphaDropout Flatten PReLU ReLU SiLU Mish
-        SELU Hardswish Hardsigmoid ReLU6 Hardtanh LeakyReLU ELU CELU GELU Softplus Softshrink Hardshrink RReLU
-        Softmax Softmin LogSoftmax GLU Tanh Sigmoid Softsign LogSigmoid Tanhshrink Identity
-    """
-    sized = """
-        MaxPool2d AvgPool2d AdaptiveAvgPool2d AdaptiveMaxPool2d LayerNorm RMSNorm BatchNorm1d BatchNorm2d
-        InstanceNorm2d
-    """
     return [
-        *(getattr(nn, name)() for name in layers.split()),
-        *(getattr(nn, name)(2) for name in sized.split()),
-        *(cls(2, 2) for cls in (nn.Embedding, nn.GroupNorm, nn.Threshold, rl.NoisyLinear, rl.MLP)),
-        *(cls(2, 2, 2) for cls in (nn.Conv1d, nn.Conv2d)),
+        *map(layer_with_twos, LAYERS.keys() - {"TransformerEncoder", "Unflatten"}),
+        nn.TransformerEncoder(nn.TransformerEncoderLayer(2, 2, batch_first=True), 1),
+        *(cls(2, 2) for cls in (rl.NoisyLinear, rl.MLP)),
         *(cls(net, actor, critic) for cls in (rl.ActorValueOperator, rl.ActorCriticOperator)),
         rl.EGreedyModule(spec), rl.AdditiveGaussianModule(spec), rl.OrnsteinUhlenbeckProcessModule(spec),
         *(cls(2, 2, in_key="a", out_key="b") for cls in (rl.LSTMModule, rl.GRUModule)),

@@ -149,7 +149,7 @@ H, W = "torch.view(x, [1, 1, 4])", "torch.ones([16, 4])"
         ("return {x: x}", "as a key"),
         ("return x[0]", "getitem on a Tensor"),
         ("return torch.eq([x], [x])", "on a Tensor"),
-        ("return torch.__is__(x, x)", "two objects"),
+        ("return torch.__is__(x, torch.detach(x))", "two objects"),
         ("return torch.__contains__('ab', 'a')", "on a str"),
         ("return torch.slice([1], None, None, -1)", "backwards"),
         ("return torch.mul(4611686018427387904, 2)", "overflows"),
