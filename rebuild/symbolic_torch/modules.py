@@ -64,7 +64,9 @@ def _conv(
     if padding_mode != "zeros":
         # torch settles these widths in the constructor, and does not look at `padding` again.
         input, padding = F["pad"](input, _reversed_padding_repeated_twice, padding_mode), 0
-    return F["conv2d"](input, weight, bias, stride, padding, dilation, groups)
+    return F["conv1d" if weight.rank == 3 else "conv2d"](
+        input, weight, bias, stride, padding, dilation, groups
+    )
 
 
 def _batch_norm(input: Tensor, track_running_stats: bool, **attributes: Any) -> Any:

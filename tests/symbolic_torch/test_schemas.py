@@ -1,5 +1,6 @@
 """Every overload of every known call, with arguments drawn from its schema: torch's result, or a refusal."""
 
+import inspect
 import itertools
 import random
 import types
@@ -16,7 +17,7 @@ from rebuild.graph.builder import Builder
 from rebuild.graph.values import concat, constant
 from rebuild.passes.simplify import simplify
 from rebuild.readers.torchscript import calls
-from rebuild.symbolic_torch.functions import FUNCTIONS
+from rebuild.symbolic_torch.functions import FUNCTIONS, attention, layers
 from rebuild.symbolic_torch.tensors import CPU, TYPES, Tensor
 
 ROUNDS = 3
@@ -107,9 +108,13 @@ def agrees(name, schema, rng, by_keyword=False):
     return True
 
 
+def schemas_of(name):
+    return torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+
+
 def overloads():
     for name in FUNCTIONS:
-        for schema in torch._C._jit_get_schemas_for_operator(f"aten::{name}"):
+        for schema in schemas_of(name):
             if schema.returns and "Tensor" in str(schema.returns[0].type):
                 yield name, schema
 
@@ -125,3 +130,19 @@ def test_any_arguments_are_honoured_or_refused_by_position_and_by_keyword():
     # TorchScript keeps these overloads for old files, which pass no keywords to them.
     assert {schema for schema in only_by_position if not schema.startswith("aten::copy_.")} == set()
     assert compared > 150 * ROUNDS
+
+
+def test_the_layers_have_the_parameter_names_of_a_schema():
+    """Drawn arguments seldom fit a convolution or a recurrent layer, so their names are compared instead."""
+    rules = {
+        name: function.args[0]
+        for name, function in FUNCTIONS.items()
+        if getattr(function, "func", None) in (layers.on_values, attention._fused)
+    }
+    assert len(rules) > 30
+    for name, rule in rules.items():
+        ours = list(inspect.signature(rule).parameters)
+        schemas = [[part.name for part in schema.arguments] for schema in schemas_of(name)]
+        theirs = [["input" if part == "self" else part for part in names] for names in schemas]
+        shared = [part for part in ours if part != "factors"]
+        assert any(all(a == b for a, b in zip(shared, names, strict=False)) for names in theirs), name
