@@ -1,10 +1,9 @@
 """The classes of `torch.nn`, a row for each, as they act in evaluation mode."""
 
 import ast
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from rebuild.errors import NoRule
@@ -37,13 +36,13 @@ class Layer:
     needs_batch_axis: bool = False
     """Whether `forward` counts axes from the front, as to find the channels."""
 
-    @functools.cached_property
+    @cached_property
     def parameters(self) -> dict[str, Any]:
         """The constructor's parameters in order, each with its default, or with `...` if it has none."""
         parts = (part.rstrip(",").partition("=") for part in self.signature.split())
         return {name: ast.literal_eval(default or "...") for name, _, default in parts}
 
-    @functools.cached_property
+    @cached_property
     def settings(self) -> list[str]:
         """The constructor's arguments that `forward` takes. A layer with children hands them on instead."""
         return [] if self.children else [name for name in self.parameters if name not in _NOT_READ.split()]

@@ -37,7 +37,7 @@ def results_of(
 ) -> list[Value]:
     x, from_the_end = inputs[0], {}
     for key in {"dim", "start_dim", "end_dim"}.intersection(LAYERS[name].settings):
-        if (dim := attributes[key]) is None and x.rank != lead + 1:
+        if (dim := attributes.get(key, LAYERS[name].parameters[key])) is None and x.rank != lead + 1:
             raise UnsupportedError(f"A {name} has no stated dim, and its input is no vector.", TRUST_CODE)
         from_the_end[key] = sample_axis(name, -1 if dim is None else dim, x.rank, lead) - x.rank
     if "Pad" in name and len(attributes["padding"]) > 2 * (x.rank - lead):

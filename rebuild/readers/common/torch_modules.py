@@ -87,9 +87,9 @@ class Module:
     def integer(self, setting: str) -> int:
         return as_int(self[setting], f"{setting} of {self.name}")
 
-    def integers(self, setting: str, repeat: int = 1) -> tuple[int, ...]:
-        """A setting that is a sequence of integers, or one integer that stands for `repeat` of them."""
-        return integers(self[setting], f"{setting} of {self.name}", repeat)
+    def integers(self, setting: str) -> tuple[int, ...]:
+        """A setting that is a sequence of integers, or a single one."""
+        return integers(self[setting], f"{setting} of {self.name}")
 
     def number(self, setting: str, default: float) -> float:
         what = f"{setting} of {self.name}"
@@ -225,9 +225,9 @@ def numbers(saved: Any, what: str) -> Array:
     return as_array(saved, what) if tensor is None else tensor.read()
 
 
-def integers(saved: Any, what: str, repeat: int = 1) -> tuple[int, ...]:
+def integers(saved: Any, what: str) -> tuple[int, ...]:
     array = numbers(saved.args[0] if is_call(saved, "torch", "Size") else saved, what)
-    return tuple(as_int(x, what) for x in array.ravel().tolist()) * (repeat if array.size == 1 else 1)
+    return tuple(as_int(x, what) for x in array.ravel().tolist())
 
 
 def refuse_setting(module: Module, setting: str) -> NoReturn:

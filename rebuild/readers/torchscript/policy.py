@@ -45,6 +45,7 @@ def read_policy(source: Source, options: Options) -> Bundle:
         lambda batched, bare: _act_alike(batched.graph, bare.graph),
         interface.Misfit,
     )
+    bundle = replace(bundle, notes=(*bundle.notes, *_check_ties(bundle.graph)))
     if is_batched and _attends_across_rows(script, options, bundle.graph):
         return replace(bundle, doubts=(*bundle.doubts, _ACROSS_ROWS))
     return bundle
@@ -102,7 +103,7 @@ def _read(script: Script, options: Options, is_batched: bool) -> Bundle:
         action = action.select(0)
     carried = [(piece, changes[key]) for key, piece in pieces.items()]
     graph = builder.finish(state.with_state(builder, action, obs, carried, notes))
-    notes.specific += remarks + _check_ties(graph)
+    notes.specific += remarks
     memory.doubt_memory(graph, notes, interface.KEEP_THE_STATE, weights)
     return notes.bundle(graph, Provenance("TorchScript", cls.node.name))
 

@@ -1,6 +1,5 @@
 """`einsum`, and the products and distances of vectors."""
 
-import functools
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -78,7 +77,7 @@ def _cross(input: Value, other: Value, dim: int | None = None) -> Value:
     axis = input.shape.index(3) if dim is None else range(input.rank)[dim]
     if (input.shape[axis], other.shape[axis]) != (3, 3):
         raise GraphError(f"axis {axis} of {input.type} and {other.type} does not have three elements")
-    turned = functools.partial(indexing.take, axis=axis)
+    turned = partial(indexing.take, axis=axis)
     ahead, behind = np.array([1, 2, 0]), np.array([2, 0, 1])
     return turned(input, ahead) * turned(other, behind) - turned(input, behind) * turned(other, ahead)
 
