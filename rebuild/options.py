@@ -1,9 +1,11 @@
 """The table of the options of `rebuild extract`: what the user can tell that a checkpoint does not record."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral
+from pathlib import Path
 from typing import Any, TypeVar
 
 from rebuild import doubts
@@ -37,6 +39,11 @@ _KINDS: dict[str, tuple[Callable[[object], bool], str]] = {
         lambda value: isinstance(value, Mapping) and _is_list_of("name")([*value, *value.values()]),
         "a dict from names to names",
     ),
+    "code": (lambda value: isinstance(value, str | os.PathLike), "a path, or FILE:NAME as text"),
+    "values": (
+        lambda value: isinstance(value, Mapping) and _is_list_of("name")(list(value)),
+        "a dict from names to values",
+    ),
     "numbers": (lambda value: True, ""),  # Only the reader knows which shapes fit.
 }
 
@@ -52,17 +59,22 @@ def _section(heading: str) -> Callable[[str, str], Any]:
 _any = _section("Any checkpoint")
 _missing = _section("Where the checkpoint does not record it")
 _around = _section("Around any policy")
+_own = _section("Your own PyTorch code")
 _baselines = _section("Stable-Baselines3 and SBX")
 _agents = _section("TorchRL, BenchMARL and RLlib")
 _robots = _section("Brax, rsl_rl, rl_games and skrl")
 _onnx = _section("ONNX and TorchScript files")
 
 
-WRAPPING = ("frame_stack", "stacked_by", "frame_terms", "action_scale", "action_offset", "sample", "weights")
+WRAPPING = (
+    "head", "frame_stack", "stacked_by", "frame_terms", "action_scale", "action_offset", "sample", "weights"
+)  # fmt: skip
 """The options that passes carry out, for every source."""
 
 _DECISIONS = ("accept", "act_as")
 """The options that answer a refusal, which any source may give."""
+
+_HEADS = ("argmax", "tanh", "clip", "none")
 
 _NO_INT8 = " int8 took a CartPole agent's return from 500 to 85, while agreeing on 98% of random inputs."
 _OR_FLOAT32 = "Give --weights float16, or leave it out to keep the weights as they are."
@@ -80,9 +92,12 @@ class Options:
     )
     accept: Sequence[str] = _any("names", "Go on in spite of the doubts that a refusal named.")
     act_as: str | None = _any("name", "training or inference, where the library's two actions differ.")
-    obs_shape: Sequence[int] | None = _missing("shape", "The observation's shape.")
+    source: StrPath | None = _own("code", "The .py or .ipynb file of the weights. It is followed, never run.")
+    set: Mapping[str, Any] | None = _own("values", "A value that the source leaves open. Repeatable.")
+    obs_shape: Sequence[int] | None = _missing("shape", "The observation's shape. Also for --source.")
     action_low: Any = _missing("numbers", "Lower action bound: a number or a JSON list.")
     action_high: Any = _missing("numbers", "Upper action bound, likewise.")
+    head: str | None = _around("name", "argmax, tanh, clip or none: the step from a result to the action.")
     frame_stack: int | None = _around("size", "Take one frame, and keep this many in all.")
     stacked_by: str | None = _around(
         "name", "VecFrameStack, FrameStackObservation, CatFrames, IsaacLab or newest-first."
@@ -96,13 +111,13 @@ class Options:
     no_vecnormalize: bool = _baselines("flag", "Observations were not normalised.")
     group: str | None = _agents("name", "BenchMARL, TorchRL: the group of agents to read.")
     agents: int | None = _agents("size", "BenchMARL, TorchRL: the number of agents, if unrecorded.")
-    module: str | None = _agents("name", "RLlib: the module or policy to read.")
+    module: str | None = _agents("name", "RLlib: the module or policy. --source: the dict or prefix.")
     config: StrPath | None = _robots("path", "The training config, if it is not in its usual place.")
     activation: str | None = _robots("name", "The hidden layers' activation, if unrecorded.")
     normalize: bool = _robots("flag", "Brax: the saved statistics were applied.")
-    no_normalize: bool = _missing("flag", "The statistics that are seen were not applied.")
+    no_normalize: bool = _missing("flag", "Leave out the statistics that are seen. Also for --source.")
     obs_key: str | None = _robots("name", "Brax: the one Dict entry that the policy reads.")
-    action_output: str | None = _onnx("name", "The output that is the action.")
+    action_output: str | None = _onnx("name", "The output that is the action. Also for --source.")
     state_pair: Mapping[str, str] | None = _onnx(
         "pairs", "ONNX: a recurrent input and its output. Repeatable."
     )
@@ -136,6 +151,15 @@ class Options:
         doubts.check_names(self.accept)
         if self.act_as not in (None, "training", "inference"):
             raise OptionError(f"--act-as takes training or inference, not {self.act_as!r}.")
+        if self.head not in (None, *_HEADS):
+            raise OptionError(f"--head takes argmax, tanh, clip or none, not {self.head!r}.")
+        if self.source is not None:
+            source_parts(self.source)
+            if self.architecture is not None:
+                problem = "--source and --architecture contradict each other: each describes the network."
+                raise OptionError(problem, "Give only one.")
+        elif self.set:
+            raise OptionError("--set needs --source, whose values it gives.", "Add it, or leave out --set.")
         if self.weights not in (None, "float16"):
             reason = _NO_INT8 if "int8" in str(self.weights).lower() else ""
             raise OptionError(f"--weights takes only float16, not {self.weights!r}.{reason}", _OR_FLOAT32)
@@ -177,6 +201,19 @@ class Options:
                 "needs a stock one, with its default settings.",
             )
         return {name: available[name] for name in (*names, *needed)}
+
+
+def source_parts(source: StrPath) -> tuple[Path, str]:
+    """The file and the name in FILE[:NAME[.METHOD]], split after the suffix since a drive has a colon too."""
+    text = os.fspath(source)
+    parts = re.fullmatch(r"(.*?\.(?:py|ipynb))(?::([^/\\]*))?", text, re.IGNORECASE | re.DOTALL)
+    advice = "Give FILE, FILE:NAME or FILE:NAME.METHOD, as in agent.py:Agent.act."
+    if parts is None:
+        raise OptionError(f"--source takes a .py or .ipynb file, not {text!r}.", advice)
+    file, name = parts.groups()
+    if name is not None and not all(part.isidentifier() for part in name.split(".")):
+        raise OptionError(f"{name!r} in --source is not the name of a class, function or method.", advice)
+    return Path(file), name or ""
 
 
 def given(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -123,7 +123,8 @@ class Policy:
 
 
 def extract(
-    source: Any,
+    policy_or_path: Any,
+    /,
     *,
     vecnormalize: StrPath | bool | None = None,
     no_vecnormalize: bool = False,
@@ -143,9 +144,12 @@ def extract(
     action_output: str | None = None,
     state_pair: Mapping[str, str] | None = None,
     architecture: StrPath | None = None,
+    source: StrPath | None = None,
+    set: Mapping[str, Any] | None = None,
     trust_code: bool = False,
     accept: str | Sequence[str] = (),
     act_as: str | None = None,
+    head: str | None = None,
     frame_stack: int | None = None,
     stacked_by: str | None = None,
     frame_terms: Sequence[int] | None = None,
@@ -161,6 +165,7 @@ def extract(
 
     Most keywords are the options of `rebuild extract`. `vecnormalize=False` means the same as
     `no_vecnormalize=True`, and likewise `normalize=False`. `trust_code=True` runs the checkpoint's code.
+    `source` names the Python file of bare torch weights, and `set` is a dict of what that file leaves open.
     Three are for live objects only:
 
     - `example` is an input of a torch or JAX function, with a batch axis of one.
@@ -170,12 +175,17 @@ def extract(
     With a function whose `example` is a dict, `obs_key` keeps that one entry as a plain observation.
     """
     options = Options.from_keywords(locals())
-    is_path = isinstance(source, str | os.PathLike)
+    if source is not None and trust_code:
+        raise OptionError(
+            "--source and --trust-code contradict each other here: the source is followed, and never run.",
+            "Leave out --trust-code. Only `rebuild verify --against` runs the source.",
+        )
+    is_path = isinstance(policy_or_path, str | os.PathLike)
     if is_path and hasattr(vecnormalize, "normalize_obs"):
         problem = "A VecNormalize object goes with a live model."
         raise OptionError(problem, "Save it, and pass the file's path.")
     if is_path and not trust_code and example is state is env is None:
-        bundle = readers.read_checkpoint(Path(source), options)
+        bundle = readers.read_checkpoint(Path(policy_or_path), options)
     else:
         with _TURN:
             from rebuild.live import loading, routes
@@ -183,9 +193,9 @@ def extract(
             keywords = loading.Keywords(example, state, env)
             if is_path:
                 keywords.allow_only("a checkpoint")
-                bundle = routes.extract_trusted(Path(source), options)
+                bundle = routes.extract_trusted(Path(policy_or_path), options)
             else:
-                bundle = routes.extract_live(source, options, keywords)
+                bundle = routes.extract_live(policy_or_path, options, keywords)
     if not given(vars(options)).keys().isdisjoint(WRAPPING):
         from rebuild.passes import surround
 

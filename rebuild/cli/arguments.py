@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 import rebuild
-from rebuild.options import Options, flags, given
+from rebuild.options import Options, flags, given, source_parts
 
 if TYPE_CHECKING:
     from rebuild.policy import Policy
@@ -54,6 +54,14 @@ def _pairs(context: click.Context, option: click.Parameter, texts: Sequence[str]
     return pairs
 
 
+def _values(context: click.Context, option: click.Parameter, texts: Sequence[str]) -> dict[str, str]:
+    parts = (text.partition("=") for text in texts)
+    values = {name.strip(): value for name, equals, value in parts if name.strip() and equals}
+    if len(values) < len(texts):
+        raise click.BadParameter("Give each as NAME=VALUE, and each name once.")
+    return values
+
+
 SPELLINGS: dict[str, dict[str, Any]] = {
     "flag": {"is_flag": True},
     "path": {"type": PATH, "metavar": "FILE"},
@@ -64,6 +72,8 @@ SPELLINGS: dict[str, dict[str, Any]] = {
     "shape": {"type": _shape, "metavar": "3,84,84"},
     "sizes": {"type": _shape, "metavar": "3,3,12"},
     "pairs": {"multiple": True, "callback": _pairs, "metavar": "IN=OUT"},
+    "code": {"metavar": "FILE[:NAME[.METHOD]]"},
+    "values": {"multiple": True, "callback": _values, "metavar": "NAME=VALUE"},
     "numbers": {"type": _numbers, "metavar": "X"},
     "integer": {"type": int, "metavar": "N"},
     "sensors": {"type": _sensors, "metavar": "56,56,4"},
@@ -107,28 +117,30 @@ def output_option(default: str) -> Callable[[F], F]:
     )
 
 
-def open_policy(source: Path, options: dict[str, Any]) -> tuple["Policy", bool]:
+def open_policy(path: Path, options: dict[str, Any]) -> tuple["Policy", bool]:
     """The policy in a bundle or a checkpoint, and whether it was extracted just now."""
     from rebuild.bundle import is_bundle
     from rebuild.readers import with_implied_suffix
 
-    if not os.path.lexists(with_implied_suffix(source)):
+    if not os.path.lexists(with_implied_suffix(path)):
         advice = "Give a checkpoint, or a bundle that `rebuild extract` wrote."
-        raise rebuild.CheckpointError(f"{source} does not exist.", advice)
-    if not is_bundle(source):
-        return rebuild.extract(source, **given(options)), True
+        raise rebuild.CheckpointError(f"{path} does not exist.", advice)
+    if not is_bundle(path):
+        return rebuild.extract(path, **given(options)), True
     if extra := flags(given(options)):
-        problem = f"{extra} applies to a checkpoint, and {source} is a bundle."
+        problem = f"{extra} applies to a checkpoint, and {path} is a bundle."
         raise rebuild.OptionError(problem, "Pass it to `rebuild extract`.")
-    return rebuild.load(source), False
+    return rebuild.load(path), False
 
 
-def protect_inputs(written: Sequence[Path], source: Path, options: dict[str, Any]) -> None:
+def protect_inputs(written: Sequence[Path], path: Path, options: dict[str, Any]) -> None:
     """Refuse to write over a file that this very command reads, even with --force."""
     from rebuild.bundle import DESCRIPTOR_FILE, WEIGHTS_FILE
 
-    read = [source, source / DESCRIPTOR_FILE, source / WEIGHTS_FILE]
+    read = [path, path / DESCRIPTOR_FILE, path / WEIGHTS_FILE]
     read += [value for value in options.values() if isinstance(value, Path)]
-    for path in filter(os.path.isfile, written):
-        if any(map(path.samefile, filter(os.path.isfile, read))):
-            raise rebuild.ExportError(f"{path} is an input of this command.", "Choose another path with -o.")
+    if options.get("source") is not None:
+        read.append(source_parts(options["source"])[0])
+    for file in filter(os.path.isfile, written):
+        if any(map(file.samefile, filter(os.path.isfile, read))):
+            raise rebuild.ExportError(f"{file} is an input of this command.", "Choose another path with -o.")

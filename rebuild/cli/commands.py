@@ -62,20 +62,20 @@ def extract(checkpoint: Path, output: Path, force: bool, **options: Any) -> None
 
 
 @cli.command(cls=Command)
-@click.argument("source", type=PATH, metavar="CHECKPOINT|BUNDLE")
+@click.argument("path", type=PATH, metavar="CHECKPOINT|BUNDLE")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
 @extract_options
-def inspect(source: Path, as_json: bool, **options: Any) -> None:
+def inspect(path: Path, as_json: bool, **options: Any) -> None:
     """Show a policy in full, or list the tensors in a file of bare weights."""
     from rebuild.cli import summary
 
     try:
-        with progress(f"Reading {source}"):
-            policy, _ = arguments.open_policy(source, options)
+        with progress(f"Reading {path}"):
+            policy, _ = arguments.open_policy(path, options)
     except (rebuild.CheckpointError, rebuild.UnsupportedError) as refusal:
         from rebuild.cli import tensors
 
-        return tensors.list_instead(source, given(options), as_json, refusal)
+        return tensors.list_instead(path, given(options), as_json, refusal)
     if as_json:
         click.echo(json.dumps(summary.as_json(policy._bundle), indent=2))
     else:
@@ -85,23 +85,23 @@ def inspect(source: Path, as_json: bool, **options: Any) -> None:
 
 def _add_exporter(format: str, target: targets.Target) -> None:
     @cli.command(format, cls=Command, help=target.help)
-    @click.argument("source", type=PATH, metavar="BUNDLE|CHECKPOINT")
+    @click.argument("path", type=PATH, metavar="BUNDLE|CHECKPOINT")
     @output_option(target.default_output)
     @extract_options
     @force_option
-    def export(source: Path, output: Path, force: bool, **options: Any) -> None:
+    def export(path: Path, output: Path, force: bool, **options: Any) -> None:
         from rebuild.cli.summary import brief, labelled, summary
 
         settings = {name: options.pop(name) for name in target.settings}
-        arguments.protect_inputs([output], source, options)
-        with progress(f"Reading {source}") as say:
-            policy, extracted = arguments.open_policy(source, options)
+        arguments.protect_inputs([output], path, options)
+        with progress(f"Reading {path}") as say:
+            policy, extracted = arguments.open_policy(path, options)
             say(f"Writing {output}")
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # They are for Python callers, and the remark repeats them.
                 remark = targets.export(policy._bundle, output, format, force, **settings)
         # A bundle may be left from an earlier `extract`.
-        click.echo(summary(policy) if extracted else labelled(("Read", [f"{source}: {brief(policy)}"])))
+        click.echo(summary(policy) if extracted else labelled(("Read", [f"{path}: {brief(policy)}"])))
         written = f"{output}/" if output.is_dir() else str(output)
         click.echo(labelled(("Wrote", [written, *remark.splitlines()])))
 

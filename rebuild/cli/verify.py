@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @click.command(cls=Command)
-@click.argument("source", type=PATH, metavar="BUNDLE")
+@click.argument("path", type=PATH, metavar="BUNDLE")
 @click.argument("exports", type=PATH, nargs=-1, metavar="[EXPORT]...")
 @click.option(
     "--against",
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
 @extract_options
 def verify(
-    source: Path,
+    path: Path,
     exports: tuple[Path, ...],
     against: Path | None,
     env: str | None,
@@ -65,11 +65,11 @@ def verify(
     loading = Options(**{name: options[name] for name in theirs})
     # These options describe the source too, unless it is a bundle, or they are for a file of another format.
     is_file = kind in FILE_REFERENCE_OPTIONS
-    is_shared = not is_bundle(source) and (not is_file or reference_kind(source) == kind)
+    is_shared = not is_bundle(path) and (not is_file or reference_kind(path) == kind)
     taken = ("trust_code", *(() if is_shared else theirs))
     # Outermost, since the spinner puts back whichever stdout it found when it started.
-    with contextlib.redirect_stdout(io.StringIO()), progress(f"Reading {source}") as say:
-        policy = _independent(source, options, taken) if loads else open_policy(source, options)[0]
+    with contextlib.redirect_stdout(io.StringIO()), progress(f"Reading {path}") as say:
+        policy = _independent(path, options, taken) if loads else open_policy(path, options)[0]
         report = run.verify(policy._bundle, exports, against, loading, env, say)
     if as_json:
         # By way of json, which writes ASCII: any encoding carries that, and no terminal acts on it.
@@ -84,10 +84,10 @@ def verify(
     return 0 if passed else 1
 
 
-def _independent(source: Path, options: dict[str, Any], taken: tuple[str, ...]) -> "Policy":
+def _independent(path: Path, options: dict[str, Any], taken: tuple[str, ...]) -> "Policy":
     """The policy to hold against the library. The options `taken` are given for --against alone."""
     try:
-        return open_policy(source, {name: value for name, value in options.items() if name not in taken})[0]
+        return open_policy(path, {name: value for name, value in options.items() if name not in taken})[0]
     except UnsupportedError as error:
         if error.remedy is not Remedy.TRUST_CODE:
             raise
