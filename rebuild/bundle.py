@@ -89,6 +89,8 @@ class Bundle:
     """The names of the doubts that the user overruled."""
     acts_as: str | None = None
     """The user's choice, where the library acts otherwise in training than in inference."""
+    lacks_head: bool = False
+    """Whether the action is a network's result as it is, with nothing to show that it is final. Not saved."""
     metadata: Mapping[str, Any] = field(default_factory=dict)
     rebuild_version: str | None = _version.VERSION
     """The version that read the checkpoint. Versions before 0.2.0 did not record it."""

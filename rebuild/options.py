@@ -96,7 +96,7 @@ class Options:
     set: Mapping[str, Any] | None = _own("values", "A value that the source leaves open. Repeatable.")
     obs_shape: Sequence[int] | None = _missing("shape", "The observation's shape. Also for --source.")
     action_low: Any = _missing("numbers", "Lower action bound: a number or a JSON list.")
-    action_high: Any = _missing("numbers", "Upper action bound, likewise.")
+    action_high: Any = _missing("numbers", "Upper action bound, likewise. Both are also for --head clip.")
     head: str | None = _around("name", "argmax, tanh, clip or none: the step from a result to the action.")
     frame_stack: int | None = _around("size", "Take one frame, and keep this many in all.")
     stacked_by: str | None = _around(
@@ -153,6 +153,8 @@ class Options:
             raise OptionError(f"--act-as takes training or inference, not {self.act_as!r}.")
         if self.head not in (None, *_HEADS):
             raise OptionError(f"--head takes argmax, tanh, clip or none, not {self.head!r}.")
+        if self.head == "clip" and (self.action_low is None or self.action_high is None):
+            raise OptionError("--head clip needs the bounds.", "Give --action-low and --action-high.")
         if self.source is not None:
             source_parts(self.source)
             if self.architecture is not None:
@@ -174,7 +176,9 @@ class Options:
 
     def allow_only(self, subject: str, *names: str) -> None:
         """Refuse any other option, since ignoring it would hide a misunderstanding."""
-        if extra := [name for name in given(vars(self)) if name not in (*names, *WRAPPING, *_DECISIONS)]:
+        bounds = ("action_low", "action_high") if self.head == "clip" else ()
+        allowed = (*names, *bounds, *WRAPPING, *_DECISIONS)
+        if extra := [name for name in given(vars(self)) if name not in allowed]:
             others = f", nor does {flags(extra[1:])}" if extra[1:] else ""
             raise OptionError(f"{flags(extra[:1])} does not apply to {subject}{others}.", "Leave it out.")
 

@@ -15,6 +15,7 @@ from rebuild.graph import feeds, reference
 from rebuild.graph.ports import ACTION, NEXT_STATE, Array
 from rebuild.options import WRAPPING, Options, StrPath, given
 from rebuild.packages import needing_packages
+from rebuild.passes.head import mention_head
 from rebuild.passes.speed import speed_up
 
 if TYPE_CHECKING:
@@ -196,6 +197,7 @@ def extract(
                 bundle = routes.extract_trusted(Path(policy_or_path), options)
             else:
                 bundle = routes.extract_live(policy_or_path, options, keywords)
+    bundle = mention_head(bundle)
     if not given(vars(options)).keys().isdisjoint(WRAPPING):
         from rebuild.passes import surround
 

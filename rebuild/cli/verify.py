@@ -62,6 +62,7 @@ def verify(
             "If you trust the file, add --trust-code.",
         )
     theirs = FILE_REFERENCE_OPTIONS.get(str(kind), REFERENCE_OPTIONS)
+    theirs += ("action_output",) if kind == "torch" else ()  # A plain module may have several results.
     loading = Options(**{name: options[name] for name in theirs})
     # These options describe the source too, unless it is a bundle, or they are for a file of another format.
     is_file = kind in FILE_REFERENCE_OPTIONS

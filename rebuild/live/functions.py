@@ -62,7 +62,7 @@ def extract(
             "`state` must be floating-point zeros, with which every export starts an episode.",
             "If the policy starts from another state, add that inside the function and subtract it again.",
         )
-    builder, notes = Builder(), Notes(not_seen=_NOT_SEEN)
+    builder, notes = Builder(), Notes(not_seen=_NOT_SEEN, lacks_head=True)
     examples = [*observations.values(), *memories]
 
     def flattened(call: Callable[..., Any]) -> Flat:
@@ -97,7 +97,7 @@ def extract(
         graph = builder.finish(action.select(0) if action.shape[:1] == (1,) else action)
         modules = _torch_modules(reachable)
         omissions.check_normaliser(graph, modules, options, notes)
-        doubt_memory(graph, notes, memory_advice, _recurrent_weights(modules))
+        doubt_memory(graph, notes, memory_advice, recurrent_weights(modules))
         if reachable.has_drawn():
             advice = "Give a function that returns the deterministic action."
             notes.doubt("randomness", _OWN_GENERATOR, advice)
@@ -209,7 +209,7 @@ def _torch_modules(reachable: ReachableObjects) -> list[Any]:
     return reachable.of_type(sys.modules["torch"].nn.Module) if "torch" in sys.modules else []
 
 
-def _recurrent_weights(modules: Sequence[Any]) -> Iterator[tuple[Array, Array]]:
+def recurrent_weights(modules: Sequence[Any]) -> Iterator[tuple[Array, Array]]:
     """The input's and the state's weights of each recurrent layer, without a reverse direction's."""
     weights = {(id(root), name): x for root in modules for name, x in root.named_parameters()}
     pairs = {

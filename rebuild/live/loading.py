@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from rebuild.containers.source import Source
 from rebuild.errors import CheckpointError, OptionError, RebuildError, UnsupportedError, cause
 from rebuild.packages import install_advice, missing_package
+from rebuild.readers.common.notes import IN_THE_SCRIPT
 
 _SAME_VERSIONS = "Use the Python and library versions that saved it. A stock policy needs no --trust-code."
 
@@ -72,8 +73,11 @@ def quietly() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def library_loading(library: str, path: Path) -> Iterator[None]:
-    """Keeps the library's chatter off the terminal, and turns its failures into ours."""
+def library_loading(library: str, path: Path, if_class_is_missing: str = "") -> Iterator[None]:
+    """Keeps the library's chatter off the terminal, and turns its failures into ours.
+
+    `if_class_is_missing` leads the advice where the user's own code cannot be imported.
+    """
     failed = f"{library} failed to load {path}"
     try:
         with quietly():
@@ -87,9 +91,10 @@ def library_loading(library: str, path: Path) -> Iterator[None]:
             raise UnsupportedError(problem, install_advice(package)) from error
         name = missing.name or "" if isinstance(missing, ModuleNotFoundError) else ""
         if name and name.partition(".")[0] not in sys.modules:
-            advice = "Install it or, if it is your own, run rebuild in the folder that holds it."
+            advice = f"Install {name} or, if it is your own, run rebuild in the folder that holds it."
+            advice = f"{if_class_is_missing} {advice}".lstrip()
             raise LoadingError(f"{failed}: it needs the module {name}.", advice) from error
         advice = _SAME_VERSIONS
-        if "'__main__'" in str(error):
-            advice = "The class was defined in the training script: call rebuild.extract(policy) there."
+        if "__main__'" in str(error):
+            advice = f"{if_class_is_missing} {IN_THE_SCRIPT}".lstrip()
         raise LoadingError(f"{failed} ({cause(error)}).", advice) from error

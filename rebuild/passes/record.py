@@ -1,7 +1,7 @@
 """What was put around a library's policy. A bundle keeps it, for `verify` to do the same to the library."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -22,6 +22,14 @@ class Frames(Struct, frozen=True):
     """The inputs of the library's own policy, which take whole stacks."""
 
 
+class LastStep(Struct, frozen=True, omit_defaults=True):
+    """What --head added. `likeliest` is an arg-max in the place of each sample of an ONNX file."""
+
+    kind: Literal["argmax", "likeliest", "tanh", "clip"]
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
+
+
 class Scaling(Struct, frozen=True):
     scale: tuple[float, ...]
     offset: tuple[float, ...]
@@ -31,6 +39,7 @@ class Scaling(Struct, frozen=True):
 
 class Wrapping(Struct, frozen=True, omit_defaults=True):
     frames: Frames | None = None
+    head: LastStep | None = None
     scaling: Scaling | None = None
     wrappers: tuple[str, ...] = ()
     """The wrappers of a live environment that were built in."""

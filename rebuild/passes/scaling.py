@@ -20,8 +20,8 @@ def scale_action(bundle: Bundle, scale: Any, offset: Any) -> Bundle:
         flags = "--action-scale and --action-offset"
         problem = f"{flags} do not apply to a discrete action, as this {port.type} is."
         raise OptionError(problem, "Leave them out.")
-    scale = _numbers(1 if scale is None else scale, "--action-scale", port.shape)
-    offset = _numbers(0 if offset is None else offset, "--action-offset", port.shape)
+    scale = numbers(1 if scale is None else scale, "--action-scale", port.shape)
+    offset = numbers(0 if offset is None else offset, "--action-offset", port.shape)
     if not scale.all():
         element = np.flatnonzero(scale == 0)[0]
         problem = f"--action-scale is zero for element {element}, whose action would be lost."
@@ -33,11 +33,12 @@ def scale_action(bundle: Bundle, scale: Any, offset: Any) -> Bundle:
     ends = [bound.astype(np.float32) * scale + offset for bound in port.bounds()]
     graph = builder.finish(action, Box.between(np.minimum(*ends), np.maximum(*ends)), outputs)
     scales, offsets = (tuple(np.broadcast_to(x, port.shape).ravel().tolist()) for x in (scale, offset))
-    step = f"the action times {_text(scale)}, plus {_text(offset)}"
+    step = f"the action times {shown(scale)}, plus {shown(offset)}"
     return surrounded(bundle, graph, [], [step], scaling=Scaling(scales, offsets, port.space))
 
 
-def _numbers(given: Any, flag: str, shape: tuple[int, ...]) -> Array:
+def numbers(given: Any, flag: str, shape: tuple[int, ...]) -> Array:
+    """The numbers of an option in float32, which broadcast to the action's `shape`."""
     advice = "Give one number, or a JSON list with one for each element of the action."
     try:
         array = np.asarray(given)
@@ -51,6 +52,6 @@ def _numbers(given: Any, flag: str, shape: tuple[int, ...]) -> Array:
     return array
 
 
-def _text(numbers: Array) -> str:
-    listed = ", ".join(f"{x:.7g}" for x in numbers.flat[:64]) + (", ..." if numbers.size > 64 else "")
-    return f"[{listed}]" if numbers.ndim else listed
+def shown(array: Array) -> str:
+    listed = ", ".join(f"{x:.7g}" for x in array.flat[:64]) + (", ..." if array.size > 64 else "")
+    return f"[{listed}]" if array.ndim else listed

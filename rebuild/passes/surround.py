@@ -2,7 +2,7 @@
 
 from rebuild.bundle import Bundle
 from rebuild.options import Options
-from rebuild.passes import frames, sampling, scaling
+from rebuild.passes import frames, head, sampling, scaling
 from rebuild.passes.record import Wrapping
 
 
@@ -11,6 +11,9 @@ def apply_options(bundle: Bundle, options: Options) -> Bundle:
         # A descriptor's outputs are all returned, unless --outputs chooses among them.
         is_whole = options.architecture is not None and not options.outputs
         bundle = sampling.add_noise(bundle, None if is_whole else options.outputs)
+    # Noise goes into the mean or the scores, and so comes before the head.
+    if options.head:
+        bundle = head.add_head(bundle, options)
     # A reader has stacked already if it had a step to take on each frame.
     if options.frame_stack and not Wrapping.of(bundle).frames:
         bundle = frames.stack(bundle, frames.Stacking.of(options))

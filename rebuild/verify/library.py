@@ -38,7 +38,10 @@ class OracleModule(Protocol):
     """A live package's `oracle.py`."""
 
     def Oracle(self, loaded: Loaded, graph: Graph, options: Options, /) -> Oracle:
-        """If `options.act_as` is "training", it must act as in training."""
+        """If `options.act_as` is "training", it must act as in training.
+
+        An oracle that gives a bare network's result has a true `lacks_head`, and then gets the bundle's head.
+        """
 
 
 @dataclass
@@ -53,6 +56,12 @@ class LibraryActor:
     def takes_float64(self) -> bool:
         return getattr(self.policy, "takes_float64", False)
 
+    @property
+    def _needs_head(self) -> bool:
+        """A library's action is final, unless its oracle says otherwise. Clipping that again does no harm."""
+        head = self.surroundings.head
+        return getattr(self.policy, "lacks_head", False) or (head is not None and head.kind == "clip")
+
     def reset(self, rows: int) -> None:
         self.surroundings.reset()
         self.policy.reset(rows)
@@ -64,6 +73,7 @@ class LibraryActor:
             # Stable-Baselines3's VecNormalize may act on each frame, before they are stacked.
             stacked = self.surroundings.stacked(getattr(self.policy, "each_frame", list)(step))
             action = self.policy.step(stacked)[ACTION]
+        action = self.surroundings.headed(action) if self._needs_head else action
         if action.shape[1:] != port.shape or (port.dtype == "int64" and not np.all(action % 1 == 0)):
             raise OptionError(
                 f"The action of {self.path} is {action.dtype}{list(action.shape[1:])}, and that of the "
@@ -92,10 +102,12 @@ def open_library(path: Path, bundle: Bundle, options: Options) -> Iterator[Libra
     options = replace(options, accept=bundle.accepted, act_as=bundle.acts_as)
     if how := surroundings.stacking:
         options = replace(options, frame_stack=how.frames, stacked_by=how.way, frame_terms=how.terms)
+    if surroundings.head and surroundings.head.kind in ("argmax", "likeliest"):
+        options = replace(options, head="argmax")
     with quietly(), contextlib.ExitStack() as stack:
         if (kind := reference_kind(path)) in foreign_exports.KINDS:
             has_state = bundle.graph.state is not None
-            oracle = foreign_exports.Oracle(kind, path, surroundings.inside, has_state, options)
+            oracle = foreign_exports.Oracle(kind, path, surroundings, has_state, options)
             yield LibraryActor(path, surroundings, oracle)
             return
         try:

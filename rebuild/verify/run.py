@@ -79,6 +79,11 @@ def verify(
                 "A match does not show that --frame-stack and --stacked-by are right: the library was given "
                 "frames stacked in the same way. Only --against with a recording shows that."
             )
+        if library and library.surroundings.added_head:
+            report.notes.append(
+                f"The {report.reference}'s result was given the bundle's --head. So a match does not show "
+                "that this head is right, and a result that has it already may differ for that reason."
+            )
         if library and any(score.subject == BUNDLE and score.wrong for score in report.comparisons):
             report.notes += library.policy.doubts
     report.notes += _on_decisions(bundle, report)

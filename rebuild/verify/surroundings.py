@@ -1,4 +1,4 @@
-"""A library's policy with a bundle's frames and scaling around it, in NumPy and apart from the passes."""
+"""A library's policy with a bundle's frames, head and scaling around it, in NumPy, apart from the passes."""
 
 import numpy as np
 
@@ -18,6 +18,9 @@ class Surroundings:
         graph, self._wrapping = bundle.graph, Wrapping.of(bundle)
         frames, scaling = self._wrapping.frames, self._wrapping.scaling
         self.stacking = frames and Stacking(frames.count, frames.way, frames.terms)
+        self.head = self._wrapping.head
+        self.added_head = False
+        """Whether the head has changed a result of the reference."""
         self._has_noise, self._earlier = bool(graph.noise), list[Step]()
         builder, action = Builder(), graph.action
         for port in frames.inputs if frames else graph.inputs:
@@ -49,6 +52,25 @@ class Surroundings:
         self._earlier = [*(self._earlier or [first] * how.frames)[1:], frames]
         stacks = zip(ports, zip(*self._earlier, strict=True), strict=True)
         return [*(_joined(port, list(each), how) for port, each in stacks), *others]
+
+    def headed(self, result: Array) -> Array:
+        """A batch of results with the bundle's head. One that cannot be the head's input stays as it is."""
+        port, rows = self.inside.action, result.reshape(len(result), -1)
+        if self.head is None or self.head.kind == "likeliest":
+            return result
+        action: Array
+        if self.head.kind == "argmax":
+            if rows.shape[1] != port.bounds()[1].max() + 1 or rows.shape[1] not in result.shape[1:]:
+                return result
+            action = rows.argmax(1)
+        elif rows.shape[1] != port.type.size:
+            return result
+        elif self.head.kind == "tanh":
+            action = np.tanh(result)
+        else:
+            action = rows.clip(self.head.low, self.head.high).reshape(result.shape).astype(result.dtype)
+        self.added_head |= not np.array_equal(action, result)
+        return action
 
     def scaled(self, action: Array) -> Array:
         if not (scaling := self._wrapping.scaling):

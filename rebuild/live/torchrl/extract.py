@@ -1,10 +1,10 @@
 """Live TorchRL policies: read like their files if stock, and otherwise traced."""
 
 import io
+from dataclasses import replace
 from typing import Any
 
 import torch
-from tensordict.nn import TensorDictModule
 from torchrl import envs
 
 from rebuild.bundle import Bundle, Provenance
@@ -15,9 +15,10 @@ from rebuild.live.loading import Keywords, Loaded
 from rebuild.live.torchrl.environments import IS_INIT, InputSpec, from_environment, from_example
 from rebuild.live.torchrl.frames import CatFrames
 from rebuild.live.torchrl.inverse import Inverse
-from rebuild.live.torchrl.keys import action_key, is_tolerant, state_keys
+from rebuild.live.torchrl.keys import action_key, has_head, is_tolerant, state_keys
+from rebuild.live.torchrl.plain import ANY_METHOD, PlainModule, refuse_action_output
 from rebuild.live.torchrl.tensordicts import MASKS, LivePolicy
-from rebuild.live.torchrl.transforms import as_keys
+from rebuild.live.torchrl.transforms import STOCK_PACKAGES, as_keys
 from rebuild.options import Options
 from rebuild.readers.common.keys import Key, shown
 from rebuild.readers.common.notes import Notes
@@ -28,14 +29,23 @@ _GIVE_SHAPE = "Give it with --obs-shape or, in Python, pass env= or example= to 
 
 
 def extract_loaded(loaded: Loaded, options: Options) -> Bundle:
-    return extract(loaded.live, options, Keywords())
+    try:
+        return extract(loaded.live, options, Keywords())
+    except UnsupportedError as error:
+        is_stock = type(loaded.live).__module__.startswith(("torch.", *STOCK_PACKAGES))
+        if is_stock or hasattr(loaded.live, "in_keys") or error.advice == ANY_METHOD:
+            raise
+        # What stops a trace of the user's own forward, such as a sample, need not stop --source.
+        raise UnsupportedError(error.problem, f"{ANY_METHOD} {error.advice}") from error
 
 
 def extract(policy: Any, options: Options, keywords: Keywords) -> Bundle:
     keywords.allow_only("a TorchRL policy", "example", "env")
-    options.allow_only("a TorchRL policy", *TORCHRL.options)
-    # A plain module gets the keys that TorchRL's collectors would give it.
-    module = policy if hasattr(policy, "in_keys") else TensorDictModule(policy, ["observation"], ["action"])
+    options.allow_only("a TorchRL policy", *TORCHRL.options, "action_output")
+    plain = None if hasattr(policy, "in_keys") else PlainModule(policy, options)
+    if plain is None:
+        refuse_action_output(options)
+    module = policy if plain is None else plain.with_keys()
     reads, states = as_keys(module.in_keys), state_keys(module)
     observed = [key for key in reads if key[-1:] != IS_INIT and key not in states]
     env = keywords.env
@@ -62,7 +72,10 @@ def extract(policy: Any, options: Options, keywords: Keywords) -> Bundle:
         except OptionError as error:
             raise OptionError(f"{refusal} {error.problem}".strip(), error.advice) from None
 
-    return live.extract(read, Provenance("TorchRL", type(policy).__name__), guess, frames)
+    bundle = live.extract(read, Provenance("TorchRL", type(policy).__name__), guess, frames)
+    # A head would come after the environment's own transforms of the action, and so in the wrong place.
+    bundle = replace(bundle, lacks_head=not has_head(module) and not input_spec.inverse)
+    return bundle if plain is None else plain.remarked(bundle)
 
 
 def inert(live: Any) -> Any:
@@ -81,7 +94,9 @@ def _input_spec(env: Any, example: Any, reads: list[Key], observed: list[Key], o
         raise OptionError("`env` and `example` contradict each other.", "Give only one.")
     if env is not None and not isinstance(env, envs.EnvBase):
         raise OptionError(f"`env` is a {type(env).__name__}.", "Give the policy's TorchRL environment.")
-    options.allow_only("a policy with `env` or `example`", "outputs", "group", "channels_last")
+    options.allow_only(
+        "a policy with `env` or `example`", "outputs", "group", "channels_last", "action_output"
+    )
     with running_their_code("Check that it works with the policy.", "Could not read `env` or `example`"):
         if env is not None:
             return from_environment(env, reads, with_frames=True)

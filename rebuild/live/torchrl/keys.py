@@ -27,6 +27,11 @@ def action_key(policy: Any, group: str | None, of_environment: Collection[Key] =
     return choose_action(written, heads, read, group)
 
 
+def has_head(policy: Any) -> bool:
+    """Whether a module of TorchRL's makes the action, so that it is more than a network's result."""
+    return any(isinstance(part, _HEADS) or vars(part).get("safe") is True for part in policy.modules())
+
+
 def state_keys(policy: Any) -> dict[Key, Key]:
     """For each entry that the policy carries from step to step, the key under which it gives the next one."""
     reads, writes = as_keys(policy.in_keys), as_keys(policy.out_keys)

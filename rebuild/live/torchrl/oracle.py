@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDict
-from tensordict.nn import TensorDictModule, TensorDictSequential
+from tensordict.nn import TensorDictSequential
 from torchrl.envs.utils import ExplorationType, set_exploration_type
 from torchrl.modules import set_recurrent_mode
 
@@ -18,7 +18,8 @@ from rebuild.graph.ports import ACTION
 from rebuild.live.loading import Loaded
 from rebuild.live.torchrl import one_hot
 from rebuild.live.torchrl.environments import IS_INIT
-from rebuild.live.torchrl.keys import action_key, can_be_split, state_keys
+from rebuild.live.torchrl.keys import action_key, can_be_split, has_head, state_keys
+from rebuild.live.torchrl.plain import PlainModule
 from rebuild.live.torchrl.transforms import as_keys
 from rebuild.options import Options
 from rebuild.readers.common.keys import Key
@@ -34,8 +35,10 @@ class Oracle:
         self._state: dict[Key, Any] = {}
         self.notes: list[str] = []
         self.doubts: list[str] = []
-        options.allow_only(str(loaded.source.path), "group")
+        options.allow_only(str(loaded.source.path), "group", "action_output")
+        self._options = options
         module, group = self._open(loaded, options.group)
+        self.lacks_head = not has_head(module)
         self._action = action_key(module, group).key
         self._module = _acting_part(module, self._action).eval()
         self._carried = {key: ("next", *key) for key in self._zero_state} | state_keys(self._module)
@@ -46,7 +49,7 @@ class Oracle:
         """The module, and the group that it acts for."""
         subject = f"The {type(loaded.live).__name__}, which torchrl {version('torchrl')} loaded"
         self.description = f"{subject} from {loaded.source.path}, {MODE}."
-        return _with_keys(loaded.live), group
+        return _with_keys(loaded.live, self._options), group
 
     def _sources(self, reads: list[Key]) -> list[Key]:
         """The entries of the bare environment that these keys may come from."""
@@ -70,6 +73,8 @@ class Oracle:
             self._channels_last = True
             data = self._call(step)
         self._state, self._starts = {read: data[write] for read, write in self._carried.items()}, False
+        if self.lacks_head and self._options.head:  # The scores must not be taken for a one-hot action.
+            return {ACTION: data[self._action].numpy()}
         scores = (data.get((*self._action[:-1], name), None) for name in one_hot.SCORES)
         chosen_from = next((entry for entry in scores if entry is not None), None)
         return {ACTION: one_hot.as_exported(self._graph.action, data[self._action], chosen_from).numpy()}
@@ -110,13 +115,13 @@ class Oracle:
         return found
 
 
-def _with_keys(module: Any) -> Any:
+def _with_keys(module: Any, options: Options) -> Any:
     """A plain module, as TorchRL's collectors would call it."""
     if hasattr(module, "in_keys"):
         return module
     if isinstance(module, torch.nn.Sequential) and all(hasattr(part, "in_keys") for part in module):
         return TensorDictSequential(*module)
-    return TensorDictModule(module, ["observation"], ["action"])
+    return PlainModule(module, options).with_keys()
 
 
 def _acting_part(module: Any, action: Key) -> Any:

@@ -149,8 +149,11 @@ class LivePolicy:
         spec, action = self._spec(), graph.action
         if type(spec) is not specs.Categorical or action.shape != (*spec.shape, spec.space.n):
             return []
+        if self._options.head in ("argmax", "none"):
+            return []
         seen = f"The action's spec is one of {spec.space.n} choices, and the policy gives a score for each."
-        return [Doubt("output", seen, "Give the whole policy, with its ProbabilisticActor or QValueModule.")]
+        advice = "Pass --head argmax, or give the whole policy, with its ProbabilisticActor or QValueModule."
+        return [Doubt("output", seen, advice)]
 
     def write_transforms(self, flow: Flow) -> None:
         """Put the environment's transforms, traced, in front of a policy that a reader is about to read."""

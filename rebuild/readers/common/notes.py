@@ -12,6 +12,9 @@ from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array
 from rebuild.options import Options
 
+GIVE_THE_SOURCE = "Pass --source FILE, with the Python file that defines the class. Nothing in it is run."
+IN_THE_SCRIPT = "The class was defined in the training script, so you can call rebuild.extract(policy) there."
+
 
 @dataclass
 class Notes:
@@ -23,6 +26,8 @@ class Notes:
     """A short phrase for what could change the action, and no source of this kind can show."""
     doubts: list[Doubt] = field(default_factory=list)
     acts_as: str | None = None
+    lacks_head: bool = False
+    """Whether the source may be a bare network, whose result needs --head to become the action."""
 
     def doubt(self, name: DoubtName, seen: str, advice: str) -> None:
         """Record a sign that the action may be wrong. `extract` then refuses, unless it is accepted."""
@@ -58,8 +63,9 @@ class Notes:
             tuple(dict.fromkeys(map(printable, texts))) for texts in (self.built_in, self.specific)
         )
         return Bundle(
-            graph, provenance, built_in, notes, self.not_seen, tuple(self.doubts), acts_as=self.acts_as
-        )
+            graph, provenance, built_in, notes, self.not_seen, tuple(self.doubts),
+            acts_as=self.acts_as, lacks_head=self.lacks_head,
+        )  # fmt: skip
 
 
 def refuse_custom(what: str, advice: Advice = TRUST_CODE) -> NoReturn:

@@ -40,6 +40,7 @@ class Remarks(msgspec.Struct, frozen=True, kw_only=True):
             ),
             accepted=tuple(map(printable, self.accepted)),
             acts_as=self.acts_as,
+            lacks_head=bundle.lacks_head and not self.not_seen,
         )
 
 

@@ -48,7 +48,7 @@ def read(source: Source, options: Options) -> Bundle:
         notes.built_in.append("what the descriptor lists")
     # A descriptor with the hash of its weights is a bundle's own, and so was not written by the user.
     if descriptor.weights_sha256 is UNSET:
-        notes.not_seen = weights.not_seen or _NOT_SEEN
+        notes.not_seen, notes.lacks_head = weights.not_seen or _NOT_SEEN, True
     provenance = descriptor.provenance
     if provenance is UNSET:
         provenance = Provenance("described", "network")

@@ -78,8 +78,7 @@ class ModelFile:
         if sum(map(len, (graph.node, graph.initializer, graph.input, graph.output))) > 3 * limits.NODES:
             raise CheckpointError(f"{self.path} is past the limit of {limits.NODES:,} nodes.")
         self.metadata = {entry.key: entry.value for entry in self.proto.metadata_props}
-        self._nodes = list(graph.node)
-        self._producers = {name: node for node in self._nodes for name in node.output if name}
+        self._set_nodes(list(graph.node))
         stored = [tensor.name for tensor in graph.initializer]
         # Old exporters list the weights among the inputs too.
         weights = set(stored)
@@ -89,6 +88,10 @@ class ModelFile:
         self.outputs = {port.name: _port(port) for port in graph.output}
         computed = (name for node in self._nodes for name in node.output)
         self._definitions = Counter([*stored, *(port.name for port in inputs), *computed])
+
+    def _set_nodes(self, nodes: list[onnx.NodeProto]) -> None:
+        self._nodes = nodes
+        self._producers = {name: node for node in nodes for name in node.output if name}
 
     def sources(
         self, outputs: Iterable[str], state: Mapping[str, str] = {}, shapes: bool = False
@@ -113,6 +116,25 @@ class ModelFile:
     def sampler(self, sources: set[str]) -> str | None:
         """The operator that draws one of the `sources` at random, if any does."""
         return min({node.op_type for node in self._nodes_of(sources)}.intersection(_RANDOM), default=None)
+
+    def draws_only_choices(self, sources: set[str]) -> bool:
+        """Whether all that is random in the `sources` comes from Multinomial nodes that each draw once."""
+        return all(
+            map(_draws_a_choice, (node for node in self._nodes_of(sources) if node.op_type in _RANDOM))
+        )
+
+    def take_likeliest(self, sources: set[str]) -> None:
+        """Put an arg-max in the place of each Multinomial among the `sources`."""
+        nodes = []
+        for node in self._nodes:
+            if sources.isdisjoint(node.output) or not _draws_a_choice(node):
+                nodes.append(node)
+                continue
+            index, to = f"{node.output[0]}/likeliest", _integer(node, "dtype", onnx.TensorProto.INT32)
+            self._definitions[index] += 1
+            nodes.append(onnx.helper.make_node("ArgMax", node.input, [index], axis=1, keepdims=1))
+            nodes.append(onnx.helper.make_node("Cast", [index], node.output, to=to))
+        self._set_nodes(nodes)
 
     def part(self, outputs: list[str], kept: set[str]) -> Part:
         """What the outputs need, and the inputs `kept` even if nothing reads them.
@@ -159,6 +181,16 @@ class ModelFile:
                 node.domain = ""
                 continue
             raise UnsupportedError(f"{self.path} has {what}, which rebuild does not read.", EXPORT_THE_ACTOR)
+
+
+def _draws_a_choice(node: onnx.NodeProto) -> bool:
+    return (
+        node.op_type == "Multinomial" and node.domain in _STANDARD and _integer(node, "sample_size", 1) == 1
+    )
+
+
+def _integer(node: onnx.NodeProto, name: str, default: int) -> int:
+    return next((attribute.i for attribute in node.attribute if attribute.name == name), default)
 
 
 def _has_body(node: onnx.NodeProto) -> bool:

@@ -14,12 +14,13 @@ from rebuild.graph.graph import check_size
 from rebuild.graph.ports import Array, Box, Discrete, DType, MultiDiscrete, Space, Type
 from rebuild.graph.values import Value
 from rebuild.options import Options
+from rebuild.passes.record import LastStep, surrounded
 from rebuild.passes.simplify import simplify
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.onnx import remarks, state
 from rebuild.readers.onnx.comparison import compare_with_runtime
 from rebuild.readers.onnx.interpreter import TypedData, interpret
-from rebuild.readers.onnx.model import ModelFile, Port
+from rebuild.readers.onnx.model import EXPORT_THE_ACTOR, ModelFile, Port
 from rebuild.readers.onnx.rules import as_float
 from rebuild.readers.onnx.shapes import Shape, input_shapes
 from rebuild.readers.onnx.wiring import Wiring, wire
@@ -45,12 +46,18 @@ def read(source: Source, options: Options) -> Bundle:
     action = as_float(result.data)
     if action.shape[:1] == (1,) and any(shapes[port.name].batch is not None for port in wiring.given):
         action = action.select(0)
+    if wiring.was_sampled and "float" in result.dtype and _choices(action) is None:
+        raise UnsupportedError(
+            f"The output {wiring.action!r} is computed from samples, and is not just the choices that were "
+            "drawn, so --head argmax does not say what it should be.",
+            EXPORT_THE_ACTOR,
+        )
     following = [
         _next_state(name, declared[name], tensors[output], name in wiring.joins.pairs)
         for name, output in wiring.state.items()
     ]
     action, *following = simplify(
-        [action if "float" in result.dtype else action.cast("int64"), *following],
+        [action if "float" in result.dtype and not wiring.was_sampled else action.cast("int64"), *following],
         {x: x for x in declared.values()},
     )
     for name, value in zip(wiring.state, following, strict=True):
@@ -64,7 +71,11 @@ def read(source: Source, options: Options) -> Bundle:
     # A tensor that holds NaN has a better refusal than a difference would get.
     notes.bundle(graph, provenance)
     compare_with_runtime(graph, wiring, shapes, tensors, notes)
-    return wiring.description.onto(notes.bundle(graph, provenance), options)
+    bundle = wiring.description.onto(notes.bundle(graph, provenance), options)
+    if not wiring.was_sampled:
+        return bundle
+    step = "the likeliest choice in the place of each sample"
+    return surrounded(bundle, graph, [], [step], head=LastStep("likeliest"))
 
 
 def _declare(builder: Builder, wiring: Wiring, shapes: Mapping[str, Shape]) -> dict[str, Value]:

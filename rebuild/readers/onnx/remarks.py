@@ -38,7 +38,7 @@ def describe(
     if wiring.description.inputs:
         return
 
-    notes.not_seen = imported.NOT_SEEN
+    notes.not_seen, notes.lacks_head = imported.NOT_SEEN, True
     if wiring.state:
         pairs = listed(f"{output} to {name}" for name, output in wiring.state.items())
         notes.specific.append(f"The export's `state` starts from zero, and feeds back {pairs}.")

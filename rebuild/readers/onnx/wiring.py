@@ -17,6 +17,7 @@ from rebuild.readers.onnx.model import EXPORT_THE_ACTOR, ModelFile, Part, Port
 _DETERMINISTIC = ("deterministic_continuous_actions", "deterministic_discrete_actions")
 _USUAL = ("action", "actions", "output")
 _MOST_LISTED = 12
+_LIKELIEST = "Pass --head argmax, which turns each draw into the likeliest choice."
 
 
 class Described(msgspec.Struct):
@@ -70,6 +71,8 @@ class Wiring(NamedTuple):
     """The role of each given input that is no observation."""
     description: Description
     joins: Joins
+    was_sampled: bool
+    """Whether --head argmax has replaced the file's samples."""
 
     @property
     def observations(self) -> list[Port]:
@@ -88,12 +91,15 @@ def wire(model: ModelFile, options: Options) -> Wiring:
     action = _action(model, options.action_output, pairs)
     sources = model.sources([action], pairs)
     if sampler := model.sampler(sources):
-        others = _choices(model, [name for name in model.outputs if name != action])
-        choose = f"Or choose another with --action-output: {others}." if others else ""
-        raise UnsupportedError(
-            f"The output {action!r} of {model.path} is a sample, drawn by the operator {sampler}.",
-            f"{EXPORT_THE_ACTOR} {choose}",
-        )
+        has_likeliest = model.draws_only_choices(sources)
+        if not (has_likeliest and options.head == "argmax"):
+            others = _choices(model, _computed(model, [name for name in model.outputs if name != action]))
+            choose = f"Or choose another with --action-output: {others}." if others else ""
+            raise UnsupportedError(
+                f"The output {action!r} of {model.path} is a sample, drawn by the operator {sampler}.",
+                f"{_LIKELIEST if has_likeliest else EXPORT_THE_ACTOR} {choose}".rstrip(),
+            )
+        model.take_likeliest(sources)
     # A file of ours keeps all its inputs, so that it is called as before.
     kept = {port.name for port in description.inputs if port.role != "state"}
     sources |= kept
@@ -106,7 +112,7 @@ def wire(model: ModelFile, options: Options) -> Wiring:
     # Only in ML-Agents is it known that 1 allows an action.
     if "version_number" in model.outputs:
         roles["action_masks"] = "action_mask"
-    wiring = Wiring(part, action, state, given, roles, description, joins)
+    wiring = Wiring(part, action, state, given, roles, description, joins, bool(sampler))
     if not wiring.observations:
         raise OptionError(
             f"The output {action!r} of {model.path} depends on no observation.",
@@ -151,12 +157,18 @@ def _action(model: ModelFile, asked: str | None, pairs: Mapping[str, str]) -> st
         deterministic = [name for name in names if name in _DETERMINISTIC]
         left = [name for name in names if name not in fed_back]
         usual = [name for name in names if name in _USUAL and not deterministic]
-        for candidates in (names, deterministic, left, usual):
+        for candidates in (names, deterministic, left, usual, _computed(model, left)):
             if len(candidates) == 1:
                 return candidates[0]
     has = f"several outputs that may be the {ACTION}" if asked is None else f"no output {asked!r}"
     advice = f"Choose one with --action-output: {_choices(model, names)}."
     raise OptionError(f"{model.path} has {has}.", advice)
+
+
+def _computed(model: ModelFile, names: list[str]) -> list[str]:
+    """The outputs that are no constants. Beyond those that a message lists, none is looked into."""
+    first = [name for name in names[:_MOST_LISTED] if not model.sources([name]).isdisjoint(model.inputs)]
+    return [*first, *names[_MOST_LISTED:]]
 
 
 def _choices(model: ModelFile, names: list[str]) -> str:

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rebuild.bundle import Bundle, Provenance
-from rebuild.containers.records import Global
-from rebuild.errors import TRUST_CODE, GraphError, OptionError, UnsupportedError
+from rebuild.containers.records import Global, Record
+from rebuild.errors import TRUST_CODE, Advice, GraphError, OptionError, Remedy, UnsupportedError
 from rebuild.graph.graph import Graph
 from rebuild.options import Options
+from rebuild.passes.head import NO_HEAD
 from rebuild.readers.common.keys import Key, shown
+from rebuild.readers.common.notes import GIVE_THE_SOURCE, IN_THE_SCRIPT
 from rebuild.readers.common.observations import Observation
 from rebuild.readers.common.saved_layers import layer_name
 from rebuild.readers.common.torch_modules import Module, read_module
@@ -39,7 +41,31 @@ class LiveInputs:
 
 def read_policy(saved: Any, options: Options, environment: LiveInputs | None = None) -> Bundle:
     """The policy in the inert tree of a module that `torch.save` wrote."""
-    module, environment = read_module(saved), environment or LiveInputs()
+    module = read_module(saved)
+    try:
+        return _read(module, options, environment or LiveInputs())
+    except UnsupportedError as error:
+        if error.remedy is not Remedy.TRUST_CODE:
+            raise
+        raise UnsupportedError(error.problem, _way_forward(module, error.advice)) from None
+
+
+def _way_forward(module: Module, trusting: str) -> Advice:
+    """The advice for a module that only its code can explain. `trusting` is that of --trust-code."""
+    parts = list(module.walk())
+    first = [] if takes_tensordict(module) or all(part.kind for part in parts) else [GIVE_THE_SOURCE]
+    held = (
+        value.callee if isinstance(value, Record) else value
+        for part in parts
+        for value in (part.cls, *part.hooks, *part.settings.values())
+    )
+    # Unpickling looks for these in rebuild's own `__main__`.
+    if any(isinstance(value, Global) and value.module == "__main__" for value in held):
+        return Advice(" ".join([*first, IN_THE_SCRIPT]), None)
+    return Advice(" ".join([*first, trusting]), Remedy.TRUST_CODE)
+
+
+def _read(module: Module, options: Options, environment: LiveInputs) -> Bundle:
     flow = Flow(options, environment.observations)
     if environment.transform is None:
         flow.notes.not_seen = NO_ENVIRONMENT
@@ -63,15 +89,14 @@ def read_policy(saved: Any, options: Options, environment: LiveInputs | None = N
     flow.notes.specific += _module_notes(module) + note_exploration(
         (part.name for part in module.walk()), options
     )
+    flow.notes.lacks_head = not steps.heads
     return flow.notes.bundle(graph, Provenance("TorchRL", module.name))
 
 
 def _wrapped(net: Module, flow: Flow) -> Module:
     """What TorchRL's collectors make of a plain module."""
     flow.notes.built_in.append("all that the module computes, with any normaliser that it holds")
-    flow.notes.specific.append(
-        "The file holds a plain torch module with no action head, so its output is given as the action."
-    )
+    flow.notes.specific.append(NO_HEAD)
     return Module(_WRAPPER, {"in_keys": ["observation"], "out_keys": ["action"]}, children={"module": net})
 
 

@@ -43,8 +43,13 @@ def refuse_arguments(names: Sequence[str]) -> NoReturn:
     raise UnsupportedError(f"The module takes ({listed(names)}), and not just one tensor.", IN_PYTHON)
 
 
-def chosen_action(result: Any, options: Options, is_tensor: Callable[[Any], bool]) -> tuple[Any, list[str]]:
-    """The action among what the module returned, and any note on that choice."""
+def chosen_action(
+    result: Any, options: Options, is_tensor: Callable[[Any], bool], if_none: str = IN_PYTHON
+) -> tuple[Any, list[str]]:
+    """The action among what the module returned, and any note on that choice.
+
+    `if_none` is the advice for a module that returns no tensor.
+    """
     if isinstance(result, tuple | list):
         result = dict(zip(getattr(result, "_fields", range(len(result))), result, strict=True))
     parts = result.items() if isinstance(result, dict) else [(0, result)]
@@ -62,7 +67,7 @@ def chosen_action(result: Any, options: Options, is_tensor: Callable[[Any], bool
         )
         raise OptionError(
             f"{problem}: the module returns {shown or 'no tensor'}.",
-            "Name it with --action-output." if choices else IN_PYTHON,
+            "Name it with --action-output." if choices else if_none,
         )
     return choices[name], notes
 

@@ -68,7 +68,10 @@ def _attends_across_rows(script: Script, options: Options, graph: Graph) -> bool
 
 
 def _read(script: Script, options: Options, is_batched: bool) -> Bundle:
-    builder, notes = Builder(), Notes(built_in=[imported.BUILT_IN], not_seen=imported.NOT_SEEN)
+    builder, notes = (
+        Builder(),
+        Notes(built_in=[imported.BUILT_IN], not_seen=imported.NOT_SEEN, lacks_head=True),
+    )
     cls = Objects(script, lambda key, saved: saved).loaded(script.root).cls
     notes.specific += _check_forward(cls) + ([] if is_batched else [interface.TAKES_NO_BATCH])
     obs = builder.observation("float32", interface.observation_shape(options))

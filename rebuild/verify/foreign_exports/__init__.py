@@ -17,6 +17,7 @@ from rebuild.libraries import FILE_REFERENCE_OPTIONS
 from rebuild.options import Options
 from rebuild.output import is_ours
 from rebuild.packages import needing_packages
+from rebuild.verify.surroundings import Surroundings
 
 KINDS: dict[Kind, str] = {"onnx": "onnx", "torchscript": "torchscript", "pt2": "torchscript"}
 """For each kind of file, its `Runtime` in this package."""
@@ -36,8 +37,11 @@ class Runtime(Protocol):
 
 
 class Oracle:
-    def __init__(self, kind: Kind, path: Path, graph: Graph, has_state: bool, options: Options) -> None:
-        """`graph` has the inputs and the action, and `has_state` says whether the bundle remembers."""
+    def __init__(
+        self, kind: Kind, path: Path, around: Surroundings, has_state: bool, options: Options
+    ) -> None:
+        """`has_state` says whether the bundle remembers."""
+        graph, self._headed = around.inside, around.headed
         self._path, self._action, self._has_state = path, graph.action, has_state
         options.allow_only(str(path), *FILE_REFERENCE_OPTIONS[kind])
         with needing_packages(UnsupportedError, f"Running {path}"):
@@ -61,7 +65,7 @@ class Oracle:
         rows = ([feed[row : row + 1] for feed in step] for row in range(len(step[0])))
         with blaming_the_file(self._path):
             actions = joined(list(map(self._file.step, [step] if self._has_state else rows)))[ACTION]
-        port = self._action
+        port, actions = self._action, self._headed(actions)
         if np.squeeze(actions[0]).shape != np.squeeze(np.empty(port.shape)).shape:
             given = f"{actions.dtype}{list(actions.shape[1:])}"
             problem = f"The action of {self._path} is {given}, and the bundle's {port.type}."
