@@ -134,7 +134,7 @@ def test_the_choices_are_listed(path):
     choices = r"--action-output: mu, drawn \(a sample, by Multinomial\), version \(a constant\)"
     refuses(path, f"several outputs.*{choices}")
     refuses(path, f"no output 'pi'.*{choices}", action_output="pi")
-    refuses(path, "drawn by the operator Multinomial.*--action-output: mu, version", action_output="drawn")
+    refuses(path, "drawn by the operator Multinomial.*--action-output: mu.$", action_output="drawn")
     refuses(path, "no input 'h' for --state-pair.*It has: x", state_pair={"h": "mu"})
     refuses(path, "no output 'h' for --state-pair.*It has: mu", state_pair={"x": "h"})
     refuses(path, r"--obs-shape 5 does not fit 'x' \[1, 4\]", action_output="mu", obs_shape=[5])
