@@ -34,6 +34,19 @@ SCRIPT_BYTES = 1 << 20
 SCRIPT_STEPS = 200_000
 """The code of a TorchScript file that is parsed, and the statements and expressions of one call of it."""
 
+SOURCE_BYTES = 2 << 20
+NOTEBOOK_BYTES = 64 << 20
+SOURCE_FILES = 200
+"""The code in one of the user's source files, a whole notebook with its outputs, and the files that are read."""
+
+SOURCE_STEPS = 200_000
+SOURCE_STEPS_IN_ALL = 3_000_000
+SOURCE_WAYS = 1000
+"""The steps of one pass through that code, those of all passes, and the passes for one call of one method."""
+
+SOURCE_ELEMENTS = 1 << 17
+"""A list, a text or an array that the code makes. A larger one, such as a replay buffer, is left unknown."""
+
 NESTING = 64
 """Depth of any structure that is walked: modules, wrappers, parameter trees."""
 

@@ -11,7 +11,7 @@ from rebuild import limits
 from rebuild.bundle import Bundle
 from rebuild.containers.records import UNEXPECTED
 from rebuild.containers.source import Source
-from rebuild.errors import CheckpointError, GraphError, NoRule, RebuildError
+from rebuild.errors import CheckpointError, GraphError, NoRule, RebuildError, Remedy
 from rebuild.libraries import LIBRARIES
 from rebuild.options import Options
 
@@ -36,6 +36,10 @@ def read_checkpoint(path: Path, options: Options) -> Bundle:
             from rebuild.readers import described
 
             return described.read(source, options)
+        if options.source is not None:
+            from rebuild.readers import own_code
+
+            return own_code.read(source, options)
         for library in LIBRARIES:
             reader: Reader[Any] = import_module(f"{__name__}.{library.package}")
             if (found := reader.recognise(source)) is not None:
@@ -43,7 +47,12 @@ def read_checkpoint(path: Path, options: Options) -> Bundle:
                 return reader.read(found, options)
         from rebuild.readers.common import foreign
 
-        raise foreign.explain(source)
+        refusal = foreign.explain(source)
+        if refusal.remedy is Remedy.DESCRIPTOR and source.kind in ("torch", "safetensors"):
+            from rebuild.readers.own_code import search
+
+            raise search.suggest(source) or refusal
+        raise refusal
 
 
 def with_implied_suffix(path: Path) -> Path:

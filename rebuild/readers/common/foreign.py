@@ -17,6 +17,9 @@ _Explanation = tuple[str, str | Advice]
 _KNOWN = f"rebuild reads checkpoints of {libraries.names()}."
 _MODEL = "Give the zip that `model.save()` wrote."
 _DESCRIBE = Advice("For bare weights, describe the network with --architecture FILE.", Remedy.DESCRIPTOR)
+_GIVE_SOURCE = (
+    "If the network is your own PyTorch code, give its file with --source FILE. Nothing in it is run."
+)
 _KNOWN_OR_DESCRIBE = Advice(f"{_KNOWN} {_DESCRIBE.text}", Remedy.DESCRIPTOR)
 _OUTPUT = (
     "an output of rebuild, not a checkpoint",
@@ -28,7 +31,10 @@ _KINDS: dict[Kind, _Explanation] = {
     "html": ("an HTML page, not a checkpoint", "The download failed: fetch the raw file, not its web page."),
     "other archive": ("an archive, but not a zip", "Unpack it, and give the checkpoint that is inside."),
     "torch": ("a torch file, but not a policy that rebuild knows", _DESCRIBE),
-    "safetensors": ("a safetensors file, which holds only weights", _DESCRIBE),
+    "safetensors": (
+        "a safetensors file, which holds only weights",
+        Advice(f"{_GIVE_SOURCE} {_DESCRIBE.text}", Remedy.DESCRIPTOR),
+    ),
     "npz": ("an .npz file, which holds only arrays", _DESCRIBE),
     "pickle": ("a pickle, but not a checkpoint that rebuild knows", _KNOWN_OR_DESCRIBE),
     "msgpack": ("not a checkpoint that rebuild knows, but perhaps Flax's msgpack", _KNOWN_OR_DESCRIBE),
@@ -41,7 +47,7 @@ def explain(source: Source) -> RebuildError:
     if source.kind == "torch" and isinstance(saved := source.tree, dict):
         if modules := ", ".join(repr(name) for name, value in saved.items() if is_module(value)):
             problem = f"{source.path} is a dict with modules under {modules}, and not a policy itself."
-            return UnsupportedError(problem, "Save the policy alone, with `torch.save(policy)`.")
+            return UnsupportedError(problem, f"{_GIVE_SOURCE} If it is a TorchRL policy, save it alone.")
         if _holds_tensors(saved):
             return only_weights(source, "a torch file")
     if source.orbax is not None:
@@ -53,9 +59,11 @@ def explain(source: Source) -> RebuildError:
 
 def only_weights(source: Source, what: str) -> UnsupportedError:
     advice = (
-        "Build the policy, load the weights, and call `rebuild.extract(live_policy)` or save it whole with "
-        "`torch.save(policy)`. Or describe the network with --architecture FILE."
+        "Build the policy, load the weights, and call `rebuild.extract(live_policy)`. Or describe the "
+        "network with --architecture FILE."
     )
+    if source.kind == "torch":
+        advice = f"{_GIVE_SOURCE} Or {advice[0].lower()}{advice[1:]}"
     lacks = "only a state_dict: no activations, distribution or action bounds"
     return UnsupportedError(f"{source.path} is {what} with {lacks}.", Advice(advice, Remedy.DESCRIPTOR))
 

@@ -60,10 +60,10 @@ def _tensor(data: Any, **options: Any) -> Tensor:
     dtype = _type(max(map(type_of, level), key=category), **options)
     if any(isinstance(item, Tensor) for item in level):
         raise NoRule("of tensors")
-    return _from_array(np.array(data), dtype)
+    return from_array(np.array(data), dtype)
 
 
-def _from_array(array: Any, dtype: str) -> Tensor:
+def from_array(array: Any, dtype: str) -> Tensor:
     value = constant(array) if "float" in dtype else tensors.exactly(array, dtype)
     tensor = Tensor.of(value, dtype, is_contiguous=True)
     if dtype == "float64":
@@ -77,19 +77,19 @@ def _arange(start: Any = 0, end: Any = None, step: Any = 1, **options: Any) -> T
     if any(isinstance(x, Tensor) or category(type_of(x)) > category(dtype) for x in ends):
         raise NoRule("with ends of a wider type than its own")
     limits.spend(elements=max(count := int(np.ceil((end - start) / step)), 0))
-    return _from_array(start + np.arange(count) * step, dtype)
+    return from_array(start + np.arange(count) * step, dtype)
 
 
 def _linspace(start: float, end: float, steps: int, **options: Any) -> Tensor:
     if "float" not in (dtype := _type("float32", **options)):
         raise NoRule(f"in {dtype}")
     limits.spend(elements=abs(steps))
-    return _from_array(np.linspace(float(start), float(end), steps), dtype)
+    return from_array(np.linspace(float(start), float(end), steps), dtype)
 
 
 def _eye(n: int, m: int | None = None, **options: Any) -> Tensor:
     limits.spend(elements=abs(n * (m or n)))
-    return _from_array(np.eye(n, m), _type("float32", **options))
+    return from_array(np.eye(n, m), _type("float32", **options))
 
 
 def _to(input: Tensor, *args: Any, **options: Any) -> Tensor:

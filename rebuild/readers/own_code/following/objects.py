@@ -1,0 +1,307 @@
+"""Classes and their objects: how they are made, and where their attributes are found."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from rebuild.readers.own_code.changes import Change
+from rebuild.readers.own_code.following import (
+    arrays,
+    builtins,
+    layers,
+    modules,
+    names,
+    operators,
+    sampling,
+    tensors,
+)
+from rebuild.readers.own_code.following.run import Run
+from rebuild.readers.own_code.following.values import (
+    MISSING,
+    MODULE,
+    NOISE,
+    PLAIN,
+    REST,
+    Bound,
+    Builtin,
+    Cause,
+    Class,
+    Decorated,
+    External,
+    Function,
+    Instance,
+    NdArray,
+    Package,
+    Slot,
+    Super,
+    Unknown,
+)
+from rebuild.symbolic_torch.tensors import Device, Tensor
+
+_ADD_NOTHING = ("builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol")
+_LIKE_A_MODULE = re.compile(r"torch\.jit\.ScriptModule|.*\bLightningModule")
+_ANY_LAYER = ("", "m", "module", "layer", "child", "l")
+
+
+def lineage(run: Run, base: Any) -> list[Any]:
+    """A base class and its own bases. One that is not followed is an unknown."""
+    if isinstance(base, Class):
+        return base.mro
+    name = getattr(base, "name", "")
+    if name in modules.CLASSES or _LIKE_A_MODULE.fullmatch(name):
+        return layers.bases(name if name in modules.CLASSES else MODULE.name)
+    if name in sampling.CLASSES or name in _ADD_NOTHING:
+        return [] if name in _ADD_NOTHING else [base]
+    return [base if isinstance(base, Unknown) else run.unknown(name or "a base class")]
+
+
+def resolution_order(run: Run, bases: Sequence[Any]) -> list[Any]:
+    """Python's C3 order of these bases and theirs."""
+    lines = [list(line) for base in bases if (line := lineage(run, base))]
+    lines.append([line[0] for line in lines])
+    order = []
+    while lines := [line for line in lines if line]:
+        heads = (line[0] for line in lines if not any(line[0] in other[1:] for other in lines))
+        order.append(head := next(heads, None) or run.fail("TypeError", "the bases have no consistent order"))
+        lines = [line[1:] if line[0] == head else line for line in lines]
+    return order
+
+
+def instantiate(run: Run, mro: list[Any], args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    if isinstance(mro[0], Class) and (restored := run.restored(mro[0])):
+        return restored
+    if any("__new__" in base.members for base in mro if isinstance(base, Class)):
+        return run.unknown(f"{mro[0].name}.__new__", operands=[args, keywords])
+    run.instances.append(instance := Instance(mro))
+    if (constructor := _member(run, instance, mro, "__init__")) is not MISSING:
+        run.call(constructor, args, keywords)
+    return run.current(instance)
+
+
+def _fill_fields(
+    run: Run, instance: Instance, cls: Class, args: Sequence[Any], keywords: dict[str, Any]
+) -> None:
+    """The constructor of a dataclass."""
+    classes = [base for base in reversed(cls.mro) if isinstance(base, Class) and base.is_dataclass]
+    fields = {name: default for base in classes for name, default in base.fields.items()}
+    given = dict(zip(fields, args, strict=False)) | keywords
+    for name, default in fields.items():
+        if name not in given and REST in given:
+            given[name] = run.argument(
+                f"{cls.name}:{name}", names.argument_cause(run, name, cls.name, default)
+            )
+        elif name not in given and default is MISSING:
+            run.fail("TypeError", f"{cls.name} needs {name}")
+        elif name not in given:
+            given[name] = run.call(default.function) if isinstance(default, Decorated) else default
+        set_attribute(run, instance, name, given[name])
+    if finish := special_method(run, instance, "__post_init__"):
+        run.call(finish)
+
+
+def _changes(run: Run, mro: Sequence[Any], name: str) -> list[Change]:
+    classes = [base.name for base in mro if isinstance(base, Class)]
+    return list(run.context.changes.of_attribute(name, classes, run.executed))
+
+
+def _changed(run: Run, owner: str, name: str, place: str) -> Any:
+    why = (
+        "is changed there, outside a constructor, and the file does not hold the value that it was left with"
+    )
+    return run.named(f"{owner}.{name}", Cause(f"self.{name}", place, why))
+
+
+def _member(run: Run, owner: Any, bases: Sequence[Any], name: str) -> Any:
+    """What the first of these classes that has the name gives to `owner`, an object or a class."""
+    for base in bases:
+        if isinstance(base, Class):
+            if name in base.members:
+                return _bound(run, owner, base, name)
+            if name == "__init__" and base.is_dataclass:
+                return Builtin(
+                    base.name, lambda *args, cls=base, **given: _fill_fields(run, owner, cls, args, given)
+                )
+        elif isinstance(base, Unknown):
+            is_kept = isinstance(owner, Instance) and (name in owner.registered or name in owner.attributes)
+            if not is_kept:
+                # A base class's constructor comes before the attributes that matter here.
+                aliases = () if name == "__init__" else (owner,)
+                return run.derived(f"the inherited {name}", [base], is_pure=True, aliases=aliases)
+        elif isinstance(owner, Instance):
+            library = sampling if base.name.startswith(sampling.PACKAGE) else modules
+            if (found := library.member(run, owner, base.name, name)) is not MISSING:
+                return found
+    return MISSING
+
+
+def _bound(run: Run, owner: Any, cls: Class, name: str) -> Any:
+    member, is_object = run.current(cls.members[name]), isinstance(owner, Instance)
+    is_code = isinstance(member, Function | Decorated)
+    for change in _changes(run, owner.mro, name) if run.is_acting or not is_code else ():
+        # A method's name on the left of an assignment is more often another object's attribute.
+        is_other = is_code and not change.cls and name != "forward" and change.receiver != cls.name
+        if not (is_other or (is_code and change.is_in_place) or isinstance(member, Decorated)):
+            return _changed(run, cls.name, name, change.place)
+    if isinstance(member, Function):
+        return Bound(member, (owner,)) if is_object else member
+    if not isinstance(member, Decorated):
+        return member if (given := names.attribute_setting(run, name)) is MISSING else given
+    if member.kind == "property":
+        return run.call(member.function, [owner]) if is_object else member
+    return Bound(member.function, (owner.mro[0],)) if member.kind == "classmethod" else member.function
+
+
+def special_method(run: Run, owner: Instance, name: str) -> Any:
+    return None if (found := _member(run, owner, owner.mro, name)) is MISSING else found
+
+
+def _instance_attribute(run: Run, owner: Instance, name: str) -> Any:
+    if name == "__class__":
+        return owner.mro[0]
+    if name == "__dict__":
+        return run.unknown("a module's __dict__", aliases=(owner,)) if owner.registered else owner.attributes
+    if (found := owner.attributes.get(name, MISSING)) is MISSING:
+        found = _member(run, owner, owner.mro, name)
+    if found is MISSING:
+        found = owner.registered.get(name, MISSING)
+    if (
+        REST in owner.attributes
+        and name not in owner.attributes
+        and (found is MISSING or isinstance(found, PLAIN))
+    ):
+        cause = Cause(
+            f"self.{name}",
+            owner.attributes[REST].causes[0].place,
+            "is set from arguments that no file records",
+        )
+        given = names.attribute_setting(run, name)
+        return run.named(f"{owner.name}.{name}", cause) if given is MISSING else given
+    if found is not MISSING:
+        return _settable(run, run.current(found), name)
+    if not owner.is_restored and (changes := _changes(run, owner.mro, name)) and run.is_acting:
+        return _changed(run, owner.name, name, changes[0].place)
+    if fallback := special_method(run, owner, "__getattr__"):
+        return run.call(fallback, [name])
+    run.fail("AttributeError", f"{owner.name} has no {name}")
+
+
+def _settable(run: Run, value: Any, name: str) -> Any:
+    """An attribute that is unknown can be given with --set, even where its cause cannot."""
+    if not isinstance(value, Unknown) or value.is_learned or all(cause.can_be_set for cause in value.causes):
+        return value
+    first = next(cause for cause in value.causes if not cause.can_be_set)
+    cause = Cause(f"self.{name}", first.place, f"comes from {first.name}, which {first.why}", can_be_set=True)
+    return replace(value, causes=(cause,))
+
+
+def attribute(run: Run, owner: Any, name: str) -> Any:
+    match owner:
+        case Instance():
+            return _instance_attribute(run, owner, name)
+        case Tensor():
+            return tensors.attribute(run, owner, name)
+        case External() | Package():
+            return names.module_attribute(run, owner, name)
+        case Unknown():
+            return operators.part_of(run, owner, f".{name}")
+        case NdArray():
+            return arrays.attribute(run, owner, name)
+        case Slot():
+            return tensors.slot_attribute(run, owner, name)
+        case Super():
+            found = _member(run, owner.owner, owner.bases, name)
+            if found is MISSING and name in ("__init__", "__post_init__"):
+                return Builtin(name, lambda *args, **keywords: None)
+            return run.unknown(f"super().{name}", aliases=(owner.owner,)) if found is MISSING else found
+        case Class():
+            found = owner.name if name == "__name__" else _member(run, owner, owner.mro, name)
+            return run.unknown(f"{owner.name}.{name}") if found is MISSING else found
+        case Decorated("property") if name == "setter":
+            return Builtin(name, lambda setter: replace(owner, setter=setter))
+        case Device() if name == "type":
+            return run.unknown("the device's type")
+    if owner is NOISE:
+        return tensors.noise_attribute(run, name)
+    if isinstance(owner, (*PLAIN, list, tuple, dict, set)):
+        return builtins.attribute(run, owner, name)
+    return run.unknown(f"the attribute {name}", operands=[owner])
+
+
+def set_attribute(run: Run, owner: Any, name: str, value: Any) -> None:
+    if isinstance(owner, Instance):
+        classes = [base for base in owner.mro if isinstance(base, Class)]
+        member = next((base.members[name] for base in classes if name in base.members), None)
+        if any("__setattr__" in base.members for base in classes):
+            run.lose(owner, run.unknown(f"{owner.name}.__setattr__"))
+        elif isinstance(member, Decorated) and member.kind == "property":
+            run.call(member.setter, [owner, value])
+        elif owner.is_module:
+            modules.register(run, owner, name, value)
+        else:
+            owner.attributes[name] = value
+    elif isinstance(owner, Class):
+        owner.members[name] = value
+    elif isinstance(owner, Unknown):
+        run.stand_ins[f"{owner.key}.{name}"] = value
+        if name == "data":
+            run.spoil(owner, owner)
+    elif not isinstance(owner, Slot | External | Package) and name not in (
+        "requires_grad",
+        "volatile",
+        "grad",
+    ):
+        run.spoil(owner, run.unknown(f"an assignment to {name}", operands=[owner, value]))
+
+
+def finish_building(run: Run, instances: Sequence[Instance]) -> None:
+    """Forget what other code changes after these objects are built, and apply --set to their attributes."""
+    run.context.changes.update()
+    for instance in instances:
+        if not instance.is_restored:
+            _forget_changed(run, instance, instances)
+        for name in list(instance.attributes) if isinstance(instance.mro[0], Class) else ():
+            if (given := names.attribute_setting(run, name)) is not MISSING:
+                instance.attributes[name] = given
+        for name, child in (instance.attributes | instance.registered).items():
+            if modules.is_module(child) and name in run.context.changes.set_to_train:
+                for _, part in modules.named_modules(child):
+                    part.is_evaluating = False
+
+
+def _forget_changed(run: Run, instance: Instance, others: Sequence[Instance]) -> None:
+    classes = [base.name for base in instance.mro if isinstance(base, Class)]
+    of_any = list(run.context.changes.of_any_attribute(classes, run.executed)) if classes else []
+    held = instance.attributes | instance.registered
+    for name in held.keys() & run.context.changes.attributes.keys() if not of_any else held:
+        value, changes = held[name], _changes(run, instance.mro, name)
+        if not classes:
+            own = {
+                key
+                for other in others
+                for key, x in (other.attributes | other.registered).items()
+                if x is instance
+            }
+            changes = [change for change in changes if change.receiver in (*own, *_ANY_LAYER)]
+        if modules.is_module(value):
+            harmless = ("", "load", "deepcopy", value.name) if modules.named_slots(value) else ()
+            is_container = not isinstance(value.mro[0], Class) and value.stock not in layers.NAMES
+            changes = [x for x in changes if (is_container if x.is_in_place else x.made_by not in harmless)]
+        elif isinstance(value, Instance):
+            changes = [change for change in changes if not change.is_in_place]
+        else:
+            changes += of_any
+        if not changes or isinstance(value, Slot) or name == REST:
+            continue
+        unknown = _changed(run, instance.name, name, changes[0].place)
+        if isinstance(unknown, Unknown) and modules.is_module(value):
+            run.lose(value, unknown)
+            continue
+        if isinstance(unknown, Unknown) and any(change.is_in_place for change in changes):
+            run.spoil(
+                [part for part in run.leaves(value) if not isinstance(part, Instance | list | tuple | dict)],
+                unknown,
+            )
+            if isinstance(value, list | dict | set):
+                run.lose(value, unknown)
+        (instance.attributes if name in instance.attributes else instance.registered)[name] = unknown

@@ -1,0 +1,330 @@
+"""The state of one pass through the code, and the making of unknowns."""
+
+import abc
+import ast
+import contextlib
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn
+
+from rebuild import limits
+from rebuild.errors import CheckpointError
+from rebuild.graph import ops
+from rebuild.graph.values import Value, sources_of
+from rebuild.readers.own_code.changes import Changes
+from rebuild.readers.own_code.following.values import (
+    MISSING,
+    NOISE,
+    PLAIN,
+    Cause,
+    External,
+    Instance,
+    NdArray,
+    Raised,
+    Scope,
+    Slot,
+    Unknown,
+    is_plain,
+    leaves,
+    tensor_in,
+)
+from rebuild.readers.own_code.following.ways import Way
+from rebuild.readers.own_code.project import Project, SourceFile
+from rebuild.symbolic_torch.tensors import Tensor
+
+LAYER_OPS = (ops.Linear, ops.Conv2d, ops.Matmul)
+NOT_FOLLOWED = "rebuild does not follow"
+MEMORIES = ("memories",)
+_MOST_CAUSES = 4
+
+
+@dataclass(eq=False)
+class Context:
+    """What all passes share."""
+
+    project: Project
+    changes: Changes
+    settings: dict[str, ast.expr]
+    """The values of --set, by name."""
+    settings_read: set[str] = field(default_factory=set)
+    asked: dict[Hashable, Unknown] = field(default_factory=dict)
+    """The unknown behind each fact that was chosen, to name it if the ways differ."""
+    steps: int = 0
+
+
+@dataclass(eq=False)
+class Recurrence:
+    """One call of a recurrent layer."""
+
+    before: list[Value]
+    after: list[Value]
+    weights: list[tuple[Any, Any]]
+
+
+class Run(abc.ABC):
+    def __init__(self, context: Context, way: Way) -> None:
+        self.context, self.way = context, way
+        self.is_acting = False
+        """False while objects are being built. Their weights are not loaded until they act."""
+        self.file, self.line = context.project.main, 0
+        self.instances: list[Instance] = []
+        self.executed: set[ast.stmt] = set()
+        self.replaced: dict[str, None] = {}
+        """What was left out or replaced, as phrases for the summary."""
+        self.draws = 0
+        self.took_random_branch = False
+        self.samples: set[Value] = set()
+        """The nodes that mark where a sample was replaced. Each adds zero to the mode."""
+        self.hidden_samples: set[Value] = set()
+        """Those of the distributions that the method returns, and leaves to other code to draw from."""
+        self.embedding_rows = 0
+        self.recurrences: list[Recurrence] = []
+        self.first_layer: tuple[str, tuple[int, ...]] | None = None
+        """The class of the first layer with weights that acts, and the shape of its input."""
+        self.observation: Value | None = None
+        self.result_names: dict[int, tuple[Any, list[str]]] = {}
+        """By the id of a tuple that was returned, the tuple and the source text of its parts."""
+        self.stand_ins: dict[str, Any] = {}
+        """By key, the values that the code has assigned to the parts of unknowns."""
+        self.assigned_globals: dict[tuple[SourceFile, str], Any] = {}
+        self.memories: frozenset[str] = way.facts.get(MEMORIES, frozenset())
+        """The paths of the values that the acting method is known to change."""
+        self.unknowns_seen = 0
+        self.arguments: set[str] = set()
+        """The names of the arguments that the followed code did not give."""
+        self.entered: set[ast.AST] = set()
+        self.depth = 0
+        self._spoiled: dict[int, tuple[Any, Unknown]] = {}
+        self.visits: Counter[Hashable] = Counter()
+        self._settings: dict[str, Any] = {}
+        self._last_step = min(context.steps + limits.SOURCE_STEPS, limits.SOURCE_STEPS_IN_ALL)
+
+    @abc.abstractmethod
+    def evaluate(self, node: ast.expr, scope: Scope) -> Any: ...
+
+    @abc.abstractmethod
+    def execute(self, body: Sequence[ast.stmt], scope: Scope) -> None: ...
+
+    @abc.abstractmethod
+    def assign(self, target: ast.expr, value: Any, scope: Scope) -> None: ...
+
+    @abc.abstractmethod
+    def call(self, callee: Any, args: Sequence[Any] = (), keywords: dict[str, Any] | None = None) -> Any: ...
+
+    @abc.abstractmethod
+    def attribute(self, owner: Any, name: str) -> Any: ...
+
+    @abc.abstractmethod
+    def set_attribute(self, owner: Any, name: str, value: Any) -> None: ...
+
+    @abc.abstractmethod
+    def special_method(self, owner: Instance, name: str) -> Any:
+        """A method such as `__len__`, or None if the class has none."""
+
+    @abc.abstractmethod
+    def global_value(self, file: SourceFile, name: str) -> Any:
+        """The value of a name at the top level of a file, or MISSING."""
+
+    @abc.abstractmethod
+    def argument(self, key: str, cause: Cause) -> Any:
+        """The value of an argument that the followed code does not give."""
+
+    @abc.abstractmethod
+    def load(self, slot: Slot) -> Any:
+        """The content of a parameter or a buffer that has none yet."""
+
+    @abc.abstractmethod
+    def restored(self, cls: Any = None) -> Instance | None:
+        """The whole module that the file holds, if it does, and if that is of this class."""
+
+    @property
+    def place(self) -> str:
+        return self.file.place(self.line)
+
+    def step(self, count: int = 1) -> None:
+        self.context.steps += count
+        if self.context.steps > self._last_step:
+            self.past_limit(
+                f"{limits.SOURCE_STEPS:,} steps in one pass, or {limits.SOURCE_STEPS_IN_ALL:,} in all"
+            )
+
+    def past_limit(self, limit: str) -> NoReturn:
+        raise CheckpointError(
+            f"The source is past the limit of {limit}, at {self.place}.",
+            "If that code does not act, name the code that does, with --source FILE:CLASS.METHOD.",
+        )
+
+    def fail(self, kind: str, message: str = "") -> NoReturn:
+        """Raise what Python would. Only for what is certain, since a way that raises is dropped."""
+        raise Raised(kind, message, self.place)
+
+    def native(self, function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+        """One of Python's own operations on plain values, whose errors are the code's."""
+        try:
+            return function(*args, **keywords)
+        except (ArithmeticError, LookupError, TypeError, ValueError, StopIteration) as error:
+            self.fail(type(error).__name__, str(error))
+
+    def setting(self, name: str) -> Any:
+        """The value that --set gives to this name, or MISSING."""
+        if name not in self.context.settings:
+            return MISSING
+        self.context.settings_read.add(name)
+        if name not in self._settings:
+            self._settings[name] = MISSING  # The value may mention the name itself.
+            file, line = self.file, self.line
+            self._settings[name] = self.setting_value(self.context.settings[name])
+            self.file, self.line = file, line
+        return self._settings[name]
+
+    @abc.abstractmethod
+    def setting_value(self, node: ast.expr) -> Any: ...
+
+    def named(self, key: str, cause: Cause, **facts: Any) -> Any:
+        """The value of something that --set can name."""
+        if (value := self.setting(cause.name)) is not MISSING:
+            return value
+        return self.current(Unknown(key, (cause._replace(can_be_set=True),), cause.name, **facts))
+
+    def unknown(
+        self, name: str, why: str = NOT_FOLLOWED, operands: Iterable[Any] = (), **facts: Any
+    ) -> Unknown:
+        """A new unknown with a cause of its own."""
+        return replace(self.derived(name, operands), causes=(Cause(name, self.place, why),), **facts)
+
+    def derived(
+        self, operation: str, operands: Iterable[Any], is_pure: bool = False, **facts: Any
+    ) -> Unknown:
+        """The result of an operation that has unknown operands. A pure one always gives the same for them."""
+        parts = self.leaves(list(operands))[1:]
+        unknowns = [part for part in parts if isinstance(part, Unknown)]
+        is_pure = is_pure and all(isinstance(x, (*PLAIN, Unknown, list, tuple, External)) for x in parts)
+        key = f"{operation}({', '.join(map(_key_text, parts))})"
+        if not is_pure:
+            key += f"@{self.file.path.name}:{self.line}"
+            self.visits[key] += 1
+            key += f"#{self.visits[key]}"
+        causes = tuple(dict.fromkeys(cause for part in unknowns for cause in part.causes))[:_MOST_CAUSES]
+        is_noise = any(part is NOISE for part in parts)
+        why = "uses random numbers otherwise than as added noise" if is_noise else NOT_FOLLOWED
+        return Unknown(
+            key if len(key) < 200 else hashlib.sha256(key.encode(errors="replace")).hexdigest(),
+            causes or (Cause(operation, self.place, why),),
+            **{
+                "is_random": is_noise or any(part.is_random for part in unknowns),
+                "is_learned": self.is_acting and any(map(is_learned, parts)),
+                "is_statistic": any(part.is_statistic for part in unknowns),
+            }
+            | facts,
+        )
+
+    def leaves(self, value: Any) -> list[Any]:
+        """All that a container holds, as it is now."""
+        found = []
+        for part in leaves(value):
+            self.step()
+            found.append(self.current(part))
+        return found
+
+    def has_unknown(self, *values: Any) -> bool:
+        return any(isinstance(part, Unknown | Slot) or part is NOISE for part in self.leaves(values))
+
+    def current(self, value: Any) -> Any:
+        """The value as it is now: an unknown may have been settled, and any other may have been spoiled."""
+        kind = type(value)
+        if kind is Unknown:
+            return self._settled(value)
+        if kind is Slot and self.is_acting:
+            value.is_read = True
+            return value.memory or self.current(
+                self.load(value) if value.content is MISSING else value.content
+            )
+        if not self._spoiled:
+            return value
+        held = (
+            value.memory.storage
+            if kind is Tensor
+            else value.tensor.memory.storage
+            if kind is NdArray
+            else value
+        )
+        return self._spoiled[id(held)][1] if id(held) in self._spoiled else value
+
+    def _settled(self, unknown: Unknown) -> Any:
+        facts = self.way.facts
+        if unknown.key in self.stand_ins:
+            return self.current(self.stand_ins[unknown.key])
+        if unknown.key in facts:
+            return facts[unknown.key]
+        if unknown.terms and all(type(facts.get(key)) is int for key, _ in unknown.terms):
+            return unknown.offset + sum(facts[key] * factor for key, factor in unknown.terms)
+        return unknown
+
+    def spoil(self, value: Any, unknown: Unknown) -> None:
+        """Something that is not followed may have written to this value, or to one inside it."""
+        for part in list(leaves(value)):
+            self.step()
+            if isinstance(part, Slot):
+                part = part.content if self.is_acting else None
+            if isinstance(part, Unknown):
+                self.spoil(part.aliases, unknown)
+            elif isinstance(part, Instance) and not part.is_module:
+                part.attributes |= dict.fromkeys(part.attributes, unknown)
+            elif (tensor := tensor_in(part)) and not getattr(part, "is_number", False):
+                self.lose(tensor.memory.storage, unknown)
+            elif isinstance(part, list | dict | set | Instance):
+                self.lose(part, unknown)
+
+    def lose(self, held: Any, unknown: Unknown) -> None:
+        """Make one container unknown, and leave what it holds as it is."""
+        self._spoiled[id(held)] = (
+            held,
+            replace(unknown, key=f"{unknown.key} in {len(self._spoiled)}", name="", terms=()),
+        )
+
+    def decide(self, condition: Unknown) -> bool:
+        """The side of a branch on an unknown that this way takes."""
+        if condition.negates:
+            return not self.decide(condition.negates)
+        self.took_random_branch |= condition.is_random
+        self.context.asked["if", condition.key] = condition
+        is_true = bool(self.way.choose(("if", condition.key), 2))
+        if is_true and condition.equals:
+            self.way.facts[condition.equals[0]] = condition.equals[1]
+        return is_true
+
+    def count(self, number: Any) -> Any:
+        """A number of layers or of turns of a loop, which may be unknown."""
+        if not isinstance(number := self.current(number), Unknown):
+            return number
+        total = number.offset
+        for key, factor in number.terms or ((number.key, 1),):
+            self.context.asked[key] = number
+            total += factor * (
+                self.way.facts[key] if type(self.way.facts.get(key)) is int else self.way.guess(key)
+            )
+        return total
+
+
+def is_learned(value: Any) -> bool:
+    """Whether the observation has passed through a layer on its way to this value."""
+    if isinstance(value, Unknown):
+        return value.is_learned
+    if (tensor := tensor_in(value)) is None:
+        return False
+    return any(is_layer(source) for source in sources_of([tensor.memory.value]))
+
+
+def is_layer(value: Value) -> bool:
+    is_embedding = isinstance(value.op, ops.Gather) and value.operands[0].label.endswith("weight")
+    return is_embedding or isinstance(value.op, LAYER_OPS)
+
+
+def _key_text(part: Any) -> str:
+    if isinstance(part, Unknown):
+        return part.key
+    if isinstance(part, list | tuple):
+        return f"{type(part).__name__} of {len(part)}"
+    return repr(part) if isinstance(part, External) or (is_plain(part) and isinstance(part, PLAIN)) else "?"

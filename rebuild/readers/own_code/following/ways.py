@@ -1,0 +1,71 @@
+"""Follows code once for each way in which its unknowns may fall.
+
+A way is a set of facts: the side taken at a branch, a length, or a size that the weights have settled. The
+interpreter keeps no snapshots, so another way is another pass from the start.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
+
+from rebuild import limits
+
+Outcome = TypeVar("Outcome")
+Facts = dict[Hashable, Any]
+
+_COUNTS = range(9)
+"""What an unknown depth or length is tried as."""
+
+
+class Restart(Exception):
+    """The pass has learned facts that it needed earlier, and must start again with them."""
+
+
+class TooManyWays(Exception):
+    pass
+
+
+class Way:
+    def __init__(self, facts: Facts) -> None:
+        self.facts = dict(facts)
+        self.others: list[Facts] = []
+        self._guess: tuple[str, Facts, int] | None = None
+
+    def choose(self, key: Hashable, count: int) -> int:
+        """One of `count` options. Each of the others gets a way of its own."""
+        if key not in self.facts:
+            self.others += [self.facts | {key: option} for option in range(1, count)]
+            self.facts[key] = 0
+        return int(self.facts[key])
+
+    def guess(self, key: str) -> int:
+        """A stand-in for a count that a weight may yet settle. If none does, each of `_COUNTS` is tried."""
+        self._guess = self._guess or (key, dict(self.facts), len(self.others))
+        return 1
+
+    def successors(self, is_restart: bool) -> list[Facts] | None:
+        """The ways that replace this one, if its outcome does not count."""
+        if self._guess is None:
+            return [*self.others, self.facts] if is_restart else None
+        key, before, kept = self._guess
+        counts = [self.facts[key]] if is_restart and key in self.facts else reversed(_COUNTS)
+        return [*self.others[:kept], *(before | {key: count} for count in counts)]
+
+
+def explore(follow: Callable[[Way], Outcome], start: Facts | None = None) -> Iterator[tuple[Facts, Outcome]]:
+    """The outcome of `follow` for every way, with the facts that led to it."""
+    pending, seen = [start or {}], set[frozenset[Any]]()
+    while pending:
+        way = Way(pending.pop())
+        if (mark := frozenset(way.facts.items())) in seen:
+            continue
+        seen.add(mark)
+        if len(seen) > limits.SOURCE_WAYS:
+            raise TooManyWays
+        try:
+            outcome = follow(way)
+        except Restart:
+            pending += way.successors(is_restart=True) or ()
+            continue
+        if (successors := way.successors(is_restart=False)) is None:
+            yield way.facts, outcome
+        pending += way.others if successors is None else successors

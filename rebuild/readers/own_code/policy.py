@@ -1,0 +1,113 @@
+"""From weights and their source to a bundle."""
+
+import contextlib
+from collections.abc import Iterator
+
+from rebuild import limits
+from rebuild.bundle import Bundle, Provenance
+from rebuild.containers.source import Source
+from rebuild.errors import CheckpointError, OptionError, listed
+from rebuild.graph import ops
+from rebuild.graph.builder import Builder
+from rebuild.graph.graph import Graph
+from rebuild.graph.ports import Discrete
+from rebuild.options import Options
+from rebuild.passes.simplify import simplify
+from rebuild.readers.common import memory
+from rebuild.readers.common.notes import Notes
+from rebuild.readers.own_code import choosing, signs
+from rebuild.readers.own_code.attempt import Acted
+from rebuild.readers.own_code.following.values import Class
+from rebuild.readers.own_code.saved import find_saved
+
+_PASS_THE_STATE = (
+    "Write a subclass whose `act` method takes the layer's state as an argument and returns the next one beside "
+    "the action, and give its file to --source."
+)
+
+
+def read_policy(source: Source, options: Options) -> Bundle:
+    acted = find(source, options)
+    label, notes = acted.call.subject.label, Notes()
+    if not acted.is_final and options.head is None:
+        raise OptionError(
+            f"{label} gives {acted.action.size} numbers, and nothing in it shows that they are the action.",
+            "Say what your script does with them: --head argmax for scores or probabilities, --head tanh, "
+            "--head clip with --action-low and --action-high, or --head none if it uses them as they are.",
+        )
+    graph = _graph(acted)
+    _describe(acted, notes)
+    signs.check(acted, options, notes)
+    weights = [pair for recurrence in acted.run.recurrences for pair in recurrence.weights]
+    memory.doubt_memory(graph, notes, _PASS_THE_STATE, weights)
+    return notes.bundle(graph, Provenance("PyTorch", label))
+
+
+def find(source: Source, options: Options) -> Acted:
+    """The method that acts, with how it is called and what it computes."""
+    saved = find_saved(source, options.module)
+    with within_depth():
+        context = choosing.open_source(saved, options)
+        acted = choosing.find_action(context, saved, options)
+    if unread := [name for name in context.settings if name not in context.settings_read]:
+        raise OptionError(
+            f"Nothing that {acted.call.subject.label} needs is called {listed(unread)}.",
+            "Leave out that --set. It takes an argument of the first constructor or of the method, an attribute or a global.",
+        )
+    return acted
+
+
+@contextlib.contextmanager
+def within_depth() -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise CheckpointError(
+            f"The source nests its expressions or its modules past the limit of about {limits.NESTING} levels.",
+            "Split the longest expression into several statements.",
+        ) from None
+
+
+def _graph(acted: Acted) -> Graph:
+    builder, call = Builder(), acted.call
+    table = acted.run.first_layer and acted.run.first_layer[0] == "Embedding" and acted.run.embedding_rows
+    space = Discrete(table) if table and call.observation.dtype == "int64" else None
+    inputs = {call.observation: builder.observation(call.observation.dtype, call.observation.shape, space)}
+    before = call.state.values if call.state else ()
+    inputs |= {value: builder.state(value.size).reshape(*value.shape) for value in before}
+    shape = acted.action.shape
+    while shape[:1] == (1,):
+        shape = shape[1:]
+    action = acted.action.reshape(*(shape if shape or acted.is_integer else (1,)))
+    action, *updates = simplify(
+        [action.cast("int64") if acted.is_integer else action, *acted.next_state], inputs
+    )
+    for value, update in zip(before, updates, strict=True):
+        builder.update(inputs[value].before_reshape, update.flatten())
+    choice = action.before_reshape
+    is_choice = isinstance(choice.op, ops.Argmax)
+    return builder.finish(action, Discrete(choice.operands[0].shape[choice.op.axis]) if is_choice else None)  # type: ignore[union-attr]
+
+
+def _describe(acted: Acted, notes: Notes) -> None:
+    run, call = acted.run, acted.call
+    label, method = call.subject.label, run.method
+    where = f" in {method.scope.file.path.name}" if method else ""
+    flags = "".join(f", with {name}={value}" for name, value in call.flags)
+    network = run.network.name if run.network and isinstance(run.network.mro[0], Class) else ""
+    notes.built_in.append(
+        f"{label}{where}{flags}" + (f", which uses {network}" if network not in label else "")
+    )
+    notes.built_in += run.replaced
+    if call.state:
+        notes.built_in.append(f"{' and '.join(call.state.parameters)} as the state, from zeros")
+    if run.saved.key:
+        notes.specific.append(f"The weights are those of {run.saved.label}.")
+    if acted.part:
+        named = f" ({acted.part.text[:60]})" if acted.part.text not in ("", acted.part.key) else ""
+        notes.specific.append(f"Of the results of {label}, {acted.part.key}{named} is taken as the action.")
+    given = {*dict(call.flags), *(call.state.parameters if call.state else ()), *run.context.settings}
+    defaults = method.defaults.items() if method else ()
+    if left := [f"{name}={x}" for name, x in defaults if name not in given and isinstance(x, bool | None)]:
+        notes.specific.append(f"{label} is called with its defaults for {listed(left)}.")
+    notes.not_seen = f"whatever your script does outside {label}, and any edit to the source since training"

@@ -1,0 +1,156 @@
+"""Lists the methods and functions in the source that may give the action, the likeliest first."""
+
+import ast
+import enum
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from rebuild.errors import OptionError, listed
+from rebuild.readers.own_code.changes import last_name
+from rebuild.readers.own_code.following.run import Run
+from rebuild.readers.own_code.following.values import MISSING, MODULE, Class, Function, Instance, Unknown
+from rebuild.readers.own_code.project import SourceFile
+
+_ACTS = re.compile(
+    r"act|action|act_(inference|deterministic|greedy)|"
+    r"(get|select|choose|take|pick|sample|next|compute|predict|make|decide)_?(best_|greedy_|next_)?(action|move)s?(_and_value)?",
+    re.IGNORECASE,
+)
+_MAY_ACT = re.compile(
+    r"(^|_)act($|_)|action|move|policy|predict|decide|greedy|exploit|infer|^step$|^__call__$", re.IGNORECASE
+)
+_DOES_OTHER_WORK = re.compile(
+    r"update|store|save|load|learn|train|optimi|loss|random|reset|init|decay|log_?prob|evaluate_action|remember|^set_",
+    re.IGNORECASE,
+)
+_DRAWS = ("sample", "rsample", "multinomial", "randn_like", "normal")
+NETWORK = re.compile(
+    r"((online|local|main|eval|policy|actor|q)_?)?(model|net|network)|policy|actor|dqn|q|brain|actor_critic|ac|agent",
+    re.IGNORECASE,
+)
+"""The names of the arguments that may be given the network."""
+
+
+class Rank(enum.IntEnum):
+    AGENT = 0
+    """A method of a class that holds a network, or a function."""
+    NETWORK = 1
+    FORWARD = 2
+
+
+class Subject(NamedTuple):
+    """A way to get from the observation to the action."""
+
+    owner: str
+    """The global that is a class, a network, or a function that makes one. Empty for a pickled object."""
+    method: str
+    """Empty if `owner` is a function that acts."""
+    rank: Rank
+    is_clear: bool
+    """Whether its name says that it acts, so that it may not be passed over."""
+    is_imported: bool
+    label: str
+
+
+def list_subjects(run: Run, named: str) -> list[Subject]:
+    """`named` is the NAME[.METHOD] of --source, if there is one."""
+    file, (name, _, method) = run.context.project.main, named.partition(".")
+    found = []
+    if (whole := run.restored()) and name in ("", whole.name):
+        found += _of_class("", whole.mro, method, is_imported=False)
+    if name and not found and isinstance(run.global_value(file, name), Unknown | type(MISSING)):
+        raise OptionError(
+            f"{file.path.name} has no class or function {name} that rebuild can follow.",
+            f"It has {listed(_definitions(file, run)) or 'none'}.",
+        )
+    for each in [] if name and found else [name] if name else _definitions(file, run):
+        value, is_imported = (
+            run.global_value(file, each),
+            not any(not x.alias for x in file.bindings.get(each, ())),
+        )
+        if isinstance(value, Class | Instance):
+            is_module = MODULE in value.mro
+            if not (whole and (is_module or value.mro[0] is whole.mro[0])):
+                found += _of_class(each, value.mro, method, is_imported)
+        elif isinstance(value, Function):
+            found += _of_function(each, value, method, bool(name), is_imported)
+    if name and not found:
+        raise OptionError(
+            f"{name} has no method {method}."
+            if method
+            else f"{name} has no method that is named as if it acts.",
+            f"Name the one that gives the action, with --source {file.path.name}:{name}.METHOD.",
+        )
+    return found
+
+
+def _definitions(file: SourceFile, run: Run, depth: int = 0) -> list[str]:
+    """The globals that may be, or may make, a network or an agent."""
+    project, names = run.context.project, []
+    for name, bindings in file.bindings.items():
+        for node, alias in bindings:
+            if isinstance(node, ast.ImportFrom) and (
+                paths := project.find(file, node.module or "", node.level)
+            ):
+                names += (
+                    [name]
+                    if name != "*"
+                    else _definitions(project.read(paths[0]), run, depth + 1)
+                    if depth < 2
+                    else []
+                )
+            elif isinstance(node, ast.ClassDef | ast.FunctionDef) or (
+                not alias and _makes_a_sequential(node)
+            ):
+                names.append(name)
+    return list(dict.fromkeys(names))
+
+
+def _makes_a_sequential(node: ast.AST) -> bool:
+    return any(isinstance(part, ast.Call) and last_name(part.func) == "Sequential" for part in ast.walk(node))
+
+
+def _of_class(owner: str, mro: list[Any], named: str, is_imported: bool) -> Iterator[Subject]:
+    classes, is_module = [base for base in mro if isinstance(base, Class)], MODULE in mro
+    methods = {name: x for base in reversed(classes) for name, x in base.members.items()}
+    label, rank = (
+        classes[0].name if classes else owner or "Sequential",
+        Rank.NETWORK if is_module else Rank.AGENT,
+    )
+    if is_module and named in ("", "forward"):
+        yield Subject(owner, "forward", Rank.FORWARD, bool(named), is_imported, f"{label}.forward")
+    for name, method in methods.items():
+        if name == "forward" and is_module:
+            continue
+        is_clear = name == named or bool(_ACTS.fullmatch(name))
+        if name == named or (not named and isinstance(method, Function) and _may_act(name, method, 1)):
+            yield Subject(owner, name, rank, is_clear, is_imported, f"{label}.{name}")
+
+
+def _may_act(name: str, function: Function, own_parameters: int) -> bool:
+    if len(function.parameters) <= own_parameters and not _ACTS.fullmatch(name):
+        return False
+    called = {last_name(part.func) for part in ast.walk(function.node) if isinstance(part, ast.Call)}
+    is_likely = _MAY_ACT.search(name) or (own_parameters and not called.isdisjoint(_DRAWS))
+    return bool(
+        _ACTS.fullmatch(name)
+        or (is_likely and not _DOES_OTHER_WORK.search(name) and "backward" not in called)
+    )
+
+
+def _of_function(
+    name: str, function: Function, method: str, is_named: bool, is_imported: bool
+) -> Iterator[Subject]:
+    if method or (_makes_a_sequential(function.node) and not _ACTS.fullmatch(name)):
+        method = method or "forward"
+        yield Subject(
+            name,
+            method,
+            Rank.FORWARD if method == "forward" else Rank.NETWORK,
+            is_named,
+            is_imported,
+            f"{name}().{method}",
+        )
+    elif is_named or _may_act(name, function, 0):
+        yield Subject(name, "", Rank.AGENT, is_named or bool(_ACTS.fullmatch(name)), is_imported, name)
