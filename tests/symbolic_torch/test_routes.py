@@ -1,6 +1,7 @@
 """One list of torch modules, through every route. Each must give torch's action, or stand in EXCEPTIONS."""
 
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from tests.support.scripts import disturbed
 
 pytestmark = pytest.mark.slow
 
-ROUTES = ("pickled", "scripted", "frozen", "traced", "live")
+ROUTES = ("pickled", "scripted", "frozen", "traced", "live", "source")
 SEQUENCE, IMAGE = (4, 6), (4, 6, 8)
 
 
@@ -131,6 +132,28 @@ def own_classes(tmp_path_factory):
         yield __import__("route_calls")
 
 
+OWNER = """
+class Owner(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.body = nn.Parameter(torch.ones(1)), {made}().eval()
+    def forward(self, x):
+        return self.body(x.view(1, *{shape}) * self.gain)
+"""
+
+
+def from_source(name, module, shape, path, own_classes):
+    """The module's own text, within a class that has a weight even if the module has none."""
+    if name in STOCK:
+        tables = Path(__file__).read_text().partition("\nCALLS = ")[0]
+        text, made = "from torch import nn" + tables[tables.index("\nSEQUENCE, ") :], f"STOCK[{name!r}][1]"
+    else:
+        text, made = Path(own_classes.__file__).read_text(), type(module).__name__
+    (source := path.with_suffix(".py")).write_text(text + OWNER.format(made=made, shape=shape))
+    torch.save({"gain": torch.ones(1), **module.state_dict(prefix="body.")}, path)
+    return rebuild.extract(path, source=f"{source}:Owner", obs_shape=shape, head="none")
+
+
 def extracted(route, module, shape, path):
     example = torch.zeros(1, *shape)
     if route == "live":
@@ -161,7 +184,11 @@ def test_every_route_gives_the_action_of_torch(name, route, own_classes, tmp_pat
     obs = torch.randn(9, *shape) * 2
     with torch.no_grad():
         expected = module(obs.clone()).numpy()
-    action, _ = extracted(route, module, shape, tmp_path / "policy.pt").predict(obs.numpy())
+    if route == "source":
+        policy = from_source(name, module, shape, tmp_path / "policy.pt", own_classes)
+    else:
+        policy = extracted(route, module, shape, tmp_path / "policy.pt")
+    action, _ = policy.predict(obs.numpy())
     assert expected.std(0).max() > 0.01, "the action hardly depends on the observation"
     np.testing.assert_allclose(action, expected, rtol=0, atol=2e-5 * max(1, np.abs(expected).max()))
 
