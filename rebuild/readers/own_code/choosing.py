@@ -3,18 +3,20 @@
 import ast
 import itertools
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from rebuild.errors import OptionError, RebuildError, UnsupportedError
+from rebuild.errors import OptionError, UnsupportedError
 from rebuild.options import Options, source_parts
-from rebuild.readers.own_code import refusals
-from rebuild.readers.own_code.attempt import Acted, Pass, nearest
+from rebuild.readers.own_code import fitting, probing, refusals
+from rebuild.readers.own_code.agreeing import Follower
+from rebuild.readers.own_code.building import Pass
 from rebuild.readers.own_code.changes import Changes
 from rebuild.readers.own_code.fitting import Misfit
 from rebuild.readers.own_code.following.run import Context
 from rebuild.readers.own_code.following.values import Raised, Stopped
 from rebuild.readers.own_code.following.ways import TooManyWays, explore
-from rebuild.readers.own_code.probing import Prober, Refused
+from rebuild.readers.own_code.outcomes import Acted, Blocked, Failed
 from rebuild.readers.own_code.project import Project
 from rebuild.readers.own_code.saved import Saved
 from rebuild.readers.own_code.subjects import Rank, Subject, list_subjects
@@ -58,80 +60,100 @@ def _as_code(value: Any) -> str:
 
 
 def subjects_in(context: Context, saved: Saved, named: str) -> list[Subject]:
-    file = context.project.main.path.name
     try:
-        ways = explore(lambda way: list_subjects(Pass(context, way, saved), named))
+        ways = explore(lambda way: list_subjects(Pass(context, way, saved), named), [{}], saved.most_repeats)
         return list(dict.fromkeys(subject for _, found in ways for subject in found))
     except Stopped as stop:
-        problem = f"{saved.label} depends on {refusals.depends(stop.unknown)}"
-        raise UnsupportedError(
-            problem, "Give --source the file that defines the saved module's class."
-        ) from None
+        problem = f"Reading {saved.label} depends on {refusals.depends(stop.unknown)}"
+        raise UnsupportedError(problem, "Give --source the file that defines its class.") from None
     except (Raised, TooManyWays) as error:
-        problem = f"The classes in {file} cannot be followed ({error or 'too many are defined twice'})."
+        cause = str(error) or "too many are defined twice"
+        problem = f"The classes in {context.project.main.path.name} cannot be followed ({cause})."
         raise UnsupportedError(problem, "Copy the policy's classes into a file of their own.") from None
 
 
-def find_action(context: Context, saved: Saved, options: Options) -> Acted:
+def find_action(context: Context, saved: Saved, options: Options) -> tuple[Acted, list[Subject]]:
+    """The action, and the agents' methods that were passed over because they lack their network."""
     path, named = source_parts(options.source or "")
     subjects = subjects_in(context, saved, named)
     networks = [x for x in (subjects_in(context, saved, "") if named else subjects) if x.rank == Rank.FORWARD]
-    prober, misfits = Prober(context, saved, options, networks), []
+    follower = Follower(context, saved, networks, options.action_output)
+    unfit: dict[Subject, Misfit] = {}
+    unbuilt: list[Blocked | Failed] = []
 
     def order(subject: Subject) -> tuple[bool, bool, Rank]:
         return subject.rank == Rank.FORWARD, subject.is_imported, subject.rank
 
-    for _, group in itertools.groupby(sorted(subjects, key=order), order):
-        acted, refused = [], []
+    for _, group in itertools.groupby(sorted(subjects, key=lambda x: (order(x), not x.is_clear)), order):
+        acted: list[Acted] = []
+        stopped: list[Blocked | Failed] = []
         for subject in group:
-            try:
-                outcome = prober.probe(subject)
-            except Refused as refusal:
-                refused.append((subject, refusal))
+            sure = {each.call.subject.method for each in acted if each.call.subject.is_clear}
+            # Beside a method that plainly acts, another matters only if it wraps that one.
+            if sure and not subject.is_clear and sure.isdisjoint(subject.calls):
                 continue
-            if isinstance(outcome, Misfit):
-                misfits.append(outcome)
-            elif subject.is_clear or subject.rank == Rank.FORWARD or outcome.is_final:
-                acted.append(outcome)
-        if found := _agreed(acted, refused, str(path)):
-            return found
-    raise refusals.fits_nothing(nearest(misfits or [Misfit(1, "", "")]), saved, path.name)
+            match outcome := probing.probe(follower, subject, options.obs_shape):
+                case Misfit():
+                    unfit[subject] = outcome
+                case Acted() if subject.is_clear or subject.rank == Rank.FORWARD or outcome.is_final:
+                    acted.append(outcome)
+                case Blocked() | Failed():
+                    (stopped if _may_hold_the_network(outcome) else unbuilt).append(outcome)
+        if found := _agreed(acted, stopped, path, options):
+            return found, [
+                x for x, misfit in unfit.items() if x.rank == Rank.AGENT and x.is_clear and not misfit.cls
+            ]
+    nearest = fitting.nearest(list(unfit.values()))
+    if unbuilt and nearest.distance == 1:
+        raise refusals.explain(unbuilt[0], options.obs_shape)
+    raise refusals.fits_nothing(nearest, saved, path.name)
 
 
-def _agreed(acted: Sequence[Acted], refused: Sequence[tuple[Subject, Refused]], file: str) -> Acted | None:
-    """The action of the subjects of one rank. One that plainly acts, and cannot be followed, is not passed over."""
-    called = {
-        node
-        for each in acted
-        for node in each.run.entered
-        if each.run.method and node is not each.run.method.node
-    }
+def _may_hold_the_network(outcome: Blocked | Failed) -> bool:
+    """A constructor that stops may be that of any class in the file, such as an environment."""
+    subject = outcome.call.subject
+    return (
+        outcome.run.is_acting
+        or (subject.is_clear and subject.rank != Rank.FORWARD)
+        or (isinstance(outcome, Blocked) and not outcome.run.instances)
+    )
+
+
+def _agreed(
+    acted: Sequence[Acted], stopped: Sequence[Blocked | Failed], file: Path, options: Options
+) -> Acted | None:
+    """The action of the subjects of one rank. One that acts, and cannot be followed, is not passed over."""
+    called = {node for each in acted for node in each.run.entered if node is not _node(each)}
     # A method that another one calls is only a part of it.
     acted = [
-        each
-        for each in acted
-        if not (each.run.method and each.run.method.node in called and each.call.subject.method != "forward")
+        each for each in acted if _node(each) not in called or each.call.subject.rank == Rank.FORWARD
     ] or acted
     acted = [each for each in acted if each.call.subject.is_clear] or acted
-    is_sure = any(each.call.subject.is_clear for each in acted)
-    for subject, refusal in refused:
-        is_part = any(getattr(node, "name", "") == subject.method for node in called)
-        plainly_acts = subject.is_clear or (
-            subject.rank == Rank.FORWARD and (refusal.is_learned or not acted)
+    for outcome in stopped:
+        subject, uses_the_network = (
+            outcome.call.subject,
+            getattr(getattr(outcome, "cause", None), "is_learned", False),
         )
-        if not is_part and (plainly_acts or (refusal.is_learned and not is_sure)):
-            raise _with_rivals(refusal.error, acted, file)
-    if len({each.mark for each in acted}) > 1:
+        is_part = subject.rank != Rank.FORWARD and _node(outcome) in called
+        is_beside_a_sure_one = any(each.call.subject.is_clear for each in acted)
+        if not is_part and (
+            subject.is_clear
+            or subject.rank == Rank.FORWARD
+            or (uses_the_network and not is_beside_a_sure_one)
+        ):
+            error = refusals.explain(outcome, options.obs_shape)
+            rival = (
+                f"If {acted[0].call.subject.label} acts, pass {refusals.naming(acted[0], file)}. "
+                if acted
+                else ""
+            )
+            raise type(error)(error.problem, rival + error.advice)
+    if len({each.mark for each in acted}) > 1 and acted[0].call.subject.rank != Rank.FORWARD:
         acted = [each for each in acted if each.is_final] or acted
-    if len(distinct := {each.mark: each for each in reversed(acted)}) > 1:
-        raise refusals.differ(list(reversed(distinct.values())), file)
+    if len(distinct := {each.mark: each for each in acted}) > 1:
+        raise refusals.differ(list(distinct.values()), file)
     return max(acted, key=lambda each: each.is_final, default=None)
 
 
-def _with_rivals(error: RebuildError, acted: Sequence[Acted], file: str) -> RebuildError:
-    if not acted:
-        return error
-    label = acted[0].call.subject.label.replace("()", "")
-    return type(error)(
-        error.problem, f"If {label} gives the action, pass --source {file}:{label}. {error.advice}"
-    )
+def _node(outcome: Acted | Blocked | Failed) -> ast.AST | None:
+    return outcome.run.method and outcome.run.method.node

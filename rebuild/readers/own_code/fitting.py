@@ -1,5 +1,7 @@
 """Compares a module's tensors with the saved ones, and settles the sizes that the code left unknown."""
 
+import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rebuild.readers.own_code.following import modules
@@ -15,6 +17,14 @@ class Misfit(NamedTuple):
     difference: str
     unknown: Unknown | None = None
     """A part of the module that is not followed, if all the tensors that differ may be its own."""
+    is_certain: bool = False
+    """Whether the names would differ at any depth of the network."""
+
+
+def nearest(misfits: Sequence[Misfit]) -> Misfit:
+    return min(
+        misfits, key=lambda misfit: (misfit.unknown is None, misfit.distance), default=Misfit(1, "", "")
+    )
 
 
 def slots_of(module: Instance) -> dict[str, Slot]:
@@ -27,13 +37,7 @@ def fit(run: Run, module: Instance, saved: Saved) -> Misfit | dict[str, int]:
     extra = [name for name in saved.names if name not in slots]
     missing = [name for name, slot in slots.items() if name not in saved.names and not slot.is_optional]
     if extra or missing:
-        distance = (len(extra) + len(missing)) / len(slots.keys() | saved.names.keys())
-        if missing:
-            return Misfit(distance, module.name, f"it has {missing[0]}, which the file lacks")
-        unknowns = [_unknown_owner(run, module, name) for name in extra]
-        return Misfit(
-            distance, module.name, f"it lacks the file's {extra[0]}", unknowns[0] if all(unknowns) else None
-        )
+        return _other_names(run, module, extra, missing, len(slots.keys() | saved.names.keys()))
     shapes = {name: slots[name].shape for name in saved.names}
     sizes: dict[str, int] = {}
     # Each round settles the sums that have one unknown left.
@@ -49,6 +53,19 @@ def fit(run: Run, module: Instance, saved: Saved) -> Misfit | dict[str, int]:
         if len(sizes) == known:
             break
     return sizes
+
+
+def _other_names(run: Run, module: Instance, extra: list[str], missing: list[str], total: int) -> Misfit:
+    parts = {re.sub(r"\d", "", name) for name in module.attributes | module.registered}
+    is_certain = any(not re.search(r"\d", name) for name in missing) or (
+        "module" not in parts and any(re.sub(r"\d|\..*", "", name) not in parts for name in extra)
+    )
+    unknowns = [None] if missing else [_unknown_owner(run, module, name) for name in extra]
+    difference = (
+        f"it has {missing[0]}, which the file lacks" if missing else f"it lacks the file's {extra[0]}"
+    )
+    distance = (len(extra) + len(missing)) / total
+    return Misfit(distance, module.name, difference, unknowns[0] if all(unknowns) else None, is_certain)
 
 
 def _fits(run: Run, shape: tuple[Any, ...], saved: tuple[int, ...], sizes: dict[str, int]) -> bool:

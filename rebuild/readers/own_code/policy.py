@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from rebuild import limits
 from rebuild.bundle import Bundle, Provenance
 from rebuild.containers.source import Source
-from rebuild.errors import CheckpointError, OptionError, listed
+from rebuild.errors import CheckpointError, OptionError, UnsupportedError, listed
 from rebuild.graph import ops
 from rebuild.graph.builder import Builder
 from rebuild.graph.graph import Graph
@@ -15,9 +15,9 @@ from rebuild.options import Options
 from rebuild.passes.simplify import simplify
 from rebuild.readers.common import memory
 from rebuild.readers.common.notes import Notes
-from rebuild.readers.own_code import choosing, signs
-from rebuild.readers.own_code.attempt import Acted
+from rebuild.readers.own_code import choosing, refusals, search, signs
 from rebuild.readers.own_code.following.values import Class
+from rebuild.readers.own_code.outcomes import Acted
 from rebuild.readers.own_code.saved import find_saved
 
 _PASS_THE_STATE = (
@@ -48,7 +48,13 @@ def find(source: Source, options: Options) -> Acted:
     saved = find_saved(source, options.module)
     with within_depth():
         context = choosing.open_source(saved, options)
-        acted = choosing.find_action(context, saved, options)
+        try:
+            acted, lacking = choosing.find_action(context, saved, options)
+        except refusals.NothingFits as refusal:
+            found = search.find_source(saved, besides=context.project.main.path)
+            advice = f"{found.text}. {found.advice}" if found else refusal.advice
+            raise UnsupportedError(refusal.problem, advice) from None
+    acted.passed_over = [subject.label for subject in lacking]
     if unread := [name for name in context.settings if name not in context.settings_read]:
         raise OptionError(
             f"Nothing that {acted.call.subject.label} needs is called {listed(unread)}.",
@@ -103,6 +109,10 @@ def _describe(acted: Acted, notes: Notes) -> None:
         notes.built_in.append(f"{' and '.join(call.state.parameters)} as the state, from zeros")
     if run.saved.key:
         notes.specific.append(f"The weights are those of {run.saved.label}.")
+    if acted.passed_over:
+        notes.specific.append(
+            f"The steps of {listed(acted.passed_over)} are not built in, since the source does not show that it uses this network."
+        )
     if acted.part:
         named = f" ({acted.part.text[:60]})" if acted.part.text not in ("", acted.part.key) else ""
         notes.specific.append(f"Of the results of {label}, {acted.part.key}{named} is taken as the action.")

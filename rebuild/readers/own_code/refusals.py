@@ -1,15 +1,32 @@
 """Puts into words why a method gave no action."""
 
+import contextlib
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
-from rebuild.errors import OptionError, RebuildError, UnsupportedError, listed_with_and
-from rebuild.readers.own_code.attempt import Acted, Blocked, Pass
+from rebuild.errors import OptionError, RebuildError, UnsupportedError, listed, listed_with_and
 from rebuild.readers.own_code.fitting import Misfit
 from rebuild.readers.own_code.following.values import Class, Unknown
+from rebuild.readers.own_code.outcomes import Acted, Blocked, Failed, Failure
 from rebuild.readers.own_code.saved import Saved
 
 SUBCLASS = "write a subclass with an `act` method in a new file, and give that file to --source"
+_GIVE_THE_SHAPE = (
+    "Give the shape of one observation with --obs-shape, such as --obs-shape 47 or --obs-shape 4,84,84."
+)
+_CHECK_THE_SHAPE = "Check --obs-shape, which is that of one observation without a batch axis."
+
+
+class NothingFits(UnsupportedError):
+    """No class in the source has the file's tensors."""
+
+
+def shown(path: Path) -> str:
+    """A path as the user would type it."""
+    with contextlib.suppress(ValueError):  # It may be on another drive.
+        return os.path.relpath(path)
+    return str(path)
 
 
 def depends(unknown: Unknown) -> str:
@@ -23,54 +40,70 @@ def _set_advice(unknown: Unknown) -> str:
     return f"Give what the policy had in training, with {' '.join(f'--set {name}=VALUE' for name in names)}."
 
 
-def other_ways(run: Pass, label: str) -> str:
+def _other_ways(outcome: Blocked | Failed) -> str:
     """The advice for a method that cannot be followed."""
+    run = outcome.run
     cls = run.network and run.network.mro[0]
-    if (
-        not isinstance(cls, Class)
-        or not cls.file
-        or "forward" not in cls.members
-        or label.endswith(".forward")
-    ):
+    has_forward = isinstance(cls, Class) and cls.file and "forward" in cls.members
+    if not has_forward or outcome.call.subject.method == "forward":
         return f"To spell out the steps, {SUBCLASS}."
     return (
-        f"To export the network alone, pass --source {os.path.relpath(cls.file.path)}:{cls.name}.forward, and "
-        f"take the other steps outside it. Or {SUBCLASS}."
+        f"To export the network alone, pass --source {shown(cls.file.path)}:{cls.name}.forward, and take the "  # type: ignore[union-attr]
+        f"other steps outside it. Or {SUBCLASS}."
     )
 
 
-def blocked(outcome: Blocked, label: str) -> RebuildError:
-    if isinstance(outcome.cause, OptionError):
-        return OptionError(outcome.cause.problem.replace("the method", label), outcome.cause.advice)
-    problem = f"The action of {label} depends on {depends(outcome.cause)}"
-    if advice := _set_advice(outcome.cause):
-        return OptionError(problem, advice)
-    return UnsupportedError(problem, other_ways(outcome.run, label))
+def explain(outcome: Blocked | Failed, shape: Sequence[int] | None) -> RebuildError:
+    """`shape` is that of --obs-shape."""
+    label = outcome.call.subject.label
+    if isinstance(outcome, Blocked):
+        if isinstance(outcome.cause, OptionError):
+            return OptionError(outcome.cause.problem.replace("the method", label), outcome.cause.advice)
+        problem = f"The action of {label} depends on {depends(outcome.cause)}"
+        advice = _set_advice(outcome.cause)
+        return OptionError(problem, advice) if advice else UnsupportedError(problem, _other_ways(outcome))
+    if outcome.kind != Failure.RAISES:
+        return UnsupportedError(f"{label} gives no action: {outcome.kind.value}.", _other_ways(outcome))
+    if not outcome.run.is_acting:
+        problem = f"{label.partition('.')[0]} cannot be built ({outcome.error})."
+        return UnsupportedError(
+            problem, "Mend the source or, if an argument is the cause, give it with --set."
+        )
+    tried = f"an observation of shape {list(shape)}" if shape else "each size of observation that it may take"
+    advice = f"{_CHECK_THE_SHAPE if shape else _GIVE_THE_SHAPE} {_other_ways(outcome)}"
+    return OptionError(f"{label} fails on {tried} ({outcome.error}).", advice)
+
+
+def several_sizes(sizes: Sequence[int]) -> OptionError:
+    problem = f"the method takes observations of several sizes, such as {listed(sizes)}."
+    return OptionError(problem, _GIVE_THE_SHAPE)
 
 
 def fits_nothing(misfit: Misfit, saved: Saved, file: str) -> RebuildError:
     if misfit.unknown:
         problem = f"{misfit.cls} may fit {saved.label}, but its tensors depend on {depends(misfit.unknown)}"
-        advice = (
-            _set_advice(misfit.unknown)
-            or "Put the source of that part beside this file, and import it from there."
-        )
-        return UnsupportedError(problem, advice)
+        advice = "Put the source of that part beside this file, and import it from there."
+        return UnsupportedError(problem, _set_advice(misfit.unknown) or advice)
     problem = f"No class in {file} fits {saved.label}."
-    if misfit.cls and misfit.distance < 1:
+    if misfit.distance < 1:
         problem += f" The nearest is {misfit.cls}: {misfit.difference}."
     else:
         problem += f" The file's tensors start with {next(iter(saved.names))}."
-    return UnsupportedError(
+    return NothingFits(
         problem,
-        "Give the source as it was when these weights were trained. If the policy is only a part of them, name "
-        "that part's prefix with --module.",
+        "Give the source as it was when these weights were trained. If the policy is only a part of them, "
+        "name that part's prefix with --module.",
     )
 
 
-def differ(found: Sequence[Acted], file: str) -> OptionError:
+def naming(acted: Acted, file: Path) -> str:
+    """The option that names this subject."""
+    return f"--source {file}:{acted.call.subject.label.replace('()', '')}"
+
+
+def differ(found: Sequence[Acted], file: Path) -> OptionError:
     labels = [acted.call.subject.label for acted in found]
     return OptionError(
         f"{listed_with_and(labels)} fit the weights, and act differently.",
-        f"Name the one that gives the action, as in --source {file}:{labels[0].replace('()', '')}.",
+        f"Name the one that gives the action, as in {naming(found[0], file)}.",
     )

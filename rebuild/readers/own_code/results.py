@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from rebuild.errors import OptionError, listed
@@ -92,7 +92,7 @@ def choose_action(run: Run, result: Any, named: str | None, state: Collection[Va
     if len(named_so := [part for part in live if _ACTION.search(part.text)]) == 1:
         live = named_so
     marks = (
-        {fingerprint(finished([x.value.read()]), {}) if tensor_in(x.value) else x.key for x in live[:8]}
+        {fingerprint(finished([x.value.read()]), ()) if tensor_in(x.value) else x.key for x in live[:8]}
         if live[1:]
         else {}
     )
@@ -180,7 +180,7 @@ def finished(results: Sequence[Value]) -> list[Value]:
     return _rewritten(simplify(_rewritten(results, unmarked), {}), without_softmax)
 
 
-def fingerprint(results: Sequence[Value], inputs: Mapping[Value, str]) -> Hashable:
+def fingerprint(results: Sequence[Value], inputs: Sequence[Value]) -> Hashable:
     """Equal for values that take the same steps. An arg-max could agree on any number of samples by chance."""
     marks: dict[Value, int] = {}
     for value in sorted(sources_of(results), key=lambda value: value.serial):
@@ -192,5 +192,7 @@ def fingerprint(results: Sequence[Value], inputs: Mapping[Value, str]) -> Hashab
         else:
             operands = [marks[x] for x in value.operands]
             operands = sorted(operands) if isinstance(value.op, ops.Add | ops.Mul) else operands
-            marks[value] = hash((repr(value.op), inputs.get(value), sizes, *operands))
+            marks[value] = hash(
+                (repr(value.op), value in inputs and inputs.index(value) + 1, sizes, *operands)
+            )
     return tuple(marks[value] for value in results)

@@ -1,8 +1,10 @@
 """Finds the one state dict, or the one whole module, that a file holds for the policy."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +41,17 @@ class Saved:
     @property
     def label(self) -> str:
         return f"{self.key!r} in {self.path.name}" if self.key else self.path.name
+
+    @cached_property
+    def most_repeats(self) -> int:
+        """One more than the layers in the longest list that the tensors' names allow."""
+        children: dict[str, set[str]] = defaultdict(set)
+        for name in self.names:
+            steps = re.sub(r"\w+(_l\d+)$", r"\1.weight", name).split(".")[:-1]
+            for depth, step in enumerate(steps):
+                if re.search(r"\d", step):
+                    children[".".join(steps[:depth])].add(step)
+        return max([2, *map(len, children.values())]) + 1
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self.tensors[self.names[name]].shape

@@ -4,61 +4,65 @@ import contextlib
 import os
 import re
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from rebuild import limits
 from rebuild.containers.source import Source
 from rebuild.errors import Advice, RebuildError, Remedy, UnsupportedError, listed_with_and
 from rebuild.options import Options
 from rebuild.readers.own_code import choosing
-from rebuild.readers.own_code.attempt import Pass
-from rebuild.readers.own_code.following.values import Raised, Stopped
-from rebuild.readers.own_code.following.ways import TooManyWays, Way, explore
+from rebuild.readers.own_code.agreeing import Follower
 from rebuild.readers.own_code.project import SUFFIXES, folders_around, start_of
+from rebuild.readers.own_code.refusals import shown
 from rebuild.readers.own_code.saved import Saved, find_saved
-from rebuild.readers.own_code.subjects import Rank, Subject
+from rebuild.readers.own_code.subjects import Rank
 
 _SKIPPED = re.compile(r"[._].*|.*venv.*|node_modules|site-packages|wandb")
+_DEFINES_AN_ACT = re.compile(rb"def \w*([aA]ct|[mM]ove)")
 _MOST_ENTRIES, _MOST_BYTES, _MOST_TRIED, _DEEPEST = 20_000, 64 << 20, 6, 4
 _STEPS = 60_000
 """The steps that the code of one file may take."""
 
 
+class Found(NamedTuple):
+    text: str
+    advice: str
+
+
 def suggest(source: Source) -> UnsupportedError | None:
     """The refusal of bare weights with the source that fits them, if one does."""
     try:
-        saved = find_saved(source)
+        found = find_source(find_saved(source))
     except RebuildError:
         return None
-    texts = dict(_sources_near(source.path))
+    problem = found and f"{source.path} holds only weights. {found.text}."
+    return UnsupportedError(problem, Advice(found.advice, Remedy.DESCRIPTOR)) if found and problem else None
+
+
+def find_source(saved: Saved, besides: Path | None = None) -> Found | None:
+    texts = {
+        path: text for path, text in _sources_near(saved.path) if not (besides and path.samefile(besides))
+    }
     words = {os.fsencode(name.partition(".")[0]) for name in saved.names}
     words = {b"Sequential" if word.isdigit() else word for word in words}
     likely = [path for path, text in texts.items() if all(word in text for word in words) and b"nn" in text]
-    fits = [
-        (path, names[0]) for path in likely[:_MOST_TRIED] if (names := _fitting(path, saved, Rank.FORWARD))
-    ]
+    fits = [(path, name) for path in likely[:_MOST_TRIED] if (name := _fitting(path, saved, Rank.FORWARD))]
     if not fits:
         return None
     path, name = fits[0]
-    found = listed_with_and(f"{cls} in {_shown(file)}" for file, cls in fits)
-    found += " fits them" if len(fits) == 1 else " fit them"
+    text = listed_with_and(f"{cls} in {shown(file)}" for file, cls in fits)
+    text += " fits them" if len(fits) == 1 else " fit them"
     users = [
-        file
-        for file, text in texts.items()
-        if os.fsencode(name) in text and re.search(rb"def \w*(act|move)", text)
+        file for file, code in texts.items() if os.fsencode(name) in code and _DEFINES_AN_ACT.search(code)
     ]
     users.sort(key=lambda file: (file != path, file.parent != path.parent))
-    if agent := next((file for file in users[: _MOST_TRIED // 2] if _fitting(file, saved, Rank.AGENT)), None):
-        found, path = found + f", and {_shown(agent)} acts with {'it' if len(fits) == 1 else name}", agent
-    advice = f"If they were trained with that code, pass --source {_shown(path)}. Nothing in it is run."
-    return UnsupportedError(f"{source.path} holds only weights. {found}.", Advice(advice, Remedy.DESCRIPTOR))
-
-
-def _shown(path: Path) -> str:
-    with contextlib.suppress(ValueError):  # It may be on another drive.
-        return os.path.relpath(path)
-    return str(path)
+    if agent := next((file for file in users[:_MOST_TRIED] if _fitting(file, saved, Rank.AGENT)), None):
+        text, path = f"{text}, and {shown(agent)} acts with {'it' if len(fits) == 1 else name}", agent
+    return Found(
+        text, f"If they were trained with that code, pass --source {shown(path)}. Nothing in it is run."
+    )
 
 
 def _sources_near(weights: Path) -> Iterator[tuple[Path, bytes]]:
@@ -85,23 +89,13 @@ def _sources_near(weights: Path) -> Iterator[tuple[Path, bytes]]:
                         pending.append((entry.path, depth + 1))
 
 
-def _fitting(path: Path, saved: Saved, rank: Rank) -> Sequence[str]:
-    """The classes of this rank that the file defines, and that fit the weights or hold a network that does."""
-    found = []
-    with contextlib.suppress(RebuildError, OSError, RecursionError, TooManyWays), limits.metered():
+def _fitting(path: Path, saved: Saved, rank: Rank) -> str:
+    """A class of this rank that the file defines, and that fits the weights or builds a network that does."""
+    with contextlib.suppress(RebuildError, OSError, RecursionError), limits.metered():
         context = choosing.open_source(saved, Options(source=path), with_neighbours=False)
         context.steps = limits.SOURCE_STEPS_IN_ALL - _STEPS
-        subjects = choosing.subjects_in(context, saved, "")
-
-        def fits(subject: Subject, way: Way) -> bool:
-            run = Pass(context, way, saved)
-            with contextlib.suppress(Raised, Stopped):
-                owner = run.build(subject)
-                is_whole = rank == Rank.FORWARD and getattr(owner, "is_module", False)
-                return (run.give_weights(owner) if is_whole else run.nearest_misfit()) is None
-            return False
-
-        for subject in {x.owner: x for x in subjects if x.rank == rank and not x.is_imported}.values():
-            if any(is_fit for _, is_fit in explore(lambda way, x=subject: fits(x, way))):  # type: ignore[misc]
-                found.append(subject.owner)
-    return found
+        follower = Follower(context, saved)
+        for subject in choosing.subjects_in(context, saved, ""):
+            if subject.rank == rank and not subject.is_imported and follower.fits(subject):
+                return subject.owner
+    return ""

@@ -6,7 +6,7 @@ from rebuild.errors import OptionError, listed
 from rebuild.options import Options
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.statistics import normaliser_names
-from rebuild.readers.own_code.attempt import Acted
+from rebuild.readers.own_code.outcomes import Acted
 from rebuild.readers.own_code.project import SUFFIXES
 from rebuild.readers.own_code.saved import CRITIC
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from rebuild.errors import OptionError, listed
 from rebuild.readers.own_code.changes import last_name
 from rebuild.readers.own_code.following.run import Run
-from rebuild.readers.own_code.following.values import MISSING, MODULE, Class, Function, Instance, Unknown
+from rebuild.readers.own_code.following.values import MODULE, Class, Function, Instance
 from rebuild.readers.own_code.project import SourceFile
 
 _ACTS = re.compile(
@@ -24,6 +24,7 @@ _DOES_OTHER_WORK = re.compile(
     r"update|store|save|load|learn|train|optimi|loss|random|reset|init|decay|log_?prob|evaluate_action|remember|^set_",
     re.IGNORECASE,
 )
+_OF_A_TRANSITION = re.compile(r"reward|next_|^env$|episodes|batch_size")
 _DRAWS = ("sample", "rsample", "multinomial", "randn_like", "normal")
 NETWORK = re.compile(
     r"((online|local|main|eval|policy|actor|q)_?)?(model|net|network)|policy|actor|dqn|q|brain|actor_critic|ac|agent",
@@ -51,6 +52,8 @@ class Subject(NamedTuple):
     """Whether its name says that it acts, so that it may not be passed over."""
     is_imported: bool
     label: str
+    calls: frozenset[str] = frozenset()
+    """The names of what it calls."""
 
 
 def list_subjects(run: Run, named: str) -> list[Subject]:
@@ -59,7 +62,7 @@ def list_subjects(run: Run, named: str) -> list[Subject]:
     found = []
     if (whole := run.restored()) and name in ("", whole.name):
         found += _of_class("", whole.mro, method, is_imported=False)
-    if name and not found and isinstance(run.global_value(file, name), Unknown | type(MISSING)):
+    if name and not found and not isinstance(run.global_value(file, name), Class | Function | Instance):
         raise OptionError(
             f"{file.path.name} has no class or function {name} that rebuild can follow.",
             f"It has {listed(_definitions(file, run)) or 'none'}.",
@@ -125,18 +128,23 @@ def _of_class(owner: str, mro: list[Any], named: str, is_imported: bool) -> Iter
             continue
         is_clear = name == named or bool(_ACTS.fullmatch(name))
         if name == named or (not named and isinstance(method, Function) and _may_act(name, method, 1)):
-            yield Subject(owner, name, rank, is_clear, is_imported, f"{label}.{name}")
+            yield Subject(owner, name, rank, is_clear, is_imported, f"{label}.{name}", _calls(method))
+
+
+def _calls(function: Any) -> frozenset[str]:
+    nodes = ast.walk(function.node) if isinstance(function, Function) else ()
+    return frozenset(last_name(node.func) for node in nodes if isinstance(node, ast.Call))
 
 
 def _may_act(name: str, function: Function, own_parameters: int) -> bool:
-    if len(function.parameters) <= own_parameters and not _ACTS.fullmatch(name):
-        return False
-    called = {last_name(part.func) for part in ast.walk(function.node) if isinstance(part, ast.Call)}
+    """`own_parameters` is 1 for a method, which takes `self`, and else 0."""
+    if _ACTS.fullmatch(name):
+        return True
+    parameters, called = function.parameters[own_parameters:], _calls(function)
+    # A loop over episodes, or a step of learning, is the script around the policy.
+    is_around = any(map(_OF_A_TRANSITION.search, parameters)) or not called.isdisjoint(("backward", "step"))
     is_likely = _MAY_ACT.search(name) or (own_parameters and not called.isdisjoint(_DRAWS))
-    return bool(
-        _ACTS.fullmatch(name)
-        or (is_likely and not _DOES_OTHER_WORK.search(name) and "backward" not in called)
-    )
+    return bool(parameters and is_likely and not is_around and not _DOES_OTHER_WORK.search(name))
 
 
 def _of_function(
@@ -153,4 +161,6 @@ def _of_function(
             f"{name}().{method}",
         )
     elif is_named or _may_act(name, function, 0):
-        yield Subject(name, "", Rank.AGENT, is_named or bool(_ACTS.fullmatch(name)), is_imported, name)
+        yield Subject(
+            name, "", Rank.AGENT, is_named or bool(_ACTS.fullmatch(name)), is_imported, name, _calls(function)
+        )

@@ -58,6 +58,8 @@ def construct(run: Run, layer: Instance, kind: str, /, *args: Any, **keywords: A
     if kind in _LAZY:
         kind, args = kind.removeprefix("Lazy"), (run.unknown("the size of a lazy layer"), *args)
     row, rest = _RECURRENT.get(kind) or LAYERS[kind], keywords.pop(REST, None)
+    if len(args) > len(row.parameters) and kind in ("Linear", "Conv1d", "Conv2d"):
+        run.fail("TypeError", f"{kind} is given too many arguments")
     given = {} if kind == "Identity" else row.attributes(args, keywords)
     for name in list(row.parameters)[len(args) :] if rest else ():
         given[name] = keywords.get(name, operators.part_of(run, rest, f".{name}"))

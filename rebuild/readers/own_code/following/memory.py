@@ -3,12 +3,14 @@
 `changes.py` finds the same by name. This also sees a change through an alias, a closure or a default value.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from rebuild.readers.own_code.following.run import Run
 from rebuild.readers.own_code.following.values import (
     MISSING,
+    NOISE,
     Bound,
     Cause,
     Class,
@@ -20,6 +22,7 @@ from rebuild.readers.own_code.following.values import (
     tensor_in,
 )
 
+_OF_NOISE = re.compile(r"(weight|bias)_?(eps|noise)\w*$|\.(eps|epsilon|noise)_?(weight|bias|in|out|w|b)\w*$")
 KEPT = "is changed at every call, and so is a memory"
 
 
@@ -59,7 +62,10 @@ class Watch:
             case Bound():
                 self.add(f"{path}'s function", [value.function, *value.args, *value.keywords.values()])
             case Slot():
-                value.memory = self._memory(path)
+                # A noisy layer draws new noise into its buffers.
+                value.memory = self._memory(path) and (
+                    NOISE if _OF_NOISE.search(path) else self._memory(path)
+                )
                 self._checks.append(lambda: [path] if not value.memory and self._is_written(value) else [])
             case Iterator():
                 self._run.lose(value, self._unknown(path))

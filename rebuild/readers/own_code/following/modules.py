@@ -11,6 +11,7 @@ from rebuild.readers.own_code.following.run import Run
 from rebuild.readers.own_code.following.values import (
     MISSING,
     MODULE,
+    NOISE,
     Builtin,
     External,
     Instance,
@@ -59,7 +60,8 @@ def register(run: Run, module: Instance, name: str, value: Any) -> None:
         # A buffer stays one, and the file replaces whatever the constructor puts there.
         if run.is_acting:
             run.current(old)
-            old.content, old.memory, old.is_assigned = value, None, True
+            old.content, old.is_assigned = value, True
+            old.memory = NOISE if old.memory is NOISE else None
     elif isinstance(value, Slot) or is_module(value) or old is not MISSING:
         module.attributes.pop(name, None)
         module.registered[name] = value

@@ -98,7 +98,7 @@ def _with_noise(run: Run, name: str, a: Any, b: Any, in_place: bool) -> Any:
         is_zero = name in ("mul", "truediv") if other is not NOISE else name in ("add", "sub")
         if is_zero and not (in_place and a is not NOISE):
             return NOISE
-    elif name in ("add", "sub") and (tensor := tensor_in(other)) and tensor.read().array is None:
+    elif name in ("add", "sub") and (tensor := tensor_in(other)) and not _is_zero(tensor):
         run.replaced["no added noise"] = None
         result = binary(
             run,
@@ -107,12 +107,16 @@ def _with_noise(run: Run, name: str, a: Any, b: Any, in_place: bool) -> Any:
             0.0,
             in_place and a is other,
         )
-        if isinstance(total := tensor_in(result), Tensor):
+        if (total := tensor_in(result)) and total.read().array is None:
             run.samples.add(total.memory.value.before_reshape)
         return result
-    elif name in ("add", "sub") and other == 0:
+    elif name in ("add", "sub") and (other == 0 or tensor_in(other)):
         return NOISE
     return _written(run, a, in_place, run.derived("noise", [a, b]))
+
+
+def _is_zero(tensor: Tensor) -> bool:
+    return (array := tensor.read().array) is not None and not array.any()
 
 
 def _with_unknown(run: Run, name: str, a: Any, b: Any, in_place: bool) -> Any:

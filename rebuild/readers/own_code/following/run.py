@@ -2,10 +2,9 @@
 
 import abc
 import ast
-import contextlib
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
@@ -36,6 +35,8 @@ from rebuild.symbolic_torch.tensors import Tensor
 
 LAYER_OPS = (ops.Linear, ops.Conv2d, ops.Matmul)
 NOT_FOLLOWED = "rebuild does not follow"
+RANDOM = "random"
+"""The first part of the key of a branch on a random number."""
 MEMORIES = ("memories",)
 _MOST_CAUSES = 4
 
@@ -70,11 +71,11 @@ class Run(abc.ABC):
         """False while objects are being built. Their weights are not loaded until they act."""
         self.file, self.line = context.project.main, 0
         self.instances: list[Instance] = []
+        self.skipped: Collection[ast.stmt] = ()
         self.executed: set[ast.stmt] = set()
         self.replaced: dict[str, None] = {}
         """What was left out or replaced, as phrases for the summary."""
         self.draws = 0
-        self.took_random_branch = False
         self.samples: set[Value] = set()
         """The nodes that mark where a sample was replaced. Each adds zero to the mode."""
         self.hidden_samples: set[Value] = set()
@@ -184,7 +185,17 @@ class Run(abc.ABC):
 
     def named(self, key: str, cause: Cause, **facts: Any) -> Any:
         """The value of something that --set can name."""
-        if (value := self.setting(cause.name)) is not MISSING:
+        # The end of a long name is enough, as `hidden` is for `config.actor.hidden`.
+        ends = [
+            end
+            for end in self.context.settings
+            if cause.name.endswith(f".{end}") and end not in self.arguments
+        ]
+        if (
+            value := self.setting(
+                max([*ends, ""], key=len) if cause.name not in self.context.settings else cause.name
+            )
+        ) is not MISSING:
             return value
         return self.current(Unknown(key, (cause._replace(can_be_set=True),), cause.name, **facts))
 
@@ -288,9 +299,9 @@ class Run(abc.ABC):
         """The side of a branch on an unknown that this way takes."""
         if condition.negates:
             return not self.decide(condition.negates)
-        self.took_random_branch |= condition.is_random
-        self.context.asked["if", condition.key] = condition
-        is_true = bool(self.way.choose(("if", condition.key), 2))
+        key = (RANDOM if condition.is_random else "if", condition.key)
+        self.context.asked[key] = condition
+        is_true = bool(self.way.choose(key, 2))
         if is_true and condition.equals:
             self.way.facts[condition.equals[0]] = condition.equals[1]
         return is_true

@@ -2,6 +2,7 @@
 
 import ast
 import builtins as python_builtins
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -42,10 +43,27 @@ def execute(run: Run, body: Sequence[ast.stmt], scope: Scope) -> None:
     for node in body:
         run.file, run.line = scope.file, node.lineno
         run.step()
+        if node in run.skipped:
+            _skip(run, node, scope)
+            continue
         run.executed.add(node)
         if (rule := _RULES.get(type(node))) is None:
             raise Stopped(run.unknown(f"a statement of the kind {type(node).__name__}"))
         rule(run, node, scope)
+
+
+def _skip(run: Run, node: ast.stmt, scope: Scope) -> None:
+    for target in _targets(node):
+        if isinstance(target, ast.Name) or isinstance(scope.variables.get(last_name(target.value)), Instance):
+            assign(
+                run, target, run.unknown(last_name(target), "was taken to play no part in the action"), scope
+            )
+
+
+@functools.lru_cache(4096)
+def _targets(node: ast.stmt) -> list[ast.Name | ast.Attribute]:
+    parts = (part for part in ast.walk(node) if isinstance(part, ast.Name | ast.Attribute))
+    return [part for part in parts if isinstance(part.ctx, ast.Store)]
 
 
 def _bind(run: Run, name: str, value: Any, scope: Scope) -> None:

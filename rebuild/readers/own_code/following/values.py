@@ -165,7 +165,7 @@ class Slot:
     content: Any = MISSING
     is_read: bool = False
     is_assigned: bool = False
-    memory: Unknown | None = None
+    memory: Any = None
     """What it holds in place of its content, if the acting method changes it."""
 
 

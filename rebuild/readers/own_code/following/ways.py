@@ -4,16 +4,13 @@ A way is a set of facts: the side taken at a branch, a length, or a size that th
 interpreter keeps no snapshots, so another way is another pass from the start.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from rebuild import limits
 
 Outcome = TypeVar("Outcome")
 Facts = dict[Hashable, Any]
-
-_COUNTS = range(9)
-"""What an unknown depth or length is tried as."""
 
 
 class Restart(Exception):
@@ -28,6 +25,8 @@ class Way:
     def __init__(self, facts: Facts) -> None:
         self.facts = dict(facts)
         self.others: list[Facts] = []
+        self.is_hopeless = False
+        """Whether no other count could change the outcome."""
         self._guess: tuple[str, Facts, int] | None = None
 
     def choose(self, key: Hashable, count: int) -> int:
@@ -38,22 +37,24 @@ class Way:
         return int(self.facts[key])
 
     def guess(self, key: str) -> int:
-        """A stand-in for a count that a weight may yet settle. If none does, each of `_COUNTS` is tried."""
+        """A stand-in for a count that a weight may yet settle. If none does, each count is tried."""
         self._guess = self._guess or (key, dict(self.facts), len(self.others))
-        return 1
+        return 2
 
-    def successors(self, is_restart: bool) -> list[Facts] | None:
+    def successors(self, is_restart: bool, most_count: int) -> list[Facts] | None:
         """The ways that replace this one, if its outcome does not count."""
-        if self._guess is None:
+        if self._guess is None or self.is_hopeless:
             return [*self.others, self.facts] if is_restart else None
         key, before, kept = self._guess
-        counts = [self.facts[key]] if is_restart and key in self.facts else reversed(_COUNTS)
+        counts = [self.facts[key]] if is_restart and key in self.facts else range(most_count, -1, -1)
         return [*self.others[:kept], *(before | {key: count} for count in counts)]
 
 
-def explore(follow: Callable[[Way], Outcome], start: Facts | None = None) -> Iterator[tuple[Facts, Outcome]]:
-    """The outcome of `follow` for every way, with the facts that led to it."""
-    pending, seen = [start or {}], set[frozenset[Any]]()
+def explore(
+    follow: Callable[[Way], Outcome], starts: Sequence[Facts], most_count: int
+) -> Iterator[tuple[Facts, Outcome]]:
+    """The outcome of `follow` for every way, with the facts that led to it. Counts go up to `most_count`."""
+    pending, seen = list(reversed(starts)), set[frozenset[Any]]()
     while pending:
         way = Way(pending.pop())
         if (mark := frozenset(way.facts.items())) in seen:
@@ -64,8 +65,8 @@ def explore(follow: Callable[[Way], Outcome], start: Facts | None = None) -> Ite
         try:
             outcome = follow(way)
         except Restart:
-            pending += way.successors(is_restart=True) or ()
+            pending += way.successors(True, most_count) or ()
             continue
-        if (successors := way.successors(is_restart=False)) is None:
+        if (successors := way.successors(False, most_count)) is None:
             yield way.facts, outcome
         pending += way.others if successors is None else successors

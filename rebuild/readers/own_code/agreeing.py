@@ -1,0 +1,140 @@
+"""Follows one call in every way that its unknowns can fall. The ways that work must give one action."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from rebuild import limits
+from rebuild.errors import OptionError, listed
+from rebuild.graph.ports import Type
+from rebuild.graph.values import Value
+from rebuild.readers.own_code import fitting
+from rebuild.readers.own_code.attempt import attempt
+from rebuild.readers.own_code.building import Pass
+from rebuild.readers.own_code.fitting import Misfit
+from rebuild.readers.own_code.following.run import RANDOM, Context
+from rebuild.readers.own_code.following.values import Cause, Unknown
+from rebuild.readers.own_code.following.ways import Facts, TooManyWays, Way, explore
+from rebuild.readers.own_code.outcomes import Acted, Blocked, Call, Failed, Failure, Outcome
+from rebuild.readers.own_code.saved import Saved
+from rebuild.readers.own_code.subjects import Rank, Subject
+
+
+@dataclass
+class Follower:
+    context: Context
+    saved: Saved
+    networks: Sequence[Subject] = ()
+    named_result: str | None = None
+    sizes: set[int] = field(default_factory=set)
+    """The sizes that the weights have settled, of which one may be the observation's."""
+    _starts: dict[Subject, list[Facts]] = field(default_factory=dict)
+
+    def build(self, subject: Subject) -> Outcome | None:
+        """Find the ways in which the subject fits the weights, once for all its calls. None if there are any."""
+        call = _only_built(subject)
+        ways = list(self._ways(call, [{}], acts=False))
+        self._starts[subject] = [facts for facts, outcome in ways if outcome is None]
+        misfits = [outcome for _, outcome in ways if isinstance(outcome, Misfit)]
+        if blocked := next((outcome for _, outcome in ways if isinstance(outcome, Blocked)), None):
+            return blocked
+        if self._starts[subject]:
+            # The way that training took may be one whose tensors belong to a part that is not followed.
+            unknown = next((misfit.unknown for misfit in misfits if misfit.unknown), None)
+            return unknown and Blocked(call, Pass(self.context, Way({}), self.saved), unknown)
+        if subject.rank == Rank.AGENT and misfits and not any(misfit.cls for misfit in misfits):
+            self._starts[subject] = [{}]  # It builds no network, so its method may take one, or use a global.
+            return None
+        return fitting.nearest(misfits) if misfits else ways[0][1]
+
+    def fits(self, subject: Subject) -> bool:
+        return any(outcome is None for _, outcome in self._ways(_only_built(subject), [{}], acts=False))
+
+    def follow(self, call: Call) -> Outcome:
+        acted: list[tuple[Facts, Acted]] = []
+        failed: list[tuple[Facts, Failed]] = []
+        misfits = []
+        for facts, outcome in self._ways(call, self._starts[call.subject]):
+            match outcome:
+                case Blocked():
+                    return outcome
+                case Acted():
+                    acted.append((facts, outcome))
+                case Failed():
+                    failed.append((facts, outcome))
+                case Misfit():
+                    misfits.append(outcome)
+        if acted:
+            return self._agreed(acted, failed)
+        failures = [outcome for _, outcome in failed if outcome.run.is_acting or not misfits]
+        return max(failures, key=lambda each: each.progress) if failures else fitting.nearest(misfits)
+
+    def _ways(
+        self, call: Call, starts: list[Facts], acts: bool = True
+    ) -> Iterator[tuple[Facts, Outcome | None]]:
+        def follow(way: Way) -> Outcome | None:
+            outcome = attempt(
+                Pass(self.context, way, self.saved, self.networks), call, self.named_result, acts
+            )
+            way.is_hopeless = isinstance(outcome, Misfit) and outcome.is_certain
+            return outcome
+
+        try:
+            for facts, outcome in explore(follow, starts, self.saved.most_repeats):
+                self.sizes |= {
+                    size for key, size in facts.items() if isinstance(key, str) and type(size) is int
+                }
+                yield facts, outcome
+        except TooManyWays:
+            names = listed(dict.fromkeys(x.causes[0].name for x in self.context.asked.values()), 6)
+            raise OptionError(
+                f"{call.subject.label} is past the limit of {limits.SOURCE_WAYS} ways through its branches, on {names}.",
+                "Give some of them with --set NAME=VALUE.",
+            ) from None
+
+    def _agreed(
+        self, acted: Sequence[tuple[Facts, Acted]], failed: Sequence[tuple[Facts, Failed]]
+    ) -> Outcome:
+        first_facts, first = acted[0]
+        rivals = [facts for facts, each in acted if each.mark != first.mark]
+        for facts, each in failed:
+            is_idle = each.kind == Failure.IGNORES_THE_NETWORK
+            if each.kind == Failure.EXPLORES or (
+                is_idle and any(_part_by_chance(facts, x) for x, _ in acted)
+            ):
+                first.run.replaced["no exploration"] = None
+                first.run.draws += 1
+            elif is_idle:
+                rivals.append(facts)
+        if rivals:
+            return Blocked(
+                first.call, first.run, self._deciding([facts for facts, _ in acted], first_facts, rivals)
+            )
+        for _, other in acted[1:]:
+            first.run.replaced |= other.run.replaced
+            first.run.draws += other.run.draws
+            first.is_final |= other.is_final
+        return first
+
+    def _deciding(self, acted: Sequence[Facts], first: Facts, rivals: Sequence[Facts]) -> Unknown:
+        """The unknown at which two ways that act differently part."""
+        agreeing = [facts for facts in acted if facts not in rivals] or [first]
+        keys = min((_differences(facts, rival) for facts in agreeing[:30] for rival in rivals[:30]), key=len)
+        causes = [
+            cause for key in keys if key in self.context.asked for cause in self.context.asked[key].causes
+        ]
+        unnamed = Cause("a branch", self.context.project.main.path.name, "is not known")
+        return Unknown("", tuple(dict.fromkeys(causes))[:3] or (unnamed,), is_learned=True)
+
+
+def _only_built(subject: Subject) -> Call:
+    return Call(subject, Value(Type("float32", (1,))), is_tensor=True, is_batched=False)
+
+
+def _differences(facts: Facts, other: Facts) -> list[object]:
+    return [key for key in facts if key in other and facts[key] != other[key]]
+
+
+def _part_by_chance(facts: Facts, other: Facts) -> bool:
+    """Whether two ways differ only at branches on random numbers."""
+    keys = _differences(facts, other)
+    return bool(keys) and all(isinstance(key, tuple) and key[0] == RANDOM for key in keys)

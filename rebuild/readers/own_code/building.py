@@ -1,0 +1,138 @@
+"""The interpreter with the saved weights: it builds a subject, and gives them to the network that fits."""
+
+import ast
+from collections.abc import Sequence
+from typing import Any
+
+from rebuild.readers.own_code import fitting, relevance
+from rebuild.readers.own_code.changes import HOOKS
+from rebuild.readers.own_code.fitting import Misfit
+from rebuild.readers.own_code.following import modules
+from rebuild.readers.own_code.following.interpreter import Interpreter
+from rebuild.readers.own_code.following.run import Context
+from rebuild.readers.own_code.following.values import (
+    MISSING,
+    MODULE,
+    REST,
+    Cause,
+    Class,
+    Function,
+    Instance,
+    Slot,
+    Stopped,
+    Unknown,
+)
+from rebuild.readers.own_code.following.ways import Restart, Way
+from rebuild.readers.own_code.restoring import Restorer
+from rebuild.readers.own_code.saved import Saved
+from rebuild.readers.own_code.subjects import NETWORK, Rank, Subject
+
+
+class Pass(Interpreter):
+    def __init__(self, context: Context, way: Way, saved: Saved, networks: Sequence[Subject] = ()) -> None:
+        """`networks` may stand in for an argument that takes the network."""
+        super().__init__(context, way)
+        self.saved = saved
+        self.network: Instance | None = None
+        """The module that has been given the weights."""
+        self.method: Function | None = None
+        self.observation_parameter = ""
+        self._networks, self._restorer = networks, Restorer(self, saved)
+        self._whole: Any = None
+
+    def restored(self, cls: Any = None) -> Instance | None:
+        if self.saved.whole is not None and self._whole is None:
+            self._whole = MISSING
+            with self.building():
+                self._whole = self._restorer.restore(self.saved.whole, "")
+            if isinstance(self._whole, Unknown):
+                raise Stopped(self._whole)
+            self.network = self._whole
+        is_wanted = isinstance(self._whole, Instance) and (cls is None or cls is self._whole.mro[0])
+        return self._whole if is_wanted else None
+
+    def argument(self, key: str, cause: Cause) -> Any:
+        self.arguments.add(cause.name)
+        if self._networks and NETWORK.fullmatch(cause.name) and cause.name not in self.context.settings:
+            self.context.asked["network", key] = Unknown(key, (cause._replace(can_be_set=True),))
+            if index := self.way.choose(("network", key), len(self._networks) + 1):
+                networks, self._networks = self._networks, ()
+                network, self._networks = self.build(networks[index - 1]), networks
+                return network
+        return self.named(key, cause)
+
+    def build(self, subject: Subject) -> Any:
+        """The subject's object, made with every argument unknown, since training may have passed anything."""
+        if not subject.owner:
+            return self.restored()
+        with self.building():
+            owner = self.global_value(self.context.project.main, subject.owner)
+            if not (isinstance(owner, Class | Function) and subject.method):
+                return owner
+            if isinstance(owner, Class) and MODULE not in owner.mro:
+                self.skipped = relevance.unneeded(_methods(owner), subject.method)
+            rest = Unknown(REST, (Cause("kwargs", self.place, "no file records"),), "kwargs")
+            return self.call(owner, [], {REST: rest})
+
+    def check_fit(self, subject: Subject, owner: Any) -> Misfit | None:
+        """How the owner's networks differ from the weights. Sizes that these settle start the pass again."""
+        if self.network is not None:
+            return None
+        if subject.rank == Rank.FORWARD and modules.is_module(owner):
+            return self._give_weights(owner)
+        # A module that has an acting method may be an agent too, of which only a part is saved.
+        fits = [fitting.fit(self, x, self.saved) for x in self.instances if x.is_module]
+        sizes = [each for each in fits if not isinstance(each, Misfit)]
+        if not sizes or (subject.rank == Rank.FORWARD):
+            misfits = [each for each in fits if isinstance(each, Misfit)]
+            # A list of layers has no tensors, and so no names to compare, until the count is right.
+            is_certain = all(misfit.is_certain for misfit in misfits) and not any(
+                each.distance < 1 for each in misfits
+            )
+            return fitting.nearest(misfits)._replace(is_certain=is_certain and bool(misfits))
+        if all(each == sizes[0] for each in sizes):
+            self._settle(sizes[0])
+        return None
+
+    def load(self, slot: Slot) -> Any:
+        """A network gets the weights when it is first used, which passes over a target network."""
+        if slot in self._restorer.slots:
+            slot.content = self.saved.tensor(*self._restorer.slots[slot])
+            return slot.content
+        owners = [x for x in self.instances if x.is_module and slot in modules.named_slots(x).values()]
+        owners.sort(key=lambda module: -len(list(modules.named_modules(module))))
+        if self.network is None and any(self._give_weights(module) is None for module in owners):
+            return slot.content
+        name = owners[0].name if owners else "a parameter"
+        return self.unknown(name, f"has weights that are not those in {self.saved.label}")
+
+    def _settle(self, sizes: dict[str, int]) -> None:
+        if sizes:
+            self.way.facts |= sizes
+            raise Restart
+
+    def _give_weights(self, module: Instance) -> Misfit | None:
+        if isinstance(sizes := fitting.fit(self, module, self.saved), Misfit):
+            return sizes
+        self._settle(sizes)
+        self.network = module
+        for name, slot in fitting.slots_of(module).items():
+            if name in self.saved.names:
+                self._restorer.slots[slot] = name, self.saved.tensors[self.saved.names[name]]
+            slot.content = self.saved.tensor(name) if name in self.saved.names else None
+        return None
+
+    def used_names(self) -> set[str]:
+        """The names, in the file, of the tensors that were read or that one of torch's layers holds."""
+        held = self._restorer.slots.items()
+        return {self.saved.names.get(name, name) for slot, (name, _) in held if slot.is_read or slot.is_stock}
+
+    def unfollowed_hooks(self) -> list[str]:
+        classes = [base.name for x in self.instances for base in x.mro if isinstance(base, Class)]
+        return [change.place for change in self.context.changes.of_attribute(HOOKS, classes, self.executed)]
+
+
+def _methods(cls: Class) -> tuple[ast.FunctionDef, ...]:
+    members = (x for base in cls.mro if isinstance(base, Class) for x in base.members.values())
+    functions = (getattr(member, "function", member) for member in members)
+    return tuple(x.node for x in functions if isinstance(x, Function) and isinstance(x.node, ast.FunctionDef))

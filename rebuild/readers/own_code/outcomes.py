@@ -1,0 +1,83 @@
+"""How a method is called, and what one pass through it can come to."""
+
+import enum
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rebuild.errors import OptionError
+from rebuild.graph.values import Value
+from rebuild.readers.own_code.building import Pass
+from rebuild.readers.own_code.fitting import Misfit
+from rebuild.readers.own_code.following.values import Unknown
+from rebuild.readers.own_code.results import Part
+from rebuild.readers.own_code.subjects import Subject
+
+
+class State(NamedTuple):
+    """A recurrent layer's state, as arguments of the method."""
+
+    parameters: tuple[str, ...]
+    """One takes an LSTM's pair, or two take a part each."""
+    values: tuple[Value, ...]
+
+
+class Call(NamedTuple):
+    subject: Subject
+    observation: Value
+    is_tensor: bool
+    is_batched: bool
+    flags: tuple[tuple[str, bool], ...] = ()
+    """The arguments that are given the opposite of their defaults."""
+    state: State | None = None
+
+
+@dataclass(eq=False)
+class Acted:
+    call: Call
+    run: Pass
+    action: Value
+    is_integer: bool
+    next_state: list[Value]
+    mark: Hashable
+    """Equal for actions that are computed in the same way."""
+    is_final: bool
+    """Whether the code shows that no head is missing."""
+    is_degenerate: bool
+    """Whether it chooses among one score, as when an axis is mistaken for the batch."""
+    part: Part | None
+    """Which of several results the action is."""
+    passed_over: Sequence[str] = ()
+    """The agents' methods that were not taken, because they lack their network."""
+
+
+class Blocked(NamedTuple):
+    """The action needs something that is not known."""
+
+    call: Call
+    run: Pass
+    cause: Unknown | OptionError
+
+
+class Failure(enum.Enum):
+    RAISES = ""
+    EXPLORES = "its result is random"
+    IGNORES_THE_NETWORK = "its result does not come from the network"
+    LOSES_THE_STATE = "it does not take and give its state"
+
+
+class Failed(NamedTuple):
+    call: Call
+    run: Pass
+    kind: Failure
+    error: str = ""
+
+    @property
+    def progress(self) -> tuple[bool, ...]:
+        """How far the call got. The furthest is the likeliest to have been meant."""
+        is_of_form = self.error.startswith(("TypeError", "AttributeError"))
+        has_reached_a_layer = self.run.first_layer is not None
+        return self.run.is_acting, self.kind != Failure.EXPLORES, not is_of_form, has_reached_a_layer
+
+
+Outcome = Acted | Blocked | Failed | Misfit
