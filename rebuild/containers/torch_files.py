@@ -118,7 +118,8 @@ def as_tensor(value: Any) -> SavedTensor | None:
     """The tensor or parameter that a record stands for. None for all else, such as a meta tensor."""
     subclass = ""
     for _ in range(limits.NESTING):
-        if is_call(value, "torch._utils", *_PARAMETERS) and value.args:
+        is_before_torch_1 = is_call(value, "torch.nn.parameter", "Parameter")
+        if (is_before_torch_1 or is_call(value, "torch._utils", *_PARAMETERS)) and value.args:
             value = value.args[0]
         elif is_call(value, "torch._tensor", *_SUBCLASSES) and len(value.args) > 2:
             function, cls, arguments = value.args[:3]

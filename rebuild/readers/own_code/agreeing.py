@@ -42,8 +42,11 @@ class Follower:
             unknown = next((misfit.unknown for misfit in misfits if misfit.unknown), None)
             return unknown and Blocked(call, Pass(self.context, Way({}), self.saved), unknown)
         if subject.rank == Rank.AGENT and misfits and not any(misfit.cls for misfit in misfits):
-            self._starts[subject] = [{}]  # It builds no network, so its method may take one, or use a global.
-            return None
+            # It builds no network, so its method may take one or use a global. Any one way shows that.
+            self._starts[subject] = [facts for facts, outcome in ways if isinstance(outcome, Misfit)]
+            tried = self._ways(call, self._starts[subject][:1])
+            if not all(isinstance(outcome, Misfit) for _, outcome in tried):
+                return None
         return fitting.nearest(misfits) if misfits else ways[0][1]
 
     def fits(self, subject: Subject) -> bool:

@@ -1,5 +1,6 @@
 """One pass: builds the subject, calls it with an observation, and says what came of it."""
 
+import ast
 import re
 from typing import Any
 
@@ -76,7 +77,8 @@ def _arguments(run: Pass, method: Any, call: Call) -> tuple[list[Any], dict[str,
     run.method, run.file, run.line = function, function.scope.file, function.node.lineno
     likely = [name for name in parameters if _OBSERVATION.search(name) and name not in function.defaults]
     others = [name for name in parameters if not NETWORK.fullmatch(name)]
-    run.observation_parameter = [*likely, *others, *parameters][0]
+    used = {node.id for node in ast.walk(function.node) if isinstance(node, ast.Name)}
+    run.observation_parameter = min([*likely, *others, *parameters], key=lambda name: name not in used)
     keywords: dict[str, Any] = {run.observation_parameter: given, **dict(call.flags)}
     if call.state:
         parts = [Tensor.of(value, "float32", is_contiguous=True) for value in call.state.values]

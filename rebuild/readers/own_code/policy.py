@@ -31,9 +31,9 @@ def read_policy(source: Source, options: Options) -> Bundle:
     label, notes = acted.call.subject.label, Notes()
     if not acted.is_final and options.head is None:
         raise OptionError(
-            f"{label} gives {acted.action.size} numbers, and nothing in it shows that they are the action.",
-            "Say what your script does with them: --head argmax for scores or probabilities, --head tanh, "
-            "--head clip with --action-low and --action-high, or --head none if it uses them as they are.",
+            f"{label} gives {acted.action.type}, and nothing in it shows that this is the action.",
+            "Say what your script does with it: --head argmax for scores or probabilities, --head tanh, "
+            "--head clip with --action-low and --action-high, or --head none if it uses it as it is.",
         )
     graph = _graph(acted)
     _describe(acted, notes)

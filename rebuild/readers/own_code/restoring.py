@@ -13,6 +13,7 @@ from rebuild.readers.own_code.following.values import (
     MISSING,
     PLAIN,
     Bound,
+    Cause,
     Class,
     Instance,
     NdArray,
@@ -44,7 +45,7 @@ class Restorer:
             is_too_much = depth > limits.NESTING or (
                 isinstance(value, list | tuple | dict) and len(value) > _LONGEST_LIST
             )
-            self._made[id(value)] = self._run.unknown(path, _NOT_READ)
+            self._made[id(value)] = Unknown(f"saved {path}", (Cause(path, self._saved.path.name, _NOT_READ),))
             if not is_too_much and (made := self._restore(value, path, depth + 1)) is not MISSING:
                 self._made[id(value)] = made
         return self._made[id(value)]
@@ -63,7 +64,7 @@ class Restorer:
             return self._named(value)
         if not isinstance(value, Record):
             return MISSING
-        if name := torch_function(value):
+        if not as_tensor(value) and (name := torch_function(value)):
             return names.external(f"torch.{name}")
         if is_call(value, "torch", "device", "Size"):
             return CPU if value.callee.name == "device" else tuple(value.args[0])

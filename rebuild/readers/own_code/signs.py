@@ -1,5 +1,6 @@
 """Signs, in the source and in the files, that the followed method is not the whole policy."""
 
+import ast
 import re
 
 from rebuild.errors import OptionError, listed
@@ -17,6 +18,10 @@ _WRAPPERS = re.compile(
 )
 _STATISTICS_FILE = re.compile(
     r"(?<![a-z])rms(?![a-z])|normali[sz]|scaler|vec_?norm|obs_?(norm|stat|mean)", re.IGNORECASE
+)
+_PREPARES = re.compile(
+    r"pre_?pro|(normali[sz]e|scale|encode|process|transform)_?(state|obs|frame)|(state|obs)\w*_to_",
+    re.IGNORECASE,
 )
 _DATA = (".pkl", ".pickle", ".npz", ".npy", ".pt", ".pth", ".json", ".joblib")
 
@@ -39,6 +44,13 @@ def check(acted: Acted, options: Options, notes: Notes) -> None:
             "output",
             f"{run.saved.label} is named like a critic's weights, and {label} gives one number, as a critic does.",
             "Give the actor's weights.",
+        )
+    files = {run.context.project.main, *([run.method.scope.file] if run.method else [])}
+    functions = (x.node for file in files for each in file.bindings.values() for x in each)
+    unused = (x.name for x in functions if isinstance(x, ast.FunctionDef) and x not in run.entered)
+    if preparing := sorted(name for name in unused if _PREPARES.search(name)):
+        notes.specific.append(
+            f"{label} does not call {listed(preparing)}. If your script does, call it before the export too."
         )
     if wrappers := [name for name in run.context.changes.names if _WRAPPERS.fullmatch(name)]:
         notes.specific.append(

@@ -173,7 +173,7 @@ def forward(run: Run, layer: Instance, kind: str, /, *args: Any, **keywords: Any
         return args[0] if args else keywords["input"]
     if any(isinstance(x, NdArray) for x in args):
         run.fail("TypeError", f"a {kind} is given a NumPy array in place of a tensor")
-    held = {name: run.current(x) for name, x in layer.registered.items() if isinstance(x, Slot | None)}
+    held = {name: run.current(x) for name, x in _tensors(layer, kind).items()}
     has_weights = any(x is not None for x in held.values())
     if has_weights and not run.is_acting:
         return run.unknown(f"a {kind}", "is called before the weights are loaded", args)
@@ -193,6 +193,14 @@ def forward(run: Run, layer: Instance, kind: str, /, *args: Any, **keywords: Any
     if isinstance(result, Unknown) and has_weights:
         return replace(result, is_learned=True, is_statistic=False, aliases=())
     return result
+
+
+def _tensors(layer: Instance, kind: str) -> dict[str, Any]:
+    """The layer's own tensors. Pruning and `weight_norm` leave one as a plain attribute."""
+    held = layer.registered | layer.attributes
+    if kind in _RECURRENT:
+        return {name: x for name, x in held.items() if name.startswith(("weight_", "bias_"))}
+    return {name: held.get(name) for name in LAYERS[kind].tensors}
 
 
 def _settings(

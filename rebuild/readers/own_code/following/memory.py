@@ -40,7 +40,7 @@ class Watch:
         self._run.step()
         match value:
             case Instance():
-                self._add_names(path, value.registered)
+                self._add_parts(path, value)
                 if isinstance(value.mro[0], Class):
                     self._add_names(path, value.attributes)
                     self.add(value.name, value.mro[0])
@@ -94,27 +94,27 @@ class Watch:
                 )
             )
 
+    def _add_parts(self, path: str, module: Instance) -> None:
+        for name, part in module.registered.items():
+            self.add(f"{path}.{name}", part)
+        if unknown := self._memory(path):
+            self._run.lose(module, unknown)
+        before = _contents(module.registered)
+        self._checks.append(lambda: [] if _are_same(before, _contents(module.registered)) else [path])
+
     def _add_names(self, path: str, names: dict[str, Any], is_deep: bool = True) -> None:
-        prefix = f"{path}."
-        for key in self._run.memories:
-            if key.startswith(prefix) and (name := key.removeprefix(prefix)).isidentifier():
-                if not isinstance(names.get(name), Slot | list | dict) and not tensor_in(names.get(name)):
-                    names[name] = self._unknown(key)
-                elif not isinstance(names[name], Slot):
-                    self.add(key, names[name])
-                    names[name] = self._unknown(key)
+        """Watch which values the names have. A name that a call assigns anew has a path that ends in `=`."""
         for name, item in names.items() if is_deep else ():
             if not is_plain(item, 0):
-                self.add(prefix + name, item)
+                self.add(f"{path}.{name}", item)
+        for key in self._run.memories:
+            if key.endswith("=") and key.rpartition(".")[0] == path:
+                names[key.rpartition(".")[2][:-1]] = self._unknown(key[:-1])
         before = dict(names)
 
         def changed() -> list[str]:
-            old = ((name, before.get(name, MISSING)) for name in names)
-            return [
-                prefix + name
-                for name, x in old
-                if not isinstance(x, Unknown) and not _are_same([x], [names[name]])
-            ]
+            kept = [name for name in names if not isinstance(before.get(name), Unknown)]
+            return [f"{path}.{x}=" for x in kept if not _are_same([before.get(x, MISSING)], [names[x]])]
 
         self._checks.append(changed)
 
