@@ -136,7 +136,7 @@ OWNER = """
 class Owner(nn.Module):
     def __init__(self):
         super().__init__()
-        self.gain, self.body = nn.Parameter(torch.ones(1)), {made}().eval()
+        self.gain, self.body = nn.Parameter(torch.ones(1, 1)), {made}().eval()
     def forward(self, x):
         return self.body(x.view(1, *{shape}) * self.gain)
 """
@@ -150,7 +150,7 @@ def from_source(name, module, shape, path, own_classes):
     else:
         text, made = Path(own_classes.__file__).read_text(), type(module).__name__
     (source := path.with_suffix(".py")).write_text(text + OWNER.format(made=made, shape=shape))
-    torch.save({"gain": torch.ones(1), **module.state_dict(prefix="body.")}, path)
+    torch.save({"gain": torch.ones(1, 1), **module.state_dict(prefix="body.")}, path)
     return rebuild.extract(path, source=f"{source}:Owner", obs_shape=shape, head="none")
 
 
