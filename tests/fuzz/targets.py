@@ -28,7 +28,7 @@ from rebuild.containers.records import Global, Record, describe
 from rebuild.graph import ops, reference
 from rebuild.readers.torchscript import builtins
 from rebuild.symbolic_torch.functions import FUNCTIONS
-from tests.support import onnx_mutations
+from tests.support import onnx_mutations, source_mutations
 from tests.support.graphs import bundle_of, op_graph, random_graph
 from tests.support.paths import ROOT
 
@@ -294,6 +294,24 @@ def script_code(data):
             run(rebuild.extract(Path(scratch, "policy.pt"), obs_shape=(7,))._bundle.graph)
 
 
+def own_code(data):
+    """A user's source with any statements and calls in it, or a few bytes changed, as a script or a notebook."""
+    choices = Choices(data)
+    is_notebook, is_damaged, is_set = (choices.below(8) == 7 for _ in range(3))
+    options = ["--head", choices.of(["none", "argmax"])]
+    options += ["--set", f"{choices.of(['width', 'SCALE'])}={source_mutations.expression(choices)}"] * is_set
+    name, text = "model.ipynb" if is_notebook else "model.py", source_mutations.mutated(choices)
+    if is_notebook:
+        cells = [{"cell_type": "code", "source": cell} for cell in ("%time\n!ls", text.splitlines(True))]
+        text = json.dumps({"cells": cells})
+    with tempfile.TemporaryDirectory() as scratch:
+        # Modules are looked for in the folders above the source too.
+        (folder := Path(scratch, "a", "b", "c")).mkdir(parents=True)
+        shutil.copyfile(source_mutations.WEIGHTS, folder / "weights.pth")
+        (folder / name).write_bytes(choices.damage(text.encode()) if is_damaged else text.encode())
+        extract(folder, {"checkpoint": "weights.pth", "extract_args": ["--source", name, *options]})
+
+
 def onnx_files(data):
     """An ONNX file with a few bytes changed, or with odd nodes, attributes, tensors or ports."""
     choices = Choices(data)
@@ -314,6 +332,7 @@ TARGETS = {
         odd_values,
         descriptors,
         script_code,
+        own_code,
         onnx_files,
     )
 }

@@ -136,21 +136,21 @@ OWNER = """
 class Owner(nn.Module):
     def __init__(self):
         super().__init__()
-        self.gain, self.body = nn.Parameter(torch.ones(1, 1)), {made}().eval()
+        self.same, self.body = nn.Linear({width}, {width}, bias=False), {made}().eval()
     def forward(self, x):
-        return self.body(x.view(1, *{shape}) * self.gain)
+        return self.body(self.same(x).view(1, *{shape}))
 """
 
 
 def from_source(name, module, shape, path, own_classes):
-    """The module's own text, within a class that has a weight even if the module has none."""
+    """The module's own text, behind a layer that changes nothing, since a policy must have weights."""
     if name in STOCK:
         tables = Path(__file__).read_text().partition("\nCALLS = ")[0]
-        text, made = "from torch import nn" + tables[tables.index("\nSEQUENCE, ") :], f"STOCK[{name!r}][1]"
+        text, made = "import torch\nfrom torch import nn" + tables[tables.index("\nSEQUENCE, ") :], f"STOCK[{name!r}][1]"
     else:
         text, made = Path(own_classes.__file__).read_text(), type(module).__name__
-    (source := path.with_suffix(".py")).write_text(text + OWNER.format(made=made, shape=shape))
-    torch.save({"gain": torch.ones(1, 1), **module.state_dict(prefix="body.")}, path)
+    (source := path.with_suffix(".py")).write_text(text + OWNER.format(made=made, shape=shape, width=shape[-1]))
+    torch.save({"same.weight": torch.eye(shape[-1]), **module.state_dict(prefix="body.")}, path)
     return rebuild.extract(path, source=f"{source}:Owner", obs_shape=shape, head="none")
 
 
@@ -189,6 +189,8 @@ def test_every_route_gives_the_action_of_torch(name, route, own_classes, tmp_pat
     else:
         policy = extracted(route, module, shape, tmp_path / "policy.pt")
     action, _ = policy.predict(obs.numpy())
+    if route == "source":  # It cannot tell a first axis of length one from the batch's.
+        action = action.reshape(expected.shape)
     assert expected.std(0).max() > 0.01, "the action hardly depends on the observation"
     np.testing.assert_allclose(action, expected, rtol=0, atol=2e-5 * max(1, np.abs(expected).max()))
 

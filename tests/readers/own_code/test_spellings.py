@@ -150,7 +150,7 @@ SUBSCRIPTS = "\n\n".join(
     v[v.argmin()] | w[i] | x[:, [0, 0]] | x[i, 1:] | x[: torch.tensor(2)] | x[torch.tensor(1)].zero_(); x
 
     x[x > 0] = 0; x | a[a < 0] = -1; a | x[i] = 0; x | x[0] = x[1]; x | x[:, 0] = w[0]; x | v[v.argmax()] = 0; v
-    x[0] = x[None, 1]; x | a[0] = [1, 2, n, 4]; a | x[[0, 2]] = x[1]; x | x[1, 1:] += 1; x | x[i, i] += 1; x
+    x[0] = x[None, 1]; x | a[0] = [1, 2, n, 4]; a | x[[0, 2]] = -x[1]; x | x[1, 1:] += 1; x | x[i, i] += 1; x
     x[x[:, 0] > 0] = 1; x | x[0, 0] = n * 2; x | k = [0, 0, 0]; k[i.item()] = 1; k
 """  # fmt: skip
 PYTHON = """
@@ -186,7 +186,7 @@ PYTHON = """
     k = {1: n}; j = k.copy(); k.clear(); list(j.keys()), len(k) | k = {1}; k.add(2); k.discard(1); 2 in k, 1 in k
     k = [n]; k.append(1); k.insert(0, 2); k.extend(v); k.reverse(); k.pop(), k | k = [n]; k.copy().clear(); k
     k = [3, 1, 2, 1]; k.remove(1); k.sort(); k, k.index(2), k.count(1) | k = v.tolist(); k.index(max(k))
-    [[0, 1], [2, 3], [4, 5]][i] | {0: 1.5, 1: 2, 2: 3}[i.item()] | np.prod(a.shape).item()
+    np.array([[0, 1], [2, 3], [4, 5]][i]) | {0: 1.5, 1: 2, 2: 3}[i.item()] | np.prod(a.shape).item()
 
     " Ab ".strip().lower().upper() == "AB" | " a ".lstrip().rstrip().title().casefold().capitalize() == "A"
     "ab".startswith("a") | "ab".endswith("a") | "1".isdigit() | "abb".find("b") | "abb".count("b")
@@ -240,7 +240,8 @@ MAY_BE_REFUSED = """
     a.T.ravel()[0] = 0; a | np.ascontiguousarray(a.T)[0] = 0; a | x.T.contiguous()[0] = 0; x
     x.T.reshape(-1)[0] = 0; x | torch.Tensor(a)[0] = 0; a | torch.FloatTensor(a)[0] = 0; a | a[[0, 0]] += 1; a
     x[:, [0, 0]] = 7; x | np.linalg.norm(a, 2) | np.linalg.norm(a, "fro") | a[None][0, :, [0, 1]]
-    np.dot(a[None], a.T[None]) | a.astype(np.float16) | round(n, 1) | x[x > 0].sum() | np.sort(v) | v.tolist() * 2
+    np.dot(a[None], a.T[None]) | a.astype(np.float16) | round(n, 1) | x[x > 0].sum() | np.sort(v)
+    np.array([[0, 1], [2, 3], [4, 5]][i] * 2) | v.tolist() * 2
 """
 # The layers that tests/symbolic_torch/test_routes.py does not send. Each is `self.layer`.
 CALLED_LAYERS = {
@@ -312,7 +313,8 @@ def compare(spellings, layer, folder):
 
     true_actions(act, episode[:1])  # A lazy layer gets its shape.
     weights, source = write_project(folder, written, network)
-    policy = rebuild.extract(weights, source=f"{source}:Net.forward", head="none", obs_shape=(5,))
+    options = {"head": "none", "obs_shape": (5,), "accept": ["memory"] if "Cell" in str(layer) else []}
+    policy = rebuild.extract(weights, source=f"{source}:Net.forward", **options)
     assert_acts_alike(policy, episode, true_actions(act, episode))
 
 

@@ -178,7 +178,17 @@ MUST_BE_RIGHT = {
         class ReLU(nn.Module):
             def forward(self, x): return x.tanh()"""),
     "method defined twice": script("h = self.f(h)", members="def f(s, h): return h\ndef f(s, h): return -h"),
+    "generator within a method": script("def unused():\n    yield"),
+    "generator": script("h = sum(parts(h))", before="def parts(h):\n    yield h\n    yield h.tanh()"),
     # Modules.
+    "view of the observation": script(members="def forward(self, x): "
+                                      "return self.b(self.a(x.view(-1, 4)))"),
+    "hook in a class that is not used": script(before=f"""
+        class Other(nn.Linear):
+            def __init__(self):
+                super().__init__(2, 2)
+                self.inner = nn.Tanh()
+                self.inner.register_forward_hook({DOUBLE})"""),
     "apply": script("h = self.f(h)", init="self.f = nn.LeakyReLU(); self.apply(steepen)", before="""
         def steepen(m):
             if isinstance(m, nn.LeakyReLU): m.negative_slope = 0.5"""),
