@@ -40,7 +40,7 @@ class Follower:
         if self._starts[subject]:
             # The way that training took may be one whose tensors belong to a part that is not followed.
             unknown = next((misfit.unknown for misfit in misfits if misfit.unknown), None)
-            return unknown and Blocked(call, Pass(self.context, Way({}), self.saved), unknown)
+            return Blocked(call, Pass(self.context, Way({}), self.saved), unknown) if unknown else None
         if subject.rank == Rank.AGENT and misfits and not any(misfit.cls for misfit in misfits):
             # It builds no network, so its method may take one or use a global. Any one way shows that.
             self._starts[subject] = [facts for facts, outcome in ways if isinstance(outcome, Misfit)]

@@ -108,7 +108,7 @@ class Pass(Interpreter):
 
     def _settle(self, sizes: dict[str, int]) -> None:
         if sizes:
-            self.way.facts |= sizes
+            self.way.facts.update(sizes.items())
             raise Restart
 
     def _give_weights(self, module: Instance) -> Misfit | None:

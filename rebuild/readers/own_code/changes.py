@@ -11,20 +11,19 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from rebuild.readers.own_code.project import Project, SourceFile, local_names
+from rebuild.readers.own_code.syntax import is_mutator, last_name, only_moves, unmoved
 
 ANY_NAME = "*"
+ANY_BUFFER = "buffers()"
 HOOKS = "register_forward_hook"
-"""Two names under which changes are listed: those of `setattr` and `__dict__`, and hooks."""
+"""Names under which changes are listed too: those of `setattr` and `__dict__`, of all buffers, and hooks."""
 
 _CONSTRUCTORS = ("__init__", "__post_init__")
-_MUTATORS = frozenset(
-    """append appendleft extend insert pop popleft popitem remove clear update sort reverse fill add put
-    setdefault add_module resize""".split()  # noqa: SIM905
-)
-_NOT_MUTATORS = ("requires_grad_", "share_memory_", "detach_")
-_MOVES = ("to", "cuda", "cpu", "float")
-_VIEWS = ("detach", "view", "numpy", "reshape", "cpu")
-_WRITE_TO_FIRST = ("copyto", "shuffle", "putmask", "place", "fill_diagonal")
+_CALLED_BY_TORCH = ("train", "forward")
+_GIVE_A_PART = ("detach", "view", "numpy", "reshape", "cpu", "get", "values", "items", "asarray", "squeeze")
+_GIVE_THEIR_ARGUMENTS = ("zip", "enumerate", "reversed", "list", "tuple", "from_numpy", "asarray")
+_WRITE_TO_FIRST = ("copyto", "shuffle", "putmask", "place", "fill_diagonal", "heapify", "heappush", "heappop")
+_ASSIGN_BY_NAME = ("setattr", "delattr", "__setattr__", "add_module", "register_module", "register_buffer")
 _SETTINGS = re.compile(r"arg|conf|cfg|opt|param|setting", re.IGNORECASE)
 
 
@@ -32,7 +31,7 @@ class Change(NamedTuple):
     statement: ast.stmt
     place: str
     method: str
-    """The outermost function that the statement is in. Empty at the top level."""
+    """The function that the statement is in. Empty at the top level."""
     cls: str
     """If a method changes its own object, the name of the method's class."""
     receiver: str
@@ -42,29 +41,12 @@ class Change(NamedTuple):
     """The function or class whose result is assigned, if one is called."""
 
 
-def is_mutator(method: str) -> bool:
-    is_in_place = method.endswith("_") and not method.endswith("__") and method not in _NOT_MUTATORS
-    return is_in_place or method in _MUTATORS
+class _Use(NamedTuple):
+    """An expression, with where it stands."""
 
-
-def last_name(node: ast.expr) -> str:
-    return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", "")
-
-
-def unmoved(value: ast.expr) -> ast.expr:
-    """The expression without the calls at its end that move it to a device."""
-    while isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute) and value.func.attr in _MOVES:
-        value = value.func.value
-    return value
-
-
-def only_moves(node: ast.stmt) -> bool:
-    """Whether the statement is like `x = x.to(device)`."""
-    if not isinstance(node, ast.Assign) or not isinstance(
-        value := unmoved(node.value), ast.Name | ast.Attribute
-    ):
-        return False
-    return [ast.unparse(target) for target in node.targets] == [ast.unparse(value)]
+    scan: "_Scan"
+    statement: ast.stmt
+    node: ast.expr
 
 
 class Changes:
@@ -76,30 +58,40 @@ class Changes:
         """Where a function assigns to each global."""
         self.mutated: dict[tuple[SourceFile | None, str], str] = {}
         """Where the value of each global is written to. The file is None for one that was imported."""
+        self.nonlocals: dict[str, str] = {}
         self.imported: set[str] = set()
         self.mentions: dict[str, set[str]] = defaultdict(set)
-        """For each attribute, the functions that read it."""
+        """For each name, the functions that use it."""
         self.set_to_train: set[str] = set()
         self.names: dict[str, str] = {}
         """Every name that is called or inherited from, with its first place."""
+        self.borrowed: set[tuple[str, str]] = set()
+        """The methods that are called on another class's object, as in `Tuner.tune(net)`."""
+        self.passed: dict[tuple[str, int | str], list[_Use]] = defaultdict(list)
+        self.written: set[tuple[str, int | str]] = set()
+        """What is given to each parameter of each function, and which of them the function writes to.
+        A function's result counts as its parameter "return", and is written to by its callers."""
 
     def update(self) -> None:
         """Scan the files that have been read since the last call."""
-        if len(self._scanned) < len(self._project.files):
-            for file in self._project.files.values():
-                if file not in self._scanned:
-                    self._scanned.add(file)
-                    _Scan(self, file).block(file.tree.body)
+        if len(self._scanned) == len(self._project.files):
+            return
+        for file in self._project.files.values():
+            if file not in self._scanned:
+                self._scanned.add(file)
+                _Scan(self, file).block(file.tree.body)
+        while keys := self.written & self.passed.keys():
+            for scan, scan.statement, node in [use for key in keys for use in self.passed.pop(key)]:
+                scan.mutated(node)
 
     def of_attribute(
         self, name: str, classes: Collection[str], executed: Collection[ast.stmt]
     ) -> Iterator[Change]:
         """The changes to an attribute of an object with these classes, but for those of its construction."""
         for change in self.attributes.get(name, ()):
+            applies = not change.cls or change.cls in classes or (change.cls, change.method) in self.borrowed
             is_followed = bool(change.cls) or change.statement in executed
-            if (not change.cls or change.cls in classes) and not (
-                is_followed and self._constructs(change.method)
-            ):
+            if applies and not (is_followed and self._constructs(change.method)):
                 yield change
 
     def of_any_attribute(self, classes: Collection[str], executed: Collection[ast.stmt]) -> Iterator[Change]:
@@ -112,29 +104,39 @@ class Changes:
         """A change that other code makes to a name in a module, as in `config.SCALE = 2`."""
         return next((x for x in self.attributes.get(name, ()) if x.receiver in self.imported), None)
 
-    def _constructs(self, method: str, callees: tuple[str, ...] = ()) -> bool:
+    def _constructs(self, method: str) -> bool:
         """Whether this is a constructor, or a method that only constructors call."""
-        if method in _CONSTRUCTORS or method in callees:
-            return True
-        callers = self.mentions.get(method, ())
-        return (
-            bool(callers)
-            and len(callees) < 8
-            and all(self._constructs(x, (*callees, method)) for x in callers)
-        )
+        pending, seen = [method], {method}
+        while pending:
+            if (name := pending.pop()) not in _CONSTRUCTORS:
+                if name in _CALLED_BY_TORCH or not (callers := self.mentions.get(name, set()) - {name}):
+                    return False
+                pending += callers - seen
+                seen |= callers
+        return not seen.isdisjoint(_CONSTRUCTORS)
 
 
 class _Scan:
     """One scope of one file."""
 
     def __init__(
-        self, changes: Changes, file: SourceFile, cls: str = "", method: str = "", self_name: str = "",
-        local: Collection[str] = (),
+        self, changes: Changes, file: SourceFile, cls: str = "", outer: "_Scan | None" = None,
+        function: ast.FunctionDef | None = None,
     ) -> None:  # fmt: skip
-        self._changes, self._file, self._local = changes, file, local
-        self._cls, self._method, self._self_name = cls, method, self_name
+        self._changes, self._file, self._cls, self._function = changes, file, cls, function
+        self._local: set[str] = set(outer._local) if outer else set()
         self._aliases: dict[str, list[ast.expr]] = defaultdict(list)
-        self._statement: ast.stmt = ast.Pass()
+        self._method, self._self_name, self._parameters = "", "", list[str]()
+        self.statement: ast.stmt = ast.Pass()
+        if function and outer:
+            decorators = list(map(last_name, function.decorator_list))
+            self._local |= local_names(function)
+            self._parameters = [node.arg for node in function.args.args]
+            is_method = cls and not outer._method and "staticmethod" not in decorators and self._parameters
+            self._self_name = self._parameters.pop(0) if is_method else outer._self_name
+            # A function inside a constructor may be called at any later time, so its name matches none.
+            name = f"{function.name}=" if "setter" in decorators else function.name
+            self._method = f"{outer._method}.{name}" if outer._method else name
 
     def block(self, body: list[ast.stmt]) -> None:
         for node in body:
@@ -142,126 +144,146 @@ class _Scan:
 
     def _visit(self, node: ast.AST) -> None:
         if isinstance(node, ast.stmt):
-            self._statement = node
-        if isinstance(node, ast.Attribute | ast.Name):
-            name = last_name(node)
-            if isinstance(node.ctx, ast.Load):
-                self._changes.mentions[name].add(self._method)
-            if name == "__dict__" and isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
-                self._record(node.value, ANY_NAME)
-            elif isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load):
-                self._assigned(node)
-        elif isinstance(node, ast.FunctionDef):
-            return self._function(node)
+            self.statement = node
+        if isinstance(node, ast.FunctionDef):
+            _Scan(self._changes, self._file, self._cls, self, node).block(node.body)
         elif isinstance(node, ast.ClassDef):
             for base in node.bases:
                 self._changes.names.setdefault(last_name(base), self._place())
-            return _Scan(self._changes, self._file, node.name, local=self._local).block(node.body)
-        elif isinstance(node, ast.Call):
-            self._call(node)
-        elif isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load):
-            self._mutated(node.value)
-        elif isinstance(node, ast.AugAssign):
-            self._mutated(node.target)
-        elif isinstance(node, ast.Assign | ast.For):
-            self._alias(
-                *((node.targets[0], node.value) if isinstance(node, ast.Assign) else (node.target, node.iter))
-            )
-        elif isinstance(node, ast.alias):
-            self._changes.imported.add(node.asname or node.name.rpartition(".")[2])
-        elif isinstance(node, ast.Global):
-            self._changes.rebound |= {
-                (self._file, name): self._place() for name in node.names if self._stores(name)
-            }
-        for child in ast.iter_child_nodes(node):
-            self._visit(child)
-        return None
+            _Scan(self._changes, self._file, node.name, self).block(node.body)
+        else:
+            self._note(node)
+            for child in ast.iter_child_nodes(node):
+                self._visit(child)
 
-    def _function(self, node: ast.FunctionDef) -> None:
-        is_method = (
-            self._cls and not self._method and "staticmethod" not in map(last_name, node.decorator_list)
-        )
-        self_name = node.args.args[0].arg if is_method and node.args.args else self._self_name
-        local = {*self._local, *local_names(node)}
-        # A function inside a constructor may be called at any later time.
-        method = node.name if not self._method else f"{self._method}.{node.name}"
-        inner = _Scan(self._changes, self._file, self._cls, method, self_name, local)
-        inner._function_node = node
-        inner.block(node.body)
-
-    _function_node: ast.FunctionDef | None = None
+    def _note(self, node: ast.AST) -> None:
+        changes = self._changes
+        match node:
+            case ast.Name(name, ast.Load()) | ast.Attribute(_, name, ast.Load()):
+                changes.mentions[name].add(self._method)
+            case ast.Attribute(_, name):
+                changes.mentions[f"{name}="].add(self._method)
+                self._assigned(node)
+            case ast.Call():
+                self._call(node)
+            case ast.Subscript(ast.Attribute(owner, "_modules"), ast.Constant(str(name)), ast.Store()):
+                self._record(owner, name, made_by=ANY_NAME)
+            case ast.Subscript(whole, _, ast.Store() | ast.Del()) | ast.AugAssign(whole):
+                self.mutated(whole)
+            case ast.Assign([target, *_], value) | ast.For(target, value) | ast.comprehension(target, value):
+                for part in ast.walk(target):
+                    if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
+                        self._aliases[part.id].append(_matching(part, target, value))
+            case ast.Return(ast.expr() as value):
+                changes.passed[self._method, "return"].append(_Use(self, node, value))
+            case ast.alias(name, asname):
+                changes.imported.add(asname or name.rpartition(".")[2])
+            case ast.Global(names):
+                changes.rebound |= {(self._file, name): self._place() for name in names if self._stores(name)}
+            case ast.Nonlocal(names):
+                changes.nonlocals |= dict.fromkeys(names, self._place())
 
     def _stores(self, name: str) -> bool:
-        nodes = ast.walk(self._function_node) if self._function_node else ()
-        return any(
-            isinstance(x, ast.Name) and x.id == name and not isinstance(x.ctx, ast.Load) for x in nodes
-        )
+        nodes = (x for x in ast.walk(self._function or self.statement) if isinstance(x, ast.Name))
+        return any(node.id == name and not isinstance(node.ctx, ast.Load) for node in nodes)
 
     def _place(self) -> str:
-        return self._file.place(self._statement.lineno)
-
-    def _alias(self, target: ast.expr, value: ast.expr) -> None:
-        if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
-            for part, item in zip(target.elts, value.elts, strict=False):
-                self._alias(part, item)
-        elif isinstance(target, ast.Name):
-            self._aliases[target.id] += value.elts if isinstance(value, ast.Tuple | ast.List) else [value]
+        return self._file.place(self.statement.lineno)
 
     def _call(self, node: ast.Call) -> None:
-        name, first = last_name(node.func), node.args[0] if node.args else None
-        self._changes.names.setdefault(name, self._place())
-        for keyword in node.keywords:
-            if keyword.arg == "out":
-                self._mutated(keyword.value)
-        if name in ("setattr", "__setattr__", "delattr") and len(node.args) > 1:
-            named = node.args[1]
-            self._record(node.args[0], str(named.value) if isinstance(named, ast.Constant) else ANY_NAME)
-        elif first and name in _WRITE_TO_FIRST:
-            self._mutated(first)
-        elif isinstance(node.func, ast.Attribute):
-            receiver = node.func.value
-            if re.fullmatch(r"register_(module_)?forward_(pre_)?hook", name):
-                self._record(receiver, HOOKS)
-            elif name == "train":
-                self._changes.set_to_train.add(last_name(receiver))
-            elif is_mutator(name):
-                self._mutated(
-                    first
-                    if first and last_name(receiver) in ("init", "torch") and name[-1] == "_"
-                    else receiver
-                )
+        name, args, changes = last_name(node.func), node.args, self._changes
+        receiver = node.func.value if isinstance(node.func, ast.Attribute) else None
+        changes.names.setdefault(name, self._place())
+        for key, given in [
+            *enumerate(args),
+            *((keyword.arg or "", keyword.value) for keyword in node.keywords),
+        ]:
+            changes.passed[name, key].append(_Use(self, self.statement, given))
+            if key == "out" or (key == "inplace" and args and getattr(given, "value", True)):
+                self.mutated(given if key == "out" else args[0])
+        if name in _ASSIGN_BY_NAME:
+            is_bound = receiver and len(args) < 3 and name != "setattr"
+            owner, named, *_ = *([receiver] if is_bound else ()), *args, ast.Name(""), ast.Name("")
+            if isinstance(named, ast.Constant) or "attr" in name:
+                self._record(owner, str(getattr(named, "value", ANY_NAME)), made_by=ANY_NAME)
+        if name == "exec":
+            changes.rebound[self._file, ANY_NAME] = self._place()
+            self._record(node, ANY_NAME)
+        elif args and name in _WRITE_TO_FIRST:
+            self.mutated(args[0])
+        elif receiver:
+            self._method_call(receiver, name, args)
+
+    def _method_call(self, receiver: ast.expr, name: str, args: list[ast.expr]) -> None:
+        if re.fullmatch(r"register_(module_)?forward_(pre_)?hook", name):
+            self._record(receiver, HOOKS)
+        elif name == "train":
+            self._changes.set_to_train.add(last_name(receiver))
+        elif is_mutator(name):
+            is_function = args and last_name(receiver) in ("init", "torch") and name.endswith("_")
+            self.mutated(args[0] if is_function else receiver)
+        if args and last_name(receiver)[:1].isupper() and last_name(args[0]) != self._self_name:
+            self._changes.borrowed.add((last_name(receiver), name))
 
     def _assigned(self, target: ast.Attribute) -> None:
-        if target.attr == "data":
-            return self._mutated(target.value)
-        if not only_moves(self._statement):
-            value = unmoved(self._statement.value) if isinstance(self._statement, ast.Assign) else None
-            made_by = last_name(value.func) if isinstance(value, ast.Call) else ""
-            self._record(target.value, target.attr, made_by=made_by)
-        return None
+        owner, name = target.value, target.attr
+        if name == "data":
+            self.mutated(owner)
+        elif name == "__class__" and isinstance(owner, ast.Attribute):
+            self._record(owner.value, owner.attr, made_by=ANY_NAME)
+        elif name in ("__class__", "__dict__"):
+            self._record(owner, "forward" if name == "__class__" else ANY_NAME)
+        elif not only_moves(self.statement):
+            value = unmoved(self.statement.value) if isinstance(self.statement, ast.Assign) else None
+            self._record(owner, name, made_by=last_name(value.func) if isinstance(value, ast.Call) else "")
 
-    def _mutated(self, node: ast.expr) -> None:
+    def mutated(self, node: ast.expr) -> None:
         """Record that the value of this expression, or of one that it is a part of, is written to."""
+        parts: list[ast.expr] = []
         match node:
-            case ast.Subscript(whole) | ast.Attribute(whole, "data" | "T"):
-                self._mutated(whole)
-            case ast.Call(ast.Attribute(whole, method)) if method in _VIEWS or is_mutator(method):
-                self._mutated(whole)
+            case ast.Subscript(whole) | ast.Attribute(whole, "data" | "T") | ast.Starred(whole):
+                parts = [whole]
+            case ast.Tuple(items) | ast.List(items):
+                parts = items
+            case ast.IfExp(_, first, second):
+                parts = [first, second]
             case ast.Attribute(owner, "__dict__") | ast.Call(ast.Name("vars"), [owner]):
                 self._record(owner, ANY_NAME)
             case ast.Call(ast.Name("globals")):
                 self._changes.rebound[self._file, ANY_NAME] = self._place()
+            case ast.Call(ast.Attribute(owner, "buffers" | "named_buffers")):
+                self._record(owner, ANY_BUFFER)
+            case ast.Call(function, args):
+                self._changes.written.add((name := last_name(function), "return"))
+                parts = list(args) if name in _GIVE_THEIR_ARGUMENTS else []
+                if isinstance(function, ast.Attribute) and (name in _GIVE_A_PART or is_mutator(name)):
+                    parts.append(function.value)
             case ast.Attribute(owner, name):
                 self._record(owner, name, is_in_place=True)
             case ast.Name(name):
-                for value in self._aliases.pop(name, ()):
-                    self._mutated(value)
-                if name not in self._local:
-                    is_own = any(not binding.alias for binding in self._file.bindings.get(name, ()))
-                    self._changes.mutated[self._file if is_own else None, name] = self._place()
+                parts = self._aliases.pop(name, [])
+                self._mutated_variable(name)
+        for part in parts:
+            self.mutated(part)
+
+    def _mutated_variable(self, name: str) -> None:
+        if name in self._parameters:
+            self._changes.written |= {(self._method, name), (self._method, self._parameters.index(name))}
+        elif name not in self._local:
+            is_own = any(not binding.alias for binding in self._file.bindings.get(name, ()))
+            self._changes.mutated[self._file if is_own else None, name] = self._place()
 
     def _record(self, owner: ast.expr, name: str, is_in_place: bool = False, made_by: str = "") -> None:
-        is_own = isinstance(owner, ast.Name) and owner.id == self._self_name
+        is_own = isinstance(owner, ast.Name) and bool(owner.id) and owner.id == self._self_name
         cls, receiver = (self._cls, "") if is_own else ("", last_name(owner))
-        change = Change(self._statement, self._place(), self._method, cls, receiver, is_in_place, made_by)
+        change = Change(self.statement, self._place(), self._method, cls, receiver, is_in_place, made_by)
         self._changes.attributes[name].append(change)
+
+
+def _matching(name: ast.Name, target: ast.expr, value: ast.expr) -> ast.expr:
+    """The part of an assigned value that this name in the target gets, or all of it if that is not plain."""
+    is_zip = isinstance(value, ast.Call) and last_name(value.func) == "zip"
+    parts = value.args if is_zip and isinstance(value, ast.Call) else getattr(value, "elts", ())
+    if isinstance(target, ast.Tuple) and name in target.elts and len(parts) == len(target.elts):
+        return parts[target.elts.index(name)]
+    return value

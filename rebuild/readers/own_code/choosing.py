@@ -156,4 +156,4 @@ def _agreed(
 
 
 def _node(outcome: Acted | Blocked | Failed) -> ast.AST | None:
-    return outcome.run.method and outcome.run.method.node
+    return outcome.run.method.node if outcome.run.method else None

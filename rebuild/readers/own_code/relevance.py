@@ -9,7 +9,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from rebuild.readers.own_code.changes import is_mutator, last_name
+from rebuild.readers.own_code.syntax import is_mutator, last_name
 
 _ONLY_READ = ("parameters", "named_parameters", "state_dict", "load_state_dict", "get", "items", "deepcopy")
 _WEIGHTS_ONLY = ("data", "requires_grad")
@@ -115,9 +115,9 @@ def _step(
             is_needed |= not is_plain and last_name(part) not in _WEIGHTS_ONLY
         elif isinstance(part, ast.Call) and (name := last_name(part.func)) not in _ONLY_READ:
             receiver = part.func.value if isinstance(part.func, ast.Attribute) else None
-            if receiver and _is_own(receiver, method) and (name in names or name == "__init__"):
-                is_needed = True
-            elif is_mutator(name) and not (receiver and last_name(receiver) in _WEIGHTS_ONLY):
+            if (receiver and _is_own(receiver, method) and (name in names or name == "__init__")) or (
+                is_mutator(name) and not (receiver and last_name(receiver) in _WEIGHTS_ONLY)
+            ):
                 is_needed = True
             elif not name[:1].isupper():
                 # A method may change its object, and a function the attributes that it is given.

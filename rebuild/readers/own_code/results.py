@@ -103,7 +103,7 @@ def choose_action(run: Run, result: Any, named: str | None, state: Collection[Va
 
 def _may_be_action(part: Part, state: Collection[Value], count: int) -> bool:
     tensor = tensor_in(part.value)
-    if not is_learned(part.value) or getattr(part.value, "is_statistic", False) and count > 1:
+    if not is_learned(part.value) or (getattr(part.value, "is_statistic", False) and count > 1):
         return False
     if count == 1:
         return True

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from rebuild.errors import OptionError, listed
-from rebuild.readers.own_code.changes import last_name
 from rebuild.readers.own_code.following.run import Run
 from rebuild.readers.own_code.following.values import MODULE, Class, Function, Instance
 from rebuild.readers.own_code.project import SourceFile
+from rebuild.readers.own_code.syntax import last_name
 
 _ACTS = re.compile(
     r"act|action|act_(inference|deterministic|greedy)|"
@@ -59,7 +59,7 @@ class Subject(NamedTuple):
 def list_subjects(run: Run, named: str) -> list[Subject]:
     """`named` is the NAME[.METHOD] of --source, if there is one."""
     file, (name, _, method) = run.context.project.main, named.partition(".")
-    found = []
+    found: list[Subject] = []
     if (whole := run.restored()) and name in ("", whole.name):
         found += _of_class("", whole.mro, method, is_imported=False)
     if name and not found and not isinstance(run.global_value(file, name), Class | Function | Instance):

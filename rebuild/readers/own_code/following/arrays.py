@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -28,12 +27,14 @@ _TYPES = {
     "float": "float64", "double": "float64", "float_": "float64", "single": "float32", "int": "int64",
     "int_": "int64", "bool_": "bool",
 }  # fmt: skip
-_UNARY = """tanh exp log log1p log2 log10 expm1 sqrt abs absolute sign floor ceil trunc sin cos tan arctan square
-    negative isnan isinf isfinite logical_not"""
+_UNARY = """tanh exp log log1p log2 log10 expm1 sqrt abs absolute sign floor ceil trunc sin cos tan arctan
+    square negative isnan isinf isfinite logical_not"""
+_REDUCTIONS = "sum mean prod std var argmax argmin amax amin any all"
+_ALSO_METHODS = """sum mean prod std var argmax argmin max min any all clip round dot copy squeeze reshape ravel
+    transpose swapaxes"""
 _BINARY = "maximum minimum add subtract multiply divide true_divide arctan2 logical_and logical_or"
 _WRITING_METHODS = ("fill", "sort", "put", "resize", "partition", "itemset", "setfield", "byteswap")
 _WRITING_FUNCTIONS = ("copyto", "put", "putmask", "place", "fill_diagonal", "put_along_axis", "shuffle", "at")
-_KEEP_NOISE = ("array", "asarray", "clip", "squeeze", "reshape", "float32", "copy")
 
 
 def wrapped(result: Any) -> Any:
@@ -123,6 +124,10 @@ def _sizes(sizes: Sequence[Any]) -> list[Any]:
     return list(sizes[0] if len(sizes) == 1 and isinstance(sizes[0], list | tuple) else sizes)
 
 
+def _reshape(run: Run, a: Any, *sizes: Any, shape: Any = None, newshape: Any = None) -> Any:
+    return F["reshape"](as_tensor(run, a), _sizes(sizes or [newshape if shape is None else shape]))
+
+
 def _transpose(run: Run, a: Any, *order: Any, axes: Any = None) -> Any:
     x = as_tensor(run, a)
     if (given := _sizes(order) or axes) and len(given) != x.rank:
@@ -176,7 +181,7 @@ def _identity(run: Run, n: int, *, dtype: Any = "float64") -> Any:
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: partial(_pointwise, name, 1) for name in (*_UNARY.split(), "rint")},
     **{name: partial(_pointwise, name, 2) for name in (*_BINARY.split(), "power")},
-    **{name: partial(_reduce, name) for name in "sum mean prod std var argmax argmin amax amin any all".split()},  # noqa: SIM905
+    **{name: partial(_reduce, name) for name in _REDUCTIONS.split()},
     **{name: partial(_reduce, f"a{name}") for name in ("max", "min")},
     **{name: partial(_join, name) for name in ("stack", "hstack", "vstack")},
     **{name: partial(_filled, name) for name in ("zeros", "ones", "full", "empty")},
@@ -188,7 +193,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("eye", "identity"), _identity),
     "array": _array,
     "copy": lambda run, a: _array(run, a),
-    "ascontiguousarray": lambda run, a, dtype=None: F["contiguous"](_array(run, a, dtype, copy=False, ndmin=1)),
+    "ascontiguousarray": lambda run, a, dtype=None: F["contiguous"](
+        _array(run, a, dtype, copy=False, ndmin=1)
+    ),
     "atleast_1d": partial(_at_least, 1),
     "atleast_2d": partial(_at_least, 2),
     "clip": _clip,
@@ -199,10 +206,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     ),
     "expand_dims": lambda run, a, axis: F["unsqueeze"](as_tensor(run, a), axis),
     "squeeze": _squeeze,
-    "reshape": lambda run, a, *sizes, **named: F["reshape"](
-        as_tensor(run, a), _sizes([*sizes, *(named.pop(key) for key in ("shape", "newshape") if key in named)]),
-        **named,
-    ),
+    "reshape": _reshape,
     "ravel": lambda run, a: F["flatten"](as_tensor(run, a)),
     "transpose": _transpose,
     "moveaxis": lambda run, a, source, destination: F["movedim"](as_tensor(run, a), source, destination),
@@ -222,11 +226,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 _FUNCTIONS["product"] = _FUNCTIONS["prod"]
 
 _METHODS: dict[str, Callable[..., Any]] = {
-    **{
-        name: _FUNCTIONS[name]
-        for name in "sum mean prod std var argmax argmin max min any all clip round dot copy squeeze reshape ravel "
-        "transpose swapaxes".split()
-    },
+    **{name: _FUNCTIONS[name] for name in _ALSO_METHODS.split()},
     "astype": lambda run, a, dtype, copy=True: _array(run, a, dtype, copy=copy),
     "flatten": lambda run, a: F["clone"](F["flatten"](a.tensor)),
     "item": lambda run, a, *index: tensors.as_number(
@@ -237,34 +237,32 @@ _METHODS: dict[str, Callable[..., Any]] = {
 
 
 def _call(name: str, function: Callable[..., Any], run: Run, /, *args: Any, **keywords: Any) -> Any:
-    if args and name in _KEEP_NOISE and tensors.is_noise(run, args[0]):
+    if args and tensors.is_noise(run, args[0]) and tensors.keeps_noise(name, args[1:], keywords):
         return NOISE
     known = [x for x in (*args, *keywords.values()) if getattr(x, "key", "") != tensors.OBSERVATION_TYPE]
     if not run.has_unknown(known):
         return wrapped(function(run, *args, **keywords))
-    unknown = run.derived(f"numpy.{name}", [args, keywords], is_pure=True)
     if name in ("zeros", "ones") and args:
         return tensors.shaped(run, f"numpy.{name}", "", args[:1])
-    run.spoil(
-        [
-            keywords.get("out"),
-            args[1:] if name in _UNARY.split() else args[2:] if name in _BINARY.split() else (),
-        ],
-        unknown,
-    )
-    return replace(unknown, aliases=args[:1])
+    unknown = run.derived(f"numpy.{name}", [args, keywords], is_pure=True, aliases=args[:1])
+    run.spoil(_outputs(name, args, keywords), unknown)
+    return unknown
 
 
 def not_followed(run: Run, name: str, /, *args: Any, **keywords: Any) -> Unknown:
     unknown, short = run.unknown(name, operands=[args, keywords], aliases=args), name.rpartition(".")[2]
-    is_ufunc = isinstance(ufunc := getattr(np, short, None), np.ufunc)
     writes = (
         short in (_WRITING_FUNCTIONS if "." in name else _WRITING_METHODS) or keywords.get("copy") is False
     )
-    run.spoil(
-        [args[:1] if writes else (), args[ufunc.nin :] if is_ufunc else (), keywords.get("out")], unknown
-    )  # type: ignore[union-attr]
+    run.spoil([args[:1] if writes else (), _outputs(short, args, keywords)], unknown)
     return unknown
+
+
+def _outputs(name: str, args: Sequence[Any], keywords: dict[str, Any]) -> list[Any]:
+    """The arrays that a call may be told to write to. `out` may also be given by position."""
+    function = getattr(np, name, None)
+    later = args[function.nin if isinstance(function, np.ufunc) else 3 if name in ("clip", "where") else 2 :]
+    return [keywords.get("out"), *(x for x in later if isinstance(x, NdArray))]
 
 
 def attribute(run: Run, array: NdArray, name: str) -> Any:

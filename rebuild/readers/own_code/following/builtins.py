@@ -39,10 +39,13 @@ _TYPES = {
 _MATH = (
     "sqrt exp log log2 log10 floor ceil pow sin cos tan tanh atan atan2 radians degrees fabs isnan isinf gcd"
 )
-_TEXT_METHODS = """lower upper strip lstrip rstrip startswith endswith split find title capitalize casefold isdigit
-    removeprefix removesuffix partition rpartition rsplit count index"""
+_TEXT_METHODS = """lower upper strip lstrip rstrip startswith endswith split find title capitalize casefold
+    isdigit removeprefix removesuffix partition rpartition rsplit count index"""
 # These never look inside the items, which may therefore be anything.
-_ON_ANY_ITEMS = {list: "append insert pop reverse copy clear", dict: "keys values items copy clear"}
+_ON_ANY_ITEMS: dict[type, str] = {
+    list: "append insert pop reverse copy clear",
+    dict: "keys values items copy clear",
+}
 _ON_PLAIN_ITEMS = "index count remove sort add discard"
 _BASES_IN_TORCH = {"_BatchNorm": "BatchNorm", "_ConvNd": "Conv", "RNNBase": ("LSTM", "GRU", "RNN")}
 
@@ -50,7 +53,9 @@ _BASES_IN_TORCH = {"_BatchNorm": "BatchNorm", "_ConvNd": "Conv", "RNNBase": ("LS
 def _on_plain(name: str, function: Callable[..., Any], run: Run, /, *args: Any, **keywords: Any) -> Any:
     if is_plain([args, keywords]):
         return run.native(function, *args, **keywords)
-    return run.current(run.derived(name, [args, keywords], is_pure=True))
+    unknown = run.derived(name, [args, keywords], is_pure=True)
+    run.spoil([x for x in (*args, *keywords.values()) if isinstance(x, Function)], unknown)
+    return run.current(unknown)
 
 
 def _number(kind: type, run: Run, value: Any = 0) -> Any:
@@ -234,6 +239,7 @@ def _copy(run: Run, value: Any, is_deep: bool, copies: dict[int, Any] | None = N
         value = run.current(value)
     if id(value) in copies:
         return copies[id(value)]
+    copy: Any
     if isinstance(value, Instance):
         copy = copies[id(value)] = replace(value, hooks=list(value.hooks))
         copy.attributes = {name: part(item) for name, item in value.attributes.items()}
@@ -302,7 +308,7 @@ _BUILTINS: dict[str, Callable[..., Any]] = {
     **{
         name: lambda run, function, name=name: Decorated(name, function)
         for name in ("property", "staticmethod", "classmethod")
-    },  # type: ignore[misc]
+    },
     **dict.fromkeys(("str", "format"), _text),
     "dict": _dict,
     "set": lambda run, items=(): _on_plain("set", set, run, _listed(run, items)),
@@ -349,7 +355,7 @@ CALLS: dict[str, Callable[..., Any]] = {
     **{
         f"operator.{name}": lambda run, a, b, name=name: operators.binary(run, name, a, b)
         for name in ("add", "mul")
-    },  # type: ignore[misc]
+    },
     **dict.fromkeys(("abc.abstractmethod", "typing.final", "typing.override"), _unchanged),
     "math.prod": partial(_fold, "mul", "prod"),
     "copy.copy": lambda run, x: _copy(run, x, is_deep=False),
@@ -404,8 +410,7 @@ def _container_method(name: str, run: Run, target: Any, /, *args: Any, **keyword
     if isinstance(target, tuple) and name == "numel":
         return _fold("mul", "prod", run, target)
     if name in _ON_ANY_ITEMS.get(kind, "").split() and (name == "append" or is_plain(args[:1])):
-        result = run.native(getattr(target, name), *args)
-        return list(result) if name in ("keys", "values", "items") else result
+        return run.native(getattr(target, name), *args)
     if kind is str and name == "join":
         args = (_listed(run, *args),)
         if is_plain(args) and sum(len(str(x)) + len(target) for x in args[0]) < limits.SOURCE_ELEMENTS:

@@ -9,7 +9,6 @@ from typing import Any
 
 from rebuild import limits
 from rebuild.errors import GraphError, NoRule, UnsupportedError
-from rebuild.readers.own_code.changes import is_mutator
 from rebuild.readers.own_code.following import arrays, modules, names, objects, operators, sampling, tensors
 from rebuild.readers.own_code.following.run import NOT_FOLLOWED, Run
 from rebuild.readers.own_code.following.values import (
@@ -28,25 +27,15 @@ from rebuild.readers.own_code.following.values import (
     Unknown,
 )
 from rebuild.readers.own_code.project import local_names
+from rebuild.readers.own_code.syntax import is_mutator
 
 # These keep or show what they are given, and a class's constructor is taken to do no more than keep it.
 _ONLY_READS = re.compile(
     r"[A-Z]\w*|_?(append|extend|add|push|put|store|record|remember|save|dump|log|info|debug|warn|error|write|print|"
-    r"plot|imshow|summary|watch|step|seed|deque|sample|choice|uniform|log_prob)\w*"
+    r"plot|imshow|summary|watch|seed|deque|sample|choice|uniform|log_prob)\w*"
 )
-_ASKS_A_TEXT = (
-    "lower",
-    "upper",
-    "strip",
-    "capitalize",
-    "title",
-    "startswith",
-    "endswith",
-    "split",
-    "items",
-    "keys",
-    "values",
-    "copy",
+_ASKS_A_TEXT = re.compile(
+    "lower|upper|strip|capitalize|title|startswith|endswith|split|items|keys|values|copy"
 )
 _REACH_ANYTHING = ("builtins.exec", "builtins.globals", "builtins.locals")
 _MISUSES = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
@@ -131,23 +120,10 @@ def _external(run: Run, name: str, args: Sequence[Any], keywords: dict[str, Any]
 
 def _unknown(run: Run, callee: Unknown, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
     owner, method = callee.member or (None, callee.name)
-    if owner and owner.name:
-        if method == "get" and args and isinstance(args[0], str):
-            return _entry(run, owner, *args)
-        if (
-            method in ("insert", "append", "extend", "pop")
-            and not run.is_acting
-            and not owner.key.startswith("**")
-        ):
-            if method != "pop" or not args or isinstance(args[0], int):
-                run.stand_ins[owner.key] = items = list(operators.iterate(run, owner))
-                return call(run, run.attribute(items, method), args, keywords)
-        if method == "pop" and args and isinstance(args[0], str):
-            return _entry(run, owner, *args)
-        if method in _ASKS_A_TEXT or method in tensors.MOVES:
-            return run.current(run.derived(method, [owner, args], is_pure=True))
+    if owner and owner.name and (answer := _method_of_argument(run, owner, method, args)) is not MISSING:
+        return answer
     if not args and method in ("prod", "item", "size", "numel"):
-        return run.current(run.derived("a call", [callee], is_pure=True, aliases=()))
+        return run.current(run.derived("a call", [callee], is_pure=True))
     result = run.derived("a call", [callee, args, keywords], aliases=(*callee.aliases, *args))
     if callee.name and names.OUTSIDE in callee.causes[0].why:
         result.causes = (callee.causes[0]._replace(can_be_set=False),)
@@ -155,11 +131,24 @@ def _unknown(run: Run, callee: Unknown, args: Sequence[Any], keywords: dict[str,
         run.draws += 1
         result.is_random = run.is_acting
     result.is_statistic |= method in ("log_prob", "entropy")
-    if not _ONLY_READS.fullmatch(method) and not (owner and (owner.is_learned or owner.is_statistic)):
+    only_reads = _ONLY_READS.fullmatch(method) or (method == "step" and "env" in callee.key.lower())
+    if not only_reads and not (owner and (owner.is_learned or owner.is_statistic)):
         run.spoil([args, keywords], result)
-    if is_mutator(method) or (not owner and not _ONLY_READS.fullmatch(method)):
+    if is_mutator(method) or not (owner or only_reads):
         run.spoil(callee, result)
     return result
+
+
+def _method_of_argument(run: Run, owner: Unknown, method: str, args: Sequence[Any]) -> Any:
+    """The result of a method that shows the unknown to be a dict, a list or a text. Else MISSING."""
+    if method in ("get", "pop") and args and isinstance(args[0], str):
+        return _entry(run, owner, *args)
+    if method in ("insert", "append", "extend", "pop") and not run.is_acting:
+        run.stand_ins[owner.key] = items = list(operators.iterate(run, owner))
+        return call(run, run.attribute(items, method), args, {})
+    if _ASKS_A_TEXT.fullmatch(method) or method in tensors.MOVES:
+        return run.current(run.derived(method, [owner, args], is_pure=True))
+    return MISSING
 
 
 def _entry(run: Run, settings: Unknown, key: str, default: Any = None) -> Any:

@@ -23,12 +23,14 @@ from rebuild.readers.own_code.following.values import (
 )
 
 OPERATORS = {
-    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod",
-    ast.Pow: "pow", ast.MatMult: "matmul", ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor",
-    ast.LShift: "lshift", ast.RShift: "rshift", ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert",
+    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv",
+    ast.Mod: "mod", ast.Pow: "pow", ast.MatMult: "matmul", ast.BitAnd: "and", ast.BitOr: "or",
+    ast.BitXor: "xor", ast.LShift: "lshift", ast.RShift: "rshift",
+    ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert",
     ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Is: "is",
     ast.IsNot: "is", ast.In: "in", ast.NotIn: "in",
 }  # fmt: skip
+_Comprehension = ast.ListComp | ast.GeneratorExp | ast.SetComp | ast.DictComp
 _NOISE_SOURCE = re.compile(r"(?<!de)noise|ornstein|\bou\b|\bou_|^OU|random_?process", re.IGNORECASE)
 
 
@@ -43,15 +45,13 @@ def evaluate(run: Run, node: ast.expr, scope: Scope) -> Any:
 
 def holder(scope: Scope, name: str) -> Scope | None:
     """The scope of a variable, or None for a global."""
-    within: Scope | None = scope
-    while within is not None and not isinstance(within.declared.get(name), ast.Global):
-        is_visible = within.cls is None or within is scope
-        is_own = within.function and within.parent is within.function.scope
-        if is_visible and (
-            name in within.variables or (is_own and name in calls.locals_of(within.function.node))
-        ):  # type: ignore[union-attr]
-            # The top level's own scope holds only the statement that is being followed.
-            return within if within.parent or within is scope else None
+    within = scope
+    # The outermost scope holds only the one statement of the top level that is being followed.
+    while within.parent and not isinstance(within.declared.get(name), ast.Global):
+        function = within.function
+        is_local = function and within.parent is function.scope and name in calls.locals_of(function.node)
+        if (within.cls is None or within is scope) and (name in within.variables or is_local):
+            return within
         within = within.parent
     return None
 
@@ -68,7 +68,7 @@ def _name(run: Run, node: ast.Name, scope: Scope) -> Any:
 
 
 def _items(run: Run, nodes: Sequence[ast.expr], scope: Scope) -> list[Any]:
-    items = []
+    items: list[Any] = []
     for node in nodes:
         if isinstance(node, ast.Starred):
             items += operators.iterate(run, evaluate(run, node.value, scope))
@@ -144,7 +144,7 @@ def function(run: Run, node: ast.FunctionDef | ast.Lambda, scope: Scope) -> Func
         *zip(signature.kwonlyargs, signature.kw_defaults, strict=True),
     ]
     defaults = {parameter.arg: evaluate(run, default, scope) for parameter, default in pairs if default}
-    return Function(node, scope, defaults, scope.cls or (scope.function and scope.function.cls))
+    return Function(node, scope, defaults, scope.cls or (scope.function.cls if scope.function else None))
 
 
 def _turns(run: Run, loops: Sequence[ast.comprehension], items: Any, scope: Scope) -> Iterator[Scope]:
@@ -155,27 +155,12 @@ def _turns(run: Run, loops: Sequence[ast.comprehension], items: Any, scope: Scop
             yield from _turns(run, inner, evaluate(run, inner[0].iter, scope), scope) if inner else [scope]
 
 
-def _comprehension(
-    run: Run, node: ast.ListComp | ast.GeneratorExp | ast.SetComp | ast.DictComp, scope: Scope
-) -> Any:
+def _comprehension(run: Run, node: _Comprehension, scope: Scope) -> Any:
     items = evaluate(run, node.generators[0].iter, scope)
-    if isinstance(items, Unknown) and not items.name:
-        return (
-            run.derived("a comprehension", [items], aliases=tuple(scope.variables.values()))
-            if _only_computes(node)
-            else _made(run, node, items, scope)
-        )
-    return _made(run, node, items, scope)
-
-
-def _only_computes(node: ast.expr) -> bool:
-    """Whether nothing in it calls anything, so that it can be left unknown as a whole."""
-    return not any(isinstance(part, ast.Call | ast.NamedExpr) for part in ast.walk(node))
-
-
-def _made(
-    run: Run, node: ast.ListComp | ast.GeneratorExp | ast.SetComp | ast.DictComp, items: Any, scope: Scope
-) -> Any:
+    # Its length would add ways, and with no call in it, it cannot change anything.
+    has_calls = any(isinstance(part, ast.Call | ast.NamedExpr) for part in ast.walk(node))
+    if isinstance(items, Unknown) and not items.name and not has_calls:
+        return run.derived("a comprehension", [items], aliases=tuple(scope.variables.values()))
     turns = _turns(run, node.generators, items, Scope(scope.file, {}, scope, scope.function))
     if isinstance(node, ast.DictComp):
         pairs = [(evaluate(run, node.key, inner), evaluate(run, node.value, inner)) for inner in turns]
@@ -230,54 +215,46 @@ def _super(run: Run, args: Sequence[Any], scope: Scope) -> Any:
 
 
 def _call(run: Run, node: ast.Call, scope: Scope) -> Any:
-    owner = evaluate(run, node.func.value, scope) if isinstance(node.func, ast.Attribute) else None
-    callee = (
-        run.attribute(owner, node.func.attr)
-        if isinstance(node.func, ast.Attribute)
-        else evaluate(run, node.func, scope)
-    )
-    args: list[Any] = []
-    keywords: dict[str, Any] = {}
-    for part in node.args:
-        if not isinstance(part, ast.Starred):
-            args.append(evaluate(run, part, scope))
-        elif (
-            isinstance(items := evaluate(run, part.value, scope), Unknown)
-            and items.key.startswith("*")
-            and not isinstance(callee, External)
-        ):
-            keywords[REST] = items
-        else:
-            args += operators.iterate(run, items)
-    for keyword in node.keywords:
-        value = evaluate(run, keyword.value, scope)
-        if keyword.arg is not None:
-            keywords[keyword.arg] = value
-        else:
-            is_known = isinstance(value, dict) and all(isinstance(key, str) for key in value)
-            keywords |= (
-                value
-                if is_known
-                else {REST: value if isinstance(value, Unknown) else run.derived("**", [value])}
-            )
+    if isinstance(node.func, ast.Attribute):
+        owner = evaluate(run, node.func.value, scope)
+        callee = run.attribute(owner, node.func.attr)
+    else:
+        owner = callee = evaluate(run, node.func, scope)
+    args, keywords = _arguments(run, node, scope, callee)
     if callee == External("builtins.super"):
         return _super(run, args, scope)
     run.line, draws = node.lineno, run.draws
     result = run.call(callee, args, keywords)
-    if (
-        run.is_acting
-        and isinstance(result, Unknown)
-        and not result.is_learned
-        and not any(map(tensor_in, args))
-    ):
+    is_open = run.is_acting and isinstance(result, Unknown) and not result.is_learned
+    if is_open and (run.draws > draws or isinstance(callee, Unknown)) and not any(map(tensor_in, args)):
         # A process such as Ornstein-Uhlenbeck's keeps a state, which hides that its values lie around zero.
-        called = f"{ast.unparse(node.func)} {owner.name if isinstance(owner, Instance) else ''} {getattr(callee, 'name', '')}"
-        if (run.draws > draws or isinstance(callee, Unknown)) and any(
-            map(_NOISE_SOURCE.search, called.split())
-        ):
+        called = [ast.unparse(node.func), owner.name if isinstance(owner, Instance) else ""]
+        if any(map(_NOISE_SOURCE.search, called)):
             run.draws += 1
             return NOISE
     return result
+
+
+def _arguments(run: Run, node: ast.Call, scope: Scope, callee: Any) -> tuple[list[Any], dict[str, Any]]:
+    args: list[Any] = []
+    keywords: dict[str, Any] = {}
+    for part in node.args:
+        value = evaluate(run, part.value if isinstance(part, ast.Starred) else part, scope)
+        if not isinstance(part, ast.Starred):
+            args.append(value)
+        elif isinstance(value, Unknown) and value.key.startswith("*") and not isinstance(callee, External):
+            keywords[REST] = value  # A first constructor passes its `*args` on.
+        else:
+            args += operators.iterate(run, value)
+    for keyword in node.keywords:
+        value = evaluate(run, keyword.value, scope)
+        if keyword.arg is not None:
+            keywords[keyword.arg] = value
+        elif isinstance(value, dict) and all(isinstance(key, str) for key in value):
+            keywords |= value
+        else:
+            keywords[REST] = value if isinstance(value, Unknown) else run.derived("**", [value])
+    return args, keywords
 
 
 _RULES: dict[type, Callable[[Run, Any, Scope], Any]] = {

@@ -8,9 +8,10 @@ from typing import Any
 from rebuild.readers.own_code.following import calls, expressions, names, objects, statements
 from rebuild.readers.own_code.following.memory import Watch
 from rebuild.readers.own_code.following.run import Context, Run
-from rebuild.readers.own_code.following.values import MISSING, Instance, Scope
+from rebuild.readers.own_code.following.values import MISSING, External, Instance, Scope
 from rebuild.readers.own_code.following.ways import Way
 from rebuild.readers.own_code.project import SourceFile
+from rebuild.readers.own_code.syntax import last_name
 
 _USUAL_IMPORTS = {
     "torch": "torch",
@@ -79,21 +80,12 @@ class Interpreter(Run):
             self.watch.add(name, value)
 
     def setting_value(self, node: ast.expr) -> Any:
-        """A value of --set is followed as if it stood in the source. A word that means nothing there is text."""
-        file, words = (
-            self.context.project.main,
-            {part.id for part in ast.walk(node) if isinstance(part, ast.Name)},
-        )
+        """A value of --set is followed like the source. A word that means nothing there is text."""
+        file, parts = self.context.project.main, list(ast.walk(node))
+        called = {last_name(part.func) for part in parts if isinstance(part, ast.Call)}
         scope = Scope(file)
-        for word in words:
-            if self.global_value(file, word) is MISSING:
-                usual = _USUAL_IMPORTS.get(word)
-                is_called = any(
-                    isinstance(part, ast.Call) and getattr(part.func, "id", "") == word
-                    for part in ast.walk(node)
-                )
-                scope.variables[word] = (
-                    names.external(usual) if usual else names.builtin(self, word) if is_called else word
-                )
+        for word in (part.id for part in parts if isinstance(part, ast.Name)):
+            if self.global_value(file, word) is MISSING and word not in called:
+                scope.variables[word] = External(_USUAL_IMPORTS[word]) if word in _USUAL_IMPORTS else word
         with self.building():
             return self.evaluate(node, scope)

@@ -22,6 +22,7 @@ from rebuild.readers.own_code.following.values import (
     Unknown,
 )
 from rebuild.symbolic_torch.functions import FUNCTIONS
+from rebuild.symbolic_torch.functions.functional import FUNCTIONAL
 from rebuild.symbolic_torch.modules import BATCH_NORMS, DROPOUTS, LAYERS, NORMS, Layer
 from rebuild.symbolic_torch.tensors import Tensor
 
@@ -41,7 +42,7 @@ _RECURRENT = {name: Layer(lambda: None, signature) for name, signature in _SIGNA
 _LAZY = ("LazyLinear", "LazyConv1d", "LazyConv2d", "LazyBatchNorm1d", "LazyBatchNorm2d")
 NAMES = {*LAYERS, *_RECURRENT, *_LAZY}
 _SHOWN_BY_THE_WEIGHT = ("kernel_size", "normalized_shape")
-_FIXED = {
+_FIXED: dict[str, dict[str, Any]] = {
     "ReLU6": {"min_val": 0, "max_val": 6},
     "ZeroPad1d": {"value": 0.0},
     "ZeroPad2d": {"value": 0.0},
@@ -185,11 +186,11 @@ def forward(run: Run, layer: Instance, kind: str, /, *args: Any, **keywords: Any
     if kind in _RECURRENT:
         result = _recur(run, layer, kind, held, *args, **keywords)
     else:
-        for unused in ("need_weights", "average_attn_weights"):
-            keywords.pop(unused, None) if keywords.get(unused) is (unused != "need_weights") else None
+        keywords.pop("need_weights", None)
         keywords = {name: x for name, x in keywords.items() if not ("mask" in name and x is None)}
         settings = _settings(run, layer, kind, held, args)
-        result = tensors.apply(run, f"nn.{kind}", LAYERS[kind].forward, args, keywords | settings)
+        function = _by_own_statistics if settings.get("training") is True else LAYERS[kind].forward
+        result = tensors.apply(run, f"nn.{kind}", function, args, keywords | settings)
     if isinstance(result, Unknown) and has_weights:
         return replace(result, is_learned=True, is_statistic=False, aliases=())
     return result
@@ -233,8 +234,15 @@ def _settings(
             return {"training": is_training}
         if is_training:
             run.replaced["norms by the observation's own statistics, as in training mode"] = None
-            settings |= {"running_mean": None, "running_var": None, "track_running_stats": False}
+            return {"training": True} | {name: settings[name] for name in ("weight", "bias", "eps")}
     return settings
+
+
+def _by_own_statistics(input: Tensor, training: bool, **settings: Any) -> Any:
+    """A norm in training mode. For a batch of one, a batch norm is an instance norm."""
+    if input.shape[0] != 1:
+        raise NoRule("in training mode, on several rows")
+    return FUNCTIONAL["instance_norm"](input, **settings)
 
 
 def _child(run: Run, child: Any) -> Any:
@@ -287,7 +295,7 @@ def _recur(run: Run, layer: Instance, kind: str, held: dict[str, Any], input: An
     start = state if family == "LSTM" else state[0]
     if is_cell:
         result = FUNCTIONS[f"{function}_cell"](input, start, *weights)
-        output, *state = None, *(result if family == "LSTM" else [result])
+        output, state = None, list(result) if family == "LSTM" else [result]
     else:
         settings = len(weights) > len(matrices), depth, 0.0, False, False, given["batch_first"]
         output, *state = FUNCTIONS[function](input, start, weights, *settings)

@@ -21,6 +21,7 @@ from rebuild.readers.own_code.following.values import (
     is_plain,
     tensor_in,
 )
+from rebuild.symbolic_torch.tensors import Tensor
 
 _OF_NOISE = re.compile(r"(weight|bias)_?(eps|noise)\w*$|\.(eps|epsilon|noise)_?(weight|bias|in|out|w|b)\w*$")
 KEPT = "is changed at every call, and so is a memory"
@@ -57,7 +58,7 @@ class Watch:
                 while scope.parent is not None:
                     if id(scope) not in self._seen and scope.cls is None:
                         self._seen[id(scope)] = scope
-                        self._add_names(f"{path}'s closure", scope.variables)
+                        self._add_closure(f"{path}'s closure", scope.variables)
                     scope = scope.parent
             case Bound():
                 self.add(f"{path}'s function", [value.function, *value.args, *value.keywords.values()])
@@ -72,11 +73,7 @@ class Watch:
             case list() | dict() | set() | tuple():
                 self._add_container(path, value)
             case _ if tensor := tensor_in(value):
-                if unknown := self._memory(path):
-                    self._run.spoil(value, unknown)
-                before = self._run.current(value), tensor.memory.storage.writes, tensor.shape
-                after = lambda: (self._run.current(value), tensor.memory.storage.writes, tensor.shape)  # noqa: E731
-                self._checks.append(lambda: [path] if before[0] is value and after() != before else [])
+                self._add_tensor(path, value, tensor)
 
     def _add_container(self, path: str, value: Any) -> None:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
@@ -93,6 +90,21 @@ class Watch:
                     else [path]
                 )
             )
+
+    def _add_closure(self, path: str, variables: dict[str, Any]) -> None:
+        for name, place in self._run.context.changes.nonlocals.items():
+            if name in variables:
+                variables[name] = Unknown(f"{path}.{name}", (Cause(name, place, "is changed there"),))
+        self._add_names(path, variables)
+
+    def _add_tensor(self, path: str, value: Any, tensor: Tensor) -> None:
+        def state() -> tuple[Any, ...]:
+            return self._run.current(value) is value, tensor.memory.storage.writes, tensor.shape
+
+        if unknown := self._memory(path):
+            self._run.spoil(value, unknown)
+        before = state()
+        self._checks.append(lambda: [path] if before[0] and state() != before else [])
 
     def _add_parts(self, path: str, module: Instance) -> None:
         for name, part in module.registered.items():

@@ -18,7 +18,6 @@ from rebuild.readers.own_code.following.values import (
     Slot,
     Unknown,
 )
-from rebuild.symbolic_torch.tensors import DType
 
 _LISTS = ("Sequential", "ModuleList", "ParameterList")
 _DICTS = ("ModuleDict", "ParameterDict")
@@ -120,13 +119,10 @@ def _is_training(run: Run, module: Instance) -> Any:
     return False
 
 
-def _to(run: Run, module: Instance, *args: Any, **keywords: Any) -> Instance:
-    for given in (*args, keywords.get("dtype")):
-        is_other_type = isinstance(given, External) or (
-            tensors.is_type(given) and not isinstance(given, DType)
-        )
-        if is_other_type:
-            raise NoRule("to a type other than float32 or float64")
+def _to(run: Run, module: Instance, *args: Any, dtype: Any = None, **options: Any) -> Instance:
+    for given in (*args[:2], dtype):
+        if isinstance(given, External | Unknown) and not tensors.is_device(given):
+            run.lose(module, run.derived("to", [given]))
     return module
 
 
@@ -265,7 +261,7 @@ _LIST: dict[str, Callable[..., Any]] = {
 _DICT: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("__init__", "update"), _update),
     **{
-        name: lambda run, container, name=name: list(getattr(container.registered, name)())  # type: ignore[misc]
+        name: lambda run, container, name=name: list(getattr(container.registered, name)())
         for name in ("keys", "values", "items")
     },
     "__len__": lambda run, container: len(container.registered),

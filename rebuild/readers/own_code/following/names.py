@@ -3,14 +3,16 @@
 import ast
 import builtins as python_builtins
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rebuild.readers.own_code.changes import ANY_NAME, only_moves
-from rebuild.readers.own_code.following import arrays, builtins, modules, operators, sampling, tensors
+from rebuild.readers.own_code.changes import ANY_NAME
+from rebuild.readers.own_code.following import arrays, builtins, layers, modules, operators, sampling, tensors
 from rebuild.readers.own_code.following.run import Run
 from rebuild.readers.own_code.following.values import (
     MISSING,
+    PLAIN,
     Cause,
     Class,
     External,
@@ -23,8 +25,9 @@ from rebuild.readers.own_code.following.values import (
     is_plain,
 )
 from rebuild.readers.own_code.project import Binding, SourceFile, module_at
+from rebuild.readers.own_code.syntax import last_name, only_moves
 
-CALLS = {
+CALLS: dict[str, Callable[..., Any]] = {
     **tensors.CALLS,
     **arrays.CALLS,
     **sampling.CALLS,
@@ -47,8 +50,9 @@ def external(name: str) -> Any:
 
 def argument_cause(run: Run, name: str, function: str, default: Any) -> Cause:
     why = f"is an argument of {function} that no file records"
-    if default is not MISSING and (is_plain(default) or isinstance(default, External)):
-        why += f". Its default is {getattr(default, 'name', None) or repr(default):.60}, but training may have passed another value"
+    if is_plain(default) or isinstance(default, External):
+        shown = getattr(default, "name", None) or repr(default)
+        why += f". Its default is {shown:.60}, but training may have passed another value"
     return Cause(name, run.place, why)
 
 
@@ -76,7 +80,7 @@ def module_attribute(run: Run, module: External | Package, name: str) -> Any:
 
 def _submodule(run: Run, file: SourceFile, name: str) -> Package | None:
     folder = file.path.parent if file.path.name == "__init__.py" else file.path
-    return (path := module_at(folder / name)) and _package(run, path)
+    return _package(run, path) if (path := module_at(folder / name)) else None
 
 
 def _package(run: Run, path: Path) -> Package:
@@ -121,66 +125,80 @@ def imported(run: Run, file: SourceFile, node: ast.Import | ast.ImportFrom, alia
 def look_up(run: Run, file: SourceFile, name: str) -> Any:
     """The value of a global, or MISSING."""
     bindings = [binding for binding in file.bindings.get(name, ()) if not only_moves(binding.node)]
-    last_line = bindings[-1].node.lineno if bindings else -1
-    # A later `import *` replaces what an earlier statement has bound.
-    for star in reversed(file.bindings.get("*", ())):
-        if star.node.lineno > last_line and (found := _starred(run, file, star, name)) is not MISSING:
-            is_same = not bindings or all(binding.alias for binding in bindings)
-            return (
-                found
-                if is_same
-                else run.named(f"{file.path}:{name}", Cause(name, file.place(last_line), "has two values"))
-            )
-    if not bindings:
-        return MISSING
-    run.file, run.line = file, last_line
+    run.file, run.line = file, bindings[-1].node.lineno if bindings else 0
+    key, place, last_line = f"{file.path}:{name}", run.place, run.line
     is_variable = not all(x.alias or isinstance(x.node, ast.FunctionDef | ast.ClassDef) for x in bindings)
     if is_variable and name not in run.arguments and (given := run.setting(name)) is not MISSING:
         return given
-    changes, key = run.context.changes, f"{file.path}:{name}"
+    # A later `import *` replaces what an earlier statement has bound.
+    for star in reversed(file.bindings.get("*", ())):
+        if star.node.lineno > last_line and (found := _starred(run, file, star, name)) is not MISSING:
+            is_same = all(binding.alias for binding in bindings)
+            return found if is_same else run.named(key, Cause(name, place, "has more than one value"))
+    if not bindings:
+        return MISSING
     distinct = bindings if len(bindings) == 1 else list({_text(x): x for x in bindings}.values())
-    if place := changes.rebound.get((file, name)) or (is_variable and changes.rebound.get((file, ANY_NAME))):
-        return run.named(key, Cause(name, place, "is changed there"))
-    if is_variable and (change := changes.of_module(name)):
-        return run.named(key, Cause(name, change.place, "is changed there"))
+    if changed_at := _where_assigned(run, file, name, is_variable):
+        return run.named(key, Cause(name, changed_at, "is changed there"))
     if is_variable and (len(distinct) > 1 or bindings[0].node in file.in_loops):
-        return run.named(key, Cause(name, run.place, "has more than one value"))
-    value = _bound_value(run, file, name, distinct[_one_of(run, name, "is defined twice", len(distinct))])
-    if not is_variable:
-        return value
-    place = changes.mutated.get((file, name)) or changes.mutated.get((None, name))
+        return run.named(key, Cause(name, place, "has more than one value"))
+    index = _one_of(run, name, "is defined twice. Keep only the one that was trained", len(distinct))
+    value = _bound_value(run, file, name, distinct[: index + 1])
+    mutated = run.context.changes.mutated
     if (
-        place
-        and not isinstance(value, Class | Function)
-        and not (isinstance(value, Instance) and isinstance(value.mro[0], Class))
+        is_variable
+        and can_be_written(value)
+        and (at := mutated.get((file, name)) or mutated.get((None, name)))
     ):
-        return run.named(key, Cause(name, place, "is changed there"))
-    if isinstance(value, Unknown) and not value.name:
+        return run.named(key, Cause(name, at, "is changed there"))
+    if is_variable and isinstance(value, Unknown) and not value.name:
         first = value.causes[0]
-        return run.named(
-            key, Cause(name, file.place(last_line), f"comes from {first.name}, which {first.why}")
-        )
+        return run.named(key, Cause(name, place, f"comes from {first.name}, which {first.why}"))
     return value
 
 
+def _where_assigned(run: Run, file: SourceFile, name: str, is_variable: bool) -> str | None:
+    """The place of an assignment to a global that is not at the file's top level."""
+    changes = run.context.changes
+    if not is_variable or (file, name) in changes.rebound:
+        return changes.rebound.get((file, name))
+    change = changes.of_module(name)
+    return change.place if change else changes.rebound.get((file, ANY_NAME))
+
+
+def can_be_written(value: Any) -> bool:
+    """Whether a write in place changes it. What the user's own objects do is found in their methods."""
+    if isinstance(value, Instance):
+        return not isinstance(value.mro[0], Class) and value.stock not in layers.NAMES
+    if isinstance(value, tuple):
+        return any(map(can_be_written, value))
+    return not isinstance(value, (*PLAIN, Class, Function, External))
+
+
 def _text(binding: Binding) -> str:
-    if binding.alias and isinstance(binding.node, ast.ImportFrom):
-        return f"{binding.node.module}.{binding.alias.name}"
-    return (
-        (binding.alias.name if binding.alias.asname else binding.alias.name.partition(".")[0])
-        if binding.alias
-        else ast.dump(binding.node)
-    )
-
-
-def _bound_value(run: Run, file: SourceFile, name: str, binding: Binding) -> Any:
+    """Equal for two statements that bind the same value, as when a notebook repeats a cell."""
     node, alias = binding
+    if alias is None:
+        return ast.dump(node)
+    if isinstance(node, ast.ImportFrom):
+        return f"{node.module}.{alias.name}"
+    return alias.name if alias.asname else alias.name.partition(".")[0]
+
+
+def _bound_value(run: Run, file: SourceFile, name: str, bindings: list[Binding]) -> Any:
+    """The value that the last of these statements gives to the name."""
+    node, alias = bindings[-1]
     if alias and isinstance(node, ast.Import | ast.ImportFrom):
         return imported(run, file, node, alias)
     if not isinstance(node, ast.Assign | ast.AnnAssign | ast.FunctionDef | ast.ClassDef):
         return run.unknown("a statement at the top level", "is never run")
+    scope = Scope(file)
+    # A definition may build on the one before it, as `class Net(Net)` does.
+    uses = (*getattr(node, "bases", ()), *getattr(node, "decorator_list", ()))
+    if bindings[1:] and name in map(last_name, uses):
+        scope.variables[name] = _bound_value(run, file, name, bindings[:-1])
     try:
-        run.execute([node], scope := Scope(file))
+        run.execute([node], scope)
     except Raised as error:
         return run.unknown(name, f"fails with {error}")
     return run.current(scope.variables[name]) if name in scope.variables else run.unknown(name)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from rebuild.readers.own_code.changes import Change
+from rebuild.readers.own_code.changes import ANY_BUFFER, Change
 from rebuild.readers.own_code.following import (
     arrays,
     builtins,
@@ -36,11 +36,14 @@ from rebuild.readers.own_code.following.values import (
     Slot,
     Super,
     Unknown,
+    leaves,
+    tensor_in,
 )
 from rebuild.symbolic_torch.tensors import Device, Tensor
 
 _ADD_NOTHING = ("builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol")
 _LIKE_A_MODULE = re.compile(r"torch\.jit\.ScriptModule|.*\bLightningModule")
+_CHANGE_EVERY_USE = ("__new__", "__getattribute__", "__get__", "__set__", "__deepcopy__", "__copy__")
 _ANY_LAYER = ("", "m", "module", "layer", "child", "l")
 
 
@@ -71,8 +74,9 @@ def resolution_order(run: Run, bases: Sequence[Any]) -> list[Any]:
 def instantiate(run: Run, mro: list[Any], args: Sequence[Any], keywords: dict[str, Any]) -> Any:
     if isinstance(mro[0], Class) and (restored := run.restored(mro[0])):
         return restored
-    if any("__new__" in base.members for base in mro if isinstance(base, Class)):
-        return run.unknown(f"{mro[0].name}.__new__", operands=[args, keywords])
+    for name in _CHANGE_EVERY_USE:
+        if any(name in base.members for base in mro if isinstance(base, Class)):
+            return run.unknown(f"{mro[0].name}.{name}", operands=[args, keywords])
     run.instances.append(instance := Instance(mro))
     if (constructor := _member(run, instance, mro, "__init__")) is not MISSING:
         run.call(constructor, args, keywords)
@@ -141,7 +145,11 @@ def _bound(run: Run, owner: Any, cls: Class, name: str) -> Any:
     for change in _changes(run, owner.mro, name) if run.is_acting or not is_code else ():
         # A method's name on the left of an assignment is more often another object's attribute.
         is_other = is_code and not change.cls and name != "forward" and change.receiver != cls.name
-        if not (is_other or (is_code and change.is_in_place) or isinstance(member, Decorated)):
+        if not (
+            is_other
+            or (change.is_in_place and not names.can_be_written(member))
+            or isinstance(member, Decorated)
+        ):
             return _changed(run, cls.name, name, change.place)
     if isinstance(member, Function):
         return Bound(member, (owner,)) if is_object else member
@@ -236,6 +244,8 @@ def set_attribute(run: Run, owner: Any, name: str, value: Any) -> None:
             run.lose(owner, run.unknown(f"{owner.name}.__setattr__"))
         elif isinstance(member, Decorated) and member.kind == "property":
             run.call(member.setter, [owner, value])
+        elif isinstance(member, Unknown) and member.causes[0].name.endswith(("__get__", "__set__")):
+            run.lose(owner, member)
         elif owner.is_module:
             modules.register(run, owner, name, value)
         else:
@@ -270,38 +280,50 @@ def finish_building(run: Run, instances: Sequence[Instance]) -> None:
 
 
 def _forget_changed(run: Run, instance: Instance, others: Sequence[Instance]) -> None:
+    changes, held = run.context.changes, instance.attributes | instance.registered
     classes = [base.name for base in instance.mro if isinstance(base, Class)]
-    of_any = list(run.context.changes.of_any_attribute(classes, run.executed)) if classes else []
-    held = instance.attributes | instance.registered
-    for name in held.keys() & run.context.changes.attributes.keys() if not of_any else held:
-        value, changes = held[name], _changes(run, instance.mro, name)
-        if not classes:
-            own = {
-                key
-                for other in others
-                for key, x in (other.attributes | other.registered).items()
-                if x is instance
-            }
-            changes = [change for change in changes if change.receiver in (*own, *_ANY_LAYER)]
-        if modules.is_module(value):
-            harmless = ("", "load", "deepcopy", value.name) if modules.named_slots(value) else ()
-            is_container = not isinstance(value.mro[0], Class) and value.stock not in layers.NAMES
-            changes = [x for x in changes if (is_container if x.is_in_place else x.made_by not in harmless)]
-        elif isinstance(value, Instance):
-            changes = [change for change in changes if not change.is_in_place]
-        else:
-            changes += of_any
-        if not changes or isinstance(value, Slot) or name == REST:
+    of_any = list(changes.of_any_attribute(classes, run.executed)) if classes else []
+    of_buffers = list(changes.of_attribute(ANY_BUFFER, classes, run.executed))
+    for name, value in held.items():
+        if (
+            isinstance(value, Slot)
+            or name == REST
+            or not (of_any or of_buffers or name in changes.attributes)
+        ):
             continue
-        unknown = _changed(run, instance.name, name, changes[0].place)
-        if isinstance(unknown, Unknown) and modules.is_module(value):
-            run.lose(value, unknown)
-            continue
-        if isinstance(unknown, Unknown) and any(change.is_in_place for change in changes):
-            run.spoil(
-                [part for part in run.leaves(value) if not isinstance(part, Instance | list | tuple | dict)],
-                unknown,
-            )
-            if isinstance(value, list | dict | set):
-                run.lose(value, unknown)
-        (instance.attributes if name in instance.attributes else instance.registered)[name] = unknown
+        found = _changes(run, instance.mro, name)
+        if not classes:  # `eps` and the like are also the names of an agent's attributes.
+            holders = (other.attributes | other.registered for other in others)
+            own = {key for holder in holders for key, item in holder.items() if item is instance}
+            found = [change for change in found if change.receiver in (*own, *_ANY_LAYER)]
+        found = [change for change in found if _affects(change, value)]
+        found += (
+            []
+            if isinstance(value, Instance)
+            else of_any + (of_buffers if name in instance.registered else [])
+        )
+        if found:
+            _forget(run, instance, name, found)
+
+
+def _affects(change: Change, value: Any) -> bool:
+    if change.is_in_place:
+        return names.can_be_written(value)
+    # A network that is loaded, copied or built again is still the one that the file's weights are for.
+    is_network = modules.is_module(value) and modules.named_slots(value)
+    return not (is_network and change.made_by in ("", "load", "deepcopy", value.name))
+
+
+def _forget(run: Run, instance: Instance, name: str, changes: Sequence[Change]) -> None:
+    holder = instance.attributes if name in instance.attributes else instance.registered
+    value, unknown = holder[name], _changed(run, instance.name, name, changes[0].place)
+    if isinstance(unknown, Unknown) and modules.is_module(value):
+        run.lose(value, unknown)  # Its tensors must still be compared with the file's.
+        return
+    if isinstance(unknown, Unknown) and any(change.is_in_place for change in changes):
+        for part in list(leaves(value)):
+            if isinstance(part, list | dict | set):
+                run.lose(part, unknown)
+            elif tensor_in(part):
+                run.spoil(part, unknown)
+    holder[name] = unknown

@@ -3,7 +3,7 @@
 import operator
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, MappingView
 from dataclasses import replace
 from typing import Any
 
@@ -30,8 +30,8 @@ from rebuild.symbolic_torch.tensors import Device, Tensor
 
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _IN_TORCH = {
-    "truediv": "div", "floordiv": "floor_divide", "mod": "remainder", "and": "bitwise_and", "or": "bitwise_or",
-    "xor": "bitwise_xor", "invert": "bitwise_not", "pos": "clone",
+    "truediv": "div", "floordiv": "floor_divide", "mod": "remainder", "and": "bitwise_and",
+    "or": "bitwise_or", "xor": "bitwise_xor", "invert": "bitwise_not", "pos": "clone",
 }  # fmt: skip
 _COMPARED_BY_IDENTITY = (*PLAIN, Class, Function, Device)
 _LARGEST_BITS = 4096
@@ -124,7 +124,7 @@ def _with_unknown(run: Run, name: str, a: Any, b: Any, in_place: bool) -> Any:
     if isinstance(known, list | tuple) and not unknown.is_learned:
         if name == "add":
             items = (list if isinstance(known, list) else tuple)(iterate(run, unknown))
-            return binary(run, name, *((items, b) if unknown is a else (a, items)), in_place)
+            return binary(run, name, items, b) if unknown is a else binary(run, name, a, items, in_place)
         # A row of zeros needs no length until a weight gives one, and a list of widths does.
         if name == "mul" and not all(item is None or item == 0 for item in known):
             return binary(run, name, known, run.count(unknown), in_place and known is a)
@@ -223,6 +223,7 @@ def _is_equal(run: Run, a: Any, b: Any) -> bool | None:
         return a == b or (False if a.name.startswith("torch.nn.") else None)
     for x in (a, b):
         is_object = isinstance(x, Instance) and run.special_method(x, "__eq__") is None
+        is_object = is_object and not any(getattr(base, "is_dataclass", False) for base in x.mro)
         if not (is_object or isinstance(x, (*_COMPARED_BY_IDENTITY, External))):
             return None
     names_a_type = any(isinstance(x, External) and not x.name.startswith("torch.nn.") for x in (a, b))
@@ -234,7 +235,9 @@ def _contains(run: Run, container: Any, item: Any) -> Any:
         return run.call(method, [item])
     if is_plain(item) and (isinstance(container, str | dict | set | range) or is_plain(container)):
         return run.native(operator.contains, container, item)
-    if isinstance(container, list | tuple | dict | set) and not (isinstance(item, Unknown) and not item.name):
+    if isinstance(container, list | tuple | dict | set | MappingView) and not (
+        isinstance(item, Unknown) and not item.name
+    ):
         return any(
             part is item or truth(run, compare(run, "eq", item, part)) for part in iterate(run, container)
         )
@@ -275,7 +278,7 @@ def length(run: Run, value: Any) -> Any:
         return tensor.shape[0] if tensor.rank else run.fail("TypeError", "a number has no length")
     if isinstance(value, Instance) and (method := run.special_method(value, "__len__")):
         return run.call(method)
-    if isinstance(value, (*PLAIN, list, tuple, dict, set, frozenset)):
+    if isinstance(value, (*PLAIN, list, tuple, dict, set, MappingView)):
         return run.native(len, value)
     return run.current(run.derived("len", [opaque(run, value)], is_pure=True))
 
@@ -289,8 +292,8 @@ def iterate(run: Run, value: Any) -> Iterator[Any]:
 def _items(run: Run, value: Any) -> Iterable[Any]:
     if isinstance(value, Iterator | list | tuple | range | str):
         return value
-    if isinstance(value, dict) or (isinstance(value, set | frozenset) and len(value) < 2):
-        return list(value)
+    if isinstance(value, dict | MappingView) or (isinstance(value, set | frozenset) and len(value) < 2):
+        return list(value)  # type: ignore[arg-type]
     if isinstance(value, Instance) and (method := run.special_method(value, "__iter__")):
         return _items(run, run.call(method))
     if isinstance(value, PLAIN):
@@ -305,7 +308,7 @@ def get_item(run: Run, owner: Any, key: Any) -> Any:
         return run.call(method, [key])
     if isinstance(owner, Unknown):
         return _unknown_item(run, owner, key)
-    if owner is NOISE or isinstance(owner, External) and owner.name.startswith(("typing.", "builtins.")):
+    if owner is NOISE or (isinstance(owner, External) and owner.name.startswith(("typing.", "builtins."))):
         return owner
     if tensor := tensor_in(owner):
         if isinstance(key, str):
@@ -362,18 +365,13 @@ def _unknown_item(run: Run, owner: Unknown, key: Any) -> Any:
 
 def part_of(run: Run, owner: Unknown, suffix: str) -> Any:
     """An attribute or an item of an unknown."""
-    facts = {"aliases": owner.aliases, "member": (owner, suffix[1:])}
-    if owner.name and owner.key + suffix not in run.stand_ins:
-        return run.named(owner.key + suffix, owner.causes[0]._replace(name=owner.name + suffix), **facts)
-    is_size = suffix in (".shape", ".size", ".ndim", ".dim")
-    inherited = {
-        "is_random": owner.is_random,
-        "is_statistic": owner.is_statistic,
-        "is_learned": owner.is_learned,
-    }
-    return run.current(
-        Unknown(owner.key + suffix, owner.causes, **inherited, **facts | ({"aliases": ()} if is_size else {}))
-    )  # type: ignore[arg-type]
+    key, member = owner.key + suffix, (owner, suffix[1:])
+    if owner.name and key not in run.stand_ins:
+        cause = owner.causes[0]._replace(name=owner.name + suffix)
+        return run.named(key, cause, aliases=owner.aliases, member=member)
+    part = Unknown(key, owner.causes, aliases=owner.aliases, member=member)
+    part.is_random, part.is_learned, part.is_statistic = owner.is_random, owner.is_learned, owner.is_statistic
+    return run.current(part)
 
 
 def set_item(run: Run, owner: Any, key: Any, value: Any) -> None:

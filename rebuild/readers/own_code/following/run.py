@@ -19,11 +19,13 @@ from rebuild.readers.own_code.following.values import (
     PLAIN,
     Cause,
     External,
+    Function,
     Instance,
     NdArray,
     Raised,
     Scope,
     Slot,
+    Stopped,
     Unknown,
     is_plain,
     leaves,
@@ -31,6 +33,7 @@ from rebuild.readers.own_code.following.values import (
 )
 from rebuild.readers.own_code.following.ways import Way
 from rebuild.readers.own_code.project import Project, SourceFile
+from rebuild.readers.own_code.syntax import writes
 from rebuild.symbolic_torch.tensors import Tensor
 
 LAYER_OPS = (ops.Linear, ops.Conv2d, ops.Matmul)
@@ -220,16 +223,15 @@ class Run(abc.ABC):
         causes = tuple(dict.fromkeys(cause for part in unknowns for cause in part.causes))[:_MOST_CAUSES]
         is_noise = any(part is NOISE for part in parts)
         why = "uses random numbers otherwise than as added noise" if is_noise else NOT_FOLLOWED
-        return Unknown(
+        unknown = Unknown(
             key if len(key) < 200 else hashlib.sha256(key.encode(errors="replace")).hexdigest(),
             causes or (Cause(operation, self.place, why),),
-            **{
-                "is_random": is_noise or any(part.is_random for part in unknowns),
-                "is_learned": self.is_acting and any(map(is_learned, parts)),
-                "is_statistic": any(part.is_statistic for part in unknowns),
-            }
-            | facts,
+            is_random=is_noise or any(part.is_random for part in unknowns),
+            is_learned=self.is_acting and any(map(is_learned, parts)),
+            is_statistic=any(part.is_statistic for part in unknowns),
         )
+        vars(unknown).update(facts)
+        return unknown
 
     def leaves(self, value: Any) -> list[Any]:
         """All that a container holds, as it is now."""
@@ -281,6 +283,8 @@ class Run(abc.ABC):
                 part = part.content if self.is_acting else None
             if isinstance(part, Unknown):
                 self.spoil(part.aliases, unknown)
+            elif isinstance(part, Function) and self.is_acting and writes(part.node):
+                raise Stopped(unknown)  # It may be called, and write to anything that it can reach.
             elif isinstance(part, Instance) and not part.is_module:
                 part.attributes |= dict.fromkeys(part.attributes, unknown)
             elif (tensor := tensor_in(part)) and not getattr(part, "is_number", False):

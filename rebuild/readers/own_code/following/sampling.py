@@ -19,12 +19,16 @@ from rebuild.symbolic_torch.tensors import Tensor
 
 PACKAGE = "torch.distributions."
 _PARAMETERS = {
-    "Normal": "loc scale", "Laplace": "loc scale", "MultivariateNormal": "loc covariance_matrix precision_matrix scale_tril",
-    "Categorical": "probs logits", "OneHotCategorical": "probs logits", "Bernoulli": "probs logits",
-    "Beta": "concentration1 concentration0", "Independent": "base_dist reinterpreted_batch_ndims",
-    "TransformedDistribution": "base_dist transforms", "TanhTransform": "", "SigmoidTransform": "",
-    "AffineTransform": "loc scale event_dim", "Transform": "", "Distribution": "batch_shape event_shape",
-}  # fmt: skip
+    **dict.fromkeys(("Normal", "Laplace"), "loc scale"),
+    **dict.fromkeys(("Categorical", "OneHotCategorical", "Bernoulli"), "probs logits"),
+    **dict.fromkeys(("Transform", "TanhTransform", "SigmoidTransform"), ""),
+    "MultivariateNormal": "loc covariance_matrix precision_matrix scale_tril",
+    "Beta": "concentration1 concentration0",
+    "Independent": "base_dist reinterpreted_batch_ndims",
+    "TransformedDistribution": "base_dist transforms",
+    "AffineTransform": "loc scale event_dim",
+    "Distribution": "batch_shape event_shape",
+}
 CLASSES = {f"{PACKAGE}{name}" for name in _PARAMETERS}
 _SYMMETRIC = ("Normal", "Laplace", "MultivariateNormal")
 _CHOICES = ("Categorical", "OneHotCategorical")

@@ -7,7 +7,6 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rebuild.readers.own_code.changes import last_name
 from rebuild.readers.own_code.following import builtins, expressions, names, objects, operators
 from rebuild.readers.own_code.following.calls import Returned
 from rebuild.readers.own_code.following.expressions import evaluate
@@ -23,6 +22,7 @@ from rebuild.readers.own_code.following.values import (
     Unknown,
     tensor_in,
 )
+from rebuild.readers.own_code.syntax import last_name
 
 _REPORTS = re.compile(r"print|pprint|log|info|debug|warn|warning|error|makedirs|mkdir|\w*seed\w*|add_scalar")
 _ONLY_LOOK = re.compile(r"format|str|repr|len|list|type|keys|item|size|join|round|min|max|mean|sum|int|float")
@@ -343,9 +343,9 @@ def _matches(run: Run, pattern: ast.pattern, subject: Any, scope: Scope) -> bool
 def _match(run: Run, node: ast.Match, scope: Scope) -> None:
     subject = evaluate(run, node.subject, scope)
     for case in node.cases:
-        if _matches(run, case.pattern, run.current(subject), scope):
-            if not case.guard or operators.truth(run, evaluate(run, case.guard, scope)):
-                return execute(run, case.body, scope)
+        matches = _matches(run, case.pattern, run.current(subject), scope)
+        if matches and (not case.guard or operators.truth(run, evaluate(run, case.guard, scope))):
+            return execute(run, case.body, scope)
     return None
 
 

@@ -1,6 +1,7 @@
 """torch's functions, and a tensor's attributes, for arguments that may be unknown."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -31,8 +32,11 @@ OBSERVATION_TYPE = "observation.dtype"
 """The key of the observation's type. An export takes float32, but training may have had any."""
 
 MOVES = ("to", "cuda", "cpu", "float", "double", "type", "type_as", "contiguous", "requires_grad_")
-_KEEP_NOISE = (*MOVES, "detach", "numpy", "clone", "copy", "astype", "view", "reshape", "flatten", "squeeze",
-               "unsqueeze", "item", "clamp", "clip", "expand_as", "view_as", "data")  # fmt: skip
+_KEEP_NOISE = """detach numpy clone copy astype view reshape flatten squeeze unsqueeze item expand_as view_as array
+    asarray float32"""
+_DEVICE = re.compile(r"dev|dvc|cuda|gpu|cpu|mps|rank|acceler", re.IGNORECASE)
+_CHANGE_NO_RESULT = """no_grad inference_mode enable_grad set_grad_enabled compile autograd.Variable jit.script
+    jit.export jit.ignore jit.unused jit.script_method"""
 _GPU = Device("cuda")
 _NEVER_VIEWS = {
     *pointwise.FUNCTIONS,
@@ -77,7 +81,7 @@ def _failed(run: Run, name: str, unknown: Unknown, args: Sequence[Any], keywords
     """The result of a call that cannot be computed. It may have written to a tensor, or be a view of one."""
     short = name.rpartition(".")[2]
     in_place = keywords.get("inplace", False) is not False or any(x is True for x in args[1:])
-    if (short.endswith("_") and not short.endswith("__")) or (in_place and short in pointwise.FUNCTIONS):
+    if short.endswith("_") or (in_place and short in pointwise.FUNCTIONS):
         run.spoil(args[:1], unknown)
     run.spoil(keywords.get("out"), unknown)
     return unknown if short in _NEVER_VIEWS else replace(unknown, aliases=tuple(args))
@@ -129,7 +133,8 @@ def from_data(run: Run, data: Any, dtype: str | None, plain_float: str) -> Tenso
         made: Tensor = FUNCTIONS["tensor"](plain, dtype=chosen and DType[chosen])
         return made
     types = (type_of(tensor_in(part) or part) for part in parts)
-    return _stacked(run, data, dtype or max(types, key=lambda name: (category(name), name == "float64")))
+    made = _stacked(run, data, dtype or max(types, key=lambda name: (category(name), name == "float64")))
+    return made
 
 
 def _stacked(run: Run, data: Any, dtype: str) -> Any:
@@ -149,7 +154,7 @@ def constant_number(tensor: Tensor) -> Any:
         return None
     if tensor.dtype != "float64":
         return array.astype(tensor.dtype).item()
-    rest = tensor.memory.rest and tensor.viewing(tensor.memory.rest).array
+    rest = tensor.viewing(tensor.memory.rest).array if tensor.memory.rest else None
     return None if rest is None else array.item() + rest.item()
 
 
@@ -222,16 +227,17 @@ def filled(name: str, run: Run, *args: Any, **keywords: Any) -> Any:
 
 
 def _to(run: Run, tensor: Tensor, *args: Any, **keywords: Any) -> Any:
-    """An unknown first argument is taken for a device, unless its name speaks of a type."""
     given = list(map(_dtype, args))
-    if given and isinstance(given[0], Device | str | int | Unknown) and not is_type(given[0]):
+    if given and is_device(given[0]):
         given[0] = _device(given[0])
     return apply(run, "to", METHODS["to"], [tensor, *given], keywords)
 
 
-def is_type(given: Any) -> bool:
-    names = [cause.name.lower() for cause in given.causes] if isinstance(given, Unknown) else []
-    return isinstance(given, DType) or any("type" in name or "precision" in name for name in names)
+def is_device(given: Any) -> bool:
+    """An unknown argument of `to` may be a type, unless its name speaks of a device."""
+    if isinstance(given, Unknown):
+        return any(map(_DEVICE.search, (given.key[-40:], *(cause.name for cause in given.causes))))
+    return isinstance(given, Device | str | int) and not isinstance(given, DType)
 
 
 def _type(run: Run, tensor: Tensor, dtype: Any, non_blocking: bool = False) -> Any:
@@ -278,7 +284,7 @@ _PROPERTIES: dict[str, Callable[[Run, Tensor], Any]] = {
     "data": lambda run, x: _alias(x),
     "T": lambda run, x: FUNCTIONS["numpy_T"](x),
     "mT": lambda run, x: FUNCTIONS["mT"](x),
-    **{name: lambda run, x, name=name: run.unknown(name) for name in ("grad", "grad_fn", "requires_grad")},  # type: ignore[misc]
+    **{name: lambda run, x, name=name: run.unknown(name) for name in ("grad", "grad_fn", "requires_grad")},
 }
 _METHODS: dict[str, Callable[..., Any]] = {
     "numpy": lambda run, x, force=False: NdArray(_alias(x)),
@@ -297,7 +303,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     ),
     **{name: partial(_reshape_in_place, name) for name in ("unsqueeze_", "squeeze_", "transpose_")},
     **{
-        name: lambda run, *args, name=name, **keywords: run.call(External(f"torch.{name}"), args, keywords)  # type: ignore[misc]
+        name: lambda run, *args, name=name, **keywords: run.call(External(f"torch.{name}"), args, keywords)
         for name in _DRAWS
     },
 }
@@ -326,11 +332,21 @@ def attribute(run: Run, tensor: Tensor, name: str) -> Any:
     return Builtin(name, partial(not_followed, run, name, tensor))
 
 
+def keeps_noise(name: str, args: Sequence[Any], keywords: dict[str, Any]) -> bool:
+    """Whether this call leaves noise around zero. Unknown bounds of a clip are taken to lie around it too."""
+    if name not in ("clip", "clamp", "clamp_"):
+        return name in MOVES or name in _KEEP_NOISE.split()
+    low, high, *_ = *args, None, None
+    low, high = (keywords.get(key, keywords.get(f"a_{key}", x)) for key, x in (("min", low), ("max", high)))
+    return not (isinstance(low, int | float) and low > 0) and not (isinstance(high, int | float) and high < 0)
+
+
 def noise_attribute(run: Run, name: str) -> Any:
-    """Noise stays noise when it is moved, or is clipped between bounds that are taken to lie around zero."""
-    if name not in _KEEP_NOISE:
-        return run.derived(name, [NOISE])
-    return NOISE if name == "data" else Builtin(name, lambda *args, **keywords: NOISE)
+    def method(*args: Any, **keywords: Any) -> Any:
+        return NOISE if keeps_noise(name, args, keywords) else run.derived(name, [NOISE, args])
+
+    is_property = name in _PROPERTIES and name != "data"
+    return run.derived(name, [NOISE]) if is_property else NOISE if name == "data" else Builtin(name, method)
 
 
 def slot_attribute(run: Run, slot: Slot, name: str) -> Any:
@@ -344,7 +360,7 @@ def slot_attribute(run: Run, slot: Slot, name: str) -> Any:
 
 
 def _function(name: str, run: Run, /, *args: Any, **keywords: Any) -> Any:
-    if args and args[0] is NOISE and name in _KEEP_NOISE:
+    if args and args[0] is NOISE and keeps_noise(name, args[1:], keywords):
         return NOISE
     return apply(run, f"torch.{name}", TORCH[name], args, keywords)
 
@@ -366,11 +382,7 @@ CALLS: dict[str, Callable[..., Any]] = {
         f"torch.nn.functional.{name}": _dropout
         for name in ("dropout", "dropout1d", "dropout2d", "alpha_dropout")
     },
-    **{
-        f"torch.{name}": _same
-        for name in "no_grad inference_mode enable_grad set_grad_enabled compile autograd.Variable jit.script "
-        "jit.export jit.ignore jit.unused jit.script_method".split()
-    },
+    **{f"torch.{name}": _same for name in _CHANGE_NO_RESULT.split()},
     "torch.tensor": lambda run, *args, **keywords: _convert(
         run, "torch.tensor", *args, shares=False, **keywords
     ),

@@ -1,0 +1,43 @@
+"""Small questions about Python's syntax trees, which need no values."""
+
+import ast
+
+_MUTATORS = """append appendleft extend insert pop popleft popitem remove clear update sort reverse fill add put
+    setdefault add_module resize __setitem__ __iadd__ __isub__ __imul__ __itruediv__"""
+_NOT_MUTATORS = ("requires_grad_", "share_memory_", "detach_")
+_MOVES = ("to", "cuda", "cpu", "float")
+
+
+def last_name(node: ast.AST) -> str:
+    """`b` for `a.b` or for `b`. Empty for any other expression."""
+    return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", "")
+
+
+def is_mutator(method: str) -> bool:
+    """Whether a method of this name changes its object, as in torch and in Python's containers."""
+    is_in_place = method.endswith("_") and not method.endswith("__") and method not in _NOT_MUTATORS
+    return is_in_place or method in _MUTATORS.split()
+
+
+def writes(code: ast.AST) -> bool:
+    """Whether this code plainly changes anything but its own variables."""
+    for node in ast.walk(code):
+        is_store = isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load)
+        is_call = isinstance(node, ast.Call) and is_mutator(last_name(node.func))
+        if is_store or is_call or isinstance(node, ast.AugAssign | ast.Nonlocal | ast.Global):
+            return True
+    return False
+
+
+def unmoved(value: ast.expr) -> ast.expr:
+    """The expression without the calls at its end that move it to a device."""
+    while isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute) and value.func.attr in _MOVES:
+        value = value.func.value
+    return value
+
+
+def only_moves(node: ast.stmt) -> bool:
+    """Whether the statement is like `x = x.to(device)`."""
+    if not isinstance(node, ast.Assign) or (value := unmoved(node.value)) is node.value:
+        return False
+    return last_name(value) != "" and list(map(ast.unparse, node.targets)) == [ast.unparse(value)]
