@@ -37,7 +37,7 @@ SCRIPT_STEPS = 200_000
 SOURCE_BYTES = 2 << 20
 NOTEBOOK_BYTES = 64 << 20
 SOURCE_FILES = 200
-"""The code in one of the user's source files, a whole notebook with its outputs, and the files that are read."""
+"""The code in one of the user's files, a notebook with its outputs, and the files that are read."""
 
 SOURCE_STEPS = 200_000
 SOURCE_STEPS_IN_ALL = 3_000_000

@@ -30,7 +30,7 @@ class Follower:
     _starts: dict[Subject, list[Facts]] = field(default_factory=dict)
 
     def build(self, subject: Subject) -> Outcome | None:
-        """Find the ways in which the subject fits the weights, once for all its calls. None if there are any."""
+        """Find the ways in which the subject fits, once for all its calls. None says that there are some."""
         call = _only_built(subject)
         ways = list(self._ways(call, [{}], acts=False))
         self._starts[subject] = [facts for facts, outcome in ways if outcome is None]
@@ -90,7 +90,8 @@ class Follower:
         except TooManyWays:
             names = listed(dict.fromkeys(x.causes[0].name for x in self.context.asked.values()), 6)
             raise OptionError(
-                f"{call.subject.label} is past the limit of {limits.SOURCE_WAYS} ways through its branches, on {names}.",
+                f"{call.subject.label} is past the limit of {limits.SOURCE_WAYS} ways through its branches, "
+                f"on {names}.",
                 "Give some of them with --set NAME=VALUE.",
             ) from None
 

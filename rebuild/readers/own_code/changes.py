@@ -81,8 +81,9 @@ class Changes:
                 self._scanned.add(file)
                 _Scan(self, file).block(file.tree.body)
         while keys := self.written & self.passed.keys():
-            for scan, scan.statement, node in [use for key in keys for use in self.passed.pop(key)]:
-                scan.mutated(node)
+            for use in [use for key in keys for use in self.passed.pop(key)]:
+                use.scan.statement = use.statement
+                use.scan.mutated(use.node)
 
     def of_attribute(
         self, name: str, classes: Collection[str], executed: Collection[ast.stmt]
@@ -194,16 +195,15 @@ class _Scan:
         name, args, changes = last_name(node.func), node.args, self._changes
         receiver = node.func.value if isinstance(node.func, ast.Attribute) else None
         changes.names.setdefault(name, self._place())
-        for key, given in [
-            *enumerate(args),
-            *((keyword.arg or "", keyword.value) for keyword in node.keywords),
-        ]:
+        keyed: list[tuple[int | str, ast.expr]] = [(x.arg or "", x.value) for x in node.keywords]
+        for key, given in [*enumerate(args), *keyed]:
             changes.passed[name, key].append(_Use(self, self.statement, given))
             if key == "out" or (key == "inplace" and args and getattr(given, "value", True)):
                 self.mutated(given if key == "out" else args[0])
         if name in _ASSIGN_BY_NAME:
             is_bound = receiver and len(args) < 3 and name != "setattr"
-            owner, named, *_ = *([receiver] if is_bound else ()), *args, ast.Name(""), ast.Name("")
+            given_first = [receiver, *args] if receiver and is_bound else args
+            owner, named = [*given_first, ast.Name(""), ast.Name("")][:2]
             if isinstance(named, ast.Constant) or "attr" in name:
                 self._record(owner, str(getattr(named, "value", ANY_NAME)), made_by=ANY_NAME)
         if name == "exec":

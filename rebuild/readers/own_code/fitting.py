@@ -32,7 +32,7 @@ def slots_of(module: Instance) -> dict[str, Slot]:
 
 
 def fit(run: Run, module: Instance, saved: Saved) -> Misfit | dict[str, int]:
-    """The sizes that the saved tensors settle, by their unknowns' keys, or how the module differs from them."""
+    """The sizes that the saved tensors settle, by their unknowns' keys, or how the module differs."""
     slots = slots_of(module)
     extra = [name for name in saved.names if name not in slots]
     missing = [name for name, slot in slots.items() if name not in saved.names and not slot.is_optional]

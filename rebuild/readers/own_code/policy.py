@@ -21,8 +21,8 @@ from rebuild.readers.own_code.outcomes import Acted
 from rebuild.readers.own_code.saved import find_saved
 
 _PASS_THE_STATE = (
-    "Write a subclass whose `act` method takes the layer's state as an argument and returns the next one beside "
-    "the action, and give its file to --source."
+    "Write a subclass whose `act` method takes the layer's state as an argument and returns the next one "
+    "beside the action, and give its file to --source."
 )
 
 
@@ -58,7 +58,8 @@ def find(source: Source, options: Options) -> Acted:
     if unread := [name for name in context.settings if name not in context.settings_read]:
         raise OptionError(
             f"Nothing that {acted.call.subject.label} needs is called {listed(unread)}.",
-            "Leave out that --set. It takes an argument of the first constructor or of the method, an attribute or a global.",
+            "Leave out that --set. It takes an argument of the first constructor or of the method, an "
+            "attribute or a global.",
         )
     return acted
 
@@ -69,7 +70,8 @@ def within_depth() -> Iterator[None]:
         yield
     except RecursionError:
         raise CheckpointError(
-            f"The source nests its expressions or its modules past the limit of about {limits.NESTING} levels.",
+            f"The source nests its expressions or its modules past the limit of about {limits.NESTING} "
+            "levels.",
             "Split the longest expression into several statements.",
         ) from None
 
@@ -91,8 +93,8 @@ def _graph(acted: Acted) -> Graph:
     for value, update in zip(before, updates, strict=True):
         builder.update(inputs[value].before_reshape, update.flatten())
     choice = action.before_reshape
-    is_choice = isinstance(choice.op, ops.Argmax)
-    return builder.finish(action, Discrete(choice.operands[0].shape[choice.op.axis]) if is_choice else None)  # type: ignore[union-attr]
+    choices = choice.operands[0].shape[choice.op.axis] if isinstance(choice.op, ops.Argmax) else 0
+    return builder.finish(action, Discrete(choices) if choices else None)
 
 
 def _describe(acted: Acted, notes: Notes) -> None:
@@ -111,7 +113,8 @@ def _describe(acted: Acted, notes: Notes) -> None:
         notes.specific.append(f"The weights are those of {run.saved.label}.")
     if acted.passed_over:
         notes.specific.append(
-            f"The steps of {listed(acted.passed_over)} are not built in, since the source does not show that it uses this network."
+            f"The steps of {listed(acted.passed_over)} are not built in, since the source does not show "
+            "that it uses this network."
         )
     if acted.part:
         named = f" ({acted.part.text[:60]})" if acted.part.text not in ("", acted.part.key) else ""

@@ -103,7 +103,7 @@ def _any_form(follower: Follower, subject: Subject, observation: Value) -> Outco
 
 
 def _with_switch(follower: Follower, outcome: Outcome) -> Outcome:
-    """Where an argument switches between a sample and none, the call with none gives the author's own action."""
+    """If an argument can switch off the sampling, the outcome with it off, which is the author's own."""
     if isinstance(outcome, Misfit) or (isinstance(outcome, Failed) and outcome.kind != Failure.EXPLORES):
         return outcome
     run, is_acted = outcome.run, isinstance(outcome, Acted)

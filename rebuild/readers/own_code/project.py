@@ -206,7 +206,7 @@ class Project:
         return self.files[key]
 
     def find(self, importer: SourceFile, module: str, level: int = 0) -> list[Path]:
-        """The files, or folders with no `__init__.py`, that an import may mean. None is outside the project."""
+        """The project's files, or its folders with no `__init__.py`, that an import may mean."""
         if (importer, module, level) not in self._found:
             here = Path(os.path.abspath(importer.path))  # noqa: PTH100
             parts = module.split(".") if module else []
@@ -221,7 +221,7 @@ class Project:
         return self._found[importer, module, level]
 
     def read_neighbours(self, weights: Path) -> None:
-        """Read the scripts that import the named file, and the files that it imports, for what they change."""
+        """Read the scripts that import the named file, and those that it imports, for what they change."""
         imports = re.compile(rb"(import|from) [^\n]*\b%b\b" % re.escape(os.fsencode(self.main.path.stem)))
         paths = []
         for folder in dict.fromkeys([*self._folders[:2], folders_around(weights)[0]]):

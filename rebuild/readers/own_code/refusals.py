@@ -42,13 +42,12 @@ def _set_advice(unknown: Unknown) -> str:
 
 def _other_ways(outcome: Blocked | Failed) -> str:
     """The advice for a method that cannot be followed."""
-    run = outcome.run
-    cls = run.network and run.network.mro[0]
-    has_forward = isinstance(cls, Class) and cls.file and "forward" in cls.members
-    if not has_forward or outcome.call.subject.method == "forward":
+    cls = outcome.run.network.mro[0] if outcome.run.network else None
+    is_forward = outcome.call.subject.method == "forward"
+    if is_forward or not (isinstance(cls, Class) and cls.file and "forward" in cls.members):
         return f"To spell out the steps, {SUBCLASS}."
     return (
-        f"To export the network alone, pass --source {shown(cls.file.path)}:{cls.name}.forward, and take the "  # type: ignore[union-attr]
+        f"To export the network alone, pass --source {shown(cls.file.path)}:{cls.name}.forward, and take the "
         f"other steps outside it. Or {SUBCLASS}."
     )
 

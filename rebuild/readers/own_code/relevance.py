@@ -1,7 +1,7 @@
 """Finds the statements of an agent's constructor that its acting method does not need.
 
 Critics, optimisers and replay buffers take most of a constructor, and each of their branches would double
-the ways through it. What a skipped statement assigns is unknown, so skipping too much can only cause a refusal.
+the ways through it. What a skipped statement assigns is unknown, so skipping too much ends in a refusal.
 """
 
 import ast

@@ -136,11 +136,11 @@ def shows_head(run: Run, value: Value, dtype: str, with_hidden: bool = False) ->
 
 
 def has_softmax(value: Value) -> bool:
-    return any(isinstance(x.op, ops.Softmax | ops.ReduceMax) for x in since_last_layer(value))
+    return any(isinstance(x.op, ops.Softmax | ops.ReduceMax | ops.Exp) for x in since_last_layer(value))
 
 
 def chooses_among_one(value: Value) -> bool:
-    """Whether a softmax or an arg-max runs along an axis of length one, as when an axis is taken for the batch."""
+    """Whether a softmax or an arg-max runs along an axis of length one, which may be the batch."""
     along = (
         x
         for x in sources_of([value])
@@ -181,7 +181,7 @@ def finished(results: Sequence[Value]) -> list[Value]:
 
 
 def fingerprint(results: Sequence[Value], inputs: Sequence[Value]) -> Hashable:
-    """Equal for values that take the same steps. An arg-max could agree on any number of samples by chance."""
+    """Equal for values that take the same steps. On samples, an arg-max could agree by chance."""
     marks: dict[Value, int] = {}
     for value in sorted(sources_of(results), key=lambda value: value.serial):
         sizes = tuple(size for size in value.shape if size > 1)

@@ -77,11 +77,14 @@ def plain_name(name: str) -> str:
 def find_saved(source: Source, module: str | None = None) -> Saved:
     if source.kind not in ("torch", "pickle", "safetensors"):
         raise UnsupportedError(
-            f"--source goes with what `torch.save` wrote, or with a safetensors file, and {source.path} is neither.",
+            f"--source goes with what `torch.save` wrote, or with a safetensors file, and {source.path} is "
+            "neither.",
             "Leave out --source, and rebuild reads the file or says what it is.",
         )
     tensors = named_tensors(source.tree, source.path)
     found = dict(_networks(source.tree, "", tensors, 0))
+    if not found and tensors and isinstance(source.tree, dict):
+        found = {"": source.tree}
     if not found:
         raise UnsupportedError(
             f"{source.path} holds no state dict.", "Give the file that `torch.save` wrote of one."

@@ -32,7 +32,8 @@ def check(acted: Acted, options: Options, notes: Notes) -> None:
     if places := run.unfollowed_hooks():
         notes.doubt(
             "custom",
-            f"The source adds a hook to a module ({places[0]}) outside the constructors that are followed, and the export lacks it.",
+            f"The source adds a hook to a module ({places[0]}) outside the constructors that are followed, "
+            "and the export lacks it.",
             "Register it in the network's constructor.",
         )
     if (
@@ -42,7 +43,8 @@ def check(acted: Acted, options: Options, notes: Notes) -> None:
     ):
         notes.doubt(
             "output",
-            f"{run.saved.label} is named like a critic's weights, and {label} gives one number, as a critic does.",
+            f"{run.saved.label} is named like a critic's weights, and {label} gives one number, as a critic "
+            "does.",
             "Give the actor's weights.",
         )
     files = {run.context.project.main, *([run.method.scope.file] if run.method else [])}
@@ -54,7 +56,8 @@ def check(acted: Acted, options: Options, notes: Notes) -> None:
         )
     if wrappers := [name for name in run.context.changes.names if _WRAPPERS.fullmatch(name)]:
         notes.specific.append(
-            f"The source uses {listed(wrappers)}. The export takes and gives what {label} does, so it stands inside such wrappers."
+            f"The source uses {listed(wrappers)}. The export takes and gives what {label} does, so it "
+            "stands inside such wrappers."
         )
 
 
@@ -70,7 +73,8 @@ def _check_normaliser(acted: Acted, options: Options, notes: Notes) -> None:
         raise OptionError(
             f"{sign} Without it, the actions would be wrong.",
             "If you normalise the observations before the export, or training did not, pass --no-normalize. "
-            "To build it in, write a subclass whose `act` method applies the statistics, and give its file to --source.",
+            "To build it in, write a subclass whose `act` method applies the statistics, and give its file "
+            "to --source.",
         )
 
 
@@ -93,7 +97,10 @@ def _normaliser(acted: Acted) -> str:
     ]
     unused = [x for x in unused if is_own(x) or not any(x.endswith(f".{name}") for name in saved.names)]
     if unused:
-        return f"{saved.path.name} holds what looks like a normaliser, which {label} does not apply: {listed(unused, 6)}."
+        return (
+            f"{saved.path.name} holds what looks like a normaliser, which {label} does not apply: "
+            f"{listed(unused, 6)}."
+        )
     beside = (
         path for path in saved.path.parent.iterdir() if path.suffix in _DATA and path.suffix not in SUFFIXES
     )

@@ -14,20 +14,23 @@ from rebuild.readers.own_code.syntax import last_name
 
 _ACTS = re.compile(
     r"act|action|act_(inference|deterministic|greedy)|"
-    r"(get|select|choose|take|pick|sample|next|compute|predict|make|decide)_?(best_|greedy_|next_)?(action|move)s?(_and_value)?",
+    r"(get|select|choose|take|pick|sample|next|compute|predict|make|decide)_?(best_|greedy_|next_)?(action|"
+    r"move)s?(_and_value)?",
     re.IGNORECASE,
 )
 _MAY_ACT = re.compile(
     r"(^|_)act($|_)|action|move|policy|predict|decide|greedy|exploit|infer|^step$|^__call__$", re.IGNORECASE
 )
 _DOES_OTHER_WORK = re.compile(
-    r"update|store|save|load|learn|train|optimi|loss|random|reset|init|decay|log_?prob|evaluate_action|remember|^set_",
+    r"update|store|save|load|learn|train|optimi|loss|random|reset|init|decay|log_?prob|evaluate_action|"
+    r"remember|^set_",
     re.IGNORECASE,
 )
 _OF_A_TRANSITION = re.compile(r"reward|next_|^env$|episodes|batch_size")
 _DRAWS = ("sample", "rsample", "multinomial", "randn_like", "normal")
 NETWORK = re.compile(
-    r"((online|local|main|eval|policy|actor|q)_?)?(model|net|network)|policy|actor|dqn|q|brain|actor_critic|ac|agent",
+    r"((online|local|main|eval|policy|actor|q)_?)?(model|net|network)|policy|actor|dqn|q|brain|actor_critic|"
+    r"ac|agent",
     re.IGNORECASE,
 )
 """The names of the arguments that may be given the network."""

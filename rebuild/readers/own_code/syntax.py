@@ -2,8 +2,8 @@
 
 import ast
 
-_MUTATORS = """append appendleft extend insert pop popleft popitem remove clear update sort reverse fill add put
-    setdefault add_module resize __setitem__ __iadd__ __isub__ __imul__ __itruediv__"""
+_MUTATORS = """append appendleft extend insert pop popleft popitem remove clear update sort reverse fill add
+    put setdefault add_module resize __setitem__ __iadd__ __isub__ __imul__ __itruediv__"""
 _NOT_MUTATORS = ("requires_grad_", "share_memory_", "detach_")
 _MOVES = ("to", "cuda", "cpu", "float")
 

@@ -30,8 +30,8 @@ _TYPES = {
 _UNARY = """tanh exp log log1p log2 log10 expm1 sqrt abs absolute sign floor ceil trunc sin cos tan arctan
     square negative isnan isinf isfinite logical_not"""
 _REDUCTIONS = "sum mean prod std var argmax argmin amax amin any all"
-_ALSO_METHODS = """sum mean prod std var argmax argmin max min any all clip round dot copy squeeze reshape ravel
-    transpose swapaxes"""
+_ALSO_METHODS = """sum mean prod std var argmax argmin max min any all clip round dot copy squeeze reshape
+    ravel transpose swapaxes"""
 _BINARY = "maximum minimum add subtract multiply divide true_divide arctan2 logical_and logical_or"
 _WRITING_METHODS = ("fill", "sort", "put", "resize", "partition", "itemset", "setfield", "byteswap")
 _WRITING_FUNCTIONS = ("copyto", "put", "putmask", "place", "fill_diagonal", "put_along_axis", "shuffle", "at")

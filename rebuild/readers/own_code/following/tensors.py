@@ -32,11 +32,11 @@ OBSERVATION_TYPE = "observation.dtype"
 """The key of the observation's type. An export takes float32, but training may have had any."""
 
 MOVES = ("to", "cuda", "cpu", "float", "double", "type", "type_as", "contiguous", "requires_grad_")
-_KEEP_NOISE = """detach numpy clone copy astype view reshape flatten squeeze unsqueeze item expand_as view_as array
-    asarray float32"""
+_KEEP_NOISE = """detach numpy clone copy astype view reshape flatten squeeze unsqueeze item expand_as view_as
+    array asarray float32"""
 _DEVICE = re.compile(r"dev|dvc|cuda|gpu|cpu|mps|rank|acceler", re.IGNORECASE)
-_CHANGE_NO_RESULT = """no_grad inference_mode enable_grad set_grad_enabled compile autograd.Variable jit.script
-    jit.export jit.ignore jit.unused jit.script_method"""
+_CHANGE_NO_RESULT = """no_grad inference_mode enable_grad set_grad_enabled compile autograd.Variable
+    jit.script jit.export jit.ignore jit.unused jit.script_method"""
 _GPU = Device("cuda")
 _NEVER_VIEWS = {
     *pointwise.FUNCTIONS,
