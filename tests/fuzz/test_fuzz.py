@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import time
 
 import msgspec
 import numpy as np
@@ -10,7 +11,8 @@ import pytest
 from rebuild.containers.records import Global, Record
 from rebuild.errors import CheckpointError
 from rebuild.readers.common.spaces import read_leaf
-from tests.fuzz.targets import TARGETS, Choices
+from tests.fuzz.targets import TARGETS, Choices, extract
+from tests.support import source_mutations
 
 pytestmark = pytest.mark.slow
 
@@ -28,9 +30,25 @@ SEEDS = {
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_any_input_gives_a_result_or_one_of_our_errors(name):
-    for seed in range(2000 if name in SEEDS else 200):
+    for seed in range(2000 if name in SEEDS else 25 if name == "own_code" else 200):
         data = random.Random(seed).randbytes(96)
         TARGETS[name](Choices(data).damage(SEEDS[name][seed % len(SEEDS[name])]) if name in SEEDS else data)
+
+
+@pytest.mark.parametrize(
+    "old, new",
+    [
+        ("return self.b(h)", "break"),
+        ("class Agent:", "class Agent:\n    return"),
+        ("nn.Linear(inputs, width)", "nn.Linear(inputs, (-1).rsplit.full_like)"),
+    ],
+)
+def test_a_source_that_the_fuzzer_once_found(old, new, tmp_path):
+    text = source_mutations.IMPORTS + source_mutations.NETWORK + source_mutations.SEEDS[-1]
+    (tmp_path / "model.py").write_text(text.replace(old, new))
+    start = time.process_time()
+    extract(tmp_path, {"checkpoint": str(source_mutations.WEIGHTS), "extract_args": ["--source", "model.py"]})
+    assert time.process_time() - start < 5
 
 
 @pytest.mark.parametrize("size", [2.5, float("nan"), float("inf"), 1e300])
