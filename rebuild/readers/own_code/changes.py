@@ -205,7 +205,9 @@ class _Scan:
             given_first = [receiver, *args] if receiver and is_bound else args
             owner, named = [*given_first, ast.Name(""), ast.Name("")][:2]
             if isinstance(named, ast.Constant) or "attr" in name:
-                self._record(owner, str(getattr(named, "value", ANY_NAME)), made_by=ANY_NAME)
+                self._record(
+                    owner, str(named.value) if isinstance(named, ast.Constant) else ANY_NAME, made_by=ANY_NAME
+                )
         if name == "exec":
             changes.rebound[self._file, ANY_NAME] = self._place()
             self._record(node, ANY_NAME)

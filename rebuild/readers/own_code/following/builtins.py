@@ -53,9 +53,7 @@ _BASES_IN_TORCH = {"_BatchNorm": "BatchNorm", "_ConvNd": "Conv", "RNNBase": ("LS
 def _on_plain(name: str, function: Callable[..., Any], run: Run, /, *args: Any, **keywords: Any) -> Any:
     if is_plain([args, keywords]):
         return run.native(function, *args, **keywords)
-    unknown = run.derived(name, [args, keywords], is_pure=True)
-    run.spoil([x for x in (*args, *keywords.values()) if isinstance(x, Function)], unknown)
-    return run.current(unknown)
+    return run.current(run.derived(name, [args, keywords], is_pure=True))
 
 
 def _number(kind: type, run: Run, value: Any = 0) -> Any:
@@ -85,16 +83,41 @@ def _round(run: Run, number: Any, ndigits: Any = None) -> Any:
     return _on_plain("round", round, run, number, ndigits)
 
 
-def _extreme(name: str, run: Run, *args: Any, **keywords: Any) -> Any:
+def _extreme(name: str, run: Run, *args: Any, key: Any = None) -> Any:
     if len(args) == 1 and isinstance(args[0], Unknown):
         return run.derived(name, args, is_pure=True)
     items = _listed(run, args[0]) if len(args) == 1 else list(args)
-    if keywords or is_plain(items) or not all(isinstance(x, int | float) or tensor_in(x) for x in items):
-        return _on_plain(name, {"max": max, "min": min}[name], run, items, **keywords)
-    if any((tensor := tensor_in(x)) and tensor.rank for x in items):
+    keys = items if key is None else [run.call(key, [item]) for item in items]
+    if is_plain(keys):
+        return items[run.native({"max": max, "min": min}[name], range(len(items)), key=keys.__getitem__)]
+    if run.has_unknown(keys):
+        return run.current(run.derived(name, [items, keys], is_pure=True))
+    if any((tensor := tensor_in(x)) and tensor.rank for x in keys):
         raise NoRule("of arrays")
-    best = FUNCTIONS[f"a{name}"](tensors.from_data(run, items, None, "float32"))
+    row = tensors.from_data(run, keys, None, "float32")
+    if key is not None:
+        return operators.get_item(run, items, arrays.wrapped(FUNCTIONS[f"arg{name}"](row)))
+    best = FUNCTIONS[f"a{name}"](row)
     return best if all(isinstance(x, Tensor) for x in items) else arrays.wrapped(best)
+
+
+def _sorted(run: Run, items: Any, *, key: Any = None, reverse: Any = False) -> Any:
+    if isinstance(items, Unknown):
+        return run.derived("sorted", [items], is_pure=True)
+    items = list(items) if isinstance(items, set) else _listed(run, items)
+    keys = items if key is None else [run.call(key, [item]) for item in items]
+    if not is_plain([keys, reverse]):
+        return run.derived("sorted", [items, keys, reverse], aliases=tuple(items))
+    return [items[x] for x in run.native(sorted, range(len(items)), key=keys.__getitem__, reverse=reverse)]
+
+
+def _callable(run: Run, value: Any) -> Any:
+    if isinstance(value, (*PLAIN, list, tuple, dict, Tensor, NdArray)):
+        return False
+    is_known = isinstance(value, Function | Bound | Class | Builtin) or (
+        isinstance(value, External) and value.name.startswith("torch.")
+    )
+    return is_known or _hasattr(run, value, "__call__")
 
 
 def _fold(operator: str, name: str, run: Run, items: Any, start: Any = MISSING) -> Any:
@@ -312,9 +335,7 @@ _BUILTINS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("str", "format"), _text),
     "dict": _dict,
     "set": lambda run, items=(): _on_plain("set", set, run, _listed(run, items)),
-    "sorted": lambda run, items, **options: _on_plain(
-        "sorted", sorted, run, _sequence(list, run, items), **options
-    ),
+    "sorted": _sorted,
     "divmod": lambda run, a, b: tuple(operators.binary(run, name, a, b) for name in ("floordiv", "mod")),
     "pow": lambda run, a, b: operators.binary(run, "pow", a, b),
     "abs": lambda run, x: operators.unary(run, "abs", x),
@@ -338,10 +359,7 @@ _BUILTINS: dict[str, Callable[..., Any]] = {
     ),
     "isinstance": _is_instance,
     "type": _type,
-    "callable": lambda run, x: (
-        isinstance(x, Function | Bound | Class | Builtin)
-        or (not isinstance(x, (*PLAIN, list, tuple, dict)) and _hasattr(run, x, "__call__"))
-    ),
+    "callable": _callable,
     "getattr": _getattr,
     "hasattr": _hasattr,
     "setattr": _setattr,

@@ -186,7 +186,11 @@ def _formatted(run: Run, node: ast.FormattedValue, scope: Scope) -> Any:
         node.format_spec and evaluate(run, node.format_spec, scope),
     )
     if node.conversion not in (-1, ord("s")):
-        return run.derived("a text", [value])
+        value = (
+            (repr if node.conversion == ord("r") else ascii)(value)
+            if is_plain(value)
+            else run.derived("a text", [value])
+        )
     return run.call(External("builtins.format"), [value, spec or ""])
 
 

@@ -23,6 +23,7 @@ _LISTS = ("Sequential", "ModuleList", "ParameterList")
 _DICTS = ("ModuleDict", "ParameterDict")
 _WRAPPERS = ("DataParallel", "DistributedDataParallel")
 CLASSES = {f"torch.nn.{name}" for name in (*layers.NAMES, *_LISTS, *_DICTS, *_WRAPPERS, "Module")}
+HANDLE = "a hook's handle"
 _CHANGE_NOTHING = ("cuda", "cpu", "float", "double", "share_memory", "requires_grad_", "zero_grad")
 
 
@@ -101,7 +102,7 @@ def _call(run: Run, module: Instance, /, *args: Any, **keywords: Any) -> Any:
 
 def _add_hook(kind: str, run: Run, module: Instance, hook: Any) -> Unknown:
     module.hooks.append((kind, hook))
-    return run.unknown("a hook's handle", aliases=(module,))
+    return run.unknown(HANDLE, aliases=(module,))
 
 
 def _set_mode(run: Run, module: Instance, mode: Any = True) -> Instance:

@@ -324,6 +324,6 @@ def _forget(run: Run, instance: Instance, name: str, changes: Sequence[Change]) 
         for part in list(leaves(value)):
             if isinstance(part, list | dict | set):
                 run.lose(part, unknown)
-            elif tensor_in(part):
+            elif tensor_in(part) or (isinstance(part, Unknown) and part.causes[0].name == modules.HANDLE):
                 run.spoil(part, unknown)
     holder[name] = unknown

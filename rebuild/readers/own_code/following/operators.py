@@ -1,11 +1,14 @@
 """Python's operators: arithmetic, comparisons, truth, iteration and subscripts."""
 
+import math
 import operator
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, MappingView
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from rebuild import limits
 from rebuild.readers.own_code.following import arrays, tensors
@@ -94,29 +97,25 @@ def _written(run: Run, target: Any, in_place: bool, unknown: Unknown) -> Unknown
 
 def _with_noise(run: Run, name: str, a: Any, b: Any, in_place: bool) -> Any:
     other = b if a is NOISE else a
-    if name == "mul" or (name == "truediv" and a is NOISE and b is not NOISE) or other is NOISE:
-        is_zero = name in ("mul", "truediv") if other is not NOISE else name in ("add", "sub")
-        if is_zero and not (in_place and a is not NOISE):
-            return NOISE
-    elif name in ("add", "sub") and (tensor := tensor_in(other)) and not _is_zero(tensor):
-        run.replaced["no added noise"] = None
-        result = binary(
-            run,
-            "add",
-            unary(run, "neg", b) if (name, a) == ("sub", NOISE) else other,
-            0.0,
-            in_place and a is other,
-        )
-        if (total := tensor_in(result)) and total.read().array is None:
-            run.samples.add(total.memory.value.before_reshape)
-        return result
-    elif name in ("add", "sub") and (other == 0 or tensor_in(other)):
+    is_sum, writes, tensor = name in ("add", "sub"), in_place and a is not NOISE, tensor_in(other)
+    is_scaled = other is not NOISE and (name == "mul" or (name == "truediv" and a is NOISE))
+    if not writes and (is_scaled or (is_sum and (other is NOISE or _is_zero(other)))):
         return NOISE
-    return _written(run, a, in_place, run.derived("noise", [a, b]))
+    # Noise that is larger than what it is added to would give the sum its shape.
+    size = math.prod(tensor.shape) if tensor else 1
+    if not is_sum or not (isinstance(other, int | float) or (tensor and size >= min(run.noise_size, 2))):
+        return _written(run, a, in_place, run.derived("noise", [a, b]))
+    run.replaced["no added noise"] = None
+    result = binary(run, "add", unary(run, "neg", b) if (name, a) == ("sub", NOISE) else other, 0.0, writes)
+    if (total := tensor_in(result)) and total.read().array is None:
+        run.samples.add(total.memory.value.before_reshape)
+    return result
 
 
-def _is_zero(tensor: Tensor) -> bool:
-    return (array := tensor.read().array) is not None and not array.any()
+def _is_zero(value: Any) -> bool:
+    tensor = tensor_in(value)
+    array = tensor.read().array if tensor else value if isinstance(value, int | float) else None
+    return array is not None and not np.any(array)
 
 
 def _with_unknown(run: Run, name: str, a: Any, b: Any, in_place: bool) -> Any:
@@ -170,12 +169,19 @@ def _on_tensors(run: Run, name: str, a: Any, b: Any, in_place: bool) -> Any:
 
     def compute(*operands: Any) -> Any:
         x, y = (arrays.as_tensor(run, x) if isinstance(x, list | tuple) else x for x in operands)
-        return FUNCTIONS[function](x, y)
+        return FUNCTIONS[function](x, _as_read_first(a, y) if writes else y)
 
     result = tensors.apply(run, function, compute, [tensor_in(x) or x for x in (a, b)], {})
     if writes and isinstance(result, Tensor):
         return a
     return result if isinstance(a, Tensor) or isinstance(b, Tensor) else arrays.wrapped(result)
+
+
+def _as_read_first(target: Any, source: Any) -> Any:
+    """NumPy reads all of a source that overlaps its target before it writes. torch leaves the order open."""
+    return (
+        FUNCTIONS["clone"](source) if isinstance(target, NdArray) and isinstance(source, Tensor) else source
+    )
 
 
 def unary(run: Run, name: str, a: Any) -> Any:
@@ -335,7 +341,14 @@ def _index(run: Run, owner: Any, key: Any) -> Any:
     kinds = {"array" if isinstance(part, list | Tensor | NdArray) else type(part) for part in parts}
     if isinstance(owner, NdArray) and {"array", int} <= kinds and kinds != {"array", int}:
         return run.unknown("an index of numbers, arrays and slices", "NumPy and torch read differently")
-    return tuple(tensor_in(part) or part for part in parts)
+    return tuple(
+        _plain_slice(run, part) if isinstance(part, slice) else tensor_in(part) or part for part in parts
+    )
+
+
+def _plain_slice(run: Run, part: slice) -> slice:
+    ends = (part.start, part.stop, part.step)
+    return slice(*(tensors.as_number(run, tensor) if (tensor := tensor_in(end)) else end for end in ends))
 
 
 def _looked_up(run: Run, table: Any, index: NdArray) -> Any:
@@ -350,6 +363,8 @@ def _looked_up(run: Run, table: Any, index: NdArray) -> Any:
     if not all(isinstance(part, int | float | list | tuple | Tensor | NdArray) for part in parts):
         return run.unknown("a table of actions", "holds other things than numbers", [index])
     entry = get_item(run, NdArray(tensors.from_data(run, list(table), None, "float32")), index)
+    if isinstance(entry, NdArray) and isinstance(table[0], list | tuple):
+        return tensors.as_list(run, entry.tensor)
     return entry.tensor if isinstance(entry, NdArray) and isinstance(table[0], Tensor) else entry
 
 
@@ -378,7 +393,7 @@ def set_item(run: Run, owner: Any, key: Any, value: Any) -> None:
     if isinstance(owner, Instance) and (method := run.special_method(owner, "__setitem__")):
         run.call(method, [key, value])
     elif (tensor := tensor_in(owner)) is not None:
-        source = tensor_in(value) or value
+        source = _as_read_first(owner, tensor_in(value) or value)
         if isinstance(value, list | tuple) and not run.has_unknown(value):
             source = arrays.as_tensor(run, value)
         tensors.apply(

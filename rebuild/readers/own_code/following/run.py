@@ -79,6 +79,8 @@ class Run(abc.ABC):
         self.replaced: dict[str, None] = {}
         """What was left out or replaced, as phrases for the summary."""
         self.draws = 0
+        self.noise_size = 1
+        """How many numbers the last draw of noise has, if that is known."""
         self.samples: set[Value] = set()
         """The nodes that mark where a sample was replaced. Each adds zero to the mode."""
         self.hidden_samples: set[Value] = set()
@@ -318,7 +320,9 @@ class Run(abc.ABC):
         for key, factor in number.terms or ((number.key, 1),):
             self.context.asked[key] = number
             total += factor * (
-                self.way.facts[key] if type(self.way.facts.get(key)) is int else self.way.guess(key)
+                self.way.facts[key]
+                if type(self.way.facts.get(key)) is int
+                else self.way.guess(key, self.is_acting)
             )
         return total
 

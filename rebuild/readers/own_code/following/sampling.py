@@ -1,5 +1,6 @@
 """Random numbers and torch's distributions. A sample becomes the mode, and added noise becomes zero."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -60,8 +61,14 @@ def random_value(name: str, run: Run, /, *args: Any, **keywords: Any) -> Unknown
 def _noise(name: str, run: Run, /, *args: Any, **keywords: Any) -> Any:
     if not run.is_acting:
         return random_value(name, run, *args, **keywords)
-    run.draws += 1
+    _count_draw(run, [args, keywords.get("size")])
     return NOISE
+
+
+def _count_draw(run: Run, sizes: Any) -> None:
+    parts = [size for part in run.leaves(sizes) for size in getattr(tensor_in(part), "shape", [part])]
+    run.noise_size = math.prod(size for size in parts if type(size) is int)
+    run.draws += 1
 
 
 def _around(name: str, run: Run, /, *args: Any, **keywords: Any) -> Any:
@@ -69,11 +76,12 @@ def _around(name: str, run: Run, /, *args: Any, **keywords: Any) -> Any:
     centre = args[0] if args else next((keywords[key] for key in ("loc", "mean", "mu") if key in keywords), 0)
     if not run.is_acting:
         return random_value(name, run)
-    run.draws += 1
-    if (tensor := tensor_in(centre)) and (array := tensor.read().array) is not None and not array.any():
-        return NOISE
-    if tensor is None:
+    spreads = [tensor_in(x) for x in (*args[1:2], keywords.get("scale"), keywords.get("std"))]
+    _count_draw(run, args[2:] or keywords.get("size") or spreads)
+    if (tensor := tensor_in(centre)) is None or tensor.read().array is not None:
         return operators.binary(run, "add", centre, NOISE)
+    if math.prod(tensor.shape) < run.noise_size:
+        return run.derived(name, [centre, NOISE])
     return _marked(run, centre if name.startswith("torch") else arrays.wrapped(tensor))
 
 
@@ -153,10 +161,14 @@ def _construct(run: Run, law: Instance, kind: str, *args: Any, **keywords: Any) 
     if kind in _CHOICES:  # torch gives these back normalised.
         name = "probs" if "probs" in law.attributes else "logits"
         law.attributes["_given"] = name, law.attributes.pop(name, None)
-    if kind == "Normal" and all(isinstance(law.attributes.get(name), Tensor) for name in names):
-        law.attributes |= zip(
-            names, _torch(run, "broadcast_tensors", *map(law.attributes.get, names)), strict=True
-        )
+    given = [law.attributes.get(name) for name in names]
+    if (
+        kind in ("Normal", "Laplace")
+        and any(isinstance(x, Tensor) for x in given)
+        and not run.has_unknown(given)
+    ):
+        both = _torch(run, "broadcast_tensors", *(_torch(run, "as_tensor", x) for x in given))
+        law.attributes |= zip(names, both, strict=True)
 
 
 def _sample(run: Run, law: Instance, kind: str, sample_shape: Any = ()) -> Any:
@@ -225,6 +237,8 @@ def member(run: Run, law: Instance, base: str, name: str) -> Any:
         return held["scale"]
     if kind in _CHOICES and name in ("probs", "logits"):
         return _choice_parameter(run, law, name)
+    if kind == "Bernoulli" and name == "probs":
+        return _torch(run, "sigmoid", held["logits"])
     if kind == "Categorical" and name == "mode":
         return _torch(run, "argmax", held["_given"][1], -1)
     if kind == "Independent" and name in ("mean", "mode"):

@@ -92,7 +92,7 @@ def not_followed(run: Run, name: str, /, *args: Any, **keywords: Any) -> Unknown
 
 
 def _device(given: Any) -> Any:
-    return given if given is None or given in (CPU, "cpu") else _GPU
+    return None if given is None else CPU if given in (CPU, "cpu") else _GPU
 
 
 def _dtype(given: Any) -> Any:
@@ -193,7 +193,7 @@ def _convert(run: Run, name: str, data: Any, dtype: Any = None, *, shares: bool,
 
 
 def _from_numpy(run: Run, array: Any) -> Any:
-    if isinstance(array, Tensor | list) or getattr(array, "is_number", False):
+    if isinstance(array, Tensor | list):
         run.fail("TypeError", "from_numpy is not given an array")
     return _convert(run, "torch.from_numpy", array, shares=True)
 
@@ -219,6 +219,9 @@ def filled(name: str, run: Run, *args: Any, **keywords: Any) -> Any:
     args = (keywords.pop("size"), *args) if "size" in keywords else args
     sizes = args[:1] if name == "full" else args
     numbers = [part for part in run.leaves(sizes) if not isinstance(part, list | tuple)]
+    if name == "empty" and run.is_acting and not run.has_unknown(sizes):
+        # A bundle may hold no NaN, so an element that is never written ends in a refusal.
+        return filled("full", run, numbers, math.nan, **keywords)
     if name == "empty" or run.has_unknown(sizes):
         return shaped(run, f"torch.{name}", "holds no numbers yet" if name == "empty" else "", sizes)
     if all(type(size) is int for size in numbers) and math.prod(numbers) > limits.SOURCE_ELEMENTS:

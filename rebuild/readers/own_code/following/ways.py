@@ -12,6 +12,8 @@ from rebuild import limits
 Outcome = TypeVar("Outcome")
 Facts = dict[Hashable, Any]
 
+_MANY = 40
+
 
 class Restart(Exception):
     """The pass has learned facts that it needed earlier, and must start again with them."""
@@ -27,7 +29,7 @@ class Way:
         self.others: list[Facts] = []
         self.is_hopeless = False
         """Whether no other count could change the outcome."""
-        self._guess: tuple[str, Facts, int] | None = None
+        self._guess: tuple[str, Facts, int, bool] | None = None
 
     def choose(self, key: Hashable, count: int) -> int:
         """One of `count` options. Each of the others gets a way of its own."""
@@ -36,17 +38,21 @@ class Way:
             self.facts[key] = 0
         return int(self.facts[key])
 
-    def guess(self, key: str) -> int:
-        """A stand-in for a count that a weight may yet settle. If none does, each count is tried."""
-        self._guess = self._guess or (key, dict(self.facts), len(self.others))
+    def guess(self, key: str, is_open: bool) -> int:
+        """A stand-in for a count that a weight may yet settle. If none does, each count is tried.
+
+        A count that `is_open` adds no layers, so nothing in the file bounds it.
+        """
+        self._guess = self._guess or (key, dict(self.facts), len(self.others), is_open)
         return 2
 
     def successors(self, is_restart: bool, most_count: int) -> list[Facts] | None:
         """The ways that replace this one, if its outcome does not count."""
         if self._guess is None or self.is_hopeless:
             return [*self.others, self.facts] if is_restart else None
-        key, before, kept = self._guess
-        counts = [self.facts[key]] if is_restart and key in self.facts else range(most_count, -1, -1)
+        key, before, kept, is_open = self._guess
+        every = [*([_MANY] if is_open else []), *range(most_count, -1, -1)]
+        counts = [self.facts[key]] if is_restart and key in self.facts else every
         return [*self.others[:kept], *(before | {key: count} for count in counts)]
 
 
