@@ -295,7 +295,7 @@ def script_code(data):
 
 
 def own_code(data):
-    """A user's source with any statements and calls in it, or a few bytes changed, as a script or a notebook."""
+    """A user's source with any statements in it, or a few bytes changed, as a script or a notebook."""
     choices = Choices(data)
     is_notebook, is_damaged, is_set = (choices.below(8) == 7 for _ in range(3))
     options = ["--head", choices.of(["none", "argmax"])]

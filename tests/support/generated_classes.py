@@ -1,11 +1,12 @@
-"""Writes a user's script at random: a network, perhaps an agent around it, and all that they are made of.
+"""Writes a user's script at random: a network, perhaps an agent around it, and their parts.
 
-A method keeps a few tensors, arrays, lists, numbers and functions, which come to share memory. Its result mixes
-all of them, so that one lost or spurious write shows. Nothing outlives a call and nothing branches on the data,
-so every script can be followed.
+A method keeps a few tensors, arrays, lists, numbers and functions, which come to share memory. Its result
+mixes all of them, so that one lost or spurious write shows. Nothing outlives a call and nothing branches on
+the data, so every script can be followed.
 
-In a template, `$t` is any of the tensors and `$T` is the same one at every mention. So too `$a` for arrays, `$l`
-for lists of tensors, `$v` for narrow views, `$n` for numbers and `$f` for functions. The other marks are in `fill`.
+In a template, `$t` is any of the tensors and `$T` is the same one at every mention. So too `$a` for arrays,
+`$l` for lists of tensors, `$v` for narrow views, `$n` for numbers and `$f` for functions. The other marks are
+in `fill`.
 """
 
 import random
@@ -20,9 +21,10 @@ FRESH = [
     "$t * $c", "$t - $t * $c", "torch.tanh($t) * $t.sigmoid()", "$t.clone()", "F.elu($t)", "-$t", "$t * $n",
     "$t.flip(-1)", "torch.cat([$t[:, 1:], $t[:, :1]], dim=1)", "torch.tensor($a).float()", "$t + $v.mean()",
     "torch.stack($l).mean(0)", "sum(part * $c for part in $l) / 3", "torch.where($T > 0, $T, $T * $c)",
-    "$t.double().float()", "$t[:, list(range(w))]", "copy.deepcopy($t.detach())", "$t * self.gain", "$t * GAIN",
-    "$t * self.own_gain", "$t * type(self).gain", "$t + TABLE['shift'][$i]", "$t - self.offset", "$t * self.scale",
-    "functools.reduce(lambda p, r: p * 0.5 - r, $l[:3])", "$t * float($a[0, $i]) / 4", "$t + $t[0, $i].item()",
+    "$t.double().float()", "$t[:, list(range(w))]", "copy.deepcopy($t.detach())", "$t * self.gain",
+    "$t * GAIN", "$t * self.own_gain", "$t * type(self).gain", "$t + TABLE['shift'][$i]", "$t - self.offset",
+    "$t * self.scale", "functools.reduce(lambda p, r: p * 0.5 - r, $l[:3])", "$t * float($a[0, $i]) / 4",
+    "$t + $t[0, $i].item()",
 ]
 SHARED = [
     "$t", "$t.view(1, -1)", "$t[:]", "$t.t().T", "$t[0].unsqueeze(0)", "$t.detach()", "$t.data", "$t.float()",
@@ -33,43 +35,48 @@ SHARED = [
     "Pair($t, $t).second", "Box($t).value", "next(part for part in $l)", "dict(p=$t, r=$t)['r']",
 ]
 ARRAYS = [
-    "$a", "$t.detach().numpy()", "$t.detach().cpu().numpy().copy()", "$a * $c", "np.tanh($a) + $a * $c", "$a[:]",
-    "$a.astype(np.float64)", "$a.astype(np.float32)", "np.asarray($a, dtype=np.float32)", "np.array($a)",
-    "np.clip($a, -1, 1)", "$a.reshape(-1)[None]", "$a.T.T", "$a.ravel()[np.newaxis]", "$a.flatten()[None]",
-    "$a - $a.mean()", "np.concatenate([$a[:, 1:], $a[:, :1]], axis=1)", "np.array([$a[0].tolist()])",
-    "$a + np.linspace(0, 1, w)", "np.maximum($a, $a * $c)",
+    "$a", "$t.detach().numpy()", "$t.detach().cpu().numpy().copy()", "$a * $c", "np.tanh($a) + $a * $c",
+    "$a[:]", "$a.astype(np.float64)", "$a.astype(np.float32)", "np.asarray($a, dtype=np.float32)",
+    "np.array($a)", "np.clip($a, -1, 1)", "$a.reshape(-1)[None]", "$a.T.T", "$a.ravel()[np.newaxis]",
+    "$a.flatten()[None]", "$a - $a.mean()", "np.concatenate([$a[:, 1:], $a[:, :1]], axis=1)",
+    "np.array([$a[0].tolist()])", "$a + np.linspace(0, 1, w)", "np.maximum($a, $a * $c)",
 ]
 LISTS = [
-    "$l", "[$e, $e]", "[$e] * 2", "$l[:]", "list($l)", "$l[::-1]", "$l[:2] + [$e]", "[*$l[-2:], $e]", "$l.copy()",
-    "[part * $c for part in $l]", "[part for k, part in enumerate($l) if k != 2]", "copy.copy($l)",
-    "[p - r for p, r in zip($l, reversed($l))]", "list(map($f, $l[:2]))", "[p * k for p in $l[:2] for k in (1, $c)]",
-    "list({k: part for k, part in enumerate($l)}.values())", "copy.deepcopy([$t.detach()] * 2)",
+    "$l", "[$e, $e]", "[$e] * 2", "$l[:]", "list($l)", "$l[::-1]", "$l[:2] + [$e]", "[*$l[-2:], $e]",
+    "$l.copy()", "[part * $c for part in $l]", "[part for k, part in enumerate($l) if k != 2]",
+    "copy.copy($l)", "[p - r for p, r in zip($l, reversed($l))]", "list(map($f, $l[:2]))",
+    "[p * k for p in $l[:2] for k in (1, $c)]", "list({k: part for k, part in enumerate($l)}.values())",
+    "copy.deepcopy([$t.detach()] * 2)",
 ]
 FUNCTIONS = [
     "torch.tanh", "torch.relu_", "lambda p: p * $n", "lambda p, k=$n: p * k", "lambda p: p + $t * 0.5",
-    "lambda p, r=$t: p - r", "functools.partial(helper, k=$n)", "self.step", "scaler($c)", "nn.ELU(inplace=$b)",
-    "[lambda p: p * k for k in ($c, $c)][0]", "[lambda p, k=k: p * k for k in ($c, $c)][0]", "Shift($c)",
+    "lambda p, r=$t: p - r", "functools.partial(helper, k=$n)", "self.step", "scaler($c)",
+    "nn.ELU(inplace=$b)", "[lambda p: p * k for k in ($c, $c)][0]",
+    "[lambda p, k=k: p * k for k in ($c, $c)][0]", "Shift($c)",
 ]
-CONDITIONS = ["True", "False", "$n > 0", "len($l) > 2", "$l is $l", "not $n < $n", "w % 2 == 0", "-1 < $n <= 0.5"]
+CONDITIONS = [
+    "True", "False", "$n > 0", "len($l) > 2", "$l is $l", "not $n < $n", "w % 2 == 0", "-1 < $n <= 0.5",
+]
 STATEMENTS = [
     *["$t = $e"] * 6, *["$a = $r"] * 3, *["$l = $s"] * 2, "$f = $g", "$t = $t = $e", "$t, $t = $e, $e", "$e",
     "$t += $x", "$t *= $c", "$t -= $t * $c", "$t /= 2", "$t[...] = $x", "$t[:, $i] = $c", "$t[0, :2] *= $c",
     "$t.add_($x, alpha=$c)", "$t.clamp_(-1, 1)", "$t.copy_($x)", "$t[:, $i] += $t.mean()", "$T[$T < 0] = 0",
-    "torch.tanh_($t)", "$t[:, :2] = $v * $c", "$t.data.mul_($c)",
-    "$v = $t[:, 1:3]", "$v = $t[:, :4:2]", "$v = $t.split(2, dim=1)[0]", "$v = $t.narrow(1, 1, 2)", "$v *= $c",
-    "$v.sub_($c)", "$v[0, $i] = $t.mean()", "$v = torch.from_numpy($a)[:, -2:].float()",
-    "$a += $c", "$a *= $c", "$a -= $a * $c", "$a[...] = $r", "$a[0, $i] = $a.max()", "$a[:, ::-1][:, :2] *= $c",
-    "$A[$A < 0] *= $c", "$a[0, 1:] += $a[0, :-1]",
-    "$l.append($e)", "$l += [$e]", "$l[$i] = $e", "$l[$i] *= $c", "$l.insert($i, $e)", "$l.reverse()",
-    "$L.extend([$t, $t]); $t = $L.pop(0)", "$L.append($t); del $L[$i]", "$l[:1] = [$t, $t]", "$t, *_, $t = $l",
-    "$L[0], $L[-1] = $L[-1], $L[0]", "$n = $c", "$n = -$n", "$n *= $c", "$n = ($n + len($l)) / 8",
-    "$t = ($n := $c) * $t", "box = Box($t); box.value *= $c; box.scale($c); $t = box.value",
-    "held = {'p': $t, 'r': $l}; held['p'] += $c; held['r'].append($t)",
-    "$t = $m($t)", "$t = $m($e)", "$m($t)", "$t = $t + $m($t)",
+    "torch.tanh_($t)", "$t[:, :2] = $v * $c", "$t.data.mul_($c)", "$v = $t[:, 1:3]", "$v = $t[:, :4:2]",
+    "$v = $t.split(2, dim=1)[0]", "$v = $t.narrow(1, 1, 2)", "$v *= $c", "$v.sub_($c)",
+    "$v[0, $i] = $t.mean()", "$v = torch.from_numpy($a)[:, -2:].float()", "$a += $c", "$a *= $c",
+    "$a -= $a * $c", "$a[...] = $r", "$a[0, $i] = $a.max()", "$a[:, ::-1][:, :2] *= $c", "$A[$A < 0] *= $c",
+    "$a[0, 1:] += $a[0, :-1]", "$l.append($e)", "$l += [$e]", "$l[$i] = $e", "$l[$i] *= $c",
+    "$l.insert($i, $e)", "$l.reverse()", "$L.extend([$t, $t]); $t = $L.pop(0)", "$L.append($t); del $L[$i]",
+    "$l[:1] = [$t, $t]", "$t, *_, $t = $l", "$L[0], $L[-1] = $L[-1], $L[0]", "$n = $c", "$n = -$n",
+    "$n *= $c", "$n = ($n + len($l)) / 8", "$t = ($n := $c) * $t",
+    "box = Box($t); box.value *= $c; box.scale($c); $t = box.value",
+    "held = {'p': $t, 'r': $l}; held['p'] += $c; held['r'].append($t)", "$t = $m($t)", "$t = $m($e)",
+    "$m($t)", "$t = $t + $m($t)",
 ]
 COMPOUND = [
-    "if $b:\n$B", "if $b:\n$B\nelif $b:\n$B\nelse:\n$B", "for _ in range(2):\n$B", "with torch.no_grad():\n$B",
-    "for $t in $l[:2]:\n$B", "for $n, $t in zip(($c, $c), $l):\n$B", "for part in $l[:3]:\n    part *= $c",
+    "if $b:\n$B", "if $b:\n$B\nelif $b:\n$B\nelse:\n$B", "for _ in range(2):\n$B",
+    "with torch.no_grad():\n$B", "for $t in $l[:2]:\n$B", "for $n, $t in zip(($c, $c), $l):\n$B",
+    "for part in $l[:3]:\n    part *= $c",
     "for k$u, $t in enumerate($l[:3]):\n    if k$u == $i:\n        continue\n$B",
     "for k$u in range(3):\n$B\n    if k$u == 1 and $b:\n        break\nelse:\n$B",
     "k$u = 0\nwhile k$u < 2:\n    k$u += 1\n$B\n    if $b:\n        continue\n$B",
@@ -77,7 +84,8 @@ COMPOUND = [
     "def inner$u():\n    nonlocal $V\n$B\n    if $b:\n        return\n$B\n$t = $e\ninner$u()",
     "def inner$u(p, k=$n, *rest, r=$t, **named):\n    p *= k\n    return r + len(rest) - len(named)\n"
     "$n = $c\n$t = inner$u(*$l[:1], **{'k': $c, 'other': 1})\n$f = inner$u",
-    "def inner$u(p, depth):\n    return p if depth == 0 else inner$u(p.mul_($c), depth - 1) + p\n$t = inner$u($t, 2)",
+    "def inner$u(p, depth):\n    return p if depth == 0 else inner$u(p.mul_($c), depth - 1) + p\n"
+    "$t = inner$u($t, 2)",
     "lazy$u = (part * $n for part in $l[:2])\nif $b:\n$B\n$l = list(lazy$u)",
     "match len($l):\n    case 2 | 4:\n        $t *= $c\n    case _:\n        $t = $e",
 ]
@@ -113,33 +121,40 @@ HOOKS = [
     "lambda module, args, out: out * $c", "lambda module, args, out: out + args[0]", "lambda *args: None",
     "lambda module, args, out: out.tanh_()", "halving_hook", "self.hook",
 ]
-PRE_HOOKS = ["lambda module, args: args[0] * $c", "lambda module, args: (args[0].mul_($c),)", "lambda *args: None"]
+PRE_HOOKS = [
+    "lambda module, args: args[0] * $c", "lambda module, args: (args[0].mul_($c),)", "lambda *args: None",
+]
 DEPTHS = [
     ("self.deep = nn.ModuleList(nn.Linear(w, w) for _ in range(depth))",
-     "for layer in self.deep:\n    x = layer(x).tanh()"),
+    "for layer in self.deep:\n    x = layer(x).tanh()"),
     ("layers = []\nfor _ in range(depth):\n    layers.extend([nn.Linear(w, w), nn.ELU(inplace=True)])\n"
-     "self.deep = nn.Sequential(*layers)", "x = self.deep(x)"),
+    "self.deep = nn.Sequential(*layers)", "x = self.deep(x)"),
     ("self.depth = depth\nfor k in range(depth):\n    setattr(self, f'deep{k}', nn.Linear(w, w))",
-     "for k in range(self.depth):\n    x = x + getattr(self, 'deep%d' % k)(x).tanh()"),
-    ("sizes = [w] * (depth + 1)\nself.deep = nn.ModuleList([nn.Linear(p, r) for p, r in zip(sizes, sizes[1:])])",
-     "for k, layer in enumerate(self.deep):\n    x = layer(x) if k == len(self.deep) - 1 else F.relu(layer(x))"),
+    "for k in range(self.depth):\n    x = x + getattr(self, 'deep%d' % k)(x).tanh()"),
+    ("sizes = [w] * (depth + 1)\n"
+    "self.deep = nn.ModuleList([nn.Linear(p, r) for p, r in zip(sizes, sizes[1:])])",
+    "for k, layer in enumerate(self.deep):\n"
+    "    x = layer(x) if k == len(self.deep) - 1 else F.relu(layer(x))"),
 ]
-STEPS = ["return super().step(p) * $c", "p *= $c\nreturn super().step(p)", "return super().step(p.tanh()) + p",
-         "return super($K, self).step(p).add_($c)", "return Root.step(self, p) - self.gain"]
+STEPS = [
+    "return super().step(p) * $c", "p *= $c\nreturn super().step(p)", "return super().step(p.tanh()) + p",
+    "return super($K, self).step(p).add_($c)", "return Root.step(self, p) - self.gain",
+]
 BEFORE = [
-    "obs = np.clip(obs, -2, 2)", "obs = (obs - self.mean) / np.sqrt(self.var + 1e-8)", "obs *= $c", "obs[$i] = $c",
-    "obs = np.asarray(obs, dtype=np.float32)", "obs = obs[::-1].copy()", "obs = np.sign(obs) * np.log1p(np.abs(obs))",
-    "obs = np.append(obs[1:], obs[0] * $c)", "raw = obs; obs = obs.copy(); raw *= $c; obs += raw",
-    "obs = np.array([value * $c for value in obs])",
+    "obs = np.clip(obs, -2, 2)", "obs = (obs - self.mean) / np.sqrt(self.var + 1e-8)", "obs *= $c",
+    "obs[$i] = $c", "obs = np.asarray(obs, dtype=np.float32)", "obs = obs[::-1].copy()",
+    "obs = np.sign(obs) * np.log1p(np.abs(obs))", "obs = np.append(obs[1:], obs[0] * $c)",
+    "raw = obs; obs = obs.copy(); raw *= $c; obs += raw", "obs = np.array([value * $c for value in obs])",
 ]
 FEEDS = [
     "torch.from_numpy(obs).float().unsqueeze(0)", "torch.FloatTensor(obs.reshape(1, -1))",
     "torch.tensor(obs[None], dtype=torch.float32)", "torch.as_tensor(np.expand_dims(obs, 0)).float()",
 ]
 AFTER = [
-    "out = np.tanh(out / 9) * self.high", "out *= $c", "out[$i] += $c", "out = out - out.mean()", "out = out[::-1]",
-    "out = np.concatenate([out, obs[:2]])", "scores *= $c", "out = np.where(out > 0, out, out * $c)",
-    "out = np.append(out, out.argmax())", "out = np.array([max(value, -9.0) for value in out.tolist()])",
+    "out = np.tanh(out / 9) * self.high", "out *= $c", "out[$i] += $c", "out = out - out.mean()",
+    "out = out[::-1]", "out = np.concatenate([out, obs[:2]])", "scores *= $c",
+    "out = np.where(out > 0, out, out * $c)", "out = np.append(out, out.argmax())",
+    "out = np.array([max(value, -9.0) for value in out.tolist()])",
 ]
 # fmt: on
 
@@ -216,7 +231,8 @@ n0, n1 = $c, $c
 f0, f1 = torch.sin, helper
 """
 END = """\
-kept = [t0, t1, t2, *l0, *l1, torch.tensor(a0).float(), torch.tensor(a1).float(), v0.sum() - v1.mean() + n0 - n1]
+kept = [t0, t1, t2, *l0, *l1, torch.tensor(a0).float(), torch.tensor(a1).float()]
+kept.append(v0.sum() - v1.mean() + n0 - n1)
 return x.sin() + sum(torch.atan(part / 2) * math.cos(k) for k, part in enumerate(kept)) / 2
 """
 VARIABLES = {"t": 3, "a": 2, "l": 2, "v": 2, "n": 2, "f": 2}
@@ -258,7 +274,14 @@ class _Writer:
     def fill(self, template, **fixed):
         self.serial += 1
         fixed = {"u": self.serial, **{kind.upper(): self.variable(kind) for kind in "tal"}, **fixed}
-        tables = {"e": FRESH + SHARED * 2, "x": FRESH, "r": ARRAYS, "s": LISTS, "g": FUNCTIONS, "b": CONDITIONS}
+        tables = {
+            "e": FRESH + SHARED * 2,
+            "x": FRESH,
+            "r": ARRAYS,
+            "s": LISTS,
+            "g": FUNCTIONS,
+            "b": CONDITIONS,
+        }
         tables |= {"y": self.layers, "m": self.called, "h": HOOKS, "p": PRE_HOOKS, "i": ["0", "1", "-1"]}
         tables["c"] = ["0.5", "0.75", "1.25", "-0.5", "-0.75", "-1.25"]
         tables["V"] = [", ".join(f"{kind}{k}" for kind, count in VARIABLES.items() for k in range(count))]
@@ -326,7 +349,9 @@ class _Writer:
             method("__init__(self, inputs, outputs, w=64, depth=2)", *start, making, *self.parts()),
             *self.overrides("Net"),
             self.mixing(8),
-            method("forward(self, x)", "x = self.first(x).view(1, -1)", using, "return self.last(self.mix(x))"),
+            method(
+                "forward(self, x)", "x = self.first(x).view(1, -1)", using, "return self.last(self.mix(x))"
+            ),
         ]
         return f"class Net({self.bases()}):\n{indented(*members)}\n"
 

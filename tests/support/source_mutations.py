@@ -73,11 +73,13 @@ class Agent:
         return int(h.argmax(1).item())
 """,
 ]
-ATOMS = """x x x h h h h v v self self.a self.cell self.a.weight self.log_std Net SCALE width f unknown None True
-False 0 0 1 1 -1 -1 2 3 5 -9 4096 10**9 2**63 10**400 0.5 -0.0 1e300 1j math.inf math.nan "" "a" "%s" "{0}"
-"\\x1b" b"a" ... [] [0] [1,5] [h,h] [[1],[]] () (1,) (h,v) {} {"a":h} {1,2} range(10**9) slice(0,9,0) h.numpy()
-h.argmax() h.sum().item() h>0 torch.ones(5,5) torch.randn(5) numpy.ones(5) numpy.float32 torch.long int abs
-nn.ReLU iter([h]) (lambda*a:a) map(abs,[h]) random.random()""".split()  # noqa: SIM905
+ATOMS = """
+    x x x h h h h v v self self.a self.cell self.a.weight self.log_std Net SCALE width f unknown None True
+    False 0 0 1 1 -1 -1 2 3 5 -9 4096 10**9 2**63 10**400 0.5 -0.0 1e300 1j math.inf math.nan "" "a" "%s"
+    "{0}" "\\x1b" b"a" ... [] [0] [1,5] [h,h] [[1],[]] () (1,) (h,v) {} {"a":h} {1,2} range(10**9)
+    slice(0,9,0) h.numpy() h.argmax() h.sum().item() h>0 torch.ones(5,5) torch.randn(5) numpy.ones(5)
+    numpy.float32 torch.long int abs nn.ReLU iter([h]) (lambda*a:a) map(abs,[h]) random.random()
+""".split()  # noqa: SIM905
 KEYWORDS = "dim axis dtype out inplace keepdim keepdims p key size device bias default start".split()  # noqa: SIM905
 ATTRIBUTES = sorted({
     *METHODS, *dir(list), *dir(dict), *dir(str), *dir(np.ndarray), "data", "numpy", "sample", "probs", "mode",
@@ -91,16 +93,18 @@ CALLEES = [
 ]
 OPERATORS = "+ - * / // % ** @ & | ^ << < == != is in and or".split()  # noqa: SIM905
 EXPRESSIONS = [
-    "{}[{}]", "{}[{}:{}]", "{}[{}, {}]", "{} if {} else {}", "[{} for k in {}]", "{{{}: {} for k in {}}}", "-{}",
-    "not {}", "[*{}, {}]", "{{**{}}}", "{}(*{}, **{})", "(h := {})", "{}({})", "f'{{h:{{width}}}}' + {}",
+    "{}[{}]", "{}[{}:{}]", "{}[{}, {}]", "{} if {} else {}", "[{} for k in {}]", "{{{}: {} for k in {}}}",
+    "-{}", "not {}", "[*{}, {}]", "{{**{}}}", "{}(*{}, **{})", "(h := {})", "{}({})",
+    "f'{{h:{{width}}}}' + {}",
 ]  # fmt: skip
 STATEMENTS = [
     *["h = {}"] * 4, "v = {}", "{}", "{}", "h += {}", "v *= {}", "h, *v = {}", "h[{}] = {}", "v[{}] += {}",
-    "self.a = {}", "self.k = {}", "{}.k = {}", "del {}[{}]", "del self.a", "return {}", "yield {}", "raise {}",
-    "assert {}", "if {}:\n h = {}", "while {}:\n h = {}", "for h in {}:\n v = {}", "with {} as v:\n h = {}",
-    "try:\n h = {}\nexcept {}:\n v = {}", "match {}:\n case 1 | None: h = {}\n case [v]: pass", "break",
-    "global SCALE\nSCALE = {}", "nonlocal h", "@{}\ndef v(k={}): return v(k)", "class v({}):\n k = {}",
-    "from . import v", "from model import *", "import model as v",
+    "self.a = {}", "self.k = {}", "{}.k = {}", "del {}[{}]", "del self.a", "return {}", "yield {}",
+    "raise {}", "assert {}", "if {}:\n h = {}", "while {}:\n h = {}", "for h in {}:\n v = {}",
+    "with {} as v:\n h = {}", "try:\n h = {}\nexcept {}:\n v = {}",
+    "match {}:\n case 1 | None: h = {}\n case [v]: pass", "break", "global SCALE\nSCALE = {}", "nonlocal h",
+    "@{}\ndef v(k={}): return v(k)", "class v({}):\n k = {}", "from . import v", "from model import *",
+    "import model as v",
 ]  # fmt: skip
 
 

@@ -146,10 +146,15 @@ def from_source(name, module, shape, path, own_classes):
     """The module's own text, behind a layer that changes nothing, since a policy must have weights."""
     if name in STOCK:
         tables = Path(__file__).read_text().partition("\nCALLS = ")[0]
-        text, made = "import torch\nfrom torch import nn" + tables[tables.index("\nSEQUENCE, ") :], f"STOCK[{name!r}][1]"
+        text, made = (
+            "import torch\nfrom torch import nn" + tables[tables.index("\nSEQUENCE, ") :],
+            f"STOCK[{name!r}][1]",
+        )
     else:
         text, made = Path(own_classes.__file__).read_text(), type(module).__name__
-    (source := path.with_suffix(".py")).write_text(text + OWNER.format(made=made, shape=shape, width=shape[-1]))
+    (source := path.with_suffix(".py")).write_text(
+        text + OWNER.format(made=made, shape=shape, width=shape[-1])
+    )
     torch.save({"same.weight": torch.eye(shape[-1]), **module.state_dict(prefix="body.")}, path)
     return rebuild.extract(path, source=f"{source}:Owner", obs_shape=shape, head="none")
 

@@ -1,4 +1,7 @@
-"""Generated scripts, each run for real and followed from its text. REBUILD_SOURCE_SEEDS=1000 makes a long run."""
+"""Generated scripts, each run for real and followed from its text.
+
+REBUILD_SOURCE_SEEDS=1000 makes a long run.
+"""
 
 import os
 

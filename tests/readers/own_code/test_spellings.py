@@ -54,7 +54,7 @@ class Net(nn.Module):
 
 UNARY = "tanh exp expm1 abs absolute sign floor ceil trunc sin cos arctan square negative rint"
 BINARY = "maximum minimum add subtract multiply divide true_divide arctan2"
-REDUCTIONS = "sum mean prod std var argmax argmin max min"
+REDUCING = "sum mean prod std var argmax argmin max min"
 ARRAYS = f"""
     {" | ".join(f"np.{name}(a) | np.{name}(-0.7)" for name in UNARY.split())}
 
@@ -65,7 +65,7 @@ ARRAYS = f"""
 
     {" | ".join(f"np.{name}(a, v) | np.{name}(2, v) | np.{name}(v, [1, 2, 3, 4])" for name in BINARY.split())}
 
-    {" | ".join(f"np.{name}(a) | a.{name}(1) | a.{name}(axis=0, keepdims=True)" for name in REDUCTIONS.split())}
+    {" | ".join(f"np.{name}(a) | a.{name}(1) | a.{name}(axis=0, keepdims=True)" for name in REDUCING.split())}
 
     np.amax(a, (0, 1)) | np.amin(a, -1) | np.any(a > 1) | np.all(a > -1, 0) | (a > 0).any(1) | (a > 0).all()
     a.std(ddof=1) | np.var(a, 1, ddof=1) | (a > 0).mean() | (a > 0).sum(0) | np.prod((2, 3)) | np.sum([1, 2])
@@ -108,7 +108,8 @@ ARRAYS = f"""
 """
 TENSORS = """
     torch.tensor(a) | torch.tensor([n, 1]) | torch.tensor([v, v], dtype=torch.double) | torch.tensor(2) / 4
-    torch.as_tensor(a, dtype=float, device="cpu") | torch.from_numpy(v) | torch.Tensor(a) | torch.Tensor([1, 2])
+    torch.as_tensor(a, dtype=float, device="cpu") | torch.from_numpy(v)
+    torch.Tensor(a) | torch.Tensor([1, 2])
     torch.FloatTensor([v]) | torch.DoubleTensor([n]) | torch.LongTensor([1, 2]) | torch.IntTensor([3])
     torch.ByteTensor([200]) | torch.BoolTensor([True, False]) | x.new_tensor([1, 2]) | torch.Size([1, 2])
     torch.from_numpy(np.array(n)) | torch.tensor(a * 3, dtype=torch.long)
@@ -124,7 +125,8 @@ TENSORS = """
 
     x.shape | x.ndim | x.ndimension() | x.nelement() | x.size(-1) | x.shape.numel() | x.T | x[None].mT
     x.is_cuda | x.to(x.device) | i.to(x.dtype) / 2 | x.type(torch.LongTensor) | x.type("torch.IntTensor")
-    x.type(torch.int64) | i.type_as(x) | x.to(int) | x.to(i) | x.tolist() | i.item() | w.dtype == torch.float32
+    x.type(torch.int64) | i.type_as(x) | x.to(int) | x.to(i)
+    x.tolist() | i.item() | w.dtype == torch.float32
     x.requires_grad_(False) | torch.is_tensor(a) | x.to("cuda" if torch.cuda.is_available() else "cpu")
     x.to("mps" if torch.backends.mps.is_available() else "cpu") | torch.autograd.Variable(x)
     F.dropout(x, 0.5, False) | F.dropout1d(x, training=False) | F.dropout2d(x[None, None], training=False)
@@ -149,7 +151,8 @@ SUBSCRIPTS = "\n\n".join(
     a[np.arange(3), a.argmax(1)] | x[torch.tensor(1)] | x[np.array([1, 0])] | a[::-1] | a[:, 3:0:-2]
     v[v.argmin()] | w[i] | x[:, [0, 0]] | x[i, 1:] | x[: torch.tensor(2)] | x[torch.tensor(1)].zero_(); x
 
-    x[x > 0] = 0; x | a[a < 0] = -1; a | x[i] = 0; x | x[0] = x[1]; x | x[:, 0] = w[0]; x | v[v.argmax()] = 0; v
+    x[x > 0] = 0; x | a[a < 0] = -1; a | x[i] = 0; x
+    x[0] = x[1]; x | x[:, 0] = w[0]; x | v[v.argmax()] = 0; v
     x[0] = x[None, 1]; x | a[0] = [1, 2, n, 4]; a | x[[0, 2]] = -x[1]; x | x[1, 1:] += 1; x | x[i, i] += 1; x
     x[x[:, 0] > 0] = 1; x | x[0, 0] = n * 2; x | k = [0, 0, 0]; k[i.item()] = 1; k
 """  # fmt: skip
@@ -167,13 +170,15 @@ PYTHON = """
     isinstance(self.fc, nn.Linear) | isinstance(self.fc, nn.modules.batchnorm._BatchNorm) | type(self) is Net
     type(a) == np.ndarray | type(x) is torch.Tensor | callable(self.fc) | callable(1) | callable(torch.tanh)
     getattr(torch, "tanh")(x) | getattr(self, "absent", 2) | hasattr(x, "numpy") | hasattr(a, "numpy")
-    hasattr(self, "fc") | k = types.SimpleNamespace(p=1); setattr(k, "p", n); vars(k)["p"] | print(end="") is None
+    hasattr(self, "fc") | k = types.SimpleNamespace(p=1); setattr(k, "p", n); vars(k)["p"]
+    print(end="") is None
     str(1) == "1" | format(2, "02d") == "02" | f"{1.5:.2f}{'a'!r}" == "1.50'a'" | "%d" % 2 == "2"
     str([1, "a"]) == "[1, 'a']" | typing.cast(int, n) | typing.final(abs)(n)
 
     math.sqrt(abs(n)) | math.exp(n) | math.log(abs(n)) | math.log(8, 2) | math.log2(8) | math.log10(abs(n))
     math.floor(n) | math.ceil(n) | math.pow(n, 2) | math.sin(n) | math.cos(n) | math.tan(n / 9) | math.tanh(n)
-    math.atan(n) | math.atan2(n, 2) | math.radians(90) | math.degrees(1) | math.fabs(-2) | math.isnan(math.nan)
+    math.atan(n) | math.atan2(n, 2) | math.radians(90)
+    math.degrees(1) | math.fabs(-2) | math.isnan(math.nan)
     math.isinf(math.inf) | math.gcd(4, 6) | math.prod(x.shape) | math.pi + math.e + math.tau | math.isnan(n)
     operator.add(x, 1) | operator.mul(n, 2) | functools.reduce(operator.mul, x.shape, 2)
     functools.reduce(torch.maximum, x) | functools.partial(torch.clamp, min=0)(x, max=1)
@@ -183,7 +188,8 @@ PYTHON = """
     k = copy.deepcopy([a, a]); k[0][0] = 0; k, a | list(collections.OrderedDict([("p", n)], r=1).values())
     collections.namedtuple("P", "p r")(1, r=n).r | dict(zip("pr", v))["r"] | {"p": n}.get("r", 2)
     k = {"p": n}; k.update(r=1); k.setdefault("p", 2), k.pop("r"), len(k) | [k for _, k in {"p": n}.items()]
-    k = {1: n}; j = k.copy(); k.clear(); list(j.keys()), len(k) | k = {1}; k.add(2); k.discard(1); 2 in k, 1 in k
+    k = {1: n}; j = k.copy(); k.clear(); list(j.keys()), len(k)
+    k = {1}; k.add(2); k.discard(1); 2 in k, 1 in k
     k = [n]; k.append(1); k.insert(0, 2); k.extend(v); k.reverse(); k.pop(), k | k = [n]; k.copy().clear(); k
     k = [3, 1, 2, 1]; k.remove(1); k.sort(); k, k.index(2), k.count(1) | k = v.tolist(); k.index(max(k))
     np.array([[0, 1], [2, 3], [4, 5]][i]) | {0: 1.5, 1: 2, 2: 3}[i.item()] | np.prod(a.shape).item()
@@ -205,7 +211,8 @@ DRAWS = """
     a + np.clip(np.random.randn(4), -1, 1) -> a | x += torch.randn(4); x -> x | torch.randn(4) - x -> -x
     a + np.random.normal(1, 0.1, 4) -> a + 1 | n + np.random.randn(4) -> n + np.zeros(4)
 
-    torch.multinomial(x.exp(), 1) -> x.argmax(1, True) | x.exp().multinomial(num_samples=1) -> x.argmax(1, True)
+    torch.multinomial(x.exp(), 1) -> x.argmax(1, True)
+    x.exp().multinomial(num_samples=1) -> x.argmax(1, True)
     torch.bernoulli(x.sigmoid()) -> (x > 0).float() | x.sigmoid().bernoulli() -> (x > 0).float()
     np.random.choice(4, p=x[0].softmax(0).numpy()) -> v.argmax()
     np.random.choice([5, 6, 7, 9], 1, p=x[0].softmax(0).numpy()) -> np.array([5, 6, 7, 9])[[v.argmax()]]
@@ -228,10 +235,12 @@ DRAWS = """
     D.Normal(x, 2.0).stddev | D.Laplace(x[0], x.exp()).mean | D.Bernoulli(logits=x).probs
 """  # noqa: E501
 WITHOUT_A_MODE = """
-    random.random() | random.uniform(0, 1) | random.randint(0, 2) | random.randrange(3) | random.choice([0, 1])
+    random.random() | random.uniform(0, 1) | random.randint(0, 2)
+    random.randrange(3) | random.choice([0, 1])
     random.sample([0, 1], 1)[0] | random.getrandbits(1) | torch.rand(()) | torch.rand_like(x)[0, 0]
     torch.randint(2, ()) | torch.randint_like(x, 2)[0, 0] | torch.randperm(2)[0] | np.random.rand()
-    np.random.random() | np.random.random_sample() | np.random.ranf() | np.random.sample() | np.random.uniform()
+    np.random.random() | np.random.random_sample() | np.random.ranf()
+    np.random.sample() | np.random.uniform()
     np.random.randint(2) | np.random.default_rng().integers(2) | np.random.random_integers(0, 1)
     np.random.binomial(1, 0.5) | np.random.permutation(2)[0] | np.random.choice(2) | random.choices([0, 1])[0]
 """
@@ -335,7 +344,9 @@ def check(spellings, folder, layer=None):
 
 TABLES = {"arrays": ARRAYS, "tensors": TENSORS, "subscripts": SUBSCRIPTS, "python": PYTHON, "draws": DRAWS}
 PARAGRAPHS = {
-    f"{name}-{index}": text for name, table in TABLES.items() for index, text in enumerate(table.split("\n\n"))
+    f"{name}-{index}": text
+    for name, table in TABLES.items()
+    for index, text in enumerate(table.split("\n\n"))
 }
 
 
@@ -382,7 +393,9 @@ def test_a_state_that_is_an_argument_and_a_result_is_carried(layer, tmp_path):
         action, *state[:] = network(torch.from_numpy(obs)[None], *state)
         return action
 
-    assert_acts_alike(rebuild.extract(weights, source=source, head="none"), episode, true_actions(act, episode))
+    assert_acts_alike(
+        rebuild.extract(weights, source=source, head="none"), episode, true_actions(act, episode)
+    )
 
 
 def test_every_function_and_layer_is_spelled():
