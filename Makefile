@@ -40,7 +40,7 @@ lint: .venv/installed
 
 # Recorded cases of the real libraries, which are kept outside this repository.
 CASES ?= ../shared/conformance
-FOLDERS = $(CASES) $(addprefix $(CASES)/../cases/,corrections brax orbax rsl_rl rl_games skrl frames onnx torchscript settings)
+FOLDERS = $(CASES) $(addprefix $(CASES)/../cases/,corrections brax orbax rsl_rl rl_games skrl frames onnx torchscript settings own_code)
 CHECK = $(BIN)/python $(CASES)/check.py
 # Every third case, from the first, second or third on.
 third = $$(find $(FOLDERS) -name case.json | sort | awk 'NR % 3 == $(1) % 3' | xargs dirname)
@@ -50,12 +50,13 @@ conformance:
 conformance-targets: .venv/installed
 	$(CHECK) $(FOLDERS) --targets numpy,torchscript,pytorch,pt2,onnx
 
+# The cases in own_code pass --source, which excludes --trust-code.
 conformance-variants: .venv/installed
 	$(CHECK) $(FOLDERS) --targets c
 	CC=clang $(CHECK) $(call third,1) --targets c
 	CFLAGS=-O2 $(CHECK) $(call third,2) --targets c
 	CFLAGS="-O2 -DREBUILD_PORTABLE" $(CHECK) $(call third,3) --targets c
-	$(CHECK) $(FOLDERS) --trust-code --targets torchscript,onnx,c
+	$(CHECK) $(filter-out %/own_code,$(FOLDERS)) --trust-code --targets torchscript,onnx,c
 
 # The files that are made from the code. A test fails when one is out of date.
 generated: .venv/installed
