@@ -29,26 +29,29 @@ class Cost(NamedTuple):
     """Peak resident memory, in millions of bytes."""
 
 
-def measure(*commands: Sequence[object], runs: int = 5, cwd: Path | None = None) -> list[Cost]:
+def measure(
+    *commands: Sequence[object], runs: int = 5, cwd: Path | None = None, status: int = 0
+) -> list[Cost]:
     """For each command the median of several runs, after one that warms the caches.
 
-    The commands take turns, so that a busy spell on the machine costs them all alike.
+    The commands take turns, so that a busy spell on the machine costs them all alike. Each must exit
+    with `status`.
     """
-    rounds = [[_run(command, cwd) for command in commands] for _ in range(runs + 1)]
+    rounds = [[_run(command, cwd, status) for command in commands] for _ in range(runs + 1)]
     return [
         Cost(*map(statistics.median, zip(*costs, strict=True))) for costs in zip(*rounds[1:], strict=True)
     ]
 
 
-def _run(command: Sequence[object], cwd: Path | None) -> Cost:
+def _run(command: Sequence[object], cwd: Path | None, status: int) -> Cost:
     # pip compiles what it installs, except in editable mode. There the warm-up must be free to do it.
     env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
     words = [*map(str, command)]
     done = subprocess.run(
         [sys.executable, "-S", "-c", _LAUNCHER, *words], cwd=cwd, env=env, capture_output=True, text=True
     )
-    if done.returncode:
-        raise SystemExit(f"{' '.join(words)} failed:\n{done.stderr}")
+    if done.returncode != status:
+        raise SystemExit(f"{' '.join(words)} ended with status {done.returncode}:\n{done.stderr}")
     seconds, peak = map(float, done.stdout.split())
     return Cost(seconds, peak * (1 if sys.platform == "darwin" else 1024) / 1e6)
 

@@ -55,6 +55,18 @@ def limit_table():
         "The code of a TorchScript file, and one call of it": (
             f"{limits.SCRIPT_BYTES >> 20} MiB, {limits.SCRIPT_STEPS:,} steps and {2 * limits.NESTING} levels"
         ),
+        "The code in one source file, and a notebook with its outputs": (
+            f"{limits.SOURCE_BYTES >> 20} MiB and {limits.NOTEBOOK_BYTES >> 20} MiB"
+        ),
+        "Source files that are parsed for one policy": limits.SOURCE_FILES,
+        "Steps through a source": (
+            f"{limits.SOURCE_STEPS:,} in one pass, and {limits.SOURCE_STEPS_IN_ALL:,} in all"
+        ),
+        "Ways through the branches of one call in a source": f"{limits.SOURCE_WAYS:,}",
+        "Calls within each other in a source": limits.NESTING // 2,
+        "Elements of a list, text or array that a source makes. A larger one is left unknown": (
+            f"{limits.SOURCE_ELEMENTS:,}"
+        ),
         "Nesting of modules, wrappers and parameter trees": limits.NESTING,
         "A descriptor": f"{limits.DESCRIPTOR_BYTES >> 20} MiB and {limits.NODES:,} nodes",
         "Axes of a tensor": limits.RANK,

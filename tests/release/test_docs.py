@@ -21,7 +21,10 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *MANUAL, *ROOT.glob("archite
 
 
 def examples(page):
-    """Blocks marked `python` or `sh` run. Those that cannot are marked `text` or `console`."""
+    """Blocks marked `python` or `sh` run. Those that cannot are marked `text` or `console`.
+
+    A `python` block that starts with a comment such as `# agent.py` is saved as that file instead.
+    """
     return re.findall(r"^```(python|sh|output)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
@@ -51,7 +54,9 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     for language, code in examples(page):
         if "sbx_td3.zip --trust-code" in code and not SBX_LOADS_PENDULUM:
             pytest.skip("the rest of the page needs the Python that saved the example")
-        if language == "python":
+        if language == "python" and (named := re.match(r"# (\w+\.py)\n", code)):
+            (tmp_path / named[1]).write_text(code)
+        elif language == "python":
             exec(compile(code, page.name, "exec"), names)
         elif language == "sh":
             done = subprocess.run(["sh", "-ec", code], capture_output=True, text=True, timeout=300)
