@@ -90,23 +90,35 @@ def _pad(mode: str, input: Tensor, padding: Any, value: float | None = None) -> 
 
 
 def _multi_head_attention(
-    query: Tensor, key: Tensor, value: Tensor, *, num_heads: int, batch_first: bool, add_zero_attn: bool,
-    in_proj_weight: Any, q_proj_weight: Any, k_proj_weight: Any, v_proj_weight: Any, in_proj_bias: Any,
-    bias_k: Any, out_proj: Function,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    query: Tensor, key: Tensor, value: Tensor, key_padding_mask: Any = None, need_weights: bool = True,
+    attn_mask: Any = None, average_attn_weights: bool = True, is_causal: bool = False, *, num_heads: int,
+    batch_first: bool, add_zero_attn: bool, in_proj_weight: Any, q_proj_weight: Any, k_proj_weight: Any,
+    v_proj_weight: Any, in_proj_bias: Any, bias_k: Any, out_proj: Function,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     if add_zero_attn or bias_k:
         raise NoRule("with add_zero_attn or add_bias_kv")
     if not batch_first:
         raise NoRule("with batch_first=False, so that it attends across the batch")
     weights = [in_proj_weight] if in_proj_weight else [q_proj_weight, k_proj_weight, v_proj_weight]
-    joined, shares = on_values(attention.multi_head, [query, key, value], weights, in_proj_bias, num_heads)
-    return out_proj(joined), FUNCTIONS["mean"](shares, 1)
+    barred = attention.barred_by(attn_mask, key_padding_mask, is_causal)
+    joined, shares = on_values(
+        attention.multi_head, [query, key, value], weights, in_proj_bias, num_heads, barred
+    )
+    shares = FUNCTIONS["mean"](shares, 1) if average_attn_weights else shares
+    return out_proj(joined), shares if need_weights else None
 
 
-def _encoder_layer(src: Tensor, norm_first: bool, self_attn: Function, **children: Function) -> Tensor:
+def _encoder_layer(
+    src: Tensor, src_mask: Any = None, src_key_padding_mask: Any = None, is_causal: bool = False, *,
+    norm_first: bool, self_attn: Function, **children: Function,
+) -> Tensor:  # fmt: skip
+    if children.keys() - ATTENTION["TransformerEncoderLayer"].children.keys():
+        raise NoRule("with arguments that rebuild does not know")
+
     def attend(x: Value) -> Value:
         tokens = Tensor.of(x, src.dtype)
-        return through("dropout1")(self_attn(tokens, tokens, tokens)[0].read())
+        masks = src_key_padding_mask, False, src_mask, True, is_causal
+        return through("dropout1")(self_attn(tokens, tokens, tokens, *masks)[0].read())
 
     def through(*names: str) -> attention.Step:
         return lambda x: _in_turn(Tensor.of(x, src.dtype), [children[name] for name in names]).read()
@@ -116,8 +128,19 @@ def _encoder_layer(src: Tensor, norm_first: bool, self_attn: Function, **childre
     return Tensor.of(attention.encoder_layer(src.read(), norm_first, blocks), src.dtype)
 
 
-def _in_turn(input: Tensor, layers: Sequence[Function], norm: Function | None = None) -> Tensor:
-    for layer in [*layers, norm] if norm else layers:
+def _encoder(
+    src: Tensor, mask: Any = None, src_key_padding_mask: Any = None, is_causal: bool | None = None, *,
+    layers: Sequence[Function], norm: Function | None,
+) -> Tensor:  # fmt: skip
+    if src_key_padding_mask is not None:
+        raise NoRule("with padded tokens, which torch may set to zero at inference and not in training")
+    for layer in layers:
+        src = layer(src, mask, None, bool(is_causal))
+    return norm(src) if norm else src
+
+
+def _in_turn(input: Tensor, layers: Sequence[Function]) -> Tensor:
+    for layer in layers:
         input = layer(input)
     return input
 
@@ -196,7 +219,7 @@ ATTENTION = {
         },
     ),
     "TransformerEncoder": _batched(
-        _in_turn,
+        _encoder,
         "encoder_layer, num_layers, norm=None, enable_nested_tensor=True, mask_check=True",
         children={"layers": "TransformerEncoderLayer", "norm": "LayerNorm"},
     ),

@@ -97,6 +97,22 @@ def _barred(mask: Value | None, mask_type: int | None) -> Value | None:
     return mask.reshape(mask.shape[0], 1, 1, -1) if mask_type == _PADDING_MASK else mask
 
 
+def barred_by(mask: Tensor | None, padding_mask: Tensor | None, is_causal: bool) -> Value | None:
+    """The scores that a layer's two masks leave out. `is_causal` is only a hint on what `mask` holds."""
+    if (mask is None and is_causal) or (mask is not None and mask.rank != 2):
+        raise NoRule("with is_causal and no mask, or with a mask for each head")
+    barred = None
+    for given, mask_type in ((mask, None), (padding_mask, _PADDING_MASK)):
+        if given is not None and (part := _barred(_additive(given).read(), mask_type)):
+            barred = part if barred is None else barred + part
+    return barred
+
+
+def _additive(given: Any) -> Any:
+    is_mask = isinstance(given, Tensor) and given.dtype == "bool"
+    return Tensor.of(choose(given.read(), -np.inf, 0.0), "float32") if is_mask else given
+
+
 def _only_bars(mask: Value) -> bool:
     """Whether each element is surely zero or minus infinity."""
     pending, seen = [mask], set()
@@ -117,12 +133,7 @@ def _only_bars(mask: Value) -> bool:
 
 def _fused(rule: Function, /, *args: Any, **keywords: Any) -> Any:
     """Older torch hands its fused ops a mask of truth values, and newer torch one to add."""
-
-    def additive(given: Any) -> Any:
-        is_mask = isinstance(given, Tensor) and given.dtype == "bool"
-        return Tensor.of(choose(given.read(), -np.inf, 0.0), "float32") if is_mask else given
-
-    return on_values(rule, *map(additive, args), **{key: additive(given) for key, given in keywords.items()})
+    return on_values(rule, *map(_additive, args), **{key: _additive(x) for key, x in keywords.items()})
 
 
 def _native_multi_head(

@@ -282,11 +282,18 @@ def attribute(run: Run, array: NdArray, name: str) -> Any:
                 if tensors.has_open_type(run, x)
                 else External(f"numpy.{x.dtype}")
             )
-    if name in _METHODS:
-        return Builtin(name, partial(_call, name, _METHODS[name], run, array), array)
     if not callable(getattr(np.ndarray, name)):
         return not_followed(run, name, array)
-    return Builtin(name, partial(not_followed, run, name, array))
+    return Builtin(name, partial(_method, name, run, array), array)
+
+
+def _method(name: str, run: Run, array: NdArray, /, *args: Any, **keywords: Any) -> Any:
+    takes_sizes = name in ("view", "flatten") and args and not isinstance(args[0], str | External)
+    if takes_sizes or keywords.keys() & {"dim", "keepdim", "start_dim"}:
+        run.fail("TypeError", f"a NumPy array's {name} is called like a tensor's")
+    if name in _METHODS:
+        return _call(name, _METHODS[name], run, array, *args, **keywords)
+    return not_followed(run, name, array, *args, **keywords)
 
 
 CONSTANTS = {f"numpy.{name}": getattr(np, name) for name in ("pi", "e", "inf", "nan", "newaxis")}

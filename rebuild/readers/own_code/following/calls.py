@@ -21,6 +21,7 @@ from rebuild.readers.own_code.following.values import (
     External,
     Function,
     Instance,
+    Jump,
     Scope,
     Stopped,
     Super,
@@ -42,7 +43,7 @@ _REACH_ANYTHING = ("builtins.exec", "builtins.globals", "builtins.locals")
 _MISUSES = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
 
 
-class Returned(Exception):
+class Returned(Jump):
     def __init__(self, value: Any) -> None:
         self.value = value
 
@@ -166,7 +167,12 @@ def locals_of(node: ast.FunctionDef | ast.Lambda) -> frozenset[str]:
 
 @functools.lru_cache(4096)
 def _is_generator(node: ast.FunctionDef | ast.Lambda) -> bool:
-    return any(isinstance(part, ast.Yield | ast.YieldFrom) for part in ast.walk(node))
+    pending = list(ast.iter_child_nodes(node))
+    while pending:
+        if isinstance(part := pending.pop(), ast.Yield | ast.YieldFrom):
+            return True
+        pending += () if isinstance(part, ast.FunctionDef | ast.Lambda) else ast.iter_child_nodes(part)
+    return False
 
 
 def _follow(run: Run, function: Function, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -189,6 +195,8 @@ def _follow(run: Run, function: Function, args: Sequence[Any], keywords: dict[st
         run.execute(node.body, scope)
     except Returned as returned:
         return returned.value
+    except Jump:
+        run.fail("SyntaxError", "`break` or `continue` is outside a loop")
     finally:
         run.depth -= 1
         run.file, run.line = caller

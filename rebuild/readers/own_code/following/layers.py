@@ -66,6 +66,8 @@ def construct(run: Run, layer: Instance, kind: str, /, *args: Any, **keywords: A
         given[name] = keywords.get(name, operators.part_of(run, rest, f".{name}"))
     if missing := [name for name in row.parameters if name not in given]:
         run.fail("TypeError", f"{kind} needs {missing[0]}")
+    if "Pad" in kind and type(given["padding"]) is int:
+        given["padding"] = (given["padding"],) * (2 * int(kind[-2]))
     layer.attributes |= given | _FIXED.get(kind, {})
     shapes = _recurrent_shapes(run, kind, given) if kind in _RECURRENT else _shapes(run, kind, given)
     for name in (*row.tensors, *shapes):
@@ -186,8 +188,6 @@ def forward(run: Run, layer: Instance, kind: str, /, *args: Any, **keywords: Any
     if kind in _RECURRENT:
         result = _recur(run, layer, kind, held, *args, **keywords)
     else:
-        keywords.pop("need_weights", None)
-        keywords = {name: x for name, x in keywords.items() if not ("mask" in name and x is None)}
         settings = _settings(run, layer, kind, held, args)
         function = _by_own_statistics if settings.get("training") is True else LAYERS[kind].forward
         result = tensors.apply(run, f"nn.{kind}", function, args, keywords | settings)
@@ -223,8 +223,7 @@ def _settings(
     if "track_running_stats" in settings:
         settings["track_running_stats"] = held.get("running_mean") is not None
     if settings.get("padding_mode", "zeros") != "zeros" and isinstance(weight, Tensor):
-        widths = np.broadcast_to(settings["padding"], weight.rank - 2)[::-1]
-        settings["_reversed_padding_repeated_twice"] = np.repeat(widths, 2).tolist()
+        settings.setdefault("_reversed_padding_repeated_twice", _pad_widths(settings))
     is_over_images = bool(args) and isinstance(args[0], Tensor) and np.prod(args[0].shape[2:]) > 1
     if kind in BATCH_NORMS and not is_over_images and held.get("running_mean") is None:
         raise NoRule("with no running statistics, so that an action depends on the rest of its batch")
@@ -236,6 +235,18 @@ def _settings(
             run.replaced["norms by the observation's own statistics, as in training mode"] = None
             return {"training": True} | {name: settings[name] for name in ("weight", "bias", "eps")}
     return settings
+
+
+def _pad_widths(settings: dict[str, Any]) -> list[int]:
+    """What a convolution that does not pad with zeros adds at each end of each axis, from the last axis on."""
+    kernel, padding = np.array(settings["kernel_size"]), settings["padding"]
+    is_named = isinstance(padding, str)
+    totals = (kernel - 1) * settings["dilation"] * (padding == "same") if is_named else 2 * np.array(padding)
+    return [
+        int(end)
+        for total in np.broadcast_to(totals, kernel.shape)[::-1]
+        for end in (total // 2, -(-total // 2))
+    ]
 
 
 def _by_own_statistics(input: Tensor, training: bool, **settings: Any) -> Any:

@@ -328,12 +328,13 @@ class Run(abc.ABC):
 
 
 def is_learned(value: Any) -> bool:
-    """Whether the observation has passed through a layer on its way to this value."""
+    """Whether the observation has met a saved tensor, which has a label, on its way to this value."""
     if isinstance(value, Unknown):
         return value.is_learned
     if (tensor := tensor_in(value)) is None:
         return False
-    return any(is_layer(source) for source in sources_of([tensor.memory.value]))
+    steps = (source for source in sources_of([tensor.memory.value]) if source.op)
+    return any(is_layer(step) or any(x.label not in ("", "indices") for x in step.operands) for step in steps)
 
 
 def is_layer(value: Value) -> bool:

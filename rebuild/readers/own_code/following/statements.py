@@ -16,6 +16,7 @@ from rebuild.readers.own_code.following.values import (
     Class,
     External,
     Instance,
+    Jump,
     Raised,
     Scope,
     Stopped,
@@ -31,11 +32,11 @@ _MOST_TURNS = 3
 _ANY_ERROR = "an error"
 
 
-class _Break(Exception):
+class _Break(Jump):
     pass
 
 
-class _Continue(Exception):
+class _Continue(Jump):
     pass
 
 
@@ -207,7 +208,7 @@ def _try(run: Run, node: ast.Try, scope: Scope) -> None:
             execute(run, handler.body, scope)
         else:
             execute(run, node.orelse, scope)
-    except (Raised, Returned, _Break, _Continue):
+    except (Raised, Jump):
         execute(run, node.finalbody, scope)
         raise
     execute(run, node.finalbody, scope)
@@ -265,7 +266,7 @@ def _with(run: Run, node: ast.With, scope: Scope) -> None:
             assign(run, item.optional_vars, entered, scope)
     try:
         execute(run, node.body, scope)
-    except (Returned, _Break, _Continue):
+    except Jump:
         _leave(run, managers)
         raise
     _leave(run, managers)
@@ -293,7 +294,10 @@ def _class(run: Run, node: ast.ClassDef, scope: Scope) -> None:
     bases, cls = [evaluate(run, base, scope) for base in node.bases], Class(node.name, file=scope.file)
     metaclasses = [last_name(keyword.value) for keyword in node.keywords]
     cls.mro = [cls, *objects.resolution_order(run, bases)]
-    execute(run, node.body, Scope(scope.file, cls.members, scope, cls=cls))
+    try:
+        execute(run, node.body, Scope(scope.file, cls.members, scope, cls=cls))
+    except Jump:
+        run.fail("SyntaxError", "a class's body returns or breaks")
     made: Any = cls
     if bases == [External("typing.NamedTuple")]:
         made = builtins.named_tuple(run, node.name, cls.fields)

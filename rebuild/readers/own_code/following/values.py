@@ -211,6 +211,10 @@ class Raised(Exception):
         self.kind = kind
 
 
+class Jump(Exception):
+    """A `return`, `break` or `continue` on its way."""
+
+
 class Stopped(Exception):
     """The code has a statement that is not followed, so nothing after it is known."""
 
