@@ -60,10 +60,17 @@ def _act(run: Pass, call: Call, owner: Any, named_result: str | None) -> Outcome
     result = run.call(owner if is_called_itself else method, args, keywords)
     if misfit := run.check_fit(call.subject, owner):
         return misfit
-    if changed := run.watch.changed():
-        run.way.facts[MEMORIES] = run.memories | changed
+    _start_again_without(run, run.watch.changed())
+    if isinstance(outcome := _judged(run, call, result, named_result), Blocked):
+        # So that the refusal calls a memory one, and does not offer --set for it.
+        _start_again_without(run, run.watch.reassigned - run.memories)
+    return outcome
+
+
+def _start_again_without(run: Pass, memories: set[str]) -> None:
+    if memories:
+        run.way.facts[MEMORIES] = run.memories | memories
         raise Restart
-    return _judged(run, call, result, named_result)
 
 
 def _arguments(run: Pass, method: Any, call: Call) -> tuple[list[Any], dict[str, Any]]:

@@ -2,8 +2,10 @@
 
 import ast
 from collections.abc import Sequence
+from pathlib import PureWindowsPath
 from typing import Any
 
+from rebuild.readers.common.torch_modules import kind_of
 from rebuild.readers.own_code import fitting, relevance
 from rebuild.readers.own_code.changes import HOOKS
 from rebuild.readers.own_code.fitting import Misfit
@@ -44,12 +46,26 @@ class Pass(Interpreter):
         if self.saved.whole is not None and self._whole is None:
             self._whole = MISSING
             with self.building():
-                self._whole = self._restorer.restore(self.saved.whole, "")
+                self._whole = self._restorer.restore(self.saved.whole, self.saved.key)
             if isinstance(self._whole, Unknown):
                 raise Stopped(self._whole)
-            self.network = self._whole
-        is_wanted = isinstance(self._whole, Instance) and (cls is None or cls is self._whole.mro[0])
-        return self._whole if is_wanted else None
+        if not isinstance(self._whole, Instance) or (cls is not None and self._whole.mro[0] not in cls.mro):
+            return None
+        if cls is not None:
+            added = cls.mro[: cls.mro.index(self._whole.mro[0])]
+            if any("__init__" in getattr(base, "members", ()) for base in added):
+                why = "cannot run on a module that was saved whole. Do its work in `act`"
+                raise Stopped(self.unknown(f"{cls.name}.__init__", why))
+            self._whole.mro = cls.mro  # A subclass that only adds methods acts for the saved module.
+        self.network = self._whole
+        return self._whole
+
+    def loaded_file(self, path: Any) -> Any:
+        if self.saved.whole is not None and not self.saved.key:
+            return self.restored()
+        if not isinstance(path, str) or PureWindowsPath(path).name != self.saved.path.name:
+            return self.unknown("torch.load", f"is not seen to read {self.saved.path.name}", [path])
+        return self._restorer.restore_file()
 
     def argument(self, key: str, cause: Cause) -> Any:
         self.arguments.add(cause.name)
@@ -78,6 +94,8 @@ class Pass(Interpreter):
         """How the owner's networks differ from the weights. Sizes that these settle start the pass again."""
         if self.network is not None:
             return None
+        if self.saved.whole is not None and not kind_of(self.saved.whole.callee):
+            return Misfit(1, "", "", is_certain=True)  # The file names its class, and no other will do.
         if subject.rank == Rank.FORWARD and modules.is_module(owner):
             return self._give_weights(owner)
         # A module that has an acting method may be an agent too, of which only a part is saved.
@@ -125,7 +143,8 @@ class Pass(Interpreter):
     def used_names(self) -> set[str]:
         """The names, in the file, of the tensors that were read or that one of torch's layers holds."""
         held = self._restorer.slots.items()
-        return {self.saved.names.get(name, name) for slot, (name, _) in held if slot.is_read or slot.is_stock}
+        used = {self.saved.names.get(name, name) for slot, (name, _) in held if slot.is_read or slot.is_stock}
+        return used | self._restorer.fetched
 
     def unfollowed_hooks(self) -> list[str]:
         classes = [base.name for x in self.instances for base in x.mro if isinstance(base, Class)]

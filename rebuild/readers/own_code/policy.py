@@ -1,5 +1,6 @@
 """From weights and their source to a bundle."""
 
+import ast
 import contextlib
 from collections.abc import Iterator
 
@@ -19,27 +20,22 @@ from rebuild.readers.own_code import choosing, refusals, search, signs
 from rebuild.readers.own_code.following.values import Class
 from rebuild.readers.own_code.outcomes import Acted
 from rebuild.readers.own_code.saved import find_saved
-
-_PASS_THE_STATE = (
-    "Write a subclass whose `act` method takes the layer's state as an argument and returns the next one "
-    "beside the action, and give its file to --source."
-)
+from rebuild.readers.own_code.syntax import shorten
 
 
 def read_policy(source: Source, options: Options) -> Bundle:
     acted = find(source, options)
-    label, notes = acted.call.subject.label, Notes()
+    label, graph, notes = acted.call.subject.label, _graph(acted), Notes()
     if not acted.is_final and options.head is None:
         raise OptionError(
-            f"{label} gives {acted.action.type}, and nothing in it shows that this is the action.",
+            f"{label} gives {graph.action.type}, and nothing in it shows that this is the action.",
             "Say what your script does with it: --head argmax for scores or probabilities, --head tanh, "
             "--head clip with --action-low and --action-high, or --head none if it uses it as it is.",
         )
-    graph = _graph(acted)
-    _describe(acted, notes)
+    _describe(acted, options, notes)
     signs.check(acted, options, notes)
     weights = [pair for recurrence in acted.run.recurrences for pair in recurrence.weights]
-    memory.doubt_memory(graph, notes, _PASS_THE_STATE, weights)
+    memory.doubt_memory(graph, notes, refusals.PASS_THE_STATE, weights)
     return notes.bundle(graph, Provenance("PyTorch", label))
 
 
@@ -97,7 +93,7 @@ def _graph(acted: Acted) -> Graph:
     return builder.finish(action, Discrete(choices) if choices else None)
 
 
-def _describe(acted: Acted, notes: Notes) -> None:
+def _describe(acted: Acted, options: Options, notes: Notes) -> None:
     run, call = acted.run, acted.call
     label, method = call.subject.label, run.method
     where = f" in {method.scope.file.path.name}" if method else ""
@@ -106,6 +102,7 @@ def _describe(acted: Acted, notes: Notes) -> None:
     notes.built_in.append(
         f"{label}{where}{flags}" + (f", which uses {network}" if network not in label else "")
     )
+    notes.built_in += [f"{name}={shorten(ast.unparse(x))}" for name, x in run.context.settings.items()]
     notes.built_in += run.replaced
     if call.state:
         notes.built_in.append(f"{' and '.join(call.state.parameters)} as the state, from zeros")
@@ -116,10 +113,15 @@ def _describe(acted: Acted, notes: Notes) -> None:
             f"The steps of {listed(acted.passed_over)} are not built in, since the source does not show "
             "that it uses this network."
         )
-    if acted.part:
-        named = f" ({acted.part.text[:60]})" if acted.part.text not in ("", acted.part.key) else ""
+    if acted.part and acted.part.text not in ("action", "actions") and options.action_output is None:
+        named = f" ({shorten(acted.part.text)})" if acted.part.text not in ("", acted.part.key) else ""
         notes.specific.append(f"Of the results of {label}, {acted.part.key}{named} is taken as the action.")
-    given = {*dict(call.flags), *(call.state.parameters if call.state else ()), *run.context.settings}
+    given = {
+        *dict(call.flags),
+        *(call.state.parameters if call.state else ()),
+        *run.context.settings,
+        "action",
+    }
     defaults = method.defaults.items() if method else ()
     if left := [f"{name}={x}" for name, x in defaults if name not in given and isinstance(x, bool | None)]:
         notes.specific.append(f"{label} is called with its defaults for {listed(left)}.")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rebuild.errors import OptionError, RebuildError, UnsupportedError, listed, listed_with_and
 from rebuild.readers.own_code.fitting import Misfit
-from rebuild.readers.own_code.following.values import Class, Unknown
+from rebuild.readers.own_code.following.values import KEPT, Class, Unknown
 from rebuild.readers.own_code.outcomes import Acted, Blocked, Failed, Failure
 from rebuild.readers.own_code.saved import Saved
 
@@ -15,6 +15,11 @@ SUBCLASS = "write a subclass with an `act` method in a new file, and give that f
 _GIVE_THE_SHAPE = (
     "Give the shape of one observation with --obs-shape, such as --obs-shape 47 or --obs-shape 4,84,84."
 )
+PASS_THE_STATE = (
+    "Write a subclass whose `act` method takes the recurrent layer's state as an argument and returns the "
+    "next one beside the action, and give its file to --source."
+)
+_FOR_MEMORY = f"{PASS_THE_STATE} For a stack of frames, have it take the stack, and pass --frame-stack and --stacked-by."
 _CHECK_THE_SHAPE = "Check --obs-shape, which is that of one observation without a batch axis."
 
 
@@ -59,6 +64,8 @@ def explain(outcome: Blocked | Failed, shape: Sequence[int] | None) -> RebuildEr
         if isinstance(outcome.cause, OptionError):
             return OptionError(outcome.cause.problem.replace("the method", label), outcome.cause.advice)
         problem = f"The action of {label} depends on {depends(outcome.cause)}"
+        if any(cause.why == KEPT for cause in outcome.cause.causes):
+            return UnsupportedError(problem, _FOR_MEMORY)
         advice = _set_advice(outcome.cause)
         return OptionError(problem, advice) if advice else UnsupportedError(problem, _other_ways(outcome))
     if outcome.kind != Failure.RAISES:
@@ -68,6 +75,9 @@ def explain(outcome: Blocked | Failed, shape: Sequence[int] | None) -> RebuildEr
         return UnsupportedError(
             problem, "Mend the source or, if an argument is the cause, give it with --set."
         )
+    if not shape and outcome.run.first_layer and outcome.run.first_layer[0].startswith("Conv"):
+        problem = f"{label} starts with a convolution, whose weights do not show the observation's shape."
+        return OptionError(problem, _GIVE_THE_SHAPE)
     tried = f"an observation of shape {list(shape)}" if shape else "each size of observation that it may take"
     advice = f"{_CHECK_THE_SHAPE if shape else _GIVE_THE_SHAPE} {_other_ways(outcome)}"
     return OptionError(f"{label} fails on {tried} ({outcome.error}).", advice)

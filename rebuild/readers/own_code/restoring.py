@@ -1,5 +1,6 @@
 """Makes the interpreter's objects from a whole pickled module. Its methods come from the source."""
 
+from collections.abc import Callable
 from typing import Any
 
 from rebuild import limits
@@ -27,7 +28,24 @@ from rebuild.symbolic_torch.tensors import CPU
 _REGISTERS = ("_parameters", "_buffers", "_modules")
 _HOOKS = {"_forward_pre_hooks": "pre", "_forward_hooks": "post"}
 _LONGEST_LIST = 2000
+_BY_KEY = "is read only where the code asks for it as `file[KEY]`"
 _NOT_READ = "is saved in a form that rebuild does not read"
+_DEEPEST = 4
+
+
+class _Entries(dict[Any, Any]):
+    """A dict of the file, whose entries are read only when the code asks for one by its key."""
+
+    def __init__(self, saved: dict[Any, Any], path: str, fetch: Callable[[Any, str], Any]) -> None:
+        super().__init__(
+            dict.fromkeys(saved, Unknown(f"saved {path}", (Cause("an entry", "torch.load", _BY_KEY),)))
+        )
+        self._saved, self._path, self._fetch = saved, path, fetch
+
+    def __getitem__(self, key: Any) -> Any:
+        if key in self._saved and isinstance(super().__getitem__(key), Unknown):
+            self[key] = self._fetch(self._saved[key], f"{self._path}.{key}".lstrip("."))
+        return super().__getitem__(key)
 
 
 class Restorer:
@@ -36,6 +54,25 @@ class Restorer:
         self._made: dict[int, Any] = {}
         self.slots: dict[Slot, tuple[str, LazyTensor]] = {}
         """The data of each parameter and buffer, which is read only if it is used."""
+        self.fetched: set[str] = set()
+        """The names of the tensors that the code has taken from the file itself."""
+
+    def restore_file(self) -> Any:
+        """All of the file, for code that takes a normaliser's statistics or the like from it."""
+        return self._fetching(self._saved.tree, "")
+
+    def _fetching(self, value: Any, path: str) -> Any:
+        is_wrapper = isinstance(value, dict) and path.count(".") < _DEEPEST and len(value) <= _LONGEST_LIST
+        return _Entries(value, path, self._fetched) if is_wrapper else self.restore(value, path)
+
+    def _fetched(self, value: Any, path: str) -> Any:
+        self.fetched |= {
+            name
+            for name in self._saved.tensors
+            if not isinstance(value, dict) and f"{name}.".startswith(f"{path}.")
+        }
+        found = self._fetching(value, path)
+        return self._saved.tensor(*self.slots[found]) if isinstance(found, Slot) else found
 
     def restore(self, value: Any, path: str, depth: int = 0) -> Any:
         if isinstance(value, PLAIN):
@@ -95,6 +132,10 @@ class Restorer:
         paths = project.find(project.main, name.module)
         is_main = name.module == "__main__" or len(paths) != 1 or project.read(paths[0]) is project.main
         found = run.global_value(project.main if is_main else project.read(paths[0]), name.name)
+        # A subclass's file may import the script that defined a class of `__main__`.
+        for file in list(project.files.values()) if found is MISSING and is_main else ():
+            if found is MISSING and name.name in file.bindings and file.path.stem in project.main.bindings:
+                found = run.global_value(file, name.name)
         return run.unknown(describe(name), "is not in the source") if found is MISSING else found
 
     def _instance(self, record: Record, path: str, depth: int) -> Any:

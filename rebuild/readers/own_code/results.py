@@ -12,6 +12,7 @@ from rebuild.passes.simplify import simplify
 from rebuild.readers.own_code.following import sampling, tensors
 from rebuild.readers.own_code.following.run import Run, is_layer, is_learned
 from rebuild.readers.own_code.following.values import Fields, Instance, Unknown, tensor_in
+from rebuild.readers.own_code.syntax import shorten
 
 _STATISTIC = re.compile(r"log_?p|log_?pi|logprob|entropy|std|sigma|\bvar\b|variance|\bcov", re.IGNORECASE)
 _VALUE = re.compile(r"val|critic|\bv\d?\b|\bvf\b", re.IGNORECASE)
@@ -118,7 +119,8 @@ def _may_be_action(part: Part, state: Collection[Value], count: int) -> bool:
 
 def _unclear(problem: str, parts: Sequence[Part]) -> OptionError:
     shown = (
-        f"{part.key} ({part.text[:40]})" if part.text not in ("", part.key) else part.key for part in parts
+        f"{part.key} ({shorten(part.text)})" if part.text not in ("", part.key) else part.key
+        for part in parts
     )
     return OptionError(f"{problem}: the method returns {listed(shown)}.", "Name it with --action-output.")
 

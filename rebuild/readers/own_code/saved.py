@@ -34,6 +34,7 @@ class Saved:
     """For each of its tensors, by `plain_name`, the name that it has among `tensors`."""
     tensors: dict[str, LazyTensor]
     """All that the file holds."""
+    tree: Any
     whole: Record | None = None
     """The pickled module or agent, if the file holds more than weights."""
     _read: dict[Any, Tensor] = field(default_factory=dict)
@@ -74,7 +75,8 @@ def plain_name(name: str) -> str:
     return re.sub(r"^(module\.)+", "", name.replace("_orig_mod.", ""))
 
 
-def find_saved(source: Source, module: str | None = None) -> Saved:
+def find_saved(source: Source, module: str | None = None, takes_any: bool = False) -> Saved:
+    """`module` is the key or the prefix of --module. With `takes_any`, the first of several will do."""
     if source.kind not in ("torch", "pickle", "safetensors"):
         raise UnsupportedError(
             f"--source goes with what `torch.save` wrote, or with a safetensors file, and {source.path} is "
@@ -89,19 +91,21 @@ def find_saved(source: Source, module: str | None = None) -> Saved:
         raise UnsupportedError(
             f"{source.path} holds no state dict.", "Give the file that `torch.save` wrote of one."
         )
-    key = _likeliest(source.path, list(found)) if module is None else module
+    key = _likeliest(source.path, list(found), takes_any) if module is None else module
     if key in found and isinstance(held := found[key], Record):
-        return Saved(source.path, key, _under(tensors, key), tensors, held)
+        return Saved(source.path, key, _under(tensors, key), tensors, source.tree, held)
     if key in found:
         own = [name for name in found[key] if _joined(key, str(name)) in tensors]
-        return Saved(source.path, key, _under({_joined(key, name): None for name in own}, key), tensors)
+        return Saved(
+            source.path, key, _under({_joined(key, name): None for name in own}, key), tensors, source.tree
+        )
     for prefix in (
         key,
         *(_joined(outer, key) for outer in found),
         *(_joined(outer, f"module.{key}") for outer in found),
     ):
         if prefix and (names := _under(tensors, prefix.removesuffix("."))):
-            return Saved(source.path, key, names, tensors)
+            return Saved(source.path, key, names, tensors, source.tree)
     choices = [name for name in found if name] or sorted({name.partition(".")[0] for name in tensors})
     raise OptionError(f"{source.path} has no dict or prefix {key!r}.", f"--module can be: {listed(choices)}.")
 
@@ -140,11 +144,11 @@ def _networks(
         yield from [(key, value)] if any(x and len(x.shape) > 1 for x in own) else inner
 
 
-def _likeliest(path: Path, keys: list[str]) -> str:
+def _likeliest(path: Path, keys: list[str], takes_any: bool) -> str:
     left = [key for key in keys if not _COPY.search(key) and not CRITIC.search(key)] or keys
     if any(map(_ACTOR.search, left)):
         left = [key for key in left if _ACTOR.search(key) or not _Q_OR_V.search(key)]
-    if len(left) > 1:
+    if len(left) > 1 and not takes_any:
         raise OptionError(
             f"{path} holds several networks: {listed(left)}.", "Name the policy's with --module."
         )

@@ -34,7 +34,7 @@ class Found(NamedTuple):
 def suggest(source: Source) -> UnsupportedError | None:
     """The refusal of bare weights with the source that fits them, if one does."""
     try:
-        found = find_source(find_saved(source))
+        found = find_source(find_saved(source, takes_any=True))
     except RebuildError:
         return None
     problem = found and f"{source.path} holds only weights. {found.text}."
@@ -58,8 +58,10 @@ def find_source(saved: Saved, besides: Path | None = None) -> Found | None:
         file for file, code in texts.items() if os.fsencode(name) in code and _DEFINES_AN_ACT.search(code)
     ]
     users.sort(key=lambda file: (file != path, file.parent != path.parent))
-    if agent := next((file for file in users[:_MOST_TRIED] if _fitting(file, saved, Rank.AGENT)), None):
-        text, path = f"{text}, and {shown(agent)} acts with {'it' if len(fits) == 1 else name}", agent
+    agents = ((file, _fitting(file, saved, Rank.AGENT)) for file in users[:_MOST_TRIED])
+    if agent := next((pair for pair in agents if pair[1]), None):
+        path = agent[0]
+        text += f", and {agent[1]} in {shown(path)} acts with {'it' if len(fits) == 1 else name}"
     return Found(
         text, f"If they were trained with that code, pass --source {shown(path)}. Nothing in it is run."
     )

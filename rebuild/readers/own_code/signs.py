@@ -62,20 +62,17 @@ def check(acted: Acted, options: Options, notes: Notes) -> None:
 
 
 def _check_normaliser(acted: Acted, options: Options, notes: Notes) -> None:
-    if not (sign := _normaliser(acted)):
-        if options.no_normalize:
-            notes.specific.append(
-                "--no-normalize changed nothing: neither the source nor the file shows a normaliser."
-            )
-    elif options.no_normalize:
-        notes.specific.append(f"{sign} The export takes observations that are normalised already.")
-    else:
+    sign = _normaliser(acted)
+    if sign and not options.no_normalize:
         raise OptionError(
             f"{sign} Without it, the actions would be wrong.",
-            "If you normalise the observations before the export, or training did not, pass --no-normalize. "
-            "To build it in, write a subclass whose `act` method applies the statistics, and give its file "
-            "to --source.",
+            "To build it in, write a subclass whose `act` method applies the statistics, and give its file to "
+            f"--source. It may read them with torch.load({acted.run.saved.path.name!r})[KEY]. If it has them "
+            "from elsewhere, or you normalise before the export, or training did not, pass --no-normalize.",
         )
+    if options.no_normalize:
+        unneeded = "--no-normalize changed nothing: neither the source nor the file shows a normaliser."
+        notes.specific.append(f"{sign} That was said to be meant." if sign else unneeded)
 
 
 def _normaliser(acted: Acted) -> str:

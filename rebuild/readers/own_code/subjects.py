@@ -64,30 +64,22 @@ def list_subjects(run: Run, named: str) -> list[Subject]:
     file, (name, _, method) = run.context.project.main, named.partition(".")
     found: list[Subject] = []
     if (whole := run.restored()) and name in ("", whole.name):
-        found += _of_class("", whole.mro, method, is_imported=False)
-    if name and not found and not isinstance(run.global_value(file, name), Class | Function | Instance):
+        found += _of_class("", whole.mro, method, getattr(whole.mro[0], "file", None) is not file)
+    elif name and not isinstance(run.global_value(file, name), Class | Function | Instance):
         raise OptionError(
             f"{file.path.name} has no class or function {name} that rebuild can follow.",
             f"It has {listed(_definitions(file, run)) or 'none'}.",
         )
-    for each in [] if name and found else [name] if name else _definitions(file, run):
-        value, is_imported = (
-            run.global_value(file, each),
-            not any(not x.alias for x in file.bindings.get(each, ())),
-        )
-        if isinstance(value, Class | Instance):
-            is_module = MODULE in value.mro
-            if not (whole and (is_module or value.mro[0] is whole.mro[0])):
-                found += _of_class(each, value.mro, method, is_imported)
+    for each in [name] if name else _definitions(file, run):
+        value = run.global_value(file, each)
+        is_imported = all(binding.alias for binding in file.bindings.get(each, ()))
+        if isinstance(value, Class | Instance) and not (whole and value.mro[0] is whole.mro[0]):
+            found += _of_class(each, value.mro, method, is_imported)
         elif isinstance(value, Function):
             found += _of_function(each, value, method, bool(name), is_imported)
     if name and not found:
-        raise OptionError(
-            f"{name} has no method {method}."
-            if method
-            else f"{name} has no method that is named as if it acts.",
-            f"Name the one that gives the action, with --source {file.path.name}:{name}.METHOD.",
-        )
+        problem = f"{name} has no method {method or 'that is named as if it acts'}."
+        raise OptionError(problem, f"Name the one that acts, with --source {file.path.name}:{name}.METHOD.")
     return found
 
 

@@ -13,6 +13,11 @@ def last_name(node: ast.AST) -> str:
     return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", "")
 
 
+def shorten(code: str) -> str:
+    """A piece of source, for a message."""
+    return code if len(code) <= 60 else f"{code[:40]} ... {code[-15:]}"
+
+
 def is_mutator(method: str) -> bool:
     """Whether a method of this name changes its object, as in torch and in Python's containers."""
     is_in_place = method.endswith("_") and not method.endswith("__") and method not in _NOT_MUTATORS

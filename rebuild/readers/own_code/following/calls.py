@@ -12,11 +12,13 @@ from rebuild.errors import GraphError, NoRule, UnsupportedError
 from rebuild.readers.own_code.following import arrays, modules, names, objects, operators, sampling, tensors
 from rebuild.readers.own_code.following.run import NOT_FOLLOWED, Run
 from rebuild.readers.own_code.following.values import (
+    KEPT,
     MISSING,
     PLAIN,
     REST,
     Bound,
     Builtin,
+    Cause,
     Class,
     External,
     Function,
@@ -136,6 +138,9 @@ def _unknown(run: Run, callee: Unknown, args: Sequence[Any], keywords: dict[str,
     only_reads = _ONLY_READS.fullmatch(method) or (method == "step" and "env" in callee.key.lower())
     if not only_reads and not (owner and (owner.is_learned or owner.is_statistic)):
         run.spoil([args, keywords], result)
+    if owner and run.is_acting and method in ("append", "appendleft", "extend") and not owner.is_learned:
+        name = owner.causes[0].name
+        run.stand_ins[owner.key] = Unknown(f"memory {owner.key}", (Cause(name, run.place, KEPT),))
     if is_mutator(method) or not (owner or only_reads):
         run.spoil(callee, result)
     return result

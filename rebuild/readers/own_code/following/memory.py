@@ -9,6 +9,7 @@ from typing import Any
 
 from rebuild.readers.own_code.following.run import Run
 from rebuild.readers.own_code.following.values import (
+    KEPT,
     MISSING,
     NOISE,
     Bound,
@@ -24,13 +25,14 @@ from rebuild.readers.own_code.following.values import (
 from rebuild.symbolic_torch.tensors import Tensor
 
 _OF_NOISE = re.compile(r"(weight|bias)_?(eps|noise)\w*$|\.(eps|epsilon|noise)_?(weight|bias|in|out|w|b)\w*$")
-KEPT = "is changed at every call, and so is a memory"
 
 
 class Watch:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._seen: dict[int, Any] = {}
+        self.reassigned: set[str] = set()
+        """The names that a call assigns anew, with those that were unknown before it."""
         self._checks: list[Callable[[], list[str]]] = []
 
     def add(self, path: str, value: Any) -> None:
@@ -125,8 +127,9 @@ class Watch:
         before = dict(names)
 
         def changed() -> list[str]:
-            kept = [name for name in names if not isinstance(before.get(name), Unknown)]
-            return [f"{path}.{x}=" for x in kept if not _are_same([before.get(x, MISSING)], [names[x]])]
+            new = [name for name in names if not _are_same([before.get(name, MISSING)], [names[name]])]
+            self.reassigned |= {f"{path}.{name}=" for name in new}
+            return [f"{path}.{name}=" for name in new if not isinstance(before.get(name), Unknown)]
 
         self._checks.append(changed)
 

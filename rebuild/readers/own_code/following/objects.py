@@ -18,6 +18,7 @@ from rebuild.readers.own_code.following import (
 )
 from rebuild.readers.own_code.following.run import Run
 from rebuild.readers.own_code.following.values import (
+    KEPT,
     MISSING,
     MODULE,
     NOISE,
@@ -199,6 +200,8 @@ def _settable(run: Run, value: Any, name: str) -> Any:
     if not isinstance(value, Unknown) or value.is_learned or all(cause.can_be_set for cause in value.causes):
         return value
     first = next(cause for cause in value.causes if not cause.can_be_set)
+    if first.why == KEPT:
+        return value
     cause = Cause(f"self.{name}", first.place, f"comes from {first.name}, which {first.why}", can_be_set=True)
     return replace(value, causes=(cause,))
 

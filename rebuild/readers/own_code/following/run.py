@@ -143,7 +143,11 @@ class Run(abc.ABC):
 
     @abc.abstractmethod
     def restored(self, cls: Any = None) -> Instance | None:
-        """The whole module that the file holds, if it does, and if that is of this class."""
+        """The whole module that the file holds, if it does, and if `cls` is its class or a subclass."""
+
+    @abc.abstractmethod
+    def loaded_file(self, path: Any) -> Any:
+        """What `torch.load` gives."""
 
     @property
     def place(self) -> str:

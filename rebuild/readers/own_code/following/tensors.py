@@ -400,7 +400,5 @@ CALLS: dict[str, Callable[..., Any]] = {
     "torch.device": lambda run, *args, **keywords: _device(args[0] if args else None) or _GPU,
     "torch.cuda.is_available": lambda run: False,
     "torch.backends.mps.is_available": lambda run: False,
-    "torch.load": lambda run, *args, **keywords: (
-        run.restored() or run.unknown("torch.load", "reads another file")
-    ),
+    "torch.load": lambda run, f, *args, **keywords: run.loaded_file(f),
 }

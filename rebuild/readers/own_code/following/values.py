@@ -12,6 +12,7 @@ from rebuild.symbolic_torch.tensors import Tensor
 
 PLAIN = (type(None), bool, int, float, str, bytes, range, type(...))
 MISSING: Any = object()
+KEPT = "is changed at every call, and so is a memory"
 REST = "**"
 """A keyword whose value, an `Unknown`, stands for all the arguments that a call does not give otherwise."""
 
