@@ -9,6 +9,8 @@ import click
 
 from rebuild.errors import RebuildError, Remedy, UnsupportedError
 
+_DESCRIBE_THEM = "name them in a descriptor, and pass it with --architecture FILE"
+
 
 def list_instead(path: Path, options: dict[str, Any], as_json: bool, refusal: RebuildError) -> None:
     """List the file's tensors. Unless a descriptor is the refusal's way forward, raise it all the same."""
@@ -41,7 +43,7 @@ def list_instead(path: Path, options: dict[str, Any], as_json: bool, refusal: Re
             labelled(
                 ("Tensors", [f"{len(tensors):,}, with {elements:,} elements"]),
                 ("Notes", (f"- {note}" for note in notes)),
-                ("Next", ["name them in a descriptor, and pass it with --architecture FILE"]),
+                ("Next", [refusal.advice if "--source" in refusal.advice else _DESCRIBE_THEM]),
             )
         )
     if not needs_descriptor:

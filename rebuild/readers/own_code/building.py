@@ -144,6 +144,8 @@ class Pass(Interpreter):
         """The names, in the file, of the tensors that were read or that one of torch's layers holds."""
         held = self._restorer.slots.items()
         used = {self.saved.names.get(name, name) for slot, (name, _) in held if slot.is_read or slot.is_stock}
+        in_whole = self.saved.names.values() if self.saved.whole else ()
+        used |= {name for name in in_whole if name.rpartition(".")[2] in self.attributes_read}
         return used | self._restorer.fetched
 
     def unfollowed_hooks(self) -> list[str]:

@@ -81,7 +81,7 @@ def _normaliser(acted: Acted) -> str:
     for name in _NORMALISING:
         if place := run.context.changes.names.get(name):
             return f"The source normalises observations with {name} ({place}), which {label} does not apply."
-    statistics = [] if saved.whole else normaliser_names(list(saved.tensors), used)
+    statistics = normaliser_names(list(saved.tensors), used)
     is_own = set(saved.names.values()).__contains__
     # The same layer of a target network is no normaliser.
     layers = {name.rpartition(".")[0] for name in saved.tensors if name.endswith("num_batches_tracked")}

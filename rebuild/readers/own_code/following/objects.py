@@ -166,6 +166,7 @@ def special_method(run: Run, owner: Instance, name: str) -> Any:
 
 
 def _instance_attribute(run: Run, owner: Instance, name: str) -> Any:
+    run.attributes_read.add(name)
     if name == "__class__":
         return owner.mro[0]
     if name == "__dict__":

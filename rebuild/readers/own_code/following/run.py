@@ -100,6 +100,7 @@ class Run(abc.ABC):
         self.unknowns_seen = 0
         self.arguments: set[str] = set()
         """The names of the arguments that the followed code did not give."""
+        self.attributes_read: set[str] = set()
         self.entered: set[ast.AST] = set()
         self.depth = 0
         self._spoiled: dict[int, tuple[Any, Unknown]] = {}
