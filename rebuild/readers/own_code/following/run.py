@@ -100,6 +100,7 @@ class Run(abc.ABC):
         self.unknowns_seen = 0
         self.arguments: set[str] = set()
         """The names of the arguments that the followed code did not give."""
+        self.attributes_read: set[str] = set()
         self.entered: set[ast.AST] = set()
         self.depth = 0
         self._spoiled: dict[int, tuple[Any, Unknown]] = {}
@@ -143,7 +144,11 @@ class Run(abc.ABC):
 
     @abc.abstractmethod
     def restored(self, cls: Any = None) -> Instance | None:
-        """The whole module that the file holds, if it does, and if that is of this class."""
+        """The whole module that the file holds, if it does, and if `cls` is its class or a subclass."""
+
+    @abc.abstractmethod
+    def loaded_file(self, path: Any) -> Any:
+        """What `torch.load` gives."""
 
     @property
     def place(self) -> str:
@@ -328,12 +333,13 @@ class Run(abc.ABC):
 
 
 def is_learned(value: Any) -> bool:
-    """Whether the observation has passed through a layer on its way to this value."""
+    """Whether the observation has met a saved tensor, which has a label, on its way to this value."""
     if isinstance(value, Unknown):
         return value.is_learned
     if (tensor := tensor_in(value)) is None:
         return False
-    return any(is_layer(source) for source in sources_of([tensor.memory.value]))
+    steps = (source for source in sources_of([tensor.memory.value]) if source.op)
+    return any(is_layer(step) or any(x.label not in ("", "indices") for x in step.operands) for step in steps)
 
 
 def is_layer(value: Value) -> bool:
