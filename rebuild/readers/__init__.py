@@ -32,27 +32,29 @@ class Reader(Protocol[Found]):
 def read_checkpoint(path: Path, options: Options) -> Bundle:
     """Recognise the kind of checkpoint at `path`, and read it."""
     with refusing_surprises(path), Source(with_implied_suffix(path)) as source:
-        if options.architecture is not None:
-            from rebuild.readers import described
-
-            return described.read(source, options)
-        if options.source is not None:
-            from rebuild.readers import own_code
-
-            return own_code.read(source, options)
-        for library in LIBRARIES:
-            reader: Reader[Any] = import_module(f"{__name__}.{library.package}")
-            if (found := reader.recognise(source)) is not None:
-                options.allow_only(f"a checkpoint of {' or '.join(library.names)}", *library.options)
-                return reader.read(found, options)
-        from rebuild.readers.common import foreign
-
-        refusal = foreign.explain(source)
-        if refusal.remedy is Remedy.DESCRIPTOR and source.kind in ("torch", "safetensors"):
+        if options.architecture is not None or options.source is not None:
+            package = "described" if options.source is None else "own_code"
+            bundle: Bundle = import_module(f"{__name__}.{package}").read(source, options)
+            return bundle
+        try:
+            return _read_by_its_library(source, options)
+        except RebuildError as refusal:
+            if refusal.remedy is not Remedy.DESCRIPTOR or source.kind not in ("torch", "safetensors"):
+                raise
             from rebuild.readers.own_code import search
 
-            raise search.suggest(source) or refusal
-        raise refusal
+            raise search.with_suggestion(refusal, source) from None
+
+
+def _read_by_its_library(source: Source, options: Options) -> Bundle:
+    for library in LIBRARIES:
+        reader: Reader[Any] = import_module(f"{__name__}.{library.package}")
+        if (found := reader.recognise(source)) is not None:
+            options.allow_only(f"a checkpoint of {' or '.join(library.names)}", *library.options)
+            return reader.read(found, options)
+    from rebuild.readers.common import foreign
+
+    raise foreign.explain(source)
 
 
 def with_implied_suffix(path: Path) -> Path:

@@ -16,7 +16,7 @@ from rebuild.readers.own_code.following.values import Cause, Unknown
 from rebuild.readers.own_code.following.ways import Facts, TooManyWays, Way, explore
 from rebuild.readers.own_code.outcomes import Acted, Blocked, Call, Failed, Failure, Outcome
 from rebuild.readers.own_code.saved import Saved
-from rebuild.readers.own_code.subjects import Rank, Subject
+from rebuild.readers.own_code.subjects import NETWORK, Rank, Subject
 
 
 @dataclass
@@ -41,13 +41,19 @@ class Follower:
             # The way that training took may be one whose tensors belong to a part that is not followed.
             unknown = next((misfit.unknown for misfit in misfits if misfit.unknown), None)
             return Blocked(call, Pass(self.context, Way({}), self.saved), unknown) if unknown else None
-        if subject.rank == Rank.AGENT and misfits and not any(misfit.cls for misfit in misfits):
-            # It builds no network, so its method may take one or use a global. Any one way shows that.
+        if misfits and not any(misfit.cls for misfit in misfits) and self._may_get_a_network(subject):
             self._starts[subject] = [facts for facts, outcome in ways if isinstance(outcome, Misfit)]
+            # Any one way shows whether it does.
             tried = self._ways(call, self._starts[subject][:1])
             if not all(isinstance(outcome, Misfit) for _, outcome in tried):
                 return None
         return fitting.nearest(misfits) if misfits else ways[0][1]
+
+    def _may_get_a_network(self, subject: Subject) -> bool:
+        """Whether the method of an object that builds no network may take one, or use a global one."""
+        is_named = any(NETWORK.fullmatch(name) for name in subject.mentions)
+        is_global = any(network.owner in subject.mentions for network in self.networks)
+        return subject.rank == Rank.AGENT and (subject.is_clear or is_named or is_global)
 
     def fits(self, subject: Subject) -> bool:
         return any(outcome is None for _, outcome in self._ways(_only_built(subject), [{}], acts=False))

@@ -90,7 +90,7 @@ def find_action(context: Context, saved: Saved, options: Options) -> tuple[Acted
         for subject in group:
             sure = {each.call.subject.method for each in acted if each.call.subject.is_clear}
             # Beside a method that plainly acts, another matters only if it wraps that one.
-            if sure and not subject.is_clear and sure.isdisjoint(subject.calls):
+            if sure and not subject.is_clear and sure.isdisjoint(subject.mentions):
                 continue
             match outcome := probing.probe(follower, subject, options.obs_shape):
                 case Misfit():

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from rebuild import limits
 from rebuild.containers.source import Source
-from rebuild.errors import Advice, RebuildError, Remedy, UnsupportedError, listed_with_and
+from rebuild.errors import Advice, RebuildError, Remedy, listed_with_and
 from rebuild.options import Options
+from rebuild.readers.common import foreign
 from rebuild.readers.own_code import choosing
 from rebuild.readers.own_code.agreeing import Follower
 from rebuild.readers.own_code.project import SUFFIXES, folders_around, start_of
@@ -31,14 +32,18 @@ class Found(NamedTuple):
     advice: str
 
 
-def suggest(source: Source) -> UnsupportedError | None:
-    """The refusal of bare weights with the source that fits them, if one does."""
-    try:
+def with_suggestion(refusal: RebuildError, source: Source) -> RebuildError:
+    """The refusal of weights that need a descriptor, with the source that fits them if one does."""
+    found = None
+    with contextlib.suppress(RebuildError):
         found = find_source(find_saved(source, takes_any=True))
-    except RebuildError:
-        return None
-    problem = found and f"{source.path} holds only weights. {found.text}."
-    return UnsupportedError(problem, Advice(found.advice, Remedy.DESCRIPTOR)) if found and problem else None
+    if found is None:
+        return refusal
+    is_bare = foreign.GIVE_SOURCE in refusal.advice
+    problem = (
+        f"{source.path} holds only weights." if is_bare else f"{refusal.problem} The file has the weights."
+    )
+    return type(refusal)(f"{problem} {found.text}.", Advice(found.advice, Remedy.DESCRIPTOR))
 
 
 def find_source(saved: Saved, besides: Path | None = None) -> Found | None:

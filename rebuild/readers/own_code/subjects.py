@@ -55,8 +55,8 @@ class Subject(NamedTuple):
     """Whether its name says that it acts, so that it may not be passed over."""
     is_imported: bool
     label: str
-    calls: frozenset[str] = frozenset()
-    """The names of what it calls."""
+    mentions: frozenset[str] = frozenset()
+    """The names in its code."""
 
 
 def list_subjects(run: Run, named: str) -> list[Subject]:
@@ -123,7 +123,12 @@ def _of_class(owner: str, mro: list[Any], named: str, is_imported: bool) -> Iter
             continue
         is_clear = name == named or bool(_ACTS.fullmatch(name))
         if name == named or (not named and isinstance(method, Function) and _may_act(name, method, 1)):
-            yield Subject(owner, name, rank, is_clear, is_imported, f"{label}.{name}", _calls(method))
+            yield Subject(owner, name, rank, is_clear, is_imported, f"{label}.{name}", _mentions(method))
+
+
+def _mentions(function: Any) -> frozenset[str]:
+    nodes = ast.walk(function.node) if isinstance(function, Function) else ()
+    return frozenset(getattr(node, "arg", None) or last_name(node) for node in nodes)
 
 
 def _calls(function: Any) -> frozenset[str]:
@@ -157,5 +162,11 @@ def _of_function(
         )
     elif is_named or _may_act(name, function, 0):
         yield Subject(
-            name, "", Rank.AGENT, is_named or bool(_ACTS.fullmatch(name)), is_imported, name, _calls(function)
+            name,
+            "",
+            Rank.AGENT,
+            is_named or bool(_ACTS.fullmatch(name)),
+            is_imported,
+            name,
+            _mentions(function),
         )

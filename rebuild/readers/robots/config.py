@@ -11,7 +11,8 @@ from rebuild.containers.records import describe
 from rebuild.errors import Advice, CheckpointError, Remedy, UnsupportedError
 
 DESCRIBE = Advice(
-    "Describe the network with --architecture FILE, or give the live policy to `rebuild.extract`.",
+    "Describe the network with --architecture FILE, or give the live policy to `rebuild.extract`. For a "
+    "network of your own PyTorch code, give its file with --source FILE.",
     Remedy.DESCRIPTOR,
 )
 OWN_CONFIG = "Give the config that this checkpoint was trained with, with --config FILE."
