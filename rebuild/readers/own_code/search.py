@@ -41,7 +41,7 @@ def with_suggestion(refusal: RebuildError, source: Source) -> RebuildError:
         return refusal
     is_bare = foreign.GIVE_SOURCE in refusal.advice
     problem = (
-        f"{source.path} holds only weights." if is_bare else f"{refusal.problem} The file has the weights."
+        f"{source.path} holds only weights." if is_bare else refusal.problem
     )
     return type(refusal)(f"{problem} {found.text}.", Advice(found.advice, Remedy.DESCRIPTOR))
 
@@ -58,7 +58,7 @@ def find_source(saved: Saved, besides: Path | None = None) -> Found | None:
         return None
     path, name = fits[0]
     text = listed_with_and(f"{cls} in {shown(file)}" for file, cls in fits)
-    text += " fits them" if len(fits) == 1 else " fit them"
+    text += " fits the weights" if len(fits) == 1 else " fit the weights"
     users = [
         file for file, code in texts.items() if os.fsencode(name) in code and _DEFINES_AN_ACT.search(code)
     ]
