@@ -11,7 +11,7 @@ import click
 from rebuild.cli.arguments import PATH, Command, extract_options, open_policy
 from rebuild.cli.progress import progress
 from rebuild.errors import OptionError, Remedy, UnsupportedError, printable
-from rebuild.libraries import FILE_REFERENCE_OPTIONS, REFERENCE_OPTIONS
+from rebuild.libraries import FILE_REFERENCE_OPTIONS, REFERENCE_OPTIONS, SOURCE_REFERENCE_OPTIONS
 from rebuild.options import Options
 
 if TYPE_CHECKING:
@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     "--against",
     type=PATH,
     metavar="FILE",
-    help="The reference: an .npz recording, another tool's ONNX or TorchScript file, or a checkpoint.",
+    help="The reference: an .npz recording, another tool's ONNX or TorchScript file, a checkpoint, or weights "
+    "with --source.",
 )
 @click.option("--env", metavar="ID", help="Also compare in seeded episodes of this Gymnasium environment.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
@@ -55,6 +56,15 @@ def verify(
     against = against and with_implied_suffix(against)
     kind = against and reference_kind(against)
     loads = kind not in (None, "npz")
+    is_file = kind in FILE_REFERENCE_OPTIONS
+    # Beside any other reference, --source describes the checkpoint that stands in for the bundle.
+    may_be_weights = kind in ("torch", "pickle", "safetensors") or (loads and not is_file and is_bundle(path))
+    runs_source = options["source"] is not None and may_be_weights
+    if runs_source and not options["trust_code"]:
+        raise OptionError(
+            f"--against with --source runs the code in {options['source']}, and any in {against}.",
+            "If you trust both, add --trust-code.",
+        )
     if loads and kind != "onnx" and not options["trust_code"]:
         loader = "torch" if kind in FILE_REFERENCE_OPTIONS else "its library"
         raise OptionError(
@@ -63,10 +73,10 @@ def verify(
         )
     theirs = FILE_REFERENCE_OPTIONS.get(str(kind), REFERENCE_OPTIONS)
     theirs += ("action_output",) if kind == "torch" else ()  # A plain module may have several results.
+    theirs = SOURCE_REFERENCE_OPTIONS if runs_source else theirs
     loading = Options(**{name: options[name] for name in theirs})
     # These options describe the source too, unless it is a bundle, or they are for a file of another format.
-    is_file = kind in FILE_REFERENCE_OPTIONS
-    is_shared = not is_bundle(path) and (not is_file or reference_kind(path) == kind)
+    is_shared = not is_bundle(path) and (not (is_file or runs_source) or reference_kind(path) == kind)
     taken = ("trust_code", *(() if is_shared else theirs))
     # Outermost, since the spinner puts back whichever stdout it found when it started.
     with contextlib.redirect_stdout(io.StringIO()), progress(f"Reading {path}") as say:

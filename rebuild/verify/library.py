@@ -12,12 +12,14 @@ from rebuild.bundle import Bundle
 from rebuild.checking.actors import Actor, Outputs, Step
 from rebuild.containers.kinds import Kind
 from rebuild.containers.source import Source
-from rebuild.errors import CheckpointError, OptionError, blaming
+from rebuild.errors import CheckpointError, OptionError, Remedy, UnsupportedError, blaming
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import ACTION
 from rebuild.live.loading import Loaded, LoadingError, quietly
 from rebuild.live.routes import live_module, load_checkpoint
 from rebuild.options import Options
+from rebuild.packages import needing_packages
+from rebuild.passes.scaling import numbers
 from rebuild.verify import foreign_exports
 from rebuild.verify.surroundings import Surroundings
 
@@ -100,6 +102,10 @@ def open_library(path: Path, bundle: Bundle, options: Options) -> Iterator[Libra
     surroundings.require_repeatable()
     # The user is not asked again for what they decided when they extracted the bundle.
     options = replace(options, accept=bundle.accepted, act_as=bundle.acts_as)
+    if options.source is not None:
+        with quietly():
+            yield LibraryActor(path, surroundings, _own_code(path, bundle, surroundings, options))
+        return
     if how := surroundings.stacking:
         options = replace(options, frame_stack=how.frames, stacked_by=how.way, frame_terms=how.terms)
     if surroundings.head and surroundings.head.kind in ("argmax", "likeliest"):
@@ -115,7 +121,35 @@ def open_library(path: Path, bundle: Bundle, options: Options) -> Iterator[Libra
         except LoadingError as error:
             advice = f"Nothing was compared, and this says nothing against the bundle. {error.advice}"
             raise CheckpointError(error.problem, advice) from error
+        except UnsupportedError as error:
+            if error.remedy is not Remedy.DESCRIPTOR:
+                raise
+            advice = "Add --source FILE, with the Python file that defines the network, or give a recording."
+            raise UnsupportedError(error.problem, advice) from error
         with blaming(CheckpointError, f"The library failed to load {path}", _NOT_THE_BUNDLE):
             module: OracleModule = live_module(library, "oracle")
             policy = module.Oracle(loaded, surroundings.inside, options)
         yield LibraryActor(path, surroundings, policy)
+
+
+def _own_code(path: Path, bundle: Bundle, surroundings: Surroundings, options: Options) -> Oracle:
+    """The user's own class. It gets the bundle's head, so a --head that says otherwise cannot be followed."""
+    head, port = surroundings.head, surroundings.inside.action
+    built_in = ("argmax", "none") if port.is_discrete and not head else (head.kind if head else "none",)
+    is_same = options.head is None or options.head in built_in
+    if is_same and head and options.head == "clip":
+        given = (
+            (options.action_low, "--action-low", head.low),
+            (options.action_high, "--action-high", head.high),
+        )
+        is_same = all(np.allclose(numbers(x, flag, port.shape).ravel(), own) for x, flag, own in given)
+    if not is_same:
+        bounds = " with other bounds" if options.head in built_in else ""
+        raise OptionError(
+            f"The bundle was extracted with --head {built_in[0]}{bounds}, and not with this --head.",
+            "Leave out --head to compare with the bundle's, or extract the bundle again.",
+        )
+    with needing_packages(UnsupportedError, "Running the source"):
+        from rebuild.live.own_code import oracle
+    has_state = bundle.graph.state is not None
+    return oracle.Oracle(path, surroundings.inside, options, bundle.provenance.algorithm, has_state)

@@ -12,6 +12,8 @@ Verdict = Literal["match", "within rounding", "mismatch", "inconclusive", "not c
 BUNDLE, LIBRARY, RECORDING = "bundle", "library", "recording"
 FILE = "file"
 """What the report calls another tool's export, as the reference."""
+SOURCE = "source"
+"""What it calls the user's own class."""
 
 
 class Sample(Struct):

@@ -15,7 +15,7 @@ from rebuild.verify.comparing import Comparer
 from rebuild.verify.episodes import open_environment, run_episodes
 from rebuild.verify.exports import open_export
 from rebuild.verify.library import open_library, reference_kind
-from rebuild.verify.report import BUNDLE, FILE, LIBRARY, RECORDING, Report
+from rebuild.verify.report import BUNDLE, FILE, LIBRARY, RECORDING, SOURCE, Report
 from rebuild.verify.samples import FAR_OUT, ROUND, draw_samples
 
 _BUNDLE_ONLY = (
@@ -40,7 +40,7 @@ def verify(
         return _against_recording(bundle, exports, against)
     origin, is_file = bundle.provenance.library, kind in foreign_exports.KINDS
     cannot_load = any(origin in row.names for row in LIBRARIES if not (row.is_live or row in FORMATS))
-    if cannot_load and kind not in (None, *foreign_exports.KINDS):
+    if cannot_load and options.source is None and kind not in (None, *foreign_exports.KINDS):
         raise UnsupportedError(
             f"--against cannot load {origin}'s checkpoints.",
             "Record its observations and actions in an .npz file, and give that, or an ONNX or TorchScript "
@@ -52,10 +52,10 @@ def verify(
             say(f"Making {env}")
             environment = stack.enter_context(open_environment(env, bundle))
         if against is not None:
-            say(f"Loading {against}" if is_file else f"Loading {against} with its library")
+            say(f"Loading {against}" if is_file or options.source else f"Loading {against} with its library")
             library = stack.enter_context(open_library(against, bundle, options))
         report = Report(
-            reference=FILE if is_file else LIBRARY if library else BUNDLE,
+            reference=FILE if is_file else SOURCE if options.source else LIBRARY if library else BUNDLE,
             reference_description=library.policy.description if library else _BUNDLE_ONLY,
             tolerance=TOLERANCE,
         )
@@ -127,7 +127,13 @@ def _against_recording(bundle: Bundle, exports: Sequence[Path], path: Path) -> R
 
 def _add_export(path: Path, bundle: Bundle, comparer: Comparer) -> None:
     # A folder may be called `bundle`, and must not be taken for the subject of that name.
-    name = f"./{path}" if str(path) in (BUNDLE, LIBRARY, FILE) else f"{path}/" if path.is_dir() else str(path)
+    name = (
+        f"./{path}"
+        if str(path) in (BUNDLE, LIBRARY, FILE, SOURCE)
+        else f"{path}/"
+        if path.is_dir()
+        else str(path)
+    )
     try:
         export = open_export(path, bundle)
         ours = bundle.interface()

@@ -20,6 +20,7 @@ OWNS_NO_OBJECT = ("brax", "torchscript")
 """The live packages that take only files. Their live policies are traced like any function or module."""
 
 IN_NO_TABLE = {
+    "live.own_code",  # --source chooses it.
     "readers.common",
     "readers.described",  # --architecture chooses it.
     "writers.names",
