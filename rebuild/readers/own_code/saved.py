@@ -1,8 +1,10 @@
 """Finds the one state dict, or the one whole module, that a file holds for the policy."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +42,17 @@ class Saved:
     def label(self) -> str:
         return f"{self.key!r} in {self.path.name}" if self.key else self.path.name
 
+    @cached_property
+    def most_repeats(self) -> int:
+        """One more than the layers in the longest list that the tensors' names allow."""
+        children: dict[str, set[str]] = defaultdict(set)
+        for name in self.names:
+            steps = re.sub(r"\w+(_l\d+)$", r"\1.weight", name).split(".")[:-1]
+            for depth, step in enumerate(steps):
+                if re.search(r"\d", step):
+                    children[".".join(steps[:depth])].add(step)
+        return max([2, *map(len, children.values())]) + 1
+
     def shape(self, name: str) -> tuple[int, ...]:
         return self.tensors[self.names[name]].shape
 
@@ -64,11 +77,14 @@ def plain_name(name: str) -> str:
 def find_saved(source: Source, module: str | None = None) -> Saved:
     if source.kind not in ("torch", "pickle", "safetensors"):
         raise UnsupportedError(
-            f"--source goes with what `torch.save` wrote, or with a safetensors file, and {source.path} is neither.",
+            f"--source goes with what `torch.save` wrote, or with a safetensors file, and {source.path} is "
+            "neither.",
             "Leave out --source, and rebuild reads the file or says what it is.",
         )
     tensors = named_tensors(source.tree, source.path)
     found = dict(_networks(source.tree, "", tensors, 0))
+    if not found and tensors and isinstance(source.tree, dict):
+        found = {"": source.tree}
     if not found:
         raise UnsupportedError(
             f"{source.path} holds no state dict.", "Give the file that `torch.save` wrote of one."

@@ -1,12 +1,13 @@
 """Signs, in the source and in the files, that the followed method is not the whole policy."""
 
+import ast
 import re
 
 from rebuild.errors import OptionError, listed
 from rebuild.options import Options
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.statistics import normaliser_names
-from rebuild.readers.own_code.attempt import Acted
+from rebuild.readers.own_code.outcomes import Acted
 from rebuild.readers.own_code.project import SUFFIXES
 from rebuild.readers.own_code.saved import CRITIC
 
@@ -18,6 +19,10 @@ _WRAPPERS = re.compile(
 _STATISTICS_FILE = re.compile(
     r"(?<![a-z])rms(?![a-z])|normali[sz]|scaler|vec_?norm|obs_?(norm|stat|mean)", re.IGNORECASE
 )
+_PREPARES = re.compile(
+    r"pre_?pro|(normali[sz]e|scale|encode|process|transform)_?(state|obs|frame)|(state|obs)\w*_to_",
+    re.IGNORECASE,
+)
 _DATA = (".pkl", ".pickle", ".npz", ".npy", ".pt", ".pth", ".json", ".joblib")
 
 
@@ -27,7 +32,8 @@ def check(acted: Acted, options: Options, notes: Notes) -> None:
     if places := run.unfollowed_hooks():
         notes.doubt(
             "custom",
-            f"The source adds a hook to a module ({places[0]}) outside the constructors that are followed, and the export lacks it.",
+            f"The source adds a hook to a module ({places[0]}) outside the constructors that are followed, "
+            "and the export lacks it.",
             "Register it in the network's constructor.",
         )
     if (
@@ -37,12 +43,21 @@ def check(acted: Acted, options: Options, notes: Notes) -> None:
     ):
         notes.doubt(
             "output",
-            f"{run.saved.label} is named like a critic's weights, and {label} gives one number, as a critic does.",
+            f"{run.saved.label} is named like a critic's weights, and {label} gives one number, as a critic "
+            "does.",
             "Give the actor's weights.",
+        )
+    files = {run.context.project.main, *([run.method.scope.file] if run.method else [])}
+    functions = (x.node for file in files for each in file.bindings.values() for x in each)
+    unused = (x.name for x in functions if isinstance(x, ast.FunctionDef) and x not in run.entered)
+    if preparing := sorted(name for name in unused if _PREPARES.search(name)):
+        notes.specific.append(
+            f"{label} does not call {listed(preparing)}. If your script does, call it before the export too."
         )
     if wrappers := [name for name in run.context.changes.names if _WRAPPERS.fullmatch(name)]:
         notes.specific.append(
-            f"The source uses {listed(wrappers)}. The export takes and gives what {label} does, so it stands inside such wrappers."
+            f"The source uses {listed(wrappers)}. The export takes and gives what {label} does, so it "
+            "stands inside such wrappers."
         )
 
 
@@ -58,7 +73,8 @@ def _check_normaliser(acted: Acted, options: Options, notes: Notes) -> None:
         raise OptionError(
             f"{sign} Without it, the actions would be wrong.",
             "If you normalise the observations before the export, or training did not, pass --no-normalize. "
-            "To build it in, write a subclass whose `act` method applies the statistics, and give its file to --source.",
+            "To build it in, write a subclass whose `act` method applies the statistics, and give its file "
+            "to --source.",
         )
 
 
@@ -81,7 +97,10 @@ def _normaliser(acted: Acted) -> str:
     ]
     unused = [x for x in unused if is_own(x) or not any(x.endswith(f".{name}") for name in saved.names)]
     if unused:
-        return f"{saved.path.name} holds what looks like a normaliser, which {label} does not apply: {listed(unused, 6)}."
+        return (
+            f"{saved.path.name} holds what looks like a normaliser, which {label} does not apply: "
+            f"{listed(unused, 6)}."
+        )
     beside = (
         path for path in saved.path.parent.iterdir() if path.suffix in _DATA and path.suffix not in SUFFIXES
     )

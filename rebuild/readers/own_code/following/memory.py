@@ -3,12 +3,14 @@
 `changes.py` finds the same by name. This also sees a change through an alias, a closure or a default value.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from rebuild.readers.own_code.following.run import Run
 from rebuild.readers.own_code.following.values import (
     MISSING,
+    NOISE,
     Bound,
     Cause,
     Class,
@@ -19,7 +21,9 @@ from rebuild.readers.own_code.following.values import (
     is_plain,
     tensor_in,
 )
+from rebuild.symbolic_torch.tensors import Tensor
 
+_OF_NOISE = re.compile(r"(weight|bias)_?(eps|noise)\w*$|\.(eps|epsilon|noise)_?(weight|bias|in|out|w|b)\w*$")
 KEPT = "is changed at every call, and so is a memory"
 
 
@@ -37,7 +41,7 @@ class Watch:
         self._run.step()
         match value:
             case Instance():
-                self._add_names(path, value.registered)
+                self._add_parts(path, value)
                 if isinstance(value.mro[0], Class):
                     self._add_names(path, value.attributes)
                     self.add(value.name, value.mro[0])
@@ -54,23 +58,22 @@ class Watch:
                 while scope.parent is not None:
                     if id(scope) not in self._seen and scope.cls is None:
                         self._seen[id(scope)] = scope
-                        self._add_names(f"{path}'s closure", scope.variables)
+                        self._add_closure(f"{path}'s closure", scope.variables)
                     scope = scope.parent
             case Bound():
                 self.add(f"{path}'s function", [value.function, *value.args, *value.keywords.values()])
             case Slot():
-                value.memory = self._memory(path)
+                # A noisy layer draws new noise into its buffers.
+                value.memory = self._memory(path) and (
+                    NOISE if _OF_NOISE.search(path) else self._memory(path)
+                )
                 self._checks.append(lambda: [path] if not value.memory and self._is_written(value) else [])
             case Iterator():
                 self._run.lose(value, self._unknown(path))
             case list() | dict() | set() | tuple():
                 self._add_container(path, value)
             case _ if tensor := tensor_in(value):
-                if unknown := self._memory(path):
-                    self._run.spoil(value, unknown)
-                before = self._run.current(value), tensor.memory.storage.writes, tensor.shape
-                after = lambda: (self._run.current(value), tensor.memory.storage.writes, tensor.shape)  # noqa: E731
-                self._checks.append(lambda: [path] if before[0] is value and after() != before else [])
+                self._add_tensor(path, value, tensor)
 
     def _add_container(self, path: str, value: Any) -> None:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
@@ -88,27 +91,42 @@ class Watch:
                 )
             )
 
+    def _add_closure(self, path: str, variables: dict[str, Any]) -> None:
+        for name, place in self._run.context.changes.nonlocals.items():
+            if name in variables:
+                variables[name] = Unknown(f"{path}.{name}", (Cause(name, place, "is changed there"),))
+        self._add_names(path, variables)
+
+    def _add_tensor(self, path: str, value: Any, tensor: Tensor) -> None:
+        def state() -> tuple[Any, ...]:
+            return self._run.current(value) is value, tensor.memory.storage.writes, tensor.shape
+
+        if unknown := self._memory(path):
+            self._run.spoil(value, unknown)
+        before = state()
+        self._checks.append(lambda: [path] if before[0] and state() != before else [])
+
+    def _add_parts(self, path: str, module: Instance) -> None:
+        for name, part in module.registered.items():
+            self.add(f"{path}.{name}", part)
+        if unknown := self._memory(path):
+            self._run.lose(module, unknown)
+        before = _contents(module.registered)
+        self._checks.append(lambda: [] if _are_same(before, _contents(module.registered)) else [path])
+
     def _add_names(self, path: str, names: dict[str, Any], is_deep: bool = True) -> None:
-        prefix = f"{path}."
-        for key in self._run.memories:
-            if key.startswith(prefix) and (name := key.removeprefix(prefix)).isidentifier():
-                if not isinstance(names.get(name), Slot | list | dict) and not tensor_in(names.get(name)):
-                    names[name] = self._unknown(key)
-                elif not isinstance(names[name], Slot):
-                    self.add(key, names[name])
-                    names[name] = self._unknown(key)
+        """Watch which values the names have. A name that a call assigns anew has a path that ends in `=`."""
         for name, item in names.items() if is_deep else ():
             if not is_plain(item, 0):
-                self.add(prefix + name, item)
+                self.add(f"{path}.{name}", item)
+        for key in self._run.memories:
+            if key.endswith("=") and key.rpartition(".")[0] == path:
+                names[key.rpartition(".")[2][:-1]] = self._unknown(key[:-1])
         before = dict(names)
 
         def changed() -> list[str]:
-            old = ((name, before.get(name, MISSING)) for name in names)
-            return [
-                prefix + name
-                for name, x in old
-                if not isinstance(x, Unknown) and not _are_same([x], [names[name]])
-            ]
+            kept = [name for name in names if not isinstance(before.get(name), Unknown)]
+            return [f"{path}.{x}=" for x in kept if not _are_same([before.get(x, MISSING)], [names[x]])]
 
         self._checks.append(changed)
 

@@ -11,13 +11,13 @@ from rebuild.readers.own_code.following.run import Run
 from rebuild.readers.own_code.following.values import (
     MISSING,
     MODULE,
+    NOISE,
     Builtin,
     External,
     Instance,
     Slot,
     Unknown,
 )
-from rebuild.symbolic_torch.tensors import DType
 
 _LISTS = ("Sequential", "ModuleList", "ParameterList")
 _DICTS = ("ModuleDict", "ParameterDict")
@@ -59,7 +59,8 @@ def register(run: Run, module: Instance, name: str, value: Any) -> None:
         # A buffer stays one, and the file replaces whatever the constructor puts there.
         if run.is_acting:
             run.current(old)
-            old.content, old.memory, old.is_assigned = value, None, True
+            old.content, old.is_assigned = value, True
+            old.memory = NOISE if old.memory is NOISE else None
     elif isinstance(value, Slot) or is_module(value) or old is not MISSING:
         module.attributes.pop(name, None)
         module.registered[name] = value
@@ -118,13 +119,10 @@ def _is_training(run: Run, module: Instance) -> Any:
     return False
 
 
-def _to(run: Run, module: Instance, *args: Any, **keywords: Any) -> Instance:
-    for given in (*args, keywords.get("dtype")):
-        is_other_type = isinstance(given, External) or (
-            tensors.is_type(given) and not isinstance(given, DType)
-        )
-        if is_other_type:
-            raise NoRule("to a type other than float32 or float64")
+def _to(run: Run, module: Instance, *args: Any, dtype: Any = None, **options: Any) -> Instance:
+    for given in (*args[:2], dtype):
+        if isinstance(given, External | Unknown) and not tensors.is_device(given):
+            run.lose(module, run.derived("to", [given]))
     return module
 
 
@@ -263,7 +261,7 @@ _LIST: dict[str, Callable[..., Any]] = {
 _DICT: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("__init__", "update"), _update),
     **{
-        name: lambda run, container, name=name: list(getattr(container.registered, name)())  # type: ignore[misc]
+        name: lambda run, container, name=name: list(getattr(container.registered, name)())
         for name in ("keys", "values", "items")
     },
     "__len__": lambda run, container: len(container.registered),

@@ -2,11 +2,11 @@
 
 import ast
 import builtins as python_builtins
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rebuild.readers.own_code.changes import last_name
 from rebuild.readers.own_code.following import builtins, expressions, names, objects, operators
 from rebuild.readers.own_code.following.calls import Returned
 from rebuild.readers.own_code.following.expressions import evaluate
@@ -22,6 +22,7 @@ from rebuild.readers.own_code.following.values import (
     Unknown,
     tensor_in,
 )
+from rebuild.readers.own_code.syntax import last_name
 
 _REPORTS = re.compile(r"print|pprint|log|info|debug|warn|warning|error|makedirs|mkdir|\w*seed\w*|add_scalar")
 _ONLY_LOOK = re.compile(r"format|str|repr|len|list|type|keys|item|size|join|round|min|max|mean|sum|int|float")
@@ -42,10 +43,27 @@ def execute(run: Run, body: Sequence[ast.stmt], scope: Scope) -> None:
     for node in body:
         run.file, run.line = scope.file, node.lineno
         run.step()
+        if node in run.skipped:
+            _skip(run, node, scope)
+            continue
         run.executed.add(node)
         if (rule := _RULES.get(type(node))) is None:
             raise Stopped(run.unknown(f"a statement of the kind {type(node).__name__}"))
         rule(run, node, scope)
+
+
+def _skip(run: Run, node: ast.stmt, scope: Scope) -> None:
+    for target in _targets(node):
+        if isinstance(target, ast.Name) or isinstance(scope.variables.get(last_name(target.value)), Instance):
+            assign(
+                run, target, run.unknown(last_name(target), "was taken to play no part in the action"), scope
+            )
+
+
+@functools.lru_cache(4096)
+def _targets(node: ast.stmt) -> list[ast.Name | ast.Attribute]:
+    parts = (part for part in ast.walk(node) if isinstance(part, ast.Name | ast.Attribute))
+    return [part for part in parts if isinstance(part.ctx, ast.Store)]
 
 
 def _bind(run: Run, name: str, value: Any, scope: Scope) -> None:
@@ -325,9 +343,9 @@ def _matches(run: Run, pattern: ast.pattern, subject: Any, scope: Scope) -> bool
 def _match(run: Run, node: ast.Match, scope: Scope) -> None:
     subject = evaluate(run, node.subject, scope)
     for case in node.cases:
-        if _matches(run, case.pattern, run.current(subject), scope):
-            if not case.guard or operators.truth(run, evaluate(run, case.guard, scope)):
-                return execute(run, case.body, scope)
+        matches = _matches(run, case.pattern, run.current(subject), scope)
+        if matches and (not case.guard or operators.truth(run, evaluate(run, case.guard, scope))):
+            return execute(run, case.body, scope)
     return None
 
 
