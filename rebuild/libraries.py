@@ -59,7 +59,8 @@ REFERENCE_OPTIONS = (
 """The options that describe the checkpoint after `verify --against`, when its library loads it."""
 
 SOURCE_REFERENCE_OPTIONS = (
-    "source", "set", "module", "obs_shape", "action_output", "no_normalize", "head", "action_low", "action_high"
+    "source", "set", "module", "obs_shape", "action_output", "no_normalize",
+    "head", "action_low", "action_high",
 )  # fmt: skip
 """The options that describe the weights after `verify --against`, when the user's own class is run."""
 

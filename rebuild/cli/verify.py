@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     "--against",
     type=PATH,
     metavar="FILE",
-    help="The reference: an .npz recording, another tool's ONNX or TorchScript file, a checkpoint, or weights "
-    "with --source.",
+    help="The reference: an .npz recording, another tool's ONNX or TorchScript file, a checkpoint, or "
+    "weights with --source.",
 )
 @click.option("--env", metavar="ID", help="Also compare in seeded episodes of this Gymnasium environment.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")

@@ -23,6 +23,7 @@ IN_NO_TABLE = {
     "live.own_code",  # --source chooses it.
     "readers.common",
     "readers.described",  # --architecture chooses it.
+    "readers.own_code",
     "writers.names",
 }
 

@@ -114,7 +114,7 @@ def _without_stand_ins(function: Any, args: tuple[Any, ...], keywords: dict[str,
 
 
 def _open_layer(cls: type, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """A layer whose unknown sizes are one. Its attributes keep the stand-ins, until the weights settle them."""
+    """A layer whose unknown sizes are one. Its attributes keep the stand-ins, for the weights to settle."""
     names = (
         ["input_size", "hidden_size"] if issubclass(cls, nn.RNNBase) else inspect.signature(cls).parameters
     )

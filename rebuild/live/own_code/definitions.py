@@ -142,8 +142,7 @@ class File:
         key, why = GLOBAL + name, f"the global {name}, which only the script's top level gives"
         if is_variable and key in stage.plan.settled:
             return stage.plan.settled[key]
-        is_settable = name not in stage.arguments
-        if is_variable and is_settable and (stage.given(key) is not MISSING or stage.has_given_parts(key)):
+        if is_variable and self._is_given(name):
             return stage.named(key, why)
         # Of a notebook's definitions of one name, it need not be the last that was trained.
         while len(body) > 1 and isinstance(body[-1], _DEFINITIONS) and stage.decide((key, len(body))):
@@ -156,10 +155,14 @@ class File:
                     scope[name] = found
             except (Exception, SystemExit) as error:
                 scope[name] = StandIn(stage, f"{name}, which fails ({self.project.failure(error)})")
-        if isinstance(value := scope.get(name, MISSING), StandIn) and is_settable:
-            if stage.given(key) is not MISSING or stage.has_given_parts(key):
-                return stage.named(key, value.cause_)
+        if isinstance(value := scope.get(name, MISSING), StandIn) and self._is_given(name):
+            return stage.named(key, value.cause_)
         return value
+
+    def _is_given(self, name: str) -> bool:
+        """Whether --set or the weights give this global, or a part of it."""
+        stage, key = self.project.stage, GLOBAL + name
+        return name not in stage.arguments and (stage.given(key) is not MISSING or stage.has_given_parts(key))
 
     def _run(self, node: ast.stmt, scope: dict[str, Any]) -> None:
         tree = ast.fix_missing_locations(ast.Module([calls.Routing().visit(copy.deepcopy(node))], []))
@@ -230,7 +233,7 @@ def _binding(node: ast.stmt, name: str) -> ast.stmt | None:
 
 
 def _slice(body: list[ast.stmt], name: str) -> list[ast.stmt]:
-    """The statements that bind a name, under their conditions. A loop is the script's work, and is left out."""
+    """The statements that bind a name, under their conditions. Loops are left out."""
     kept: list[ast.stmt] = []
     for node in body:
         if isinstance(node, ast.With):

@@ -1,4 +1,4 @@
-"""Random numbers while the user's code acts. Noise is zero, a sample is the mode, and any other is a stand-in.
+"""Random numbers in the user's code. Noise is zero, a sample is the mode, and any other is a stand-in.
 
 Nothing is patched for the process: torch's draws are caught by a mode, and the others are what the user's
 imports give. torch's distributions run as they are, on top of these draws.

@@ -16,8 +16,8 @@ import torch
 from rebuild.live.own_code.draws import Draws
 from rebuild.live.own_code.stand_ins import Stage, StandIn
 
-_REAL = """__future__ abc bisect builtins collections contextlib copy dataclasses enum functools heapq itertools
-    math numbers numpy operator random re string torch types typing typing_extensions"""
+_REAL = """__future__ abc bisect builtins collections contextlib copy dataclasses enum functools heapq
+    itertools math numbers numpy operator random re string torch types typing typing_extensions"""
 _LEFT_OUT = re.compile(
     r"torch\.(optim|utils|hub|cuda|mps|backends|distributed|multiprocessing|onnx|profiler|save|load|jit\.(save|"
     r"load)|(random\.)?(manual_)?seed|set_(default|num|float32|print)\w*|use_deterministic\w*)(\..*)?"
@@ -42,9 +42,13 @@ def is_real(module: str) -> bool:
     return module.partition(".")[0] in _REAL.split()
 
 
+def is_left_out(module: str) -> bool:
+    return not is_real(module) or bool(_LEFT_OUT.fullmatch(module))
+
+
 def outside(stage: Stage, module: str) -> Any:
     """A module that is not the project's."""
-    if not is_real(module) or _LEFT_OUT.fullmatch(module):
+    if is_left_out(module):
         return _not_imported(stage, module)
     try:
         return _guarded(stage, import_module(module))

@@ -50,10 +50,11 @@ class Oracle:
 
     def _first_that_acts(self, path: Path, kind: str, observation: Array) -> Subject:
         """Tries the defaults first, and both sides of each branch on a stand-in, the latest branch first."""
-        failures = []
-        for uses_defaults in (True, False):
-            pending = [Way(uses_defaults)]
-            seen = set(pending)
+        failures, is_tensor = [], self._plan.is_tensor
+        # Real torch is stricter than the reader about tensors where arrays are meant.
+        starts = (Way(uses_defaults, each) for each in (is_tensor, False) for uses_defaults in (True, False))
+        for start in dict.fromkeys(starts):
+            pending, seen = [start], {start}
             for _ in range(_MOST_WAYS):
                 if not pending:
                     break
@@ -73,7 +74,7 @@ class Oracle:
         verb, why = max(failures, key=lambda each: (each[0] == "called", EXPLORATION not in each[1]))
         advice = self._recording_advice()
         if EXPLORATION in why:
-            advice += " If it explores until a counter is high enough, --set NAME=VALUE can raise that."
+            advice += " If it explores until a counter has moved far enough, --set NAME=VALUE can end that."
         raise UnsupportedError(f"{self._plan.label} cannot be {verb} without its script: {why}.", advice)
 
     def _recording_advice(self) -> str:

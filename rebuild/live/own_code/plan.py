@@ -100,7 +100,7 @@ def make_plan(source: Source, options: Options) -> Plan:
 
 
 def _name(key: object) -> str:
-    """The name for one of the reader's keys. Empty if that is not of an argument, a global or an attribute."""
+    """The name for one of the reader's keys. Empty unless it is an argument's, global's or attribute's."""
     if not isinstance(key, str) or "@" in key or not (parts := _KEY.fullmatch(key)):
         return ""
     is_length, scope, is_attribute, name = parts.groups()

@@ -56,9 +56,12 @@ class Stage:
         return at_first != (branch in self._flipped)
 
     def given(self, name: str) -> Any:
-        """The value that --set or the weights give to a name, or MISSING."""
-        if (value := self.evaluate(name.removeprefix(GLOBAL))) is not MISSING:
-            return value
+        """The value that --set or the weights give to a name, or MISSING. --set may give only its end."""
+        parts = name.removeprefix(GLOBAL).split(".")
+        for start in range(len(parts)):
+            end = ".".join(parts[start:])
+            if not (start and end in self.arguments) and (value := self.evaluate(end)) is not MISSING:
+                return value
         return self.plan.settled.get(name, MISSING)
 
     def has_given_parts(self, name: str) -> bool:
@@ -78,10 +81,10 @@ class _Items(list[Any]):
     """A list that the code may also take for a tuple."""
 
     def __add__(self, other: Any) -> Any:
-        return _Items([*self, *other])
+        return _Items([*self, *other]) if isinstance(other, list | tuple) else NotImplemented
 
     def __radd__(self, other: Any) -> Any:
-        return _Items([*other, *self])
+        return _Items([*other, *self]) if isinstance(other, tuple) else NotImplemented
 
 
 class _Base:

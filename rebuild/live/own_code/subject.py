@@ -26,6 +26,8 @@ class Way(NamedTuple):
     """How to fill in what the action does not need."""
 
     uses_defaults: bool
+    is_tensor: bool
+    """Whether the observation is given as a tensor, or as an array."""
     flipped: frozenset[Hashable] = frozenset()
     keywords: frozenset[str] = frozenset()
     """The names that a constructor has been found to want in its `**kwargs`."""
@@ -92,7 +94,7 @@ class Subject:
         return maker(*(keywords.pop(x.name) for x in parameters if x.kind is x.POSITIONAL_ONLY), **keywords)
 
     def _arguments(self, function: Any, given: set[str], is_method: bool) -> dict[str, Any]:
-        stage, keywords = self.stage, {}
+        stage, keywords = self.stage, dict[str, Any]()
         parameters = inspect.signature(function).parameters
         stage.arguments |= parameters.keys()
         for name, parameter in parameters.items():
@@ -137,7 +139,7 @@ class Subject:
     def act(self, observation: Array, state: State) -> tuple[Array, State]:
         plan = self._plan
         array = np.array(observation[None] if plan.is_batched else observation)
-        given = torch.from_numpy(array) if plan.is_tensor else array if array.ndim else array.item()
+        given = torch.from_numpy(array) if self._way.is_tensor else array if array.ndim else array.item()
         keywords = {plan.parameter: given, **self._keywords, **plan.flags, **self._state_arguments(state)}
         # Hooks see only what is given by position.
         is_first = plan.parameter == next(iter(self._parameters), "")

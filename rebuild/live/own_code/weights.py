@@ -49,7 +49,7 @@ def load(path: Path, kind: str, project: Project) -> Any:
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
-            if imports.is_real(module) or module in _OF_PICKLES:
+            if not imports.is_left_out(module) or module in _OF_PICKLES:
                 return super().find_class(module, name)
             return _own_class(project, module, name)
 
@@ -64,7 +64,7 @@ def load(path: Path, kind: str, project: Project) -> Any:
 
 def _own_class(project: Project, module: str, name: str) -> Any:
     first, *inner = name.split(".")
-    found = project.main.value(first)
+    found = None if imports.is_real(module) else project.main.value(first)
     if not callable(found) or isinstance(found, StandIn):
         found = getattr(project.module(project.main, module), first)
     for each in inner:
@@ -124,7 +124,7 @@ class Networks:
                 self._stage.weights |= set(map(id, nn.Module.parameters(part)))
 
     def _load(self, module: nn.Module, sizes: dict[int, tuple[StandIn, int]]) -> None:
-        """`sizes` gains the stand-ins that layers have for sizes, by their ids, with what the weights show."""
+        """`sizes` gains each stand-in that a layer has for a size, by its id, with the size in the file."""
         own = nn.Module.state_dict(module, keep_vars=True)
         names = {_plain(name): name for name in own if not name.endswith("num_batches_tracked")}
         if odd := sorted(names.keys() ^ self.tensors.keys()):
