@@ -186,6 +186,18 @@ def test_a_part_of_a_config_is_set_by_the_end_of_its_name(matches):
     matches(*PLAIN, "--head", "none")
 
 
+def test_sizes_from_a_config_file_are_those_of_the_weights(matches):
+    write("""
+import yaml
+class Net(nn.Sequential):
+    def __init__(self, path):
+        sizes = [4] + yaml.safe_load(open(path))["actor"]["sizes"]
+        super().__init__(*(nn.Linear(a, b) for a, b in zip(sizes, sizes[1:])))
+""")
+    save(**{"0": nn.Linear(4, 8), "1": nn.Linear(8, 3)})
+    matches("--source", "model.py", "--head", "none")
+
+
 def test_a_function_is_given_its_network(matches):
     write(ACTOR + "def select_action(model, state):\n    return model(state).argmax()")
     save()

@@ -17,9 +17,13 @@ GLOBAL, ATTRIBUTE = "global ", "self."
 LENGTH = ".__len__"
 """What the name of a list's length ends with there."""
 
+RESULT = "()"
+"""What stands there for the result of any stand-in's call, such as the config that `yaml.safe_load` gives."""
+
 OBSERVATION_TYPE = "observation.dtype"
 """What --set calls the type that observations had in training."""
 
+_OF_A_RESULT = re.compile(r"(len\()?a call\(.*#\d+((?:\.\w+|\[\d+\])+)(?(1)\))")
 _KEY = re.compile(r"(len\()?(?:(.*):|\w+(\.))(\w+(?:\.\w+|\[\d+\])*)(?(1)\))")
 
 
@@ -100,7 +104,9 @@ def make_plan(source: Source, options: Options) -> Plan:
 
 
 def _name(key: object) -> str:
-    """The name for one of the reader's keys. Empty unless it is an argument's, global's or attribute's."""
+    """The name for one of the reader's keys. Empty for one that was computed from others."""
+    if isinstance(key, str) and (parts := _OF_A_RESULT.fullmatch(key)):
+        return f"{RESULT}{parts[2]}{LENGTH if parts[1] else ''}"
     if not isinstance(key, str) or "@" in key or not (parts := _KEY.fullmatch(key)):
         return ""
     is_length, scope, is_attribute, name = parts.groups()

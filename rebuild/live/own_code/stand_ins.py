@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rebuild.live.own_code.plan import GLOBAL, LENGTH, Plan
+from rebuild.live.own_code.plan import GLOBAL, LENGTH, RESULT, Plan
 
 MISSING: Any = object()
 _MOST_USES = 100_000
@@ -129,7 +129,7 @@ class StandIn:
         owner, _, method = self.name_.rpartition(".")
         if owner and method in ("get", "pop") and args and isinstance(args[0], str):
             return self.stage_.named(f"{owner}.{args[0]}", self.cause_)
-        return self.derived_()
+        return StandIn(self.stage_, self.cause_, RESULT if self.stage_.has_given_parts(RESULT) else "")
 
     def __iter__(self) -> Iterator[Any]:
         """The items that are given, or one, as the shape of a vector has."""
@@ -146,8 +146,9 @@ class StandIn:
 
     def __bool__(self) -> bool:
         frame, switches = sys._getframe(1), self.stage_.plan.switches
-        branch = self.name_ or (frame.f_code.co_filename, frame.f_lineno, frame.f_lasti)
-        return self.stage_.decide(branch, switches.get(self.name_, False))
+        name = "" if self.name_ == RESULT else self.name_
+        branch = name or (frame.f_code.co_filename, frame.f_lineno, frame.f_lasti)
+        return self.stage_.decide(branch, switches.get(name, False))
 
     def __mul__(self, other: Any) -> Any:
         """Noise is zero at any scale."""
