@@ -20,9 +20,10 @@ OWNS_NO_OBJECT = ("brax", "torchscript")
 """The live packages that take only files. Their live policies are traced like any function or module."""
 
 IN_NO_TABLE = {
+    "live.own_code",  # --source chooses it.
     "readers.common",
     "readers.described",  # --architecture chooses it.
-    "readers.own_code",  # --source chooses it.
+    "readers.own_code",
     "writers.names",
 }
 
