@@ -22,6 +22,7 @@ OWNS_NO_OBJECT = ("brax", "torchscript")
 IN_NO_TABLE = {
     "readers.common",
     "readers.described",  # --architecture chooses it.
+    "readers.own_code",  # --source chooses it.
     "writers.names",
 }
 
