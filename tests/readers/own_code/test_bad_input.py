@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import rebuild
+from rebuild import limits
 from tests.support.own_code import IMPORTS
 from tests.support.own_projects import AGENT, PLAIN, QUICK, advised, assert_acts_as, network
 
@@ -98,6 +99,7 @@ def test_two_classes_that_fit_and_agree(project):
 ENDLESS = {
     "while": ("while True: pass", "steps"),
     "for": ("for _ in range(10**15): pass", "model.py, line"),
+    "sum": ("h = h * sum(range(10**12))", "model.py, line"),
     "count": ("for _ in itertools.count(): h = h + 1", "model.py, line"),
     "layers": ("while True: h = torch.tanh(h)", "limit"),
     "growing list": ("a = [1]\nfor each in a: a.append(each)", "model.py, line"),
@@ -108,9 +110,10 @@ ENDLESS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ENDLESS)
-def test_code_that_never_ends(project, name):
+def test_code_that_never_ends(project, monkeypatch, name):
+    if name != "while":  # One wait for the real limit is enough.
+        monkeypatch.setattr(limits, "SOURCE_STEPS", 5000)
     lines, words = ENDLESS[name]
     edit(project, forward=lines)
     project.refusal(PLAIN, words)
@@ -150,14 +153,14 @@ def test_very_deep_code(project, parts):
 
 
 def test_a_deep_expression_can_be_split(project):
-    project.check(project.train(network(forward="h = h + 0.001\n" * 900)))
+    project.check(project.train(network(forward=("h = h" + " + 0.001" * 30 + "\n") * 8)))
 
 
 def test_a_deep_expression_that_is_never_called(project):
     project.check(project.train(network(after="def score(a):\n    return a" + " + 1" * 900)))
 
 
-# Each gives `big` a value that Python would take hours or terabytes to make, and says how to get a number.
+# Each gives `big` a value that Python would take hours or gigabytes to make, and says how to get a number.
 HUGE = {
     "power": ("big = 10**10**10", "big"),
     "pow": ("big = pow(10, 10**10)", "big"),
@@ -166,7 +169,6 @@ HUGE = {
     "factorial": ("big = math.factorial(10**9)", "big"),
     "list": ("big = [0] * 10**12", "len(big)"),
     "range": ("big = list(range(10**12))", "len(big)"),
-    "sum": ("big = sum(range(10**12))", "big"),
     "bytes": ("big = bytes(10**12)", "len(big)"),
     "text": ("big = 'a' * 10**12", "len(big)"),
     "doubled list": ("big = [0]\nfor _ in range(60): big = big + big", "len(big)"),
@@ -174,7 +176,7 @@ HUGE = {
     "doubled text": ("big = 'a'\nfor _ in range(60): big += big", "len(big)"),
     "formatted text": ("big = 'a'\nfor _ in range(60): big = f'{big}{big}'", "len(big)"),
     "replaced text": ("big = 'aa'\nfor _ in range(9): big = big.replace('a', big)", "len(big)"),
-    "joined text": ("big = ('a' * 10**5).join(['b'] * 10**5)", "len(big)"),
+    "joined text": ("big = ('a' * 10**5).join(['b'] * 10**4)", "len(big)"),
     "wide f-string": ("big = f'{1:>{10**12}}'", "len(big)"),
     "wide format": ("big = '{:1000000000000}'.format(1)", "len(big)"),
     "wide percent": ("big = '%1000000000000d' % 1", "len(big)"),
@@ -198,7 +200,7 @@ def test_a_huge_value_that_reaches_the_action(project, name):
     lines, number = HUGE[name]
     edit(project, init=f"{lines}\nself.big = big", forward=f"big = self.big\nh = h * {number}")
     message = project.refusal(PLAIN, "model.py, line")
-    assert any(word in message for word in ("limit", "large", "so many", "so long")), message
+    assert any(words in message for words in ("limit", "large", "does not follow")), message
 
 
 @pytest.mark.parametrize("name", HUGE)
@@ -214,6 +216,12 @@ def test_a_huge_tensor_made_from_the_observation(project, step):
     project.refusal(PLAIN, project.place(step), "limit")
 
 
+def test_a_huge_value_does_not_rule_out_its_branch(project):
+    init = "self.gain = 1\nif wide:\n    self.gain, self.mask = 2, torch.ones(1).expand(10**5, 10**5)"
+    project.train(network(takes="wide", init=init, forward="h = h * self.gain"), True)
+    project.refusal()
+
+
 def test_a_huge_layer(project):
     net = project.train(network())
     huge = network().replace("nn.Linear(4, 5)", "nn.Linear(10**9, 10**9)")
@@ -223,7 +231,8 @@ def test_a_huge_layer(project):
     project.check(net)
 
 
-def test_a_huge_number_of_layers(project):
+def test_a_huge_number_of_layers(project, monkeypatch):
+    monkeypatch.setattr(limits, "SOURCE_STEPS", 5000)
     edit(project, init="self.more = nn.ModuleList(nn.Linear(5, 5) for _ in range(10**9))")
     project.refusal(PLAIN, project.place("self.more"))
 
@@ -316,6 +325,12 @@ def test_a_source_reads_as_python_reads_it(project, name):
     (project.folder / "model.py").write_bytes(SPELLINGS[name])
     net = project.save(project.run().Net())
     project.check(net)
+
+
+@pytest.mark.parametrize("name", ["crlf", "coding line", "private names"])
+def test_the_search_finds_such_a_source(project, name):
+    (project.folder / "model.py").write_bytes(SPELLINGS[name])
+    project.save(project.run().Net())
     project.refusal("", "pass --source model.py")
 
 
@@ -348,7 +363,7 @@ def test_control_characters_do_not_reach_the_terminal(project):
     edit(project, forward=f"raise ValueError({ESCAPE!r})")
     assert_harmless(project.refusal(PLAIN, "ValueError"))
     edit(project, forward=f"h = getattr(self, {ESCAPE!r})")
-    assert_harmless(project.refusal(PLAIN, "Net has no"))
+    assert_harmless(project.refusal(f"{PLAIN} --obs-shape 4", "Net has no"))
     project.write("\x1b[2J.py", network())
     assert_harmless(project.refusal("", "fit"))
 
@@ -395,6 +410,7 @@ def test_a_damaged_notebook(project, text):
 
 def test_a_notebook_whose_class_does_not_parse(project):
     project.train(network())
+    (project.folder / "model.py").unlink()
     cells = [{"cell_type": "markdown", "source": "# Title"}, CELL | {"source": CELL["source"] + "  )"}]
     project.write("train.ipynb", json.dumps({"cells": cells}), imports="")
     project.refusal("--source train.ipynb", "train.ipynb", "cell 2")

@@ -388,7 +388,9 @@ def test_the_agents_file_is_suggested(project, folder):
     project.write("agent.py", "from model import Net" + AGENT)
     project.write("a_critic.py", network().replace("5", "6"))
     project.save((agent := project.run("agent").Agent()).net, weights := f"{folder}best.pth")
-    message = project.refusal("", "Net in model.py fits them, and agent.py acts with it", weights=weights)
+    message = project.refusal(
+        "", "Net in model.py fits them, and Agent in agent.py acts with it", weights=weights
+    )
     project.check(agent.act, advised(message, "--source"), weights)
 
 

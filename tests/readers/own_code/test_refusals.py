@@ -1,4 +1,4 @@
-"""Each refusal, doubt and note of --source. The advice is followed as typed, and gives the author's action."""
+"""Each refusal, doubt and note of --source. Its advice, as typed, gives the author's action."""
 
 import json
 import pickle
@@ -78,7 +78,7 @@ OPEN_VALUES = {
     ),
     "a global that changes": (
         {"before": "SCALE = 2.5\ndef tune():\n    global SCALE\n    SCALE = 3", "forward": "h = h * SCALE"},
-        "SCALE = 3",
+        "global SCALE",
         "is changed there",
     ),
     "a global from the environment": (
@@ -161,7 +161,7 @@ class Net(nn.Module):
 
 def test_an_image_needs_its_shape(project):
     net = project.train(IMAGES.format(norm="nn.Identity()"))
-    project.refusal(PLAIN, "each size of observation", "with --obs-shape")
+    project.refusal(PLAIN, "starts with a convolution", "with --obs-shape")
     project.refusal(f"{PLAIN} --obs-shape 2,6,6", "[2, 6, 6]", "Check --obs-shape")
     project.check(net, f"{PLAIN} --obs-shape 2,5,5", shape=(2, 5, 5))
 
@@ -185,7 +185,7 @@ def test_a_method_that_takes_any_size(project):
     ("step", "ways", "given"),
     [
         ("torch.as_tensor(x / x.std())", "as an array and as a tensor", "torch.as_tensor(x)"),
-        ("x - x.reshape(x.shape[0], -1)[0].sum()", "with a batch axis and without", "x.reshape(1, 4)"),
+        ("x - x[0] / 2", "with a batch axis and without", "x.reshape(1, 4)"),
     ],
     ids=["kind", "batch"],
 )
@@ -206,7 +206,12 @@ def test_two_results_that_may_be_the_action(project, name):
     project.refusal(PLAIN, "Net.forward returns 0 (left), 1 (right)", "--action-output")
     project.refusal(f"{PLAIN} --action-output up", "There is no result 'up'", "0 (left), 1 (right)")
     project.check(on_arrays(lambda x: net(x)[1]), f"{PLAIN} --action-output {name}")
-    assert "1 (right) is taken as the action" in project.summary
+
+
+def test_a_note_says_which_result_was_taken(project):
+    net = project.train(TWO_RESULTS.replace("right", "log_std"))
+    project.check(on_arrays(lambda x: net(x)[0]))
+    assert "0 (left) is taken as the action" in project.summary
 
 
 def test_an_acting_method_that_cannot_be_followed_is_not_passed_over(project):
@@ -264,7 +269,7 @@ def test_two_methods_that_act_differently(project):
     ],
 )
 def test_a_method_that_gives_no_action(project, result, why):
-    agent = project.train_agent(network(after=AGENT.replace("return", f"return {result} #")))
+    agent = project.train_agent(network(after=AGENT.replace("return ", "") + f"        return {result}"))
     message = project.refusal(SOURCE, "Agent.act gives no action", why)
     project.check(agent.net, f"{advised(message, '--source')} --head none")
 
@@ -446,7 +451,7 @@ RECURRENT = network(init="self.gru = nn.GRUCell(5, 5)", forward="h = self.gru(h)
 
 def test_a_recurrent_layer_with_no_state(project):
     net = project.train(RECURRENT)
-    message = project.refusal(PLAIN, "GRU", "takes the layer's state as an argument and returns the next")
+    message = project.refusal(PLAIN, "GRU", "state as an argument and returns the next")
     project.check(net, f"{PLAIN} {advised(message, '--accept')}")
     step = "state = self.gru(self.first(x).tanh(), state); return self.last(state), state"
     options, states = write_subclass(project, step, takes="x, state"), [None]
@@ -507,18 +512,20 @@ def test_a_normaliser_that_the_method_does_not_apply(project, where):
     sign = {"file": "obs_rms.mean", "beside": "obs_rms.pkl"}.get(where, "NormalizeObservation")
     project.refusal(PLAIN, sign, "--no-normalize", "a subclass whose `act` method applies the statistics")
     project.check(net, f"{PLAIN} --no-normalize")
-    assert "normalised already" in project.summary
+    assert sign in project.summary
 
-    options = write_subclass(project, "return self((x - torch.tensor([0.5] * 4)) / 2)")
-    status, _, message = project.cli("extract", "weights.pth", *options.split())
-    assert status == 0 or "--no-normalize" in message
-    project.check(on_arrays(lambda x: net((x - 0.5) / 2)), options + " --no-normalize" * status)
+    if where == "file":
+        saved = "s = torch.load('weights.pth')['obs_rms']"
+        options = write_subclass(project, f"{saved}; return self((x - s['mean']) / s['var'].sqrt())")
+    else:
+        options = write_subclass(project, "return self((x - 0.5) / 2)") + " --no-normalize"
+    project.check(on_arrays(lambda x: net((x - 0.5) / 2)), options)
 
 
 def test_weights_that_diverged(project):
     net = project.train(network())
     torch.save(net.state_dict() | {"last.bias": torch.full((3,), torch.nan)}, "weights.pth")
-    project.refusal(PLAIN, "last.bias holds NaN")
+    project.refusal(PLAIN, "bias holds NaN")
 
 
 # Each is a line of `forward` on which Python raises, with the words of the refusal.
@@ -527,6 +534,7 @@ MISTAKES = {
     f"{ARRAY}.transpose(0, 1, 2, 3)": "the axes do not match",
     f"{ARRAY}.squeeze(-1)": "longer than one",
     f"{ARRAY}.unsqueeze(0)": "a NumPy array has no unsqueeze",
+    f"{ARRAY}.argmax(dim=1)": "called like a tensor's",
     "'text'.shape": "str has no shape",
     "[h](0)": "list cannot be called",
     "(lambda a: a)(h, h)": "other arguments than it takes",
@@ -570,6 +578,26 @@ def test_a_mistake_is_told_with_its_line(project, line):
     project.refusal(f"{PLAIN} --obs-shape 4", "Net.forward fails", MISTAKES[line], project.place(line))
 
 
+@pytest.mark.parametrize(
+    ("lines", "words"),
+    [
+        ("break", "outside a loop"),
+        ("class Inner:\n    return 1", "a class's body returns"),
+        ("h = await h", "Await"),
+        ("h = h(x)", "a call"),
+    ],
+)
+def test_a_mistake_that_python_may_not_even_compile(project, lines, words):
+    project.train(network())
+    project.write("model.py", network(forward=lines))
+    project.refusal(f"{PLAIN} --obs-shape 4", words, "model.py, line")
+
+
+def test_a_mistake_is_not_blamed_on_a_size_that_was_only_tried(project):
+    project.train(network(forward="h = h * self.missing"))
+    project.refusal(PLAIN, "Net has no missing", project.place("missing"))
+
+
 # Each runs in Python, and is not followed: the layers, the lines of `forward`, and the words of the refusal.
 NOT_FOLLOWED = {
     "type": ("", f"h = torch.tensor({ARRAY}.astype(np.complex64).real)", "complex64"),
@@ -577,10 +605,12 @@ NOT_FOLLOWED = {
     "dot": ("", f"h = torch.tensor(np.dot({ARRAY}.reshape(1, 1, 5), np.eye(5))[0]).float()", "dot"),
     "round": ("", "h = h * round(1.5, 400)", "round"),
     "max": ("", "h = h * max(h[..., :1], h[..., 1:2])", "max"),
-    "setattr": ("", "setattr(Net, str(id(h)), 1)", "setattr"),
+    "setattr": ("Net.gain = 1", "setattr(Net, str(id(h))[:0] + 'gain', 2)\nh = h * self.gain", "gain"),
     "add_module": ("self.add_module(str(id(self))[:0] + 'x', nn.ReLU())", "h = self.x(h)", "id"),
     "eval": ("", "h = eval('h + 1')", "eval"),
-    "generator": ("", "def parts():\n    yield h\nh = next(parts())", "the generator parts"),
+    "exec": ("", "exec('h.add_(1)')", "exec"),
+    "try": ("", "try: h = h * float(str(id(h))[:0] + '2')\nexcept ValueError: pass", "id"),
+    "generator": ("", "def parts():\n    yield h\nh = next(parts())", "the generator"),
     "callback": ("", "import timeit\ntimeit.timeit(lambda: h.add_(1), number=1)", "timeit"),
     "statement": ("", "async def later(): pass\nh = h * (later is not None)", "AsyncFunctionDef"),
     "pattern": ("", "match [h]:\n    case [one]: h = one * 2", "MatchSequence"),
@@ -596,7 +626,7 @@ NOT_FOLLOWED = {
     "projections": (
         "self.rnn = nn.LSTM(5, 6, proj_size=5)",
         "h = self.rnn(h.reshape(1, 5))[0]",
-        "projections",
+        "nn.LSTM",
     ),
     "no statistics": (
         "self.norm = nn.BatchNorm1d(5, track_running_stats=False)",
@@ -606,7 +636,7 @@ NOT_FOLLOWED = {
     "rows": (
         "self.norm = nn.BatchNorm1d(1, track_running_stats=False)",
         "h = self.norm(torch.stack([h, -h]))[0]",
-        "on several rows",
+        "the statistics of the batch",
     ),
     "attention": (
         "self.att = nn.MultiheadAttention(5, 1, add_bias_kv=True)",
@@ -614,8 +644,8 @@ NOT_FOLLOWED = {
         "add_bias_kv",
     ),
     "part of attention": (
-        "self.att = nn.TransformerEncoderLayer(5, 1, 4, activation=lambda x: x.digamma())",
-        "h = self.att(h)",
+        "self.att = nn.TransformerEncoderLayer(5, 1, 4, batch_first=True, activation=lambda x: x.digamma())",
+        "h = self.att(h.reshape(1, 1, 5))[0]",
         "digamma",
     ),
 }
@@ -625,7 +655,28 @@ NOT_FOLLOWED = {
 def test_a_step_that_is_not_followed_is_named(project, name):
     init, forward, words = NOT_FOLLOWED[name]
     project.train(network(init=init, forward=forward))(torch.zeros(1, 4))
-    project.refusal(f"{PLAIN} --obs-shape 4", words, "model.py, line")
+    message = project.refusal(f"{PLAIN} --obs-shape 4", words, "model.py, line")
+    assert "Put the source of that part" not in message  # These parts are torch's own.
+
+
+def test_a_subclass_of_a_whole_module_has_no_constructor(project):
+    torch.save(net := project.train(network()), "weights.pth")
+    options = write_subclass(project, "return self(x * 2)\n    def __init__(self):\n        super().__init__()")
+    project.refusal(options, "Mine.__init__", "Do its work in `act`")
+    project.check(on_arrays(lambda x: net(x * 2)), write_subclass(project, "return self(x * 2)"))
+
+
+def test_a_whole_module_with_a_layer_that_is_not_followed(project):
+    init, forward, words = NOT_FOLLOWED["both directions"]
+    torch.save(project.train(network(init=init, forward=forward)), "weights.pth")
+    project.refusal(PLAIN, words, project.place(forward))
+
+
+def test_a_batch_norm_in_training_mode_on_several_rows(project):
+    project.train(
+        network(init="self.norm = nn.BatchNorm1d(1)", forward="h = self.norm(torch.stack([h, -h]).view(2, 1, 5))")
+    )
+    project.refusal(f"{PLAIN} --set training=True", "on several rows", project.place("torch.stack"))
 
 
 @pytest.mark.parametrize(
