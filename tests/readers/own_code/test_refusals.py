@@ -125,6 +125,13 @@ def test_a_branch_that_the_tensors_do_not_show(project, squash):
     project.check(net, f"{PLAIN} {advised(message, '--set').replace('VALUE', str(squash))}")
 
 
+def test_a_statement_that_may_raise(project):
+    init = "self.gain = 2\ntry: import some_library\nexcept ImportError: self.gain = 3"
+    net = project.train(network(init=init, forward="h = h * self.gain"))
+    project.refusal(PLAIN, project.place("try:"), "may or may not raise", SUBCLASS)
+    project.check(net, write_subclass(project, "return self.last(self.first(x).tanh() * 3)"))
+
+
 def test_too_many_branches(project, monkeypatch):
     monkeypatch.setattr(limits, "SOURCE_WAYS", 12)
     steps = "\n".join(f"if self.cfg.use_{n}: h = h + {n}" for n in range(1, 5))
@@ -661,7 +668,9 @@ def test_a_step_that_is_not_followed_is_named(project, name):
 
 def test_a_subclass_of_a_whole_module_has_no_constructor(project):
     torch.save(net := project.train(network()), "weights.pth")
-    options = write_subclass(project, "return self(x * 2)\n    def __init__(self):\n        super().__init__()")
+    options = write_subclass(
+        project, "return self(x * 2)\n    def __init__(self):\n        super().__init__()"
+    )
     project.refusal(options, "Mine.__init__", "Do its work in `act`")
     project.check(on_arrays(lambda x: net(x * 2)), write_subclass(project, "return self(x * 2)"))
 
@@ -674,7 +683,9 @@ def test_a_whole_module_with_a_layer_that_is_not_followed(project):
 
 def test_a_batch_norm_in_training_mode_on_several_rows(project):
     project.train(
-        network(init="self.norm = nn.BatchNorm1d(1)", forward="h = self.norm(torch.stack([h, -h]).view(2, 1, 5))")
+        network(
+            init="self.norm = nn.BatchNorm1d(1)", forward="h = self.norm(torch.stack([h, -h]).view(2, 1, 5))"
+        )
     )
     project.refusal(f"{PLAIN} --set training=True", "on several rows", project.place("torch.stack"))
 
