@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from rebuild import limits
 from rebuild.containers.source import Source
-from rebuild.errors import Advice, RebuildError, Remedy, UnsupportedError, listed_with_and
+from rebuild.errors import Advice, RebuildError, Remedy, listed_with_and
 from rebuild.options import Options
+from rebuild.readers.common import foreign
 from rebuild.readers.own_code import choosing
 from rebuild.readers.own_code.agreeing import Follower
 from rebuild.readers.own_code.project import SUFFIXES, folders_around, start_of
@@ -31,14 +32,18 @@ class Found(NamedTuple):
     advice: str
 
 
-def suggest(source: Source) -> UnsupportedError | None:
-    """The refusal of bare weights with the source that fits them, if one does."""
-    try:
-        found = find_source(find_saved(source))
-    except RebuildError:
-        return None
-    problem = found and f"{source.path} holds only weights. {found.text}."
-    return UnsupportedError(problem, Advice(found.advice, Remedy.DESCRIPTOR)) if found and problem else None
+def with_suggestion(refusal: RebuildError, source: Source) -> RebuildError:
+    """The refusal of weights that need a descriptor, with the source that fits them if one does."""
+    found = None
+    with contextlib.suppress(RebuildError):
+        found = find_source(find_saved(source, takes_any=True))
+    if found is None:
+        return refusal
+    is_bare = foreign.GIVE_SOURCE in refusal.advice
+    problem = (
+        f"{source.path} holds only weights." if is_bare else refusal.problem
+    )
+    return type(refusal)(f"{problem} {found.text}.", Advice(found.advice, Remedy.DESCRIPTOR))
 
 
 def find_source(saved: Saved, besides: Path | None = None) -> Found | None:
@@ -53,13 +58,15 @@ def find_source(saved: Saved, besides: Path | None = None) -> Found | None:
         return None
     path, name = fits[0]
     text = listed_with_and(f"{cls} in {shown(file)}" for file, cls in fits)
-    text += " fits them" if len(fits) == 1 else " fit them"
+    text += " fits the weights" if len(fits) == 1 else " fit the weights"
     users = [
         file for file, code in texts.items() if os.fsencode(name) in code and _DEFINES_AN_ACT.search(code)
     ]
     users.sort(key=lambda file: (file != path, file.parent != path.parent))
-    if agent := next((file for file in users[:_MOST_TRIED] if _fitting(file, saved, Rank.AGENT)), None):
-        text, path = f"{text}, and {shown(agent)} acts with {'it' if len(fits) == 1 else name}", agent
+    agents = ((file, _fitting(file, saved, Rank.AGENT)) for file in users[:_MOST_TRIED])
+    if agent := next((pair for pair in agents if pair[1]), None):
+        path = agent[0]
+        text += f", and {agent[1]} in {shown(path)} acts with {'it' if len(fits) == 1 else name}"
     return Found(
         text, f"If they were trained with that code, pass --source {shown(path)}. Nothing in it is run."
     )

@@ -55,8 +55,8 @@ class Subject(NamedTuple):
     """Whether its name says that it acts, so that it may not be passed over."""
     is_imported: bool
     label: str
-    calls: frozenset[str] = frozenset()
-    """The names of what it calls."""
+    mentions: frozenset[str] = frozenset()
+    """The names in its code."""
 
 
 def list_subjects(run: Run, named: str) -> list[Subject]:
@@ -64,30 +64,22 @@ def list_subjects(run: Run, named: str) -> list[Subject]:
     file, (name, _, method) = run.context.project.main, named.partition(".")
     found: list[Subject] = []
     if (whole := run.restored()) and name in ("", whole.name):
-        found += _of_class("", whole.mro, method, is_imported=False)
-    if name and not found and not isinstance(run.global_value(file, name), Class | Function | Instance):
+        found += _of_class("", whole.mro, method, getattr(whole.mro[0], "file", None) is not file)
+    elif name and not isinstance(run.global_value(file, name), Class | Function | Instance):
         raise OptionError(
             f"{file.path.name} has no class or function {name} that rebuild can follow.",
             f"It has {listed(_definitions(file, run)) or 'none'}.",
         )
-    for each in [] if name and found else [name] if name else _definitions(file, run):
-        value, is_imported = (
-            run.global_value(file, each),
-            not any(not x.alias for x in file.bindings.get(each, ())),
-        )
-        if isinstance(value, Class | Instance):
-            is_module = MODULE in value.mro
-            if not (whole and (is_module or value.mro[0] is whole.mro[0])):
-                found += _of_class(each, value.mro, method, is_imported)
+    for each in [name] if name else _definitions(file, run):
+        value = run.global_value(file, each)
+        is_imported = all(binding.alias for binding in file.bindings.get(each, ()))
+        if isinstance(value, Class | Instance) and not (whole and value.mro[0] is whole.mro[0]):
+            found += _of_class(each, value.mro, method, is_imported)
         elif isinstance(value, Function):
             found += _of_function(each, value, method, bool(name), is_imported)
     if name and not found:
-        raise OptionError(
-            f"{name} has no method {method}."
-            if method
-            else f"{name} has no method that is named as if it acts.",
-            f"Name the one that gives the action, with --source {file.path.name}:{name}.METHOD.",
-        )
+        problem = f"{name} has no method {method or 'that is named as if it acts'}."
+        raise OptionError(problem, f"Name the one that acts, with --source {file.path.name}:{name}.METHOD.")
     return found
 
 
@@ -131,7 +123,12 @@ def _of_class(owner: str, mro: list[Any], named: str, is_imported: bool) -> Iter
             continue
         is_clear = name == named or bool(_ACTS.fullmatch(name))
         if name == named or (not named and isinstance(method, Function) and _may_act(name, method, 1)):
-            yield Subject(owner, name, rank, is_clear, is_imported, f"{label}.{name}", _calls(method))
+            yield Subject(owner, name, rank, is_clear, is_imported, f"{label}.{name}", _mentions(method))
+
+
+def _mentions(function: Any) -> frozenset[str]:
+    nodes = ast.walk(function.node) if isinstance(function, Function) else ()
+    return frozenset(getattr(node, "arg", None) or last_name(node) for node in nodes)
 
 
 def _calls(function: Any) -> frozenset[str]:
@@ -165,5 +162,11 @@ def _of_function(
         )
     elif is_named or _may_act(name, function, 0):
         yield Subject(
-            name, "", Rank.AGENT, is_named or bool(_ACTS.fullmatch(name)), is_imported, name, _calls(function)
+            name,
+            "",
+            Rank.AGENT,
+            is_named or bool(_ACTS.fullmatch(name)),
+            is_imported,
+            name,
+            _mentions(function),
         )

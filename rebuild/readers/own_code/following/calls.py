@@ -12,15 +12,18 @@ from rebuild.errors import GraphError, NoRule, UnsupportedError
 from rebuild.readers.own_code.following import arrays, modules, names, objects, operators, sampling, tensors
 from rebuild.readers.own_code.following.run import NOT_FOLLOWED, Run
 from rebuild.readers.own_code.following.values import (
+    KEPT,
     MISSING,
     PLAIN,
     REST,
     Bound,
     Builtin,
+    Cause,
     Class,
     External,
     Function,
     Instance,
+    Jump,
     Scope,
     Stopped,
     Super,
@@ -42,7 +45,7 @@ _REACH_ANYTHING = ("builtins.exec", "builtins.globals", "builtins.locals")
 _MISUSES = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
 
 
-class Returned(Exception):
+class Returned(Jump):
     def __init__(self, value: Any) -> None:
         self.value = value
 
@@ -135,6 +138,9 @@ def _unknown(run: Run, callee: Unknown, args: Sequence[Any], keywords: dict[str,
     only_reads = _ONLY_READS.fullmatch(method) or (method == "step" and "env" in callee.key.lower())
     if not only_reads and not (owner and (owner.is_learned or owner.is_statistic)):
         run.spoil([args, keywords], result)
+    if owner and run.is_acting and method in ("append", "appendleft", "extend") and not owner.is_learned:
+        name = owner.causes[0].name
+        run.stand_ins[owner.key] = Unknown(f"memory {owner.key}", (Cause(name, run.place, KEPT),))
     if is_mutator(method) or not (owner or only_reads):
         run.spoil(callee, result)
     return result
@@ -166,7 +172,12 @@ def locals_of(node: ast.FunctionDef | ast.Lambda) -> frozenset[str]:
 
 @functools.lru_cache(4096)
 def _is_generator(node: ast.FunctionDef | ast.Lambda) -> bool:
-    return any(isinstance(part, ast.Yield | ast.YieldFrom) for part in ast.walk(node))
+    pending = list(ast.iter_child_nodes(node))
+    while pending:
+        if isinstance(part := pending.pop(), ast.Yield | ast.YieldFrom):
+            return True
+        pending += () if isinstance(part, ast.FunctionDef | ast.Lambda) else ast.iter_child_nodes(part)
+    return False
 
 
 def _follow(run: Run, function: Function, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -189,6 +200,8 @@ def _follow(run: Run, function: Function, args: Sequence[Any], keywords: dict[st
         run.execute(node.body, scope)
     except Returned as returned:
         return returned.value
+    except Jump:
+        run.fail("SyntaxError", "`break` or `continue` is outside a loop")
     finally:
         run.depth -= 1
         run.file, run.line = caller

@@ -12,6 +12,7 @@ from rebuild.symbolic_torch.tensors import Tensor
 
 PLAIN = (type(None), bool, int, float, str, bytes, range, type(...))
 MISSING: Any = object()
+KEPT = "is changed at every call, and so is a memory"
 REST = "**"
 """A keyword whose value, an `Unknown`, stands for all the arguments that a call does not give otherwise."""
 
@@ -209,6 +210,10 @@ class Raised(Exception):
     def __init__(self, kind: str, message: str, place: str) -> None:
         super().__init__(f"{kind} at {place}{message and ': '}{message[:200]}")
         self.kind = kind
+
+
+class Jump(Exception):
+    """A `return`, `break` or `continue` on its way."""
 
 
 class Stopped(Exception):
