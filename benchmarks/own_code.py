@@ -12,6 +12,7 @@ from processes import REBUILD, machine, measure
 
 from rebuild.containers.source import Source
 from rebuild.readers.own_code import search
+from rebuild.readers.own_code.saved import find_saved
 
 RUNS, FILES = 7, 1000
 MOST_SECONDS, MOST_MEGABYTES = 0.5, 64
@@ -94,7 +95,7 @@ def add_other_files(folder: Path) -> None:
 def search_seconds(weights: Path) -> float:
     start = time.perf_counter()
     with Source(weights) as source:
-        refusal = search.suggest(source)
+        refusal = search.find_source(find_saved(source))
     seconds = time.perf_counter() - start
     if not (refusal and "agent.py" in refusal.advice):
         raise SystemExit(f"The search did not suggest agent.py: {refusal}")

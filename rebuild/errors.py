@@ -77,9 +77,13 @@ class GraphError(BundleError):
 
     def within(self, op: str) -> "GraphError":
         """The same fault, said to lie in a node of this kind."""
-        error = GraphError(self.problem if op == self.op else f"{op}: {self.problem}")
+        error = type(self)(self.problem if op == self.op else f"{op}: {self.problem}")
         error.op, error.remedy = op, self.remedy
         return error
+
+
+class TooLarge(GraphError):
+    """A value is past one of our limits, where its library would go on."""
 
 
 class InputError(RebuildError, ValueError):

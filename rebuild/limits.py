@@ -44,8 +44,9 @@ SOURCE_STEPS_IN_ALL = 3_000_000
 SOURCE_WAYS = 1000
 """The steps of one pass through that code, those of all passes, and the passes for one call of one method."""
 
+SOURCE_ITEMS = 10_000
 SOURCE_ELEMENTS = 1 << 17
-"""A list, a text or an array that the code makes. A larger one, such as a replay buffer, is left unknown."""
+"""A list or a text, and an array, that the code makes. A larger one, as in a replay buffer, is unknown."""
 
 NESTING = 64
 """Depth of any structure that is walked: modules, wrappers, parameter trees."""

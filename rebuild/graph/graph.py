@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from rebuild import limits
-from rebuild.errors import GraphError
+from rebuild.errors import GraphError, TooLarge
 from rebuild.graph import ops
 from rebuild.graph.ports import ACTION, NEXT_STATE, Array, DType, Input, Output, Port, Type
 
@@ -222,7 +222,7 @@ def check_size(type: Type, spare_axes: int = 0) -> None:
     if min(type.shape, default=1) < 1:
         raise GraphError(f"{type} is empty")
     if type.rank > limits.RANK + spare_axes or type.size > most:
-        raise GraphError(f"{type} is past the limit of {limits.RANK} axes and {most:,} elements")
+        raise TooLarge(f"{type} is past the limit of {limits.RANK} axes and {most:,} elements")
 
 
 def _unpickled(parts: bytes, tensors: Mapping[str, Array]) -> Graph:

@@ -17,7 +17,7 @@ _Explanation = tuple[str, str | Advice]
 _KNOWN = f"rebuild reads checkpoints of {libraries.names()}."
 _MODEL = "Give the zip that `model.save()` wrote."
 _DESCRIBE = Advice("For bare weights, describe the network with --architecture FILE.", Remedy.DESCRIPTOR)
-GIVE_SOURCE = (
+_GIVE_SOURCE = (
     "If the network is your own PyTorch code, give its file with --source FILE. Nothing in it is run."
 )
 _KNOWN_OR_DESCRIBE = Advice(f"{_KNOWN} {_DESCRIBE.text}", Remedy.DESCRIPTOR)
@@ -33,7 +33,7 @@ _KINDS: dict[Kind, _Explanation] = {
     "torch": ("a torch file, but not a policy that rebuild knows", _DESCRIBE),
     "safetensors": (
         "a safetensors file, which holds only weights",
-        Advice(f"{GIVE_SOURCE} {_DESCRIBE.text}", Remedy.DESCRIPTOR),
+        Advice(f"{_GIVE_SOURCE} {_DESCRIBE.text}", Remedy.DESCRIPTOR),
     ),
     "npz": ("an .npz file, which holds only arrays", _DESCRIBE),
     "pickle": ("a pickle, but not a checkpoint that rebuild knows", _KNOWN_OR_DESCRIBE),
@@ -47,7 +47,7 @@ def explain(source: Source) -> RebuildError:
     if source.kind == "torch" and isinstance(saved := source.tree, dict):
         if modules := ", ".join(repr(name) for name, value in saved.items() if is_module(value)):
             problem = f"{source.path} is a dict with modules under {modules}, and not a policy itself."
-            return UnsupportedError(problem, f"{GIVE_SOURCE} If it is a TorchRL policy, save it alone.")
+            return UnsupportedError(problem, f"{_GIVE_SOURCE} If it is a TorchRL policy, save it alone.")
         if _holds_tensors(saved):
             return only_weights(source, "a torch file")
     if source.orbax is not None:
@@ -63,7 +63,7 @@ def only_weights(source: Source, what: str) -> UnsupportedError:
         "network with --architecture FILE."
     )
     if source.kind == "torch":
-        advice = f"{GIVE_SOURCE} Or {advice[0].lower()}{advice[1:]}"
+        advice = f"{_GIVE_SOURCE} Or {advice[0].lower()}{advice[1:]}"
     lacks = "only a state_dict: no activations, distribution or action bounds"
     return UnsupportedError(f"{source.path} is {what} with {lacks}.", Advice(advice, Remedy.DESCRIPTOR))
 

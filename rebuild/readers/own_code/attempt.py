@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from rebuild import limits
-from rebuild.errors import NoRule, OptionError, UnsupportedError
+from rebuild.errors import CheckpointError, NoRule, OptionError, UnsupportedError
 from rebuild.readers.own_code import results
 from rebuild.readers.own_code.building import Pass
 from rebuild.readers.own_code.following import names
@@ -43,6 +43,11 @@ def attempt(run: Pass, call: Call, named_result: str | None = None, acts: bool =
             return _act(run, call, owner, named_result)
         except Raised as error:
             outcome: Outcome = Failed(call, run, Failure.RAISES, str(error))
+        except CheckpointError as error:
+            # These limits are worded for a checkpoint, and here the source has reached them.
+            if error.problem.startswith(("The checkpoint repeats", "The policy is past")):
+                run.past_limit("what its tensors may hold and compute in all")
+            raise
         except Stopped as stop:
             outcome = Blocked(call, run, stop.unknown)
         except (NoRule, UnsupportedError) as error:
@@ -75,7 +80,7 @@ def _start_again_without(run: Pass, memories: set[str]) -> None:
 
 def _arguments(run: Pass, method: Any, call: Call) -> tuple[list[Any], dict[str, Any]]:
     obs = call.observation.reshape(1, *call.observation.shape) if call.is_batched else call.observation
-    tensor = Tensor.of(obs, obs.dtype, is_contiguous=True)
+    tensor = Tensor.of(obs, call.dtype, is_contiguous=True)
     run.observation = tensor.read()
     given = tensor if call.is_tensor else NdArray(tensor, is_number=not tensor.rank)
     function, taken = (method.function, len(method.args)) if isinstance(method, Bound) else (method, 0)

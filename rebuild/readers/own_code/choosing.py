@@ -2,11 +2,10 @@
 
 import ast
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from rebuild.errors import OptionError, UnsupportedError
+from rebuild.errors import UnsupportedError
 from rebuild.options import Options, source_parts
 from rebuild.readers.own_code import fitting, probing, refusals
 from rebuild.readers.own_code.agreeing import Follower
@@ -19,6 +18,7 @@ from rebuild.readers.own_code.following.ways import TooManyWays, explore
 from rebuild.readers.own_code.outcomes import Acted, Blocked, Failed
 from rebuild.readers.own_code.project import Project
 from rebuild.readers.own_code.saved import Saved
+from rebuild.readers.own_code.settings import parse_settings
 from rebuild.readers.own_code.subjects import Rank, Subject, list_subjects
 
 
@@ -27,36 +27,7 @@ def open_source(saved: Saved, options: Options, with_neighbours: bool = True) ->
     if with_neighbours:
         project.read_neighbours(saved.path)
     (changes := Changes(project)).update()
-    return Context(project, changes, _parsed(options.set or {}))
-
-
-def _parsed(settings: Mapping[str, Any]) -> dict[str, ast.expr]:
-    parsed = {}
-    for name, value in settings.items():
-        text = value if isinstance(value, str) else _as_code(value)
-        try:
-            node = ast.parse(text.strip(), mode="eval").body
-        except (SyntaxError, ValueError, RecursionError, MemoryError):
-            node = ast.Constant(text)
-        # An entry of a dict and an attribute have one spelling.
-        parsed[name.strip().replace('"', "'").replace("['", ".").replace("']", "")] = node
-    return parsed
-
-
-def _as_code(value: Any) -> str:
-    """A value that `extract(set=...)` was given, as the source would write it."""
-    if hasattr(value, "tolist"):
-        maker = "torch.tensor" if hasattr(value, "detach") else "np.array"
-        return f"{maker}({value.tolist()!r})" if value.ndim else repr(value.tolist())
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(repr(x) if isinstance(x, str) else _as_code(x) for x in value)}]"
-    if hasattr(value, "__name__") and str(getattr(value, "__module__", "")).startswith("torch"):
-        return f"{value.__module__.replace('torch._C._nn', 'F')}.{value.__name__}"
-    if not isinstance(value, int | float | dict | None):
-        raise OptionError(
-            f"`set` cannot take a {type(value).__name__}.", "Give it as text, as the source would write it."
-        )
-    return repr(value)
+    return Context(project, changes, parse_settings(options.set or {}))
 
 
 def subjects_in(context: Context, saved: Saved, named: str) -> list[Subject]:
@@ -104,9 +75,10 @@ def find_action(context: Context, saved: Saved, options: Options) -> tuple[Acted
                 x for x, misfit in unfit.items() if x.rank == Rank.AGENT and x.is_clear and not misfit.cls
             ]
     nearest = fitting.nearest(list(unfit.values()))
-    if unbuilt and nearest.distance == 1:
+    unbuilt = [each for each in unbuilt if isinstance(each, Blocked) or nearest.distance == 1]
+    if unbuilt:
         raise refusals.explain(unbuilt[0], options.obs_shape)
-    raise refusals.fits_nothing(nearest, saved, path.name)
+    raise refusals.fits_nothing(nearest, saved, context.project)
 
 
 def _may_hold_the_network(outcome: Blocked | Failed) -> bool:

@@ -45,11 +45,12 @@ def fit(run: Run, module: Instance, saved: Saved) -> Misfit | dict[str, int]:
         known = len(sizes)
         for name, shape in shapes.items():
             if shape is not None and not _fits(run, shape, saved.shape(name), sizes):
-                shown = [size if isinstance(size := run.current(each), int) else "?" for each in shape]
-                difference = f"its {name} is {shown}, and the file's is {list(saved.shape(name))}".replace(
-                    "'", ""
+                own = ", ".join(
+                    str(size) if isinstance(size, int) else "?" for size in map(run.current, shape)
                 )
-                return Misfit(0, module.name, difference)
+                return Misfit(
+                    0, module.name, f"its {name} is [{own}], and the file's is {list(saved.shape(name))}"
+                )
         if len(sizes) == known:
             break
     return sizes

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from rebuild.errors import OptionError
 from rebuild.graph.values import Value
@@ -27,6 +27,8 @@ class Call(NamedTuple):
     observation: Value
     is_tensor: bool
     is_batched: bool
+    dtype: Literal["float32", "int64"] = "float32"
+    """The observation's type in torch. Its value is float32, like that of every tensor that is followed."""
     flags: tuple[tuple[str, bool], ...] = ()
     """The arguments that are given the opposite of their defaults."""
     state: State | None = None
@@ -73,11 +75,17 @@ class Failed(NamedTuple):
     error: str = ""
 
     @property
-    def progress(self) -> tuple[bool, ...]:
+    def progress(self) -> tuple[int, ...]:
         """How far the call got. The furthest is the likeliest to have been meant."""
         is_of_form = self.error.startswith(("TypeError", "AttributeError"))
-        has_reached_a_layer = self.run.first_layer is not None
-        return self.run.is_acting, self.kind != Failure.EXPLORES, not is_of_form, has_reached_a_layer
+        run = self.run
+        return (
+            run.is_acting,
+            run.layers_passed,
+            self.kind != Failure.EXPLORES,
+            not is_of_form,
+            bool(run.first_layer),
+        )
 
 
 Outcome = Acted | Blocked | Failed | Misfit

@@ -75,8 +75,8 @@ def within_depth() -> Iterator[None]:
 def _graph(acted: Acted) -> Graph:
     builder, call = Builder(), acted.call
     table = acted.run.first_layer and acted.run.first_layer[0] == "Embedding" and acted.run.embedding_rows
-    space = Discrete(table) if table and call.observation.dtype == "int64" else None
-    inputs = {call.observation: builder.observation(call.observation.dtype, call.observation.shape, space)}
+    space = Discrete(table) if table and call.dtype == "int64" else None
+    inputs = {call.observation: builder.observation(call.dtype, call.observation.shape, space)}
     before = call.state.values if call.state else ()
     inputs |= {value: builder.state(value.size).reshape(*value.shape) for value in before}
     shape = acted.action.shape

@@ -7,6 +7,7 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 from rebuild.errors import OptionError
 from rebuild.graph.ports import Type
@@ -54,13 +55,14 @@ def probe(follower: Follower, subject: Subject, shape: Sequence[int] | None) -> 
 
 
 def _each_shape(
-    follower: Follower, subject: Subject, dtype: str, shapes: Sequence[tuple[int, ...]]
+    follower: Follower,
+    subject: Subject,
+    dtype: Literal["float32", "int64"],
+    shapes: Sequence[tuple[int, ...]],
 ) -> list[Outcome]:
     outcomes: list[Outcome] = []
     for shape in shapes[:_MOST_WIDTHS]:
-        outcomes.append(
-            _any_form(follower, subject, Value(Type("int64" if dtype == "int64" else "float32", shape)))
-        )
+        outcomes.append(_any_form(follower, Call(subject, Value(Type("float32", shape)), True, True, dtype)))
         if isinstance(outcomes[-1], Misfit):
             break
     return outcomes
@@ -74,11 +76,11 @@ def _furthest(outcomes: Sequence[Outcome]) -> Outcome:
     return max(failed, key=lambda outcome: outcome.progress) if failed else outcomes[0]
 
 
-def _any_form(follower: Follower, subject: Subject, observation: Value) -> Outcome:
+def _any_form(follower: Follower, call: Call) -> Outcome:
     """The outcome for an array or a tensor, with a batch axis or without."""
     outcomes = []
     for is_batched, is_tensor in itertools.product((True, False), repeat=2):
-        outcome = follower.follow(Call(subject, observation, is_tensor, is_batched))
+        outcome = follower.follow(call._replace(is_tensor=is_tensor, is_batched=is_batched))
         outcomes.append(_with_state(follower, _with_switch(follower, outcome)))
     if not (acted := [outcome for outcome in outcomes if isinstance(outcome, Acted)]):
         return _furthest(outcomes)

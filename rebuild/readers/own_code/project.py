@@ -1,6 +1,7 @@
 """The user's source files: their syntax trees, the names at their top level, and the imports between them."""
 
 import ast
+import contextlib
 import os
 import re
 import warnings
@@ -14,7 +15,7 @@ from typing import NamedTuple
 import msgspec
 
 from rebuild import limits
-from rebuild.errors import CheckpointError, OptionError
+from rebuild.errors import CheckpointError, OptionError, listed
 
 SUFFIXES = (".py", ".ipynb")
 _PARENTS = 3
@@ -22,6 +23,10 @@ _MOST_NEIGHBOURS = 200
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _MAGIC = re.compile(r"^([ \t]*)[%!].*$", re.MULTILINE)
 _PRIVATE = re.compile(r"\b__\w*[^\W_]_?\b")
+
+
+class Unreadable(CheckpointError):
+    """A source does not parse, or is too large."""
 
 
 class _Cell(msgspec.Struct):
@@ -45,6 +50,7 @@ class Binding(NamedTuple):
 class SourceFile:
     path: Path
     tree: ast.Module
+    skipped_cells: tuple[int, ...] = ()
     cell_starts: tuple[tuple[int, int], ...] = ()
     """For a notebook, the line before each code cell, and the cell's number."""
 
@@ -117,18 +123,15 @@ def read_source(path: Path) -> SourceFile:
     if not path.is_file():
         raise OptionError(f"The source {path} does not exist.", "Give the path of a .py or .ipynb file.")
     if path.stat().st_size > most:
-        raise CheckpointError(
-            f"{path} is past the limit of {most:,} bytes.", "Move the policy's classes out."
-        )
+        raise Unreadable(f"{path} is past the limit of {most:,} bytes.", "Move the policy's classes out.")
     if is_notebook:
         return _read_notebook(path)
     try:
         return SourceFile(path, _parse(path.read_bytes()))
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        cause = (
-            f"line {error.lineno}: {error.msg}" if isinstance(error, SyntaxError) else type(error).__name__
-        )
-        raise CheckpointError(
+        line = getattr(error, "lineno", None)
+        cause = f"{f'line {line}: ' if line else ''}{getattr(error, 'msg', None) or type(error).__name__}"
+        raise Unreadable(
             f"{path} does not parse as Python ({cause}).",
             "Mend it. If it has the syntax of a newer Python, run rebuild with that one.",
         ) from None
@@ -165,7 +168,7 @@ def _read_notebook(path: Path) -> SourceFile:
     if sum(len(code) for code, _ in cells) > limits.SOURCE_BYTES:
         problem = f"The code in {path} is past the limit of {limits.SOURCE_BYTES:,} bytes."
         raise CheckpointError(problem, "Move the policy's classes out.")
-    body, starts, lines = [], [], 0
+    body, starts, skipped, lines = [], [], [], 0
     for code, number in cells:
         # Python comes first, since a continued line may start with `%` or `!=`.
         for text in (code, _MAGIC.sub(r"\1pass", code)):
@@ -174,9 +177,19 @@ def _read_notebook(path: Path) -> SourceFile:
                 break
             except (SyntaxError, ValueError, RecursionError, MemoryError):
                 continue
+        else:
+            skipped.append(number)
         starts.append((lines, number))
         lines += code.count("\n") + 1
-    return SourceFile(path, ast.Module(body, []), tuple(starts))
+    return SourceFile(path, ast.Module(body, []), tuple(skipped), tuple(starts))
+
+
+def typed(path: Path) -> str:
+    """A path as the user would type it."""
+    text = str(path)
+    with contextlib.suppress(ValueError):  # It may be on another drive.
+        text = min(os.path.relpath(path), text, key=len)
+    return f'"{text}"' if " " in text else text
 
 
 def folders_around(path: Path) -> list[Path]:
@@ -194,7 +207,11 @@ class Project:
 
     def __init__(self, path: Path) -> None:
         self.files: dict[Path, SourceFile] = {}
+        self.gaps: dict[str, None] = {}
+        """Sentences on what could not be read, and may be why no class fits."""
         self.main = self.read(path)
+        if cells := self.main.skipped_cells:
+            self.gaps[f"These cells do not parse, and were skipped: {listed(cells)}."] = None
         self._folders = folders_around(path)
         self._found: dict[tuple[SourceFile, str, int], list[Path]] = {}
 
@@ -202,7 +219,11 @@ class Project:
         if (key := Path(os.path.abspath(path))) not in self.files:  # noqa: PTH100
             if len(self.files) >= limits.SOURCE_FILES:
                 raise CheckpointError(f"The source is past the limit of {limits.SOURCE_FILES} files.")
-            self.files[key] = SourceFile(key, ast.Module([], [])) if key.is_dir() else read_source(path)
+            try:
+                self.files[key] = SourceFile(key, ast.Module([], [])) if key.is_dir() else read_source(path)
+            except Unreadable as error:
+                self.gaps[error.problem] = None
+                raise
         return self.files[key]
 
     def find(self, importer: SourceFile, module: str, level: int = 0) -> list[Path]:

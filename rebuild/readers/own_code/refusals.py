@@ -1,7 +1,5 @@
 """Puts into words why a method gave no action."""
 
-import contextlib
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,6 +7,7 @@ from rebuild.errors import OptionError, RebuildError, UnsupportedError, listed, 
 from rebuild.readers.own_code.fitting import Misfit
 from rebuild.readers.own_code.following.values import KEPT, Class, Unknown
 from rebuild.readers.own_code.outcomes import Acted, Blocked, Failed, Failure
+from rebuild.readers.own_code.project import Project, typed
 from rebuild.readers.own_code.saved import Saved
 
 SUBCLASS = "write a subclass with an `act` method in a new file, and give that file to --source"
@@ -20,18 +19,12 @@ PASS_THE_STATE = (
     "next one beside the action, and give its file to --source."
 )
 _FOR_MEMORY = f"{PASS_THE_STATE} For a stack of frames, have it take the stack, and pass --frame-stack and --stacked-by."
+_TRACE = "In Python, load the network and call rebuild.extract(network, example=obs), which runs its code."
 _CHECK_THE_SHAPE = "Check --obs-shape, which is that of one observation without a batch axis."
 
 
 class NothingFits(UnsupportedError):
     """No class in the source has the file's tensors."""
-
-
-def shown(path: Path) -> str:
-    """A path as the user would type it."""
-    with contextlib.suppress(ValueError):  # It may be on another drive.
-        return os.path.relpath(path)
-    return str(path)
 
 
 def depends(unknown: Unknown) -> str:
@@ -52,7 +45,7 @@ def _other_ways(outcome: Blocked | Failed) -> str:
     if is_forward or not (isinstance(cls, Class) and cls.file and "forward" in cls.members):
         return f"To spell out the steps, {SUBCLASS}."
     return (
-        f"To export the network alone, pass --source {shown(cls.file.path)}:{cls.name}.forward, and take the "
+        f"To export the network alone, pass --source {typed(cls.file.path)}:{cls.name}.forward, and take the "
         f"other steps outside it. Or {SUBCLASS}."
     )
 
@@ -88,18 +81,21 @@ def several_sizes(sizes: Sequence[int]) -> OptionError:
     return OptionError(problem, _GIVE_THE_SHAPE)
 
 
-def fits_nothing(misfit: Misfit, saved: Saved, file: str) -> RebuildError:
+def fits_nothing(misfit: Misfit, saved: Saved, project: Project) -> RebuildError:
     if misfit.unknown:
         problem = f"{misfit.cls} may fit {saved.label}, but its tensors depend on {depends(misfit.unknown)}"
-        advice = "Put the source of that part beside this file, and import it from there."
+        is_torchs = misfit.unknown.causes[0].name.startswith("nn.")
+        advice = (
+            _TRACE if is_torchs else "Put the source of that part beside this file, and import it from there."
+        )
         return UnsupportedError(problem, _set_advice(misfit.unknown) or advice)
-    problem = f"No class in {file} fits {saved.label}."
+    problem = f"No class in {project.main.path.name} fits {saved.label}."
     if misfit.distance < 1:
         problem += f" The nearest is {misfit.cls}: {misfit.difference}."
     else:
         problem += f" The file's tensors start with {next(iter(saved.names))}."
     return NothingFits(
-        problem,
+        " ".join([problem, *list(project.gaps)[:3]]),
         "Give the source as it was when these weights were trained. If the policy is only a part of them, "
         "name that part's prefix with --module.",
     )
@@ -107,7 +103,7 @@ def fits_nothing(misfit: Misfit, saved: Saved, file: str) -> RebuildError:
 
 def naming(acted: Acted, file: Path) -> str:
     """The option that names this subject."""
-    return f"--source {file}:{acted.call.subject.label.replace('()', '')}"
+    return f"--source {typed(file)}:{acted.call.subject.label.replace('()', '')}"
 
 
 def differ(found: Sequence[Acted], file: Path) -> OptionError:

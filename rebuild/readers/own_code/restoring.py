@@ -82,7 +82,9 @@ class Restorer:
             is_too_much = depth > limits.NESTING or (
                 isinstance(value, list | tuple | dict) and len(value) > _LONGEST_LIST
             )
-            self._made[id(value)] = Unknown(f"saved {path}", (Cause(path, self._saved.path.name, _NOT_READ),))
+            self._made[id(value)] = Unknown(
+                f"saved {path}", (Cause(path or "its object", self._saved.path.name, _NOT_READ),)
+            )
             if not is_too_much and (made := self._restore(value, path, depth + 1)) is not MISSING:
                 self._made[id(value)] = made
         return self._made[id(value)]
@@ -109,6 +111,8 @@ class Restorer:
             return Bound(*(self.restore(part, path, depth) for part in partial))
         if kind_of(value.callee) == "dynamo.OptimizedModule":
             return self.restore(value.args[0] if value.args else value["_modules"]["_orig_mod"], path, depth)
+        if depth == 1 and str(value.callee).startswith("torch.nn.parallel."):
+            return self.restore(value["_modules"]["module"], f"{path}.module".lstrip("."), depth)
         if (tensor := as_tensor(value)) and not tensor.unreadable:
             slot = Slot(tensor.shape)
             self.slots[slot] = path, LazyTensor(tensor.dtype.name, tensor.shape, tensor.read)

@@ -1,6 +1,7 @@
 """Lists the methods and functions in the source that may give the action, the likeliest first."""
 
 import ast
+import contextlib
 import enum
 import re
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 from rebuild.errors import OptionError, listed
 from rebuild.readers.own_code.following.run import Run
 from rebuild.readers.own_code.following.values import MODULE, Class, Function, Instance
-from rebuild.readers.own_code.project import SourceFile
+from rebuild.readers.own_code.project import SourceFile, Unreadable, typed
 from rebuild.readers.own_code.syntax import last_name
 
 _ACTS = re.compile(
@@ -75,11 +76,14 @@ def list_subjects(run: Run, named: str) -> list[Subject]:
         is_imported = all(binding.alias for binding in file.bindings.get(each, ()))
         if isinstance(value, Class | Instance) and not (whole and value.mro[0] is whole.mro[0]):
             found += _of_class(each, value.mro, method, is_imported)
+            if base := next((x for x in value.mro if isinstance(x, Unknown)), None):
+                cause = base.causes[0]
+                run.context.project.gaps[f"{each} extends {cause.name}, which {cause.why}."] = None
         elif isinstance(value, Function):
             found += _of_function(each, value, method, bool(name), is_imported)
     if name and not found:
         problem = f"{name} has no method {method or 'that is named as if it acts'}."
-        raise OptionError(problem, f"Name the one that acts, with --source {file.path.name}:{name}.METHOD.")
+        raise OptionError(problem, f"Name the one that acts, with --source {typed(file.path)}:{name}.METHOD.")
     return found
 
 
@@ -88,20 +92,17 @@ def _definitions(file: SourceFile, run: Run, depth: int = 0) -> list[str]:
     project, names = run.context.project, []
     for name, bindings in file.bindings.items():
         for node, alias in bindings:
-            if isinstance(node, ast.ImportFrom) and (
-                paths := project.find(file, node.module or "", node.level)
-            ):
-                names += (
-                    [name]
-                    if name != "*"
-                    else _definitions(project.read(paths[0]), run, depth + 1)
-                    if depth < 2
-                    else []
-                )
-            elif isinstance(node, ast.ClassDef | ast.FunctionDef) or (
+            paths = (
+                project.find(file, node.module or "", node.level) if isinstance(node, ast.ImportFrom) else []
+            )
+            is_own = isinstance(node, ast.ClassDef | ast.FunctionDef) or (
                 not alias and _makes_a_sequential(node)
-            ):
+            )
+            if name != "*" and (paths or is_own):
                 names.append(name)
+            elif paths and depth < 2:
+                with contextlib.suppress(Unreadable):
+                    names += _definitions(project.read(paths[0]), run, depth + 1)
     return list(dict.fromkeys(names))
 
 

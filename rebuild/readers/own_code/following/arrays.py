@@ -240,6 +240,8 @@ def _call(name: str, function: Callable[..., Any], run: Run, /, *args: Any, **ke
     if args and tensors.is_noise(run, args[0]) and tensors.keeps_noise(name, args[1:], keywords):
         return NOISE
     known = [x for x in (*args, *keywords.values()) if getattr(x, "key", "") != tensors.OBSERVATION_TYPE]
+    if name in ("arange", "linspace", "eye", "identity"):
+        tensors.check_count(name, args)
     if not run.has_unknown(known):
         return wrapped(function(run, *args, **keywords))
     if name in ("zeros", "ones") and args:

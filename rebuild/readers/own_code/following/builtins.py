@@ -139,6 +139,8 @@ def _reduce(run: Run, function: Any, items: Any, *start: Any) -> Any:
 
 
 def _listed(run: Run, items: Any = ()) -> list[Any]:
+    if isinstance(items, range | list) and items[limits.SOURCE_ITEMS :]:
+        raise NoRule(f"past the limit of {limits.SOURCE_ITEMS:,} items")
     return list(operators.iterate(run, items))
 
 
@@ -241,6 +243,9 @@ def _setattr(run: Run, owner: Any, name: Any, value: Any) -> None:
         run.set_attribute(owner, name, value)
     elif isinstance(owner, Instance):
         _open_up(owner, run.derived("setattr", [name, value]))
+    elif isinstance(owner, Class):
+        unknown = run.derived("setattr", [name, value])
+        owner.members |= {key: unknown for key, x in owner.members.items() if not isinstance(x, Function)}
     else:
         raise NoRule("with a name that is not known")
 
@@ -431,7 +436,7 @@ def _container_method(name: str, run: Run, target: Any, /, *args: Any, **keyword
         return run.native(getattr(target, name), *args)
     if kind is str and name == "join":
         args = (_listed(run, *args),)
-        if is_plain(args) and sum(len(str(x)) + len(target) for x in args[0]) < limits.SOURCE_ELEMENTS:
+        if is_plain(args) and sum(len(str(x)) + len(target) for x in args[0]) < limits.SOURCE_ITEMS:
             return run.native(target.join, *args)
     is_format = kind is str and name in ("format", "replace") and len(target) + len(str(args)) < 1000
     if is_format and not operators.WIDE_FORMAT.search(f"{target}{args}") and "{0." not in target:

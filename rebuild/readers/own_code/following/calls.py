@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from rebuild import limits
-from rebuild.errors import GraphError, NoRule, UnsupportedError
+from rebuild.errors import GraphError, NoRule, TooLarge, UnsupportedError
 from rebuild.readers.own_code.following import arrays, modules, names, objects, operators, sampling, tensors
 from rebuild.readers.own_code.following.run import NOT_FOLLOWED, Run
 from rebuild.readers.own_code.following.values import (
@@ -74,6 +74,8 @@ def call(run: Run, callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -
 def _compute(run: Run, callee: Builtin, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
     try:
         return run.current(callee.function(*map(run.current, args), **keywords))
+    except TooLarge as error:
+        why = f"gives a value that is too large: {error.problem}"
     except GraphError as error:
         run.fail("RuntimeError", f"{callee.name}: {error.problem}")
     except NoRule as error:

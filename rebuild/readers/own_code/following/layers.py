@@ -27,9 +27,7 @@ from rebuild.symbolic_torch.modules import BATCH_NORMS, DROPOUTS, LAYERS, NORMS,
 from rebuild.symbolic_torch.tensors import Tensor
 
 _GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
-_SEQUENCE = (
-    "input_size, hidden_size, num_layers=1, {}bias=True, batch_first=False, dropout=0.0, bidirectional=False"
-)
+_SEQUENCE = "input_size, hidden_size, num_layers=1, {}bias=True, batch_first=False, dropout=0.0, bidirectional=False, proj_size=0"
 _SIGNATURES = {
     "LSTM": _SEQUENCE.format(""),
     "GRU": _SEQUENCE.format(""),
@@ -128,8 +126,8 @@ def _suffixes(run: Run, kind: str, given: dict[str, Any]) -> list[str]:
 
 
 def _recurrent_shapes(run: Run, kind: str, given: dict[str, Any]) -> Shapes:
-    if operators.truth(run, given.get("bidirectional", False)):
-        raise NoRule("in both directions")
+    if any(operators.truth(run, given.get(name, False)) for name in ("bidirectional", "proj_size")):
+        raise NoRule("in both directions, or with projections")
     width, shapes = given["hidden_size"], Shapes()
     rows = operators.binary(run, "mul", _GATES[kind.removesuffix("Cell")], width)
     for index, suffix in enumerate(_suffixes(run, kind, given)):
@@ -185,15 +183,26 @@ def forward(run: Run, layer: Instance, kind: str, /, *args: Any, **keywords: Any
         run.embedding_rows = held["weight"].shape[0] if isinstance(held.get("weight"), Tensor) else 0
     if kind == "Embedding" and isinstance(args[0], Tensor) and "int" not in args[0].dtype:
         run.fail("RuntimeError", "an Embedding takes integers")
+    if kind in (*BATCH_NORMS, "GroupNorm") and isinstance(args[0], Tensor):
+        _check_channels(run, kind, args[0], held)
     if kind in _RECURRENT:
         result = _recur(run, layer, kind, held, *args, **keywords)
     else:
         settings = _settings(run, layer, kind, held, args)
         function = _by_own_statistics if settings.get("training") is True else LAYERS[kind].forward
         result = tensors.apply(run, f"nn.{kind}", function, args, keywords | settings)
+    run.layers_passed += has_weights
     if isinstance(result, Unknown) and has_weights:
         return replace(result, is_learned=True, is_statistic=False, aliases=())
     return result
+
+
+def _check_channels(run: Run, kind: str, input: Tensor, held: dict[str, Any]) -> None:
+    """A norm's arithmetic would broadcast where torch raises."""
+    sizes = {x.shape[0] for x in held.values() if isinstance(x, Tensor)}
+    ranks = {"BatchNorm1d": (2, 3), "BatchNorm2d": (4,)}.get(kind, range(2, 9))
+    if input.rank not in ranks or sizes - {input.shape[1]}:
+        run.fail("RuntimeError", f"a {kind} cannot take a tensor of shape {list(input.shape)}")
 
 
 def _tensors(layer: Instance, kind: str) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from rebuild.readers.own_code.following.values import (
     Unknown,
     is_plain,
 )
-from rebuild.readers.own_code.project import Binding, SourceFile, module_at
+from rebuild.readers.own_code.project import Binding, SourceFile, Unreadable, module_at
 from rebuild.readers.own_code.syntax import last_name, only_moves
 
 CALLS: dict[str, Callable[..., Any]] = {
@@ -37,7 +37,9 @@ CALLS: dict[str, Callable[..., Any]] = {
 _CONSTANTS = {**tensors.CONSTANTS, **arrays.CONSTANTS, **builtins.CONSTANTS}
 _LIBRARIES = {name.partition(".")[0] for name in CALLS}
 # A class has one name here, however deep in its package it is imported from.
-_SUBMODULE = re.compile(r"^(torch\.nn|torch\.distributions)\.(?:modules\.\w+|[a-z_]+)\.(_?[A-Z]\w*)$")
+_SUBMODULE = re.compile(
+    r"^(torch\.nn|torch\.distributions)\.(?:(?:modules|parallel)\.\w+|[a-z_]+)\.(_?[A-Z]\w*)$"
+)
 _SYNONYMS = {"torch.nn.functional.F": "torch.nn.functional", "torch.functional.F": "torch.nn.functional",
              "torch.nn.Buffer": "torch.nn.Parameter", "torch.torch": "torch"}  # fmt: skip
 OUTSIDE = "is imported from outside the project's folders"
@@ -106,6 +108,13 @@ def _one_of(run: Run, name: str, why: str, count: int) -> int:
 
 def imported(run: Run, file: SourceFile, node: ast.Import | ast.ImportFrom, alias: ast.alias) -> Any:
     """The value of one name in an import."""
+    try:
+        return _imported(run, file, node, alias)
+    except Unreadable as error:
+        return run.unknown(alias.name, f"cannot be imported: {error.problem.removesuffix('.')}")
+
+
+def _imported(run: Run, file: SourceFile, node: ast.Import | ast.ImportFrom, alias: ast.alias) -> Any:
     if isinstance(node, ast.Import):
         whole = alias.name if alias.asname else alias.name.partition(".")[0]
         found: Any = _module(run, file, whole)

@@ -82,7 +82,7 @@ def _is_huge(name: str, a: Any, b: Any) -> bool:
     if name == "mod" and isinstance(a, str | bytes):
         return bool(WIDE_FORMAT.search(str(a)))
     if sizes:
-        return (sizes[0] * numbers[0] if name == "mul" and numbers else sum(sizes)) > limits.SOURCE_ELEMENTS
+        return (sizes[0] * numbers[0] if name == "mul" and numbers else sum(sizes)) > limits.SOURCE_ITEMS
     if len(numbers) < 2:
         return False
     bits = {"pow": (abs(a) > 1) * a.bit_length() * b, "lshift": b, "mul": a.bit_length() + b.bit_length()}

@@ -86,6 +86,7 @@ class Run(abc.ABC):
         self.hidden_samples: set[Value] = set()
         """Those of the distributions that the method returns, and leaves to other code to draw from."""
         self.embedding_rows = 0
+        self.layers_passed = 0
         self.recurrences: list[Recurrence] = []
         self.first_layer: tuple[str, tuple[int, ...]] | None = None
         """The class of the first layer with weights that acts, and the shape of its input."""

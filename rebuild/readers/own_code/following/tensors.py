@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rebuild import limits
-from rebuild.errors import GraphError, NoRule, UnsupportedError
+from rebuild.errors import GraphError, NoRule, TooLarge, UnsupportedError
 from rebuild.readers.own_code.following.run import NOT_FOLLOWED, Run, is_learned
 from rebuild.readers.own_code.following.values import (
     NOISE,
@@ -52,6 +52,7 @@ _TYPED = {
     "IntTensor": "int32", "ByteTensor": "uint8", "BoolTensor": "bool",
 }  # fmt: skip
 _FILLED = ("zeros", "ones", "full", "empty")
+_COUNTED = ("arange", "linspace", "eye")
 _DRAWS = ("multinomial", "bernoulli")
 _ONLY_OF_ARRAYS = ("astype", "copy")
 _MISUSES = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
@@ -64,6 +65,8 @@ def apply(run: Run, name: str, function: Function, args: Sequence[Any], keywords
         return _failed(run, name, run.derived(name, [args, keywords]), args, keywords)
     try:
         result = functions.call(function, _unwrapped(run, args), _unwrapped(run, keywords))
+    except TooLarge as error:
+        why = f"gives a value that is too large: {error.problem}"
     except GraphError as error:
         run.fail("RuntimeError", f"{name}: {error.problem}")
     except NoRule as error:
@@ -365,7 +368,23 @@ def slot_attribute(run: Run, slot: Slot, name: str) -> Any:
 def _function(name: str, run: Run, /, *args: Any, **keywords: Any) -> Any:
     if args and args[0] is NOISE and keeps_noise(name, args[1:], keywords):
         return NOISE
+    if name in _COUNTED:
+        check_count(name, args)
     return apply(run, f"torch.{name}", TORCH[name], args, keywords)
+
+
+def check_count(name: str, args: Sequence[Any]) -> None:
+    """Leave a range or an identity matrix unknown if it is as large as a replay buffer."""
+    numbers = [x for x in args if isinstance(x, int | float)]
+    if len(numbers) < len(args) or not numbers:
+        return
+    if name == "arange":
+        start, stop, step = [0, *numbers, 1] if len(numbers) == 1 else [*numbers, 1][:3]
+        count = (stop - start) / (step or 1)
+    else:
+        count = numbers[-1] * (1 if name == "linspace" else numbers[0])
+    if count > limits.SOURCE_ELEMENTS:
+        raise NoRule(f"past the limit of {limits.SOURCE_ELEMENTS:,} elements")
 
 
 def _same(run: Run, value: Any = None, *args: Any, **keywords: Any) -> Any:
