@@ -6,6 +6,7 @@ from typing import Any
 
 from rebuild import limits
 from rebuild.errors import CheckpointError, NoRule, OptionError, UnsupportedError
+from rebuild.graph.values import Value, constant
 from rebuild.readers.own_code import results
 from rebuild.readers.own_code.building import Pass
 from rebuild.readers.own_code.following import names
@@ -22,10 +23,13 @@ from rebuild.readers.own_code.following.values import (
 )
 from rebuild.readers.own_code.following.ways import Restart
 from rebuild.readers.own_code.outcomes import Acted, Blocked, Call, Failed, Failure, Outcome, State
-from rebuild.readers.own_code.subjects import NETWORK, Rank
+from rebuild.readers.own_code.subjects import EXPLORATION_SWITCH, NETWORK, Rank
 from rebuild.symbolic_torch.tensors import Tensor
 
 _OBSERVATION = re.compile(r"(^|_)(obs|observations?|states?|s|x|inputs?|frames?)($|_)", re.IGNORECASE)
+_SCORES = re.compile(r"qs?|q_?val\w*|\w*(logits?|scores?)|act(ion)?_?values", re.IGNORECASE)
+_WITHIN_AN_EPISODE = {"done": 0.0, "dones": 0.0, "next_done": 0.0, "masks": 1.0}
+"""The arguments with which a recurrent policy clears its state. An export does that when it is reset."""
 _Q_LEARNING = re.compile(r"DQN|Dqn|Q_?[Nn]et|Q_?[Ff]unc|DeepQ|Dueling")
 
 
@@ -96,10 +100,22 @@ def _arguments(run: Pass, method: Any, call: Call) -> tuple[list[Any], dict[str,
         parts = [Tensor.of(value, "float32", is_contiguous=True) for value in call.state.values]
         pieces: list[Any] = parts if len(parts) == len(call.state.parameters) else [tuple(parts)]
         keywords |= zip(call.state.parameters, pieces, strict=True)
+        for name in _WITHIN_AN_EPISODE.keys() & parameters - keywords.keys() - run.context.settings.keys():
+            keywords[name] = Tensor.of(constant([[_WITHIN_AN_EPISODE[name]]]), "float32")
     for name in parameters:
         default = function.defaults.get(name, MISSING)
-        # A number or a text that the caller may change is as open as a constructor's argument.
-        if name not in keywords and (name in run.context.settings or not isinstance(default, bool | None)):
+        # A number or a text is as open as a constructor's argument. So is a switch that some call sets.
+        is_set = (
+            isinstance(default, bool)
+            and not EXPLORATION_SWITCH.search(name)
+            and any(
+                (call.subject.method or call.subject.owner, key) in run.context.changes.given
+                for key in (name, parameters.index(name))
+            )
+        )
+        if name not in keywords and (
+            is_set or name in run.context.settings or not isinstance(default, bool | None)
+        ):
             cause = names.argument_cause(run, name, function.name, default)
             keywords[name] = run.argument(f"{function.name}:{name}", cause)
     # Hooks see only what is given by position.
@@ -117,18 +133,38 @@ def _judged(run: Pass, call: Call, result: Any, named_result: str | None) -> Out
         explores = tensor.is_random and not tensor.is_learned
         return Failed(call, run, Failure.EXPLORES) if explores else Blocked(call, run, tensor)
     if not is_learned(tensor):
-        return Failed(call, run, Failure.IGNORES_THE_NETWORK)
+        by_data = run.branch_on_the_network
+        return Blocked(call, run, by_data) if by_data else Failed(call, run, Failure.IGNORES_THE_NETWORK)
     if call.state and not _carries_state(run, call.state, result):
         return Failed(call, run, Failure.LOSES_THE_STATE)
     value, is_integer = tensor.read(), "float" not in tensor.dtype
     action, *next_state = results.finished([value, *(run.recurrences[0].after if call.state else ())])
     inputs = (call.observation, *(call.state.values if call.state else ()))
-    mark = is_integer, results.fingerprint([action, *next_state], inputs)
-    is_scores = results.has_softmax(value) or any(_Q_LEARNING.search(x.name) for x in run.instances)
-    is_agents = call.subject.rank == Rank.AGENT and call.subject.is_clear and not run.hidden_samples
-    is_final = results.shows_head(run, value, tensor.dtype) or (is_agents and not is_scores)
-    is_degenerate, chosen = results.chooses_among_one(value), part if count > 1 else None
-    return Acted(call, run, action, is_integer, next_state, mark, is_final, is_degenerate, chosen)
+    last_layers = filter(results.is_layer, results.since_last_layer(action))
+    return Acted(
+        call, run, action, is_integer, next_state,
+        mark=(is_integer, results.fingerprint([action, *next_state], inputs)),
+        trunk=frozenset(results.fingerprint(list(last_layers), inputs)),
+        is_final=results.shows_head(run, value, tensor.dtype) or _is_an_agents_action(run, call, action),
+        is_degenerate=results.chooses_among_one(value),
+        part=part if count > 1 else None,
+    )  # fmt: skip
+
+
+def _is_an_agents_action(run: Pass, call: Call, action: Value) -> bool:
+    """An agent's acting method gives the action, unless something shows that it gives scores."""
+    subject = call.subject
+    if (
+        subject.rank != Rank.AGENT
+        or not subject.is_clear
+        or run.hidden_samples
+        or results.has_softmax(action)
+    ):
+        return False
+    if any(_Q_LEARNING.search(instance.name) for instance in run.instances):
+        return False
+    is_named_so = any(map(_SCORES.fullmatch, subject.mentions)) and results.is_layer(action.before_reshape)
+    return not is_named_so and (subject.method or subject.owner) not in run.context.changes.arg_maxed
 
 
 def _carries_state(run: Pass, state: State, result: Any) -> bool:
@@ -139,5 +175,5 @@ def _carries_state(run: Pass, state: State, result: Any) -> bool:
     parts = filter(None, map(tensor_in, run.leaves(result)))
     places = {tensor.read().before_reshape: index for index, tensor in enumerate(parts)}
     order = [places.get(value.before_reshape, -1) for value in recurrence.after]
-    is_given = [value.before_reshape for value in recurrence.before] == list(state.values)
+    is_given = [x.before_reshape for x in results.finished(recurrence.before)] == list(state.values)
     return is_given and order == sorted(order) and order[0] >= 0

@@ -65,6 +65,10 @@ class Changes:
         self.set_to_train: set[str] = set()
         self.names: dict[str, str] = {}
         """Every name that is called or inherited from, with its first place."""
+        self.given: set[tuple[str, int | str]] = set()
+        """Each function's name, with the position or the keyword of each argument that a call gives it."""
+        self.arg_maxed: set[str] = set()
+        """The functions of whose result some code takes the arg-max."""
         self.borrowed: set[tuple[str, str]] = set()
         """The methods that are called on another class's object, as in `Tuner.tune(net)`."""
         self.passed: dict[tuple[str, int | str], list[_Use]] = defaultdict(list)
@@ -197,9 +201,20 @@ class _Scan:
         changes.names.setdefault(name, self._place())
         keyed: list[tuple[int | str, ast.expr]] = [(x.arg or "", x.value) for x in node.keywords]
         for key, given in [*enumerate(args), *keyed]:
+            changes.given.add((name, key))
             changes.passed[name, key].append(_Use(self, self.statement, given))
             if key == "out" or (key == "inplace" and args and getattr(given, "value", True)):
                 self.mutated(given if key == "out" else args[0])
+        if name == "argmax":
+            scores = (
+                x
+                for part in (receiver, *args[:1])
+                if part
+                for x in (part, *self._aliases.get(last_name(part), ()))
+            )
+            changes.arg_maxed |= {
+                last_name(x.func) for part in scores for x in ast.walk(part) if isinstance(x, ast.Call)
+            }
         if name in _ASSIGN_BY_NAME:
             is_bound = receiver and len(args) < 3 and name != "setattr"
             given_first = [receiver, *args] if receiver and is_bound else args

@@ -2,12 +2,13 @@
 
 import ast
 import itertools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from rebuild.errors import UnsupportedError
 from rebuild.options import Options, source_parts
-from rebuild.readers.own_code import fitting, probing, refusals
+from rebuild.readers.own_code import fitting, probing, refusals, results
 from rebuild.readers.own_code.agreeing import Follower
 from rebuild.readers.own_code.building import Pass
 from rebuild.readers.own_code.changes import Changes
@@ -19,7 +20,9 @@ from rebuild.readers.own_code.outcomes import Acted, Blocked, Failed
 from rebuild.readers.own_code.project import Project
 from rebuild.readers.own_code.saved import Saved
 from rebuild.readers.own_code.settings import parse_settings
-from rebuild.readers.own_code.subjects import Rank, Subject, list_subjects
+from rebuild.readers.own_code.subjects import FOR_INFERENCE, Rank, Subject, list_subjects
+
+_OF_A_CRITIC = re.compile(r"value|critic", re.IGNORECASE)
 
 
 def open_source(saved: Saved, options: Options, with_neighbours: bool = True) -> Context:
@@ -43,14 +46,14 @@ def subjects_in(context: Context, saved: Saved, named: str) -> list[Subject]:
         raise UnsupportedError(problem, "Copy the policy's classes into a file of their own.") from None
 
 
-def find_action(context: Context, saved: Saved, options: Options) -> tuple[Acted, list[Subject]]:
-    """The action, and the agents' methods that were passed over because they lack their network."""
+def find_action(context: Context, saved: Saved, options: Options) -> Acted:
     path, named = source_parts(options.source or "")
     subjects = subjects_in(context, saved, named)
     networks = [x for x in (subjects_in(context, saved, "") if named else subjects) if x.rank == Rank.FORWARD]
     follower = Follower(context, saved, networks, options.action_output)
     unfit: dict[Subject, Misfit] = {}
     unbuilt: list[Blocked | Failed] = []
+    unsure: list[Acted] = []
 
     def order(subject: Subject) -> tuple[bool, bool, Rank]:
         return subject.rank == Rank.FORWARD, subject.is_imported, subject.rank
@@ -58,27 +61,48 @@ def find_action(context: Context, saved: Saved, options: Options) -> tuple[Acted
     for _, group in itertools.groupby(sorted(subjects, key=lambda x: (order(x), not x.is_clear)), order):
         acted: list[Acted] = []
         stopped: list[Blocked | Failed] = []
-        for subject in group:
-            sure = {each.call.subject.method for each in acted if each.call.subject.is_clear}
-            # Beside a method that plainly acts, another matters only if it wraps that one.
-            if sure and not subject.is_clear and sure.isdisjoint(subject.mentions):
-                continue
+        for subject in (each for each in group if _may_matter(each, acted)):
             match outcome := probing.probe(follower, subject, options.obs_shape):
                 case Misfit():
                     unfit[subject] = outcome
-                case Acted() if subject.is_clear or subject.rank == Rank.FORWARD or outcome.is_final:
-                    acted.append(outcome)
+                case Acted():
+                    is_sure = subject.is_clear or subject.rank == Rank.FORWARD or outcome.is_final
+                    (acted if is_sure else unsure).append(outcome)
                 case Blocked() | Failed():
                     (stopped if _may_hold_the_network(outcome) else unbuilt).append(outcome)
+        if unsure and not acted and all(_lacks_forward(outcome) for outcome in stopped) and stopped:
+            acted, stopped, unsure = unsure, [], []
         if found := _agreed(acted, stopped, path, options):
-            return found, [
-                x for x, misfit in unfit.items() if x.rank == Rank.AGENT and x.is_clear and not misfit.cls
-            ]
+            if rivals := [each for each in unsure if not _is_part_of(each, found)]:
+                raise refusals.differ([found, *rivals], path)
+            lacking = (x for x, misfit in unfit.items() if x.rank == Rank.AGENT and not misfit.cls)
+            found.passed_over = [subject.label for subject in lacking if subject.is_clear]
+            return found
     nearest = fitting.nearest(list(unfit.values()))
-    unbuilt = [each for each in unbuilt if isinstance(each, Blocked) or nearest.distance == 1]
-    if unbuilt:
+    if unbuilt := [each for each in unbuilt if isinstance(each, Blocked) or nearest.distance == 1]:
         raise refusals.explain(unbuilt[0], options.obs_shape)
     raise refusals.fits_nothing(nearest, saved, context.project)
+
+
+def _may_matter(subject: Subject, acted: Sequence[Acted]) -> bool:
+    """Beside a method that plainly acts, another matters only if it wraps that one, or may replace it."""
+    sure = {each.call.subject.method for each in acted if each.call.subject.is_clear}
+    is_rival = FOR_INFERENCE.search(subject.method)
+    return bool(not sure or subject.is_clear or is_rival or not sure.isdisjoint(subject.mentions))
+
+
+def _lacks_forward(outcome: Blocked | Failed) -> bool:
+    return isinstance(outcome, Failed) and outcome.error.startswith("NotImplementedError")
+
+
+def _is_part_of(other: Acted, found: Acted) -> bool:
+    """Whether a method whose result is not shown to be final gives no sign that `found` is the wrong one."""
+    if _OF_A_CRITIC.search(other.call.subject.method) or other.mark == found.mark:
+        return True
+    is_scores = results.has_softmax(other.action) or results.is_layer(other.action.before_reshape)
+    return other.trunk == found.trunk and (
+        is_scores or other.call.subject.rank != Rank.AGENT or found.is_integer
+    )
 
 
 def _may_hold_the_network(outcome: Blocked | Failed) -> bool:
@@ -100,18 +124,20 @@ def _agreed(
     acted = [
         each for each in acted if _node(each) not in called or each.call.subject.rank == Rank.FORWARD
     ] or acted
-    acted = [each for each in acted if each.call.subject.is_clear] or acted
+    is_sure = any(each.call.subject.is_clear for each in acted)
+    acted = [
+        x
+        for x in acted
+        if not is_sure or x.call.subject.is_clear or FOR_INFERENCE.search(x.call.subject.method)
+    ]
     for outcome in stopped:
         subject, uses_the_network = (
             outcome.call.subject,
             getattr(getattr(outcome, "cause", None), "is_learned", False),
         )
         is_part = subject.rank != Rank.FORWARD and _node(outcome) in called
-        is_beside_a_sure_one = any(each.call.subject.is_clear for each in acted)
         if not is_part and (
-            subject.is_clear
-            or subject.rank == Rank.FORWARD
-            or (uses_the_network and not is_beside_a_sure_one)
+            subject.is_clear or subject.rank == Rank.FORWARD or (uses_the_network and not is_sure)
         ):
             error = refusals.explain(outcome, options.obs_shape)
             rival = (
@@ -120,8 +146,9 @@ def _agreed(
                 else ""
             )
             raise type(error)(error.problem, rival + error.advice)
-    if len({each.mark for each in acted}) > 1 and acted[0].call.subject.rank != Rank.FORWARD:
-        acted = [each for each in acted if each.is_final] or acted
+    # Of a network's methods, one that only lacks the head of another is no rival to it.
+    final = [each for each in acted if each.is_final and each.call.subject.rank != Rank.FORWARD]
+    acted = [each for each in acted if each.is_final or not any(each.trunk == x.trunk for x in final)]
     if len(distinct := {each.mark: each for each in acted}) > 1:
         raise refusals.differ(list(distinct.values()), file)
     return max(acted, key=lambda each: each.is_final, default=None)

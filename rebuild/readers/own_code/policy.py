@@ -45,12 +45,11 @@ def find(source: Source, options: Options) -> Acted:
     with within_depth():
         context = choosing.open_source(saved, options)
         try:
-            acted, lacking = choosing.find_action(context, saved, options)
+            acted = choosing.find_action(context, saved, options)
         except refusals.NothingFits as refusal:
             found = search.find_source(saved, besides=context.project.main.path)
             advice = f"{found.text}. {found.advice}" if found else refusal.advice
             raise UnsupportedError(refusal.problem, advice) from None
-    acted.passed_over = [subject.label for subject in lacking]
     if unread := [name for name in context.settings if name not in context.settings_read]:
         raise OptionError(
             f"Nothing that {acted.call.subject.label} needs is called {listed(unread)}.",

@@ -16,12 +16,8 @@ from rebuild.readers.own_code import refusals
 from rebuild.readers.own_code.agreeing import Follower
 from rebuild.readers.own_code.fitting import Misfit
 from rebuild.readers.own_code.outcomes import Acted, Blocked, Call, Failed, Failure, Outcome, State
-from rebuild.readers.own_code.subjects import Subject
+from rebuild.readers.own_code.subjects import EXPLORATION_SWITCH, Subject
 
-_EXPLORATION_SWITCH = re.compile(
-    r"nois|explor|exploit|determin|eval|test|greedy|train|stochastic|sampl|random|infer|mean|mode$|best|play",
-    re.IGNORECASE,
-)
 _MOST_WIDTHS = 12
 
 
@@ -108,21 +104,24 @@ def _with_switch(follower: Follower, outcome: Outcome) -> Outcome:
     """If an argument can switch off the sampling, the outcome with it off, which is the author's own."""
     if isinstance(outcome, Misfit) or (isinstance(outcome, Failed) and outcome.kind != Failure.EXPLORES):
         return outcome
-    run, is_acted = outcome.run, isinstance(outcome, Acted)
-    if not run.method or not (run.draws or (isinstance(outcome, Acted) and not outcome.is_final)):
+    run = outcome.run
+    if not run.method or (isinstance(outcome, Acted) and outcome.is_final and not run.draws):
         return outcome
     for name, default in run.method.defaults.items():
         if (
-            isinstance(default, bool)
-            and _EXPLORATION_SWITCH.search(name)
-            and name not in run.context.settings
+            not isinstance(default, bool)
+            or not EXPLORATION_SWITCH.search(name)
+            or name in run.context.settings
         ):
-            other = follower.follow(outcome.call._replace(flags=((name, not default),)))
-            if isinstance(other, Acted) and isinstance(outcome, Acted) and other.mark == outcome.mark:
-                other.is_final = outcome.is_final = other.is_final or outcome.is_final
-            is_better = isinstance(other, Acted) or (isinstance(other, Blocked) and not is_acted)
-            if is_better and not isinstance(other, Misfit) and run.draws and not other.run.draws:
-                return other
+            continue
+        other = follower.follow(outcome.call._replace(flags=((name, not default),)))
+        if isinstance(other, Acted) and isinstance(outcome, Acted) and other.mark == outcome.mark:
+            other.is_final = outcome.is_final = other.is_final or outcome.is_final
+        # A way that is blocked may have stopped before it came to its draws.
+        explores = run.draws or (isinstance(outcome, Blocked) and default and re.search("nois|explor", name))
+        is_better = isinstance(other, Acted) or not isinstance(outcome, Acted)
+        if explores and is_better and isinstance(other, Acted | Blocked) and not other.run.draws:
+            return other
     return outcome
 
 
@@ -134,12 +133,14 @@ def _with_state(follower: Follower, outcome: Outcome) -> Outcome:
     if not run.method or any(x.array is None or x.array.any() for x in before):  # Ours starts as zeros.
         return outcome
     names = [name for name in run.method.parameters[1:] if name != run.observation_parameter]
-    values = tuple(Value(Type("float32", x.shape)) for x in before)
-    for parameters in (*zip(names), *(itertools.pairwise(names) if len(values) == 2 else ())):
+    choices = (*zip(names), *(itertools.pairwise(names) if len(before) == 2 else ()))
+    # The method may take the state without the axis of the layers.
+    shapes = dict.fromkeys([before[0].shape, before[0].shape[before[0].shape[0] == 1 :]])
+    for parameters, shape in itertools.product(choices, shapes):
         # Only a call that got through shows what a default starts from.
         if parameters[0] not in run.method.defaults or isinstance(outcome, Acted):
-            carried = follower.follow(outcome.call._replace(state=State(parameters, values)))
-            if isinstance(carried, Acted):
+            state = State(parameters, tuple(Value(Type("float32", shape)) for _ in before))
+            if isinstance(carried := follower.follow(outcome.call._replace(state=state)), Acted):
                 return carried
     return outcome
 

@@ -9,6 +9,7 @@ from rebuild.readers.own_code.following.values import KEPT, Class, Unknown
 from rebuild.readers.own_code.outcomes import Acted, Blocked, Failed, Failure
 from rebuild.readers.own_code.project import Project, typed
 from rebuild.readers.own_code.saved import Saved
+from rebuild.readers.own_code.subjects import FOR_INFERENCE
 
 SUBCLASS = "write a subclass with an `act` method in a new file, and give that file to --source"
 _GIVE_THE_SHAPE = (
@@ -68,11 +69,17 @@ def explain(outcome: Blocked | Failed, shape: Sequence[int] | None) -> RebuildEr
         return UnsupportedError(
             problem, "Mend the source or, if an argument is the cause, give it with --set."
         )
+    if outcome.error.startswith("NotImplementedError") and outcome.call.subject.method == "forward":
+        naming = f"{typed(outcome.run.context.project.main.path)}:{label.partition('.')[0]}.METHOD"
+        problem = f"{label.partition('.')[0]} has no forward, and no method that is named as if it acts."
+        return OptionError(problem, f"Name the one that acts, with --source {naming}.")
     if not shape and outcome.run.first_layer and outcome.run.first_layer[0].startswith("Conv"):
         problem = f"{label} starts with a convolution, whose weights do not show the observation's shape."
         return OptionError(problem, _GIVE_THE_SHAPE)
     tried = f"an observation of shape {list(shape)}" if shape else "each size of observation that it may take"
-    advice = f"{_CHECK_THE_SHAPE if shape else _GIVE_THE_SHAPE} {_other_ways(outcome)}"
+    advice = _other_ways(outcome)
+    if outcome.error.startswith(("RuntimeError", "IndexError", "ValueError", "AssertionError")):
+        advice = f"{_CHECK_THE_SHAPE if shape else _GIVE_THE_SHAPE} {advice}"
     return OptionError(f"{label} fails on {tried} ({outcome.error}).", advice)
 
 
@@ -107,6 +114,7 @@ def naming(acted: Acted, file: Path) -> str:
 
 
 def differ(found: Sequence[Acted], file: Path) -> OptionError:
+    found = sorted(found, key=lambda acted: not FOR_INFERENCE.search(acted.call.subject.method))
     labels = [acted.call.subject.label for acted in found]
     return OptionError(
         f"{listed_with_and(labels)} fit the weights, and act differently.",

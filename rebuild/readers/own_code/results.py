@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from rebuild.errors import OptionError, listed
@@ -11,7 +11,7 @@ from rebuild.graph.values import Value, apply, sources_of
 from rebuild.passes.simplify import simplify
 from rebuild.readers.own_code.following import sampling, tensors
 from rebuild.readers.own_code.following.run import Run, is_layer, is_learned
-from rebuild.readers.own_code.following.values import Fields, Instance, Unknown, tensor_in
+from rebuild.readers.own_code.following.values import NOISE, Fields, Instance, Unknown, tensor_in
 from rebuild.readers.own_code.syntax import shorten
 
 _STATISTIC = re.compile(r"log_?p|log_?pi|logprob|entropy|std|sigma|\bvar\b|variance|\bcov", re.IGNORECASE)
@@ -55,6 +55,8 @@ def _is_row(run: Run, items: list[Any]) -> bool:
 
 def as_one(run: Run, value: Any) -> Any:
     """A part as one tensor or one unknown, if it can be."""
+    if value is NOISE:
+        return run.derived("noise", [value])
     if sampling.is_distribution(value):
         samples = set(run.samples)
         value = run.call(run.attribute(value, "sample"))
@@ -168,6 +170,11 @@ def finished(results: Sequence[Value]) -> list[Value]:
         is_copy = isinstance(x.op, ops.Broadcast) and not x.operands[0].type.constant
         if isinstance(x.op, ops.Add | ops.Sub) and (added := x.operands[1].array) is not None:
             is_copy = not added.any()
+        if isinstance(x.op, ops.Mul) and any(
+            part.array is not None and (part.array == 1).all() for part in x.operands
+        ):
+            (factor,) = (part for part in x.operands if part.array is None)
+            return factor.reshape(*x.shape) if factor.size == x.size else x
         return x.operands[0].reshape(*x.shape) if is_copy and x.operands[0].size == x.size else x
 
     def without_softmax(x: Value) -> Value:
@@ -182,7 +189,7 @@ def finished(results: Sequence[Value]) -> list[Value]:
     return _rewritten(simplify(_rewritten(results, unmarked), {}), without_softmax)
 
 
-def fingerprint(results: Sequence[Value], inputs: Sequence[Value]) -> Hashable:
+def fingerprint(results: Sequence[Value], inputs: Sequence[Value]) -> tuple[int, ...]:
     """Equal for values that take the same steps. On samples, an arg-max could agree by chance."""
     marks: dict[Value, int] = {}
     for value in sorted(sources_of(results), key=lambda value: value.serial):

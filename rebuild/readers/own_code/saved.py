@@ -19,7 +19,9 @@ from rebuild.symbolic_torch.functions import FUNCTIONS, creation
 from rebuild.symbolic_torch.tensors import TYPES, Tensor
 
 CRITIC = re.compile(r"(?<!actor)(?<!actor[_-])critic|(?<![a-z])(value|vf|qf)(?![a-z])", re.IGNORECASE)
-_COPY = re.compile(r"target|(?<![a-z])(tgt|targ)(?![a-z])|optim|sched", re.IGNORECASE)
+_COPY = re.compile(
+    r"target|(?<![a-z])(tgt|targ|fixed|frozen|old|next|prev)(?![a-z])|optim|sched", re.IGNORECASE
+)
 _ACTOR = re.compile(r"actor|policy|(?<![a-z])pi(?![a-z])", re.IGNORECASE)
 _Q_OR_V = re.compile(r"(?<![a-z])[qv](?![a-z])", re.IGNORECASE)
 _DEEPEST = 4
@@ -145,7 +147,8 @@ def _networks(
 
 
 def _likeliest(path: Path, keys: list[str], takes_any: bool) -> str:
-    left = [key for key in keys if not _COPY.search(key) and not CRITIC.search(key)] or keys
+    left = [key for key in keys if not _COPY.search(key)] or keys
+    left = [key for key in left if not CRITIC.search(key)] or left
     if any(map(_ACTOR.search, left)):
         left = [key for key in left if _ACTOR.search(key) or not _Q_OR_V.search(key)]
     if len(left) > 1 and not takes_any:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from rebuild.errors import OptionError, listed
 from rebuild.readers.own_code.following.run import Run
-from rebuild.readers.own_code.following.values import MODULE, Class, Function, Instance
+from rebuild.readers.own_code.following.values import MODULE, Class, Function, Instance, Unknown
 from rebuild.readers.own_code.project import SourceFile, Unreadable, typed
 from rebuild.readers.own_code.syntax import last_name
 
@@ -20,7 +20,8 @@ _ACTS = re.compile(
     re.IGNORECASE,
 )
 _MAY_ACT = re.compile(
-    r"(^|_)act($|_)|action|move|policy|predict|decide|greedy|exploit|infer|^step$|^__call__$", re.IGNORECASE
+    r"(^|_)act($|_)|action|move|policy|predict|decide|greedy|exploit|infer|^(step|pi|forward|__call__)$",
+    re.IGNORECASE,
 )
 _DOES_OTHER_WORK = re.compile(
     r"update|store|save|load|learn|train|optimi|loss|random|reset|init|decay|log_?prob|evaluate_action|"
@@ -28,10 +29,15 @@ _DOES_OTHER_WORK = re.compile(
     re.IGNORECASE,
 )
 _OF_A_TRANSITION = re.compile(r"reward|next_|^env$|episodes|batch_size")
-_DRAWS = ("sample", "rsample", "multinomial", "randn_like", "normal")
+_CHOOSES = ("sample", "rsample", "multinomial", "randn_like", "normal", "argmax")
+EXPLORATION_SWITCH = re.compile(
+    r"nois|explor|exploit|determin|eval|test|greedy|train|stochastic|sampl|random|infer|mean|mode$|best|play",
+    re.IGNORECASE,
+)
+FOR_INFERENCE = re.compile(r"^act_|infer|deploy|student|greedy|determin|exploit|^best", re.IGNORECASE)
+"""The names of the methods that may be meant for the trained policy, beside one that is used in training."""
 NETWORK = re.compile(
-    r"((online|local|main|eval|policy|actor|q)_?)?(model|net|network)|policy|actor|dqn|q|brain|actor_critic|"
-    r"ac|agent",
+    r"(?!.*(target|critic|value))\w*(model|net|network)|policy|actor|dqn|q|brain|actor_critic|ac|agent",
     re.IGNORECASE,
 )
 """The names of the arguments that may be given the network."""
@@ -144,7 +150,7 @@ def _may_act(name: str, function: Function, own_parameters: int) -> bool:
     parameters, called = function.parameters[own_parameters:], _calls(function)
     # A loop over episodes, or a step of learning, is the script around the policy.
     is_around = any(map(_OF_A_TRANSITION.search, parameters)) or not called.isdisjoint(("backward", "step"))
-    is_likely = _MAY_ACT.search(name) or (own_parameters and not called.isdisjoint(_DRAWS))
+    is_likely = _MAY_ACT.search(name) or (own_parameters and not called.isdisjoint(_CHOOSES))
     return bool(parameters and is_likely and not is_around and not _DOES_OTHER_WORK.search(name))
 
 

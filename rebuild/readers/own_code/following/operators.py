@@ -12,7 +12,7 @@ import numpy as np
 
 from rebuild import limits
 from rebuild.readers.own_code.following import arrays, tensors
-from rebuild.readers.own_code.following.run import Run
+from rebuild.readers.own_code.following.run import Run, is_learned
 from rebuild.readers.own_code.following.values import (
     MISSING,
     NOISE,
@@ -203,6 +203,10 @@ def compare(run: Run, name: str, a: Any, b: Any) -> Any:
         if name == "ne":
             return negated(run, compare(run, "eq", a, b))
         unknown, other = (a, b) if isinstance(a, Unknown) else (b, a)
+        if name not in ("eq", "is") and unknown.is_chance and tensor_in(other) and is_learned(other):
+            # This samples a Bernoulli distribution, whose mode is the side with more than half.
+            run.replaced["the mode in place of a sample"] = None
+            return compare(run, name, *(0.5 if x is unknown else x for x in (a, b)))
         if name not in ("eq", "is"):
             return run.derived(name, [a, b], is_pure=True)
         if other is None and (unknown.is_learned or unknown.terms):

@@ -78,6 +78,7 @@ class Run(abc.ABC):
         self.executed: set[ast.stmt] = set()
         self.replaced: dict[str, None] = {}
         """What was left out or replaced, as phrases for the summary."""
+        self.branch_on_the_network: Unknown | None = None
         self.draws = 0
         self.noise_size = 1
         """How many numbers the last draw of noise has, if that is known."""
@@ -187,7 +188,10 @@ class Run(abc.ABC):
         if name not in self._settings:
             self._settings[name] = MISSING  # The value may mention the name itself.
             file, line = self.file, self.line
-            self._settings[name] = self.setting_value(self.context.settings[name])
+            value = self.setting_value(self.context.settings[name])
+            is_bound = name.rpartition(".")[2] in ("low", "high") and "." in name and isinstance(value, list)
+            # A space's bounds are arrays, and are easier to type as lists.
+            self._settings[name] = self.call(External("numpy.float32"), [value]) if is_bound else value
             self.file, self.line = file, line
         return self._settings[name]
 
@@ -313,6 +317,8 @@ class Run(abc.ABC):
             return not self.decide(condition.negates)
         key = (RANDOM if condition.is_random else "if", condition.key)
         self.context.asked[key] = condition
+        if condition.is_learned:
+            self.branch_on_the_network = condition
         is_true = bool(self.way.choose(key, 2))
         if is_true and condition.equals:
             self.way.facts[condition.equals[0]] = condition.equals[1]

@@ -33,11 +33,9 @@ _PARAMETERS = {
 CLASSES = {f"{PACKAGE}{name}" for name in _PARAMETERS}
 _SYMMETRIC = ("Normal", "Laplace", "MultivariateNormal")
 _CHOICES = ("Categorical", "OneHotCategorical")
-_UNIFORM = """random.random random.uniform random.randint random.randrange random.choice random.sample
+_UNIFORM = """random.randint random.randrange random.choice random.sample
     random.getrandbits torch.rand torch.rand_like torch.randint torch.randint_like torch.randperm"""
-_NUMPY_UNIFORM = (
-    "rand random random_sample ranf sample uniform randint integers random_integers binomial permutation"
-)
+_NUMPY_UNIFORM = "random_sample ranf sample randint integers random_integers binomial permutation"
 _NOT_SAVED = "was drawn at random when the network was built, and is not in the file"
 
 
@@ -63,6 +61,25 @@ def _noise(name: str, run: Run, /, *args: Any, **keywords: Any) -> Any:
         return random_value(name, run, *args, **keywords)
     _count_draw(run, [args, keywords.get("size")])
     return NOISE
+
+
+def _uniform(name: str, run: Run, /, *args: Any, **keywords: Any) -> Any:
+    low, high = (
+        args[index] if args[index:] else keywords.get(key) for index, key in enumerate(("low", "high"))
+    )
+    is_around_zero = (
+        run.is_acting and isinstance(high, int | float) and isinstance(low, int | float) and low == -high
+    )
+    return (
+        _noise(name, run, *args[2:], **keywords) if is_around_zero else _chance(name, run, *args, **keywords)
+    )
+
+
+def _chance(name: str, run: Run, /, *args: Any, **keywords: Any) -> Unknown:
+    """A draw that may be one number between 0 and 1."""
+    drawn = random_value(name, run, *args, **keywords)
+    drawn.is_chance = run.is_acting and not keywords and args in ((), (0, 1))[: 1 + name.endswith("uniform")]
+    return drawn
 
 
 def _count_draw(run: Run, sizes: Any) -> None:
@@ -267,6 +284,10 @@ CALLS: dict[str, Callable[..., Any]] = {
     **{
         name: partial(_around, name)
         for name in ("torch.normal", "numpy.random.normal", "random.gauss", "random.normalvariate")
+    },
+    **{name: partial(_uniform, name) for name in ("random.uniform", "numpy.random.uniform")},
+    **{
+        name: partial(_chance, name) for name in ("random.random", "numpy.random.rand", "numpy.random.random")
     },
     "numpy.random.default_rng": lambda run, *args, **keywords: External("numpy.random"),
     "numpy.random.RandomState": lambda run, *args, **keywords: External("numpy.random"),

@@ -368,6 +368,10 @@ def slot_attribute(run: Run, slot: Slot, name: str) -> Any:
 def _function(name: str, run: Run, /, *args: Any, **keywords: Any) -> Any:
     if args and args[0] is NOISE and keeps_noise(name, args[1:], keywords):
         return NOISE
+    if name in ("cat", "stack") and args and args[0] in ([], ()):
+        run.fail("RuntimeError", f"torch.{name} is given no tensors")
+    if name == "linspace" and run.has_unknown(args, keywords.get("steps")):
+        return replace(run.derived(name, args), shape=(args[2] if args[2:] else keywords.get("steps"),))
     if name in _COUNTED:
         check_count(name, args)
     return apply(run, f"torch.{name}", TORCH[name], args, keywords)

@@ -37,6 +37,8 @@ class Unknown:
     offset: int = 0
     """If it is a sum, the keys in it with their factors, and the rest."""
     is_random: bool = False
+    is_chance: bool = False
+    """Whether it is one uniform draw between 0 and 1."""
     is_learned: bool = False
     """Whether a network's result went into it."""
     is_statistic: bool = False
