@@ -47,7 +47,11 @@ class Follower:
             tried = self._ways(call, self._starts[subject][:1])
             if not all(isinstance(outcome, Misfit) for _, outcome in tried):
                 return None
-        return fitting.nearest(misfits) if misfits else ways[0][1]
+        failures = [outcome for _, outcome in ways if isinstance(outcome, Failed)]
+        # A value of --set that makes the constructor raise leaves only ways that do not use it.
+        return (
+            failures[0] if failures and (self.context.settings or not misfits) else fitting.nearest(misfits)
+        )
 
     def _may_get_a_network(self, subject: Subject) -> bool:
         """Whether the method of an object that builds no network may take one, or use a global one."""

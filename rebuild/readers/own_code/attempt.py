@@ -5,8 +5,8 @@ import re
 from typing import Any
 
 from rebuild import limits
-from rebuild.errors import CheckpointError, NoRule, OptionError, UnsupportedError
-from rebuild.graph.values import Value, constant
+from rebuild.errors import NoRule, OptionError, UnsupportedError
+from rebuild.graph.values import Value, constant, sources_of
 from rebuild.readers.own_code import results
 from rebuild.readers.own_code.building import Pass
 from rebuild.readers.own_code.following import names
@@ -40,24 +40,26 @@ def attempt(run: Pass, call: Call, named_result: str | None = None, acts: bool =
             owner = run.build(call.subject)
             misfit = run.check_fit(call.subject, owner)
             if isinstance(owner, Unknown):
-                return Blocked(call, run, owner) if not misfit or misfit.distance < 1 else misfit
+                # Its constructor was stopped before all its tensors were made.
+                is_cut_short = any(instance.is_module for instance in run.instances[:1])
+                return (
+                    Blocked(call, run, owner) if is_cut_short or not misfit or misfit.distance < 1 else misfit
+                )
             # An agent that builds no network may be given one, or use a global.
             if not acts or (misfit and call.subject.rank != Rank.AGENT):
                 return misfit
             return _act(run, call, owner, named_result)
         except Raised as error:
             outcome: Outcome = Failed(call, run, Failure.RAISES, str(error))
-        except CheckpointError as error:
-            # These limits are worded for a checkpoint, and here the source has reached them.
-            if error.problem.startswith(("The checkpoint repeats", "The policy is past")):
-                run.past_limit("what its tensors may hold and compute in all")
-            raise
         except Stopped as stop:
             outcome = Blocked(call, run, stop.unknown)
         except (NoRule, UnsupportedError) as error:
             why = f"{NOT_FOLLOWED} ({getattr(error, 'problem', error)})"
             outcome = Blocked(call, run, run.unknown("a tensor", why))
-        return (run.is_acting and run.check_fit(call.subject, None)) or outcome
+        # A call that raises may not have come to a network that is a global.
+        return (
+            isinstance(outcome, Blocked) and run.is_acting and run.check_fit(call.subject, None)
+        ) or outcome
 
 
 def _act(run: Pass, call: Call, owner: Any, named_result: str | None) -> Outcome:
@@ -146,7 +148,8 @@ def _judged(run: Pass, call: Call, result: Any, named_result: str | None) -> Out
         mark=(is_integer, results.fingerprint([action, *next_state], inputs)),
         trunk=frozenset(results.fingerprint(list(last_layers), inputs)),
         is_final=results.shows_head(run, value, tensor.dtype) or _is_an_agents_action(run, call, action),
-        is_degenerate=results.chooses_among_one(value),
+        along_one=results.along_one(value),
+        is_sampled=not run.samples.isdisjoint(sources_of([value])),
         part=part if count > 1 else None,
     )  # fmt: skip
 

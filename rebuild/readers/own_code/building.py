@@ -90,25 +90,31 @@ class Pass(Interpreter):
             rest = Unknown(REST, (Cause("kwargs", self.place, "no file records"),), "kwargs")
             return self.call(owner, [], {REST: rest})
 
-    def check_fit(self, subject: Subject, owner: Any) -> Misfit | None:
+    def check_fit(self, subject: Subject, owner: Any, settles: bool = True) -> Misfit | None:
         """How the owner's networks differ from the weights. Sizes that these settle start the pass again."""
         if self.network is not None:
             return None
         if self.saved.whole is not None and not kind_of(self.saved.whole.callee):
             return Misfit(1, "", "", is_certain=True)  # The file names its class, and no other will do.
         if subject.rank == Rank.FORWARD and modules.is_module(owner):
-            return self._give_weights(owner)
+            misfit = self._give_weights(owner)
+            # A module may wrap the saved one, and add steps that have no tensors.
+            holders = [
+                x for x in owner.registered.values() if modules.is_module(x) and modules.named_slots(x)
+            ]
+            is_wrapper = len(holders) == 1 and isinstance(holders[0].mro[0], Class)
+            is_wrapper = is_wrapper and len(modules.named_slots(holders[0])) == len(
+                modules.named_slots(owner)
+            )
+            return None if misfit and is_wrapper and self._give_weights(holders[0]) is None else misfit
         # A module that has an acting method may be an agent too, of which only a part is saved.
         fits = [fitting.fit(self, x, self.saved) for x in self.instances if x.is_module]
         sizes = [each for each in fits if not isinstance(each, Misfit)]
-        if not sizes or (subject.rank == Rank.FORWARD):
+        if not sizes or subject.rank == Rank.FORWARD:
             misfits = [each for each in fits if isinstance(each, Misfit)]
-            # A list of layers has no tensors, and so no names to compare, until the count is right.
-            is_certain = all(misfit.is_certain for misfit in misfits) and not any(
-                each.distance < 1 for each in misfits
-            )
-            return fitting.nearest(misfits)._replace(is_certain=is_certain and bool(misfits))
-        if all(each == sizes[0] for each in sizes):
+            is_certain = bool(misfits) and all(each.is_certain and each.distance == 1 for each in misfits)
+            return fitting.nearest(misfits)._replace(is_certain=is_certain)
+        if settles and all(each == sizes[0] for each in sizes):
             self._settle(sizes[0])
         return None
 

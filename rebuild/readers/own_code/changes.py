@@ -24,6 +24,8 @@ _GIVE_A_PART = ("detach", "view", "numpy", "reshape", "cpu", "get", "values", "i
 _GIVE_THEIR_ARGUMENTS = ("zip", "enumerate", "reversed", "list", "tuple", "from_numpy", "asarray")
 _WRITE_TO_FIRST = ("copyto", "shuffle", "putmask", "place", "fill_diagonal", "heapify", "heappush", "heappop")
 _ASSIGN_BY_NAME = ("setattr", "delattr", "__setattr__", "add_module", "register_module", "register_buffer")
+_OBSERVATION = re.compile(r"[so]_?|(next_|raw_)?(obs|observation|state)s?_?")
+_NORMALISER = re.compile(r"_norm$|normali[sz]|scaler|rms|running", re.IGNORECASE)
 _SETTINGS = re.compile(r"arg|conf|cfg|opt|param|setting", re.IGNORECASE)
 
 
@@ -67,6 +69,8 @@ class Changes:
         """Every name that is called or inherited from, with its first place."""
         self.given: set[tuple[str, int | str]] = set()
         """Each function's name, with the position or the keyword of each argument that a call gives it."""
+        self.normalising: dict[ast.stmt, str] = {}
+        """The statements that give an observation to something that is named like a normaliser."""
         self.arg_maxed: set[str] = set()
         """The functions of whose result some code takes the arg-max."""
         self.borrowed: set[tuple[str, str]] = set()
@@ -205,6 +209,9 @@ class _Scan:
             changes.passed[name, key].append(_Use(self, self.statement, given))
             if key == "out" or (key == "inplace" and args and getattr(given, "value", True)):
                 self.mutated(given if key == "out" else args[0])
+        if args and _OBSERVATION.fullmatch(last_name(args[0])) and self._method != "forward":
+            if _NORMALISER.search(f"{last_name(receiver) if receiver else ''}.{name}"):
+                changes.normalising[self.statement] = self._place()
         if name == "argmax":
             scores = (
                 x

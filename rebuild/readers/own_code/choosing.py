@@ -72,16 +72,34 @@ def find_action(context: Context, saved: Saved, options: Options) -> Acted:
                     (stopped if _may_hold_the_network(outcome) else unbuilt).append(outcome)
         if unsure and not acted and all(_lacks_forward(outcome) for outcome in stopped) and stopped:
             acted, stopped, unsure = unsure, [], []
-        if found := _agreed(acted, stopped, path, options):
+        if found := _agreed(acted, stopped, unsure, path, options):
             if rivals := [each for each in unsure if not _is_part_of(each, found)]:
                 raise refusals.differ([found, *rivals], path)
             lacking = (x for x, misfit in unfit.items() if x.rank == Rank.AGENT and not misfit.cls)
             found.passed_over = [subject.label for subject in lacking if subject.is_clear]
+            found.is_final &= found.is_integer or not found.passed_over
+            if not named and found.call.subject.rank != Rank.FORWARD and saved.whole is None:
+                _check_other_classes(follower, found, path, options)
             return found
     nearest = fitting.nearest(list(unfit.values()))
-    if unbuilt := [each for each in unbuilt if isinstance(each, Blocked) or nearest.distance == 1]:
+    if unbuilt := [
+        each for each in unbuilt if isinstance(each, Blocked) or nearest.distance == 1 or context.settings
+    ]:
         raise refusals.explain(unbuilt[0], options.obs_shape)
     raise refusals.fits_nothing(nearest, saved, context.project)
+
+
+def _check_other_classes(follower: Follower, found: Acted, file: Path, options: Options) -> None:
+    """Refuse if the weights may be those of another class, whose `forward` is not that of the one in use."""
+    own = found.run.network.name if found.run.network else ""
+    classes = [x for x in follower.networks if x.owner == own or not _OF_A_CRITIC.search(x.owner)]
+    if len(classes) < 2 or len(fitting_ones := list(filter(follower.fits, classes))) < 2:
+        return
+    outcomes = {x.owner: probing.probe(follower, x, found.call.observation.shape) for x in fitting_ones}
+    used = outcomes.get(own)
+    for other in outcomes.values():
+        if isinstance(used, Acted) and isinstance(other, Acted) and other.mark != used.mark:
+            raise refusals.differ([found, other], file)
 
 
 def _may_matter(subject: Subject, acted: Sequence[Acted]) -> bool:
@@ -97,7 +115,8 @@ def _lacks_forward(outcome: Blocked | Failed) -> bool:
 
 def _is_part_of(other: Acted, found: Acted) -> bool:
     """Whether a method whose result is not shown to be final gives no sign that `found` is the wrong one."""
-    if _OF_A_CRITIC.search(other.call.subject.method) or other.mark == found.mark:
+    is_a_value = other.action.size == 1 and other.trunk != found.trunk
+    if _OF_A_CRITIC.search(other.call.subject.method) or other.mark == found.mark or is_a_value:
         return True
     is_scores = results.has_softmax(other.action) or results.is_layer(other.action.before_reshape)
     return other.trunk == found.trunk and (
@@ -116,7 +135,11 @@ def _may_hold_the_network(outcome: Blocked | Failed) -> bool:
 
 
 def _agreed(
-    acted: Sequence[Acted], stopped: Sequence[Blocked | Failed], file: Path, options: Options
+    acted: Sequence[Acted],
+    stopped: Sequence[Blocked | Failed],
+    unsure: Sequence[Acted],
+    file: Path,
+    options: Options,
 ) -> Acted | None:
     """The action of the subjects of one rank. One that acts, and cannot be followed, is not passed over."""
     called = {node for each in acted for node in each.run.entered if node is not _node(each)}
@@ -140,10 +163,9 @@ def _agreed(
             subject.is_clear or subject.rank == Rank.FORWARD or (uses_the_network and not is_sure)
         ):
             error = refusals.explain(outcome, options.obs_shape)
+            other = next(iter([*acted, *unsure]), None)
             rival = (
-                f"If {acted[0].call.subject.label} acts, pass {refusals.naming(acted[0], file)}. "
-                if acted
-                else ""
+                f"If {other.call.subject.label} acts, pass {refusals.naming(other, file)}. " if other else ""
             )
             raise type(error)(error.problem, rival + error.advice)
     # Of a network's methods, one that only lacks the head of another is no rival to it.

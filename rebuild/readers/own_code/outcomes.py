@@ -47,8 +47,9 @@ class Acted:
     """Equal for actions that are computed in the same way up to their last layers."""
     is_final: bool
     """Whether the code shows that no head is missing."""
-    is_degenerate: bool
-    """Whether it chooses among one score, as when an axis is mistaken for the batch."""
+    along_one: set[str]
+    """The kinds of its reductions over one number, as when an axis is mistaken for the batch."""
+    is_sampled: bool
     part: Part | None
     """Which of several results the action is."""
     passed_over: Sequence[str] = ()
@@ -83,6 +84,7 @@ class Failed(NamedTuple):
         run = self.run
         return (
             run.is_acting,
+            run.network is not None,
             run.layers_passed,
             self.kind != Failure.EXPLORES,
             not is_of_form,

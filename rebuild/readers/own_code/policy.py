@@ -26,13 +26,15 @@ from rebuild.readers.own_code.syntax import shorten
 def read_policy(source: Source, options: Options) -> Bundle:
     acted = find(source, options)
     label, graph, notes = acted.call.subject.label, _graph(acted), Notes()
+    hint = signs.agent_nearby(acted)
     if not acted.is_final and options.head is None:
         raise OptionError(
             f"{label} gives {graph.action.type}, and nothing in it shows that this is the action.",
-            "Say what your script does with it: --head argmax for scores or probabilities, --head tanh, "
+            f"{hint}Say what your script does with it: --head argmax for scores or probabilities, --head tanh, "
             "--head clip with --action-low and --action-high, or --head none if it uses it as it is.",
         )
     _describe(acted, options, notes)
+    notes.specific += [hint.strip()] if hint else []
     signs.check(acted, options, notes)
     weights = [pair for recurrence in acted.run.recurrences for pair in recurrence.weights]
     memory.doubt_memory(graph, notes, refusals.PASS_THE_STATE, weights)
@@ -50,6 +52,11 @@ def find(source: Source, options: Options) -> Acted:
             found = search.find_source(saved, besides=context.project.main.path)
             advice = f"{found.text}. {found.advice}" if found else refusal.advice
             raise UnsupportedError(refusal.problem, advice) from None
+    for end, names in context.shortened.items():
+        if len(names) > 1:
+            raise OptionError(
+                f"--set {end} may mean {listed(sorted(names))}.", "Give each by its whole name."
+            )
     if unread := [name for name in context.settings if name not in context.settings_read]:
         raise OptionError(
             f"Nothing that {acted.call.subject.label} needs is called {listed(unread)}.",

@@ -6,7 +6,7 @@ No file says any of it. So every likely call is followed, and all that work must
 import itertools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 from rebuild.errors import OptionError
@@ -15,6 +15,7 @@ from rebuild.graph.values import Value
 from rebuild.readers.own_code import refusals
 from rebuild.readers.own_code.agreeing import Follower
 from rebuild.readers.own_code.fitting import Misfit
+from rebuild.readers.own_code.following.values import MISSING
 from rebuild.readers.own_code.outcomes import Acted, Blocked, Call, Failed, Failure, Outcome, State
 from rebuild.readers.own_code.subjects import EXPLORATION_SWITCH, Subject
 
@@ -36,7 +37,7 @@ def probe(follower: Follower, subject: Subject, shape: Sequence[int] | None) -> 
         others = [(size,) for size in sorted(follower.sizes - widths.keys()) if size]
         outcomes += _each_shape(follower, subject, "float32", others)
     if not (acted := [outcome for outcome in outcomes if isinstance(outcome, Acted)]):
-        return _furthest(outcomes)
+        return _without_an_action(follower, outcomes, shape)
     # Code that reshapes to rows also takes any multiple of its width.
     acted = _without(acted, _sees_rows)
     call = acted[0].call
@@ -45,9 +46,28 @@ def probe(follower: Follower, subject: Subject, shape: Sequence[int] | None) -> 
             call._replace(observation=Value(Type("float32", (call.observation.size + 1,))))
         )
         acted += [wider] if isinstance(wider, Acted) and not _sees_rows(wider) else []
+    if "argmax" in acted[0].along_one:
+        problem = "the method takes the arg-max of one score, so its action would always be 0."
+        return Blocked(
+            call, acted[0].run, OptionError(problem, "Give the actor's weights, and not a critic's.")
+        )
     if len(acted) > 1:
         return Blocked(call, acted[0].run, refusals.several_sizes([x.call.observation.size for x in acted]))
     return acted[0]
+
+
+def _without_an_action(
+    follower: Follower, outcomes: Sequence[Outcome], shape: Sequence[int] | None
+) -> Outcome:
+    if not isinstance(best := _furthest(outcomes), Failed):
+        return best
+    if misfit := best.run.check_fit(best.call.subject, None, settles=False):
+        return misfit
+    # An observation that is used as an index, as for a one-hot vector, is a whole number.
+    if best.call.dtype == "float32" and not shape and not best.run.layers_passed:
+        (as_index,) = _each_shape(follower, best.call.subject, "int64", [()])
+        return as_index if isinstance(as_index, Acted) else best
+    return best
 
 
 def _each_shape(
@@ -85,7 +105,7 @@ def _any_form(follower: Follower, call: Call) -> Outcome:
         if isinstance(outcome, Blocked) and all(x.call.is_tensor != outcome.call.is_tensor for x in acted):
             return outcome
     acted = _without(acted, lambda each: _rows(each)[:2] == (1, 1))  # The code adds a batch axis of its own.
-    acted = _without(acted, lambda each: each.is_degenerate)
+    acted = _without(acted, lambda each: bool(each.along_one))
     if any(each.action.size > 1 for each in acted):
         # Code that ends in `[0]`, to drop the batch, gives one number of the action if there was no batch.
         acted = _without(acted, lambda each: not each.call.is_batched and each.action.size == 1)
@@ -107,27 +127,34 @@ def _with_switch(follower: Follower, outcome: Outcome) -> Outcome:
     run = outcome.run
     if not run.method or (isinstance(outcome, Acted) and outcome.is_final and not run.draws):
         return outcome
-    for name, default in run.method.defaults.items():
-        if (
-            not isinstance(default, bool)
-            or not EXPLORATION_SWITCH.search(name)
-            or name in run.context.settings
-        ):
-            continue
-        other = follower.follow(outcome.call._replace(flags=((name, not default),)))
-        if isinstance(other, Acted) and isinstance(outcome, Acted) and other.mark == outcome.mark:
-            other.is_final = outcome.is_final = other.is_final or outcome.is_final
-        # A way that is blocked may have stopped before it came to its draws.
-        explores = run.draws or (isinstance(outcome, Blocked) and default and re.search("nois|explor", name))
-        is_better = isinstance(other, Acted) or not isinstance(outcome, Acted)
-        if explores and is_better and isinstance(other, Acted | Blocked) and not other.run.draws:
-            return other
+    for switch in _switches(outcome):
+        other = follower.follow(outcome.call._replace(flags=(switch,)))
+        if isinstance(other, Acted) and isinstance(outcome, Acted):
+            if other.mark == outcome.mark:
+                other.is_final = outcome.is_final = other.is_final or outcome.is_final
+            if (outcome.is_sampled and not other.is_sampled) or (run.draws and not other.run.draws):
+                return other
+        elif not isinstance(outcome, Acted) and isinstance(other, Acted | Blocked) and not other.run.draws:
+            # A way that is blocked may have stopped before it came to its draws.
+            if run.draws or (not switch[1] and re.search("nois|explor", switch[0])):
+                return other
     return outcome
+
+
+def _switches(outcome: Acted | Blocked | Failed) -> Iterator[tuple[str, bool]]:
+    """The arguments that may switch the sampling, each with a value that has not been tried alone."""
+    method, settings = outcome.run.method, outcome.run.context.settings
+    for name in method.parameters if method else ():
+        if method and EXPLORATION_SWITCH.search(name) and name not in settings:
+            if isinstance(default := method.defaults.get(name, MISSING), bool):
+                yield name, not default
+            elif default is MISSING and name in outcome.run.truths_tested:
+                yield from ((name, False), (name, True))
 
 
 def _with_state(follower: Follower, outcome: Outcome) -> Outcome:
     """Where the method takes and gives a recurrent layer's state, the outcome with that state carried."""
-    if not isinstance(outcome, Acted | Blocked) or len(outcome.run.recurrences) != 1:
+    if not isinstance(outcome, Acted | Blocked) or not outcome.run.recurrences:
         return outcome
     run, before = outcome.run, outcome.run.recurrences[0].before
     if not run.method or any(x.array is None or x.array.any() for x in before):  # Ours starts as zeros.

@@ -67,7 +67,8 @@ def explain(outcome: Blocked | Failed, shape: Sequence[int] | None) -> RebuildEr
     if not outcome.run.is_acting:
         problem = f"{label.partition('.')[0]} cannot be built ({outcome.error})."
         return UnsupportedError(
-            problem, "Mend the source or, if an argument is the cause, give it with --set."
+            problem,
+            "If --set is the cause, write its value as the source would, such as nn.Tanh. Or mend the source.",
         )
     if outcome.error.startswith("NotImplementedError") and outcome.call.subject.method == "forward":
         naming = f"{typed(outcome.run.context.project.main.path)}:{label.partition('.')[0]}.METHOD"

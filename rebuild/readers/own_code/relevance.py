@@ -9,6 +9,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from rebuild.readers.own_code.project import local_names
 from rebuild.readers.own_code.syntax import is_mutator, last_name
 
 _ONLY_READ = ("parameters", "named_parameters", "state_dict", "load_state_dict", "get", "items", "deepcopy")
@@ -88,6 +89,10 @@ def _steps(
             yield _step(node, node, method, names, around)
 
 
+def _assigned_in(method: ast.FunctionDef) -> set[str]:
+    return local_names(method) - {node.arg for node in method.args.args}
+
+
 def _heading(node: ast.stmt) -> list[ast.AST]:
     return [part for part in ast.iter_child_nodes(node) if not isinstance(part, ast.stmt)]
 
@@ -119,6 +124,8 @@ def _step(
                 is_mutator(name) and not (receiver and last_name(receiver) in _WEIGHTS_ONLY)
             ):
                 is_needed = True
+            elif isinstance(node, ast.Expr) and receiver and last_name(receiver) in _assigned_in(method):
+                is_needed = True  # The variable may be another name for an attribute.
             elif not name[:1].isupper():
                 # A method may change its object, and a function the attributes that it is given.
                 writes.update(

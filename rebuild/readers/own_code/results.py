@@ -14,8 +14,11 @@ from rebuild.readers.own_code.following.run import Run, is_layer, is_learned
 from rebuild.readers.own_code.following.values import NOISE, Fields, Instance, Unknown, tensor_in
 from rebuild.readers.own_code.syntax import shorten
 
-_STATISTIC = re.compile(r"log_?p|log_?pi|logprob|entropy|std|sigma|\bvar\b|variance|\bcov", re.IGNORECASE)
-_VALUE = re.compile(r"val|critic|\bv\d?\b|\bvf\b", re.IGNORECASE)
+_STATISTIC = re.compile(
+    r"log_?p|log_?pi|logprob|entropy|std|sigma|^scale$|\bvar\b|variance|\bcov", re.IGNORECASE
+)
+_VALUE = re.compile(r"val|critic|baseline|\bv\d?\b|\bvf\b", re.IGNORECASE)
+_MEAN = re.compile(r"^(mean|mu|loc)(?!_?(log|std))", re.IGNORECASE)
 _ACTION = re.compile(r"(?<![a-z])(act|actions?|a)(?![a-z])(?!_?(log|prob|mean|dist|val))", re.IGNORECASE)
 
 
@@ -75,48 +78,70 @@ def choose_action(run: Run, result: Any, named: str | None, state: Collection[Va
     """The part that is the action, and the number of parts."""
     parts = [part._replace(value=as_one(run, part.value)) for part in parts_of(run, result)]
     first = parts[0] if parts else Part("0", "", None)
-    if isinstance(first.value, Unknown) and len(parts) == 1:
+    if len(parts) == 1 and (named is None or isinstance(first.value, Unknown)):
         return first, 1
     if named is not None:
         if chosen := [part for part in parts if named in (part.key, part.text)]:
             return chosen[0], len(parts)
         raise _unclear(f"There is no result {named!r}", parts)
-    live = [part for part in parts if _may_be_action(part, state, len(parts))]
+    live = [part for part in parts if _may_be_action(part, state)]
     if not live or (
         isinstance(first.value, Unknown) and first.value.is_random and not first.value.is_learned
     ):
         return next((part for part in parts if isinstance(part.value, Unknown)), first), len(parts)
-    if final := [
-        part
-        for part in live
-        if (tensor := tensor_in(part.value)) and shows_head(run, tensor.read(), tensor.dtype, True)
-    ]:
-        live = [part for part in live if part in final or isinstance(part.value, Unknown)]
-    if len(named_so := [part for part in live if _ACTION.search(part.text)]) == 1:
-        live = named_so
-    marks = (
-        {fingerprint(finished([x.value.read()]), ()) if tensor_in(x.value) else x.key for x in live[:8]}
-        if live[1:]
-        else {}
-    )
+    live = _likeliest(run, live)
+    marks = {fingerprint(finished([x.value.read()]), ()) if tensor_in(x.value) else x.key for x in live[:8]}
     if len(marks) > 1 and not all(isinstance(part.value, Unknown) for part in live):
         raise _unclear("It is not clear which result is the action", live)
     return live[0], len(parts)
 
 
-def _may_be_action(part: Part, state: Collection[Value], count: int) -> bool:
+def _likeliest(run: Run, parts: list[Part]) -> list[Part]:
+    """The parts that are left when those that only go with another one's action are dropped."""
+    values = {part.key: tensor.read() for part in parts if (tensor := tensor_in(part.value))}
+    numbers = [part for part in parts if part.key in values and part.value.dtype != "bool"]
+    final = [
+        part for part in numbers if shows_head(run, values[part.key], part.value.dtype, with_hidden=True)
+    ]
+    final = [part for part in final if not _picks_a_score(values[part.key])] or final
+    sources = sources_of([values[part.key] for part in final])
+
+    def is_by_product(part: Part) -> bool:
+        """Whether it is a mean, a probability or the like, which no layer of its own computes."""
+        last_layers = filter(is_layer, since_last_layer(values[part.key]))
+        return all(part is not x for x in final) and sources.issuperset(last_layers)
+
+    parts = [part for part in parts if part.key not in values or not is_by_product(part)]
+    named_so = [part for part in parts if _ACTION.search(re.sub(r"\[.*\]", "", part.text))]
+    if len(named_so) != 1 or named_so[0].key not in values:
+        return named_so if len(named_so) == 1 else parts
+    # Beside a sample, the name decides only for what is computed from all the others, as a squashed one is.
+    own = sources_of([values[named_so[0].key]])
+    others = (
+        values[part.key].before_reshape for part in parts if part.key in values and part is not named_so[0]
+    )
+    return named_so if not final or all(value in own for value in others) else parts
+
+
+def _picks_a_score(value: Value) -> bool:
+    """Whether it is like `scores[action]`."""
+    steps = (x for x in since_last_layer(value) if isinstance(x.op, ops.Gather | ops.TakeAlong))
+    return any(any(map(is_layer, sources_of(x.operands[:1]))) and x.operands[1].array is None for x in steps)
+
+
+def _may_be_action(part: Part, state: Collection[Value]) -> bool:
     tensor = tensor_in(part.value)
-    if not is_learned(part.value) or (getattr(part.value, "is_statistic", False) and count > 1):
+    if not is_learned(part.value) or getattr(part.value, "is_statistic", False):
         return False
-    if count == 1:
-        return True
     if tensor and tensor.read().before_reshape in state:
         return False
     is_single = tensor is None or tensor.read().size == 1
-    is_value = is_single and _VALUE.search(part.text) and not _ACTION.search(part.text)
-    return not is_value and not (
-        _STATISTIC.search(part.text) and len(part.text) < 40 and not _ACTION.search(part.text)
-    )
+    # A row of log-probabilities is a network's scores.
+    is_row_of_scores = not is_single and tensor and has_softmax(tensor.read()) and "log" in part.text.lower()
+    if _ACTION.search(re.sub(r"[\[(].*[\])]", "", part.text)) or _MEAN.search(part.text):
+        return True
+    is_statistic = _STATISTIC.search(part.text) and len(part.text) < 40 and not is_row_of_scores
+    return not is_statistic and not (is_single and _VALUE.search(part.text))
 
 
 def _unclear(problem: str, parts: Sequence[Part]) -> OptionError:
@@ -143,14 +168,10 @@ def has_softmax(value: Value) -> bool:
     return any(isinstance(x.op, ops.Softmax | ops.ReduceMax | ops.Exp) for x in since_last_layer(value))
 
 
-def chooses_among_one(value: Value) -> bool:
-    """Whether a softmax or an arg-max runs along an axis of length one, which may be the batch."""
-    along = (
-        x
-        for x in sources_of([value])
-        if isinstance(x.op, ops.Softmax | ops.Argmax | ops.ReduceMax | ops.ReduceSum)
-    )
-    return any(x.operands[0].shape[x.op.settings["axis"]] == 1 for x in along if x.op)
+def along_one(value: Value) -> set[str]:
+    """The kinds of the reductions that run along an axis of length one, which may be the batch."""
+    steps = ((x.op, x.operands) for x in sources_of([value]) if isinstance(x.op, ops.Softmax | ops.Reduction))
+    return {op.kind() for op, operands in steps if op and operands[0].shape[op.settings["axis"]] == 1}
 
 
 def _rewritten(results: Sequence[Value], rule: Callable[[Value], Value]) -> list[Value]:

@@ -18,6 +18,7 @@ def parse_settings(settings: Mapping[str, Any]) -> dict[str, ast.expr]:
 
 def _parsed(value: Any) -> ast.expr:
     text = value.strip() if isinstance(value, str) else _as_code(value)
+    text = {"true": "True", "false": "False", "null": "None"}.get(text.lower(), text)  # As in YAML.
     try:
         return ast.Constant(text) if _WORDS.fullmatch(text) else ast.parse(text, mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):

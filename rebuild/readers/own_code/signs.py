@@ -8,16 +8,21 @@ from rebuild.options import Options
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.statistics import normaliser_names
 from rebuild.readers.own_code.outcomes import Acted
-from rebuild.readers.own_code.project import SUFFIXES
+from rebuild.readers.own_code.project import typed
 from rebuild.readers.own_code.saved import CRITIC
+from rebuild.readers.own_code.subjects import ACTS
 
 _NORMALISING = ("NormalizeObservation", "VecNormalize", "VectorEnvNormObs", "ZFilter")
 _WRAPPERS = re.compile(
     r"(Transform|Rescale|Clip|Flatten|Resize|Gray[sS]cale|Filter)(Observation|Action)|FrameStack\w*|"
     r"AtariPreprocessing|(Observation|Action)Wrapper"
 )
+_OWN_NORMALISER = re.compile(
+    r"Running(Mean_?Std|Stat\w*|Norm\w*)|\w*Normali[sz](ation|er)|(Standard|MinMax)Scaler"
+)
 _STATISTICS_FILE = re.compile(
-    r"(?<![a-z])rms(?![a-z])|normali[sz]|scaler|vec_?norm|obs_?(norm|stat|mean)", re.IGNORECASE
+    r"(?<![a-z])rms(?![a-z])|normali[sz]|scaler|vec_?norm|(obs|state|input)s?_?(norm|stat|mean|std)|^(mean|std)$",
+    re.IGNORECASE,
 )
 _PREPARES = re.compile(
     r"pre_?pro|(normali[sz]e|scale|encode|process|transform)_?(state|obs|frame)|(state|obs)\w*_to_",
@@ -61,6 +66,21 @@ def check(acted: Acted, options: Options, notes: Notes) -> None:
         )
 
 
+def agent_nearby(acted: Acted) -> str:
+    """A sentence on a file that uses the network and may add steps to it, if only `forward` was followed."""
+    project, network = acted.run.context.project, acted.run.network
+    for file in project.files.values() if acted.call.subject.method == "forward" and network else ():
+        if (
+            network
+            and file is not project.main
+            and (network.name in file.bindings or project.main.path.stem in file.bindings)
+        ):
+            names = (node.name for node in ast.walk(file.tree) if isinstance(node, ast.FunctionDef))
+            if method := next(filter(ACTS.fullmatch, names), None):
+                return f"To build in the steps of {method} in {file.path.name}, pass --source {typed(file.path)}. "
+    return ""
+
+
 def _check_normaliser(acted: Acted, options: Options, notes: Notes) -> None:
     sign = _normaliser(acted)
     if sign and not options.no_normalize:
@@ -76,33 +96,40 @@ def _check_normaliser(acted: Acted, options: Options, notes: Notes) -> None:
 
 
 def _normaliser(acted: Acted) -> str:
-    run, label = acted.run, acted.call.subject.label
-    saved, used = run.saved, run.used_names()
+    """A sentence on the first sign of a normaliser that the method does not apply, if there is one."""
+    run, lacks = acted.run, f"which {acted.call.subject.label} does not apply"
+    saved, changes = run.saved, run.context.changes
     for name in _NORMALISING:
-        if place := run.context.changes.names.get(name):
-            return f"The source normalises observations with {name} ({place}), which {label} does not apply."
-    statistics = normaliser_names(list(saved.tensors), used)
-    is_own = set(saved.names.values()).__contains__
-    # The same layer of a target network is no normaliser.
-    layers = {name.rpartition(".")[0] for name in saved.tensors if name.endswith("num_batches_tracked")}
-    unused = [
-        x
-        for forms in statistics
-        if used.isdisjoint(forms)
-        for x in forms
-        if is_own(x) or x.rpartition(".")[0] not in layers
-    ]
-    unused = [x for x in unused if is_own(x) or not any(x.endswith(f".{name}") for name in saved.names)]
-    if unused:
-        return (
-            f"{saved.path.name} holds what looks like a normaliser, which {label} does not apply: "
-            f"{listed(unused, 6)}."
-        )
-    beside = (
-        path for path in saved.path.parent.iterdir() if path.suffix in _DATA and path.suffix not in SUFFIXES
-    )
-    if files := sorted(
-        path.name for path in beside if _STATISTICS_FILE.search(path.stem) and path.name != saved.path.name
-    ):
-        return f"{files[0]}, beside the weights, looks like a normaliser, which {label} does not apply."
+        if place := changes.names.get(name):
+            return f"The source normalises observations with {name} ({place}), {lacks}."
+    classes = {name for name in changes.names if _OWN_NORMALISER.fullmatch(name)}
+    is_applied = any(_OWN_NORMALISER.fullmatch(instance.name) for instance in run.instances)
+    for statement, place in changes.normalising.items() if classes and not is_applied else ():
+        if statement not in run.executed:
+            return f"The source normalises observations with its {min(classes)} ({place}), {lacks}."
+    if unused := _unused_statistics(acted):
+        return f"{saved.path.name} holds what looks like a normaliser, {lacks}: {listed(unused, 6)}."
+    beside = (path for path in saved.path.parent.iterdir() if path.suffix in _DATA and path != saved.path)
+    if files := sorted(path.name for path in beside if _STATISTICS_FILE.search(path.stem)):
+        return f"{files[0]}, beside the weights, looks like a normaliser, {lacks}."
     return ""
+
+
+def _unused_statistics(acted: Acted) -> list[str]:
+    saved, used = acted.run.saved, acted.run.used_names()
+    own, tree = set(saved.names.values()), saved.tree if isinstance(saved.tree, dict) else {}
+    width = acted.call.observation.size
+    lists = [
+        key for key, x in tree.items() if isinstance(key, str) and isinstance(x, list) and len(x) == width
+    ]
+    statistics = normaliser_names([*saved.tensors, *lists], used)
+    # A batch norm of another network in the file, or the same buffer of a target network, is no normaliser.
+    norms = {name.rpartition(".")[0] for name in saved.tensors if name.endswith("num_batches_tracked")}
+    copies = tuple(f".{name}" for name in saved.names)
+    unused = (name for forms in statistics if used.isdisjoint(forms) for name in forms)
+    named = [x for x in unused if x in own or not (x.rpartition(".")[0] in norms or x.endswith(copies))]
+    # In a list, as in `[mean, std, state_dict]`, they have no names.
+    vectors = [
+        name for name, x in saved.tensors.items() if name.isdigit() and len(x.shape) == 1 and name not in used
+    ]
+    return named or [f"item {name}" for name in vectors if vectors[1:]]

@@ -13,7 +13,7 @@ from rebuild.readers.own_code.following.values import MODULE, Class, Function, I
 from rebuild.readers.own_code.project import SourceFile, Unreadable, typed
 from rebuild.readers.own_code.syntax import last_name
 
-_ACTS = re.compile(
+ACTS = re.compile(
     r"act|action|act_(inference|deterministic|greedy)|"
     r"(get|select|choose|take|pick|sample|next|compute|predict|make|decide)_?(best_|greedy_|next_)?(action|"
     r"move)s?(_and_value)?",
@@ -31,10 +31,12 @@ _DOES_OTHER_WORK = re.compile(
 _OF_A_TRANSITION = re.compile(r"reward|next_|^env$|episodes|batch_size")
 _CHOOSES = ("sample", "rsample", "multinomial", "randn_like", "normal", "argmax")
 EXPLORATION_SWITCH = re.compile(
-    r"nois|explor|exploit|determin|eval|test|greedy|train|stochastic|sampl|random|infer|mean|mode$|best|play",
+    r"nois|explor|exploit|determin|eval|test|greedy|train|stochastic|sampl|random|infer|mean|mode$|best|play|^det$",
     re.IGNORECASE,
 )
-FOR_INFERENCE = re.compile(r"^act_|infer|deploy|student|greedy|determin|exploit|^best", re.IGNORECASE)
+FOR_INFERENCE = re.compile(
+    r"^act_|infer|deploy|student|greedy|determin|exploit|^best|test|eval", re.IGNORECASE
+)
 """The names of the methods that may be meant for the trained policy, beside one that is used in training."""
 NETWORK = re.compile(
     r"(?!.*(target|critic|value))\w*(model|net|network)|policy|actor|dqn|q|brain|actor_critic|ac|agent",
@@ -128,7 +130,7 @@ def _of_class(owner: str, mro: list[Any], named: str, is_imported: bool) -> Iter
     for name, method in methods.items():
         if name == "forward" and is_module:
             continue
-        is_clear = name == named or bool(_ACTS.fullmatch(name))
+        is_clear = name == named or bool(ACTS.fullmatch(name))
         if name == named or (not named and isinstance(method, Function) and _may_act(name, method, 1)):
             yield Subject(owner, name, rank, is_clear, is_imported, f"{label}.{name}", _mentions(method))
 
@@ -145,19 +147,23 @@ def _calls(function: Any) -> frozenset[str]:
 
 def _may_act(name: str, function: Function, own_parameters: int) -> bool:
     """`own_parameters` is 1 for a method, which takes `self`, and else 0."""
-    if _ACTS.fullmatch(name):
+    if ACTS.fullmatch(name):
         return True
     parameters, called = function.parameters[own_parameters:], _calls(function)
     # A loop over episodes, or a step of learning, is the script around the policy.
     is_around = any(map(_OF_A_TRANSITION.search, parameters)) or not called.isdisjoint(("backward", "step"))
-    is_likely = _MAY_ACT.search(name) or (own_parameters and not called.isdisjoint(_CHOOSES))
+    is_likely = (
+        _MAY_ACT.search(name)
+        or (name == "evaluate" and len(parameters) == 1)
+        or (own_parameters and not called.isdisjoint(_CHOOSES))
+    )
     return bool(parameters and is_likely and not is_around and not _DOES_OTHER_WORK.search(name))
 
 
 def _of_function(
     name: str, function: Function, method: str, is_named: bool, is_imported: bool
 ) -> Iterator[Subject]:
-    if method or (_makes_a_sequential(function.node) and not _ACTS.fullmatch(name)):
+    if method or (_makes_a_sequential(function.node) and not ACTS.fullmatch(name)):
         method = method or "forward"
         yield Subject(
             name,
@@ -172,7 +178,7 @@ def _of_function(
             name,
             "",
             Rank.AGENT,
-            is_named or bool(_ACTS.fullmatch(name)),
+            is_named or bool(ACTS.fullmatch(name)),
             is_imported,
             name,
             _mentions(function),

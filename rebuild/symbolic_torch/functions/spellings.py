@@ -44,6 +44,7 @@ TORCH: dict[str, Function] = {
     **{f"linalg.{name}": FUNCTIONS[f"linalg_{name}"] for name in ("norm", "vector_norm", "cross")},
     **{f"nn.functional.{name}": function for name, function in FUNCTIONAL.items()},
     "broadcast_tensors": lambda *tensors: FUNCTIONS["broadcast_tensors"](tensors),
+    "ger": FUNCTIONS["outer"],
     "split": _split,
     "einsum": _einsum,
 }
@@ -53,6 +54,7 @@ METHODS: dict[str, Function] = {
     **FUNCTIONS,
     **{name: partial(_one_by_one, name, 1) for name in _TAKE_A_LIST.split()},
     **{name: partial(converted, dtype=dtype) for name, dtype in _CONVERSIONS.items()},
+    "ger": FUNCTIONS["outer"],
     "byte": partial(converted, dtype="uint8"),
     "where": lambda input, condition, other: FUNCTIONS["where"](condition, input, other),
 }

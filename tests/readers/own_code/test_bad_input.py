@@ -203,7 +203,8 @@ def test_a_huge_value_that_reaches_the_action(project, name):
     assert any(words in message for words in ("limit", "large", "does not follow")), message
 
 
-@pytest.mark.parametrize("name", HUGE)
+# Tensors that double use up what a whole source may compute, and are refused wherever they stand.
+@pytest.mark.parametrize("name", [name for name in HUGE if name != "doubled tensor"])
 def test_a_huge_value_that_does_not(project, name):
     net, start = edit(project, init=f"{HUGE[name][0]}\nself.big = big"), time.process_time()
     project.check(net)
@@ -413,7 +414,7 @@ def test_a_notebook_whose_class_does_not_parse(project):
     (project.folder / "model.py").unlink()
     cells = [{"cell_type": "markdown", "source": "# Title"}, CELL | {"source": CELL["source"] + "  )"}]
     project.write("train.ipynb", json.dumps({"cells": cells}), imports="")
-    project.refusal("--source train.ipynb", "train.ipynb", "cell 2")
+    project.refusal("--source train.ipynb", "train.ipynb", "were skipped: 2")
 
 
 WRITES = "open('ran', 'w').close()"

@@ -137,7 +137,7 @@ def test_torchs_old_stream_format(project, is_whole):
 def test_safetensors(project):
     net = project.train(network(init="self.norm = nn.BatchNorm1d(5)", forward="h = self.norm(h)"))
     safetensors.torch.save_file(net.state_dict(), "model.safetensors")
-    message = project.refusal("", "Net in model.py fits them", weights="model.safetensors")
+    message = project.refusal("", "Net in model.py fits the weights", weights="model.safetensors")
     project.check(net, f"{advised(message, '--source')} --head none", "model.safetensors")
 
 
@@ -373,10 +373,12 @@ def test_a_bundle_has_the_same_bytes_in_every_process(project):
 def test_bare_weights_are_told_of_their_source(project):
     net = project.train(network())
     assert project.refusal("") == (
-        "error: weights.pth holds only weights. Net in model.py fits them.\n"
-        "If they were trained with that code, pass --source model.py. Nothing in it is run.\n"
+        "error: weights.pth is a torch file with only a state_dict: no activations, distribution or action "
+        "bounds. Net in model.py fits the weights.\n"
+        "If they were trained with that code, pass --source model.py. Nothing in it is run. "
+        "Or describe the network with --architecture FILE.\n"
     )
-    project.refusal("--head none", "holds only weights")
+    project.refusal("--head none", "only a state_dict")
     with pytest.raises(rebuild.UnsupportedError, match=r"--source model\.py"):
         rebuild.extract("weights.pth")
     project.check(net)
@@ -389,7 +391,7 @@ def test_the_agents_file_is_suggested(project, folder):
     project.write("a_critic.py", network().replace("5", "6"))
     project.save((agent := project.run("agent").Agent()).net, weights := f"{folder}best.pth")
     message = project.refusal(
-        "", "Net in model.py fits them, and Agent in agent.py acts with it", weights=weights
+        "", "Net in model.py fits the weights, and Agent in agent.py acts with it", weights=weights
     )
     project.check(agent.act, advised(message, "--source"), weights)
 
@@ -403,7 +405,7 @@ def test_a_suggested_path_with_a_space_can_be_pasted(project):
 def test_every_source_that_fits_is_named(project):
     project.train(network())
     project.write("old/model.py", network(forward="h = -h"))
-    project.refusal("", "Net in model.py and Net in old", "fit them", "pass --source model.py")
+    project.refusal("", "Net in model.py and Net in old", "fit the weights", "pass --source model.py")
 
 
 def test_a_training_checkpoint_is_told_of_its_source(project):
@@ -431,7 +433,7 @@ def test_bad_sources_nearby_do_not_disturb_the_search(project):
     (project.folder / "h_folder.py").mkdir()
     (project.folder / "loop").symlink_to(".")
     os.mkfifo("i_pipe.py")
-    project.refusal("", "Net in model.py fits them", "pass --source model.py")
+    project.refusal("", "Net in model.py fits the weights", "pass --source model.py")
     project.write("other.py", "")
     project.refusal("--source other.py", "pass --source model.py")
 

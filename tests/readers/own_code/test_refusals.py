@@ -296,7 +296,7 @@ def test_a_constructor_that_raises(project):
 
 
 def test_a_name_that_the_source_lacks(project):
-    net = project.train(network(after="class Player:\n    def go(self, x): return Net()(x).argmax()"))
+    net = project.train(network(after="class Player:\n    def go(self, x): return Net()(x)"))
     project.refusal(f"{SOURCE}:Nett", "no class or function Nett", "It has Net, Player")
     project.refusal(f"{SOURCE}:Net.act", "Net has no method act", "--source model.py:Net.METHOD")
     project.refusal(f"{SOURCE}:Player", "no method that is named as if it acts", "model.py:Player.METHOD")
@@ -358,7 +358,7 @@ def test_a_part_of_a_dict_is_never_taken_unasked(project):
 def test_the_wrong_file_is_told_of_the_right_one(project):
     net = project.train(network())
     project.write("buffer.py", "class Buffer:\n    pass")
-    message = project.refusal("--source buffer.py", "No class in buffer.py fits", "Net in model.py fits them")
+    message = project.refusal("--source buffer.py", "No class in buffer.py fits", "Net in model.py fits the weights")
     project.check(net, f"{advised(message, '--source')} --head none")
 
 
@@ -612,7 +612,7 @@ NOT_FOLLOWED = {
     "dot": ("", f"h = torch.tensor(np.dot({ARRAY}.reshape(1, 1, 5), np.eye(5))[0]).float()", "dot"),
     "round": ("", "h = h * round(1.5, 400)", "round"),
     "max": ("", "h = h * max(h[..., :1], h[..., 1:2])", "max"),
-    "setattr": ("Net.gain = 1", "setattr(Net, str(id(h))[:0] + 'gain', 2)\nh = h * self.gain", "gain"),
+    "setattr": ("Net.gain = 1", "setattr(Net, str(id(h))[:0] + 'gain', 2)\nh = h * self.gain", "id"),
     "add_module": ("self.add_module(str(id(self))[:0] + 'x', nn.ReLU())", "h = self.x(h)", "id"),
     "eval": ("", "h = eval('h + 1')", "eval"),
     "exec": ("", "exec('h.add_(1)')", "exec"),

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from rebuild import limits
-from rebuild.errors import GraphError, NoRule, TooLarge, UnsupportedError
+from rebuild.errors import CheckpointError, GraphError, NoRule, TooLarge, UnsupportedError
 from rebuild.readers.own_code.following import arrays, modules, names, objects, operators, sampling, tensors
 from rebuild.readers.own_code.following.run import NOT_FOLLOWED, Run
 from rebuild.readers.own_code.following.values import (
@@ -74,6 +74,11 @@ def call(run: Run, callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -
 def _compute(run: Run, callee: Builtin, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
     try:
         return run.current(callee.function(*map(run.current, args), **keywords))
+    except CheckpointError as error:
+        # These limits are worded for a checkpoint, and here the source has reached them.
+        if error.problem.startswith(("The checkpoint repeats", "The policy is past")):
+            run.past_limit("what its tensors may hold and compute in all")
+        raise
     except TooLarge as error:
         why = f"gives a value that is too large: {error.problem}"
     except GraphError as error:
@@ -128,6 +133,13 @@ def _unknown(run: Run, callee: Unknown, args: Sequence[Any], keywords: dict[str,
     owner, method = callee.member or (None, callee.name)
     if owner and owner.name and (answer := _method_of_argument(run, owner, method, args)) is not MISSING:
         return answer
+    if (
+        owner
+        and method in ("to", "cuda", "cpu")
+        and not owner.name
+        and all(map(tensors.is_device, (*args, *keywords.values())))
+    ):
+        return owner
     if not args and method in ("prod", "item", "size", "numel"):
         return run.current(run.derived("a call", [callee], is_pure=True))
     result = run.derived("a call", [callee, args, keywords], aliases=(*callee.aliases, *args))

@@ -280,11 +280,22 @@ def _child(run: Run, child: Any) -> Any:
     return call
 
 
+def _show_state(run: Run, kind: str, held: dict[str, Any]) -> None:
+    """Record the state that a layer has for a batch of one. Its input may be unknown for lack of that state."""
+    of_state = [x for name, x in held.items() if name.startswith("weight_hh") and isinstance(x, Tensor)]
+    if of_state:
+        shape = (*(() if kind.endswith("Cell") else (len(of_state),)), 1, of_state[0].shape[1])
+        run.recurrences.append(
+            Recurrence([FUNCTIONS["zeros"](shape).read()] * (1 + ("LSTM" in kind)), [], [])
+        )
+
+
 def _recur(run: Run, layer: Instance, kind: str, held: dict[str, Any], input: Any, hx: Any = None) -> Any:
     given = {name: run.current(value) for name, value in layer.attributes.items()}
     family = kind.removesuffix("Cell")
     needed = [input, held, given.get("batch_first"), given.get("nonlinearity")]
     if run.has_unknown(needed):
+        _show_state(run, kind, held)
         return run.derived(f"nn.{kind}", needed)
     if any("reverse" in name or name.startswith("weight_hr") for name in held):
         raise NoRule("in both directions, or with projections")

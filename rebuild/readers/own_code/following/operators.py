@@ -215,6 +215,8 @@ def compare(run: Run, name: str, a: Any, b: Any) -> Any:
         return run.derived(
             "eq", [unknown, other], is_pure=True, equals=(unknown.key, other) if settles else None
         )
+    if name in ("eq", "ne", "is") and isinstance(b, str | None):
+        run.check_spelling(a, b)
     if name == "is":
         return a == b if isinstance(a, External) else a is b
     if tensor_in(a) or tensor_in(b):
@@ -270,6 +272,7 @@ def condition(run: Run, value: Any) -> bool | Unknown:
     if isinstance(value, Instance):
         method = run.special_method(value, "__bool__") or run.special_method(value, "__len__")
         return condition(run, run.call(method)) if method else True
+    run.check_spelling(value, False)
     return bool(value)
 
 

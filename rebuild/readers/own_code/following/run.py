@@ -3,13 +3,13 @@
 import abc
 import ast
 import hashlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 from rebuild import limits
-from rebuild.errors import CheckpointError
+from rebuild.errors import CheckpointError, OptionError
 from rebuild.graph import ops
 from rebuild.graph.values import Value, sources_of
 from rebuild.readers.own_code.changes import Changes
@@ -18,6 +18,7 @@ from rebuild.readers.own_code.following.values import (
     NOISE,
     PLAIN,
     Cause,
+    Class,
     External,
     Function,
     Instance,
@@ -53,6 +54,8 @@ class Context:
     settings: dict[str, ast.expr]
     """The values of --set, by name."""
     settings_read: set[str] = field(default_factory=set)
+    shortened: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    """The whole names that each name of --set has been taken for the end of."""
     asked: dict[Hashable, Unknown] = field(default_factory=dict)
     """The unknown behind each fact that was chosen, to name it if the ways differ."""
     steps: int = 0
@@ -103,6 +106,8 @@ class Run(abc.ABC):
         self.arguments: set[str] = set()
         """The names of the arguments that the followed code did not give."""
         self.attributes_read: set[str] = set()
+        self.truths_tested: set[str] = set()
+        """The names of the unknowns that the code has branched on as they are."""
         self.entered: set[ast.AST] = set()
         self.depth = 0
         self._spoiled: dict[int, tuple[Any, Unknown]] = {}
@@ -199,20 +204,24 @@ class Run(abc.ABC):
     def setting_value(self, node: ast.expr) -> Any: ...
 
     def named(self, key: str, cause: Cause, **facts: Any) -> Any:
-        """The value of something that --set can name."""
-        # The end of a long name is enough, as `hidden` is for `config.actor.hidden`.
-        ends = [
-            end
-            for end in self.context.settings
-            if cause.name.endswith(f".{end}") and end not in self.arguments
-        ]
-        if (
-            value := self.setting(
-                max([*ends, ""], key=len) if cause.name not in self.context.settings else cause.name
-            )
-        ) is not MISSING:
+        """The value of something that --set can name. The end of a name is enough, as in `config.hidden`."""
+        name, given = cause.name, self.context.settings
+        ends = [end for end in given if name.endswith(f".{end}") and end not in self.arguments]
+        if ends and name not in given:
+            self.context.shortened[name := max(ends, key=len)].add(cause.name)
+        if (value := self.setting(name)) is not MISSING:
             return value
         return self.current(Unknown(key, (cause._replace(can_be_set=True),), cause.name, **facts))
+
+    def check_spelling(self, value: Any, compared: str | bool | None) -> None:
+        """Refuse a value of --set that is nearly what the code compares it with, and so would fall through."""
+        for name, given in self._settings.items():
+            if given is value and isinstance(value, str | External | Class):
+                word = str(getattr(value, "name", value)).rpartition(".")[2].lower()
+                spellings = (compared.lower(),) if isinstance(compared, str) else ("none", "no", "off")
+                if word in spellings and value != compared:
+                    problem = f"The source compares {name} with {compared!r} ({self.place}), which --set does not give."
+                    raise OptionError(problem, f"If that is meant, pass --set {name}={compared}.")
 
     def unknown(
         self, name: str, why: str = NOT_FOLLOWED, operands: Iterable[Any] = (), **facts: Any
@@ -317,6 +326,7 @@ class Run(abc.ABC):
             return not self.decide(condition.negates)
         key = (RANDOM if condition.is_random else "if", condition.key)
         self.context.asked[key] = condition
+        self.truths_tested.add(condition.name)
         if condition.is_learned:
             self.branch_on_the_network = condition
         is_true = bool(self.way.choose(key, 2))

@@ -289,6 +289,7 @@ CALLS: dict[str, Callable[..., Any]] = {
     **{
         name: partial(_chance, name) for name in ("random.random", "numpy.random.rand", "numpy.random.random")
     },
+    "torch.distributions.utils._standard_normal": partial(_noise, "_standard_normal"),
     "numpy.random.default_rng": lambda run, *args, **keywords: External("numpy.random"),
     "numpy.random.RandomState": lambda run, *args, **keywords: External("numpy.random"),
     "random.Random": lambda run, *args: External("random"),
