@@ -2,13 +2,13 @@
 
 import ast
 import itertools
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from rebuild.errors import OptionError, UnsupportedError
+from rebuild.errors import UnsupportedError
 from rebuild.options import Options, source_parts
-from rebuild.readers.own_code import fitting, probing, refusals
+from rebuild.readers.own_code import fitting, probing, refusals, results
 from rebuild.readers.own_code.agreeing import Follower
 from rebuild.readers.own_code.building import Pass
 from rebuild.readers.own_code.changes import Changes
@@ -19,7 +19,10 @@ from rebuild.readers.own_code.following.ways import TooManyWays, explore
 from rebuild.readers.own_code.outcomes import Acted, Blocked, Failed
 from rebuild.readers.own_code.project import Project
 from rebuild.readers.own_code.saved import Saved
-from rebuild.readers.own_code.subjects import Rank, Subject, list_subjects
+from rebuild.readers.own_code.settings import parse_settings
+from rebuild.readers.own_code.subjects import FOR_INFERENCE, Rank, Subject, list_subjects
+
+_OF_A_CRITIC = re.compile(r"value|critic", re.IGNORECASE)
 
 
 def open_source(saved: Saved, options: Options, with_neighbours: bool = True) -> Context:
@@ -27,36 +30,7 @@ def open_source(saved: Saved, options: Options, with_neighbours: bool = True) ->
     if with_neighbours:
         project.read_neighbours(saved.path)
     (changes := Changes(project)).update()
-    return Context(project, changes, _parsed(options.set or {}))
-
-
-def _parsed(settings: Mapping[str, Any]) -> dict[str, ast.expr]:
-    parsed = {}
-    for name, value in settings.items():
-        text = value if isinstance(value, str) else _as_code(value)
-        try:
-            node = ast.parse(text.strip(), mode="eval").body
-        except (SyntaxError, ValueError, RecursionError, MemoryError):
-            node = ast.Constant(text)
-        # An entry of a dict and an attribute have one spelling.
-        parsed[name.strip().replace('"', "'").replace("['", ".").replace("']", "")] = node
-    return parsed
-
-
-def _as_code(value: Any) -> str:
-    """A value that `extract(set=...)` was given, as the source would write it."""
-    if hasattr(value, "tolist"):
-        maker = "torch.tensor" if hasattr(value, "detach") else "np.array"
-        return f"{maker}({value.tolist()!r})" if value.ndim else repr(value.tolist())
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(repr(x) if isinstance(x, str) else _as_code(x) for x in value)}]"
-    if hasattr(value, "__name__") and str(getattr(value, "__module__", "")).startswith("torch"):
-        return f"{value.__module__.replace('torch._C._nn', 'F')}.{value.__name__}"
-    if not isinstance(value, int | float | dict | None):
-        raise OptionError(
-            f"`set` cannot take a {type(value).__name__}.", "Give it as text, as the source would write it."
-        )
-    return repr(value)
+    return Context(project, changes, parse_settings(options.set or {}))
 
 
 def subjects_in(context: Context, saved: Saved, named: str) -> list[Subject]:
@@ -72,14 +46,14 @@ def subjects_in(context: Context, saved: Saved, named: str) -> list[Subject]:
         raise UnsupportedError(problem, "Copy the policy's classes into a file of their own.") from None
 
 
-def find_action(context: Context, saved: Saved, options: Options) -> tuple[Acted, list[Subject]]:
-    """The action, and the agents' methods that were passed over because they lack their network."""
+def find_action(context: Context, saved: Saved, options: Options) -> Acted:
     path, named = source_parts(options.source or "")
     subjects = subjects_in(context, saved, named)
     networks = [x for x in (subjects_in(context, saved, "") if named else subjects) if x.rank == Rank.FORWARD]
     follower = Follower(context, saved, networks, options.action_output)
     unfit: dict[Subject, Misfit] = {}
     unbuilt: list[Blocked | Failed] = []
+    unsure: list[Acted] = []
 
     def order(subject: Subject) -> tuple[bool, bool, Rank]:
         return subject.rank == Rank.FORWARD, subject.is_imported, subject.rank
@@ -87,26 +61,67 @@ def find_action(context: Context, saved: Saved, options: Options) -> tuple[Acted
     for _, group in itertools.groupby(sorted(subjects, key=lambda x: (order(x), not x.is_clear)), order):
         acted: list[Acted] = []
         stopped: list[Blocked | Failed] = []
-        for subject in group:
-            sure = {each.call.subject.method for each in acted if each.call.subject.is_clear}
-            # Beside a method that plainly acts, another matters only if it wraps that one.
-            if sure and not subject.is_clear and sure.isdisjoint(subject.mentions):
-                continue
+        for subject in (each for each in group if _may_matter(each, acted)):
             match outcome := probing.probe(follower, subject, options.obs_shape):
                 case Misfit():
                     unfit[subject] = outcome
-                case Acted() if subject.is_clear or subject.rank == Rank.FORWARD or outcome.is_final:
-                    acted.append(outcome)
+                case Acted():
+                    is_sure = subject.is_clear or subject.rank == Rank.FORWARD or outcome.is_final
+                    (acted if is_sure else unsure).append(outcome)
                 case Blocked() | Failed():
                     (stopped if _may_hold_the_network(outcome) else unbuilt).append(outcome)
-        if found := _agreed(acted, stopped, path, options):
-            return found, [
-                x for x, misfit in unfit.items() if x.rank == Rank.AGENT and x.is_clear and not misfit.cls
-            ]
+        if unsure and not acted and all(_lacks_forward(outcome) for outcome in stopped) and stopped:
+            acted, stopped, unsure = unsure, [], []
+        if found := _agreed(acted, stopped, unsure, path, options):
+            if rivals := [each for each in unsure if not _is_part_of(each, found)]:
+                raise refusals.differ([found, *rivals], path)
+            lacking = (x for x, misfit in unfit.items() if x.rank == Rank.AGENT and not misfit.cls)
+            found.passed_over = [subject.label for subject in lacking if subject.is_clear]
+            found.is_final &= found.is_integer or not found.passed_over
+            if not named and found.call.subject.rank != Rank.FORWARD and saved.whole is None:
+                _check_other_classes(follower, found, path, options)
+            return found
     nearest = fitting.nearest(list(unfit.values()))
-    if unbuilt and nearest.distance == 1:
+    if unbuilt := [
+        each for each in unbuilt if isinstance(each, Blocked) or nearest.distance == 1 or context.settings
+    ]:
         raise refusals.explain(unbuilt[0], options.obs_shape)
-    raise refusals.fits_nothing(nearest, saved, path.name)
+    raise refusals.fits_nothing(nearest, saved, context.project)
+
+
+def _check_other_classes(follower: Follower, found: Acted, file: Path, options: Options) -> None:
+    """Refuse if the weights may be those of another class, whose `forward` is not that of the one in use."""
+    own = found.run.network.name if found.run.network else ""
+    classes = [x for x in follower.networks if x.owner == own or not _OF_A_CRITIC.search(x.owner)]
+    if len(classes) < 2 or len(fitting_ones := list(filter(follower.fits, classes))) < 2:
+        return
+    outcomes = {x.owner: probing.probe(follower, x, found.call.observation.shape) for x in fitting_ones}
+    used = outcomes.get(own)
+    for other in outcomes.values():
+        if isinstance(used, Acted) and isinstance(other, Acted) and other.mark != used.mark:
+            raise refusals.differ([found, other], file)
+
+
+def _may_matter(subject: Subject, acted: Sequence[Acted]) -> bool:
+    """Beside a method that plainly acts, another matters only if it wraps that one, or may replace it."""
+    sure = {each.call.subject.method for each in acted if each.call.subject.is_clear}
+    is_rival = FOR_INFERENCE.search(subject.method)
+    return bool(not sure or subject.is_clear or is_rival or not sure.isdisjoint(subject.mentions))
+
+
+def _lacks_forward(outcome: Blocked | Failed) -> bool:
+    return isinstance(outcome, Failed) and outcome.error.startswith("NotImplementedError")
+
+
+def _is_part_of(other: Acted, found: Acted) -> bool:
+    """Whether a method whose result is not shown to be final gives no sign that `found` is the wrong one."""
+    is_a_value = other.action.size == 1 and other.trunk != found.trunk
+    if _OF_A_CRITIC.search(other.call.subject.method) or other.mark == found.mark or is_a_value:
+        return True
+    is_scores = results.has_softmax(other.action) or results.is_layer(other.action.before_reshape)
+    return other.trunk == found.trunk and (
+        is_scores or other.call.subject.rank != Rank.AGENT or found.is_integer
+    )
 
 
 def _may_hold_the_network(outcome: Blocked | Failed) -> bool:
@@ -120,7 +135,11 @@ def _may_hold_the_network(outcome: Blocked | Failed) -> bool:
 
 
 def _agreed(
-    acted: Sequence[Acted], stopped: Sequence[Blocked | Failed], file: Path, options: Options
+    acted: Sequence[Acted],
+    stopped: Sequence[Blocked | Failed],
+    unsure: Sequence[Acted],
+    file: Path,
+    options: Options,
 ) -> Acted | None:
     """The action of the subjects of one rank. One that acts, and cannot be followed, is not passed over."""
     called = {node for each in acted for node in each.run.entered if node is not _node(each)}
@@ -128,28 +147,30 @@ def _agreed(
     acted = [
         each for each in acted if _node(each) not in called or each.call.subject.rank == Rank.FORWARD
     ] or acted
-    acted = [each for each in acted if each.call.subject.is_clear] or acted
+    is_sure = any(each.call.subject.is_clear for each in acted)
+    acted = [
+        x
+        for x in acted
+        if not is_sure or x.call.subject.is_clear or FOR_INFERENCE.search(x.call.subject.method)
+    ]
     for outcome in stopped:
         subject, uses_the_network = (
             outcome.call.subject,
             getattr(getattr(outcome, "cause", None), "is_learned", False),
         )
         is_part = subject.rank != Rank.FORWARD and _node(outcome) in called
-        is_beside_a_sure_one = any(each.call.subject.is_clear for each in acted)
         if not is_part and (
-            subject.is_clear
-            or subject.rank == Rank.FORWARD
-            or (uses_the_network and not is_beside_a_sure_one)
+            subject.is_clear or subject.rank == Rank.FORWARD or (uses_the_network and not is_sure)
         ):
             error = refusals.explain(outcome, options.obs_shape)
+            other = next(iter([*acted, *unsure]), None)
             rival = (
-                f"If {acted[0].call.subject.label} acts, pass {refusals.naming(acted[0], file)}. "
-                if acted
-                else ""
+                f"If {other.call.subject.label} acts, pass {refusals.naming(other, file)}. " if other else ""
             )
             raise type(error)(error.problem, rival + error.advice)
-    if len({each.mark for each in acted}) > 1 and acted[0].call.subject.rank != Rank.FORWARD:
-        acted = [each for each in acted if each.is_final] or acted
+    # Of a network's methods, one that only lacks the head of another is no rival to it.
+    final = [each for each in acted if each.is_final and each.call.subject.rank != Rank.FORWARD]
+    acted = [each for each in acted if each.is_final or not any(each.trunk == x.trunk for x in final)]
     if len(distinct := {each.mark: each for each in acted}) > 1:
         raise refusals.differ(list(distinct.values()), file)
     return max(acted, key=lambda each: each.is_final, default=None)

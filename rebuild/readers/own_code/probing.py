@@ -6,7 +6,8 @@ No file says any of it. So every likely call is followed, and all that work must
 import itertools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
 
 from rebuild.errors import OptionError
 from rebuild.graph.ports import Type
@@ -14,13 +15,10 @@ from rebuild.graph.values import Value
 from rebuild.readers.own_code import refusals
 from rebuild.readers.own_code.agreeing import Follower
 from rebuild.readers.own_code.fitting import Misfit
+from rebuild.readers.own_code.following.values import MISSING
 from rebuild.readers.own_code.outcomes import Acted, Blocked, Call, Failed, Failure, Outcome, State
-from rebuild.readers.own_code.subjects import Subject
+from rebuild.readers.own_code.subjects import EXPLORATION_SWITCH, Subject
 
-_EXPLORATION_SWITCH = re.compile(
-    r"nois|explor|exploit|determin|eval|test|greedy|train|stochastic|sampl|random|infer|mean|mode$|best|play",
-    re.IGNORECASE,
-)
 _MOST_WIDTHS = 12
 
 
@@ -39,7 +37,7 @@ def probe(follower: Follower, subject: Subject, shape: Sequence[int] | None) -> 
         others = [(size,) for size in sorted(follower.sizes - widths.keys()) if size]
         outcomes += _each_shape(follower, subject, "float32", others)
     if not (acted := [outcome for outcome in outcomes if isinstance(outcome, Acted)]):
-        return _furthest(outcomes)
+        return _without_an_action(follower, outcomes, shape)
     # Code that reshapes to rows also takes any multiple of its width.
     acted = _without(acted, _sees_rows)
     call = acted[0].call
@@ -48,19 +46,39 @@ def probe(follower: Follower, subject: Subject, shape: Sequence[int] | None) -> 
             call._replace(observation=Value(Type("float32", (call.observation.size + 1,))))
         )
         acted += [wider] if isinstance(wider, Acted) and not _sees_rows(wider) else []
+    if "argmax" in acted[0].along_one:
+        problem = "the method takes the arg-max of one score, so its action would always be 0."
+        return Blocked(
+            call, acted[0].run, OptionError(problem, "Give the actor's weights, and not a critic's.")
+        )
     if len(acted) > 1:
         return Blocked(call, acted[0].run, refusals.several_sizes([x.call.observation.size for x in acted]))
     return acted[0]
 
 
+def _without_an_action(
+    follower: Follower, outcomes: Sequence[Outcome], shape: Sequence[int] | None
+) -> Outcome:
+    if not isinstance(best := _furthest(outcomes), Failed):
+        return best
+    if misfit := best.run.check_fit(best.call.subject, None, settles=False):
+        return misfit
+    # An observation that is used as an index, as for a one-hot vector, is a whole number.
+    if best.call.dtype == "float32" and not shape and not best.run.layers_passed:
+        (as_index,) = _each_shape(follower, best.call.subject, "int64", [()])
+        return as_index if isinstance(as_index, Acted) else best
+    return best
+
+
 def _each_shape(
-    follower: Follower, subject: Subject, dtype: str, shapes: Sequence[tuple[int, ...]]
+    follower: Follower,
+    subject: Subject,
+    dtype: Literal["float32", "int64"],
+    shapes: Sequence[tuple[int, ...]],
 ) -> list[Outcome]:
     outcomes: list[Outcome] = []
     for shape in shapes[:_MOST_WIDTHS]:
-        outcomes.append(
-            _any_form(follower, subject, Value(Type("int64" if dtype == "int64" else "float32", shape)))
-        )
+        outcomes.append(_any_form(follower, Call(subject, Value(Type("float32", shape)), True, True, dtype)))
         if isinstance(outcomes[-1], Misfit):
             break
     return outcomes
@@ -74,11 +92,11 @@ def _furthest(outcomes: Sequence[Outcome]) -> Outcome:
     return max(failed, key=lambda outcome: outcome.progress) if failed else outcomes[0]
 
 
-def _any_form(follower: Follower, subject: Subject, observation: Value) -> Outcome:
+def _any_form(follower: Follower, call: Call) -> Outcome:
     """The outcome for an array or a tensor, with a batch axis or without."""
     outcomes = []
     for is_batched, is_tensor in itertools.product((True, False), repeat=2):
-        outcome = follower.follow(Call(subject, observation, is_tensor, is_batched))
+        outcome = follower.follow(call._replace(is_tensor=is_tensor, is_batched=is_batched))
         outcomes.append(_with_state(follower, _with_switch(follower, outcome)))
     if not (acted := [outcome for outcome in outcomes if isinstance(outcome, Acted)]):
         return _furthest(outcomes)
@@ -87,7 +105,7 @@ def _any_form(follower: Follower, subject: Subject, observation: Value) -> Outco
         if isinstance(outcome, Blocked) and all(x.call.is_tensor != outcome.call.is_tensor for x in acted):
             return outcome
     acted = _without(acted, lambda each: _rows(each)[:2] == (1, 1))  # The code adds a batch axis of its own.
-    acted = _without(acted, lambda each: each.is_degenerate)
+    acted = _without(acted, lambda each: bool(each.along_one))
     if any(each.action.size > 1 for each in acted):
         # Code that ends in `[0]`, to drop the batch, gives one number of the action if there was no batch.
         acted = _without(acted, lambda each: not each.call.is_batched and each.action.size == 1)
@@ -106,38 +124,50 @@ def _with_switch(follower: Follower, outcome: Outcome) -> Outcome:
     """If an argument can switch off the sampling, the outcome with it off, which is the author's own."""
     if isinstance(outcome, Misfit) or (isinstance(outcome, Failed) and outcome.kind != Failure.EXPLORES):
         return outcome
-    run, is_acted = outcome.run, isinstance(outcome, Acted)
-    if not run.method or not (run.draws or (isinstance(outcome, Acted) and not outcome.is_final)):
+    run = outcome.run
+    if not run.method or (isinstance(outcome, Acted) and outcome.is_final and not run.draws):
         return outcome
-    for name, default in run.method.defaults.items():
-        if (
-            isinstance(default, bool)
-            and _EXPLORATION_SWITCH.search(name)
-            and name not in run.context.settings
-        ):
-            other = follower.follow(outcome.call._replace(flags=((name, not default),)))
-            if isinstance(other, Acted) and isinstance(outcome, Acted) and other.mark == outcome.mark:
+    for switch in _switches(outcome):
+        other = follower.follow(outcome.call._replace(flags=(switch,)))
+        if isinstance(other, Acted) and isinstance(outcome, Acted):
+            if other.mark == outcome.mark:
                 other.is_final = outcome.is_final = other.is_final or outcome.is_final
-            is_better = isinstance(other, Acted) or (isinstance(other, Blocked) and not is_acted)
-            if is_better and not isinstance(other, Misfit) and run.draws and not other.run.draws:
+            if (outcome.is_sampled and not other.is_sampled) or (run.draws and not other.run.draws):
+                return other
+        elif not isinstance(outcome, Acted) and isinstance(other, Acted | Blocked) and not other.run.draws:
+            # A way that is blocked may have stopped before it came to its draws.
+            if run.draws or (not switch[1] and re.search("nois|explor", switch[0])):
                 return other
     return outcome
 
 
+def _switches(outcome: Acted | Blocked | Failed) -> Iterator[tuple[str, bool]]:
+    """The arguments that may switch the sampling, each with a value that has not been tried alone."""
+    method, settings = outcome.run.method, outcome.run.context.settings
+    for name in method.parameters if method else ():
+        if method and EXPLORATION_SWITCH.search(name) and name not in settings:
+            if isinstance(default := method.defaults.get(name, MISSING), bool):
+                yield name, not default
+            elif default is MISSING and name in outcome.run.truths_tested:
+                yield from ((name, False), (name, True))
+
+
 def _with_state(follower: Follower, outcome: Outcome) -> Outcome:
     """Where the method takes and gives a recurrent layer's state, the outcome with that state carried."""
-    if not isinstance(outcome, Acted | Blocked) or len(outcome.run.recurrences) != 1:
+    if not isinstance(outcome, Acted | Blocked) or not outcome.run.recurrences:
         return outcome
     run, before = outcome.run, outcome.run.recurrences[0].before
     if not run.method or any(x.array is None or x.array.any() for x in before):  # Ours starts as zeros.
         return outcome
     names = [name for name in run.method.parameters[1:] if name != run.observation_parameter]
-    values = tuple(Value(Type("float32", x.shape)) for x in before)
-    for parameters in (*zip(names), *(itertools.pairwise(names) if len(values) == 2 else ())):
+    choices = (*zip(names), *(itertools.pairwise(names) if len(before) == 2 else ()))
+    # The method may take the state without the axis of the layers.
+    shapes = dict.fromkeys([before[0].shape, before[0].shape[before[0].shape[0] == 1 :]])
+    for parameters, shape in itertools.product(choices, shapes):
         # Only a call that got through shows what a default starts from.
         if parameters[0] not in run.method.defaults or isinstance(outcome, Acted):
-            carried = follower.follow(outcome.call._replace(state=State(parameters, values)))
-            if isinstance(carried, Acted):
+            state = State(parameters, tuple(Value(Type("float32", shape)) for _ in before))
+            if isinstance(carried := follower.follow(outcome.call._replace(state=state)), Acted):
                 return carried
     return outcome
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from rebuild import limits
 from rebuild.readers.own_code.following import arrays, tensors
-from rebuild.readers.own_code.following.run import Run
+from rebuild.readers.own_code.following.run import Run, is_learned
 from rebuild.readers.own_code.following.values import (
     MISSING,
     NOISE,
@@ -82,7 +82,7 @@ def _is_huge(name: str, a: Any, b: Any) -> bool:
     if name == "mod" and isinstance(a, str | bytes):
         return bool(WIDE_FORMAT.search(str(a)))
     if sizes:
-        return (sizes[0] * numbers[0] if name == "mul" and numbers else sum(sizes)) > limits.SOURCE_ELEMENTS
+        return (sizes[0] * numbers[0] if name == "mul" and numbers else sum(sizes)) > limits.SOURCE_ITEMS
     if len(numbers) < 2:
         return False
     bits = {"pow": (abs(a) > 1) * a.bit_length() * b, "lshift": b, "mul": a.bit_length() + b.bit_length()}
@@ -203,6 +203,10 @@ def compare(run: Run, name: str, a: Any, b: Any) -> Any:
         if name == "ne":
             return negated(run, compare(run, "eq", a, b))
         unknown, other = (a, b) if isinstance(a, Unknown) else (b, a)
+        if name not in ("eq", "is") and unknown.is_chance and tensor_in(other) and is_learned(other):
+            # This samples a Bernoulli distribution, whose mode is the side with more than half.
+            run.replaced["the mode in place of a sample"] = None
+            return compare(run, name, *(0.5 if x is unknown else x for x in (a, b)))
         if name not in ("eq", "is"):
             return run.derived(name, [a, b], is_pure=True)
         if other is None and (unknown.is_learned or unknown.terms):
@@ -211,6 +215,8 @@ def compare(run: Run, name: str, a: Any, b: Any) -> Any:
         return run.derived(
             "eq", [unknown, other], is_pure=True, equals=(unknown.key, other) if settles else None
         )
+    if name in ("eq", "ne", "is") and isinstance(b, str | None):
+        run.check_spelling(a, b)
     if name == "is":
         return a == b if isinstance(a, External) else a is b
     if tensor_in(a) or tensor_in(b):
@@ -266,6 +272,7 @@ def condition(run: Run, value: Any) -> bool | Unknown:
     if isinstance(value, Instance):
         method = run.special_method(value, "__bool__") or run.special_method(value, "__len__")
         return condition(run, run.call(method)) if method else True
+    run.check_spelling(value, False)
     return bool(value)
 
 
