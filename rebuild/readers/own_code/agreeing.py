@@ -1,6 +1,6 @@
 """Follows one call in every way that its unknowns can fall. The ways that work must give one action."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from rebuild import limits
@@ -27,16 +27,21 @@ class Follower:
     named_result: str | None = None
     sizes: set[int] = field(default_factory=set)
     """The sizes that the weights have settled, of which one may be the observation's."""
+    _built: dict[Hashable, list[tuple[Facts, Outcome | None]]] = field(default_factory=dict)
     _starts: dict[Subject, list[Facts]] = field(default_factory=dict)
 
     def build(self, subject: Subject) -> Outcome | None:
         """Find the ways in which the subject fits, once for all its calls. None says that there are some."""
         call = _only_built(subject)
-        ways = list(self._ways(call, [{}], acts=False))
+        # A module is built in the same way for each of its methods.
+        key = subject if subject.rank == Rank.AGENT else (subject.owner, subject.rank)
+        if key not in self._built:
+            self._built[key] = list(self._ways(call, [{}], acts=False))
+        ways = self._built[key]
         self._starts[subject] = [facts for facts, outcome in ways if outcome is None]
         misfits = [outcome for _, outcome in ways if isinstance(outcome, Misfit)]
         if blocked := next((outcome for _, outcome in ways if isinstance(outcome, Blocked)), None):
-            return blocked
+            return blocked._replace(call=call)
         if self._starts[subject]:
             # The way that training took may be one whose tensors belong to a part that is not followed.
             unknown = next((misfit.unknown for misfit in misfits if misfit.unknown), None)

@@ -6,6 +6,7 @@ from typing import Any
 
 from rebuild import limits
 from rebuild.errors import NoRule, OptionError, UnsupportedError
+from rebuild.graph import ops
 from rebuild.graph.values import Value, constant, sources_of
 from rebuild.readers.own_code import results
 from rebuild.readers.own_code.building import Pass
@@ -165,6 +166,8 @@ def _is_an_agents_action(run: Pass, call: Call, action: Value) -> bool:
     ):
         return False
     if any(_Q_LEARNING.search(instance.name) for instance in run.instances):
+        return False
+    if action.size == 1 and isinstance(action.before_reshape.op, ops.Sigmoid):  # The chance of one of two.
         return False
     is_named_so = any(map(_SCORES.fullmatch, subject.mentions)) and results.is_layer(action.before_reshape)
     return not is_named_so and (subject.method or subject.owner) not in run.context.changes.arg_maxed

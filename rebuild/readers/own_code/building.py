@@ -1,6 +1,7 @@
 """The interpreter with the saved weights: it builds a subject, and gives them to the network that fits."""
 
 import ast
+import re
 from collections.abc import Sequence
 from pathlib import PureWindowsPath
 from typing import Any
@@ -26,7 +27,7 @@ from rebuild.readers.own_code.following.values import (
 )
 from rebuild.readers.own_code.following.ways import Restart, Way
 from rebuild.readers.own_code.restoring import Restorer
-from rebuild.readers.own_code.saved import Saved
+from rebuild.readers.own_code.saved import CRITIC, Saved
 from rebuild.readers.own_code.subjects import NETWORK, Rank, Subject
 
 
@@ -41,6 +42,7 @@ class Pass(Interpreter):
         self.observation_parameter = ""
         self._networks, self._restorer = networks, Restorer(self, saved)
         self._whole: Any = None
+        self._called: set[str] = set()
 
     def restored(self, cls: Any = None) -> Instance | None:
         if self.saved.whole is not None and self._whole is None:
@@ -69,7 +71,8 @@ class Pass(Interpreter):
 
     def argument(self, key: str, cause: Cause) -> Any:
         self.arguments.add(cause.name)
-        if self._networks and NETWORK.fullmatch(cause.name) and cause.name not in self.context.settings:
+        may_be_network = NETWORK.fullmatch(cause.name) or cause.name in self._called
+        if self._networks and may_be_network and cause.name not in self.context.settings:
             self.context.asked["network", key] = Unknown(key, (cause._replace(can_be_set=True),))
             if index := self.way.choose(("network", key), len(self._networks) + 1):
                 networks, self._networks = self._networks, ()
@@ -81,6 +84,7 @@ class Pass(Interpreter):
         """The subject's object, made with every argument unknown, since training may have passed anything."""
         if not subject.owner:
             return self.restored()
+        self._called |= subject.calls if subject.rank == Rank.AGENT else set()
         with self.building():
             owner = self.global_value(self.context.project.main, subject.owner)
             if not (isinstance(owner, Class | Function) and subject.method):
@@ -112,7 +116,7 @@ class Pass(Interpreter):
         sizes = [each for each in fits if not isinstance(each, Misfit)]
         if not sizes or subject.rank == Rank.FORWARD:
             misfits = [each for each in fits if isinstance(each, Misfit)]
-            is_certain = bool(misfits) and all(each.is_certain and each.distance == 1 for each in misfits)
+            is_certain = bool(misfits) and all(each.is_certain for each in misfits)
             return fitting.nearest(misfits)._replace(is_certain=is_certain)
         if settles and all(each == sizes[0] for each in sizes):
             self._settle(sizes[0])
@@ -125,10 +129,23 @@ class Pass(Interpreter):
             return slot.content
         owners = [x for x in self.instances if x.is_module and slot in modules.named_slots(x).values()]
         owners.sort(key=lambda module: -len(list(modules.named_modules(module))))
-        if self.network is None and any(self._give_weights(module) is None for module in owners):
+        if (
+            self.network is None
+            and not self._is_passed_over(owners)
+            and any(self._give_weights(module) is None for module in owners)
+        ):
             return slot.content
         name = owners[0].name if owners else "a parameter"
         return self.unknown(name, f"has weights that are not those in {self.saved.label}")
+
+    def _is_passed_over(self, owners: Sequence[Instance]) -> bool:
+        """Whether these are an agent's critic, which may have the actor's class and be called before it."""
+        agents = (x for x in self.instances if not x.is_module)
+        names = [name for x in agents for name, held in x.attributes.items() if owners and held is owners[0]]
+        is_critic = bool(names) and all(
+            re.search("critic", re.sub("actor_?critic", "", name)) for name in names
+        )
+        return is_critic and not CRITIC.search(self.saved.label)
 
     def _settle(self, sizes: dict[str, int]) -> None:
         if sizes:

@@ -67,6 +67,7 @@ class Changes:
         self.set_to_train: set[str] = set()
         self.names: dict[str, str] = {}
         """Every name that is called or inherited from, with its first place."""
+        self.called: set[str] = set()
         self.given: set[tuple[str, int | str]] = set()
         """Each function's name, with the position or the keyword of each argument that a call gives it."""
         self.normalising: dict[ast.stmt, str] = {}
@@ -209,9 +210,13 @@ class _Scan:
             changes.passed[name, key].append(_Use(self, self.statement, given))
             if key == "out" or (key == "inplace" and args and getattr(given, "value", True)):
                 self.mutated(given if key == "out" else args[0])
-        if args and _OBSERVATION.fullmatch(last_name(args[0])) and self._method != "forward":
-            if _NORMALISER.search(f"{last_name(receiver) if receiver else ''}.{name}"):
-                changes.normalising[self.statement] = self._place()
+        called = f"{last_name(receiver) if receiver else ''}.{name}"
+        takes_observation = args and (
+            _OBSERVATION.fullmatch(last_name(args[0])) or re.search("obs|state_n", called)
+        )
+        if takes_observation and _NORMALISER.search(called) and self._method != "forward":
+            changes.normalising[self.statement] = self._place()
+        changes.called.add(name)
         if name == "argmax":
             scores = (
                 x

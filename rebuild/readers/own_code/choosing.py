@@ -16,7 +16,7 @@ from rebuild.readers.own_code.fitting import Misfit
 from rebuild.readers.own_code.following.run import Context
 from rebuild.readers.own_code.following.values import Raised, Stopped
 from rebuild.readers.own_code.following.ways import TooManyWays, explore
-from rebuild.readers.own_code.outcomes import Acted, Blocked, Failed
+from rebuild.readers.own_code.outcomes import Acted, Blocked, Failed, Failure
 from rebuild.readers.own_code.project import Project
 from rebuild.readers.own_code.saved import Saved
 from rebuild.readers.own_code.settings import parse_settings
@@ -54,6 +54,7 @@ def find_action(context: Context, saved: Saved, options: Options) -> Acted:
     unfit: dict[Subject, Misfit] = {}
     unbuilt: list[Blocked | Failed] = []
     unsure: list[Acted] = []
+    unclear: list[str] = []
 
     def order(subject: Subject) -> tuple[bool, bool, Rank]:
         return subject.rank == Rank.FORWARD, subject.is_imported, subject.rank
@@ -76,11 +77,15 @@ def find_action(context: Context, saved: Saved, options: Options) -> Acted:
             if rivals := [each for each in unsure if not _is_part_of(each, found)]:
                 raise refusals.differ([found, *rivals], path)
             lacking = (x for x, misfit in unfit.items() if x.rank == Rank.AGENT and not misfit.cls)
-            found.passed_over = [subject.label for subject in lacking if subject.is_clear]
+            found.passed_over = [subject.label for subject in lacking if subject.is_clear] + unclear
             found.is_final &= found.is_integer or not found.passed_over
             if not named and found.call.subject.rank != Rank.FORWARD and saved.whole is None:
                 _check_other_classes(follower, found, path, options)
             return found
+        failed = (
+            each.call.subject for each in stopped if isinstance(each, Failed) and each.kind == Failure.RAISES
+        )
+        unclear += [subject.label for subject in failed if subject.rank == Rank.AGENT]
     nearest = fitting.nearest(list(unfit.values()))
     if unbuilt := [
         each for each in unbuilt if isinstance(each, Blocked) or nearest.distance == 1 or context.settings

@@ -61,6 +61,9 @@ def _other_names(run: Run, module: Instance, extra: list[str], missing: list[str
     is_certain = any(not re.search(r"\d", name) for name in missing) or (
         "module" not in parts and any(re.sub(r"\d|\..*", "", name) not in parts for name in extra)
     )
+    complete = (x for x in modules.named_modules(module) if x[1] in (run.complete or ()))
+    prefixes = tuple(plain_name(prefix) for prefix, _ in complete)
+    is_certain = is_certain or any(name.startswith(prefixes) for name in (*extra, *missing))
     unknowns = [None] if missing else [_unknown_owner(run, module, name) for name in extra]
     difference = (
         f"it has {missing[0]}, which the file lacks" if missing else f"it lacks the file's {extra[0]}"

@@ -48,9 +48,7 @@ def probe(follower: Follower, subject: Subject, shape: Sequence[int] | None) -> 
         acted += [wider] if isinstance(wider, Acted) and not _sees_rows(wider) else []
     if "argmax" in acted[0].along_one:
         problem = "the method takes the arg-max of one score, so its action would always be 0."
-        return Blocked(
-            call, acted[0].run, OptionError(problem, "Give the actor's weights, and not a critic's.")
-        )
+        return Blocked(call, acted[0].run, OptionError(problem, refusals.FOR_ONE_SCORE))
     if len(acted) > 1:
         return Blocked(call, acted[0].run, refusals.several_sizes([x.call.observation.size for x in acted]))
     return acted[0]
@@ -145,11 +143,13 @@ def _switches(outcome: Acted | Blocked | Failed) -> Iterator[tuple[str, bool]]:
     """The arguments that may switch the sampling, each with a value that has not been tried alone."""
     method, settings = outcome.run.method, outcome.run.context.settings
     for name in method.parameters if method else ():
-        if method and EXPLORATION_SWITCH.search(name) and name not in settings:
-            if isinstance(default := method.defaults.get(name, MISSING), bool):
-                yield name, not default
-            elif default is MISSING and name in outcome.run.truths_tested:
-                yield from ((name, False), (name, True))
+        default = method.defaults.get(name, MISSING) if method else MISSING
+        if not EXPLORATION_SWITCH.search(name) or name in settings:
+            continue
+        if isinstance(default, bool):
+            yield name, not default
+        elif default is MISSING and name in outcome.run.truths_tested:
+            yield from ((name, False), (name, True))
 
 
 def _with_state(follower: Follower, outcome: Outcome) -> Outcome:
@@ -164,11 +164,16 @@ def _with_state(follower: Follower, outcome: Outcome) -> Outcome:
     # The method may take the state without the axis of the layers.
     shapes = dict.fromkeys([before[0].shape, before[0].shape[before[0].shape[0] == 1 :]])
     for parameters, shape in itertools.product(choices, shapes):
+        if run.setting(parameters[0]) is None:
+            continue
         # Only a call that got through shows what a default starts from.
         if parameters[0] not in run.method.defaults or isinstance(outcome, Acted):
             state = State(parameters, tuple(Value(Type("float32", shape)) for _ in before))
-            if isinstance(carried := follower.follow(outcome.call._replace(state=state)), Acted):
-                return carried
+            if not isinstance(carried := follower.follow(outcome.call._replace(state=state)), Acted):
+                continue
+            if run.recurrences[0].steps > 1 and parameters[0] in run.method.defaults:
+                return Blocked(outcome.call, run, refusals.window_or_state(parameters[0]))
+            return carried
     return outcome
 
 

@@ -1,7 +1,9 @@
 """Puts into words why a method gave no action."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from rebuild.errors import OptionError, RebuildError, UnsupportedError, listed, listed_with_and
 from rebuild.readers.own_code.fitting import Misfit
@@ -21,6 +23,14 @@ PASS_THE_STATE = (
 )
 _FOR_MEMORY = f"{PASS_THE_STATE} For a stack of frames, have it take the stack, and pass --frame-stack and --stacked-by."
 _TRACE = "In Python, load the network and call rebuild.extract(network, example=obs), which runs its code."
+FOR_ONE_SCORE = (
+    "Give the actor's weights, and not a critic's. If the observation has a row for each choice, give its "
+    "shape with --obs-shape."
+)
+_FOR_TWO_INPUTS = (
+    "If it changes from step to step, write a subclass whose `act` method takes one joined observation, and "
+    "give its file to --source."
+)
 _CHECK_THE_SHAPE = "Check --obs-shape, which is that of one observation without a batch axis."
 
 
@@ -60,7 +70,12 @@ def explain(outcome: Blocked | Failed, shape: Sequence[int] | None) -> RebuildEr
         problem = f"The action of {label} depends on {depends(outcome.cause)}"
         if any(cause.why == KEPT for cause in outcome.cause.causes):
             return UnsupportedError(problem, _FOR_MEMORY)
-        advice = _set_advice(outcome.cause)
+        advice, method = _set_advice(outcome.cause), outcome.run.method
+        required = set(method.parameters) - method.defaults.keys() if method else set()
+        if advice and any(
+            re.split(r"\W", cause.name)[0] in required - {"self"} for cause in outcome.cause.causes
+        ):
+            advice = f"{_FOR_TWO_INPUTS} If not: {advice}"
         return OptionError(problem, advice) if advice else UnsupportedError(problem, _other_ways(outcome))
     if outcome.kind != Failure.RAISES:
         return UnsupportedError(f"{label} gives no action: {outcome.kind.value}.", _other_ways(outcome))
@@ -68,7 +83,7 @@ def explain(outcome: Blocked | Failed, shape: Sequence[int] | None) -> RebuildEr
         problem = f"{label.partition('.')[0]} cannot be built ({outcome.error})."
         return UnsupportedError(
             problem,
-            "If --set is the cause, write its value as the source would, such as nn.Tanh. Or mend the source.",
+            "Mend the source or, if a --set is the cause, write its value as the source would: nn.Tanh.",
         )
     if outcome.error.startswith("NotImplementedError") and outcome.call.subject.method == "forward":
         naming = f"{typed(outcome.run.context.project.main.path)}:{label.partition('.')[0]}.METHOD"
@@ -115,9 +130,20 @@ def naming(acted: Acted, file: Path) -> str:
 
 
 def differ(found: Sequence[Acted], file: Path) -> OptionError:
-    found = sorted(found, key=lambda acted: not FOR_INFERENCE.search(acted.call.subject.method))
-    labels = [acted.call.subject.label for acted in found]
+    def order(acted: Acted) -> tuple[Any, ...]:
+        subject = acted.call.subject
+        return subject.rank, not FOR_INFERENCE.search(subject.method)
+
+    found = sorted(found, key=order)
     return OptionError(
-        f"{listed_with_and(labels)} fit the weights, and act differently.",
-        f"Name the one that gives the action, as in {naming(found[0], file)}.",
+        f"{listed_with_and(acted.call.subject.label for acted in found)} fit the weights, and act differently.",
+        f"Name the one that gives the action, with {' or '.join(naming(acted, file) for acted in found[:3])}.",
+    )
+
+
+def window_or_state(parameter: str) -> OptionError:
+    return OptionError(
+        f"the method runs over a window of steps, and nothing shows whether your script passes {parameter}.",
+        f"If each window starts afresh, pass --set {parameter}=None. If the state is carried, write a subclass "
+        f"whose `act` method takes {parameter} with no default, and give its file to --source.",
     )

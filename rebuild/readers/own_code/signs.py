@@ -7,6 +7,7 @@ from rebuild.errors import OptionError, listed
 from rebuild.options import Options
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.statistics import normaliser_names
+from rebuild.readers.own_code.following.memory import SAVED_NOISE
 from rebuild.readers.own_code.outcomes import Acted
 from rebuild.readers.own_code.project import typed
 from rebuild.readers.own_code.saved import CRITIC
@@ -59,6 +60,23 @@ def check(acted: Acted, options: Options, notes: Notes) -> None:
         notes.specific.append(
             f"{label} does not call {listed(preparing)}. If your script does, call it before the export too."
         )
+    if noise := [name for name in sorted(run.used_names()) if SAVED_NOISE.search(f".{name}")]:
+        notes.specific.append(
+            f"{label} applies the noise that is saved in {listed(noise, 2)}, and so does the export."
+        )
+    returned = {text for _, texts in run.result_names.values() for text in texts}
+    defaults = run.method.defaults if run.method and not acted.call.state else {}
+    for name in (
+        x
+        for x, default in defaults.items()
+        if default is None and x in returned and x not in run.context.settings
+    ):
+        if name != (acted.part.text if acted.part else name):
+            notes.doubt(
+                "memory",
+                f"{label} takes {name} and returns it, which looks like a memory that the export would lack.",
+                f"If your script never passes it, say so with --set {name}=None.",
+            )
     if wrappers := [name for name in run.context.changes.names if _WRAPPERS.fullmatch(name)]:
         notes.specific.append(
             f"The source uses {listed(wrappers)}. The export takes and gives what {label} does, so it "

@@ -28,7 +28,7 @@ _DOES_OTHER_WORK = re.compile(
     r"remember|^set_",
     re.IGNORECASE,
 )
-_OF_A_TRANSITION = re.compile(r"reward|next_|^env$|episodes|batch_size")
+_OF_A_TRANSITION = re.compile(r"reward|next_|episodes|batch_size")
 _CHOOSES = ("sample", "rsample", "multinomial", "randn_like", "normal", "argmax")
 EXPLORATION_SWITCH = re.compile(
     r"nois|explor|exploit|determin|eval|test|greedy|train|stochastic|sampl|random|infer|mean|mode$|best|play|^det$",
@@ -66,6 +66,8 @@ class Subject(NamedTuple):
     label: str
     mentions: frozenset[str] = frozenset()
     """The names in its code."""
+    calls: frozenset[str] = frozenset()
+    """The names of what it calls."""
 
 
 def list_subjects(run: Run, named: str) -> list[Subject]:
@@ -132,7 +134,9 @@ def _of_class(owner: str, mro: list[Any], named: str, is_imported: bool) -> Iter
             continue
         is_clear = name == named or bool(ACTS.fullmatch(name))
         if name == named or (not named and isinstance(method, Function) and _may_act(name, method, 1)):
-            yield Subject(owner, name, rank, is_clear, is_imported, f"{label}.{name}", _mentions(method))
+            yield Subject(
+                owner, name, rank, is_clear, is_imported, f"{label}.{name}", _mentions(method), _calls(method)
+            )
 
 
 def _mentions(function: Any) -> frozenset[str]:
@@ -182,4 +186,5 @@ def _of_function(
             is_imported,
             name,
             _mentions(function),
+            _calls(function),
         )

@@ -613,7 +613,7 @@ NOT_FOLLOWED = {
     "round": ("", "h = h * round(1.5, 400)", "round"),
     "max": ("", "h = h * max(h[..., :1], h[..., 1:2])", "max"),
     "setattr": ("Net.gain = 1", "setattr(Net, str(id(h))[:0] + 'gain', 2)\nh = h * self.gain", "id"),
-    "add_module": ("self.add_module(str(id(self))[:0] + 'x', nn.ReLU())", "h = self.x(h)", "id"),
+    "add_module": ("self.add_module(str(id(self))[:0] + 'x', nn.ReLU())", "h = self.x(h)", "add_module"),
     "eval": ("", "h = eval('h + 1')", "eval"),
     "exec": ("", "exec('h.add_(1)')", "exec"),
     "try": ("", "try: h = h * float(str(id(h))[:0] + '2')\nexcept ValueError: pass", "id"),

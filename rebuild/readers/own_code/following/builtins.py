@@ -429,7 +429,10 @@ def _container_method(name: str, run: Run, target: Any, /, *args: Any, **keyword
     if kind is dict and name == "update":
         return _update(run, target, *args, **keywords)
     if kind is list and name == "extend":
-        return target.extend(_listed(run, *args))
+        added = _listed(run, *args)
+        if len(target) + len(added) > limits.SOURCE_ITEMS:
+            raise NoRule(f"past the limit of {limits.SOURCE_ITEMS:,} items")
+        return target.extend(added)
     if isinstance(target, tuple) and name == "numel":
         return _fold("mul", "prod", run, target)
     if name in _ON_ANY_ITEMS.get(kind, "").split() and (name == "append" or is_plain(args[:1])):

@@ -317,6 +317,7 @@ def _recur(run: Run, layer: Instance, kind: str, held: dict[str, Any], input: An
     state = zeros if hx is None else list(hx) if isinstance(hx, list | tuple) else [hx]
     if [getattr(x, "shape", MISSING) for x in map(run.current, state)] != [shape] * len(zeros):
         run.fail("RuntimeError", f"a {kind} needs a state of shape {list(shape)}")
+    recurrence.steps = 1 if is_cell else input.shape[0 if is_bare else 1 - batch_axis]
     recurrence.before, state_axis = [x.read() for x in state], 0 if is_cell else 1
     if is_bare:
         input, state = (

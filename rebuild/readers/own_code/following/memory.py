@@ -24,7 +24,9 @@ from rebuild.readers.own_code.following.values import (
 )
 from rebuild.symbolic_torch.tensors import Tensor
 
-_OF_NOISE = re.compile(r"(weight|bias)_?(eps|noise)\w*$|\.(eps|epsilon|noise)_?(weight|bias|in|out|w|b)\w*$")
+SAVED_NOISE = re.compile(
+    r"(weight|bias)_?(eps|noise)\w*$|\.(eps|epsilon|noise)_?(weight|bias|in|out|[wbpq])\w*$"
+)
 
 
 class Watch:
@@ -67,7 +69,7 @@ class Watch:
             case Slot():
                 # A noisy layer draws new noise into its buffers.
                 value.memory = self._memory(path) and (
-                    NOISE if _OF_NOISE.search(path) else self._memory(path)
+                    NOISE if SAVED_NOISE.search(path) else self._memory(path)
                 )
                 self._checks.append(lambda: [path] if not value.memory and self._is_written(value) else [])
             case Iterator():

@@ -144,11 +144,12 @@ def look_up(run: Run, file: SourceFile, name: str) -> Any:
         if star.node.lineno > last_line and (found := _starred(run, file, star, name)) is not MISSING:
             is_same = all(binding.alias for binding in bindings)
             return found if is_same else run.named(key, Cause(name, place, "has more than one value"))
-    if not bindings:
+    if not bindings and (file, name) not in run.context.changes.rebound:
         return MISSING
     distinct = bindings if len(bindings) == 1 else list({_text(x): x for x in bindings}.values())
     if changed_at := _where_assigned(run, file, name, is_variable):
-        return run.named(key, Cause(name, changed_at, "is changed there"))
+        # A global that a function assigns is as open as an argument, and may be the network.
+        return run.argument(key, Cause(name, changed_at, "is changed there"))
     if is_variable and (len(distinct) > 1 or bindings[0].node in file.in_loops):
         return run.named(key, Cause(name, place, "has more than one value"))
     index = _one_of(run, name, "is defined twice. Keep only the one that was trained", len(distinct))

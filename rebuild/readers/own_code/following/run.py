@@ -68,6 +68,7 @@ class Recurrence:
     before: list[Value]
     after: list[Value]
     weights: list[tuple[Any, Any]]
+    steps: int = 1
 
 
 class Run(abc.ABC):
@@ -108,6 +109,8 @@ class Run(abc.ABC):
         self.attributes_read: set[str] = set()
         self.truths_tested: set[str] = set()
         """The names of the unknowns that the code has branched on as they are."""
+        self.complete: list[Instance] | None = None
+        """The Sequentials that had been built before the first count was guessed."""
         self.entered: set[ast.AST] = set()
         self.depth = 0
         self._spoiled: dict[int, tuple[Any, Unknown]] = {}
@@ -341,6 +344,8 @@ class Run(abc.ABC):
         total = number.offset
         for key, factor in number.terms or ((number.key, 1),):
             self.context.asked[key] = number
+            if self.complete is None and type(self.way.facts.get(key)) is not int:
+                self.complete = [x for x in self.instances if x.stock == "Sequential" and x.registered]
             total += factor * (
                 self.way.facts[key]
                 if type(self.way.facts.get(key)) is int
