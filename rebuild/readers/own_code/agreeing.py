@@ -55,7 +55,9 @@ class Follower:
         failures = [outcome for _, outcome in ways if isinstance(outcome, Failed)]
         # A value of --set that makes the constructor raise leaves only ways that do not use it.
         return (
-            failures[0] if failures and (self.context.settings or not misfits) else fitting.nearest(misfits)
+            failures[0]._replace(call=call)
+            if failures and (self.context.settings or not misfits)
+            else fitting.nearest(misfits)
         )
 
     def _may_get_a_network(self, subject: Subject) -> bool:
@@ -124,14 +126,13 @@ class Follower:
                 first.run.draws += 1
             elif is_idle:
                 rivals.append(facts)
-        if rivals:
-            return Blocked(
-                first.call, first.run, self._deciding([facts for facts, _ in acted], first_facts, rivals)
-            )
         for _, other in acted[1:]:
             first.run.replaced |= other.run.replaced
             first.run.draws += other.run.draws
             first.is_final |= other.is_final
+        if rivals:
+            deciding = self._deciding([facts for facts, _ in acted], first_facts, rivals)
+            return Blocked(first.call, first.run, deciding)
         return first
 
     def _deciding(self, acted: Sequence[Facts], first: Facts, rivals: Sequence[Facts]) -> Unknown:

@@ -3,42 +3,67 @@
 import ast
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 
 from rebuild import limits
 from rebuild.bundle import Bundle, Provenance
 from rebuild.containers.source import Source
-from rebuild.errors import CheckpointError, OptionError, UnsupportedError, listed
+from rebuild.errors import CheckpointError, OptionError, RebuildError, UnsupportedError, listed
 from rebuild.graph import ops
 from rebuild.graph.builder import Builder
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Discrete
-from rebuild.options import Options
+from rebuild.options import Options, source_parts
 from rebuild.passes.simplify import simplify
 from rebuild.readers.common import memory
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.own_code import choosing, refusals, search, signs
 from rebuild.readers.own_code.following.values import Class
 from rebuild.readers.own_code.outcomes import Acted
+from rebuild.readers.own_code.project import typed
 from rebuild.readers.own_code.saved import find_saved
+from rebuild.readers.own_code.subjects import Rank
 from rebuild.readers.own_code.syntax import shorten
 
 
 def read_policy(source: Source, options: Options) -> Bundle:
     acted = find(source, options)
     label, graph, notes = acted.call.subject.label, _graph(acted), Notes()
-    hint = signs.agent_nearby(acted)
+    is_named = bool(source_parts(options.source or "")[1])
+    agent_file = None if is_named else signs.file_with_an_agent(acted)
     if not acted.is_final and options.head is None:
+        agent = f" Or give the file that acts with it: --source {typed(agent_file)}." if agent_file else ""
         raise OptionError(
             f"{label} gives {graph.action.type}, and nothing in it shows that this is the action.",
-            f"{hint}Say what your script does with it: --head argmax for scores or probabilities, --head tanh, "
-            "--head clip with --action-low and --action-high, or --head none if it uses it as it is.",
+            "Say what your script does with it: --head argmax for scores or probabilities, --head tanh, "
+            f"--head clip with --action-low and --action-high, or --head none if it uses it as it is.{agent}",
         )
     _describe(acted, options, notes)
-    notes.specific += [hint.strip()] if hint else []
+    if agent_file:
+        _compare_with_agent(acted, agent_file, options, notes)
     signs.check(acted, options, notes)
     weights = [pair for recurrence in acted.run.recurrences for pair in recurrence.weights]
     memory.doubt_memory(graph, notes, refusals.PASS_THE_STATE, weights)
     return notes.bundle(graph, Provenance("PyTorch", label))
+
+
+def _compare_with_agent(acted: Acted, file: Path, options: Options, notes: Notes) -> None:
+    """Doubt the network alone, if an agent in another file changes the observation before it."""
+    advice = f"To build in its steps, pass --source {typed(file)}."
+    options = replace(options, source=file, action_output=None, obs_shape=None)
+    try:
+        with within_depth():
+            context = choosing.open_source(acted.run.saved, options, with_neighbours=False)
+            agent = choosing.find_action(context, acted.run.saved, options)
+    except RebuildError:
+        notes.specific.append(f"{file.name} has an acting method, which may add steps. {advice}")
+        return
+    if agent.call.subject.rank == Rank.AGENT and not agent.trunk <= acted.trunk:
+        seen = (
+            f"{agent.call.subject.label} in {file.name} changes the observation before this network takes it."
+        )
+        notes.doubt("custom", seen, advice)
 
 
 def find(source: Source, options: Options) -> Acted:

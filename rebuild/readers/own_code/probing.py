@@ -134,7 +134,8 @@ def _with_switch(follower: Follower, outcome: Outcome) -> Outcome:
                 return other
         elif not isinstance(outcome, Acted) and isinstance(other, Acted | Blocked) and not other.run.draws:
             # A way that is blocked may have stopped before it came to its draws.
-            if run.draws or (not switch[1] and re.search("nois|explor", switch[0])):
+            is_switched_off = not switch[1] and re.search("nois|explor", switch[0])
+            if run.draws or is_switched_off:
                 return other
     return outcome
 

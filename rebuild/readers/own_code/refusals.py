@@ -136,14 +136,17 @@ def differ(found: Sequence[Acted], file: Path) -> OptionError:
 
     found = sorted(found, key=order)
     return OptionError(
-        f"{listed_with_and(acted.call.subject.label for acted in found)} fit the weights, and act differently.",
-        f"Name the one that gives the action, with {' or '.join(naming(acted, file) for acted in found[:3])}.",
+        f"{listed_with_and(acted.call.subject.label for acted in found)} fit the weights, and act "
+        "differently.",
+        "Name the one that gives the action, with "
+        f"{' or '.join(naming(acted, file) for acted in found[:3])}.",
     )
 
 
 def window_or_state(parameter: str) -> OptionError:
     return OptionError(
         f"the method runs over a window of steps, and nothing shows whether your script passes {parameter}.",
-        f"If each window starts afresh, pass --set {parameter}=None. If the state is carried, write a subclass "
+        f"If each window starts afresh, pass --set {parameter}=None. If the state is carried, write a "
+        "subclass "
         f"whose `act` method takes {parameter} with no default, and give its file to --source.",
     )

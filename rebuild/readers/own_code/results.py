@@ -17,7 +17,7 @@ from rebuild.readers.own_code.syntax import shorten
 _STATISTIC = re.compile(
     r"log_?p|log_?pi|logprob|entropy|std|sigma|^scale$|\bvar\b|variance|\bcov", re.IGNORECASE
 )
-_VALUE = re.compile(r"val|critic|baseline|\bv\d?\b|\bvf\b", re.IGNORECASE)
+_VALUE = re.compile(r"val|critic|baseline|(?<![a-z])vf?\d?(?![a-z])", re.IGNORECASE)
 _MEAN = re.compile(r"^(mean|mu|loc)(?!_?(log|std))", re.IGNORECASE)
 _ACTION = re.compile(r"(?<![a-z])(act|actions?|a)(?![a-z])(?!_?(log|prob|mean|dist|val))", re.IGNORECASE)
 

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from pathlib import Path
 
 from rebuild.errors import OptionError, listed
 from rebuild.options import Options
@@ -9,7 +10,6 @@ from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.statistics import normaliser_names
 from rebuild.readers.own_code.following.memory import SAVED_NOISE
 from rebuild.readers.own_code.outcomes import Acted
-from rebuild.readers.own_code.project import typed
 from rebuild.readers.own_code.saved import CRITIC
 from rebuild.readers.own_code.subjects import ACTS
 
@@ -22,7 +22,8 @@ _OWN_NORMALISER = re.compile(
     r"Running(Mean_?Std|Stat\w*|Norm\w*)|\w*Normali[sz](ation|er)|(Standard|MinMax)Scaler"
 )
 _STATISTICS_FILE = re.compile(
-    r"(?<![a-z])rms(?![a-z])|normali[sz]|scaler|vec_?norm|(obs|state|input)s?_?(norm|stat|mean|std)|^(mean|std)$",
+    r"(?<![a-z])rms(?![a-z])|normali[sz]|scaler|vec_?norm|(obs|state|input)s?_?(norm|stat|mean|std)|^(mean|"
+    r"std)$",
     re.IGNORECASE,
 )
 _PREPARES = re.compile(
@@ -84,19 +85,17 @@ def check(acted: Acted, options: Options, notes: Notes) -> None:
         )
 
 
-def agent_nearby(acted: Acted) -> str:
-    """A sentence on a file that uses the network and may add steps to it, if only `forward` was followed."""
+def file_with_an_agent(acted: Acted) -> Path | None:
+    """Another file that imports the network and has an acting method, if only `forward` was followed."""
     project, network = acted.run.context.project, acted.run.network
-    for file in project.files.values() if acted.call.subject.method == "forward" and network else ():
-        if (
-            network
-            and file is not project.main
-            and (network.name in file.bindings or project.main.path.stem in file.bindings)
-        ):
-            names = (node.name for node in ast.walk(file.tree) if isinstance(node, ast.FunctionDef))
-            if method := next(filter(ACTS.fullmatch, names), None):
-                return f"To build in the steps of {method} in {file.path.name}, pass --source {typed(file.path)}. "
-    return ""
+    if acted.call.subject.method != "forward" or network is None:
+        return None
+    for file in project.files.values():
+        imports = network.name in file.bindings or project.main.path.stem in file.bindings
+        names = (node.name for node in ast.walk(file.tree) if isinstance(node, ast.FunctionDef))
+        if imports and file is not project.main and any(map(ACTS.fullmatch, names)):
+            return file.path
+    return None
 
 
 def _check_normaliser(acted: Acted, options: Options, notes: Notes) -> None:
@@ -104,7 +103,8 @@ def _check_normaliser(acted: Acted, options: Options, notes: Notes) -> None:
     if sign and not options.no_normalize:
         raise OptionError(
             f"{sign} Without it, the actions would be wrong.",
-            "To build it in, write a subclass whose `act` method applies the statistics, and give its file to "
+            "To build it in, write a subclass whose `act` method applies the statistics, and give its file "
+            "to "
             f"--source. It may read them with torch.load({acted.run.saved.path.name!r})[KEY]. If it has them "
             "from elsewhere, or you normalise before the export, or training did not, pass --no-normalize.",
         )

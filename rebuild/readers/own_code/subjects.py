@@ -31,7 +31,8 @@ _DOES_OTHER_WORK = re.compile(
 _OF_A_TRANSITION = re.compile(r"reward|next_|episodes|batch_size")
 _CHOOSES = ("sample", "rsample", "multinomial", "randn_like", "normal", "argmax")
 EXPLORATION_SWITCH = re.compile(
-    r"nois|explor|exploit|determin|eval|test|greedy|train|stochastic|sampl|random|infer|mean|mode$|best|play|^det$",
+    r"nois|explor|exploit|determin|eval|test|greedy|train|stochastic|sampl|random|infer|mean|mode$|best|"
+    r"play|^det$",
     re.IGNORECASE,
 )
 FOR_INFERENCE = re.compile(

@@ -45,6 +45,10 @@ from rebuild.symbolic_torch.tensors import Device, Tensor
 _ADD_NOTHING = ("builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol")
 _LIKE_A_MODULE = re.compile(r"torch\.jit\.ScriptModule|.*\bLightningModule")
 _CHANGE_EVERY_USE = ("__new__", "__getattribute__", "__get__", "__set__", "__deepcopy__", "__copy__")
+_EXPLORES_IF = {
+    True: re.compile(r"(is_)?(explor\w+|stochastic|train_mode)"),
+    False: re.compile(r"(is_)?(deterministic|greedy|(eval|test)_mode)"),
+}
 _ANY_LAYER = ("", "m", "module", "layer", "child", "l")
 
 
@@ -187,6 +191,9 @@ def _instance_attribute(run: Run, owner: Instance, name: str) -> Any:
         )
         given = names.attribute_setting(run, name)
         return run.named(f"{owner.name}.{name}", cause) if given is MISSING else given
+    if run.is_acting and type(found) is bool and _EXPLORES_IF[found].fullmatch(name):
+        why = f"is {found} as in training, and a script may switch it"
+        return run.named(f"{owner.name}.{name}", Cause(f"self.{name}", run.place, why))
     if found is not MISSING:
         return _settable(run, run.current(found), name)
     if not owner.is_restored and (changes := _changes(run, owner.mro, name)) and run.is_acting:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from rebuild import limits
+from rebuild.graph import ops
 from rebuild.readers.own_code.following import arrays, tensors
 from rebuild.readers.own_code.following.run import Run, is_learned
 from rebuild.readers.own_code.following.values import (
@@ -99,17 +100,30 @@ def _with_noise(run: Run, name: str, a: Any, b: Any, in_place: bool) -> Any:
     other = b if a is NOISE else a
     is_sum, writes, tensor = name in ("add", "sub"), in_place and a is not NOISE, tensor_in(other)
     is_scaled = other is not NOISE and (name == "mul" or (name == "truediv" and a is NOISE))
+    if is_scaled and isinstance(other, float):
+        run.noise_factor = other
     if not writes and (is_scaled or (is_sum and (other is NOISE or _is_zero(other)))):
         return NOISE
     # Noise that is larger than what it is added to would give the sum its shape.
     size = math.prod(tensor.shape) if tensor else 1
-    if not is_sum or not (isinstance(other, int | float) or (tensor and size >= min(run.noise_size, 2))):
+    if (
+        not is_sum
+        or _is_blended(run, tensor)
+        or not (isinstance(other, int | float) or (tensor and size >= min(run.noise_size, 2)))
+    ):
         return _written(run, a, in_place, run.derived("noise", [a, b]))
     run.replaced["no added noise"] = None
     result = binary(run, "add", unary(run, "neg", b) if (name, a) == ("sub", NOISE) else other, 0.0, writes)
     if (total := tensor_in(result)) and total.read().array is None:
         run.samples.add(total.memory.value.before_reshape)
     return result
+
+
+def _is_blended(run: Run, tensor: Tensor | None) -> bool:
+    """Whether this is the first term of `(1 - share) * action + share * noise`, which all explores."""
+    value = tensor.read() if tensor else None
+    factors = [x.array for x in value.operands] if value and isinstance(value.op, ops.Mul) else []
+    return any(x is not None and run.noise_factor and np.allclose(x, 1 - run.noise_factor) for x in factors)
 
 
 def _is_zero(value: Any) -> bool:

@@ -84,6 +84,7 @@ class Run(abc.ABC):
         """What was left out or replaced, as phrases for the summary."""
         self.branch_on_the_network: Unknown | None = None
         self.draws = 0
+        self.noise_factor = 0.0
         self.noise_size = 1
         """How many numbers the last draw of noise has, if that is known."""
         self.samples: set[Value] = set()
