@@ -32,6 +32,8 @@ def run_script(text):
 
 def write_project(folder, text, network):
     """Gives the network weights that no fresh one has. Returns their file and the source's."""
+    folder = folder / "a/b/c/d"  # Sources are looked for in the parents too, where other tests have theirs.
+    folder.mkdir(parents=True, exist_ok=True)
     weights, source = folder / "weights.pth", folder / "model.py"
     torch.save(disturbed(network).state_dict(), weights)
     source.write_text(text)

@@ -561,3 +561,10 @@ def test_the_action_is_right_or_refused(name, tmp_path):
         assert refusal.advice
     else:
         assert_acts_alike(policy, episode, expected)
+
+
+def test_a_broken_link_nearby_does_not_hide_why_nothing_fits(tmp_path):
+    weights, source, *_ = followed(MAY_BE_REFUSED["encoder alone"], tmp_path)
+    (source.parent.parent / "gone.py").symlink_to("nowhere.py")
+    with pytest.raises(rebuild.RebuildError, match="Net"):
+        rebuild.extract(weights, source=source, head="none")
