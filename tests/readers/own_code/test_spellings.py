@@ -209,6 +209,7 @@ DRAWS = """
     a + np.random.default_rng(0).normal(0, 1, 4) -> a | a + np.random.RandomState(0).randn(4) -> a
     x + (torch.randn(4) * 0.2).clamp(-0.5, 0.5) -> x | x + torch.from_numpy(np.random.randn(4)).float() -> x
     a + np.clip(np.random.randn(4), -1, 1) -> a | x += torch.randn(4); x -> x | torch.randn(4) - x -> -x
+    x + torch.distributions.utils._standard_normal((4,), torch.float32, "cpu") -> x
     a + np.random.normal(1, 0.1, 4) -> a + 1 | n + np.random.randn(4) -> n + np.zeros(4)
 
     torch.multinomial(x.exp(), 1) -> x.argmax(1, True)

@@ -199,6 +199,9 @@ MUST_BE_RIGHT = {
     "hook on the network": script(init="self.register_forward_pre_hook(lambda m, args: args[0] * 2)"),
     "forward passes hooks by": script("h = self.a.forward(x)",
                                       init=f"self.a.register_forward_hook({DOUBLE})"),
+    "loop variable with a second use": script("""
+        h = h + sum(part(h) for part in self.c)
+        for part in [h]: part *= 2""", init="self.c = nn.ModuleList([nn.Linear(5, 5), nn.Tanh()])"),
     "one layer twice": script("h = self.c(h)", init="c = nn.Linear(5, 5); self.c = nn.Sequential(c, c)"),
     "tied weights": script("h = self.d(self.c(h).tanh())", init="self.c, self.d = nn.Linear(5, 5), "
                            "nn.Linear(5, 5); self.d.weight = self.c.weight"),
@@ -403,6 +406,8 @@ MAY_BE_REFUSED = {
     "data that is assigned": script("h.data = h.data * 2"),
     "shape that is assigned": script("v = h.numpy(); v.shape = (5, 1); h = h * len(v)"),
     "generator that writes": script("def g():\n    yield h.mul_(2)\nlist(g())"),
+    "swap in the list of a generator": script("ks = list(parts(h)); ks[0], ks[-1] = ks[-1], ks[0]; h = ks[0]",
+                                              before="def parts(h): yield from (h, -h)"),
     "function given to a library": script("sorted([1], key=lambda k: h.mul_(2).sum())"),
     "write in an assertion": script("assert h.mul_(2) is not None"),
     "write in a message": script("print(f'{h.mul_(2)}'[:0], end='')"),
@@ -565,6 +570,7 @@ def test_the_action_is_right_or_refused(name, tmp_path):
 
 def test_a_broken_link_nearby_does_not_hide_why_nothing_fits(tmp_path):
     weights, source, *_ = followed(MAY_BE_REFUSED["encoder alone"], tmp_path)
-    (source.parent.parent / "gone.py").symlink_to("nowhere.py")
-    with pytest.raises(rebuild.RebuildError, match="Net"):
+    (other := source.parent.with_name("other")).mkdir()
+    (other / "gone.py").symlink_to("nowhere.py")
+    with pytest.raises(rebuild.RebuildError, match="No class in model"):
         rebuild.extract(weights, source=source, head="none")
