@@ -11,7 +11,7 @@ from rebuild.graph.values import Value, constant, sources_of
 from rebuild.readers.own_code import results
 from rebuild.readers.own_code.building import Pass
 from rebuild.readers.own_code.following import names
-from rebuild.readers.own_code.following.run import MEMORIES, NOT_FOLLOWED, is_learned
+from rebuild.readers.own_code.following.run import MEMORIES, NOT_FOLLOWED, is_layer, is_learned
 from rebuild.readers.own_code.following.values import (
     MISSING,
     Bound,
@@ -143,7 +143,7 @@ def _judged(run: Pass, call: Call, result: Any, named_result: str | None) -> Out
     value, is_integer = tensor.read(), "float" not in tensor.dtype
     action, *next_state = results.finished([value, *(run.recurrences[0].after if call.state else ())])
     inputs = (call.observation, *(call.state.values if call.state else ()))
-    last_layers = filter(results.is_layer, results.since_last_layer(action))
+    last_layers = filter(is_layer, results.since_last_layer(action))
     return Acted(
         call, run, action, is_integer, next_state,
         mark=(is_integer, results.fingerprint([action, *next_state], inputs)),
@@ -169,7 +169,7 @@ def _is_an_agents_action(run: Pass, call: Call, action: Value) -> bool:
         return False
     if action.size == 1 and isinstance(action.before_reshape.op, ops.Sigmoid):  # The chance of one of two.
         return False
-    is_named_so = any(map(_SCORES.fullmatch, subject.mentions)) and results.is_layer(action.before_reshape)
+    is_named_so = any(map(_SCORES.fullmatch, subject.mentions)) and is_layer(action.before_reshape)
     return not is_named_so and (subject.method or subject.owner) not in run.context.changes.arg_maxed
 
 

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from rebuild.readers.own_code.project import Project, SourceFile, local_names
-from rebuild.readers.own_code.syntax import is_mutator, last_name, only_moves, unmoved
+from rebuild.readers.own_code.syntax import is_mutator, last_name, only_moves, unmoved, writes
 
 ANY_NAME = "*"
 ANY_BUFFER = "buffers()"
@@ -36,6 +36,8 @@ class Change(NamedTuple):
     """The function that the statement is in. Empty at the top level."""
     cls: str
     """If a method changes its own object, the name of the method's class."""
+    within: str
+    """The class that the statement is in."""
     receiver: str
     """The last name of the object that is changed."""
     is_in_place: bool
@@ -101,7 +103,15 @@ class Changes:
         for change in self.attributes.get(name, ()):
             applies = not change.cls or change.cls in classes or (change.cls, change.method) in self.borrowed
             is_followed = bool(change.cls) or change.statement in executed
-            if applies and not (is_followed and self._constructs(change.method)):
+            # The constructor of a class that nothing builds changes nothing.
+            is_dead = change.method == "__init__" and not any(
+                change.within in x for x in (classes, self.names)
+            )
+            if (
+                applies
+                and not (name == HOOKS and is_dead)
+                and not (is_followed and self._constructs(change.method))
+            ):
                 yield change
 
     def of_any_attribute(self, classes: Collection[str], executed: Collection[ast.stmt]) -> Iterator[Change]:
@@ -180,7 +190,10 @@ class _Scan:
                 self._record(owner, name, made_by=ANY_NAME)
             case ast.Subscript(whole, _, ast.Store() | ast.Del()) | ast.AugAssign(whole):
                 self.mutated(whole)
-            case ast.Assign([target, *_], value) | ast.For(target, value) | ast.comprehension(target, value):
+            case ast.ListComp(item, loops) | ast.GeneratorExp(item, loops) if writes(item):
+                for loop in loops:
+                    self._note(ast.Assign([loop.target], loop.iter))
+            case ast.Assign([target, *_], value) | ast.For(target, value):
                 for part in ast.walk(target):
                     if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
                         self._aliases[part.id].append(_matching(part, target, value))
@@ -305,7 +318,9 @@ class _Scan:
     def _record(self, owner: ast.expr, name: str, is_in_place: bool = False, made_by: str = "") -> None:
         is_own = isinstance(owner, ast.Name) and bool(owner.id) and owner.id == self._self_name
         cls, receiver = (self._cls, "") if is_own else ("", last_name(owner))
-        change = Change(self.statement, self._place(), self._method, cls, receiver, is_in_place, made_by)
+        change = Change(
+            self.statement, self._place(), self._method, cls, self._cls, receiver, is_in_place, made_by
+        )
         self._changes.attributes[name].append(change)
 
 

@@ -54,7 +54,7 @@ class Findings:
         if self._unsure and stopped and not acted and all(map(_is_abstract, stopped)):
             acted, stopped, self._unsure = self._unsure, [], []  # The network has no `forward`.
         parts = {node for each in acted for node in each.run.entered if node is not _node(each)}
-        # A method that another one calls is only a part of it, and a base class may be only a part of another.
+        # A method that another one calls is only a part of it, and so may a base class be.
         bases = {base for each in acted for base in _unused_bases(each)}
         acted = [each for each in acted if not _is_part(each, parts, bases)] or acted
         if any(each.call.subject.is_clear for each in acted):

@@ -43,7 +43,7 @@ class Acted:
     next_state: list[Value]
     mark: Hashable
     """Equal for actions that are computed in the same way."""
-    trunk: Hashable
+    trunk: frozenset[int]
     """Equal for actions that are computed in the same way up to their last layers."""
     is_final: bool
     """Whether the code shows that no head is missing."""

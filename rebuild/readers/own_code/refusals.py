@@ -21,7 +21,10 @@ PASS_THE_STATE = (
     "Write a subclass whose `act` method takes the recurrent layer's state as an argument and returns the "
     "next one beside the action, and give its file to --source."
 )
-_FOR_MEMORY = f"{PASS_THE_STATE} For a stack of frames, have it take the stack, and pass --frame-stack and --stacked-by."
+_FOR_MEMORY = (
+    f"{PASS_THE_STATE} For a stack of frames, have it take the stack, and pass --frame-stack and "
+    "--stacked-by."
+)
 _TRACE = "In Python, load the network and call rebuild.extract(network, example=obs), which runs its code."
 FOR_ONE_SCORE = (
     "Give the actor's weights, and not a critic's. If the observation has a row for each choice, give its "

@@ -75,7 +75,8 @@ def find_source(saved: Saved, besides: Path | None = None) -> Found | None:
 
 def _searched(name: str) -> bytes:
     """The part of a layer's name that stands in the source in any encoding, and before Python renames it."""
-    return max(re.findall(rb"\w*", name.rpartition("__")[2].encode(errors="replace")), key=len)
+    words: list[bytes] = re.findall(rb"\w*", name.rpartition("__")[2].encode(errors="replace"))
+    return max(words, key=len)
 
 
 def _sources_near(weights: Path) -> Iterator[tuple[Path, bytes]]:

@@ -1,6 +1,7 @@
 """Small questions about Python's syntax trees, which need no values."""
 
 import ast
+import functools
 
 _MUTATORS = """append appendleft extend insert pop popleft popitem remove clear update sort reverse fill add
     put setdefault add_module resize __setitem__ __iadd__ __isub__ __imul__ __itruediv__"""
@@ -31,6 +32,17 @@ def writes(code: ast.AST) -> bool:
         is_call = isinstance(node, ast.Call) and is_mutator(last_name(node.func))
         if is_store or is_call or isinstance(node, ast.AugAssign | ast.Nonlocal | ast.Global):
             return True
+    return False
+
+
+@functools.lru_cache(4096)
+def has_yield(code: ast.AST) -> bool:
+    """Whether this function or statement yields, apart from the functions that it defines."""
+    pending = list(ast.iter_child_nodes(code))
+    while pending:
+        if isinstance(part := pending.pop(), ast.Yield | ast.YieldFrom):
+            return True
+        pending += () if isinstance(part, ast.FunctionDef | ast.Lambda) else ast.iter_child_nodes(part)
     return False
 
 

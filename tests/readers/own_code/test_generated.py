@@ -24,5 +24,10 @@ def test_a_generated_class_acts_as_in_python(seed, tmp_path):
     act = names["agent"].act if "agent" in names else lambda obs: names["net"](torch.from_numpy(obs)[None])
     expected = true_actions(act, episode)
     # A batch norm that is made and never called looks like a normaliser.
-    policy = rebuild.extract(weights, source=source, head="none", no_normalize=True)
-    assert_acts_alike(policy, episode, expected)
+    try:
+        policy = rebuild.extract(weights, source=source, head="none", no_normalize=True)
+    except rebuild.UnsupportedError as refusal:
+        # A comparison of float64 numbers is refused by design, since float32 could fall on its other side.
+        assert "does not follow in float64" in refusal.problem  # noqa: PT017
+    else:
+        assert_acts_alike(policy, episode, expected)

@@ -210,7 +210,8 @@ DRAWS = """
     x + (torch.randn(4) * 0.2).clamp(-0.5, 0.5) -> x | x + torch.from_numpy(np.random.randn(4)).float() -> x
     a + np.clip(np.random.randn(4), -1, 1) -> a | x += torch.randn(4); x -> x | torch.randn(4) - x -> -x
     x + torch.distributions.utils._standard_normal((4,), torch.float32, "cpu") -> x
-    a + np.random.normal(1, 0.1, 4) -> a + 1 | n + np.random.randn(4) -> n + np.zeros(4)
+    a + np.random.normal(1, 0.1, 4) -> a + 1 | a + np.random.uniform(-0.1, 0.1, 4) -> a
+    x + torch.distributions.utils._standard_normal(x.shape, x.dtype, x.device) -> x
 
     torch.multinomial(x.exp(), 1) -> x.argmax(1, True)
     x.exp().multinomial(num_samples=1) -> x.argmax(1, True)
@@ -247,6 +248,7 @@ WITHOUT_A_MODE = """
 """
 # What depends on strides, on torch's version or on the order of writes, and what has no op.
 MAY_BE_REFUSED = """
+    n + np.random.randn(4) -> n + np.zeros(4)
     a.T.ravel()[0] = 0; a | np.ascontiguousarray(a.T)[0] = 0; a | x.T.contiguous()[0] = 0; x
     x.T.reshape(-1)[0] = 0; x | torch.Tensor(a)[0] = 0; a | torch.FloatTensor(a)[0] = 0; a | a[[0, 0]] += 1; a
     x[:, [0, 0]] = 7; x | np.linalg.norm(a, 2) | np.linalg.norm(a, "fro") | a[None][0, :, [0, 1]]

@@ -16,7 +16,6 @@ from rebuild.readers.own_code.following.values import (
     External,
     NdArray,
     Unknown,
-    is_plain,
     tensor_in,
 )
 from rebuild.symbolic_torch.functions import FUNCTIONS as F
@@ -93,7 +92,14 @@ def _pointwise(name: str, count: int, run: Run, *args: Any) -> Any:
 
 
 def _reduce(name: str, run: Run, a: Any, axis: Any = None, *, keepdims: bool = False, **settings: Any) -> Any:
-    if is_plain(a) and axis is None and name in ("prod", "sum") and not settings and not keepdims:
+    is_flat = isinstance(a, list | tuple) and all(isinstance(x, int | float) for x in a)
+    if (
+        (is_flat or isinstance(a, int | float))
+        and axis is None
+        and name in ("prod", "sum")
+        and not settings
+        and not keepdims
+    ):
         return getattr(np, name)(a).item()
     x = as_tensor(run, a)
     if name in ("std", "var"):

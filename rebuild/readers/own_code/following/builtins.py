@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from rebuild import limits
 from rebuild.errors import NoRule
 from rebuild.readers.own_code.following import arrays, operators, tensors
@@ -470,6 +472,9 @@ def attribute(run: Run, owner: Any, name: str) -> Any:
         return arrays.attribute(run, NdArray(arrays.as_tensor(run, owner)), name)  # It was one of NumPy's.
     if isinstance(owner, PLAIN) and not isinstance(owner, str) and hasattr(owner, name):
         return run.unknown(f"a number's {name}")
-    if not hasattr(owner, name) and not isinstance(owner, tuple | int | float):
+    may_be = np.float64 if isinstance(owner, int | float) else owner
+    if not hasattr(may_be, name) and not (
+        isinstance(owner, tuple) and name in ("numel", "_replace", "_asdict")
+    ):
         run.fail("AttributeError", f"{type(owner).__name__} has no {name}")
     return Builtin(name, partial(_container_method, name, run, owner), owner)

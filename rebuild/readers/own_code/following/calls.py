@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from rebuild import limits
-from rebuild.errors import CheckpointError, GraphError, NoRule, TooLarge, UnsupportedError
+from rebuild.errors import CheckpointError
 from rebuild.readers.own_code.following import arrays, modules, names, objects, operators, sampling, tensors
-from rebuild.readers.own_code.following.run import NOT_FOLLOWED, Run
+from rebuild.readers.own_code.following.run import Run
 from rebuild.readers.own_code.following.values import (
     KEPT,
     MISSING,
@@ -30,7 +30,7 @@ from rebuild.readers.own_code.following.values import (
     Unknown,
 )
 from rebuild.readers.own_code.project import local_names
-from rebuild.readers.own_code.syntax import is_mutator
+from rebuild.readers.own_code.syntax import has_yield, is_mutator
 
 # These keep or show what they are given, and a class's constructor is taken to do no more than keep it.
 _ONLY_READS = re.compile(
@@ -42,7 +42,6 @@ _ASKS_A_TEXT = re.compile(
     "lower|upper|strip|capitalize|title|startswith|endswith|split|items|keys|values|copy"
 )
 _REACH_ANYTHING = ("builtins.exec", "builtins.globals", "builtins.locals")
-_MISUSES = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
 
 
 class Returned(Jump):
@@ -79,14 +78,8 @@ def _compute(run: Run, callee: Builtin, args: Sequence[Any], keywords: dict[str,
         if error.problem.startswith(("The checkpoint repeats", "The policy is past")):
             run.past_limit("what its tensors may hold and compute in all")
         raise
-    except TooLarge as error:
-        why = f"gives a value that is too large: {error.problem}"
-    except GraphError as error:
-        run.fail("RuntimeError", f"{callee.name}: {error.problem}")
-    except NoRule as error:
-        why = f"{NOT_FOLLOWED} {error}"
-    except (UnsupportedError, *_MISUSES):
-        why = f"{NOT_FOLLOWED} with these arguments"
+    except tensors.CANNOT_COMPUTE as error:
+        why = tensors.why_not(run, callee.name, error)
     if callee.name.startswith("numpy."):
         unknown = arrays.not_followed(run, callee.name, *args, **keywords)
         return replace(unknown, causes=(unknown.causes[0]._replace(why=why),))
@@ -184,22 +177,8 @@ def locals_of(node: ast.FunctionDef | ast.Lambda) -> frozenset[str]:
     return frozenset(local_names(node))
 
 
-@functools.lru_cache(4096)
-def _is_generator(node: ast.FunctionDef | ast.Lambda) -> bool:
-    pending = list(ast.iter_child_nodes(node))
-    while pending:
-        if isinstance(part := pending.pop(), ast.Yield | ast.YieldFrom):
-            return True
-        pending += () if isinstance(part, ast.FunctionDef | ast.Lambda) else ast.iter_child_nodes(part)
-    return False
-
-
 def _follow(run: Run, function: Function, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
     node, caller = function.node, (run.file, run.line)
-    if _is_generator(node):
-        return _unknown(
-            run, run.unknown(f"the generator {function.name}", aliases=tuple(args)), args, keywords
-        )
     if run.depth >= limits.NESTING // 2:
         run.past_limit(f"{limits.NESTING // 2} calls within each other")
     run.entered.add(node)
@@ -211,6 +190,8 @@ def _follow(run: Run, function: Function, args: Sequence[Any], keywords: dict[st
         )
         if isinstance(node, ast.Lambda):
             return run.evaluate(node.body, scope)
+        if has_yield(node):
+            return run.generate(node.body, scope)
         run.execute(node.body, scope)
     except Returned as returned:
         return returned.value

@@ -36,6 +36,9 @@ class Interpreter(Run):
     def execute(self, body: Sequence[ast.stmt], scope: Scope) -> None:
         statements.execute(self, body, scope)
 
+    def generate(self, body: Sequence[ast.stmt], scope: Scope) -> Iterator[Any]:
+        return statements.generate(self, body, scope)
+
     def assign(self, target: ast.expr, value: Any, scope: Scope) -> None:
         statements.assign(self, target, value, scope)
 

@@ -27,7 +27,8 @@ from rebuild.symbolic_torch.modules import BATCH_NORMS, DROPOUTS, LAYERS, NORMS,
 from rebuild.symbolic_torch.tensors import Tensor
 
 _GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
-_SEQUENCE = "input_size, hidden_size, num_layers=1, {}bias=True, batch_first=False, dropout=0.0, bidirectional=False, proj_size=0"
+_SEQUENCE = """input_size, hidden_size, num_layers=1, {}bias=True, batch_first=False, dropout=0.0,
+    bidirectional=False, proj_size=0"""
 _SIGNATURES = {
     "LSTM": _SEQUENCE.format(""),
     "GRU": _SEQUENCE.format(""),
@@ -247,7 +248,7 @@ def _settings(
 
 
 def _pad_widths(settings: dict[str, Any]) -> list[int]:
-    """What a convolution that does not pad with zeros adds at each end of each axis, from the last axis on."""
+    """What a convolution adds at each end of each axis, from the last axis on."""
     kernel, padding = np.array(settings["kernel_size"]), settings["padding"]
     is_named = isinstance(padding, str)
     totals = (kernel - 1) * settings["dilation"] * (padding == "same") if is_named else 2 * np.array(padding)
@@ -281,7 +282,7 @@ def _child(run: Run, child: Any) -> Any:
 
 
 def _show_state(run: Run, kind: str, held: dict[str, Any]) -> None:
-    """Record the state that a layer has for a batch of one. Its input may be unknown for lack of that state."""
+    """Record a layer's state for a batch of one. Its input may be unknown for lack of that state."""
     of_state = [x for name, x in held.items() if name.startswith("weight_hh") and isinstance(x, Tensor)]
     if of_state:
         shape = (*(() if kind.endswith("Cell") else (len(of_state),)), 1, of_state[0].shape[1])

@@ -4,8 +4,9 @@ import abc
 import ast
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from types import GeneratorType
 from typing import Any, NoReturn
 
 from rebuild import limits
@@ -114,6 +115,7 @@ class Run(abc.ABC):
         """The Sequentials that had been built before the first count was guessed."""
         self.entered: set[ast.AST] = set()
         self.depth = 0
+        self._written: set[int] = set()
         self._spoiled: dict[int, tuple[Any, Unknown]] = {}
         self.visits: Counter[Hashable] = Counter()
         self._settings: dict[str, Any] = {}
@@ -124,6 +126,9 @@ class Run(abc.ABC):
 
     @abc.abstractmethod
     def execute(self, body: Sequence[ast.stmt], scope: Scope) -> None: ...
+
+    @abc.abstractmethod
+    def generate(self, body: Sequence[ast.stmt], scope: Scope) -> Iterator[Any]: ...
 
     @abc.abstractmethod
     def assign(self, target: ast.expr, value: Any, scope: Scope) -> None: ...
@@ -218,14 +223,16 @@ class Run(abc.ABC):
         return self.current(Unknown(key, (cause._replace(can_be_set=True),), cause.name, **facts))
 
     def check_spelling(self, value: Any, compared: str | bool | None) -> None:
-        """Refuse a value of --set that is nearly what the code compares it with, and so would fall through."""
+        """Refuse a value of --set that is nearly what the code compares it with."""
         for name, given in self._settings.items():
             if given is value and isinstance(value, str | External | Class):
                 word = str(getattr(value, "name", value)).rpartition(".")[2].lower()
                 spellings = (compared.lower(),) if isinstance(compared, str) else ("none", "no", "off")
                 if word in spellings and value != compared:
-                    problem = f"The source compares {name} with {compared!r} ({self.place}), which --set does not give."
-                    raise OptionError(problem, f"If that is meant, pass --set {name}={compared}.")
+                    raise OptionError(
+                        f"The source compares {name} with {compared!r} ({self.place}), and --set differs.",
+                        f"If that is meant, pass --set {name}={compared}.",
+                    )
 
     def unknown(
         self, name: str, why: str = NOT_FOLLOWED, operands: Iterable[Any] = (), **facts: Any
@@ -261,7 +268,7 @@ class Run(abc.ABC):
     def leaves(self, value: Any) -> list[Any]:
         """All that a container holds, as it is now."""
         found = []
-        for part in leaves(value):
+        for part in leaves(value, skipped=self._written):
             self.step()
             found.append(self.current(part))
         return found
@@ -302,12 +309,14 @@ class Run(abc.ABC):
 
     def spoil(self, value: Any, unknown: Unknown) -> None:
         """Something that is not followed may have written to this value, or to one inside it."""
-        for part in list(leaves(value)):
+        for part in list(leaves(value, skipped=self._written)):
             self.step()
             if isinstance(part, Slot):
                 part = part.content if self.is_acting else None
             if isinstance(part, Unknown):
                 self.spoil(part.aliases, unknown)
+            elif isinstance(part, GeneratorType) and self.is_acting:
+                raise Stopped(unknown)  # Its code may run at any time.
             elif isinstance(part, Function) and self.is_acting and writes(part.node):
                 raise Stopped(unknown)  # It may be called, and write to anything that it can reach.
             elif isinstance(part, Instance) and not part.is_module:
@@ -316,6 +325,7 @@ class Run(abc.ABC):
                 self.lose(tensor.memory.storage, unknown)
             elif isinstance(part, list | dict | set | Instance):
                 self.lose(part, unknown)
+                self._written.add(id(part))
 
     def lose(self, held: Any, unknown: Unknown) -> None:
         """Make one container unknown, and leave what it holds as it is."""

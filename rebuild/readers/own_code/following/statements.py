@@ -4,7 +4,7 @@ import ast
 import builtins as python_builtins
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rebuild.readers.own_code.following import builtins, expressions, names, objects, operators
@@ -23,7 +23,8 @@ from rebuild.readers.own_code.following.values import (
     Unknown,
     tensor_in,
 )
-from rebuild.readers.own_code.syntax import last_name
+from rebuild.readers.own_code.syntax import has_yield, last_name
+from rebuild.symbolic_torch.tensors import Tensor
 
 _REPORTS = re.compile(r"print|pprint|log|info|debug|warn|warning|error|makedirs|mkdir|\w*seed\w*|add_scalar")
 _ONLY_LOOK = re.compile(r"format|str|repr|len|list|type|keys|item|size|join|round|min|max|mean|sum|int|float")
@@ -120,9 +121,34 @@ def _augmented(run: Run, node: ast.AugAssign, scope: Scope) -> None:
                 run.set_attribute(held, name, new)
         case ast.Subscript(owner, index):
             held, key = evaluate(run, owner, scope), evaluate(run, index, scope)
-            operators.set_item(run, held, key, changed(operators.get_item(run, held, key)))
+            if (
+                (mask := tensor_in(key))
+                and mask.dtype == "bool"
+                and mask.read().array is None
+                and mask.shape == getattr(tensor_in(held), "shape", ())
+            ):
+                _change_where(run, held, key, node, scope)
+            else:
+                old = operators.get_item(run, held, key)
+                # An element that a computed index picks cannot be written to, and is assigned just below.
+                is_fixed = isinstance(old, Tensor) and old.memory.storage.is_fixed
+                operators.set_item(
+                    run, held, key, changed(run.call(run.attribute(old, "clone")) if is_fixed else old)
+                )
         case _:
             assign(run, node.target, changed(evaluate(run, node.target, scope)), scope)
+
+
+def _change_where(run: Run, held: Any, mask: Any, node: ast.AugAssign, scope: Scope) -> None:
+    """`x[mask] *= number`, without the elements that the mask picks, whose count depends on the data."""
+    number = evaluate(run, node.value, scope)
+    if isinstance(number, int | float):
+        whole = operators.binary(run, expressions.OPERATORS[type(node.op)], held, number)
+        library = "torch" if isinstance(held, Tensor) else "numpy"
+        new = run.call(External(f"{library}.where"), [mask, whole, held])
+    else:
+        new = run.unknown("a change under a mask", operands=[held, mask, number])
+    operators.set_item(run, held, ..., new)
 
 
 def _is_inert(body: Sequence[ast.stmt]) -> bool:
@@ -193,6 +219,41 @@ def _while(run: Run, node: ast.While, scope: Scope) -> None:
             return execute(run, node.orelse, scope)
         if not _turn(run, node.body, scope):
             return None
+
+
+def generate(run: Run, body: Sequence[ast.stmt], scope: Scope) -> Iterator[Any]:
+    """The values of a generator function, whose code is followed only as far as they are asked for."""
+    try:
+        yield from _yielded(run, body, scope)
+    except Returned:
+        return
+    except Jump:
+        run.fail("SyntaxError", "`break` or `continue` is outside a loop")
+
+
+def _yielded(run: Run, body: Sequence[ast.stmt], scope: Scope) -> Iterator[Any]:
+    for node in body:
+        run.file, run.line = scope.file, node.lineno
+        match node:
+            case ast.Expr(ast.Yield(value)):
+                yield value and evaluate(run, value, scope)
+            case ast.Expr(ast.YieldFrom(value)):
+                yield from operators.iterate(run, evaluate(run, value, scope))
+            case ast.If(test, first, second) if has_yield(node):
+                yield from _yielded(
+                    run, first if operators.truth(run, evaluate(run, test, scope)) else second, scope
+                )
+            case ast.For(target, items, inner, []) if has_yield(node):
+                for item in operators.iterate(run, evaluate(run, items, scope)):
+                    assign(run, target, item, scope)
+                    try:
+                        yield from _yielded(run, inner, scope)
+                    except _Continue:
+                        continue
+                    except _Break:
+                        break
+            case _:
+                execute(run, [node], scope)  # A `yield` in any other place stops the pass.
 
 
 def _try(run: Run, node: ast.Try, scope: Scope) -> None:

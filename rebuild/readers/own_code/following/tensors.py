@@ -55,7 +55,9 @@ _FILLED = ("zeros", "ones", "full", "empty")
 _COUNTED = ("arange", "linspace", "eye")
 _DRAWS = ("multinomial", "bernoulli")
 _ONLY_OF_ARRAYS = ("astype", "copy")
-_MISUSES = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
+CANNOT_COMPUTE = (
+    GraphError, NoRule, UnsupportedError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError,
+)  # fmt: skip
 
 
 def apply(run: Run, name: str, function: Function, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -65,19 +67,21 @@ def apply(run: Run, name: str, function: Function, args: Sequence[Any], keywords
         return _failed(run, name, run.derived(name, [args, keywords]), args, keywords)
     try:
         result = functions.call(function, _unwrapped(run, args), _unwrapped(run, keywords))
-    except TooLarge as error:
-        why = f"gives a value that is too large: {error.problem}"
-    except GraphError as error:
+    except CANNOT_COMPUTE as error:
+        unknown = run.unknown(name, why_not(run, name, error), [args, keywords])
+        return _failed(run, name, unknown, args, keywords)
+    return _as_python_gives_it(result)
+
+
+def why_not(run: Run, name: str, error: Exception) -> str:
+    """Why a call's result is unknown. An error that torch would raise too is raised as the code's."""
+    if isinstance(error, TooLarge):
+        return f"gives a value that is too large: {error.problem}"
+    if isinstance(error, GraphError):
         run.fail("RuntimeError", f"{name}: {error.problem}")
-    except NoRule as error:
-        why = f"{NOT_FOLLOWED} {error}"
-    except UnsupportedError as error:
-        why = error.problem.removeprefix("The module's code ").removesuffix(".")
-    except _MISUSES:
-        why = f"{NOT_FOLLOWED} with these arguments"
-    else:
-        return _as_python_gives_it(result)
-    return _failed(run, name, run.unknown(name, why, [args, keywords]), args, keywords)
+    if isinstance(error, UnsupportedError):
+        return error.problem.removeprefix("The module's code ").removesuffix(".")
+    return f"{NOT_FOLLOWED} {error if isinstance(error, NoRule) else 'with these arguments'}"
 
 
 def _failed(run: Run, name: str, unknown: Unknown, args: Sequence[Any], keywords: dict[str, Any]) -> Unknown:
@@ -129,6 +133,8 @@ def _as_python_gives_it(result: Any) -> Any:
 def from_data(run: Run, data: Any, dtype: str | None, plain_float: str) -> Tensor:
     """A new tensor of a number, an array, a tensor or nested lists of them. Nothing in `data` is unknown."""
     parts = [part for part in run.leaves(data) if not isinstance(part, list | tuple | range)]
+    if isinstance(data, range) and data[limits.SOURCE_ELEMENTS :]:
+        raise NoRule(f"past the limit of {limits.SOURCE_ELEMENTS:,} elements")
     if not any(map(tensor_in, parts)):
         plain = _unwrapped(run, list(data) if isinstance(data, range) else data)
         is_float = any(type(part) is float for part in parts)
@@ -136,8 +142,9 @@ def from_data(run: Run, data: Any, dtype: str | None, plain_float: str) -> Tenso
         made: Tensor = FUNCTIONS["tensor"](plain, dtype=chosen and DType[chosen])
         return made
     types = (type_of(tensor_in(part) or part) for part in parts)
-    made = _stacked(run, data, dtype or max(types, key=lambda name: (category(name), name == "float64")))
-    return made
+    widest = max(types, key=lambda name: (category(name), name == "float64"))
+    stacked: Tensor = _stacked(run, data, dtype or widest)
+    return stacked
 
 
 def _stacked(run: Run, data: Any, dtype: str) -> Any:

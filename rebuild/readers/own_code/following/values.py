@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -225,14 +225,14 @@ class Stopped(Exception):
         self.unknown = unknown
 
 
-def leaves(value: Any, depth: int = 8) -> Iterator[Any]:
-    """What nested containers hold, and the containers themselves."""
+def leaves(value: Any, depth: int = 8, skipped: Container[int] = ()) -> Iterator[Any]:
+    """Nested containers and all that they hold. One whose id is among `skipped` is not opened."""
     yield value
     if isinstance(value, slice):
         yield from (value.start, value.stop, value.step)
-    elif isinstance(value, list | tuple | dict) and depth:
+    elif isinstance(value, list | tuple | dict) and depth and id(value) not in skipped:
         for item in value.values() if isinstance(value, dict) else value:
-            yield from leaves(item, depth - 1)
+            yield from leaves(item, depth - 1, skipped)
 
 
 def is_plain(value: Any, depth: int = 8) -> bool:
