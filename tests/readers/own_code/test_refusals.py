@@ -617,7 +617,7 @@ NOT_FOLLOWED = {
     "eval": ("", "h = eval('h + 1')", "eval"),
     "exec": ("", "exec('h.add_(1)')", "exec"),
     "try": ("", "try: h = h * float(str(id(h))[:0] + '2')\nexcept ValueError: pass", "id"),
-    "generator": ("", "def parts():\n    yield h\nh = next(parts())", "the generator"),
+    "generator": ("", "def parts():\n    sent = yield h\nh = next(parts())", "Yield"),
     "callback": ("", "import timeit\ntimeit.timeit(lambda: h.add_(1), number=1)", "timeit"),
     "statement": ("", "async def later(): pass\nh = h * (later is not None)", "AsyncFunctionDef"),
     "pattern": ("", "match [h]:\n    case [one]: h = one * 2", "MatchSequence"),

@@ -314,7 +314,8 @@ class Run(abc.ABC):
             if isinstance(part, Slot):
                 part = part.content if self.is_acting else None
             if isinstance(part, Unknown):
-                self.spoil(part.aliases, unknown)
+                aliases, part.aliases = part.aliases, ()
+                self.spoil(aliases, unknown)
             elif isinstance(part, GeneratorType) and self.is_acting:
                 raise Stopped(unknown)  # Its code may run at any time.
             elif isinstance(part, Function) and self.is_acting and writes(part.node):
