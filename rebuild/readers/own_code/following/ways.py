@@ -51,7 +51,8 @@ class Way:
         if self._guess is None or self.is_hopeless:
             return [*self.others, self.facts] if is_restart else None
         key, before, kept, is_open = self._guess
-        every = [*([_MANY] if is_open else []), *range(most_count, -1, -1)]
+        # The last is tried first. A loop with no turns comes last, since it hides what its body needs.
+        every = [0, *([_MANY] if is_open else []), *range(most_count, 0, -1)]
         counts = [self.facts[key]] if is_restart and key in self.facts else every
         return [*self.others[:kept], *(before | {key: count} for count in counts)]
 
