@@ -6,7 +6,7 @@ Every value is float32, as in `compose/arithmetic.py`, and has the tensor's whol
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,6 +54,18 @@ class Unknown:
     """A value that may be passed on, but not used. `text` names it or, for a message, is its wording."""
 
     text: str
+
+
+class Fields(tuple[Any, ...]):
+    """A named tuple of the code that is followed."""
+
+    _fields: tuple[str, ...]
+
+    @classmethod
+    def of(cls, names: Iterable[str], values: Iterable[Any]) -> Fields:
+        fields = cls(values)
+        fields._fields = tuple(names)
+        return fields
 
 
 @dataclass(eq=False)

@@ -122,13 +122,13 @@ class Follower:
             if each.kind == Failure.EXPLORES or (
                 is_idle and any(_part_by_chance(facts, x) for x, _ in acted)
             ):
-                first.run.replaced["no exploration"] = None
-                first.run.draws += 1
+                first.run.trace.replaced["no exploration"] = None
+                first.run.trace.draws += 1
             elif is_idle:
                 rivals.append(facts)
         for _, other in acted[1:]:
-            first.run.replaced |= other.run.replaced
-            first.run.draws += other.run.draws
+            first.run.trace.replaced |= other.run.trace.replaced
+            first.run.trace.draws += other.run.trace.draws
             first.is_final |= other.is_final
         if rivals:
             deciding = self._deciding([facts for facts, _ in acted], first_facts, rivals)

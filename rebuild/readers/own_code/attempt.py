@@ -8,7 +8,7 @@ from rebuild import limits
 from rebuild.errors import NoRule, OptionError, UnsupportedError
 from rebuild.graph import ops
 from rebuild.graph.values import Value, constant, sources_of
-from rebuild.readers.own_code import results
+from rebuild.readers.own_code import results, structure
 from rebuild.readers.own_code.building import Pass
 from rebuild.readers.own_code.following import names
 from rebuild.readers.own_code.following.run import MEMORIES, NOT_FOLLOWED, is_layer, is_learned
@@ -24,7 +24,7 @@ from rebuild.readers.own_code.following.values import (
 )
 from rebuild.readers.own_code.following.ways import Restart
 from rebuild.readers.own_code.outcomes import Acted, Blocked, Call, Failed, Failure, Outcome, State
-from rebuild.readers.own_code.subjects import EXPLORATION_SWITCH, NETWORK, Rank
+from rebuild.readers.own_code.subjects import EXPLORATION_SWITCH, NETWORK, Rank, Subject
 from rebuild.symbolic_torch.tensors import Tensor
 
 _OBSERVATION = re.compile(r"(^|_)(obs|observations?|states?|s|x|inputs?|frames?)($|_)", re.IGNORECASE)
@@ -105,20 +105,9 @@ def _arguments(run: Pass, method: Any, call: Call) -> tuple[list[Any], dict[str,
         keywords |= zip(call.state.parameters, pieces, strict=True)
         for name in _WITHIN_AN_EPISODE.keys() & parameters - keywords.keys() - run.context.settings.keys():
             keywords[name] = Tensor.of(constant([[_WITHIN_AN_EPISODE[name]]]), "float32")
-    for name in parameters:
+    for index, name in enumerate(parameters):
         default = function.defaults.get(name, MISSING)
-        # A number or a text is as open as a constructor's argument. So is a switch that some call sets.
-        is_set = (
-            isinstance(default, bool)
-            and not EXPLORATION_SWITCH.search(name)
-            and any(
-                (call.subject.method or call.subject.owner, key) in run.context.changes.given
-                for key in (name, parameters.index(name))
-            )
-        )
-        if name not in keywords and (
-            is_set or name in run.context.settings or not isinstance(default, bool | None)
-        ):
+        if name not in keywords and _is_open(run, call.subject, name, index, default):
             cause = names.argument_cause(run, name, function.name, default)
             keywords[name] = run.argument(f"{function.name}:{name}", cause)
     # Hooks see only what is given by position.
@@ -126,8 +115,16 @@ def _arguments(run: Pass, method: Any, call: Call) -> tuple[list[Any], dict[str,
     return ([keywords.pop(parameters[0])] if is_positional else []), keywords
 
 
+def _is_open(run: Pass, subject: Subject, name: str, index: int, default: Any) -> bool:
+    """Whether an argument of the method is as unknown as a constructor's. If not, it keeps its default."""
+    if name in run.context.settings or not isinstance(default, bool | None):
+        return True
+    given = {(subject.method or subject.owner, key) for key in (name, index)} & run.context.changes.given
+    return default is not None and bool(given) and not EXPLORATION_SWITCH.search(name)
+
+
 def _judged(run: Pass, call: Call, result: Any, named_result: str | None) -> Outcome:
-    after = [value.before_reshape for recurrence in run.recurrences for value in recurrence.after]
+    after = [value.before_reshape for recurrence in run.trace.recurrences for value in recurrence.after]
     try:
         part, count = results.choose_action(run, result, named_result, after)
     except OptionError as error:
@@ -136,21 +133,20 @@ def _judged(run: Pass, call: Call, result: Any, named_result: str | None) -> Out
         explores = tensor.is_random and not tensor.is_learned
         return Failed(call, run, Failure.EXPLORES) if explores else Blocked(call, run, tensor)
     if not is_learned(tensor):
-        by_data = run.branch_on_the_network
+        by_data = run.trace.branch_on_the_network
         return Blocked(call, run, by_data) if by_data else Failed(call, run, Failure.IGNORES_THE_NETWORK)
     if call.state and not _carries_state(run, call.state, result):
         return Failed(call, run, Failure.LOSES_THE_STATE)
     value, is_integer = tensor.read(), "float" not in tensor.dtype
-    action, *next_state = results.finished([value, *(run.recurrences[0].after if call.state else ())])
+    action, *next_state = structure.simplest([value, *(run.trace.recurrences[0].after if call.state else ())])
     inputs = (call.observation, *(call.state.values if call.state else ()))
-    last_layers = filter(is_layer, results.since_last_layer(action))
     return Acted(
         call, run, action, is_integer, next_state,
-        mark=(is_integer, results.fingerprint([action, *next_state], inputs)),
-        trunk=frozenset(results.fingerprint(list(last_layers), inputs)),
+        mark=(is_integer, structure.fingerprint([action, *next_state], inputs)),
+        trunk=frozenset(structure.fingerprint(structure.last_layers(action), inputs)),
         is_final=results.shows_head(run, value, tensor.dtype) or _is_an_agents_action(run, call, action),
-        along_one=results.along_one(value),
-        is_sampled=not run.samples.isdisjoint(sources_of([value])),
+        along_one=structure.along_one(value),
+        is_sampled=not run.trace.samples.isdisjoint(sources_of([value])),
         part=part if count > 1 else None,
     )  # fmt: skip
 
@@ -161,8 +157,8 @@ def _is_an_agents_action(run: Pass, call: Call, action: Value) -> bool:
     if (
         subject.rank != Rank.AGENT
         or not subject.is_clear
-        or run.hidden_samples
-        or results.has_softmax(action)
+        or run.trace.hidden_samples
+        or structure.has_softmax(action)
     ):
         return False
     if any(_Q_LEARNING.search(instance.name) for instance in run.instances):
@@ -175,11 +171,11 @@ def _is_an_agents_action(run: Pass, call: Call, action: Value) -> bool:
 
 def _carries_state(run: Pass, state: State, result: Any) -> bool:
     """Whether the one recurrent layer starts from the given state, and the method returns its next one."""
-    if len(run.recurrences) != 1:
+    if len(run.trace.recurrences) != 1:
         return False
-    (recurrence,) = run.recurrences
+    (recurrence,) = run.trace.recurrences
     parts = filter(None, map(tensor_in, run.leaves(result)))
     places = {tensor.read().before_reshape: index for index, tensor in enumerate(parts)}
     order = [places.get(value.before_reshape, -1) for value in recurrence.after]
-    is_given = [x.before_reshape for x in results.finished(recurrence.before)] == list(state.values)
+    is_given = [x.before_reshape for x in structure.simplest(recurrence.before)] == list(state.values)
     return is_given and order == sorted(order) and order[0] >= 0

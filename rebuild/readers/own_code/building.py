@@ -168,12 +168,14 @@ class Pass(Interpreter):
         held = self._restorer.slots.items()
         used = {self.saved.names.get(name, name) for slot, (name, _) in held if slot.is_read or slot.is_stock}
         in_whole = self.saved.names.values() if self.saved.whole else ()
-        used |= {name for name in in_whole if name.rpartition(".")[2] in self.attributes_read}
+        used |= {name for name in in_whole if name.rpartition(".")[2] in self.trace.attributes_read}
         return used | self._restorer.fetched
 
     def unfollowed_hooks(self) -> list[str]:
         classes = [base.name for x in self.instances for base in x.mro if isinstance(base, Class)]
-        return [change.place for change in self.context.changes.of_attribute(HOOKS, classes, self.executed)]
+        return [
+            change.place for change in self.context.changes.of_attribute(HOOKS, classes, self.trace.executed)
+        ]
 
 
 def _methods(cls: Class) -> tuple[ast.FunctionDef, ...]:

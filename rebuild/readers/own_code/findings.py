@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rebuild.readers.own_code import refusals, results
+from rebuild.readers.own_code import refusals, structure
 from rebuild.readers.own_code.fitting import Misfit
 from rebuild.readers.own_code.following.run import is_layer
 from rebuild.readers.own_code.following.values import Unknown
@@ -53,7 +53,7 @@ class Findings:
         acted, stopped, self._acted, self._stopped = self._acted, self._stopped, [], []
         if self._unsure and stopped and not acted and all(map(_is_abstract, stopped)):
             acted, stopped, self._unsure = self._unsure, [], []  # The network has no `forward`.
-        parts = {node for each in acted for node in each.run.entered if node is not _node(each)}
+        parts = {node for each in acted for node in each.run.trace.entered if node is not _node(each)}
         # A method that another one calls is only a part of it, and so may a base class be.
         bases = {base for each in acted for base in _unused_bases(each)}
         acted = [each for each in acted if not _is_part(each, parts, bases)] or acted
@@ -127,5 +127,7 @@ def _differs(other: Acted, found: Acted) -> bool:
     is_a_value = other.action.size == 1 and other.trunk != found.trunk
     if OF_A_CRITIC.search(other.call.subject.method) or other.mark == found.mark or is_a_value:
         return False
-    is_scores = results.has_softmax(other.action) or is_layer(other.action.before_reshape) or found.is_integer
+    is_scores = (
+        structure.has_softmax(other.action) or is_layer(other.action.before_reshape) or found.is_integer
+    )
     return other.trunk != found.trunk or not (is_scores or other.call.subject.rank != Rank.AGENT)

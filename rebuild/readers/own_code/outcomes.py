@@ -85,10 +85,10 @@ class Failed(NamedTuple):
         return (
             run.is_acting,
             run.network is not None,
-            run.layers_passed,
+            run.trace.layers_passed,
             self.kind != Failure.EXPLORES,
             not is_of_form,
-            bool(run.first_layer),
+            bool(run.trace.first_layer),
         )
 
 

@@ -43,7 +43,7 @@ def read_policy(source: Source, options: Options) -> Bundle:
     if agent_file:
         _compare_with_agent(acted, agent_file, options, notes)
     signs.check(acted, options, notes)
-    weights = [pair for recurrence in acted.run.recurrences for pair in recurrence.weights]
+    weights = [pair for recurrence in acted.run.trace.recurrences for pair in recurrence.weights]
     memory.doubt_memory(graph, notes, refusals.PASS_THE_STATE, weights)
     return notes.bundle(graph, Provenance("PyTorch", label))
 
@@ -105,8 +105,8 @@ def within_depth() -> Iterator[None]:
 
 def _graph(acted: Acted) -> Graph:
     builder, call = Builder(), acted.call
-    table = acted.run.first_layer and acted.run.first_layer[0] == "Embedding" and acted.run.embedding_rows
-    space = Discrete(table) if table and call.dtype == "int64" else None
+    layer = acted.run.trace.first_layer
+    space = Discrete(layer.rows) if layer and layer.kind == "Embedding" and call.dtype == "int64" else None
     inputs = {call.observation: builder.observation(call.dtype, call.observation.shape, space)}
     before = call.state.values if call.state else ()
     inputs |= {value: builder.state(value.size).reshape(*value.shape) for value in before}
@@ -134,7 +134,7 @@ def _describe(acted: Acted, options: Options, notes: Notes) -> None:
         f"{label}{where}{flags}" + (f", which uses {network}" if network not in label else "")
     )
     notes.built_in += [f"{name}={shorten(ast.unparse(x))}" for name, x in run.context.settings.items()]
-    notes.built_in += run.replaced
+    notes.built_in += run.trace.replaced
     if call.state:
         notes.built_in.append(f"{' and '.join(call.state.parameters)} as the state, from zeros")
     if run.saved.key:

@@ -15,6 +15,7 @@ from rebuild.graph.values import Value
 from rebuild.readers.own_code import refusals
 from rebuild.readers.own_code.agreeing import Follower
 from rebuild.readers.own_code.fitting import Misfit
+from rebuild.readers.own_code.following.trace import FirstLayer
 from rebuild.readers.own_code.following.values import MISSING
 from rebuild.readers.own_code.outcomes import Acted, Blocked, Call, Failed, Failure, Outcome, State
 from rebuild.readers.own_code.subjects import EXPLORATION_SWITCH, Subject
@@ -30,7 +31,7 @@ def probe(follower: Follower, subject: Subject, shape: Sequence[int] | None) -> 
     widths = dict.fromkeys(sizes[1] for name in saved.names if len(sizes := saved.shape(name)) == 2)
     shapes = [tuple(shape)] if shape is not None else [(width,) for width in widths if width] or [(1,)]
     outcomes = _each_shape(follower, subject, "float32", shapes)
-    if any(_first_layer(outcome)[0] == "Embedding" for outcome in outcomes):
+    if any(_first_layer(outcome).kind == "Embedding" for outcome in outcomes):
         if shape is None or not isinstance(outcomes[0], Acted):
             outcomes = _each_shape(follower, subject, "int64", [tuple(shape or ())])
     elif shape is None and all(isinstance(outcome, Failed) for outcome in outcomes):
@@ -62,7 +63,7 @@ def _without_an_action(
     if misfit := best.run.check_fit(best.call.subject, None, settles=False):
         return misfit
     # An observation that is used as an index, as for a one-hot vector, is a whole number.
-    if best.call.dtype == "float32" and not shape and not best.run.layers_passed:
+    if best.call.dtype == "float32" and not shape and not best.run.trace.layers_passed:
         (as_index,) = _each_shape(follower, best.call.subject, "int64", [()])
         return as_index if isinstance(as_index, Acted) else best
     return best
@@ -85,7 +86,7 @@ def _each_shape(
 def _furthest(outcomes: Sequence[Outcome]) -> Outcome:
     """Of outcomes with no action, the one that says most."""
     if blocked := [outcome for outcome in outcomes if isinstance(outcome, Blocked)]:
-        return max(blocked, key=lambda outcome: outcome.run.first_layer is not None)
+        return max(blocked, key=lambda outcome: outcome.run.trace.first_layer is not None)
     failed = [outcome for outcome in outcomes if isinstance(outcome, Failed)]
     return max(failed, key=lambda outcome: outcome.progress) if failed else outcomes[0]
 
@@ -123,19 +124,25 @@ def _with_switch(follower: Follower, outcome: Outcome) -> Outcome:
     if isinstance(outcome, Misfit) or (isinstance(outcome, Failed) and outcome.kind != Failure.EXPLORES):
         return outcome
     run = outcome.run
-    if not run.method or (isinstance(outcome, Acted) and outcome.is_final and not run.draws):
+    if not run.method or (isinstance(outcome, Acted) and outcome.is_final and not run.trace.draws):
         return outcome
     for switch in _switches(outcome):
         other = follower.follow(outcome.call._replace(flags=(switch,)))
         if isinstance(other, Acted) and isinstance(outcome, Acted):
             if other.mark == outcome.mark:
                 other.is_final = outcome.is_final = other.is_final or outcome.is_final
-            if (outcome.is_sampled and not other.is_sampled) or (run.draws and not other.run.draws):
+            if (outcome.is_sampled and not other.is_sampled) or (
+                run.trace.draws and not other.run.trace.draws
+            ):
                 return other
-        elif not isinstance(outcome, Acted) and isinstance(other, Acted | Blocked) and not other.run.draws:
+        elif (
+            not isinstance(outcome, Acted)
+            and isinstance(other, Acted | Blocked)
+            and not other.run.trace.draws
+        ):
             # A way that is blocked may have stopped before it came to its draws.
             is_switched_off = not switch[1] and re.search("nois|explor", switch[0])
-            if run.draws or is_switched_off:
+            if run.trace.draws or is_switched_off:
                 return other
     return outcome
 
@@ -149,15 +156,15 @@ def _switches(outcome: Acted | Blocked | Failed) -> Iterator[tuple[str, bool]]:
             continue
         if isinstance(default, bool):
             yield name, not default
-        elif default is MISSING and name in outcome.run.truths_tested:
+        elif default is MISSING and name in outcome.run.trace.truths_tested:
             yield from ((name, False), (name, True))
 
 
 def _with_state(follower: Follower, outcome: Outcome) -> Outcome:
     """Where the method takes and gives a recurrent layer's state, the outcome with that state carried."""
-    if not isinstance(outcome, Acted | Blocked) or not outcome.run.recurrences:
+    if not isinstance(outcome, Acted | Blocked) or not outcome.run.trace.recurrences:
         return outcome
-    run, before = outcome.run, outcome.run.recurrences[0].before
+    run, before = outcome.run, outcome.run.trace.recurrences[0].before
     if not run.method or any(x.array is None or x.array.any() for x in before):  # Ours starts as zeros.
         return outcome
     names = [name for name in run.method.parameters[1:] if name != run.observation_parameter]
@@ -172,7 +179,7 @@ def _with_state(follower: Follower, outcome: Outcome) -> Outcome:
             state = State(parameters, tuple(Value(Type("float32", shape)) for _ in before))
             if not isinstance(carried := follower.follow(outcome.call._replace(state=state)), Acted):
                 continue
-            if run.recurrences[0].steps > 1 and parameters[0] in run.method.defaults:
+            if run.trace.recurrences[0].steps > 1 and parameters[0] in run.method.defaults:
                 return Blocked(outcome.call, run, refusals.window_or_state(parameters[0]))
             return carried
     return outcome
@@ -182,14 +189,14 @@ def _without(acted: list[Acted], is_unlikely: Callable[[Acted], bool]) -> list[A
     return [each for each in acted if not is_unlikely(each)] or acted
 
 
-def _first_layer(outcome: Outcome) -> tuple[str, tuple[int, ...]]:
-    return (None if isinstance(outcome, Misfit) else outcome.run.first_layer) or ("", ())
+def _first_layer(outcome: Outcome) -> FirstLayer:
+    return (None if isinstance(outcome, Misfit) else outcome.run.trace.first_layer) or FirstLayer("", (), 0)
 
 
 def _rows(acted: Acted) -> tuple[int, ...]:
     """The leading axes of what the first layer takes, if that is a Linear."""
-    kind, shape = _first_layer(acted)
-    return shape[:-1] if kind == "Linear" else ()
+    layer = _first_layer(acted)
+    return layer.input_shape[:-1] if layer.kind == "Linear" else ()
 
 
 def _sees_rows(acted: Acted) -> bool:

@@ -192,10 +192,15 @@ def typed(path: Path) -> str:
     return f'"{text}"' if " " in text else text
 
 
+def _absolute(path: Path) -> Path:
+    """The path without `..`. Unlike `resolve`, this keeps a link in the folder where the user put it."""
+    return Path(os.path.abspath(path))  # noqa: PTH100
+
+
 def folders_around(path: Path) -> list[Path]:
     """The file's folder and its nearest parents, up to the root of a Git repository."""
     folders = []
-    for folder in list(Path(os.path.abspath(path)).parents)[: _PARENTS + 1]:  # noqa: PTH100
+    for folder in list(_absolute(path).parents)[: _PARENTS + 1]:
         folders.append(folder)
         if os.path.exists(folder / ".git"):  # noqa: PTH110
             break
@@ -216,7 +221,7 @@ class Project:
         self._found: dict[tuple[SourceFile, str, int], list[Path]] = {}
 
     def read(self, path: Path) -> SourceFile:
-        if (key := Path(os.path.abspath(path))) not in self.files:  # noqa: PTH100
+        if (key := _absolute(path)) not in self.files:
             if len(self.files) >= limits.SOURCE_FILES:
                 raise CheckpointError(f"The source is past the limit of {limits.SOURCE_FILES} files.")
             try:
@@ -229,7 +234,7 @@ class Project:
     def find(self, importer: SourceFile, module: str, level: int = 0) -> list[Path]:
         """The project's files, or its folders with no `__init__.py`, that an import may mean."""
         if (importer, module, level) not in self._found:
-            here = Path(os.path.abspath(importer.path))  # noqa: PTH100
+            here = _absolute(importer.path)
             parts = module.split(".") if module else []
             if level:
                 roots = list(here.parents)[level - 1 : level]
@@ -263,6 +268,7 @@ class Project:
 
 def module_at(stem: Path) -> Path | None:
     """The source of the module or package with this path and no suffix."""
+    # Not Path's own tests, which raise for a name that is too long or a folder that we may not enter.
     for path in (stem / "__init__.py", Path(f"{stem}.py")):
         if os.path.isfile(path):  # noqa: PTH113
             return path

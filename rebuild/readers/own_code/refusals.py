@@ -92,7 +92,7 @@ def explain(outcome: Blocked | Failed, shape: Sequence[int] | None) -> RebuildEr
         naming = f"{typed(outcome.run.context.project.main.path)}:{label.partition('.')[0]}.METHOD"
         problem = f"{label.partition('.')[0]} has no forward, and no method that is named as if it acts."
         return OptionError(problem, f"Name the one that acts, with --source {naming}.")
-    if not shape and outcome.run.first_layer and outcome.run.first_layer[0].startswith("Conv"):
+    if not shape and outcome.run.trace.first_layer and outcome.run.trace.first_layer.kind.startswith("Conv"):
         problem = f"{label} starts with a convolution, whose weights do not show the observation's shape."
         return OptionError(problem, _GIVE_THE_SHAPE)
     tried = f"an observation of shape {list(shape)}" if shape else "each size of observation that it may take"

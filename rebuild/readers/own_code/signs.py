@@ -22,8 +22,8 @@ _OWN_NORMALISER = re.compile(
     r"Running(Mean_?Std|Stat\w*|Norm\w*)|\w*Normali[sz](ation|er)|(Standard|MinMax)Scaler"
 )
 _STATISTICS_FILE = re.compile(
-    r"(?<![a-z])rms(?![a-z])|normali[sz]|scaler|vec_?norm|(obs|state|input)s?_?(norm|stat|mean|std)|^(mean|"
-    r"std)$",
+    r"(?<![a-z])rms(?![a-z])|normali[sz]|scaler|vec_?norm|^(mean|std)$|"
+    r"(obs|state|input)s?_?(norm|stat|mean|std)",
     re.IGNORECASE,
 )
 _PREPARES = re.compile(
@@ -34,30 +34,52 @@ _DATA = (".pkl", ".pickle", ".npz", ".npy", ".pt", ".pth", ".json", ".joblib")
 
 
 def check(acted: Acted, options: Options, notes: Notes) -> None:
-    run, label = acted.run, acted.call.subject.label
     _check_normaliser(acted, options, notes)
-    if places := run.unfollowed_hooks():
+    _doubt_hooks_and_critics(acted, notes)
+    _doubt_own_memory(acted, notes)
+    _note_other_steps(acted, notes)
+
+
+def _doubt_hooks_and_critics(acted: Acted, notes: Notes) -> None:
+    saved, is_one_number = acted.run.saved, acted.action.size == 1 and not acted.is_integer
+    if places := acted.run.unfollowed_hooks():
         notes.doubt(
             "custom",
             f"The source adds a hook to a module ({places[0]}) outside the constructors that are followed, "
             "and the export lacks it.",
             "Register it in the network's constructor.",
         )
-    if (
-        acted.action.size == 1
-        and not acted.is_integer
-        and CRITIC.search(f"{run.saved.path.stem} {run.saved.key}")
-    ):
+    if is_one_number and CRITIC.search(f"{saved.path.stem} {saved.key}"):
         notes.doubt(
             "output",
-            f"{run.saved.label} is named like a critic's weights, and {label} gives one number, as a critic "
-            "does.",
+            f"{saved.label} is named like a critic's weights, and {acted.call.subject.label} gives one "
+            "number, as a critic does.",
             "Give the actor's weights.",
         )
+
+
+def _doubt_own_memory(acted: Acted, notes: Notes) -> None:
+    """Doubt an argument that is left at None and is also a result, as a hand-written cell's state is."""
+    run = acted.run
+    if not run.method or not acted.part or acted.call.state:
+        return
+    returned = {text for _, texts in run.trace.result_names.values() for text in texts} - {acted.part.text}
+    for name, default in run.method.defaults.items():
+        if default is None and name in returned and name not in run.context.settings:
+            notes.doubt(
+                "memory",
+                f"{acted.call.subject.label} takes {name} and returns it, which looks like a memory that the "
+                "export would lack.",
+                f"If your script never passes it, say so with --set {name}=None.",
+            )
+
+
+def _note_other_steps(acted: Acted, notes: Notes) -> None:
+    run, label = acted.run, acted.call.subject.label
     files = {run.context.project.main, *([run.method.scope.file] if run.method else [])}
     functions = (x.node for file in files for each in file.bindings.values() for x in each)
-    unused = (x.name for x in functions if isinstance(x, ast.FunctionDef) and x not in run.entered)
-    if preparing := sorted(name for name in unused if _PREPARES.search(name)):
+    unused = (x.name for x in functions if isinstance(x, ast.FunctionDef) and x not in run.trace.entered)
+    if preparing := sorted(filter(_PREPARES.search, unused)):
         notes.specific.append(
             f"{label} does not call {listed(preparing)}. If your script does, call it before the export too."
         )
@@ -65,20 +87,7 @@ def check(acted: Acted, options: Options, notes: Notes) -> None:
         notes.specific.append(
             f"{label} applies the noise that is saved in {listed(noise, 2)}, and so does the export."
         )
-    returned = {text for _, texts in run.result_names.values() for text in texts}
-    defaults = run.method.defaults if run.method and not acted.call.state else {}
-    for name in (
-        x
-        for x, default in defaults.items()
-        if default is None and x in returned and x not in run.context.settings
-    ):
-        if name != (acted.part.text if acted.part else name):
-            notes.doubt(
-                "memory",
-                f"{label} takes {name} and returns it, which looks like a memory that the export would lack.",
-                f"If your script never passes it, say so with --set {name}=None.",
-            )
-    if wrappers := [name for name in run.context.changes.names if _WRAPPERS.fullmatch(name)]:
+    if wrappers := list(filter(_WRAPPERS.fullmatch, run.context.changes.names)):
         notes.specific.append(
             f"The source uses {listed(wrappers)}. The export takes and gives what {label} does, so it "
             "stands inside such wrappers."
@@ -104,9 +113,9 @@ def _check_normaliser(acted: Acted, options: Options, notes: Notes) -> None:
         raise OptionError(
             f"{sign} Without it, the actions would be wrong.",
             "To build it in, write a subclass whose `act` method applies the statistics, and give its file "
-            "to "
-            f"--source. It may read them with torch.load({acted.run.saved.path.name!r})[KEY]. If it has them "
-            "from elsewhere, or you normalise before the export, or training did not, pass --no-normalize.",
+            f"to --source. It may read them with torch.load({acted.run.saved.path.name!r})[KEY]. If it has "
+            "them from elsewhere, or you normalise before the export, or training did not, pass "
+            "--no-normalize.",
         )
     if options.no_normalize:
         unneeded = "--no-normalize changed nothing: neither the source nor the file shows a normaliser."
@@ -123,7 +132,7 @@ def _normaliser(acted: Acted) -> str:
     classes = {name for name in changes.names if _OWN_NORMALISER.fullmatch(name)}
     is_applied = any(_OWN_NORMALISER.fullmatch(instance.name) for instance in run.instances)
     for statement, place in changes.normalising.items() if classes and not is_applied else ():
-        if statement not in run.executed:
+        if statement not in run.trace.executed:
             return f"The source normalises observations with its {min(classes)} ({place}), {lacks}."
     if unused := _unused_statistics(acted):
         return f"{saved.path.name} holds what looks like a normaliser, {lacks}: {listed(unused, 6)}."

@@ -11,7 +11,7 @@ from rebuild.errors import TRUST_CODE, CheckpointError
 from rebuild.readers.torchscript import builtins, calls
 from rebuild.readers.torchscript.saved import Definition, Instance, Objects
 from rebuild.symbolic_torch.refusals import refuse, refuse_reading
-from rebuild.symbolic_torch.tensors import Tensor, Unknown
+from rebuild.symbolic_torch.tensors import Fields, Tensor, Unknown
 
 _LITERALS = {"inf": float("inf"), "nan": float("nan")}
 _TORCH_ITSELF = "__torch__.torch."
@@ -24,12 +24,6 @@ class Name:
     """A dotted name that is no variable, such as `torch.add`, until it is called."""
 
     text: str
-
-
-class Fields(tuple[Any, ...]):
-    """A named tuple of the file."""
-
-    _fields: list[str]
 
 
 class Interpreter:
@@ -202,9 +196,7 @@ class Interpreter:
             return self._run(definition.name, definition.node, args, kwargs)
         if not definition.derives_from("NamedTuple") or kwargs or len(args) != len(definition.members):
             refuse(f"makes an object of {definition.name}")
-        fields = Fields(args)
-        fields._fields = list(definition.members)
-        return fields
+        return Fields.of(definition.members, args)
 
     def _builtin(self, name: str, args: list[Any], kwargs: Scope) -> Any:
         # A call's work grows with its lists, which a few lines can double again and again.

@@ -22,7 +22,6 @@ from rebuild.readers.own_code.following.values import (
     Class,
     Decorated,
     External,
-    Fields,
     Function,
     Instance,
     NdArray,
@@ -33,7 +32,7 @@ from rebuild.readers.own_code.following.values import (
     tensor_in,
 )
 from rebuild.symbolic_torch.functions import FUNCTIONS
-from rebuild.symbolic_torch.tensors import Tensor, converted
+from rebuild.symbolic_torch.tensors import Fields, Tensor, converted
 
 _TYPES = {
     f"builtins.{kind.__name__}": kind for kind in (bool, int, float, str, bytes, list, tuple, dict, set)
@@ -299,9 +298,7 @@ def named_tuple(run: Run, name: Any, fields: Any) -> Builtin:
     names = tuple(fields.replace(",", " ").split() if isinstance(fields, str) else fields)
 
     def make(*args: Any, **keywords: Any) -> Fields:
-        made = Fields([*args, *(keywords[field] for field in names[len(args) :])])
-        made._fields = names
-        return made
+        return Fields.of(names, [*args, *(keywords[field] for field in names[len(args) :])])
 
     return Builtin(str(name), make)
 

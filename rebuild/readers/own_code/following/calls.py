@@ -139,7 +139,7 @@ def _unknown(run: Run, callee: Unknown, args: Sequence[Any], keywords: dict[str,
     if callee.name and names.OUTSIDE in callee.causes[0].why:
         result.causes = (callee.causes[0]._replace(can_be_set=False),)
     if method in ("sample", "rsample"):
-        run.draws += 1
+        run.trace.draws += 1
         result.is_random = run.is_acting
     result.is_statistic |= method in ("log_prob", "entropy")
     only_reads = _ONLY_READS.fullmatch(method) or (method == "step" and "env" in callee.key.lower())
@@ -181,7 +181,7 @@ def _follow(run: Run, function: Function, args: Sequence[Any], keywords: dict[st
     node, caller = function.node, (run.file, run.line)
     if run.depth >= limits.NESTING // 2:
         run.past_limit(f"{limits.NESTING // 2} calls within each other")
-    run.entered.add(node)
+    run.trace.entered.add(node)
     run.file, run.line = function.scope.file, node.lineno
     run.depth += 1
     try:

@@ -229,10 +229,10 @@ def _call(run: Run, node: ast.Call, scope: Scope) -> Any:
     args, keywords = _arguments(run, node, scope, callee)
     if callee == External("builtins.super"):
         return _super(run, args, scope)
-    run.line, draws = node.lineno, run.draws
+    run.line, draws = node.lineno, run.trace.draws
     result = run.call(callee, args, keywords)
     is_open = run.is_acting and isinstance(result, Unknown) and not result.is_learned
-    if run.draws == draws and not (is_open and isinstance(callee, Unknown)):
+    if run.trace.draws == draws and not (is_open and isinstance(callee, Unknown)):
         return result
     called = [ast.unparse(node.func), owner.name if isinstance(owner, Instance) else ""]
     return _from_noise(run, called[0], result, args) if any(map(_NOISE_SOURCE.search, called)) else result
@@ -243,7 +243,7 @@ def _from_noise(run: Run, name: str, result: Any, args: Sequence[Any]) -> Any:
     given = [tensor.read() for tensor in map(tensor_in, args) if tensor]
     if isinstance(result, Unknown) and run.is_acting and not result.is_learned and not given:
         # A process such as Ornstein-Uhlenbeck's keeps a state, which hides that its values lie around zero.
-        run.draws += 1
+        run.trace.draws += 1
         return NOISE
     steps = sources_of([tensor.read()], given) - set(given) if (tensor := tensor_in(result)) and given else ()
     is_pulled = any(isinstance(step.op, ops.Sub | ops.Mul) for step in steps)

@@ -9,7 +9,8 @@ import numpy as np
 
 from rebuild.errors import NoRule
 from rebuild.readers.own_code.following import operators, tensors
-from rebuild.readers.own_code.following.run import Recurrence, Run
+from rebuild.readers.own_code.following.run import Run
+from rebuild.readers.own_code.following.trace import FirstLayer, Recurrence
 from rebuild.readers.own_code.following.values import (
     MISSING,
     MODULE,
@@ -170,7 +171,7 @@ def _children(run: Run, kind: str, given: dict[str, Any]) -> dict[str, Any]:
 def forward(run: Run, layer: Instance, kind: str, /, *args: Any, **keywords: Any) -> Any:
     kind = kind.removeprefix("Lazy")
     if kind in DROPOUTS:
-        run.replaced["no dropout"] = None
+        run.trace.replaced["no dropout"] = None
     if kind in DROPOUTS or kind == "Identity":
         return args[0] if args else keywords["input"]
     if any(isinstance(x, NdArray) for x in args):
@@ -179,9 +180,9 @@ def forward(run: Run, layer: Instance, kind: str, /, *args: Any, **keywords: Any
     has_weights = any(x is not None for x in held.values())
     if has_weights and not run.is_acting:
         return run.unknown(f"a {kind}", "is called before the weights are loaded", args)
-    if has_weights and run.first_layer is None and args and isinstance(args[0], Tensor):
-        run.first_layer = kind, args[0].shape
-        run.embedding_rows = held["weight"].shape[0] if isinstance(held.get("weight"), Tensor) else 0
+    if has_weights and run.trace.first_layer is None and args and isinstance(args[0], Tensor):
+        rows = next((x.shape[0] for x in held.values() if isinstance(x, Tensor)), 0)
+        run.trace.first_layer = FirstLayer(kind, args[0].shape, rows)
     if kind == "Embedding" and isinstance(args[0], Tensor) and "int" not in args[0].dtype:
         run.fail("RuntimeError", "an Embedding takes integers")
     if kind in (*BATCH_NORMS, "GroupNorm") and isinstance(args[0], Tensor):
@@ -192,7 +193,7 @@ def forward(run: Run, layer: Instance, kind: str, /, *args: Any, **keywords: Any
         settings = _settings(run, layer, kind, held, args)
         function = _by_own_statistics if settings.get("training") is True else LAYERS[kind].forward
         result = tensors.apply(run, f"nn.{kind}", function, args, keywords | settings)
-    run.layers_passed += has_weights
+    run.trace.layers_passed += has_weights
     if isinstance(result, Unknown) and has_weights:
         return replace(result, is_learned=True, is_statistic=False, aliases=())
     return result
@@ -242,7 +243,7 @@ def _settings(
         if isinstance(is_training, Unknown):
             return {"training": is_training}
         if is_training:
-            run.replaced["norms by the observation's own statistics, as in training mode"] = None
+            run.trace.replaced["norms by the observation's own statistics, as in training mode"] = None
             return {"training": True} | {name: settings[name] for name in ("weight", "bias", "eps")}
     return settings
 
@@ -286,9 +287,7 @@ def _show_state(run: Run, kind: str, held: dict[str, Any]) -> None:
     of_state = [x for name, x in held.items() if name.startswith("weight_hh") and isinstance(x, Tensor)]
     if of_state:
         shape = (*(() if kind.endswith("Cell") else (len(of_state),)), 1, of_state[0].shape[1])
-        run.recurrences.append(
-            Recurrence([FUNCTIONS["zeros"](shape).read()] * (1 + ("LSTM" in kind)), [], [])
-        )
+        run.trace.recurrences.append(Recurrence([FUNCTIONS["zeros"](shape).read()] * (1 + ("LSTM" in kind))))
 
 
 def _recur(run: Run, layer: Instance, kind: str, held: dict[str, Any], input: Any, hx: Any = None) -> Any:
@@ -312,7 +311,7 @@ def _recur(run: Run, layer: Instance, kind: str, held: dict[str, Any], input: An
     shape = (*batch, width) if is_cell else (depth, *batch, width)
     zeros = [FUNCTIONS["zeros"](shape) for _ in range(2 if family == "LSTM" else 1)]
     # An unknown state still shows the shapes that one must have.
-    run.recurrences.append(recurrence := Recurrence([x.read() for x in zeros], [], []))
+    run.trace.recurrences.append(recurrence := Recurrence([x.read() for x in zeros]))
     if run.has_unknown(hx):
         return run.derived(f"nn.{kind}", [hx, input])
     state = zeros if hx is None else list(hx) if isinstance(hx, list | tuple) else [hx]

@@ -116,7 +116,7 @@ def _is_training(run: Run, module: Instance) -> Any:
     """Training mode explores, so code that asks is followed as in evaluation, unless --set says otherwise."""
     if not module.is_evaluating and (given := run.setting("training")) is not MISSING:
         return given
-    run.replaced["evaluation mode"] = None
+    run.trace.replaced["evaluation mode"] = None
     return False
 
 

@@ -111,7 +111,7 @@ def _fill_fields(
 
 def _changes(run: Run, mro: Sequence[Any], name: str) -> list[Change]:
     classes = [base.name for base in mro if isinstance(base, Class)]
-    return list(run.context.changes.of_attribute(name, classes, run.executed))
+    return list(run.context.changes.of_attribute(name, classes, run.trace.executed))
 
 
 def _changed(run: Run, owner: str, name: str, place: str) -> Any:
@@ -170,7 +170,7 @@ def special_method(run: Run, owner: Instance, name: str) -> Any:
 
 
 def _instance_attribute(run: Run, owner: Instance, name: str) -> Any:
-    run.attributes_read.add(name)
+    run.trace.attributes_read.add(name)
     if name == "__class__":
         return owner.mro[0]
     if name == "__dict__":
@@ -293,8 +293,8 @@ def finish_building(run: Run, instances: Sequence[Instance]) -> None:
 def _forget_changed(run: Run, instance: Instance, others: Sequence[Instance]) -> None:
     changes, held = run.context.changes, instance.attributes | instance.registered
     classes = [base.name for base in instance.mro if isinstance(base, Class)]
-    of_any = list(changes.of_any_attribute(classes, run.executed)) if classes else []
-    of_buffers = list(changes.of_attribute(ANY_BUFFER, classes, run.executed))
+    of_any = list(changes.of_any_attribute(classes, run.trace.executed)) if classes else []
+    of_buffers = list(changes.of_attribute(ANY_BUFFER, classes, run.trace.executed))
     for name, value in held.items():
         if (
             isinstance(value, Slot)

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, MappingView
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -101,7 +101,7 @@ def _with_noise(run: Run, name: str, a: Any, b: Any, in_place: bool) -> Any:
     is_sum, writes, tensor = name in ("add", "sub"), in_place and a is not NOISE, tensor_in(other)
     is_scaled = other is not NOISE and (name == "mul" or (name == "truediv" and a is NOISE))
     if is_scaled and isinstance(other, float):
-        run.noise_factor = other
+        run.trace.noise_factor = other
     if not writes and (is_scaled or (is_sum and (other is NOISE or _is_zero(other)))):
         return NOISE
     # Noise that is larger than what it is added to would give the sum its shape.
@@ -109,13 +109,13 @@ def _with_noise(run: Run, name: str, a: Any, b: Any, in_place: bool) -> Any:
     if (
         not is_sum
         or _is_blended(run, tensor)
-        or not (isinstance(other, int | float) or (tensor and size >= min(run.noise_size, 2)))
+        or not (isinstance(other, int | float) or (tensor and size >= min(run.trace.noise_size, 2)))
     ):
         return _written(run, a, in_place, run.derived("noise", [a, b]))
-    run.replaced["no added noise"] = None
+    run.trace.replaced["no added noise"] = None
     result = binary(run, "add", unary(run, "neg", b) if (name, a) == ("sub", NOISE) else other, 0.0, writes)
     if (total := tensor_in(result)) and total.read().array is None:
-        run.samples.add(total.memory.value.before_reshape)
+        run.trace.samples.add(total.memory.value.before_reshape)
     return result
 
 
@@ -123,7 +123,10 @@ def _is_blended(run: Run, tensor: Tensor | None) -> bool:
     """Whether this is the first term of `(1 - share) * action + share * noise`, which all explores."""
     value = tensor.read() if tensor else None
     factors = [x.array for x in value.operands] if value and isinstance(value.op, ops.Mul) else []
-    return any(x is not None and run.noise_factor and np.allclose(x, 1 - run.noise_factor) for x in factors)
+    return any(
+        x is not None and run.trace.noise_factor and np.allclose(x, 1 - run.trace.noise_factor)
+        for x in factors
+    )
 
 
 def _is_zero(value: Any) -> bool:
@@ -219,7 +222,7 @@ def compare(run: Run, name: str, a: Any, b: Any) -> Any:
         unknown, other = (a, b) if isinstance(a, Unknown) else (b, a)
         if name not in ("eq", "is") and unknown.is_chance and tensor_in(other) and is_learned(other):
             # This samples a Bernoulli distribution, whose mode is the side with more than half.
-            run.replaced["the mode in place of a sample"] = None
+            run.trace.replaced["the mode in place of a sample"] = None
             return compare(run, name, *(0.5 if x is unknown else x for x in (a, b)))
         if name not in ("eq", "is"):
             return run.derived(name, [a, b], is_pure=True)
@@ -320,7 +323,7 @@ def _items(run: Run, value: Any) -> Iterable[Any]:
     if isinstance(value, Iterator | list | tuple | range | str):
         return value
     if isinstance(value, dict | MappingView) or (isinstance(value, set | frozenset) and len(value) < 2):
-        return list(value)  # type: ignore[arg-type]
+        return list(cast(Iterable[Any], value))
     if isinstance(value, Instance) and (method := run.special_method(value, "__iter__")):
         return _items(run, run.call(method))
     if isinstance(value, PLAIN):

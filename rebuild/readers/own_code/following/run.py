@@ -14,6 +14,7 @@ from rebuild.errors import CheckpointError, OptionError
 from rebuild.graph import ops
 from rebuild.graph.values import Value, sources_of
 from rebuild.readers.own_code.changes import Changes
+from rebuild.readers.own_code.following.trace import Trace
 from rebuild.readers.own_code.following.values import (
     MISSING,
     NOISE,
@@ -38,11 +39,12 @@ from rebuild.readers.own_code.project import Project, SourceFile
 from rebuild.readers.own_code.syntax import writes
 from rebuild.symbolic_torch.tensors import Tensor
 
-LAYER_OPS = (ops.Linear, ops.Conv2d, ops.Matmul)
+_LAYER_OPS = (ops.Linear, ops.Conv2d, ops.Matmul)
 NOT_FOLLOWED = "rebuild does not follow"
 RANDOM = "random"
 """The first part of the key of a branch on a random number."""
 MEMORIES = ("memories",)
+"""The key of the fact that lists what the acting method changes."""
 _MOST_CAUSES = 4
 
 
@@ -62,62 +64,31 @@ class Context:
     steps: int = 0
 
 
-@dataclass(eq=False)
-class Recurrence:
-    """One call of a recurrent layer."""
-
-    before: list[Value]
-    after: list[Value]
-    weights: list[tuple[Any, Any]]
-    steps: int = 1
-
-
 class Run(abc.ABC):
     def __init__(self, context: Context, way: Way) -> None:
-        self.context, self.way = context, way
+        self.context, self.way, self.trace = context, way, Trace()
+        self.file, self.line, self.depth = context.project.main, 0, 0
         self.is_acting = False
         """False while objects are being built. Their weights are not loaded until they act."""
-        self.file, self.line = context.project.main, 0
+        self.observation: Value | None = None
         self.instances: list[Instance] = []
         self.skipped: Collection[ast.stmt] = ()
-        self.executed: set[ast.stmt] = set()
-        self.replaced: dict[str, None] = {}
-        """What was left out or replaced, as phrases for the summary."""
-        self.branch_on_the_network: Unknown | None = None
-        self.draws = 0
-        self.noise_factor = 0.0
-        self.noise_size = 1
-        """How many numbers the last draw of noise has, if that is known."""
-        self.samples: set[Value] = set()
-        """The nodes that mark where a sample was replaced. Each adds zero to the mode."""
-        self.hidden_samples: set[Value] = set()
-        """Those of the distributions that the method returns, and leaves to other code to draw from."""
-        self.embedding_rows = 0
-        self.layers_passed = 0
-        self.recurrences: list[Recurrence] = []
-        self.first_layer: tuple[str, tuple[int, ...]] | None = None
-        """The class of the first layer with weights that acts, and the shape of its input."""
-        self.observation: Value | None = None
-        self.result_names: dict[int, tuple[Any, list[str]]] = {}
-        """By the id of a tuple that was returned, the tuple and the source text of its parts."""
+        """The statements that the acting method does not need."""
+        self.arguments: set[str] = set()
+        """The names of the arguments that the followed code did not give."""
         self.stand_ins: dict[str, Any] = {}
         """By key, the values that the code has assigned to the parts of unknowns."""
         self.assigned_globals: dict[tuple[SourceFile, str], Any] = {}
         self.memories: frozenset[str] = way.facts.get(MEMORIES, frozenset())
         """The paths of the values that the acting method is known to change."""
-        self.unknowns_seen = 0
-        self.arguments: set[str] = set()
-        """The names of the arguments that the followed code did not give."""
-        self.attributes_read: set[str] = set()
-        self.truths_tested: set[str] = set()
-        """The names of the unknowns that the code has branched on as they are."""
         self.complete: list[Instance] | None = None
         """The Sequentials that had been built before the first count was guessed."""
-        self.entered: set[ast.AST] = set()
-        self.depth = 0
-        self._written: set[int] = set()
-        self._spoiled: dict[int, tuple[Any, Unknown]] = {}
+        self.unknowns_seen = 0
         self.visits: Counter[Hashable] = Counter()
+        """How often each place has been reached, which tells its unknowns apart."""
+        self._spoiled: dict[int, tuple[Any, Unknown]] = {}
+        self._written: set[int] = set()
+        """The ids of the containers that are spoiled with all that they hold."""
         self._settings: dict[str, Any] = {}
         self._last_step = min(context.steps + limits.SOURCE_STEPS, limits.SOURCE_STEPS_IN_ALL)
 
@@ -341,9 +312,9 @@ class Run(abc.ABC):
             return not self.decide(condition.negates)
         key = (RANDOM if condition.is_random else "if", condition.key)
         self.context.asked[key] = condition
-        self.truths_tested.add(condition.name)
+        self.trace.truths_tested.add(condition.name)
         if condition.is_learned:
-            self.branch_on_the_network = condition
+            self.trace.branch_on_the_network = condition
         is_true = bool(self.way.choose(key, 2))
         if is_true and condition.equals:
             self.way.facts[condition.equals[0]] = condition.equals[1]
@@ -378,7 +349,7 @@ def is_learned(value: Any) -> bool:
 
 def is_layer(value: Value) -> bool:
     is_embedding = isinstance(value.op, ops.Gather) and value.operands[0].label.endswith("weight")
-    return is_embedding or isinstance(value.op, LAYER_OPS)
+    return is_embedding or isinstance(value.op, _LAYER_OPS)
 
 
 def _key_text(part: Any) -> str:

@@ -45,7 +45,7 @@ def _torch(run: Run, name: str, *args: Any, **keywords: Any) -> Any:
 
 def random_value(name: str, run: Run, /, *args: Any, **keywords: Any) -> Unknown:
     """A draw that has no mode. Only a way that explores can use one."""
-    run.draws += 1
+    run.trace.draws += 1
     if not run.is_acting:
         return (
             tensors.shaped(run, name, _NOT_SAVED, args)
@@ -84,8 +84,8 @@ def _chance(name: str, run: Run, /, *args: Any, **keywords: Any) -> Unknown:
 
 def _count_draw(run: Run, sizes: Any) -> None:
     parts = [size for part in run.leaves(sizes) for size in getattr(tensor_in(part), "shape", [part])]
-    run.noise_size = math.prod(size for size in parts if type(size) is int)
-    run.draws += 1
+    run.trace.noise_size = math.prod(size for size in parts if type(size) is int)
+    run.trace.draws += 1
 
 
 def _around(name: str, run: Run, /, *args: Any, **keywords: Any) -> Any:
@@ -97,7 +97,7 @@ def _around(name: str, run: Run, /, *args: Any, **keywords: Any) -> Any:
     _count_draw(run, args[2:] or keywords.get("size") or spreads)
     if (tensor := tensor_in(centre)) is None or tensor.read().array is not None:
         return operators.binary(run, "add", centre, NOISE)
-    if math.prod(tensor.shape) < run.noise_size:
+    if math.prod(tensor.shape) < run.trace.noise_size:
         return run.derived(name, [centre, NOISE])
     return _marked(run, centre if name.startswith("torch") else arrays.wrapped(tensor))
 
@@ -108,14 +108,14 @@ def _marked(run: Run, mode: Any) -> Any:
         return mode
     if tensor.read().array is not None:
         return random_value("a sample that the observation does not change", run)
-    run.replaced["the mode in place of a sample"] = None
-    run.samples.add(marker := tensor.read() + 0.0)
+    run.trace.replaced["the mode in place of a sample"] = None
+    run.trace.samples.add(marker := tensor.read() + 0.0)
     marked = Tensor.of(marker, tensor.dtype)
     return marked if mode is tensor else arrays.wrapped(marked)
 
 
 def _likeliest(run: Run, weights: Any, **keywords: Any) -> Any:
-    run.draws += 1
+    run.trace.draws += 1
     if run.has_unknown(weights):
         return run.derived("a sample", [weights], is_random=not any(map(is_learned, run.leaves(weights))))
     return _marked(run, _torch(run, "argmax", arrays.as_tensor(run, weights), -1, **keywords))
@@ -163,7 +163,7 @@ def _gumbel_softmax(run: Run, logits: Any, tau: Any = 1, hard: Any = False, *, d
 
 
 def _bernoulli(run: Run, probs: Any, threshold: float = 0.5) -> Any:
-    run.draws += 1
+    run.trace.draws += 1
     return _marked(run, run.call(run.attribute(operators.compare(run, "gt", probs, threshold), "float")))
 
 
@@ -206,7 +206,7 @@ def _sample(run: Run, law: Instance, kind: str, sample_shape: Any = ()) -> Any:
         for transform in transforms if isinstance(transforms, list) else [transforms]:
             mode = run.call(transform, [mode])
     else:
-        run.draws += 1
+        run.trace.draws += 1
         return run.unknown(
             f"a sample of {kind}", "has a mean and a mode that differ", held.values(), is_random=True
         )

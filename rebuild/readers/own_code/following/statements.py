@@ -48,7 +48,7 @@ def execute(run: Run, body: Sequence[ast.stmt], scope: Scope) -> None:
         if node in run.skipped:
             _skip(run, node, scope)
             continue
-        run.executed.add(node)
+        run.trace.executed.add(node)
         if (rule := _RULES.get(type(node))) is None:
             raise Stopped(run.unknown(f"a statement of the kind {type(node).__name__}"))
         rule(run, node, scope)
@@ -341,7 +341,7 @@ def _leave(run: Run, managers: Sequence[Instance]) -> None:
 def _return(run: Run, node: ast.Return, scope: Scope) -> None:
     value = node.value and evaluate(run, node.value, scope)
     if isinstance(node.value, ast.Tuple) and run.is_acting:
-        run.result_names[id(value)] = value, [ast.unparse(part) for part in node.value.elts]
+        run.trace.result_names[id(value)] = value, [ast.unparse(part) for part in node.value.elts]
     raise Returned(value)
 
 

@@ -17,7 +17,6 @@ from rebuild.readers.own_code.following.values import (
     Builtin,
     Cause,
     External,
-    Fields,
     NdArray,
     Slot,
     Unknown,
@@ -26,7 +25,17 @@ from rebuild.readers.own_code.following.values import (
 from rebuild.symbolic_torch import functions
 from rebuild.symbolic_torch.functions import FUNCTIONS, layers, pointwise, reductions
 from rebuild.symbolic_torch.functions.spellings import DTYPES, METHODS, TORCH
-from rebuild.symbolic_torch.tensors import CPU, Device, DType, Function, Tensor, category, converted, type_of
+from rebuild.symbolic_torch.tensors import (
+    CPU,
+    Device,
+    DType,
+    Fields,
+    Function,
+    Tensor,
+    category,
+    converted,
+    type_of,
+)
 
 OBSERVATION_TYPE = "observation.dtype"
 """The key of the observation's type. An export takes float32, but training may have had any."""
@@ -124,9 +133,7 @@ def _unwrapped(run: Run, value: Any) -> Any:
 
 def _as_python_gives_it(result: Any) -> Any:
     if hasattr(result, "_fields"):
-        fields = Fields(result)
-        fields._fields = result._fields
-        return fields
+        return Fields.of(result._fields, result)
     return tuple(result) if isinstance(result, list) else result
 
 
@@ -269,7 +276,7 @@ def _reshape_in_place(name: str, run: Run, tensor: Tensor, *args: Any, **keyword
 
 
 def _dropout(run: Run, input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Any:
-    run.replaced["no dropout"] = None
+    run.trace.replaced["no dropout"] = None
     return input
 
 

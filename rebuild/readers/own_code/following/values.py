@@ -68,12 +68,6 @@ class NdArray:
     is_number: bool = False
 
 
-class Fields(tuple[Any, ...]):
-    """A named tuple."""
-
-    _fields: tuple[str, ...]
-
-
 @dataclass(frozen=True)
 class External:
     """A module, class or function of a library that is known here, by its dotted name."""
