@@ -150,6 +150,5 @@ def window_or_state(parameter: str) -> OptionError:
     return OptionError(
         f"the method runs over a window of steps, and nothing shows whether your script passes {parameter}.",
         f"If each window starts afresh, pass --set {parameter}=None. If the state is carried, write a "
-        "subclass "
-        f"whose `act` method takes {parameter} with no default, and give its file to --source.",
+        f"subclass whose `act` method takes {parameter} with no default, and give its file to --source.",
     )

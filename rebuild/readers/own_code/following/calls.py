@@ -35,8 +35,7 @@ from rebuild.readers.own_code.syntax import has_yield, is_mutator
 # These keep or show what they are given, and a class's constructor is taken to do no more than keep it.
 _ONLY_READS = re.compile(
     r"[A-Z]\w*|_?(append|extend|add|push|put|store|record|remember|save|dump|log|info|debug|warn|error|"
-    r"write|print|"
-    r"plot|imshow|summary|watch|seed|deque|sample|choice|uniform|log_prob)\w*"
+    r"write|print|plot|imshow|summary|watch|seed|deque|sample|choice|uniform|log_prob)\w*"
 )
 _ASKS_A_TEXT = re.compile(
     "lower|upper|strip|capitalize|title|startswith|endswith|split|items|keys|values|copy"
