@@ -64,8 +64,8 @@ def limit_table():
         ),
         "Ways through the branches of one call in a source": f"{limits.SOURCE_WAYS:,}",
         "Calls within each other in a source": limits.NESTING // 2,
-        "Elements of a list, text or array that a source makes. A larger one is left unknown": (
-            f"{limits.SOURCE_ELEMENTS:,}"
+        "Items of a list or text, and elements of an array, that a source makes. A larger one is unknown": (
+            f"{limits.SOURCE_ITEMS:,} and {limits.SOURCE_ELEMENTS:,}"
         ),
         "Nesting of modules, wrappers and parameter trees": limits.NESTING,
         "A descriptor": f"{limits.DESCRIPTOR_BYTES >> 20} MiB and {limits.NODES:,} nodes",
