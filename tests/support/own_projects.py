@@ -15,7 +15,8 @@ import rebuild
 from tests.support.own_code import IMPORTS, assert_acts_alike, observations, true_actions
 from tests.support.scripts import disturbed
 
-PLAIN = "--source model.py --head none"
+SOURCE = "--source model.py"
+PLAIN = f"{SOURCE} --head none"
 QUICK = 5
 """The seconds of processor time that a refusal may take on a slow machine."""
 
@@ -49,6 +50,17 @@ def network(**parts):
     assert parts.keys() <= _INDENTS.keys()
     filled = {name: textwrap.indent(parts.get(name, ""), " " * width) for name, width in _INDENTS.items()}
     return _NETWORK.format(**filled)
+
+
+def method(head, *lines):
+    """The source of a function, from what follows `def` and the lines of its body."""
+    return f"def {head}:\n" + textwrap.indent("\n".join(lines), " " * 4) + "\n"
+
+
+def agent_class(*methods, takes="", init="self.net = Net()"):
+    """The source of a class `Agent` with these methods."""
+    members = method(f"__init__(self, {takes})", init) + "".join(methods)
+    return "class Agent:\n" + textwrap.indent(members, " " * 4)
 
 
 def on_arrays(function):
@@ -104,6 +116,12 @@ class Project:
         self.write("model.py", text)
         self.save((agent := self.run().Agent(*args)).net)
         return agent
+
+    def write_subclass(self, *lines, takes="x"):
+        """Takes the advice to write a subclass of `Net` that acts. Returns the options that give its file."""
+        act = textwrap.indent(method(f"act(self, {takes})", *lines), " " * 4)
+        self.write("mine.py", f"from model import Net\nclass Mine(Net):\n{act}")
+        return "--source mine.py --head none"
 
     def place(self, fragment, name="model.py"):
         """How a refusal names the first line that holds the fragment."""

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 
+from rebuild.live.own_code import oracle, stand_ins
 from rebuild.verify import samples
 
 HEADER = """\
@@ -286,6 +287,7 @@ def test_other_bounds_of_a_clip_are_refused(extract, against):
     ("old", "new", "words"),
     [
         ("super().__init__()", "super().__init__(); torch.gone()", "cannot be built without its script"),
+        ("super().__init__()", "super().__init__(); torch.ones(1).backward()", "the code starts to train"),
         ("return SCALE", "torch.gone(); return SCALE", "has no attribute 'gone', at model.py, line 14"),
         ("return SCALE", "np.linalg.inv(np.eye(1) * x.sum().sign().add(1).item()); return SCALE", "fails on"),
     ],
@@ -312,3 +314,60 @@ def test_an_agent_that_is_still_warming_up_is_told_to_set_its_counter(extract, a
     extract("--source", "model.py")
     assert "--set NAME=VALUE can end" in against("--source", "model.py")[2]
     assert against("--source", "model.py", "--set", "epsilon=0")[0] == 0
+
+
+def test_an_observation_of_another_type_cannot_be_tried(extract, against):
+    write(ACTOR.replace("return SCALE", "x = x / 255 if x.dtype == torch.uint8 else x; return SCALE"))
+    save()
+    options = *PLAIN, "--set", "observation.dtype=torch.uint8"
+    extract(*options, "--head", "none")
+    assert "names another type than the samples' float32" in against(*options)[2]
+
+
+def test_asking_a_library_or_a_file_for_a_hidden_name_changes_nothing(matches):
+    write("", "helper.py")
+    asks = "hasattr(np.random, '_hidden'), hasattr(helper, '__hidden__')"
+    write("import helper" + ACTOR.replace("super().__init__()", f"super().__init__(); {asks}"))
+    save()
+    matches(*PLAIN, "--head", "none")
+
+
+RECURRENT = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.core, self.out = nn.GRUCell(4, 5), nn.Linear(5, 3)
+    def forward(self, x, h=None):
+        h = self.core(x, h)
+        return self.out(h), h
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("class Net(", "Net = logger.Net\nclass Other(", "it needs"),
+        ("class Net(", "class Other(", "only the script's top level gives Net"),
+        ("h = self.core(x, h)", "return x[..., :3], torch.zeros(1, 5)", "does not use the weights"),
+        ("self.out(h), h", "self.out(h), None", "does not return its state"),
+        ("self.out(h), h", "'left', h", "gives a str, and not numbers"),
+        ("h = self.core(x, h)", "while True: logger.poll()", "a loop does not end"),
+        ("self.out(h), h", "np.asarray(logger.rows), h", "its action depends on"),
+    ],
+)
+def test_code_that_runs_otherwise_than_it_was_read(old, new, words, extract, against, monkeypatch):
+    write(RECURRENT)
+    save(core=nn.GRUCell(4, 5), out=nn.Linear(5, 3))
+    extract("--source", "model.py", "--head", "none")
+
+    def plan_and_edit(*args, make_plan=oracle.make_plan):
+        plan = make_plan(*args)
+        write(RECURRENT.replace(old, new))
+        return plan
+
+    monkeypatch.setattr(oracle, "make_plan", plan_and_edit)
+    monkeypatch.setattr(stand_ins, "_MOST_USES", 100)
+    status, _, error = against("--source", "model.py")
+    assert status == 1
+    assert words in error
+    assert "--against recording.npz" in error

@@ -28,6 +28,6 @@ def test_a_generated_class_acts_as_in_python(seed, tmp_path):
         policy = rebuild.extract(weights, source=source, head="none", no_normalize=True)
     except rebuild.UnsupportedError as refusal:
         # A comparison of float64 numbers is refused by design, since float32 could fall on its other side.
-        assert "does not follow in float64" in refusal.problem  # noqa: PT017
+        assert "does not follow in float64" in refusal.problem
     else:
         assert_acts_alike(policy, episode, expected)

@@ -10,19 +10,10 @@ from torch import nn
 
 import rebuild
 from rebuild import limits
-from tests.support.own_projects import AGENT, PLAIN, advised, assert_acts_as, network, on_arrays
+from tests.support.own_projects import AGENT, PLAIN, SOURCE, advised, assert_acts_as, network, on_arrays
 from tests.support.scripts import disturbed
 
-SOURCE = "--source model.py"
 SUBCLASS = "write a subclass with an `act` method in a new file"
-
-
-def write_subclass(project, body, takes="x"):
-    """Takes the advice to spell out the steps. Returns the options that give the new file."""
-    project.write(
-        "mine.py", f"from model import Net\nclass Mine(Net):\n    def act(self, {takes}):\n        {body}"
-    )
-    return "--source mine.py --head none"
 
 
 @pytest.mark.parametrize(
@@ -129,7 +120,7 @@ def test_a_statement_that_may_raise(project):
     init = "self.gain = 2\ntry: import some_library\nexcept ImportError: self.gain = 3"
     net = project.train(network(init=init, forward="h = h * self.gain"))
     project.refusal(PLAIN, project.place("try:"), "may or may not raise", SUBCLASS)
-    project.check(net, write_subclass(project, "return self.last(self.first(x).tanh() * 3)"))
+    project.check(net, project.write_subclass("return self.last(self.first(x).tanh() * 3)"))
 
 
 def test_too_many_branches(project, monkeypatch):
@@ -199,7 +190,7 @@ def test_a_method_that_takes_any_size(project):
 def test_a_method_that_acts_by_the_form_of_the_observation(project, step, ways, given):
     net = project.train(network().replace("self.first(x)", f"self.first({step})"))
     project.refusal(PLAIN, ways, SUBCLASS)
-    project.check(net, write_subclass(project, f"return self({given})"))
+    project.check(net, project.write_subclass(f"return self({given})"))
 
 
 TWO_RESULTS = network(init="self.other = nn.Linear(5, 3)").replace(
@@ -248,7 +239,7 @@ def test_a_subclass_spells_out_an_agents_steps(project):
 def test_a_subclass_spells_out_a_forward(project):
     net = project.train(network(forward="h = torch.special.expit(torch.linalg.solve(torch.eye(5), h.T).T)"))
     project.refusal(PLAIN, "Net.forward", project.place("linalg"), SUBCLASS)
-    project.check(net, write_subclass(project, "return self.last(self.first(x).tanh().sigmoid())"))
+    project.check(net, project.write_subclass("return self.last(self.first(x).tanh().sigmoid())"))
 
 
 def test_a_method_that_acts_is_offered_beside_one_that_stops(project):
@@ -358,7 +349,9 @@ def test_a_part_of_a_dict_is_never_taken_unasked(project):
 def test_the_wrong_file_is_told_of_the_right_one(project):
     net = project.train(network())
     project.write("buffer.py", "class Buffer:\n    pass")
-    message = project.refusal("--source buffer.py", "No class in buffer.py fits", "Net in model.py fits the weights")
+    message = project.refusal(
+        "--source buffer.py", "No class in buffer.py fits", "Net in model.py fits the weights"
+    )
     project.check(net, f"{advised(message, '--source')} --head none")
 
 
@@ -461,7 +454,7 @@ def test_a_recurrent_layer_with_no_state(project):
     message = project.refusal(PLAIN, "GRU", "state as an argument and returns the next")
     project.check(net, f"{PLAIN} {advised(message, '--accept')}")
     step = "state = self.gru(self.first(x).tanh(), state); return self.last(state), state"
-    options, states = write_subclass(project, step, takes="x, state"), [None]
+    options, states = project.write_subclass(step, takes="x, state"), [None]
 
     def act(x):
         states.append(net.gru(net.first(x).tanh(), states[-1]))
@@ -523,9 +516,9 @@ def test_a_normaliser_that_the_method_does_not_apply(project, where):
 
     if where == "file":
         saved = "s = torch.load('weights.pth')['obs_rms']"
-        options = write_subclass(project, f"{saved}; return self((x - s['mean']) / s['var'].sqrt())")
+        options = project.write_subclass(f"{saved}; return self((x - s['mean']) / s['var'].sqrt())")
     else:
-        options = write_subclass(project, "return self((x - 0.5) / 2)") + " --no-normalize"
+        options = project.write_subclass("return self((x - 0.5) / 2)") + " --no-normalize"
     project.check(on_arrays(lambda x: net((x - 0.5) / 2)), options)
 
 
@@ -589,6 +582,8 @@ def test_a_mistake_is_told_with_its_line(project, line):
     ("lines", "words"),
     [
         ("break", "outside a loop"),
+        ("def rows():\n    yield h\n    break\nh = list(rows())[0]", "outside a loop"),
+        ("h = torch.cat([])", "is given no tensors"),
         ("class Inner:\n    return 1", "a class's body returns"),
         ("h = await h", "Await"),
         ("h = h(x)", "a call"),
@@ -613,6 +608,17 @@ NOT_FOLLOWED = {
     "round": ("", "h = h * round(1.5, 400)", "round"),
     "max": ("", "h = h * max(h[..., :1], h[..., 1:2])", "max"),
     "setattr": ("Net.gain = 1", "setattr(Net, str(id(h))[:0] + 'gain', 2)\nh = h * self.gain", "id"),
+    "a long range": ("", "h = h * torch.tensor(range(200_000))[2]", "past the limit"),
+    "a generator that is given away": (
+        "",
+        "import heapq\ndef rows():\n    yield h.mul_(2)\nheapq.nlargest(1, rows())",
+        "heapq",
+    ),
+    "setattr of a function": (
+        "",
+        "def f():\n    pass\nsetattr(f, str(id(h))[:0] + 'gain', 2)\nh = h * f.gain",
+        "gain",
+    ),
     "add_module": ("self.add_module(str(id(self))[:0] + 'x', nn.ReLU())", "h = self.x(h)", "add_module"),
     "eval": ("", "h = eval('h + 1')", "eval"),
     "exec": ("", "exec('h.add_(1)')", "exec"),
@@ -668,11 +674,11 @@ def test_a_step_that_is_not_followed_is_named(project, name):
 
 def test_a_subclass_of_a_whole_module_has_no_constructor(project):
     torch.save(net := project.train(network()), "weights.pth")
-    options = write_subclass(
-        project, "return self(x * 2)\n    def __init__(self):\n        super().__init__()"
-    )
+    options = project.write_subclass("return self(x * 2)")
+    with (project.folder / "mine.py").open("a") as file:
+        file.write("    def __init__(self):\n        super().__init__()")
     project.refusal(options, "Mine.__init__", "Do its work in `act`")
-    project.check(on_arrays(lambda x: net(x * 2)), write_subclass(project, "return self(x * 2)"))
+    project.check(on_arrays(lambda x: net(x * 2)), project.write_subclass("return self(x * 2)"))
 
 
 def test_a_whole_module_with_a_layer_that_is_not_followed(project):
