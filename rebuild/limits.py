@@ -40,7 +40,7 @@ SOURCE_FILES = 200
 """The code in one of the user's files, a notebook with its outputs, and the files that are read."""
 
 SOURCE_STEPS = 200_000
-SOURCE_STEPS_IN_ALL = 3_000_000
+SOURCE_STEPS_IN_ALL = 1_000_000
 SOURCE_WAYS = 1000
 """The steps of one pass through that code, those of all passes, and the passes for one call of one method."""
 

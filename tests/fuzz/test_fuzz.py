@@ -39,6 +39,7 @@ def test_any_input_gives_a_result_or_one_of_our_errors(name):
     "old, new",
     [
         ("return self.b(h)", "break"),
+        ("return self.b(h)", "return self.b(range(10**9))"),
         ("return self.b(h)", "return numpy.log1p(range(10**15))"),
         ("class Agent:", "class Agent:\n    return"),
         ("nn.Linear(inputs, width)", "nn.Linear(inputs, (-1).rsplit.full_like)"),

@@ -60,7 +60,8 @@ class Findings:
         if any(each.call.subject.is_clear for each in acted):
             acted = [each for each in acted if _is_rival(each.call.subject)]
         for outcome in stopped:
-            if not _is_part(outcome, parts, bases) and not (acted and _is_abstract(outcome)):
+            is_replaced = any(_is_inherited(outcome, each) for each in acted)
+            if not (is_replaced or _is_part(outcome, parts, bases) or (acted and _is_abstract(outcome))):
                 self._check_stopped(outcome, acted)
         return self._only_one(acted) if acted else None
 
@@ -75,7 +76,7 @@ class Findings:
             may_act = bool(is_named_so) and outcome.kind == Failure.RAISES and not acted
         if subject.is_clear or subject.rank == Rank.FORWARD or may_act:
             error = refusals.explain(outcome, self.shape)
-            others = [*acted, *self._unsure][:1]
+            others = [*acted, *(x for x in self._unsure if x.call.subject.rank == Rank.AGENT)][:1]
             rival = "".join(
                 f"If {x.call.subject.label} acts, pass {refusals.naming(x, self.file)}. " for x in others
             )
@@ -120,6 +121,13 @@ def _unused_bases(acted: Acted) -> set[str]:
 def _is_part(outcome: Acted | Blocked | Failed, parts: set[ast.AST], bases: set[str]) -> bool:
     subject = outcome.call.subject
     return subject.rank != Rank.FORWARD and (_node(outcome) in parts or subject.owner in bases - {""})
+
+
+def _is_inherited(outcome: Blocked | Failed, acted: Acted) -> bool:
+    """Whether a subclass inherits this method from another file, and has one of its own that acts."""
+    methods, main = (outcome.run.method, acted.run.method), acted.run.context.project.main
+    is_in_main = [method is not None and method.scope.file is main for method in methods]
+    return outcome.call.subject.owner == acted.call.subject.owner and is_in_main == [False, True]
 
 
 def _differs(other: Acted, found: Acted) -> bool:

@@ -135,14 +135,10 @@ def _with_switch(follower: Follower, outcome: Outcome) -> Outcome:
                 run.trace.draws and not other.run.trace.draws
             ):
                 return other
-        elif (
-            not isinstance(outcome, Acted)
-            and isinstance(other, Acted | Blocked)
-            and not other.run.trace.draws
-        ):
+        elif not isinstance(outcome, Acted) and isinstance(other, Acted | Blocked):
             # A way that is blocked may have stopped before it came to its draws.
-            is_switched_off = not switch[1] and re.search("nois|explor", switch[0])
-            if run.trace.draws or is_switched_off:
+            explores = run.trace.draws or (not switch[1] and re.search("nois|explor", switch[0]))
+            if explores and not (other.is_sampled if isinstance(other, Acted) else other.run.trace.draws):
                 return other
     return outcome
 
@@ -177,7 +173,10 @@ def _with_state(follower: Follower, outcome: Outcome) -> Outcome:
         # Only a call that got through shows what a default starts from.
         if parameters[0] not in run.method.defaults or isinstance(outcome, Acted):
             state = State(parameters, tuple(Value(Type("float32", shape)) for _ in before))
-            if not isinstance(carried := follower.follow(outcome.call._replace(state=state)), Acted):
+            carried = follower.follow(outcome.call._replace(state=state))
+            if isinstance(carried, Failed) and "a NumPy array" in carried.error:
+                return carried  # The unknown state had hidden that the method takes no array.
+            if not isinstance(carried, Acted):
                 continue
             if run.trace.recurrences[0].steps > 1 and parameters[0] in run.method.defaults:
                 return Blocked(outcome.call, run, refusals.window_or_state(parameters[0]))

@@ -62,15 +62,14 @@ class Restorer:
         return self._fetching(self._saved.tree, "")
 
     def _fetching(self, value: Any, path: str) -> Any:
+        if isinstance(value, list | tuple) and not path and len(value) <= _LONGEST_LIST:
+            return [self._fetched(item, str(index)) for index, item in enumerate(value)]
         is_wrapper = isinstance(value, dict) and path.count(".") < _DEEPEST and len(value) <= _LONGEST_LIST
         return _Entries(value, path, self._fetched) if is_wrapper else self.restore(value, path)
 
     def _fetched(self, value: Any, path: str) -> Any:
-        self.fetched |= {
-            name
-            for name in self._saved.tensors
-            if not isinstance(value, dict) and f"{name}.".startswith(f"{path}.")
-        }
+        if not isinstance(value, dict):
+            self.fetched |= {path, *(name for name in self._saved.tensors if name.startswith(f"{path}."))}
         found = self._fetching(value, path)
         return self._saved.tensor(*self.slots[found]) if isinstance(found, Slot) else found
 

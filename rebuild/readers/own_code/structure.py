@@ -20,7 +20,7 @@ def last_layers(value: Value) -> list[Value]:
 
 def has_softmax(value: Value) -> bool:
     """Whether a softmax, or a part of one that is spelled out, comes after the last layer."""
-    return any(isinstance(x.op, ops.Softmax | ops.ReduceMax | ops.Exp) for x in since_last_layer(value))
+    return any(isinstance(x.op, ops.Softmax | ops.Exp) for x in since_last_layer(value))
 
 
 def picks_a_score(value: Value) -> bool:

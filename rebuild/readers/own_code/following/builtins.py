@@ -24,6 +24,7 @@ from rebuild.readers.own_code.following.values import (
     External,
     Function,
     Instance,
+    LongRange,
     NdArray,
     Raised,
     Slot,
@@ -140,7 +141,7 @@ def _reduce(run: Run, function: Any, items: Any, *start: Any) -> Any:
 
 
 def _listed(run: Run, items: Any = ()) -> list[Any]:
-    if isinstance(items, range | list) and items[limits.SOURCE_ITEMS :]:
+    if isinstance(items, LongRange) or (isinstance(items, list) and len(items) > limits.SOURCE_ITEMS):
         raise NoRule(f"past the limit of {limits.SOURCE_ITEMS:,} items")
     return list(operators.iterate(run, items))
 
@@ -166,7 +167,8 @@ def _range(run: Run, *ends: Any) -> Any:
     numbers = [
         tensors.as_number(run, tensor) if (tensor := tensor_in(end)) else run.count(end) for end in ends
     ]
-    return _on_plain("range", range, run, *numbers)
+    made = _on_plain("range", range, run, *numbers)
+    return LongRange(made) if isinstance(made, range) and made[limits.SOURCE_ITEMS :] else made
 
 
 def _reversed(run: Run, items: Any) -> Iterator[Any]:

@@ -5,10 +5,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from rebuild.graph import ops
-from rebuild.graph.values import sources_of
 from rebuild.readers.own_code.following import calls, names, operators
-from rebuild.readers.own_code.following.run import Run, is_layer, is_learned
+from rebuild.readers.own_code.following.run import Run
 from rebuild.readers.own_code.following.values import (
     MISSING,
     NOISE,
@@ -232,24 +230,18 @@ def _call(run: Run, node: ast.Call, scope: Scope) -> Any:
     run.line, draws = node.lineno, run.trace.draws
     result = run.call(callee, args, keywords)
     is_open = run.is_acting and isinstance(result, Unknown) and not result.is_learned
-    if run.trace.draws == draws and not (is_open and isinstance(callee, Unknown)):
+    if (
+        not is_open
+        or any(map(tensor_in, args))
+        or not (run.trace.draws > draws or isinstance(callee, Unknown))
+    ):
         return result
+    # A process such as Ornstein-Uhlenbeck's keeps a state, which hides that its values lie around zero.
     called = [ast.unparse(node.func), owner.name if isinstance(owner, Instance) else ""]
-    return _from_noise(run, called[0], result, args) if any(map(_NOISE_SOURCE.search, called)) else result
-
-
-def _from_noise(run: Run, name: str, result: Any, args: Sequence[Any]) -> Any:
-    """The result of a call that draws, and that is named like a source of noise."""
-    given = [tensor.read() for tensor in map(tensor_in, args) if tensor]
-    if isinstance(result, Unknown) and run.is_acting and not result.is_learned and not given:
-        # A process such as Ornstein-Uhlenbeck's keeps a state, which hides that its values lie around zero.
-        run.trace.draws += 1
-        return NOISE
-    steps = sources_of([tensor.read()], given) - set(given) if (tensor := tensor_in(result)) and given else ()
-    is_pulled = any(isinstance(step.op, ops.Sub | ops.Mul) for step in steps)
-    if is_pulled and not any(map(is_layer, steps)) and any(map(is_learned, args)):
-        return run.unknown(name, "explores with more than added noise", [result], is_random=True)
-    return result
+    if not any(map(_NOISE_SOURCE.search, called)):
+        return result
+    run.trace.draws += 1
+    return NOISE
 
 
 def _arguments(run: Run, node: ast.Call, scope: Scope, callee: Any) -> tuple[list[Any], dict[str, Any]]:

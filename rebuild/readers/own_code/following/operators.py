@@ -12,8 +12,9 @@ import numpy as np
 
 from rebuild import limits
 from rebuild.graph import ops
+from rebuild.graph.values import sources_of
 from rebuild.readers.own_code.following import arrays, tensors
-from rebuild.readers.own_code.following.run import Run, is_learned
+from rebuild.readers.own_code.following.run import Run, is_layer, is_learned
 from rebuild.readers.own_code.following.values import (
     MISSING,
     NOISE,
@@ -23,6 +24,7 @@ from rebuild.readers.own_code.following.values import (
     External,
     Function,
     Instance,
+    LongRange,
     NdArray,
     Slot,
     Unknown,
@@ -65,6 +67,8 @@ def binary(run: Run, name: str, a: Any, b: Any, in_place: bool = False) -> Any:
         return _with_unknown(run, name, a, b, in_place)
     if isinstance(a, Tensor | NdArray) or isinstance(b, Tensor | NdArray):
         return _on_tensors(run, name, a, b, in_place)
+    if in_place and name == "add" and isinstance(a, list):
+        b = list(iterate(run, b))
     joins = name in ("add", "mul", "or") and any(isinstance(x, list | tuple | dict) for x in (a, b))
     if not joins and not (is_plain(a) and is_plain(b)):
         return run.derived(f"the operator {name}", [a, b])
@@ -181,6 +185,9 @@ def _on_tensors(run: Run, name: str, a: Any, b: Any, in_place: bool) -> Any:
         if name in ("eq", "ne") and (a is None or b is None):
             return name == "ne"
         return _written(run, a, in_place, run.derived(f"the operator {name}", [a, b]))
+    if name == "add" and run.trace.samples and (_is_a_pull(run, a, b) or _is_a_pull(run, b, a)):
+        why = "explores with more than added noise"
+        return _written(run, a, in_place, run.unknown("a sum", why, [a, b], is_random=True))
     writes = in_place and tensor_in(a) is not None and not getattr(a, "is_number", False)
     function = _IN_TORCH.get(name, name) + ("_" if writes else "")
 
@@ -192,6 +199,20 @@ def _on_tensors(run: Run, name: str, a: Any, b: Any, in_place: bool) -> Any:
     if writes and isinstance(result, Tensor):
         return a
     return result if isinstance(a, Tensor) or isinstance(b, Tensor) else arrays.wrapped(result)
+
+
+def _is_a_pull(run: Run, term: Any, action: Any) -> bool:
+    """Whether a term is like `rate * (centre - action) + noise`, which stays when the noise is taken out."""
+    added, target = tensor_in(term), tensor_in(action)
+    if not (added and target and "no added noise" in run.trace.replaced and is_learned(target)):
+        return False
+    start = target.read().before_reshape
+    steps = sources_of([added.read()], [start])
+    return (
+        start in steps
+        and not run.trace.samples.isdisjoint(steps - {start})
+        and not any(map(is_layer, steps - {start}))
+    )
 
 
 def _as_read_first(target: Any, source: Any) -> Any:
@@ -320,6 +341,8 @@ def iterate(run: Run, value: Any) -> Iterator[Any]:
 
 
 def _items(run: Run, value: Any) -> Iterable[Any]:
+    if isinstance(value, LongRange):
+        return value.numbers
     if isinstance(value, Iterator | list | tuple | range | str):
         return value
     if isinstance(value, dict | MappingView) or (isinstance(value, set | frozenset) and len(value) < 2):

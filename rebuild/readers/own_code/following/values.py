@@ -69,6 +69,13 @@ class NdArray:
 
 
 @dataclass(frozen=True)
+class LongRange:
+    """A range that may only be looped over, since NumPy and Python would make a list of a plain one."""
+
+    numbers: range
+
+
+@dataclass(frozen=True)
 class External:
     """A module, class or function of a library that is known here, by its dotted name."""
 
