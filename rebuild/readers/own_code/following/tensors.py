@@ -17,6 +17,7 @@ from rebuild.readers.own_code.following.values import (
     Builtin,
     Cause,
     External,
+    LongRange,
     NdArray,
     Slot,
     Unknown,
@@ -140,6 +141,8 @@ def _as_python_gives_it(result: Any) -> Any:
 def from_data(run: Run, data: Any, dtype: str | None, plain_float: str) -> Tensor:
     """A new tensor of a number, an array, a tensor or nested lists of them. Nothing in `data` is unknown."""
     parts = [part for part in run.leaves(data) if not isinstance(part, list | tuple | range)]
+    if any(isinstance(part, LongRange) for part in parts):
+        raise NoRule(f"past the limit of {limits.SOURCE_ITEMS:,} items")
     if not any(map(tensor_in, parts)):
         plain = _unwrapped(run, list(data) if isinstance(data, range) else data)
         is_float = any(type(part) is float for part in parts)
