@@ -10,9 +10,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rebuild.readers.own_code.project import local_names
-from rebuild.readers.own_code.syntax import is_mutator, last_name
+from rebuild.readers.own_code.syntax import ENVIRONMENT, is_mutator, last_name
 
 _ONLY_READ = ("parameters", "named_parameters", "state_dict", "load_state_dict", "get", "items", "deepcopy")
+_PLAIN_STATEMENTS = (ast.Assign, ast.AnnAssign, ast.Expr, ast.If, ast.For, ast.With, ast.Assert)
 _WEIGHTS_ONLY = ("data", "requires_grad")
 
 
@@ -20,11 +21,12 @@ class _Step(NamedTuple):
     """A statement with none under it. A variable is `self.NAME`, or a local name after its function's id."""
 
     node: ast.stmt
-    writes: frozenset[str]
-    reads: frozenset[str]
-    is_needed: bool
-    """Whether it may do more than write to `writes`."""
+    method: ast.FunctionDef
     around: tuple[ast.stmt, ...]
+    writes: set[str]
+    reads: set[str]
+    is_needed: bool
+    """Whether it may do more than write to `writes`, and call the object's own methods."""
 
 
 @functools.lru_cache(64)
@@ -34,15 +36,30 @@ def unneeded(methods: tuple[ast.FunctionDef, ...], acting: str) -> frozenset[ast
     needed = {name for method in reached for name in _variables(method, method) if name.startswith("self")}
     if "self" in needed or "self.__dict__" in needed:
         return frozenset()
-    names = {method.name for method in methods}
     building = [method for method in _reached(methods, "__init__") if method not in reached]
-    steps = [step for method in building for step in _steps(method.body, method, names, ())]
+    steps = [step for method in building for step in _steps(method.body, method, ())]
     kept: set[ast.stmt] = set()
-    while more := [x for x in steps if x.node not in kept and (x.is_needed or x.writes & needed)]:
+    # A call of one of the object's own methods is needed if a statement in that method is.
+    useful = {"self.__init__", *(f"self.{method.name}" for method in reached)}
+
+    def is_needed(step: _Step) -> bool:
+        is_used = step.is_needed or step.writes & needed or step.reads & useful
+        return bool(is_used) and step.node not in kept and not _makes_an_environment(step.node)
+
+    while more := list(filter(is_needed, steps)):
         for step in more:
             kept.update((step.node, *step.around))
             needed |= step.reads
+            useful.add(f"self.{step.method.name}")
     return frozenset(node for step in steps for node in (step.node, *step.around) if node not in kept)
+
+
+def _makes_an_environment(node: ast.stmt) -> bool:
+    """An environment is unknown in any case, so what it is made from is not needed."""
+    match node:
+        case ast.Assign(_, ast.Call(function)):
+            return bool(ENVIRONMENT.fullmatch(last_name(function)))
+    return False
 
 
 def _reached(methods: Sequence[ast.FunctionDef], start: str) -> list[ast.FunctionDef]:
@@ -78,15 +95,14 @@ def _variables(node: ast.AST, method: ast.FunctionDef) -> Iterator[str]:
 
 
 def _steps(
-    body: Sequence[ast.stmt], method: ast.FunctionDef, names: set[str], around: tuple[ast.stmt, ...]
+    body: Sequence[ast.stmt], method: ast.FunctionDef, around: tuple[ast.stmt, ...]
 ) -> Iterator[_Step]:
     for node in body:
         if isinstance(node, ast.If | ast.For | ast.With):
-            yield from _steps([*node.body, *getattr(node, "orelse", ())], method, names, (*around, node))
-            for part in _heading(node):
-                yield _step(node, part, method, names, around)
+            yield from _steps([*node.body, *getattr(node, "orelse", ())], method, (*around, node))
+            yield from (_step(node, part, method, around) for part in _heading(node))
         else:
-            yield _step(node, node, method, names, around)
+            yield _step(node, node, method, around)
 
 
 def _assigned_in(method: ast.FunctionDef) -> set[str]:
@@ -97,40 +113,26 @@ def _heading(node: ast.stmt) -> list[ast.AST]:
     return [part for part in ast.iter_child_nodes(node) if not isinstance(part, ast.stmt)]
 
 
-def _step(
-    node: ast.stmt, code: ast.AST, method: ast.FunctionDef, names: set[str], around: tuple[ast.stmt, ...]
-) -> _Step:
-    reads = {
-        name
-        for part in (code, *(x for outer in (node, *around) for x in _heading(outer)))
-        for name in _variables(part, method)
-    }
-    is_needed = "self" in reads or not isinstance(
-        node, ast.Assign | ast.AnnAssign | ast.Expr | ast.If | ast.For | ast.With | ast.Assert | ast.Raise
-    )
-    # A branch that raises rules out a value, as of an activation's name.
-    is_needed |= isinstance(node, ast.Raise)
-    writes = set[str]()
+def _step(node: ast.stmt, code: ast.AST, method: ast.FunctionDef, around: tuple[ast.stmt, ...]) -> _Step:
+    headings = (part for outer in around for part in _heading(outer))
+    reads, writes = {name for part in (code, *headings) for name in _variables(part, method)}, set[str]()
+    # A `raise` is needed too, since it rules out a value, as of an activation's name.
+    is_needed = "self" in reads or not isinstance(node, _PLAIN_STATEMENTS)
     for part in ast.walk(code):
         if isinstance(part, ast.Name | ast.Attribute | ast.Subscript) and not isinstance(part.ctx, ast.Load):
             writes.update(_variables(part, method))
-            is_plain = isinstance(part, ast.Name) or (
-                isinstance(part, ast.Attribute) and _is_own(part.value, method)
-            )
-            is_needed |= not is_plain and last_name(part) not in _WEIGHTS_ONLY
+            is_own = isinstance(part, ast.Attribute) and _is_own(part.value, method)
+            is_needed |= not (is_own or isinstance(part, ast.Name) or last_name(part) in _WEIGHTS_ONLY)
         elif isinstance(part, ast.Call) and (name := last_name(part.func)) not in _ONLY_READ:
-            receiver = part.func.value if isinstance(part.func, ast.Attribute) else None
-            if (receiver and _is_own(receiver, method) and (name in names or name == "__init__")) or (
-                is_mutator(name) and not (receiver and last_name(receiver) in _WEIGHTS_ONLY)
-            ):
-                is_needed = True
-            elif isinstance(node, ast.Expr) and receiver and last_name(receiver) in _assigned_in(method):
-                is_needed = True  # The variable may be another name for an attribute.
-            elif not name[:1].isupper():
-                # A method may change its object, and a function the attributes that it is given.
-                writes.update(
-                    _variables(receiver, method) if isinstance(receiver, ast.Attribute | ast.Name) else ()
-                )
+            receiver = part.func.value if isinstance(part.func, ast.Attribute) else ast.Constant(None)
+            # A variable of the constructor may be another name for an attribute.
+            is_needed |= isinstance(node, ast.Expr) and last_name(receiver) in _assigned_in(method)
+            # What is done to a global, as by `os.remove`, is found by `changes.py`.
+            is_global = isinstance(receiver, ast.Name) and receiver.id not in local_names(method)
+            is_needed |= is_mutator(name) and last_name(receiver) not in _WEIGHTS_ONLY and not is_global
+            if not name[:1].isupper() and not _is_own(receiver, method):
+                writes.update(_variables(receiver, method))  # A method may change its object.
+            if not name[:1].isupper() and isinstance(node, ast.Expr):
                 given = (x for each in (*part.args, *part.keywords) for x in _variables(each, method))
-                writes.update(x for x in given if x.startswith("self.") and isinstance(node, ast.Expr))
-    return _Step(node, frozenset(writes), frozenset(reads), is_needed, around)
+                writes.update(x for x in given if x.startswith("self."))  # And a function its arguments.
+    return _Step(node, method, around, writes, reads, is_needed)

@@ -2,7 +2,10 @@
 
 import ast
 import functools
+import re
 
+ENVIRONMENT = re.compile(r"([A-Z]\w*)?(Env|Environment|Game|Simulator|World)(AI|_?[vV]?\d+)?")
+"""The names of the classes that are taken for environments, and so are unknown."""
 _MUTATORS = """append appendleft extend insert pop popleft popitem remove clear update sort reverse fill add
     put setdefault add_module resize __setitem__ __iadd__ __isub__ __imul__ __itruediv__"""
 _NOT_MUTATORS = ("requires_grad_", "share_memory_", "detach_")

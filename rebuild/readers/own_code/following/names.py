@@ -96,14 +96,16 @@ def _module(run: Run, file: SourceFile, name: str, level: int = 0) -> External |
         return External(name)
     if not (paths := run.context.project.find(file, name, level)):
         return None
-    return _package(run, paths[_one_of(run, name, "may be either of two files", len(paths))])
+    return _package(
+        run, paths[_one_of(run, Cause(name, run.place, "may be either of two files"), len(paths))]
+    )
 
 
-def _one_of(run: Run, name: str, why: str, count: int) -> int:
-    key = ("which", run.file.path, name)
-    if count > 1:
-        run.context.asked[key] = Unknown(name, (Cause(name, run.place, why),))
-    return run.way.choose(key, count) if count > 1 else 0
+def _one_of(run: Run, cause: Cause, count: int) -> int:
+    if count == 1:
+        return 0
+    run.context.asked[key := ("which", run.file.path, cause.name)] = Unknown(cause.name, (cause,))
+    return run.way.choose(key, count)
 
 
 def imported(run: Run, file: SourceFile, node: ast.Import | ast.ImportFrom, alias: ast.alias) -> Any:
@@ -150,9 +152,10 @@ def look_up(run: Run, file: SourceFile, name: str) -> Any:
     if changed_at := _where_assigned(run, file, name, is_variable):
         # A global that a function assigns is as open as an argument, and may be the network.
         return run.argument(key, Cause(name, changed_at, "is changed there"))
-    if is_variable and (len(distinct) > 1 or bindings[0].node in file.in_loops):
+    if is_variable and (not _are_alternatives(file, distinct) or bindings[0].node in file.in_loops):
         return run.named(key, Cause(name, place, "has more than one value"))
-    index = _one_of(run, name, "is defined twice. Keep only the one that was trained", len(distinct))
+    why = "has more than one value" if is_variable else "is defined twice. Keep only the one that was trained"
+    index = _one_of(run, Cause(name, place, why, can_be_set=is_variable), len(distinct))
     value = _bound_value(run, file, name, distinct[: index + 1])
     mutated = run.context.changes.mutated
     if (
@@ -165,6 +168,15 @@ def look_up(run: Run, file: SourceFile, name: str) -> Any:
         first = value.causes[0]
         return run.named(key, Cause(name, place, f"comes from {first.name}, which {first.why}"))
     return value
+
+
+def _are_alternatives(file: SourceFile, bindings: list[Binding]) -> bool:
+    """Whether only one of these statements can have run, so that each is a way of its own."""
+    nodes = [binding.node for binding in bindings]
+    for branch in (node for node in file.tree.body if isinstance(node, ast.If) and len(nodes) == 2):
+        if nodes[0] in branch.body and nodes[1] in branch.orelse:
+            return True
+    return len(nodes) == 1
 
 
 def _where_assigned(run: Run, file: SourceFile, name: str, is_variable: bool) -> str | None:

@@ -40,6 +40,7 @@ from rebuild.readers.own_code.following.values import (
     leaves,
     tensor_in,
 )
+from rebuild.readers.own_code.syntax import ENVIRONMENT
 from rebuild.symbolic_torch.tensors import Device, Tensor
 
 _ADD_NOTHING = ("builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol")
@@ -79,6 +80,8 @@ def resolution_order(run: Run, bases: Sequence[Any]) -> list[Any]:
 def instantiate(run: Run, mro: list[Any], args: Sequence[Any], keywords: dict[str, Any]) -> Any:
     if isinstance(mro[0], Class) and (restored := run.restored(mro[0])):
         return restored
+    if REST not in keywords and MODULE not in mro and ENVIRONMENT.fullmatch(mro[0].name):
+        return run.unknown(mro[0].name, "is an environment")
     for name in _CHANGE_EVERY_USE:
         if any(name in base.members for base in mro if isinstance(base, Class)):
             return run.unknown(f"{mro[0].name}.{name}", operands=[args, keywords])

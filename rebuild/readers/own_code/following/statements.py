@@ -58,7 +58,12 @@ def _skip(run: Run, node: ast.stmt, scope: Scope) -> None:
     for target in _targets(node):
         if isinstance(target, ast.Name) or isinstance(scope.variables.get(last_name(target.value)), Instance):
             assign(
-                run, target, run.unknown(last_name(target), "was taken to play no part in the action"), scope
+                run,
+                target,
+                run.unknown(
+                    last_name(target), "is not followed, being an environment or of no use in acting"
+                ),
+                scope,
             )
 
 
