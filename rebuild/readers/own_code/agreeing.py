@@ -27,6 +27,8 @@ class Follower:
     named_result: str | None = None
     sizes: set[int] = field(default_factory=set)
     """The sizes that the weights have settled, of which one may be the observation's."""
+    is_hasty: bool = False
+    """Whether one way is enough to show that the first layer does not take an observation."""
     _built: dict[Hashable, list[tuple[Facts, Outcome | None]]] = field(default_factory=dict)
     _starts: dict[Subject, list[Facts]] = field(default_factory=dict)
 
@@ -75,6 +77,8 @@ class Follower:
         misfits = []
         for facts, outcome in self._ways(call, self._starts[call.subject]):
             match outcome:
+                case Failed() if self.is_hasty and not acted and _is_at_the_first_layer(outcome):
+                    return outcome
                 case Blocked():
                     return outcome
                 case Acted():
@@ -126,6 +130,9 @@ class Follower:
                 first.run.trace.draws += 1
             elif is_idle:
                 rivals.append(facts)
+            first.fails_some_way |= each.is_of_shape
+            if each.is_of_shape and _is_at_the_first_layer(each):
+                first.size_depends_on = self._deciding([x for x, _ in acted], first_facts, [facts])
         for _, other in acted[1:]:
             first.run.trace.replaced |= other.run.trace.replaced
             first.run.trace.draws += other.run.trace.draws
@@ -148,6 +155,11 @@ class Follower:
 
 def _only_built(subject: Subject) -> Call:
     return Call(subject, Value(Type("float32", (1,))), is_tensor=True, is_batched=False)
+
+
+def _is_at_the_first_layer(failed: Failed) -> bool:
+    trace = failed.run.trace
+    return failed.kind == Failure.RAISES and trace.first_layer is not None and not trace.layers_passed
 
 
 def _differences(facts: Facts, other: Facts) -> list[object]:

@@ -14,6 +14,7 @@ from rebuild.readers.own_code.outcomes import Acted, Blocked, Failed, Failure, O
 from rebuild.readers.own_code.subjects import FOR_INFERENCE, Rank, Subject
 
 OF_A_CRITIC = re.compile(r"value|critic", re.IGNORECASE)
+_ABSTRACT = re.compile(r"^_|Base|Abstract")
 _LIKELY_ACTS = re.compile(r"predict|policy|infer|decide|exploit|greedy|__call__")
 
 
@@ -111,16 +112,16 @@ def _node(outcome: Acted | Blocked | Failed) -> ast.AST | None:
 
 
 def _unused_bases(acted: Acted) -> set[str]:
-    """The base classes of the subject's owner, of which the project makes no object."""
-    owner = acted.run.global_value(acted.run.context.project.main, acted.call.subject.owner)
-    return {
-        getattr(base, "name", "") for base in getattr(owner, "mro", [])[1:]
-    } - acted.run.context.changes.called
+    """The base classes of the subject's owner that only serve as its bases."""
+    run, called = acted.run, acted.run.context.changes.called
+    owner = run.global_value(run.context.project.main, acted.call.subject.owner)
+    bases = {getattr(base, "name", "") for base in getattr(owner, "mro", [])[1:]} - called - {""}
+    return {name for name in bases if acted.call.subject.owner in called or _ABSTRACT.search(name)}
 
 
 def _is_part(outcome: Acted | Blocked | Failed, parts: set[ast.AST], bases: set[str]) -> bool:
     subject = outcome.call.subject
-    return subject.rank != Rank.FORWARD and (_node(outcome) in parts or subject.owner in bases - {""})
+    return subject.owner in bases or (subject.rank != Rank.FORWARD and _node(outcome) in parts)
 
 
 def _is_inherited(outcome: Blocked | Failed, acted: Acted) -> bool:

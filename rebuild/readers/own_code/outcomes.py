@@ -52,6 +52,10 @@ class Acted:
     is_sampled: bool
     part: Part | None
     """Which of several results the action is."""
+    size_depends_on: Unknown | None = None
+    """The unknown by which another way gives the first layer another number of inputs."""
+    fails_some_way: bool = False
+    """Whether another way through the code does not take an observation of this shape."""
     passed_over: Sequence[str] = ()
     """The agents' methods that were not taken, because they lack their network."""
 
@@ -76,6 +80,12 @@ class Failed(NamedTuple):
     run: Pass
     kind: Failure
     error: str = ""
+
+    @property
+    def is_of_shape(self) -> bool:
+        """Whether another shape of observation might have helped. A pair of inputs is unpacked into two."""
+        is_of_values = self.error.startswith(("RuntimeError", "IndexError", "ValueError", "AssertionError"))
+        return is_of_values and not self.error.endswith(("unpacked into 2", "is given no tensors"))
 
     @property
     def progress(self) -> tuple[int, ...]:

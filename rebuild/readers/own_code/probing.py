@@ -27,6 +27,17 @@ def probe(follower: Follower, subject: Subject, shape: Sequence[int] | None) -> 
     """What the subject does with an observation of this shape, or of the only one that works."""
     if (built := follower.build(subject)) is not None:
         return built
+    follower.is_hasty = True
+    outcome = _any_shape(follower, subject, shape)
+    follower.is_hasty = False
+    # If every way works with this call, none of them is meant for a call that was given up early.
+    is_sure = isinstance(outcome, Blocked | Misfit) or (
+        isinstance(outcome, Acted) and not outcome.fails_some_way
+    )
+    return outcome if is_sure else _any_shape(follower, subject, shape)
+
+
+def _any_shape(follower: Follower, subject: Subject, shape: Sequence[int] | None) -> Outcome:
     saved = follower.saved
     widths = dict.fromkeys(sizes[1] for name in saved.names if len(sizes := saved.shape(name)) == 2)
     shapes = [tuple(shape)] if shape is not None else [(width,) for width in widths if width] or [(1,)]
@@ -50,6 +61,8 @@ def probe(follower: Follower, subject: Subject, shape: Sequence[int] | None) -> 
     if "argmax" in acted[0].along_one:
         problem = "the method takes the arg-max of one score, so its action would always be 0."
         return Blocked(call, acted[0].run, OptionError(problem, refusals.FOR_ONE_SCORE))
+    if shape is None and acted[0].size_depends_on:
+        return Blocked(call, acted[0].run, acted[0].size_depends_on)
     if len(acted) > 1:
         return Blocked(call, acted[0].run, refusals.several_sizes([x.call.observation.size for x in acted]))
     return acted[0]

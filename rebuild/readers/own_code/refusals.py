@@ -97,9 +97,7 @@ def explain(outcome: Blocked | Failed, shape: Sequence[int] | None) -> RebuildEr
         return OptionError(problem, _GIVE_THE_SHAPE)
     tried = f"an observation of shape {list(shape)}" if shape else "each size of observation that it may take"
     advice = _other_ways(outcome)
-    # An argument that is unpacked into two is a pair of inputs, and no shape would help.
-    is_of_shape = outcome.error.startswith(("RuntimeError", "IndexError", "ValueError", "AssertionError"))
-    if is_of_shape and not outcome.error.endswith("unpacked into 2"):
+    if outcome.is_of_shape:
         advice = f"{_CHECK_THE_SHAPE if shape else _GIVE_THE_SHAPE} {advice}"
     return OptionError(f"{label} fails on {tried} ({outcome.error}).", advice)
 

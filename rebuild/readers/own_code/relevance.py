@@ -130,7 +130,7 @@ def _step(node: ast.stmt, code: ast.AST, method: ast.FunctionDef, around: tuple[
             # What is done to a global, as by `os.remove`, is found by `changes.py`.
             is_global = isinstance(receiver, ast.Name) and receiver.id not in local_names(method)
             is_needed |= is_mutator(name) and last_name(receiver) not in _WEIGHTS_ONLY and not is_global
-            if not name[:1].isupper() and not _is_own(receiver, method):
+            if not name[:1].isupper() and not (_is_own(receiver, method) or isinstance(receiver, ast.Call)):
                 writes.update(_variables(receiver, method))  # A method may change its object.
             if not name[:1].isupper() and isinstance(node, ast.Expr):
                 given = (x for each in (*part.args, *part.keywords) for x in _variables(each, method))

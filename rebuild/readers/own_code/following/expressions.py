@@ -21,6 +21,7 @@ from rebuild.readers.own_code.following.values import (
     is_plain,
     tensor_in,
 )
+from rebuild.readers.own_code.syntax import last_name
 
 OPERATORS = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv",
@@ -228,18 +229,15 @@ def _call(run: Run, node: ast.Call, scope: Scope) -> Any:
     if callee == External("builtins.super"):
         return _super(run, args, scope)
     run.line, draws = node.lineno, run.trace.draws
-    result = run.call(callee, args, keywords)
-    is_open = run.is_acting and isinstance(result, Unknown) and not result.is_learned
-    if (
-        not is_open
-        or any(map(tensor_in, args))
-        or not (run.trace.draws > draws or isinstance(callee, Unknown))
-    ):
-        return result
+    cls = owner.name if isinstance(owner, Instance) and not owner.is_module else ""
+    may_be_noise = run.is_acting and not any(map(tensor_in, args))
     # A process such as Ornstein-Uhlenbeck's keeps a state, which hides that its values lie around zero.
-    called = [ast.unparse(node.func), owner.name if isinstance(owner, Instance) else ""]
-    if not any(map(_NOISE_SOURCE.search, called)):
-        return result
+    if not (may_be_noise and last_name(node.func) == "sample" and _NOISE_SOURCE.search(cls)):
+        result = run.call(callee, args, keywords)
+        is_open = may_be_noise and isinstance(result, Unknown) and not result.is_learned
+        has_drawn = run.trace.draws > draws or isinstance(callee, Unknown)
+        if not (is_open and has_drawn and any(map(_NOISE_SOURCE.search, (ast.unparse(node.func), cls)))):
+            return result
     run.trace.draws += 1
     return NOISE
 

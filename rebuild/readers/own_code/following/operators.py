@@ -247,7 +247,9 @@ def compare(run: Run, name: str, a: Any, b: Any) -> Any:
             return compare(run, name, *(0.5 if x is unknown else x for x in (a, b)))
         if name not in ("eq", "is"):
             return run.derived(name, [a, b], is_pure=True)
-        if other is None and (unknown.is_learned or unknown.terms):
+        # The device changes no result, so it needs no second way.
+        is_device = unknown.name.rpartition(".")[2] == "device"
+        if other is None and (unknown.is_learned or unknown.terms or is_device):
             return False
         settles = (other is None or isinstance(other, str)) and bool(unknown.name)
         return run.derived(

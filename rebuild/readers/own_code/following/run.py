@@ -83,7 +83,7 @@ class Run(abc.ABC):
         """The paths of the values that the acting method is known to change."""
         self.complete: list[Instance] | None = None
         """The Sequentials that had been built before the first count was guessed."""
-        self.unknowns_seen = 0
+        self.unknowns_seen = self.choices = 0
         self.visits: Counter[Hashable] = Counter()
         """How often each place has been reached, which tells its unknowns apart."""
         self._spoiled: dict[int, tuple[Any, Unknown]] = {}
@@ -312,6 +312,7 @@ class Run(abc.ABC):
             return not self.decide(condition.negates)
         key = (RANDOM if condition.is_random else "if", condition.key)
         self.context.asked[key] = condition
+        self.choices += 1
         self.trace.truths_tested.add(condition.name)
         if condition.is_learned:
             self.trace.branch_on_the_network = condition

@@ -214,16 +214,18 @@ def _for(run: Run, node: ast.For, scope: Scope) -> None:
 
 
 def _while(run: Run, node: ast.While, scope: Scope) -> None:
-    open_turns = 0
+    open_turns, draws = 0, run.trace.draws
     while True:
-        known = operators.condition(run, evaluate(run, node.test, scope))
-        open_turns += isinstance(known, Unknown)
-        if isinstance(known, Unknown) and open_turns > _MOST_TURNS:
+        known, choices = operators.condition(run, evaluate(run, node.test, scope)), run.choices
+        if open_turns > _MOST_TURNS and run.trace.draws > draws:
+            run.fail("Redrawn")  # It draws until a number will do, so more turns show nothing new.
+        if open_turns >= _MOST_TURNS and isinstance(known, Unknown) and run.trace.draws == draws:
             raise Stopped(known)
         if not operators.truth(run, known):
             return execute(run, node.orelse, scope)
         if not _turn(run, node.body, scope):
             return None
+        open_turns += run.choices > choices
 
 
 def generate(run: Run, body: Sequence[ast.stmt], scope: Scope) -> Iterator[Any]:
