@@ -172,6 +172,9 @@ PYTHON = """
     getattr(torch, "tanh")(x) | getattr(self, "absent", 2) | hasattr(x, "numpy") | hasattr(a, "numpy")
     hasattr(self, "fc") | k = types.SimpleNamespace(p=1); setattr(k, "p", n); vars(k)["p"]
     print(end="") is None
+    k = np.array(v.tolist()); t = torch.from_numpy(k).float(); k *= 2; t
+    k = np.array([-n, 2 * n]); t = torch.from_numpy(k).float(); k *= 2; t
+    k = np.array([v[0], v[1]]); t = torch.from_numpy(k).float(); k *= 2; t
     str(1) == "1" | format(2, "02d") == "02" | f"{1.5:.2f}{'a'!r}" == "1.50'a'" | "%d" % 2 == "2"
     str([1, "a"]) == "[1, 'a']" | typing.cast(int, n) | typing.final(abs)(n)
 

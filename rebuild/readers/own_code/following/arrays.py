@@ -36,14 +36,18 @@ _WRITING_METHODS = ("fill", "sort", "put", "resize", "partition", "itemset", "se
 _WRITING_FUNCTIONS = ("copyto", "put", "putmask", "place", "fill_diagonal", "put_along_axis", "shuffle", "at")
 
 
-def wrapped(result: Any) -> Any:
-    """A result as NumPy gives it: one with no axes is a number."""
+def wrapped(result: Any, *operands: Any) -> Any:
+    """A result as NumPy gives it: one with no axes is a number. It is Python's if its `operands` all are."""
     if not isinstance(result, Tensor):
         return result
     if result.rank:
         return NdArray(result)
-    number = tensors.constant_number(result)
-    return NdArray(Tensor.of(result.read(), result.dtype), is_number=True) if number is None else number
+    if (number := tensors.constant_number(result)) is not None:
+        return number
+    is_pythons = bool(operands) and all(
+        getattr(x, "is_pythons", isinstance(x, int | float)) for x in operands
+    )
+    return NdArray(Tensor.of(result.read(), result.dtype), is_number=True, is_pythons=is_pythons)
 
 
 def as_tensor(run: Run, data: Any) -> Tensor:

@@ -62,7 +62,7 @@ def _number(kind: type, run: Run, value: Any = 0) -> Any:
     if (tensor := tensor_in(value)) and isinstance(value := tensors.as_number(run, tensor), NdArray):
         is_so_already = kind.__name__ in tensor.dtype
         dtype = tensor.dtype if is_so_already else {int: "int64", float: "float32", bool: "bool"}[kind]
-        return NdArray(converted(value.tensor, dtype), is_number=True)
+        return NdArray(converted(value.tensor, dtype), is_number=True, is_pythons=True)
     return operators.condition(run, value) if kind is bool else _on_plain(kind.__name__, kind, run, value)
 
 
@@ -100,7 +100,7 @@ def _extreme(name: str, run: Run, *args: Any, key: Any = None) -> Any:
     if key is not None:
         return operators.get_item(run, items, arrays.wrapped(FUNCTIONS[f"arg{name}"](row)))
     best = FUNCTIONS[f"a{name}"](row)
-    return best if all(isinstance(x, Tensor) for x in items) else arrays.wrapped(best)
+    return best if all(isinstance(x, Tensor) for x in items) else arrays.wrapped(best, *items)
 
 
 def _sorted(run: Run, items: Any, *, key: Any = None, reverse: Any = False) -> Any:

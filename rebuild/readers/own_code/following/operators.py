@@ -198,7 +198,7 @@ def _on_tensors(run: Run, name: str, a: Any, b: Any, in_place: bool) -> Any:
     result = tensors.apply(run, function, compute, [tensor_in(x) or x for x in (a, b)], {})
     if writes and isinstance(result, Tensor):
         return a
-    return result if isinstance(a, Tensor) or isinstance(b, Tensor) else arrays.wrapped(result)
+    return result if isinstance(a, Tensor) or isinstance(b, Tensor) else arrays.wrapped(result, a, b)
 
 
 def _is_a_pull(run: Run, term: Any, action: Any) -> bool:
@@ -225,7 +225,7 @@ def _as_read_first(target: Any, source: Any) -> Any:
 def unary(run: Run, name: str, a: Any) -> Any:
     if tensor := tensor_in(a):
         result = tensors.apply(run, name, FUNCTIONS[_IN_TORCH.get(name, name)], [tensor], {})
-        return result if a is tensor else arrays.wrapped(result)
+        return result if a is tensor else arrays.wrapped(result, a)
     if isinstance(a, int | float):
         return run.native(getattr(operator, name), a)
     if name == "neg" and (a is NOISE or isinstance(a, Unknown)):

@@ -149,10 +149,14 @@ def from_data(run: Run, data: Any, dtype: str | None, plain_float: str) -> Tenso
         chosen = dtype or (plain_float if is_float else None)
         made: Tensor = FUNCTIONS["tensor"](plain, dtype=chosen and DType[chosen])
         return made
-    types = (type_of(tensor_in(part) or part) for part in parts)
+    types = (plain_float if _is_pythons_float(part) else type_of(tensor_in(part) or part) for part in parts)
     widest = max(types, key=lambda name: (category(name), name == "float64"))
     stacked: Tensor = _stacked(run, data, dtype or widest)
     return stacked
+
+
+def _is_pythons_float(value: Any) -> bool:
+    return type(value) is float or (getattr(value, "is_pythons", False) and "float" in value.tensor.dtype)
 
 
 def _stacked(run: Run, data: Any, dtype: str) -> Any:
@@ -181,7 +185,8 @@ def as_number(run: Run, tensor: Tensor) -> Any:
     if math.prod(tensor.shape) != 1:
         run.fail("RuntimeError", f"a tensor of shape {list(tensor.shape)} is not one number")
     number = constant_number(tensor)
-    return NdArray(Tensor.of(tensor.read().reshape(), tensor.dtype), True) if number is None else number
+    computed = NdArray(Tensor.of(tensor.read().reshape(), tensor.dtype), is_number=True, is_pythons=True)
+    return computed if number is None else number
 
 
 def as_list(run: Run, tensor: Tensor) -> Any:

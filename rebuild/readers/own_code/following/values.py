@@ -66,6 +66,8 @@ class NdArray:
 
     tensor: Tensor
     is_number: bool = False
+    is_pythons: bool = False
+    """Whether it is one of Python's own numbers, and not a scalar of NumPy."""
 
 
 @dataclass(frozen=True)
