@@ -18,19 +18,13 @@ from rebuild.errors import cause
 from rebuild.live.own_code import calls, imports
 from rebuild.live.own_code.plan import GLOBAL
 from rebuild.live.own_code.stand_ins import MISSING, Stage, StandIn
+from rebuild.readers.own_code.settings import USUAL_IMPORTS
 
 MODULE = __name__.rpartition(".")[0]
 """The `__name__` of the project's other files. A dataclass needs that of a module which is imported."""
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _LEFT_OUT = ("open", "input", "breakpoint", "exit", "quit")
-_USUAL_IMPORTS = {
-    "torch": "torch",
-    "nn": "torch.nn",
-    "F": "torch.nn.functional",
-    "np": "numpy",
-    "math": "math",
-}
 
 
 class Project:
@@ -76,8 +70,8 @@ class Project:
             for word in {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}:
                 if (value := self.main.value(word)) is not MISSING:
                     words[word] = value
-                elif word in _USUAL_IMPORTS:
-                    words[word] = imports.outside(self.stage, _USUAL_IMPORTS[word])
+                elif word in USUAL_IMPORTS:
+                    words[word] = imports.outside(self.stage, USUAL_IMPORTS[word])
                 elif word not in called:
                     words[word] = word
             code = compile(ast.fix_missing_locations(ast.Expression(node)), "--set", "eval")

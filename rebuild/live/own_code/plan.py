@@ -1,4 +1,4 @@
-"""All that the oracle takes from the reader. No other module here knows the reader's types."""
+"""What the oracle takes from the reader's result. No other module here knows the reader's types."""
 
 import ast
 import re
@@ -19,9 +19,6 @@ LENGTH = ".__len__"
 
 RESULT = "()"
 """What stands there for the result of any stand-in's call, such as the config that `yaml.safe_load` gives."""
-
-OBSERVATION_TYPE = "observation.dtype"
-"""What --set calls the type that observations had in training."""
 
 _OF_A_RESULT = re.compile(r"(len\()?a call\(.*#\d+((?:\.\w+|\[\d+\])+)(?(1)\))")
 _KEY = re.compile(r"(len\()?(?:(.*):|\w+(\.))(\w+(?:\.\w+|\[\d+\])*)(?(1)\))")

@@ -15,8 +15,9 @@ from rebuild.graph.ports import Array
 from rebuild.live.own_code import weights
 from rebuild.live.own_code.definitions import Project
 from rebuild.live.own_code.draws import TorchDraws
-from rebuild.live.own_code.plan import ATTRIBUTE, GLOBAL, OBSERVATION_TYPE, Plan
+from rebuild.live.own_code.plan import ATTRIBUTE, GLOBAL, Plan
 from rebuild.live.own_code.stand_ins import MISSING, Stage, StandIn, leaves, stand_in_among
+from rebuild.readers.own_code.settings import OBSERVATION_TYPE
 
 State = list[torch.Tensor] | None
 """A recurrent layer's state. None at the start of an episode."""

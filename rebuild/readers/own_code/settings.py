@@ -7,6 +7,18 @@ from typing import Any
 
 from rebuild.errors import OptionError
 
+USUAL_IMPORTS = {
+    "torch": "torch",
+    "nn": "torch.nn",
+    "F": "torch.nn.functional",
+    "np": "numpy",
+    "math": "math",
+}
+"""The modules that a value of --set may name, whatever the source imports."""
+
+OBSERVATION_TYPE = "observation.dtype"
+"""What --set calls the type that observations had in training. An export always takes float32."""
+
 _WORDS = re.compile(r"[A-Za-z]\w*([-/ ]\w+)+")
 """Such as `CartPole-v1`, which Python would take for a difference."""
 

@@ -18,6 +18,7 @@ from rebuild.readers.own_code.following.values import (
     Unknown,
     tensor_in,
 )
+from rebuild.readers.own_code.settings import OBSERVATION_TYPE
 from rebuild.symbolic_torch.functions import FUNCTIONS as F
 from rebuild.symbolic_torch.tensors import DType, Tensor, converted
 
@@ -249,7 +250,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
 def _call(name: str, function: Callable[..., Any], run: Run, /, *args: Any, **keywords: Any) -> Any:
     if args and tensors.is_noise(run, args[0]) and tensors.keeps_noise(name, args[1:], keywords):
         return NOISE
-    known = [x for x in (*args, *keywords.values()) if getattr(x, "key", "") != tensors.OBSERVATION_TYPE]
+    known = [x for x in (*args, *keywords.values()) if getattr(x, "key", "") != OBSERVATION_TYPE]
     if name in ("arange", "linspace", "eye", "identity"):
         tensors.check_count(name, args)
     if not run.has_unknown(known):

@@ -11,15 +11,8 @@ from rebuild.readers.own_code.following.run import Context, Run
 from rebuild.readers.own_code.following.values import MISSING, External, Instance, Scope
 from rebuild.readers.own_code.following.ways import Way
 from rebuild.readers.own_code.project import SourceFile
+from rebuild.readers.own_code.settings import USUAL_IMPORTS
 from rebuild.readers.own_code.syntax import last_name
-
-_USUAL_IMPORTS = {
-    "torch": "torch",
-    "nn": "torch.nn",
-    "F": "torch.nn.functional",
-    "np": "numpy",
-    "math": "math",
-}
 
 
 class Interpreter(Run):
@@ -89,6 +82,6 @@ class Interpreter(Run):
         scope = Scope(file)
         for word in (part.id for part in parts if isinstance(part, ast.Name)):
             if self.global_value(file, word) is MISSING and word not in called:
-                scope.variables[word] = External(_USUAL_IMPORTS[word]) if word in _USUAL_IMPORTS else word
+                scope.variables[word] = External(USUAL_IMPORTS[word]) if word in USUAL_IMPORTS else word
         with self.building():
             return self.evaluate(node, scope)

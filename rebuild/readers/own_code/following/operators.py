@@ -34,7 +34,6 @@ from rebuild.readers.own_code.following.values import (
 from rebuild.symbolic_torch.functions import FUNCTIONS, subscripts
 from rebuild.symbolic_torch.tensors import Device, Tensor
 
-COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _IN_TORCH = {
     "truediv": "div", "floordiv": "floor_divide", "mod": "remainder", "and": "bitwise_and",
     "or": "bitwise_or", "xor": "bitwise_xor", "invert": "bitwise_not", "pos": "clone",
@@ -234,7 +233,7 @@ def unary(run: Run, name: str, a: Any) -> Any:
 
 
 def compare(run: Run, name: str, a: Any, b: Any) -> Any:
-    """One of `COMPARISONS`, `is` or `in`."""
+    """`name` is `eq`, `ne`, `lt`, `le`, `gt`, `ge`, `is` or `in`."""
     if name == "in":
         return _contains(run, b, a)
     if isinstance(a, Unknown) or isinstance(b, Unknown):

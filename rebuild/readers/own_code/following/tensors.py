@@ -23,6 +23,7 @@ from rebuild.readers.own_code.following.values import (
     Unknown,
     tensor_in,
 )
+from rebuild.readers.own_code.settings import OBSERVATION_TYPE
 from rebuild.symbolic_torch import functions
 from rebuild.symbolic_torch.functions import FUNCTIONS, layers, pointwise, reductions
 from rebuild.symbolic_torch.functions.spellings import DTYPES, METHODS, TORCH
@@ -37,9 +38,6 @@ from rebuild.symbolic_torch.tensors import (
     converted,
     type_of,
 )
-
-OBSERVATION_TYPE = "observation.dtype"
-"""The key of the observation's type. An export takes float32, but training may have had any."""
 
 MOVES = ("to", "cuda", "cpu", "float", "double", "type", "type_as", "contiguous", "requires_grad_")
 _KEEP_NOISE = """detach numpy clone copy astype view reshape flatten squeeze unsqueeze item expand_as view_as
