@@ -34,6 +34,7 @@ BRAX = Library(
 FORMATS = (
     Library("onnx", ("ONNX",), ("action_output", "state_pair", "obs_shape"), (), is_live=False),
     Library("torchscript", ("TorchScript",), ("obs_shape", "action_output"), (), is_live=True),
+    Library("keras", ("Keras",), ("action_output", "obs_shape", "config"), ("model.weights.h5",), False),
 )
 
 # Their readers are offered a file in this order.

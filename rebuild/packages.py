@@ -24,6 +24,7 @@ PACKAGES = {
     "flax": _SBX,
     "gym": Install("gym shimmy"),
     "gymnasium": Install("gymnasium"),
+    "h5py": Install("h5py", "keras"),
     "jax": _SBX,
     "onnx": _ONNX,
     "onnxruntime": _ONNX,

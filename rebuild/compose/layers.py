@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from rebuild.compose.activations import sigmoid, tanh
+from rebuild.compose.activations import Activation, sigmoid, tanh
 from rebuild.errors import GraphError
 from rebuild.graph import ops
 from rebuild.graph.builder import Builder
@@ -116,19 +116,41 @@ def recurrent(builder: Builder, x: Value, weights: Sequence[Operand], *, is_lstm
     return next_h
 
 
-def lstm_cell(x: Value, h: Value, c: Value, *weights: Any) -> tuple[Value, Value]:
+def lstm_cell(
+    x: Value, h: Value, c: Value, *weights: Any, gate: Activation = sigmoid, activation: Activation = tanh
+) -> tuple[Value, Value]:
     """The next h and c, from the `cell_weights`. The gates are in the order input, forget, cell, output."""
     i, f, g, o = _gates(linear(x, *weights[::2]) + linear(h, *weights[1::2]), 4, c)
-    c = sigmoid(f) * c + sigmoid(i) * tanh(g)
-    return sigmoid(o) * tanh(c), c
+    c = gate(f) * c + gate(i) * activation(g)
+    return gate(o) * activation(c), c
 
 
-def gru_cell(x: Value, h: Value, *weights: Any) -> Value:
+def gru_cell(
+    x: Value, h: Value, *weights: Any, gate: Activation = sigmoid, activation: Activation = tanh
+) -> Value:
     """The next h, from the `cell_weights`. The gates are in the order reset, update, new."""
     x_reset, x_update, x_new = _gates(linear(x, *weights[::2]), 3, h)
     h_reset, h_update, h_new = _gates(linear(h, *weights[1::2]), 3, h)
-    new = tanh(x_new + sigmoid(x_reset + h_reset) * h_new)
-    return new + sigmoid(x_update + h_update) * (h - new)
+    new = activation(x_new + gate(x_reset + h_reset) * h_new)
+    return new + gate(x_update + h_update) * (h - new)
+
+
+def split_for_reset_first(weights: Sequence[Value]) -> list[list[Value]]:
+    """The `cell_weights` as `gru_cell_reset_first` takes them: those of x, of h's gates, and of the new h."""
+    size = weights[1].shape[-1]
+    gates, new = zip(*(weight.split([2 * size, size], 0) for weight in weights[1::2]), strict=True)
+    return [list(weights[::2]), list(gates), list(new)]
+
+
+def gru_cell_reset_first(
+    x: Value, h: Value, *weights: Any, gate: Activation = sigmoid, activation: Activation = tanh
+) -> Value:
+    """The GRU of the first paper, which resets h before its weights, where torch does so after them."""
+    of_x, of_gates, of_new = weights
+    x_reset, x_update, x_new = _gates(linear(x, *of_x), 3, h)
+    h_reset, h_update = _gates(linear(h, *of_gates), 2, h)
+    new = activation(x_new + linear(gate(x_reset + h_reset) * h, *of_new))
+    return new + gate(x_update + h_update) * (h - new)
 
 
 def _gates(joined: Value, count: int, state: Value) -> list[Value]:

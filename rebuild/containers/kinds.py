@@ -4,12 +4,15 @@ from collections.abc import Container
 from typing import Literal
 
 Kind = Literal[
-    "torch", "torchscript", "pt2", "safetensors", "npz", "pickle", "msgpack", "onnx", "zip", "folder",
-    "empty", "lfs pointer", "html", "other archive", "unknown",
+    "torch", "torchscript", "pt2", "safetensors", "npz", "pickle", "msgpack", "onnx", "hdf5", "keras", "zip",
+    "folder", "empty", "lfs pointer", "html", "other archive", "unknown",
 ]  # fmt: skip
 
 TORCH_PICKLE = "data.pkl"
 """The member of a torch zip that holds all but the tensors' data."""
+
+KERAS_WEIGHTS = "model.weights.h5"
+"""The member of a .keras zip that holds the tensors. Its config lies beside it, in `config.json`."""
 
 ORBAX_FILES = ("_METADATA", "manifest.ocdbt", "checkpoint")
 """An Orbax folder has at least one of these files."""
@@ -28,6 +31,8 @@ def file_kind(head: bytes) -> Kind:
         return "empty"
     if head.startswith(b"PK\x03\x04"):
         return "zip"
+    if head.startswith(b"\x89HDF"):
+        return "hdf5"
     if _TORCH_STREAM in head[:32]:
         return "torch"
     if head[5:9] == b"\0\0\0{":
@@ -38,8 +43,8 @@ def file_kind(head: bytes) -> Kind:
         return "html"
     if head.startswith((b"\x1f\x8b", b"7z\xbc\xaf", b"Rar!", b"\xfd7zXZ")) or head[257:262] == b"ustar":
         return "other archive"
-    # A map that is not empty. Two other formats start as one of nine entries does.
-    if head[0] in (*range(0x81, 0x90), 0xDE, 0xDF) and not head.startswith((b"\x89PNG", b"\x89HDF")):
+    # A map that is not empty. A PNG file starts as one of nine entries does.
+    if head[0] in (*range(0x81, 0x90), 0xDE, 0xDF) and not head.startswith(b"\x89PNG"):
         return "msgpack"
     # An ONNX model starts with the tag of its first field.
     return "pickle" if head[0] == 0x80 else "onnx" if head[0] == 0x08 else "unknown"

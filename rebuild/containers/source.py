@@ -8,10 +8,12 @@ from typing import IO, TYPE_CHECKING, Any
 
 from rebuild.containers import torch_files
 from rebuild.containers.archive import HEAD_BYTES, Archive, Folder, Zip, read_file
-from rebuild.containers.kinds import ORBAX_FILES, TORCH_PICKLE, Kind, file_kind, torch_kind
-from rebuild.errors import CheckpointError
+from rebuild.containers.kinds import KERAS_WEIGHTS, ORBAX_FILES, TORCH_PICKLE, Kind, file_kind, torch_kind
+from rebuild.errors import CheckpointError, UnsupportedError
+from rebuild.packages import needing_packages
 
 if TYPE_CHECKING:
+    from rebuild.containers.hdf5 import File
     from rebuild.containers.orbax import Checkpoint
 
 _PARSERS = {"pickle": "pickles", "msgpack": "msgpacks", "safetensors": "safetensors_files"}
@@ -50,6 +52,8 @@ class Source(contextlib.ExitStack):
     def kind(self) -> Kind:
         if self.archive is None:
             return file_kind(self.head)
+        if KERAS_WEIGHTS in self.archive and "config.json" in self.archive:
+            return "keras"
         if self.path.is_dir():
             return torch_kind(self.archive) or "folder"
         is_npz = any(name.endswith(".npy") for name in self.archive.names())
@@ -83,6 +87,16 @@ class Source(contextlib.ExitStack):
             folder = Folder(self.path.parent, self)
             return orbax.Checkpoint(folder, "") if orbax.is_checkpoint(folder) else None
         return orbax.find(self.archive) if self.archive and self.kind in ("folder", "zip") else None
+
+    @cached_property
+    def hdf5(self) -> "File":
+        """The HDF5 file that this is or, for the kind "keras", holds."""
+        with needing_packages(UnsupportedError, "A Keras or HDF5 file"):
+            from rebuild.containers.hdf5 import File
+
+        if self.archive is None:
+            return File(self.file, str(self.path), self)
+        return File(self.archive.open(KERAS_WEIGHTS), f"{KERAS_WEIGHTS} in {self.path}", self)
 
     def open(self, path: Path) -> "Source":
         """Another file or folder, to be closed with this one."""

@@ -7,7 +7,8 @@ from rebuild.compose import layers
 from rebuild.containers.arrays import as_array
 from rebuild.containers.records import is_call
 from rebuild.errors import Advice
-from rebuild.graph.values import Value, constant
+from rebuild.graph.values import Value
+from rebuild.readers.common import channels_last
 from rebuild.readers.common.keys import leaves
 from rebuild.readers.common.weights import Weights
 
@@ -51,24 +52,17 @@ class Scope:
 
     def dense(self, x: Value, kind: str = "Dense") -> Value:
         layer = self.child(kind)
-        return layers.linear(x, layer.params["kernel"].T, layer.params["bias"])
+        return channels_last.dense(x, layer.params["kernel"], layer.params["bias"])
 
     def dense_on_image(self, x: Value) -> Value:
-        """Flax flattens an image as height, width, channel. The kernel's rows are reordered in its place."""
-        layer, (channels, height, width) = self.child("Dense"), x.shape
-        kernel = layer.params["kernel"].reshape(height, width, channels, -1)
-        weight = kernel.transpose(3, 2, 0, 1).reshape(-1, x.size)
-        return layers.linear(x.flatten(), weight, layer.params["bias"])
+        """The next Dense layer, of an image with its channels first, which Flax has last when it flattens."""
+        return self.dense(channels_last.channels_last(x).flatten())
 
     def conv(self, x: Value, stride: int, is_padded: bool = False, has_bias: bool = True) -> Value:
         """The next convolution, of an image with its channels first. `is_padded` is Flax's SAME."""
-        from rebuild.compose import windows
-
-        params, strides = self.child("Conv").params, (stride, stride)
-        weight = constant(params["kernel"].transpose(3, 2, 0, 1))
-        padding = windows.same_padding(x, weight.shape[2:], strides) if is_padded else [(0, 0)] * 2
-        bias = params["bias"] if has_bias else None
-        return layers.conv2d(x, weight, bias, stride=strides, padding=windows.sides(padding))
+        params = self.child("Conv").params
+        kernel, bias = params["kernel"], params["bias"] if has_bias else None
+        return channels_last.convolve(x, kernel, bias, (stride, stride), "same" if is_padded else "valid")
 
     def layer_norm(self, x: Value) -> Value:
         layer = self.child("LayerNorm")

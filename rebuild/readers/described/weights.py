@@ -15,7 +15,9 @@ from rebuild.readers.common.named_tensors import named_tensors
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.rllib import layout
 
-_KINDS = "--architecture takes .pt, .safetensors, .npz, msgpack, pickle, SB3, RLlib and Orbax checkpoints."
+_KINDS = (
+    "--architecture takes .pt, .safetensors, .npz, .h5, .keras, msgpack, pickle, SB3, RLlib and Orbax files."
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ def read_weights(source: Source, module: str | None) -> WeightsFile:
 
 
 def _load(source: Source) -> Any:
+    if source.kind in ("hdf5", "keras"):
+        return source.hdf5.tensors
     if source.archive is not None and (tree := _load_archive(source.archive)) is not None:
         return tree
     if source.orbax is not None:

@@ -1,9 +1,10 @@
 """LSTM and GRU, with their steps written out. Their gates are reordered to those of our cells."""
 
+from typing import Any
+
 import numpy as np
 
 from rebuild.compose import layers
-from rebuild.compose.activations import sigmoid, tanh
 from rebuild.errors import GraphError, NoRule
 from rebuild.graph.values import Value, computed, constant, stack
 from rebuild.readers.common import memory
@@ -43,24 +44,16 @@ def _recurrent(
         return constant(np.concatenate(gates[list(order)]))
 
     admit(shape)
-    weights = [ordered(part) for part in (weight_ih, weight_hh, *(bias.chunk(2) if bias else ()))]
+    weights: list[Any] = [ordered(part) for part in (weight_ih, weight_hh, *(bias.chunk(2) if bias else ()))]
+    if not (is_lstm or linear_before_reset):
+        weights = layers.split_for_reset_first(weights)
     state = [computed(part.select(0) if part else constant(np.zeros(shape[1:]))) for part in initial]
     outputs = []
     for step in range(x.shape[0]):
         if is_lstm:
             state = list(layers.lstm_cell(x.select(step), state[0], state[1], *weights))
         else:
-            gru_cell = layers.gru_cell if linear_before_reset else _reset_first
+            gru_cell = layers.gru_cell if linear_before_reset else layers.gru_cell_reset_first
             state = [gru_cell(x.select(step), state[0], *weights)]
         outputs.append(state[0].with_rank(3))
     return [stack(outputs), *(part.with_rank(3) for part in state)]
-
-
-def _reset_first(x: Value, h: Value, *weights: Value) -> Value:
-    """The GRU of the first paper, which resets h before its weights, where torch does so after them."""
-    size = h.shape[-1]
-    x_reset, x_update, x_new = layers.linear(x, *weights[::2]).chunk(3)
-    gates, candidate = zip(*(weight.split([2 * size, size], 0) for weight in weights[1::2]), strict=True)
-    h_reset, h_update = layers.linear(h, *gates).chunk(2)
-    new = tanh(x_new + layers.linear(sigmoid(x_reset + h_reset) * h, *candidate))
-    return new + sigmoid(x_update + h_update) * (h - new)
