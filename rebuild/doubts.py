@@ -21,7 +21,7 @@ DOUBTS: dict[DoubtName, str] = {
     "inputs": "The export may take other inputs than the policy had in training",
     "memory": "The policy has a recurrent state that the export would not carry as in training",
     "output": "What is taken as the action may be something else",
-    "precision": "The policy needs more digits than the float32 of an export",
+    "precision": "The policy computes with more or fewer digits than the float32 of an export",
     "randomness": "The policy draws random numbers, and the export would always act on the same ones",
     "rows": "The rows of a batch may affect each other, and an export acts on each alone",
     "statistics": "The normaliser's statistics may not be those of training",

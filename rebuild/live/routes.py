@@ -1,6 +1,7 @@
 """Chooses the library for a live object, or for a checkpoint whose code is trusted."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib import import_module
@@ -49,6 +50,11 @@ def extract_live(source: Any, options: Options, keywords: Keywords) -> Bundle:
         raise OptionError(
             f"rebuild.extract cannot take a {type(source).__name__}.",
             "Give a checkpoint's path, a live model, or a function from the observation to the action.",
+        )
+    if keywords.example is None and isinstance(source, getattr(sys.modules.get("keras"), "Model", ())):
+        raise OptionError(
+            "rebuild reads a Keras model from its file.",
+            'Call model.save("policy.keras"), and give that path, with head="argmax" or head="none".',
         )
     if keywords.example is None:
         raise OptionError(

@@ -8,7 +8,7 @@ from rebuild.bundle import Bundle
 from rebuild.checking.actors import MissingRuntimeError
 from rebuild.checking.agreement import TOLERANCE
 from rebuild.errors import ExportError, InputError, OptionError, UnsupportedError
-from rebuild.libraries import FORMATS, LIBRARIES
+from rebuild.libraries import LIBRARIES
 from rebuild.options import Options
 from rebuild.verify import foreign_exports, recording
 from rebuild.verify.comparing import Comparer
@@ -39,7 +39,8 @@ def verify(
             raise OptionError("--env does not go with a recording.", "Run verify once for each.")
         return _against_recording(bundle, exports, against)
     origin, is_file = bundle.provenance.library, kind in foreign_exports.KINDS
-    cannot_load = any(origin in row.names for row in LIBRARIES if not (row.is_live or row in FORMATS))
+    loadable = (row for row in LIBRARIES if row.is_live or row.package in foreign_exports.KINDS)
+    cannot_load = any(origin in row.names for row in set(LIBRARIES) - set(loadable))
     if cannot_load and options.source is None and kind not in (None, *foreign_exports.KINDS):
         raise UnsupportedError(
             f"--against cannot load {origin}'s checkpoints.",

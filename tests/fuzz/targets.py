@@ -322,6 +322,26 @@ def onnx_files(data):
         extract(scratch, {"checkpoint": "policy.onnx", "extract_args": []})
 
 
+def keras_files(data):
+    """A Keras file with a few bytes changed, or with an odd value in its config."""
+    choices = Choices(data)
+    folder, case = choices.of([(folder, case) for folder, case in cases() if "keras" in folder.parts])
+
+    def disturbed(text):
+        saved = json.loads(text)
+        for _ in range(1 + choices.below(2)):
+            choices.disturb(saved)
+        return saved
+
+    if choices.below(2):
+        with mock.patch("rebuild.containers.jsons.json", mock.Mock(loads=disturbed)):
+            return extract(folder, case)
+    with tempfile.TemporaryDirectory() as scratch:
+        content = _damaged((folder / case["checkpoint"]).read_bytes(), choices)
+        Path(scratch, case["checkpoint"]).write_bytes(content)
+        return extract(scratch, case)
+
+
 TARGETS = {
     target.__name__: target
     for target in (
@@ -334,5 +354,6 @@ TARGETS = {
         script_code,
         own_code,
         onnx_files,
+        keras_files,
     )
 }

@@ -13,10 +13,12 @@ from rebuild.options import Options
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.statistics import normaliser_names
 from rebuild.readers.described.form import DescribedPolicy
-from rebuild.readers.described.tensors import Tensors
+from rebuild.readers.described.tensors import Tensors, bias_beside
 
 _MOST_LISTED = 8
 _MOST_COMPARED = 64
+_KERAS_COUNT = re.compile(r"\bnormalization(?:_\d+)?/vars/2$")
+"""Keras 3 numbers the mean, the variance and the count of a Normalization, so all read as a variance."""
 _IF_MEANT = 'pass --no-normalize, or write "no_normalize": true at the top of the descriptor.'
 
 
@@ -25,7 +27,8 @@ def check_normaliser(
 ) -> None:
     """Refuse a descriptor that lacks a normaliser of which the file shows a sign, unless that is meant."""
     is_meant = options.no_normalize or descriptor.no_normalize
-    statistics = normaliser_names(tensors.tensors, tensors.used)
+    candidates = [name for name in tensors.tensors if not _KERAS_COUNT.search(name)]
+    statistics = normaliser_names(candidates, tensors.used)
     applied = [name for forms in statistics for name in forms if name in tensors.used]
     # A normaliser may hold its spread in several forms, of which one is enough.
     lacking = [forms for forms in statistics if not any(name in tensors.used for name in forms)]
@@ -57,10 +60,8 @@ def check_normaliser(
 
 def doubt_biases(tensors: Tensors, notes: Notes) -> None:
     """Doubt a descriptor that takes a layer's weight, and not the bias beside it."""
-    biases = (
-        re.sub(r"(?:weight|kernel)(?=(?:_[ih]h(?:_l\d+)?|[./,]value)?$)", "bias", x) for x in tensors.used
-    )
-    unused = sorted(name for name in biases if name in tensors.tensors and name not in tensors.used)
+    biases = (bias_beside(tensors.tensors, name) for name in tensors.used)
+    unused = sorted(name for name in biases if name and name not in tensors.used)
     if unused := [name for name in unused if not _is_zero(tensors, name)]:
         notes.doubt(
             "config",

@@ -1,7 +1,7 @@
 """The file's tensors as a descriptor asks for them: by name, or by the prefix of a layer."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -26,6 +26,8 @@ _ROLES = {
     "gru": cell_weights(),
 }
 _REQUIRED = {"batch_norm": 2, "lstm": 2, "gru": 2}
+_KERAS_VARIABLE = re.compile(r"\b(?:dense|conv[12]d)(?:_\d+)?/vars/[01]$")
+"""Keras 3 numbers a layer's kernel and bias, in a group that is named after its class."""
 
 
 class Tensors(Weights[LazyTensor]):
@@ -120,9 +122,21 @@ def is_kernel(name: str) -> bool:
     return _split(name)[1].endswith("kernel")
 
 
+def bias_beside(tensors: Collection[str], weight: str) -> str | None:
+    """The name of the bias that belongs to this weight, if the file has one."""
+    if _KERAS_VARIABLE.search(weight):
+        bias = f"{weight[:-1]}1"
+    else:
+        bias = re.sub(r"(?:weight|kernel)(?=(?:_[ih]h(?:_l\d+)?|[./,]value|:0)?$)", "bias", weight)
+    return bias if bias != weight and bias in tensors else None
+
+
 def _split(name: str) -> tuple[str, str]:
-    """A tensor's layer, and its name there. NNX wraps each in a `value`, and JaxMARL joins with commas."""
-    name = re.sub(r"\b(kernel|bias|scale)[./,]value$", r"\1", name)
+    """A tensor's layer, and its name there. NNX wraps each in a `value`, JaxMARL joins with commas, and
+    Keras 2 adds `:0`."""
+    if _KERAS_VARIABLE.search(name):
+        return name[: -len("/vars/0")], ("kernel", "bias")[int(name[-1])]
+    name = re.sub(r"\b(kernel|bias|scale)(?:[./,]value|:0)$", r"\1", name)
     cut = max(map(name.rfind, "./,"))
     return name[: max(cut, 0)], name[cut + 1 :]
 

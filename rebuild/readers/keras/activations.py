@@ -11,7 +11,7 @@ from rebuild.errors import NoRule
 from rebuild.graph import ops
 from rebuild.graph.values import Value
 from rebuild.readers.keras.config import is_of_keras
-from rebuild.readers.keras.rules import Call, axis_of, layer, operation, refuse
+from rebuild.readers.keras.rules import Call, axis_of, is_operation, layer, operation, refuse
 
 ELEMENTWISE: dict[str, Activation] = {
     "linear": act.identity,
@@ -144,7 +144,7 @@ def _prelu(call: Call, x: Value, *, shared_axes: Sequence[int] | None) -> Value:
 @layer("Softmax")
 @operation("Softmax", "nn.softmax")
 def _softmax(call: Call, x: Value, *, axis: int | list[int] | None = -1) -> Value:
-    if axis is None and call.layer.is_operation:
+    if axis is None and is_operation(call.layer):
         raise NoRule("over the whole batch")
     return x.softmax(axis_of(x, -1 if axis is None else axis))
 

@@ -55,11 +55,6 @@ class Layer:
         return self.is_stock and self.kind in MODELS
 
     @property
-    def is_operation(self) -> bool:
-        """Whether this is one of `keras.ops`. Several share their class's name with a layer."""
-        return "trainable" not in self.settings and not self.is_model and self.kind != "InputLayer"
-
-    @property
     def dtype(self) -> str:
         """The name of its type or its policy, such as mixed_float16."""
         dtype = self.settings.get("dtype") or "float32"
@@ -113,6 +108,7 @@ def is_of_keras(saved: dict[str, Any]) -> bool:
 class _Parser:
     def __init__(self) -> None:
         self._shared: dict[int, Layer] = {}
+        self._wired: set[Layer] = set()
 
     def layer(self, saved: dict[str, Any], depth: int) -> Layer:
         if depth > limits.NESTING:
@@ -153,10 +149,21 @@ class _Parser:
         if model.kind == "Sequential":
             _chain(model)
         else:
+            is_keras_3 = any("args" in node for node in _saved_nodes(config))
+            if not is_keras_3 and "module" not in config["layers"][0]:
+                self._check_wired_once(model)
             model.inputs, model.outputs = (
                 _references(config[key]) for key in ("input_layers", "output_layers")
             )
-            _count_nodes_from_zero(model, any("args" in node for node in _saved_nodes(config)))
+            _count_nodes_from_zero(model, is_keras_3)
+
+    def _check_wired_once(self, model: Layer) -> None:
+        if shared := [layer for layer in model.inner.values() if layer in self._wired]:
+            raise CheckpointError(
+                f"{shared[0]} is part of two models, and an .h5 file of Keras 2 has its wiring in only one.",
+                "Build the model, call `load_weights` on it, and save it as a .keras file.",
+            )
+        self._wired.update(layer for layer in model.inner.values() if layer.kind != "InputLayer")
 
 
 def _chain(model: Layer) -> None:

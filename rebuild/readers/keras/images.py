@@ -33,6 +33,24 @@ def _with_channels_first(
     return channels_last.channels_last(step(channels_last.channels_first(x.cast("float32"))))
 
 
+def _check_same_padding(call: Call, x: Value, span: Sequence[int], strides: Sequence[int]) -> None:
+    """Keras's torch backend once differed from the others. Before 3.10 it cropped where a stride is past
+    the span, and before 3.16 it filled an average pool's uneven padding with copies of the edge."""
+    widths, version = windows.same_padding(x, span, strides), call.context.version
+    crops = any(before < 0 for before, _ in widths) and version < (3, 10)
+    is_uneven = any(before != after for before, after in widths)
+    copies = is_uneven and any(after and size > 2 for (_, after), size in zip(widths, span, strict=True))
+    if version < (3,) or not (crops or (copies and "Average" in call.layer.kind and version < (3, 16))):
+        return
+    if call.context.backend == "torch":
+        raise NoRule("with a padding of 'same' that this version's torch backend computes in its own way")
+    if not call.context.backend:
+        call.context.notes.specific.append(
+            f"{call.layer} is padded as in TensorFlow and JAX. This version's torch backend pads it in "
+            "another way, and the file does not say which backend ran it."
+        )
+
+
 @layer(*_kinds("Conv"), roles=with_bias("kernel"))
 def _convolution(
     call: Call, x: Value, *, filters: int, kernel_size: list[int], strides: list[int], padding: str,
@@ -45,6 +63,8 @@ def _convolution(
     def step(x: Value) -> Value:
         kernel = call.weight("kernel", *kernel_size, x.shape[0] // groups, filters)
         bias = call.optional("bias", filters)
+        if padding == "same":
+            _check_same_padding(call, x, windows.spans(kernel_size, dilation_rate), strides)
         return channels_last.convolve(x, kernel, bias, strides, padding, dilation_rate, groups)
 
     return activate(call, _with_channels_first(call, x, data_format, step))
@@ -56,6 +76,8 @@ def _pool(
     data_format: str | None = None,
 ) -> Value:  # fmt: skip
     def step(x: Value) -> Value:
+        if padding == "same":
+            _check_same_padding(call, x, pool_size, strides)
         same = channels_last.same_padding(x, pool_size, strides)
         widths = {"valid": [(0, 0)] * len(same), "same": same}[padding]
         if call.layer.kind.startswith("Max"):

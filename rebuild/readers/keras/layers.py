@@ -9,7 +9,7 @@ import numpy as np
 from rebuild.compose import arithmetic, layers
 from rebuild.errors import GraphError, NoRule
 from rebuild.graph.ports import Array
-from rebuild.graph.values import Value, concat, stack
+from rebuild.graph.values import Value, concat, constant, stack
 from rebuild.readers.common import channels_last
 from rebuild.readers.keras.activations import activate
 from rebuild.readers.keras.operations import sample_constant
@@ -109,7 +109,7 @@ def _normalization(
     with np.errstate(invalid="ignore"):
         deviation = np.maximum(np.sqrt(variance), _LEAST_DEVIATION)
     if invert:
-        return x.cast("float32") * deviation + mean
+        return x.cast("float32") * constant(deviation) + constant(mean)
     call.context.notes.built_in.append("the model's Normalization layer")
     if call.layer.dtype == "float64":
         call.context.notes.note_rounding(f"The input of {call.layer}", mean, deviation)

@@ -22,19 +22,25 @@ def run(context: Context, layer: Layer, args: list[Any], kwargs: dict[str, Any])
         # The flag forces dropout, noise and the batch's own statistics on `predict`.
         if kwargs.get("training"):
             raise NoRule("that is called with training=True")
-        kwargs = {key: value for key, value in kwargs.items() if key != "training" and value is not None}
+        kwargs = {key: value for key, value in kwargs.items() if key != "training" and _is_given(value)}
         if layer.is_model:
             return _run_inner_model(context, layer, args, kwargs)
         rule = rule_of(layer)
         _check_type(context, layer)
-        context.weights(layer)  # A layer that should have none must have none.
-        return Call(layer, context).apply(rule, args, layer.settings | kwargs)
+        result = Call(layer, context).apply(rule, args, layer.settings | kwargs)
+        context.weights(layer)  # A layer that asked for none must have none.
+        return result
     except NoRule as use:
         refuse(f"rebuild cannot follow {layer} {use}.")
     except GraphError as error:
         raise CheckpointError(
             f"{layer} does not fit its input or its weights: {error.problem}.", DESCRIBE
         ) from None
+
+
+def _is_given(argument: Any) -> bool:
+    """Keras 3 records a mask of None for each input."""
+    return any(leaf is not None for leaf in flatten(argument)) or argument == []
 
 
 def needed(model: Layer, results: list[Tensor]) -> list[tuple[str, int]]:

@@ -38,7 +38,11 @@ def _graph_op(call: Call, tensors: Any, *, node_def: dict[str, Any], constants: 
     if name not in OPERATIONS:
         raise NoRule(f"of the op {name}")
     # The others say which types it works on, and where it ran.
-    given = {key: value for key, value in attributes.items() if key not in ("T", "Tidx") and key[0] != "_"}
+    given = {
+        key: value
+        for key, value in attributes.items()
+        if key not in ("T", "Tidx", "Tdim", "Tshape") and key[0] != "_"
+    }
     keywords = {"keepdims": given.pop("keep_dims")["b"]} if "keep_dims" in given else {}
     if given:
         raise NoRule(f"of the op {name}, with the attribute {min(given)!r}")
@@ -58,8 +62,8 @@ def sample_constant(numbers: Any, beside: Value) -> Value:
 def _doubt_rows(call: Call, cause: str) -> None:
     call.context.notes.doubt(
         "rows",
-        f"{call.layer} {cause}, so in Keras the rows of a batch affect each other. The export gives what Keras "
-        "gives for a batch of one.",
+        f"{call.layer} {cause}, so in Keras the rows of a batch affect each other. The export gives what "
+        "Keras gives for a batch of one.",
         "That is right if your script acts on one observation at a time.",
     )
 

@@ -26,9 +26,9 @@ _NOT_SEEN = (
     "what the script around the model does, such as scaling the observation, applying a normaliser from "
     "another file, or masking moves"
 )
-_INPUT_TYPES: dict[str, DType] = {"uint8": "uint8"} | dict.fromkeys(
-    ("int8", "int16", "int32", "int64"), "int64"
-)
+_INPUT_TYPES: dict[str, DType] = {
+    "uint8": "uint8", "int8": "int64", "int16": "int64", "int32": "int64", "int64": "int64"
+}  # fmt: skip
 
 
 def read(source: Source, options: Options) -> Bundle:
@@ -39,8 +39,8 @@ def read(source: Source, options: Options) -> Bundle:
         raise UnsupportedError(
             f"{source.path} holds a model of the custom class {network.kind}, whose code the file lacks.",
             Advice(
-                "Call its layers on a `keras.Input`, and save `keras.Model(input, output)`. Or describe the "
-                "network with --architecture FILE.",
+                "With `x = keras.Input(shape)`, save `keras.Model(x, model.call(x))`, and give that file. Or "
+                "describe the network with --architecture FILE.",
                 Remedy.DESCRIPTOR,
             ),
         )
@@ -91,7 +91,7 @@ def _lacks_config(file: File) -> CheckpointError | UnsupportedError:
     if not is_keras:
         return CheckpointError(f"{file.label} is an HDF5 file, but not one of Keras.", DESCRIBE)
     return UnsupportedError(
-        f"{file.label} holds only the weights of a Keras model: no activations, and not how its layers are wired.",
+        f"{file.label} holds only the weights of a Keras model, without its activations and its wiring.",
         Advice(
             "Build the model, call `load_weights` on it, and `save` it whole. Or give the file that its "
             "`to_json()` wrote with --config FILE. Or describe the network with --architecture FILE.",
@@ -194,7 +194,8 @@ def _needs_head(path: Path, result: Value) -> OptionError:
     looks_like_scores = result.size > 1 and isinstance(last, ops.Linear | ops.Softmax | ops.Add | ops.Sub)
     hint = " Its last layer suggests scores." if looks_like_scores else ""
     return OptionError(
-        f"{path} does not say whether its output, {result.type}, is the action, or scores such as Q-values.{hint}",
+        f"{path} does not say whether its output, {result.type}, is the action, or scores such as "
+        f"Q-values.{hint}",
         "Pass --head argmax if your script takes the arg-max, or --head none if the output is the action. "
         "There are also --head tanh and --head clip.",
     )

@@ -70,7 +70,7 @@ def _cell(call: Call, features: int, units: int, reset_after: bool) -> _Cell:
     activation = activations.activation(call)
     if kind == "SimpleRNN":
         return lambda x, state: [
-            activation(layers.linear(x, *weights[::2]) + layers.linear(*state, weights[1]))
+            activation(layers.linear(x, *weights[::2]) + layers.linear(state[0], weights[1]))
         ]
     gate = activations.activation(call, "recurrent_activation")
     if kind == "LSTM":

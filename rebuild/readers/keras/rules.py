@@ -21,8 +21,8 @@ DESCRIBE = Advice(
 )
 _REWRITE = Advice(
     "Build the model with Keras's own layers and plain arithmetic on tensors, as in `v + a - "
-    "keras.ops.mean(a, axis=1, keepdims=True)`, call `load_weights` on it, and save it again. Or describe the "
-    "network with --architecture FILE.",
+    "keras.ops.mean(a, axis=1, keepdims=True)`, call `load_weights` on it, and save it again. Or describe "
+    "the network with --architecture FILE.",
     Remedy.DESCRIPTOR,
 )
 
@@ -67,8 +67,13 @@ def with_bias(*roles: str) -> Callable[[dict[str, Any]], Sequence[str]]:
     return lambda settings: (*roles, "bias") if settings.get("use_bias", True) else roles
 
 
+def is_operation(layer: Layer) -> bool:
+    """Whether this is one of `keras.ops`, several of which share their class's name with a layer."""
+    return layer.kind in OPERATIONS and "trainable" not in layer.settings
+
+
 def rule_of(layer: Layer) -> Rule:
-    rule = (OPERATIONS if layer.is_operation else LAYERS).get(layer.kind)
+    rule = (OPERATIONS if is_operation(layer) else LAYERS).get(layer.kind)
     if layer.kind == "Lambda":
         refuse(f"The layer {layer} holds Python code, which rebuild never loads.")
     if not layer.is_stock:

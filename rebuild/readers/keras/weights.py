@@ -9,7 +9,7 @@ from rebuild.containers.arrays import LazyTensor
 from rebuild.containers.hdf5 import File
 from rebuild.errors import CheckpointError, listed
 from rebuild.readers.keras.config import Layer
-from rebuild.readers.keras.rules import DESCRIBE, rule_of
+from rebuild.readers.keras.rules import DESCRIBE, is_operation, rule_of
 
 Roles = dict[str, LazyTensor]
 
@@ -70,15 +70,15 @@ class ByClass:
     def _place_layers(self, model: Layer, group: str | None) -> None:
         """Each layer that was not saved before takes the next group of its class."""
         by_class: dict[str, list[tuple[int, str]]] = defaultdict(list)
-        for container in () if group is None else _CONTAINERS:
-            for name in self._children[group + container]:
-                stem, number = re.fullmatch(r"(.*?)(?:_(\d+))?", name, re.DOTALL).groups("0")  # type: ignore[union-attr]
-                by_class[stem.replace("_", "")].append((int(number), f"{group}{container}/{name}/"))
+        for folder in [] if group is None else [group + container for container in _CONTAINERS]:
+            for name in self._children[folder]:
+                stem = re.sub(r"_\d+$", "", name)
+                by_class[stem.replace("_", "")].append((int(name[len(stem) + 1 :] or 0), f"{folder}/{name}/"))
         left = {kind: sorted(groups, reverse=True) for kind, groups in by_class.items()}
         placed: dict[str, list[Layer]] = defaultdict(list)
         uneven = set()
         for layer in model.inner.values():
-            if layer not in self._groups and not layer.is_operation:
+            if layer not in self._groups and not is_operation(layer):
                 kind = layer.kind.lower().replace("_", "")
                 placed[kind].append(layer)
                 if not left.get(kind):
@@ -110,7 +110,9 @@ class ByName:
         owner = self._owners[layer]
         if owner not in self._found:
             self._found[owner] = self._match(self._model.inner[owner], self._names(owner))
-        paths = {role: f"{self._root}{owner}/{self._found[owner][layer, role]}" for role in roles_of(layer)}
+        paths = {
+            role: f"{self._root}{owner}/{self._found[owner][_Slot(layer, role)]}" for role in roles_of(layer)
+        }
         if missing := [path for path in paths.values() if path not in self._file.tensors]:
             _contradiction(self._file, f"the tensor {missing[0]} is missing")
         return {role: self._file.tensors[path] for role, path in paths.items()}
