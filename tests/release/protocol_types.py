@@ -22,6 +22,7 @@ import rebuild.live.torchscript.load
 import rebuild.readers.baselines
 import rebuild.readers.benchmarl
 import rebuild.readers.brax
+import rebuild.readers.keras
 import rebuild.readers.onnx
 import rebuild.readers.rllib
 import rebuild.readers.robots
@@ -50,6 +51,7 @@ def reader(module: Reader[Found]) -> None:
 reader(rebuild.readers.baselines)
 reader(rebuild.readers.benchmarl)
 reader(rebuild.readers.brax)
+reader(rebuild.readers.keras)
 reader(rebuild.readers.onnx)
 reader(rebuild.readers.rllib)
 reader(rebuild.readers.robots)

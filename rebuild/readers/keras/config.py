@@ -111,10 +111,7 @@ class _Parser:
         self._wired: set[Layer] = set()
 
     def layer(self, saved: dict[str, Any], depth: int) -> Layer:
-        if depth > limits.NESTING:
-            raise CheckpointError(
-                f"The model is past the limit of {limits.NESTING} models within each other."
-            )
+        _check_depth(depth)
         if (identity := saved.get("shared_object_id")) in self._shared:
             return self._shared[identity]
         # Up to Keras 2.2.2, a Sequential's config is the list of its layers.
@@ -250,13 +247,19 @@ def _references(saved: Any) -> Any:
     return [_references(value) for value in saved] if isinstance(saved, list) else saved
 
 
-def _decoded(saved: Any) -> Any:
+def _check_depth(depth: int) -> None:
+    if depth > limits.NESTING:
+        raise CheckpointError(f"The model's config is past the limit of {limits.NESTING} levels.")
+
+
+def _decoded(saved: Any, depth: int = 0) -> Any:
     """The value that Keras wrapped for JSON. Tuples and arrays become lists."""
+    _check_depth(depth)
     if isinstance(saved, list):
-        return [_decoded(value) for value in saved]
+        return [_decoded(value, depth + 1) for value in saved]
     match saved:
         case {"class_name": "__keras_tensor__", "config": {"keras_history": history}}:
-            return _references(history)
+            return Tensor(*history) if _is_reference(history) else history
         case (
             {"class_name": "__tuple__", "config": {"value": value}}
             | {"class_name": "__tuple__", "config": value}
@@ -265,11 +268,11 @@ def _decoded(saved: Any) -> Any:
             | {"class_name": "TensorShape", "items": value}
             | {"type": "ndarray", "value": value}
         ):
-            return _decoded(value)
+            return _decoded(value, depth + 1)
         case {"class_name": "__slice__", "config": ends} | ({"start": _, "stop": _, "step": _} as ends):
             return slice(ends["start"], ends["stop"], ends["step"])
         case {"class_name": "__ellipsis__"}:
             return ...
         case dict():
-            return {key: _decoded(value) for key, value in saved.items()}
+            return {key: _decoded(value, depth + 1) for key, value in saved.items()}
     return saved

@@ -12,7 +12,7 @@ from rebuild.containers.archive import read_file
 from rebuild.containers.arrays import checked_shape
 from rebuild.containers.hdf5 import File
 from rebuild.containers.source import Source
-from rebuild.errors import Advice, CheckpointError, OptionError, Remedy, UnsupportedError, listed
+from rebuild.errors import Advice, CheckpointError, OptionError, Remedy, UnsupportedError, listed, printable
 from rebuild.graph import ops
 from rebuild.graph.ports import DType
 from rebuild.graph.values import Value
@@ -83,7 +83,7 @@ def _saved_config(source: Source, file: File, options: Options) -> tuple[dict[st
         raise CheckpointError(
             f"{label} is not the config of a Keras model.", "Give what `model.to_json()` wrote."
         )
-    return saved, str(saved.get("keras_version", version))
+    return saved, printable(saved.get("keras_version", version))
 
 
 def _lacks_config(file: File) -> CheckpointError | UnsupportedError:

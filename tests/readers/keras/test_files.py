@@ -75,6 +75,12 @@ def test_an_inner_models_weights_with_numbered_names(saved):
         rebuild.extract(renamed(lambda tensors: tensors[::-1]), head="none")
 
 
+def test_a_version_that_is_no_text(mlp, tmp_path):
+    ((folder := mlp.unpacked()) / "metadata.json").write_text('{"keras_version": "3.\\ud800"}')
+    rebuild.extract(folder, head="none").save(tmp_path / "bundle")
+    assert rebuild.load(tmp_path / "bundle").describe()["provenance"]["versions"] == {"keras": "3.\\ud800"}
+
+
 def test_reading_imports_no_framework(mlp):
     code = f"import rebuild, sys; rebuild.extract({str(mlp.zip)!r}, head='argmax'); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout

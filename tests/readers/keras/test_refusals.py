@@ -204,7 +204,7 @@ def test_models_nested_too_deep(mlp):
         for _ in range(70):
             layers[:] = [{"class_name": "Sequential", "config": {"name": "inner", "layers": list(layers)}}]
 
-    refused(mlp.with_config(nest), "limit of 64 models")
+    refused(mlp.with_config(nest), "limit of 64 levels")
 
 
 @pytest.mark.parametrize(
