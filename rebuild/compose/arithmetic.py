@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from rebuild import limits
 from rebuild.compose import layers
 from rebuild.compose.activations import softplus
 from rebuild.errors import GraphError, NoRule
@@ -317,6 +318,8 @@ def multiply_matrices(a: Value, b: Value) -> Value:
     """`numpy.matmul`. A vector counts as a row on the left, and as a column on the right."""
     if min(a.rank, b.rank) == 0 or a.shape[-1] != b.shape[-min(b.rank, 2)]:
         raise GraphError(f"cannot multiply {a.type} by {b.type}")
+    if a.type.constant and b.type.constant:
+        limits.spend(elements=a.size * b.size // a.shape[-1] // 64)
     left, right = a.with_rank(2), b if b.rank > 1 else b.reshape(-1, 1)
     lead = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     product = _cheapest_product(left, right).broadcast(*lead, left.shape[-2], right.shape[-1])

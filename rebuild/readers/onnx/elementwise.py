@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from rebuild.compose import activations as act
-from rebuild.compose import arithmetic, indexing
+from rebuild.compose import arithmetic, indexing, ordering
 from rebuild.compose.arithmetic import ELEMENTWISE, absolute, choose, equal, exp, less, log, sqrt
-from rebuild.errors import NoRule
+from rebuild.errors import GraphError, NoRule
 from rebuild.graph.values import Value, constant
 from rebuild.readers.onnx.rules import Data, Node, admit, as_float, axes_in, axis_in, rule, stored
 from rebuild.readers.onnx.tensors import PLAIN_TYPES, type_name
@@ -148,6 +148,19 @@ def _arg_extreme(x: Value, *, axis: int, keepdims: int, node: Node, select_last_
     if not select_last_index:
         return x.argmax(axis, bool(keepdims))
     return last - indexing.take(x, np.arange(last, -1, -1), axis).argmax(axis, bool(keepdims)).cast("float32")
+
+
+@rule("TopK")
+def _top(x: Value, k: Value | int, *, axis: int, largest: int = 1, sorted: int = 1) -> list[Value]:
+    """Of equal elements, the earlier comes first."""
+    axis, count = axis_in(x.rank, axis), k if isinstance(k, int) else int(stored(k, "k").item())
+    if not 1 <= count <= x.shape[axis]:
+        raise GraphError(f"axis {axis} of {x.type} has no top {count}")
+    if not sorted and count > 1:
+        raise NoRule("with sorted=0, which leaves the order of its results to the runtime")
+    order = ordering.Order([-x if largest else x], axis, count, is_open=False)
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+    return [order.of_key(x).reshape(*shape), order.indices().reshape(*shape)]
 
 
 def _log_sum_exp(x: Value, axis: int) -> Value:

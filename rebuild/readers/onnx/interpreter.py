@@ -13,7 +13,7 @@ from rebuild.compose import arithmetic
 from rebuild.errors import CheckpointError, GraphError, NoRule, UnsupportedError, listed
 from rebuild.graph.values import Value
 from rebuild.readers.common.notes import Notes
-from rebuild.readers.onnx import elementwise, layers, layouts, recurrent  # noqa: F401  They fill RULES.
+from rebuild.readers.onnx import elementwise, layers, layouts, recurrent, resizing  # noqa: F401  For RULES.
 from rebuild.readers.onnx.model import EXPORT_THE_ACTOR, NEWEST_OPSET, Part
 from rebuild.readers.onnx.rules import RULES, SIZES, Data, Node, admit, as_float, stored
 from rebuild.readers.onnx.tensors import as_array, type_name
@@ -21,7 +21,7 @@ from rebuild.readers.onnx.tensors import as_array, type_name
 _SPELLINGS = {"float32": "float", "float64": "double"}
 _EXACT = 2.0**24
 _GROWING = ("Add", "CumSum", "Div", "MatMul", "Mod", "Mul", "ReduceProd", "ReduceSum", "Sub")
-_COMPARING = ("ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_COMPARING = ("ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "TopK")
 _ON_INTEGERS = (*_GROWING, "Abs", "Clip", "Max", "Min", "Neg", "ReduceMax", "ReduceMin", "Relu", "Sign")
 """The rules that are right for integers too, when these are whole floats."""
 
@@ -110,7 +110,9 @@ def _run(node: onnx.NodeProto, inputs: list[TypedData | None], part: Part, notes
     results = results if isinstance(results, list) else [results]
     if is_arithmetic:
         results = [arithmetic.in_type(_while_exact(y) if may_round else y, dtype) for y in results]
-    return [_typed(y, dtype) for y in results]
+    # Only TopK's results differ in their types.
+    further = types.of(schema.outputs[-1])
+    return [_typed(y, further if index else dtype) for index, y in enumerate(results)]
 
 
 @functools.cache

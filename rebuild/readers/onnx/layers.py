@@ -1,11 +1,12 @@
 """The operators that are layers: matrix products, windows and norms."""
 
+import re
 from typing import NamedTuple
 
 import numpy as np
 
-from rebuild import limits
 from rebuild.compose import arithmetic, layers, windows
+from rebuild.compose.einsum import einsum
 from rebuild.errors import GraphError, NoRule
 from rebuild.graph import ops
 from rebuild.graph.values import Value
@@ -13,12 +14,22 @@ from rebuild.readers.onnx.rules import Node, admit, axis_in, rule, stored
 
 Sizes = list[int] | None
 
+_TERM = re.compile(r"[a-zA-Z]{0,52}(\.\.\.[a-zA-Z]{0,52})?")
 
-@rule("MatMul")
-def _product(a: Value, b: Value) -> Value:
-    if a.type.constant and b.type.constant:
-        limits.spend(elements=a.size * b.size // a.shape[-1] // 64)
-    return arithmetic.multiply_matrices(a, b)
+
+rule("MatMul")(arithmetic.multiply_matrices)
+
+
+@rule("Einsum")
+def _einsum(*operands: Value, equation: str) -> Value:
+    equation = equation.replace(" ", "")
+    given, arrow, wanted = equation.partition("->")
+    terms = given.split(",")
+    if len(terms) != len(operands) or not all(map(_TERM.fullmatch, (*terms, wanted))):
+        raise GraphError(f"{equation!r:.80} is no equation for {len(operands)} inputs")
+    if not arrow and given not in (given.lower(), given.upper()):
+        raise NoRule("with letters of both cases and no '->', as runtimes disagree on their order")
+    return einsum(equation, operands)
 
 
 @rule("Gemm")
@@ -30,7 +41,7 @@ def _gemm(
     if transB and b.type.constant and not a.type.constant:
         y = layers.linear(a, b.reshape(*b.shape[-2:]))
     else:
-        y = _product(a, b.transpose(1, 0) if transB else b)
+        y = arithmetic.multiply_matrices(a, b.transpose(1, 0) if transB else b)
     y = y if alpha == 1 else y * alpha
     return y if c is None or beta == 0 else y + c * beta
 

@@ -121,7 +121,7 @@ def _transpose(x: Data, *, perm: list[int] | None = None) -> Data:
 # Parts, and wholes made of parts
 
 
-def _taken(x: Data, places: range | Array, axis: int) -> Data:
+def taken(x: Data, places: range | Array, axis: int) -> Data:
     shape = (*x.shape[:axis], len(places), *x.shape[axis + 1 :])
     if isinstance(places, range) and places.step == 1 and places:
         start, stop = places.start, places.stop
@@ -145,7 +145,7 @@ def _slice(
             raise NoRule("backwards to the largest integer, on which runtimes disagree")
         start, end = (index + size if index < 0 else index for index in (start, end))
         lowest, highest = (-1, size - 1) if step < 0 else (0, size)
-        x = _taken(x, range(min(max(start, 0), highest), min(max(end, lowest), highest), step), axis)
+        x = taken(x, range(min(max(start, 0), highest), min(max(end, lowest), highest), step), axis)
     return x
 
 
@@ -159,7 +159,7 @@ def _split(
     sizes = split or [each] * (count - 1) + [size - each * (count - 1) if num_outputs else each]
     if (sum(sizes), len(sizes), num_outputs or count) != (size, count, count) or min(sizes) < 0:
         raise GraphError(f"{size} elements cannot be split into these {count} parts")
-    return [_taken(x, range(*ends), axis) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+    return [taken(x, range(*ends), axis) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
 
 
 @_layout("Concat")
@@ -185,7 +185,7 @@ def _expand(x: Data, shape: list[int]) -> Data:
 def _tile(x: Data, repeats: list[int]) -> Data:
     admit([size * count for size, count in zip(x.shape, repeats, strict=True)])
     for axis, count in enumerate(repeats):
-        x = _taken(x, np.tile(np.arange(x.shape[axis]), count), axis)
+        x = taken(x, np.tile(np.arange(x.shape[axis]), count), axis)
     return x
 
 
@@ -203,7 +203,7 @@ def _pad(x: Data, pads: list[int], value: Any = None, axes: list[int] | None = N
     if mode not in ("edge", "reflect", "wrap") or min(pads) < 0:
         raise NoRule(f"with mode={mode!r} and these pads")
     for axis, width in enumerate(widths):
-        x = _taken(x, np.pad(np.arange(x.shape[axis]), width, mode), axis)
+        x = taken(x, np.pad(np.arange(x.shape[axis]), width, mode), axis)
     return x
 
 
@@ -236,8 +236,8 @@ def _gather(x: Data, indices: Data, *, axis: int) -> Data:
     axis = axis_in(len(x.shape), axis)
     if isinstance(indices, Value):
         return gather(as_float(x), _from_the_start(indices, x.shape[axis]).cast("int64"), axis)
-    taken = _taken(x, _positions(indices, x.shape[axis]).ravel(), axis)
-    return _reshaped(taken, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+    picked = taken(x, _positions(indices, x.shape[axis]).ravel(), axis)
+    return _reshaped(picked, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
 @_layout("GatherElements")

@@ -20,7 +20,8 @@ _ON_EACH_ELEMENT = """
     Swish Tan Tanh Where Xor"""
 _ON_EACH_ROW = """AveragePool BatchNormalization Conv GlobalAveragePool GlobalMaxPool InstanceNormalization
     MaxPool"""
-_ALONG_AN_AXIS = "ArgMax ArgMin Flatten Gather LayerNormalization LogSoftmax RMSNormalization Softmax Split"
+_ALONG_AN_AXIS = """ArgMax ArgMin Flatten Gather LayerNormalization LogSoftmax RMSNormalization Softmax Split
+    TopK"""
 
 
 def stay_apart(wiring: Wiring, tensors: Mapping[str, TypedData]) -> bool:
