@@ -5,17 +5,21 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from rebuild.checking import comparison, jumps, work
-from rebuild.checking.agreement import compare
+from rebuild.checking.agreement import TOLERANCE, compare, scaled_errors
 from rebuild.errors import OptionError, UnsupportedError, cause
+from rebuild.graph import reference
 from rebuild.graph.graph import Graph
-from rebuild.graph.ports import ACTION, NEXT_STATE, Array
+from rebuild.graph.ports import Array
 from rebuild.graph.values import Value, sources_of
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.onnx import rows
-from rebuild.readers.onnx.interpreter import TypedData
 from rebuild.readers.onnx.model import EXPORT_THE_ACTOR
+from rebuild.readers.onnx.rules import TypedData
 from rebuild.readers.onnx.shapes import Shape
+from rebuild.readers.onnx.tensors import EXPORT_IN_FLOAT32
 from rebuild.readers.onnx.wiring import Wiring
 
 if TYPE_CHECKING:
@@ -34,6 +38,9 @@ _FIX_THE_AXIS = (
     "the file is run on one row at a time."
 )
 
+_Call = tuple[Sequence[Array], dict[str, Array]]
+"""A batch, and the runtime's outputs for it."""
+
 
 class _NotCompared(UnsupportedError):
     """`problem` is a clause on why nothing was compared. `advice` is the way to a comparison, if any."""
@@ -45,14 +52,18 @@ def compare_with_runtime(
     """Refuse a graph that differs. If it cannot be compared, doubt what only the runtime could have shown."""
     is_dynamic = any(isinstance(shapes[port.name].batch, str) for port in wiring.given)
     computed = sources_of([tensor.data for tensor in tensors.values() if isinstance(tensor.data, Value)])
+    has_float64 = any(tensor.dtype == "float64" for tensor in tensors.values())
     try:
-        if not _compare(graph, wiring, shapes, _affordable_rows(list(computed)), is_dynamic):
+        is_informative, call = _compare(graph, wiring, shapes, _affordable_rows(list(computed)), is_dynamic)
+        if not is_informative:
             notes.specific.append(comparison.proves_little(_RUNTIME))
+        if has_float64:
+            _doubt_rounding(graph, *call, notes)
         return
     except _NotCompared as reason:
         seen, remedy = f"The import was not compared with {_RUNTIME}, {reason.problem}.", reason.advice
     may_mix = is_dynamic and not rows.stay_apart(wiring, tensors)
-    may_jump = any(tensor.dtype == "float64" for tensor in tensors.values()) and jumps.has_jumps(graph)
+    may_jump = has_float64 and jumps.has_jumps(graph)
     if not (may_mix or may_jump):
         notes.specific.insert(0, f"{seen} {remedy}".rstrip())
     if may_mix:
@@ -67,8 +78,20 @@ def compare_with_runtime(
             "precision",
             f"{seen} The file computes in float64, and rounds or compares. At round inputs, the float32 of "
             "an export may fall on the other side of such a jump.",
-            remedy or "Export the policy in float32.",
+            remedy or EXPORT_IN_FLOAT32,
         )
+
+
+def _doubt_rounding(graph: Graph, batch: Sequence[Array], theirs: Mapping[str, Array], notes: Notes) -> None:
+    """A comparison excuses what float32's rounding explains. A file in float64 has no such rounding."""
+    for port, got in zip(graph.outputs, reference.run(graph, batch), strict=True):
+        errors = scaled_errors(port, got, theirs[port.name].reshape(got.shape))
+        if not port.is_discrete and (error := errors[np.isfinite(errors)].max(initial=0)) > TOLERANCE:
+            seen = (
+                f"The file computes in float64, and the float32 of an export moves its {port.name} by up to "
+                f"{error:.0e} on sample observations."
+            )
+            notes.doubt("precision", seen, EXPORT_IN_FLOAT32)
 
 
 def _affordable_rows(values: Sequence[Value]) -> int:
@@ -80,8 +103,10 @@ def _affordable_rows(values: Sequence[Value]) -> int:
     return min(_WORK // each, _MOST_ROWS)
 
 
-def _compare(graph: Graph, wiring: Wiring, shapes: Mapping[str, Shape], count: int, is_dynamic: bool) -> bool:
-    """Tells whether the comparison was informative."""
+def _compare(
+    graph: Graph, wiring: Wiring, shapes: Mapping[str, Shape], count: int, is_dynamic: bool
+) -> tuple[bool, _Call]:
+    """Tells whether the comparison was informative, and gives its call on ordinary inputs."""
     if count < _FEWEST_ROWS:
         raise _NotCompared("since the policy is too large for that")
     try:
@@ -96,19 +121,20 @@ def _compare(graph: Graph, wiring: Wiring, shapes: Mapping[str, Shape], count: i
     }
     with _explaining(ERRORS):
         session = Session(wiring, feeds)
-    calls: list[tuple[Sequence[Array], dict[str, Array]]] = []
+    calls: list[_Call] = []
 
     def oracle(batch: Sequence[Array]) -> dict[str, Array]:
         with _explaining(ERRORS):
-            action, state = session.each_row(batch, _state(graph, session, batch))
-        calls.append((batch, {ACTION: action, NEXT_STATE: state}))
+            calls.append((batch, session.each_row(batch, _state(graph, session, batch))))
         return calls[-1][1]
 
+    wide = [port for port in wiring.given if port.dtype == "float64"]
     source = comparison.Source(
         _RUNTIME,
         f"The imported policy does not match {_RUNTIME}: its {{}} differs",
         "Nothing was written. Unless the policy needs float64, please report this with the file.",
-        takes_float64=[places[port.name] for port in wiring.given if port.dtype == "float64"],
+        # Where nothing jumps, the rounding of an input is a matter for its normaliser's note.
+        takes_float64=[places[port.name] for port in wide] if jumps.has_jumps(graph) else (),
         may_drop_nan=True,
         has_hidden_steps=False,
     )
@@ -120,7 +146,7 @@ def _compare(graph: Graph, wiring: Wiring, shapes: Mapping[str, Shape], count: i
         # Many files declare a dynamic batch, and then fail on any but one row.
         with contextlib.suppress(*ERRORS):
             _refuse_mixing(graph, session, *calls[0])
-    return is_informative
+    return is_informative, calls[0]
 
 
 def _places(graph: Graph, wiring: Wiring) -> dict[str, int]:
@@ -154,11 +180,11 @@ def _refuse_mixing(
     graph: Graph, session: "Session", batch: Sequence[Array], apart: Mapping[str, Array]
 ) -> None:
     """`apart` is what the file gave for the rows of `batch`, one at a time."""
-    action, state = session.all_rows(batch, _state(graph, session, batch))
+    results = session.all_rows(batch, _state(graph, session, batch))
     # With a state that has no batch axis, the rows may be steps. Even then the first stands alone.
     alone = slice(None if session.state_has_batch else 1)
-    for port, together in zip(graph.outputs, (action, state), strict=False):
-        if together is None:
+    for port in graph.outputs:
+        if (together := results.get(port.name)) is None:
             continue
         expected = apart[port.name].reshape(-1, *port.shape).astype(port.dtype)
         got = together.reshape(expected.shape if together.size == expected.size else -1).astype(port.dtype)

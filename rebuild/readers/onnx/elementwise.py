@@ -61,9 +61,16 @@ for _operator, _function in _PLAIN.items():
 
 @rule("Div")
 def _divide(a: Value, b: Value, *, node: Node) -> Value:
-    if not node.is_integer:
+    if node.is_integer:
+        return arithmetic.without_minus_zero((a - _modulo(a, b, fmod=1, node=node)) / b)
+    if a.type.constant or b.array is None or not (is_infinite := np.isinf(b.array)).any():
         return a / b
-    return arithmetic.without_minus_zero((a - _modulo(a, b, fmod=1, node=node)) / b)
+    node.notes.specific.append(
+        f"A stored divisor is infinite in float32 in {is_infinite.sum()} of its {b.size} elements, as when a "
+        "normaliser's variance has overflowed. The policy ignores those elements, and so does the export."
+    )
+    # A bundle may hold no infinite divisor.
+    return a / np.where(is_infinite, np.sign(b.array), b.array) * np.where(is_infinite, 0, 1)
 
 
 @rule("Mod")

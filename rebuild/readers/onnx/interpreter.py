@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
@@ -14,8 +14,9 @@ from rebuild.errors import CheckpointError, GraphError, NoRule, UnsupportedError
 from rebuild.graph.values import Value
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.onnx import elementwise, layers, layouts, recurrent, resizing  # noqa: F401  For RULES.
+from rebuild.readers.onnx.float64 import Float64
 from rebuild.readers.onnx.model import EXPORT_THE_ACTOR, NEWEST_OPSET, Part
-from rebuild.readers.onnx.rules import RULES, SIZES, Data, Node, admit, as_float, stored
+from rebuild.readers.onnx.rules import RULES, SIZES, Data, Node, TypedData, admit, as_float, stored
 from rebuild.readers.onnx.tensors import as_array, type_name
 
 _SPELLINGS = {"float32": "float", "float64": "double"}
@@ -24,13 +25,6 @@ _GROWING = ("Add", "CumSum", "Div", "MatMul", "Mod", "Mul", "ReduceProd", "Reduc
 _COMPARING = ("ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "TopK")
 _ON_INTEGERS = (*_GROWING, "Abs", "Clip", "Max", "Min", "Neg", "ReduceMax", "ReduceMin", "Relu", "Sign")
 """The rules that are right for integers too, when these are whole floats."""
-
-
-class TypedData(NamedTuple):
-    """A tensor's data, with the type that it has in the file."""
-
-    data: Data
-    dtype: str
 
 
 def interpret(part: Part, inputs: Mapping[str, TypedData], notes: Notes) -> dict[str, TypedData]:
@@ -44,14 +38,17 @@ def interpret(part: Part, inputs: Mapping[str, TypedData], notes: Notes) -> dict
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": part.opset}
     known = {**{tensor.name: _typed(as_array(tensor), "") for tensor in part.stored}, **inputs}
     used, elements = {name for node in part.nodes for name in node.input} | {*part.outputs}, 0
+    float64 = Float64([name for name, x in inputs.items() if x.dtype == "float64"])
     for node in part.nodes:
         what = f"The {node.op_type} node {node.name or node.output[0]!r}"
         try:
             onnx.checker.check_node(node, context)
             if late := [name for name in node.input if name and name not in known]:
                 raise GraphError(f"it comes before its input {late[0]!r}")
+            operands = [known[name] if name else None for name in node.input]
             with np.errstate(all="ignore"):
-                results = _run(node, [known[name] if name else None for name in node.input], part, notes)
+                results = _run(node, operands, part, notes)
+                results[0] = float64.refined(node, operands, results[0])
             if further := used.intersection(filter(None, node.output[len(results) :])):
                 raise NoRule(f"for its further output {min(further)!r}")
         except NoRule as error:
@@ -67,6 +64,7 @@ def interpret(part: Part, inputs: Mapping[str, TypedData], notes: Notes) -> dict
             raise CheckpointError(
                 f"The policy is past the limit of {limits.GRAPH_ELEMENTS:,} elements in all."
             )
+    float64.note_rounding(notes)
     return known
 
 

@@ -21,6 +21,7 @@ _STANDARD = ("", "ai.onnx")
 _RANDOM = (
     "Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike",
 )  # fmt: skip
+_COPIES = ("Cast", "Concat", "Flatten", "Gather", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _OPERANDS_READ = {"Shape": 0, "Size": 0, "CastLike": 1}
 """How many operands' values these operators read. Of any further one they take only the shape or the type."""
 
@@ -122,6 +123,18 @@ class ModelFile:
         return all(
             map(_draws_a_choice, (node for node in self._nodes_of(sources) if node.op_type in _RANDOM))
         )
+
+    def copies_draws(self, output: str) -> bool:
+        """Whether the output holds the results of Multinomial nodes, and nothing else."""
+        seen, pending = {output}, [output]
+        while pending:
+            node = self._producers.get(pending.pop())
+            if node is None or not (node.op_type in _COPIES or _draws_a_choice(node)):
+                return False
+            if node.op_type in _COPIES:
+                pending += (fresh := set(node.input[: None if node.op_type == "Concat" else 1]) - seen)
+                seen |= fresh
+        return True
 
     def take_likeliest(self, sources: set[str]) -> None:
         """Put an arg-max in the place of each Multinomial among the `sources`."""

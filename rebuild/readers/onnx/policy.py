@@ -6,23 +6,25 @@ import numpy as np
 
 from rebuild import limits
 from rebuild.bundle import Bundle, Provenance
+from rebuild.compose.arithmetic import less
 from rebuild.containers.source import Source
 from rebuild.errors import UnsupportedError, printable
 from rebuild.graph import ops
 from rebuild.graph.builder import Builder
-from rebuild.graph.graph import check_size
+from rebuild.graph.graph import Graph, check_size
 from rebuild.graph.ports import Array, Box, Discrete, DType, MultiDiscrete, Space, Type
-from rebuild.graph.values import Value
+from rebuild.graph.values import Value, constant
 from rebuild.options import Options
 from rebuild.passes.record import LastStep, surrounded
 from rebuild.passes.simplify import simplify
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.onnx import remarks, state
 from rebuild.readers.onnx.comparison import compare_with_runtime
-from rebuild.readers.onnx.interpreter import TypedData, interpret
+from rebuild.readers.onnx.interpreter import interpret
 from rebuild.readers.onnx.model import EXPORT_THE_ACTOR, ModelFile, Port
-from rebuild.readers.onnx.rules import as_float
+from rebuild.readers.onnx.rules import TypedData, as_float
 from rebuild.readers.onnx.shapes import Shape, input_shapes
+from rebuild.readers.onnx.tensors import EXPORT_IN_FLOAT32
 from rebuild.readers.onnx.wiring import Wiring, wire
 
 _PORT_TYPES: dict[str, DType] = {"float32": "float32", "float64": "float32", "uint8": "uint8", "bool": "bool"}
@@ -34,36 +36,11 @@ def read(source: Source, options: Options) -> Bundle:
     wiring = wire(model, options)
     shapes = input_shapes(wiring, options)
     declared = _declare(builder, wiring, shapes)
-    inputs = {}
-    for port in wiring.part.inputs:
-        check_size(type := Type("float32", shapes[port.name].whole))
-        # An input of which only the shape is used is not declared.
-        x = declared.get(port.name) or Value(type)
-        inputs[port.name] = TypedData(x.cast("float32").reshape(*type.shape), port.dtype)
-    tensors = interpret(wiring.part, inputs, notes)
+    tensors = interpret(wiring.part, _inputs(wiring, shapes, declared), notes)
+    graph = _finish(builder, wiring, shapes, declared, tensors)
 
-    result = tensors[wiring.action]
-    action = as_float(result.data)
-    if action.shape[:1] == (1,) and any(shapes[port.name].batch is not None for port in wiring.given):
-        action = action.select(0)
-    if wiring.was_sampled and "float" in result.dtype and _choices(action) is None:
-        raise UnsupportedError(
-            f"The output {wiring.action!r} is computed from samples, and is not just the choices that were "
-            "drawn, so --head argmax does not say what it should be.",
-            EXPORT_THE_ACTOR,
-        )
-    following = [
-        _next_state(name, declared[name], tensors[output], name in wiring.joins.pairs)
-        for name, output in wiring.state.items()
-    ]
-    action, *following = simplify(
-        [action if "float" in result.dtype and not wiring.was_sampled else action.cast("int64"), *following],
-        {x: x for x in declared.values()},
-    )
-    for name, value in zip(wiring.state, following, strict=True):
-        builder.update(declared[name], value)
-    graph = builder.finish(action, wiring.description.port(wiring.action).space or _space(action))
-
+    if doubt := wiring.description.doubt(model.path):
+        notes.doubt(*doubt)
     state.doubt_wiring(model, wiring, graph, notes)
     remarks.describe(model, wiring, shapes, {tensor.dtype for tensor in tensors.values()}, notes)
     producer = {printable(model.proto.producer_name)[:60]: printable(model.proto.producer_version)[:60]}
@@ -94,14 +71,63 @@ def _declare(builder: Builder, wiring: Wiring, shapes: Mapping[str, Shape]) -> d
     for name in wiring.state:
         _port_type(ports[name], "float32", "float64")
         declared[name] = builder.state(*shapes[name].sample)
+    if wiring.first_step:
+        declared[wiring.first_step.name] = started = builder.state(1)
+        builder.update(started, constant([1.0]))
     return declared
+
+
+def _inputs(
+    wiring: Wiring, shapes: Mapping[str, Shape], declared: Mapping[str, Value]
+) -> dict[str, TypedData]:
+    inputs = {}
+    for port in wiring.part.inputs:
+        check_size(type := Type("float32", shapes[port.name].whole))
+        # An input of which only the shape is used is not declared.
+        x = declared.get(port.name) or Value(type)
+        if port == wiring.first_step:
+            x = (1.0 - less(0.0, x)).broadcast(type.size)
+        inputs[port.name] = TypedData(x.cast("float32").reshape(*type.shape), port.dtype)
+    return inputs
+
+
+def _finish(
+    builder: Builder, wiring: Wiring, shapes: Mapping[str, Shape], declared: Mapping[str, Value],
+    tensors: Mapping[str, TypedData],
+) -> Graph:  # fmt: skip
+    has_batch = any(shapes[port.name].batch is not None for port in wiring.given)
+    action, *further = (_output(tensors[name], has_batch) for name in (wiring.action, *wiring.further))
+    if wiring.was_sampled and action.dtype == "float32" and _choices(action) is None:
+        raise UnsupportedError(
+            f"The output {wiring.action!r} is computed from samples, and is not just the choices that were "
+            "drawn, so --head argmax does not say what it should be.",
+            EXPORT_THE_ACTOR,
+        )
+    following = [
+        _next_state(name, declared[name], tensors[output], name in wiring.joins.pairs)
+        for name, output in wiring.state.items()
+    ]
+    action, *others = simplify(
+        [action.cast("int64") if wiring.was_sampled else action, *further, *following],
+        {x: x for x in declared.values()},
+    )
+    for name, value in zip(wiring.state, others[len(further) :], strict=True):
+        builder.update(declared[name], value)
+    space = wiring.description.port(wiring.action).space or _space(action)
+    return builder.finish(action, space, dict(zip(wiring.further, others, strict=False)))
+
+
+def _output(result: TypedData, has_batch: bool) -> Value:
+    y = as_float(result.data)
+    y = y.select(0) if has_batch and y.shape[:1] == (1,) else y
+    return y if "float" in result.dtype else y.cast("int64")
 
 
 def _port_type(port: Port, *allowed: str) -> DType:
     if port.dtype not in allowed:
         raise UnsupportedError(
             f"The input {port} is {port.dtype}, and not one of {', '.join(allowed)}.",
-            "Export the policy in float32.",
+            EXPORT_IN_FLOAT32,
         )
     return _PORT_TYPES[port.dtype]
 

@@ -43,6 +43,11 @@ def describe(
         pairs = listed(f"{output} to {name}" for name, output in wiring.state.items())
         notes.specific.append(f"The export's `state` starts from zero, and feeds back {pairs}.")
     used = {*wiring.state, *(port.name for port in wiring.given)}
+    if flag := wiring.first_step:
+        used.add(flag.name)
+        notes.specific.append(
+            f"The export sets {flag.name!r} itself, while the last element of `state` is still zero."
+        )
     if idle := [name for name in model.inputs if name not in used]:
         notes.specific.append(f"Inputs that the action does not depend on are left out: {listed(idle)}.")
     if others := [name for name in model.outputs if name not in wiring.part.outputs]:

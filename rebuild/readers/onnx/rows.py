@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from rebuild.graph.values import Value
-from rebuild.readers.onnx.interpreter import TypedData
+from rebuild.readers.onnx.rules import TypedData
 from rebuild.readers.onnx.wiring import Wiring
 
 _ON_EACH_ELEMENT = """

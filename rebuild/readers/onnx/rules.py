@@ -25,6 +25,13 @@ SIZES = ("axes", "ends", "pads", "repeats", "shape", "split", "starts", "steps")
 """Inputs of these names must be stored, and a rule gets them as lists of integers."""
 
 
+class TypedData(NamedTuple):
+    """A tensor's data, with the type that it has in the file."""
+
+    data: Data
+    dtype: str
+
+
 class Node(NamedTuple):
     operator: str
     opset: int

@@ -9,7 +9,7 @@ import onnx
 from onnx import helper
 
 from rebuild.checking import onnx_runtime
-from rebuild.graph.ports import Array
+from rebuild.graph.ports import ACTION, NEXT_STATE, Array
 from rebuild.readers.onnx.model import Part, Port
 from rebuild.readers.onnx.tensors import NUMBERS
 from rebuild.readers.onnx.wiring import Wiring
@@ -43,39 +43,45 @@ class Session:
         return all(_batch_axis(port) is not None for port in self._pieces)
 
     def initial_state(self, rows: int) -> Array:
-        return np.zeros((rows, sum(self._sizes)))
+        return np.zeros((rows, sum(self._sizes) + bool(self._wiring.first_step)))
 
-    def each_row(self, batch: Sequence[Array], state: Array) -> tuple[Array, Array]:
-        """The actions, each in the shape that the file gives it, and the next state."""
-        actions, states = [], []
+    def each_row(self, batch: Sequence[Array], state: Array) -> dict[str, Array]:
+        """The outputs by a graph's names. All but the next state have the file's own shapes."""
+        rows = []
         for row in range(len(state)):
-            action, *pieces = self._run([feed[row : row + 1] for feed in batch], state[row : row + 1])
-            actions.append(action[0, ...] if self._copies > 1 else action)
-            states.append(np.concatenate([np.zeros(0), *(piece.ravel() for piece in pieces)]))
-        return np.stack(actions), np.stack(states)
+            results, pieces = self._run([feed[row : row + 1] for feed in batch], state[row : row + 1])
+            results = {name: y[0, ...] if self._copies > 1 else y for name, y in results.items()}
+            (following,) = self._joined([piece.reshape(1, -1) for piece in pieces], 1)
+            rows.append(results | {NEXT_STATE: following})
+        return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
 
-    def all_rows(self, batch: Sequence[Array], state: Array) -> tuple[Array, Array | None]:
-        """Like `each_row`, but in one call along the dynamic axis. A state with no such axis gives None."""
-        (action, *pieces), rows = self._run(batch, state), len(state)
+    def all_rows(self, batch: Sequence[Array], state: Array) -> dict[str, Array]:
+        """Like `each_row`, but in one call along the dynamic axis. A state with no such axis is left out."""
+        (results, pieces), rows = self._run(batch, state), len(state)
         sizes = [piece.size for piece in pieces]
         if not (pieces and self.state_has_batch and sizes == [rows * size for size in self._sizes]):
-            return action, None
-        by_row = (
+            return results
+        by_row = [
             np.moveaxis(piece.reshape(port.shape(rows)), _batch_axis(port) or 0, 0).reshape(rows, -1)
             for port, piece in zip(self._pieces, pieces, strict=True)
-        )
-        return action, np.concatenate(list(by_row), 1)
+        ]
+        return results | {NEXT_STATE: self._joined(by_row, rows)}
 
-    def _run(self, batch: Sequence[Array], state: Array) -> list[Array]:
-        """The action and the pieces of the next state. An input with no batch axis gets the first row."""
+    def _joined(self, pieces: list[Array], rows: int) -> Array:
+        return np.concatenate([*pieces, np.ones((rows, int(bool(self._wiring.first_step))))], 1)
+
+    def _run(self, batch: Sequence[Array], state: Array) -> tuple[dict[str, Array], list[Array]]:
+        """The outputs, and the pieces of the next state. An input with no batch axis gets the first row."""
         wiring, given = self._wiring, {}
         for name, feed in self._feeds.items():
             rows = (x if feed.axes is None else x.transpose(feed.axes) for x in batch[feed.place])
             shaped = [np.broadcast_to(x, feed.shape) for x in rows]
             given[name] = np.concatenate(shaped) if feed.has_batch else shaped[0]
         for port, piece in zip(self._pieces, np.split(state, np.cumsum(self._sizes), 1), strict=False):
-            shaped, axis = [x.reshape(port.shape(self._copies)) for x in piece], _batch_axis(port)
-            given[port.name] = shaped[0] if axis is None else np.concatenate(shaped, axis)
+            given[port.name] = _along_batch(port, [x.reshape(port.shape(self._copies)) for x in piece])
+        if flag := wiring.first_step:
+            shape = flag.shape(self._copies)
+            given[flag.name] = _along_batch(flag, [np.full(shape, started <= 0) for started in state[:, -1]])
         whole = {
             port.name: np.array(
                 given[port.name] if port.name in given else np.zeros(port.shape(len(state) * self._copies)),
@@ -85,11 +91,17 @@ class Session:
             for port in wiring.part.inputs
         }
         results = dict(zip(wiring.part.outputs, self._session.run(wiring.part.outputs, whole), strict=True))
-        return [results[name] for name in (wiring.action, *wiring.state.values())]
+        outputs = {ACTION: results[wiring.action]} | {name: results[name] for name in wiring.further}
+        return outputs, [results[name] for name in wiring.state.values()]
 
 
 def _batch_axis(port: Port) -> int | None:
     return next((axis for axis, dim in enumerate(port.dims or ()) if isinstance(dim, str)), None)
+
+
+def _along_batch(port: Port, rows: list[Array]) -> Array:
+    axis = _batch_axis(port)
+    return rows[0] if axis is None else np.concatenate(rows, axis)
 
 
 def _open(part: Part) -> Any:

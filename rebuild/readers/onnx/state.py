@@ -7,7 +7,7 @@ from rebuild.graph.graph import Graph
 from rebuild.readers.common.memory import doubt_memory
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.onnx.model import EXPORT_THE_STATE, ModelFile
-from rebuild.readers.onnx.wiring import Wiring
+from rebuild.readers.onnx.wiring import Wiring, first_step_flag
 
 _MOST_PORTS = 32
 _MEMORY = re.compile(r"\b(?:[hc][xtn]?|hidden|hxs|cell|carry|memory|recurrent|rnn|lstm|gru)\b")
@@ -22,6 +22,13 @@ def doubt_wiring(model: ModelFile, wiring: Wiring, graph: Graph, notes: Notes) -
             f"{_text(joined)}, so the memory would be mixed up."
         )
         notes.doubt("memory", seen, f"Pass {_flags(joined)}.")
+        return
+    if lost := _unfed_memory(model, wiring):
+        seen = (
+            f"The file has TorchRL's 'is_init', and no output feeds {listed(map(repr, lost))}. The export "
+            "would take that as an observation, and so lack its memory."
+        )
+        notes.doubt("memory", seen, f"Name the output with --state-pair IN=OUT, if any. {EXPORT_THE_STATE}")
         return
     alike, count = _alike(model, wiring), len(notes.doubts)
     advice = f"If these are the outputs that follow the inputs, pass {_flags(alike)}."
@@ -41,6 +48,14 @@ def doubt_wiring(model: ModelFile, wiring: Wiring, graph: Graph, notes: Notes) -
             "An input that is taken for an observation has the shape of an output. If that output must be "
             f"fed back to it, pass {_flags(alike)}."
         )
+
+
+def _unfed_memory(model: ModelFile, wiring: Wiring) -> list[str]:
+    """In a recurrent policy of TorchRL, the observations that may be state, by their names."""
+    if wiring.description.inputs or not first_step_flag(model):
+        return []
+    names = (port.name for port in wiring.observations)
+    return [x for x in names if f"next_{x}" in model.outputs or _MEMORY.search(" ".join(_words(x)))]
 
 
 def _alike(model: ModelFile, wiring: Wiring) -> dict[str, str]:

@@ -16,6 +16,8 @@ from rebuild.containers.source import Source
 from rebuild.errors import CheckpointError, UnsupportedError
 from rebuild.graph.ports import Array
 
+EXPORT_IN_FLOAT32 = "Export the policy in float32."
+
 _NAMES: dict[int, str] = {number: name.lower() for name, number in TensorProto.DataType.items()}
 _NAMES |= {TensorProto.FLOAT: "float32", TensorProto.DOUBLE: "float64"}
 NUMBERS = {name: number for number, name in _NAMES.items()}
@@ -54,7 +56,7 @@ class TensorLoader:
                 f"{limits.TENSOR_ELEMENTS:,} elements."
             )
         if dtype not in PLAIN_TYPES:
-            raise UnsupportedError(f"{what} is {dtype}.", "Export the policy in float32.")
+            raise UnsupportedError(f"{what} is {dtype}.", EXPORT_IN_FLOAT32)
         if tensor.data_location == TensorProto.EXTERNAL:
             place = {entry.key: entry.value for entry in tensor.external_data}
             tensor.raw_data = self._external(what, place, size, np.dtype(dtype).itemsize)

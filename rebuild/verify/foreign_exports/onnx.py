@@ -7,9 +7,9 @@ import numpy as np
 
 from rebuild.checking.actors import Outputs, Step
 from rebuild.containers.source import Source
-from rebuild.errors import CheckpointError, OptionError, blaming
+from rebuild.errors import CheckpointError, OptionError, UnsupportedError, blaming
 from rebuild.graph.graph import Graph
-from rebuild.graph.ports import ACTION, Input
+from rebuild.graph.ports import ACTION, NEXT_STATE, Input
 from rebuild.options import Options
 from rebuild.readers import refusing_surprises
 from rebuild.readers.common import foreign
@@ -18,13 +18,17 @@ from rebuild.readers.onnx.session import Feed, Session
 from rebuild.readers.onnx.wiring import wire
 from rebuild.verify.foreign_exports import SAME_POLICY, matched, other_axes
 
+_NO_LIKELIEST = "Only a bundle that was extracted with --head argmax can be compared with it."
+
 
 class File:
     def __init__(self, path: Path, graph: Graph, options: Options) -> None:
         with refusing_surprises(path), Source(path) as source:
             if source.kind != "onnx":
                 raise foreign.explain(source)
-            wiring = wire(ModelFile(source), options)
+            wiring = wire(ModelFile(source), options, _NO_LIKELIEST)
+        if (doubt := wiring.description.doubt(path)) and doubt.name not in options.accept:
+            raise UnsupportedError(doubt.seen, "To check the file, run `rebuild verify BUNDLE FILE`.")
         # A file that samples gets zero noise, as the bundle does.
         roles = {port.name: wiring.roles.get(port.name) for port in wiring.given}
         theirs = {
@@ -42,13 +46,20 @@ class File:
         self.takes_float64 = any(port.dtype == "float64" for port in wiring.given)
         runtime = f"ONNX Runtime {import_module('onnxruntime').__version__}"
         self.description = f"The output {wiring.action!r} of {path}, run row by row in {runtime}."
+        if wiring.was_sampled:
+            self.description = (
+                f"A copy of {path} with an arg-max in the place of each Multinomial: its output "
+                f"{wiring.action!r}, run row by row in {runtime}. The file itself samples, and its own "
+                "actions were not compared."
+            )
 
     def reset(self, rows: int) -> None:
         self._state = self._session.initial_state(rows)
 
     def step(self, step: Step) -> Outputs:
-        action, self._state = self._session.each_row(step, self._state)
-        return {ACTION: action}
+        results = self._session.each_row(step, self._state)
+        self._state = results[NEXT_STATE]
+        return {ACTION: results[ACTION]}
 
 
 def _form(
