@@ -73,6 +73,8 @@ def verify(
         if environment:
             run_episodes(environment, comparer, say)
         comparer.finish()
+        if library and (caveat := getattr(library.policy, "caveat", "")):
+            report.conclusion += f" {caveat}"
         report.notes += library.policy.notes if library else []
         if library and library.surroundings.stacking:
             report.notes.append(

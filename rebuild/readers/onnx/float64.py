@@ -11,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
+from rebuild import limits
 from rebuild.compose import layers
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value, constant
 from rebuild.readers.common.notes import Notes
-from rebuild.readers.onnx.rules import TypedData
+from rebuild.readers.onnx.rules import RULES, Data, TypedData
 
 _ON_STORED: dict[str, Callable[..., Array]] = {
     "Abs": np.abs,
@@ -37,11 +38,14 @@ _ON_STORED: dict[str, Callable[..., Array]] = {
     "Sqrt": np.sqrt,
     "Sub": np.subtract,
 }
-_COPIES = ("Cast", "CastLike", "Identity")
+_COPIES = ("Cast", "CastLike", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+_ARITHMETIC = ("Add", "BatchNormalization", "Div", "Mul", "Sub")
 _LAYERS = ("Conv", "Einsum", "Gemm", "MatMul")
 _LARGEST = float(np.finfo(np.float32).max)
 _HARMLESS_SHIFT = 16
 """Up to this, a shift cancels so little that the file's own steps are right to about 1e-6."""
+_CANCELLING_SHIFT = 256
+"""Beyond this, float32 may leave an error near the tolerance where a shift cancels."""
 _TOO_COARSE = 0.01
 """Rounding an input by this many deviations changes what the policy sees, and is more than a note can say."""
 
@@ -52,6 +56,8 @@ class _Affine(NamedTuple):
     base: Value
     source: str
     """The float64 input whose rounding the base has suffered, or an empty string."""
+    is_sum: bool
+    """Whether the base is a rounded result of float64 arithmetic."""
     scale: Array
     shift: Array
     overflows: bool = False
@@ -66,59 +72,97 @@ class _Affine(NamedTuple):
 class Float64:
     """Is shown each node in turn, after its rule has checked it and computed it in float32."""
 
-    def __init__(self, inputs: Sequence[str]) -> None:
+    def __init__(self, inputs: Sequence[str], notes: Notes) -> None:
         """`inputs` are the names of the float64 inputs."""
+        self._notes = notes
         self._sources = {name: name for name in inputs}
+        self._sums: set[str] = set()
+        """The tensors that float64 arithmetic has made, and whose last digits are therefore lost."""
         self._affine: dict[str, _Affine] = {}
         self._continued: set[str] = set()
 
     def refined(self, node: onnx.NodeProto, inputs: Sequence[TypedData | None], y: TypedData) -> TypedData:
         """The node's first result `y`, or a more exact one."""
-        if not (inputs and inputs[0] and inputs[0].dtype == "float64"):
-            return y
-        operands = [x and x.data for x in inputs]
-        if not any(isinstance(x, Value) for x in operands):
+        operator, operands = node.op_type, [x and x.data for x in inputs]
+        is_wide = bool(inputs and inputs[0] and inputs[0].dtype == "float64")
+        if not isinstance(y.data, Value):
             # Before opset 11, a Clip's bounds are attributes.
-            if node.op_type not in _ON_STORED or node.attribute:
+            if not is_wide or operator not in _ON_STORED or node.attribute:
                 return y
-            return y._replace(data=np.asarray(_ON_STORED[node.op_type](*operands)).reshape(y.data.shape))
-        if y.dtype != "float64" or not isinstance(y.data, Value):
+            return y._replace(data=np.asarray(_ON_STORED[operator](*operands)).reshape(y.data.shape))
+        # A product in float32 rounds harmlessly, but magnifies what float64 steps before it have lost.
+        goes_on = operator in ("Div", "Mul", *_COPIES) and not self._affine.keys().isdisjoint(node.input)
+        if "float" not in y.dtype or not (is_wide or goes_on):
             return y
-        sources = [self._sources[name] for name in node.input if name in self._sources]
-        if sources and node.op_type not in _LAYERS:
-            self._sources |= dict.fromkeys(node.output, sources[0])
+        self._follow(node, operands)
+        limits.spend(elements=sum(self._affine[x].scale.size for x in node.input if x in self._affine))
         computed = [(at, x) for at, x in enumerate(operands) if isinstance(x, Value)]
-        (at, x), name = computed[0], node.input[computed[0][0]]
-        before = self._affine.get(name) or _Affine(x, self._sources.get(name, ""), np.ones(()), np.zeros(()))
-        stored = [x.astype(np.float64) for x in operands if isinstance(x, np.ndarray)]
-        after = _step(node, before, at, stored) if len(computed) == 1 else None
+        if len(computed) != 1:
+            return y
+        ((at, x),) = computed
+        before = self._as_affine(name := node.input[at], x)
+        stored = [x.astype(np.float64) for x in operands if x is not None and not isinstance(x, Value)]
+        after = _step(node, before, at, stored, y.data.shape)
         if after is None or not ((np.abs(after.scale) <= _LARGEST) & np.isfinite(after.shift)).all():
             return y
         self._affine[node.output[0]] = after
         self._continued.add(name)
-        return y if after is before else y._replace(data=_computed(after, y.data))
+        return y if operator in _COPIES else y._replace(data=_computed(after, y.data))
 
-    def note_rounding(self, notes: Notes) -> None:
-        """Tell of each float64 input whose normaliser magnifies its rounding to float32."""
-        for name, affine in self._affine.items():
-            if affine.source and name not in self._continued:
-                what, distance = f"The input {affine.source!r}", np.abs(affine.shift)
-                if (rounding := distance.max() * 2.0**-24) < _TOO_COARSE:
-                    notes.note_rounding(what, distance, np.ones(()))
-                    continue
-                notes.doubt(
+    def _as_affine(self, name: str, x: Value) -> _Affine:
+        unchanged = _Affine(x, self._sources.get(name, ""), name in self._sums, np.ones(()), np.zeros(()))
+        return self._affine.get(name, unchanged)
+
+    def _follow(self, node: onnx.NodeProto, operands: Sequence[Data | None]) -> None:
+        operator = node.op_type
+        if operator in (*_LAYERS, *_ARITHMETIC) or (
+            RULES[operator].takes_data and not self._sums.isdisjoint(node.input)
+        ):
+            self._sums.update(node.output)
+        if operator not in _LAYERS:
+            if sources := [self._sources[name] for name in node.input if name in self._sources]:
+                self._sources |= dict.fromkeys(node.output, sources[0])
+        elif operator in ("Conv", "Gemm") and len(operands) > 2 and isinstance(operands[2], np.ndarray):
+            self._doubt_cancelling(operands[2])
+
+    def _doubt_cancelling(self, shift: Array) -> None:
+        """Samples would not show this, as they hardly fall where the large terms cancel."""
+        if (largest := np.abs(shift).max()) > _CANCELLING_SHIFT:
+            self._notes.doubt(
+                "precision",
+                f"The file adds numbers of up to {largest:.0e} to a result in float64, as when a normaliser "
+                "is merged into a layer. If these nearly cancel, float32 loses digits that the action needs.",
+                "Export the policy with the mean taken off first, as a step of its own.",
+            )
+
+    def report(self) -> None:
+        """After the last node, tell of each rounding to float32 that a normaliser magnifies."""
+        for affine in (affine for name, affine in self._affine.items() if name not in self._continued):
+            what, distance = f"The input {affine.source!r}", np.abs(affine.shift)
+            if affine.is_sum:
+                self._doubt_cancelling(distance)
+            elif affine.source and (rounding := distance.max() * 2.0**-24) > _TOO_COARSE:
+                self._notes.doubt(
                     "precision",
                     f"{what} is float64, and one element varies so little around its mean that the float32 "
                     f"of an export can move it by {rounding:.0e} standard deviations, and the action too.",
                     "Take the mean off in float64 yourself, and export the policy without that step.",
                 )
+            elif affine.source:
+                self._notes.note_rounding(what, distance, np.ones(()))
 
 
-def _step(node: onnx.NodeProto, x: _Affine, at: int, stored: Sequence[Array]) -> _Affine | None:
+def _step(
+    node: onnx.NodeProto, x: _Affine, at: int, stored: Sequence[Array], shape: tuple[int, ...]
+) -> _Affine | None:
     """The node's result if it only shifts and scales x, which is its operand number `at`."""
     match node.op_type, at:
         case operator, 0 if operator in _COPIES:
-            return x
+            whole = np.broadcast_shapes(x.base.shape, x.scale.shape)
+            if shape == whole:
+                return x
+            scale, shift = (np.broadcast_to(y, whole).reshape(shape) for y in (x.scale, x.shift))
+            return x._replace(base=x.base.broadcast(*whole).reshape(*shape), scale=scale, shift=shift)
         case "Neg", _:
             return x.then(-1.0, 0.0)
         case "Add", _:
@@ -130,7 +174,7 @@ def _step(node: onnx.NodeProto, x: _Affine, at: int, stored: Sequence[Array]) ->
         case "Div", 0:
             return x.then(1 / stored[0], 0.0, *stored)
         case "BatchNormalization", 0:
-            weight, bias, mean, variance = (y.reshape(-1, *[1] * (x.base.rank - 2)) for y in stored)
+            weight, bias, mean, variance = (y.reshape(-1, *[1] * (len(shape) - 2)) for y in stored)
             epsilon = next((it.f for it in node.attribute if it.name == "epsilon"), float(np.float32(1e-5)))
             return x.then(1.0, -mean).then(weight / np.sqrt(variance + epsilon), bias, *stored)
     return None
@@ -138,11 +182,11 @@ def _step(node: onnx.NodeProto, x: _Affine, at: int, stored: Sequence[Array]) ->
 
 def _computed(affine: _Affine, plain: Value) -> Value:
     """`plain` is the result by the file's own step, which is kept where it is good enough."""
-    base, source, scale, shift, overflows = affine
-    if (scale == 1).all() and not (source or overflows):
+    base, source, is_sum, scale, shift, overflows = affine
+    if (np.abs(scale) == 1).all() and not (source or is_sum or overflows):
         # A later step may magnify whatever float32 drops of the shift.
         rest = shift - shift.astype(np.float32)
-        return base + shift + rest if rest.any() else plain
+        return (base if (scale == 1).all() else base * scale) + shift + rest if rest.any() else plain
     # Products of round numbers are exact, as a jump after them may need.
     is_round = not ((scale * 1024 % 1).any() or (shift * 1024 % 1).any())
     if not overflows and (is_round or np.abs(shift).max() <= _HARMLESS_SHIFT):

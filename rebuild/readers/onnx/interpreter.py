@@ -38,7 +38,7 @@ def interpret(part: Part, inputs: Mapping[str, TypedData], notes: Notes) -> dict
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": part.opset}
     known = {**{tensor.name: _typed(as_array(tensor), "") for tensor in part.stored}, **inputs}
     used, elements = {name for node in part.nodes for name in node.input} | {*part.outputs}, 0
-    float64 = Float64([name for name, x in inputs.items() if x.dtype == "float64"])
+    float64 = Float64([name for name, x in inputs.items() if x.dtype == "float64"], notes)
     for node in part.nodes:
         what = f"The {node.op_type} node {node.name or node.output[0]!r}"
         try:
@@ -64,7 +64,7 @@ def interpret(part: Part, inputs: Mapping[str, TypedData], notes: Notes) -> dict
             raise CheckpointError(
                 f"The policy is past the limit of {limits.GRAPH_ELEMENTS:,} elements in all."
             )
-    float64.note_rounding(notes)
+    float64.report()
     return known
 
 

@@ -94,4 +94,4 @@ def _resized(olds: list[int], scales: Data | None, sizes: Data | None) -> list[_
     if not (np.isfinite(factors) & (news >= 1)).all():
         raise GraphError(f"{olds} cannot be resized to {news.tolist()}")
     admit(list(map(int, news)))
-    return [_Axis(old, int(new), factor) for old, new, factor in zip(olds, news, factors, strict=True)]
+    return [_Axis(old, int(new), np.float32(x)) for old, new, x in zip(olds, news, factors, strict=True)]

@@ -48,6 +48,8 @@ class Oracle:
             runtime: Runtime = import_module(f"{__name__}.{KINDS[kind]}")
         self._file = runtime.File(path, graph, options)
         self.description, self.takes_float64 = self._file.description, self._file.takes_float64
+        self.caveat: str = getattr(self._file, "caveat", "")
+        """A sentence that the verdict needs, if the file was not run as it is."""
         own = f"rebuild wrote {path}, so a match says nothing about the trained agent."
         self.notes = [own] if is_ours(path) else []
         self.doubts = [

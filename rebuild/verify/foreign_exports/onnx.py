@@ -19,6 +19,7 @@ from rebuild.readers.onnx.wiring import wire
 from rebuild.verify.foreign_exports import SAME_POLICY, matched, other_axes
 
 _NO_LIKELIEST = "Only a bundle that was extracted with --head argmax can be compared with it."
+_ONLY_LIKELIEST = "Only its likeliest choices were compared: the file itself samples, and acts otherwise."
 
 
 class File:
@@ -45,13 +46,9 @@ class File:
             self._session = Session(wiring, feeds, max(copies))
         self.takes_float64 = any(port.dtype == "float64" for port in wiring.given)
         runtime = f"ONNX Runtime {import_module('onnxruntime').__version__}"
-        self.description = f"The output {wiring.action!r} of {path}, run row by row in {runtime}."
-        if wiring.was_sampled:
-            self.description = (
-                f"A copy of {path} with an arg-max in the place of each Multinomial: its output "
-                f"{wiring.action!r}, run row by row in {runtime}. The file itself samples, and its own "
-                "actions were not compared."
-            )
+        run = f"{path} with an arg-max in the place of each Multinomial" if wiring.was_sampled else path
+        self.description = f"The output {wiring.action!r} of {run}, run row by row in {runtime}."
+        self.caveat = _ONLY_LIKELIEST if wiring.was_sampled else ""
 
     def reset(self, rows: int) -> None:
         self._state = self._session.initial_state(rows)

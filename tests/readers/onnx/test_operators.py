@@ -143,6 +143,51 @@ def test_softmax_and_arg_max(holds, data, shape, opset, keepdims, last):
 
 
 @quick
+@given(st.data(), SHAPES, OPSETS, FLAGS, st.sampled_from(["float32", "int64"]))
+def test_top_k_puts_the_earlier_of_equals_first(holds, data, shape, opset, largest, dtype):
+    (axis,) = data.draw(axes_of(len(shape), opset, max_size=1))
+    k, given = data.draw(st.integers(1, shape[axis])), {"axis": axis, "results": 2}
+
+    def build(f, x):
+        if opset == 9:
+            return joined(f, *f("TopK", x, k=k, **given))
+        return joined(f, *f("TopK", x, ints(k), largest=largest if opset > 10 else None, **given))
+
+    holds(build, shape, opset, dtype if opset > 10 else "float32")
+
+
+def test_einsum(holds):
+    uses = {
+        "bij,jk->bki": [weights(4, 2)], "...j, ...j->...": [None], "bij,bkj": [None], "bji": [],
+        "BIJ->": [], "b...j,ij,k->k...b": [weights(1, 4), weights(2)], "bij,bij->bi": [weights(1, 1, 4)],
+    }  # fmt: skip
+
+    def use(f, x, equation):
+        return f("Einsum", x, *(x if it is None else it for it in uses[equation]), equation=equation)
+
+    holds(lambda f, x: joined(f, *(use(f, x, equation) for equation in uses)))
+
+
+@pytest.mark.parametrize("rounding", [None, "floor", "ceil", "round_prefer_ceil"])
+def test_resize_to_the_nearest(holds, rounding):
+    places = (None, "align_corners", "asymmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn")
+    targets = [(np.float32([1, 1, 2, 0.6]), None), (None, ints(1, 1, 1, 8)), (None, ints(1, 1, 8, 5))]
+
+    def build(f, x):
+        ways = ({"coordinate_transformation_mode": it, "nearest_mode": rounding} for it in places)
+        return joined(f, *(f("Resize", x, None, *target, **way) for way in ways for target in targets))
+
+    holds(build, (1, 1, 4, 6), 13)
+
+
+def test_resize_in_its_oldest_and_newest_forms(holds):
+    holds(lambda f, x: f("Upsample", x, np.float32([1, 2, 1.5])), opset=9)
+    holds(lambda f, x: f("Resize", x, np.float32([1, 2.5, 0.75])), opset=10)
+    holds(lambda f, x: f("Resize", x, np.float32([]), np.float32([]), ints(1, 6, 2)), opset=11)
+    holds(lambda f, x: f("Resize", x, None, None, ints(8, 1), axes=[-1, 1], cubic_coeff_a=-0.5), opset=19)
+
+
+@quick
 @given(st.data(), SHAPES, OPSETS)
 def test_slice(holds, data, shape, opset):
     axes = data.draw(axes_of(len(shape), opset))

@@ -45,6 +45,10 @@ def whole(f, x):
     return f("Cast", x, to=TensorProto.INT64)
 
 
+def resized(f, x, width, **attributes):
+    return f("Resize", x, None, None, ints(1, width), **attributes)
+
+
 def doubled(f, x, operator, **attributes):
     for _ in range(40):
         x = f(operator, x, x, **attributes)
@@ -70,6 +74,19 @@ NODES = {
     "an axis twice": (ROW, lambda f, x: f("ReduceSum", x, ints(1, -1))),
     "an empty list of axes": (ROW, lambda f, x: f("Squeeze", x, ints())),
     "backwards": (ROW, lambda f, x: f("Slice", x, ints(3), ints(2**63 - 1), ints(1), ints(-1))),
+    "with sorted=0": (ROW, lambda f, x: f("TopK", x, ints(2), sorted=0, results=2)[0]),
+    "has no top 5": (ROW, lambda f, x: f("TopK", x, ints(5), results=2)[0]),
+    "is no equation for 1 inputs": (ROW, lambda f, x: f("Einsum", x, equation="i1->i")),
+    "letters of both cases": (ROW, lambda f, x: f("Einsum", x, equation="aB")),
+    "to take a diagonal": (IMAGE, lambda f, x: f("Einsum", x, equation="bcii->bci")),
+    "with mode='linear'": (ROW, lambda f, x: resized(f, x, 8, mode="linear")),
+    "nearest_mode='up'": (ROW, lambda f, x: resized(f, x, 8, nearest_mode="up")),
+    "'tf_crop": (ROW, lambda f, x: resized(f, x, 8, coordinate_transformation_mode="tf_crop_and_resize")),
+    "policy='not_larger'": (ROW, lambda f, x: resized(f, x, 8, keep_aspect_ratio_policy="not_larger")),
+    "cannot be resized to": (ROW, lambda f, x: resized(f, x, 0)),
+    "either scales or sizes": (ROW, lambda f, x: f("Resize", x)),
+    "rounding decides": ([1, 14], lambda f, x: resized(f, x, 19)),
+    "keep the shape": (ROW, lambda f, x: f("Resize", x, None, np.float32([1, 1.2]), nearest_mode="floor")),
     "cannot be split": (ROW, lambda f, x: f("Split", x, ints(1, 2), results=2, axis=1)[0]),
     "differ in more than axis 1": (ROW, lambda f, x: f("Concat", x, weights(2, 4), axis=1)),
     "mode='mirror'": (ROW, lambda f, x: f("Pad", x, ints(0, 1, 0, 1), mode="mirror")),
@@ -125,6 +142,11 @@ NODES = {
 def test_nodes(path, words):
     f, (dims, build) = File(21), NODES[words]
     refuses(f.save(path, y=build(f, f.input("x", dims))), words)
+
+
+def test_upsample_does_not_shrink(path):
+    f = File(9)
+    refuses(f.save(path, y=f("Upsample", f.input("x", ROW), np.float32([1, 0.5]))), "a scale below 1")
 
 
 def test_the_choices_are_listed(path):

@@ -9,7 +9,7 @@ from torch import nn
 
 import rebuild
 from tests.support.exports import disturb
-from tests.support.onnx_files import File, assert_same, check, export, weights
+from tests.support.onnx_files import File, assert_same, check, export, run, weights
 
 EPISODE = weights(4, 1, 5)
 
@@ -197,3 +197,33 @@ def test_equal_shapes_are_a_doubt_only_with_telling_names(path, name, output, is
         assert np.any(paired.predict(weights(2))[1])
     policy = rebuild.extract(path, accept=["memory"] if is_doubted else [])
     assert {port["name"] for port in policy.describe()["inputs"]} == {name, "x"}
+
+
+def torchrl_step(path, state="belief", following="next_belief", flag="is_init"):
+    """As `export_onnx_policy` writes it, but with a first state that is not zero."""
+    f = File(18)
+    x, old = f.input("observation", [5]), f.input(state, [1, 4])
+    old = f("Where", f.input(flag, [1], "bool"), weights(1, 4), old)
+    new = f("Tanh", f("Add", f("MatMul", x, weights(5, 4)), old))
+    return f.save(path, action=f("MatMul", f("Squeeze", new), weights(4, 2)), **{following: new})
+
+
+def test_torchrls_state_is_paired_and_its_first_step_is_flagged(path):
+    policy, ours, theirs = rebuild.extract(torchrl_step(path)), None, np.zeros((1, 4), np.float32)
+    for step, (x,) in enumerate(EPISODE):
+        is_first = step % 3 == 0
+        wanted = run(path, observation=x, belief=theirs, is_init=np.array([is_first]))
+        (action, ours), theirs = policy.predict(x, ours, is_first), wanted["next_belief"]
+        assert_same(action, wanted["action"])
+
+
+@pytest.mark.parametrize("state, following", [("recurrent_state", "y"), ("obs_past", "next_obs_past")])
+def test_torchrls_state_that_nothing_feeds_is_in_doubt(path, state, following):
+    with pytest.raises(rebuild.OptionError, match=f"no output feeds '{state}'.*\n.*--state-pair"):
+        rebuild.extract(torchrl_step(path, state, following))
+    assert rebuild.extract(path, state_pair={state: following}).predict(EPISODE[0, 0])[1].shape == (5,)
+
+
+def test_without_is_init_a_next_output_may_be_a_prediction(path):
+    with pytest.raises(rebuild.OptionError, match="--state-pair belief=next_belief"):
+        rebuild.extract(torchrl_step(path, flag="is_hungry"))

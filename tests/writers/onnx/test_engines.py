@@ -234,7 +234,7 @@ def test_verify_takes_the_file_and_notices_a_wrong_one(policy, options, edit, wo
 
 
 @pytest.mark.parametrize("engine", ["ml-agents", "godot"])
-def test_the_file_passes_for_no_other_bundle_and_is_no_source(engine, cli):
+def test_the_file_passes_for_no_other_bundle_and_is_a_doubtful_source(engine, cli):
     made().save("bundle")
     made(head=lambda y: y.clip(-0.5, 1.0), space=ports.Box(-0.5, 1)).export("policy.onnx", engine=engine)
     status, out, err = cli("verify", "bundle", "policy.onnx")
