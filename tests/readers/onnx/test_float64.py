@@ -95,7 +95,7 @@ def test_other_digits_that_float32_loses_are_in_doubt(path):
     def cancelling(dtype):
         f = File()
         x = f("Cast", f.input("x", [1, 4]), to=dtype)
-        large = f("Mul", f("Tanh", x), f("CastLike", 30001.0, x))
+        large = f("Mul", f("Relu", f("Sub", x, f("CastLike", 2.5, x))), f("CastLike", 1e5, x))
         return f.save(path, y=f("Sub", f("Add", x, large), large))
 
     with pytest.raises(
