@@ -63,7 +63,7 @@ _own = _section("Your own PyTorch code")
 _baselines = _section("Stable-Baselines3 and SBX")
 _agents = _section("TorchRL, BenchMARL and RLlib")
 _robots = _section("Brax, rsl_rl, rl_games and skrl")
-_onnx = _section("ONNX and TorchScript files")
+_onnx = _section("Keras, ONNX and TorchScript files")
 
 
 WRAPPING = (
@@ -112,7 +112,9 @@ class Options:
     group: str | None = _agents("name", "BenchMARL, TorchRL: the group of agents to read.")
     agents: int | None = _agents("size", "BenchMARL, TorchRL: the number of agents, if unrecorded.")
     module: str | None = _agents("name", "RLlib: the module or policy. --source: the dict or prefix.")
-    config: StrPath | None = _robots("path", "The training config, if it is not in its usual place.")
+    config: StrPath | None = _robots(
+        "path", "The training config, if it is elsewhere. Keras: to_json's file."
+    )
     activation: str | None = _robots("name", "The hidden layers' activation, if unrecorded.")
     normalize: bool = _robots("flag", "Brax: the saved statistics were applied.")
     no_normalize: bool = _missing("flag", "Leave out the statistics that are seen. Also for --source.")

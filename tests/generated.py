@@ -11,6 +11,9 @@ import msgspec
 from rebuild import bundle, doubts, limits
 from rebuild.graph import ops
 from rebuild.readers.described import form
+from rebuild.readers.keras import activations as keras_activations
+from rebuild.readers.keras import model  # noqa: F401  It fills the tables of rules.
+from rebuild.readers.keras import rules as keras_rules
 from rebuild.readers.onnx import interpreter as onnx_reader
 from rebuild.symbolic_torch import aten, functions, modules
 from rebuild.symbolic_torch.functions.functional import FUNCTIONAL
@@ -44,6 +47,7 @@ def limit_table():
         "A file or zip member that is read whole": f"{limits.MEMBER_BYTES >> 30} GiB",
         f"Compression of a member over {limits.ZIP_RATIO_FROM_BYTES >> 20} MiB": f"{limits.ZIP_RATIO}-fold",
         "Members of a zip": f"{limits.ZIP_MEMBERS:,}, listed in {limits.ZIP_DIRECTORY_BYTES >> 20} MiB",
+        "Groups and tensors of an HDF5 file": f"{limits.ZIP_MEMBERS:,}",
         "Zips around the checkpoint's own": limits.ZIP_NESTING,
         "Pickle opcodes, and JSON and msgpack values, in a checkpoint": f"{limits.PICKLE_OPCODES:,}",
         "A YAML file, with its aliases written out": (
@@ -105,6 +109,10 @@ def operations():
          "derivatives.", PRIMITIVES),
         ("ONNX", "A file may have these operators. `RandomNormalLike` and `RandomUniformLike` are read only "
          "for their shape: an action that depends on their numbers is refused.", onnx_reader.RULES),
+        ("Keras", "A model may have these layers.", keras_rules.LAYERS),
+        ("", "It may name these activations.", [*keras_activations.ELEMENTWISE, *keras_activations.OF_ROWS]),
+        ("", "Arithmetic on tensors may be saved as these operations. Those in capitals are Keras 3's, or the "
+         "ops of TensorFlow up to 2.3. The others are functions of `tf`.", keras_rules.OPERATIONS),
     ]  # fmt: skip
     parts = []
     for title, text, names in sections:

@@ -62,6 +62,13 @@ class _Affine(NamedTuple):
     shift: Array
     overflows: bool = False
     """Whether one of the steps had a number beyond float32's range."""
+    earlier: float = 0.0
+    """The largest shift that the base had been given before some other step, such as a Concat."""
+
+    @property
+    def distance(self) -> Array:
+        """How far from zero the source's elements lie, in units of the result."""
+        return np.asarray(np.abs(self.shift) + self.earlier * np.abs(self.scale))
 
     def then(self, factor: Array | float, addend: Array | float, *stored: Array) -> "_Affine":
         overflows = self.overflows or any((np.abs(x) > _LARGEST).any() for x in stored)
@@ -80,6 +87,8 @@ class Float64:
         """The tensors that float64 arithmetic has made, and whose last digits are therefore lost."""
         self._affine: dict[str, _Affine] = {}
         self._continued: set[str] = set()
+        self._shifts: dict[str, float] = {}
+        """For each tensor that comes from a float64 input, the largest shift on the way."""
 
     def refined(self, node: onnx.NodeProto, inputs: Sequence[TypedData | None], y: TypedData) -> TypedData:
         """The node's first result `y`, or a more exact one."""
@@ -111,7 +120,7 @@ class Float64:
 
     def _as_affine(self, name: str, x: Value) -> _Affine:
         unchanged = _Affine(x, self._sources.get(name, ""), name in self._sums, np.ones(()), np.zeros(()))
-        return self._affine.get(name, unchanged)
+        return self._affine.get(name, unchanged._replace(earlier=self._shifts.get(name, 0.0)))
 
     def _follow(self, node: onnx.NodeProto, operands: Sequence[Data | None]) -> None:
         operator = node.op_type
@@ -122,6 +131,13 @@ class Float64:
         if operator not in _LAYERS:
             if sources := [self._sources[name] for name in node.input if name in self._sources]:
                 self._sources |= dict.fromkeys(node.output, sources[0])
+                shifts = (
+                    float(self._affine[name].distance.max())
+                    if name in self._affine
+                    else self._shifts.get(name, 0.0)
+                    for name in node.input
+                )
+                self._shifts |= dict.fromkeys(node.output, max(shifts))
         elif operator in ("Conv", "Gemm") and len(operands) > 2 and isinstance(operands[2], np.ndarray):
             self._doubt_cancelling(operands[2])
 
@@ -138,10 +154,10 @@ class Float64:
     def report(self) -> None:
         """After the last node, tell of each rounding to float32 that a normaliser magnifies."""
         for affine in (affine for name, affine in self._affine.items() if name not in self._continued):
-            what, distance = f"The input {affine.source!r}", np.abs(affine.shift)
+            what, distance = f"The input {affine.source!r}", affine.distance
             if affine.is_sum:
-                self._doubt_cancelling(distance)
-            elif affine.source and (rounding := distance.max() * 2.0**-24) > _TOO_COARSE:
+                self._doubt_cancelling(affine.shift)
+            if affine.source and (rounding := distance.max() * 2.0**-24) > _TOO_COARSE:
                 self._notes.doubt(
                     "precision",
                     f"{what} is float64, and one element varies so little around its mean that the float32 "
@@ -175,14 +191,16 @@ def _step(
             return x.then(1 / stored[0], 0.0, *stored)
         case "BatchNormalization", 0:
             weight, bias, mean, variance = (y.reshape(-1, *[1] * (len(shape) - 2)) for y in stored)
-            epsilon = next((it.f for it in node.attribute if it.name == "epsilon"), float(np.float32(1e-5)))
+            epsilon = next(
+                (given.f for given in node.attribute if given.name == "epsilon"), float(np.float32(1e-5))
+            )
             return x.then(1.0, -mean).then(weight / np.sqrt(variance + epsilon), bias, *stored)
     return None
 
 
 def _computed(affine: _Affine, plain: Value) -> Value:
     """`plain` is the result by the file's own step, which is kept where it is good enough."""
-    base, source, is_sum, scale, shift, overflows = affine
+    base, source, is_sum, scale, shift, overflows, _ = affine
     if (np.abs(scale) == 1).all() and not (source or is_sum or overflows):
         # A later step may magnify whatever float32 drops of the shift.
         rest = shift - shift.astype(np.float32)

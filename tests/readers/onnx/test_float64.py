@@ -74,6 +74,16 @@ def test_the_rounding_of_a_float64_input_is_noted_or_doubted(path):
     holds(normalised(path, way, MEAN * 0, dtype="float64"), MEAN * 0, dtype="float64")
 
 
+def test_the_rounding_of_an_input_is_followed_through_other_steps(path):
+    def in_two_parts(f, x, mean, std):
+        centred = f("Sub", x, mean)
+        halves = [f("Slice", centred, ints(start), ints(start + 2), ints(1)) for start in (0, 2)]
+        return f("Div", f("Concat", *halves, axis=1), std)
+
+    with pytest.raises(rebuild.OptionError, match=r"2e-02 standard.*\n.*--accept precision"):
+        rebuild.extract(normalised(path, in_two_parts, np.full(4, 4000.1), np.full(4, 1e-4), "float64"))
+
+
 @pytest.mark.parametrize(
     "layer", [lambda f, x, w, b: f("Gemm", x, w, b), lambda f, x, w, b: f("Add", f("MatMul", x, w), b)]
 )
