@@ -1,11 +1,13 @@
 """What kind of file something is, by its content. No other module looks for a format's marks."""
 
+import re
 from collections.abc import Container
 from typing import Literal
 
 Kind = Literal[
     "torch", "torchscript", "pt2", "safetensors", "npz", "pickle", "msgpack", "onnx", "zip", "folder",
     "empty", "lfs pointer", "html", "other archive", "unknown",
+    "saved model", "tflite",
 ]  # fmt: skip
 
 TORCH_PICKLE = "data.pkl"
@@ -19,6 +21,9 @@ _TEXT_BYTES = 4096
 
 _TORCH_STREAM = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19."
 """The magic number within the first bytes of what torch wrote before 1.6."""
+
+_SAVED_MODEL = re.compile(rb"\x08\x01\x12[\x80-\xff]{0,4}[\x00-\x7f]\n")
+"""TensorFlow's starts as ONNX does, but has a nested message where ONNX names its producer."""
 
 
 def file_kind(head: bytes) -> Kind:
@@ -38,6 +43,10 @@ def file_kind(head: bytes) -> Kind:
         return "html"
     if head.startswith((b"\x1f\x8b", b"7z\xbc\xaf", b"Rar!", b"\xfd7zXZ")) or head[257:262] == b"ustar":
         return "other archive"
+    if _SAVED_MODEL.match(head):
+        return "saved model"
+    if head[4:8] == b"TFL3":
+        return "tflite"
     # A map that is not empty. Two other formats start as one of nine entries does.
     if head[0] in (*range(0x81, 0x90), 0xDE, 0xDF) and not head.startswith((b"\x89PNG", b"\x89HDF")):
         return "msgpack"
