@@ -14,6 +14,7 @@ from rebuild.containers.source import Source
 from rebuild.errors import CheckpointError, GraphError, NoRule, RebuildError, Remedy
 from rebuild.libraries import LIBRARIES
 from rebuild.options import Options
+from rebuild.readers.common import other_trainers, tensorflow_files
 
 _SURPRISES = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, NoRule)
 
@@ -41,12 +42,17 @@ def read_checkpoint(path: Path, options: Options) -> Bundle:
         except RebuildError as refusal:
             if refusal.remedy is not Remedy.DESCRIPTOR or source.kind not in ("torch", "safetensors"):
                 raise
+            if other_trainers.explain_file(source):
+                raise  # A source that fits the network would lack what its library does around it.
             from rebuild.readers.own_code import search
 
             raise search.with_suggestion(refusal, source) from None
 
 
 def _read_by_its_library(source: Source, options: Options) -> Bundle:
+    # A reader would take some of these for its own, and give advice that leads nowhere.
+    if refusal := tensorflow_files.explain_file(source) or other_trainers.explain_pickled_policy(source):
+        raise refusal
     for library in LIBRARIES:
         reader: Reader[Any] = import_module(f"{__name__}.{library.package}")
         if (found := reader.recognise(source)) is not None:
@@ -58,10 +64,11 @@ def _read_by_its_library(source: Source, options: Options) -> Bundle:
 
 
 def with_implied_suffix(path: Path) -> Path:
-    """Stable-Baselines3 lets its users leave out `.zip`."""
-    zipped = Path(f"{path}.zip")
+    """Stable-Baselines3 lets its users leave out `.zip`, and TensorFlow names a checkpoint by a prefix."""
     # Not Path's own tests, which raise for a name that is too long or a folder that we may not enter.
-    return zipped if not os.path.exists(path) and os.path.isfile(zipped) else path  # noqa: PTH110, PTH113
+    if os.path.exists(path):  # noqa: PTH110
+        return path
+    return Path(next(filter(os.path.isfile, (f"{path}.zip", f"{path}.index")), path))
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from rebuild.containers.kinds import Kind
 from rebuild.containers.source import Source
 from rebuild.errors import DOWNLOAD, Advice, CheckpointError, RebuildError, Remedy, UnsupportedError, listed
 from rebuild.output import STAMP, is_stamped
+from rebuild.readers.common import other_trainers, tensorflow_files
 from rebuild.readers.common.torch_modules import is_module
 
 _Explanation = tuple[str, str | Advice]
@@ -44,6 +45,8 @@ _KINDS: dict[Kind, _Explanation] = {
 
 
 def explain(source: Source) -> RebuildError:
+    if refusal := tensorflow_files.explain_file(source) or other_trainers.explain_file(source):
+        return refusal
     if source.kind == "torch" and isinstance(saved := source.tree, dict):
         if modules := ", ".join(repr(name) for name, value in saved.items() if is_module(value)):
             problem = f"{source.path} is a dict with modules under {modules}, and not a policy itself."
@@ -53,6 +56,10 @@ def explain(source: Source) -> RebuildError:
     if source.orbax is not None:
         return CheckpointError(f"{source.path} is an Orbax checkpoint, but not one of Brax.", _DESCRIBE)
     particular = _file(source.head) if source.archive is None else _archive(source.archive)
+    if particular is None and (archive := source.archive) is not None:
+        refusal = tensorflow_files.explain_folder(archive) or other_trainers.explain_folder(archive)
+        if refusal:
+            return refusal
     what, advice = particular or _KINDS.get(source.kind, ("not a checkpoint that rebuild knows", _KNOWN))
     return CheckpointError(f"{source.path} is {what}.", advice)
 
