@@ -10,11 +10,13 @@ from rebuild.containers.kinds import Kind
 from rebuild.containers.source import Source
 from rebuild.errors import DOWNLOAD, Advice, CheckpointError, RebuildError, Remedy, UnsupportedError, listed
 from rebuild.output import STAMP, is_stamped
+from rebuild.readers.common import other_trainers, tensorflow_files
 from rebuild.readers.common.torch_modules import is_module
 
 _Explanation = tuple[str, str | Advice]
 
 _KNOWN = f"rebuild reads checkpoints of {libraries.names()}."
+_EXPORTS = (".onnx", ".keras", ".h5", ".hdf5")
 _MODEL = "Give the zip that `model.save()` wrote."
 _DESCRIBE = Advice("For bare weights, describe the network with --architecture FILE.", Remedy.DESCRIPTOR)
 _GIVE_SOURCE = (
@@ -44,6 +46,8 @@ _KINDS: dict[Kind, _Explanation] = {
 
 
 def explain(source: Source) -> RebuildError:
+    if refusal := tensorflow_files.explain_file(source) or other_trainers.explain_file(source):
+        return refusal
     if source.kind == "torch" and isinstance(saved := source.tree, dict):
         if modules := ", ".join(repr(name) for name, value in saved.items() if is_module(value)):
             problem = f"{source.path} is a dict with modules under {modules}, and not a policy itself."
@@ -53,6 +57,10 @@ def explain(source: Source) -> RebuildError:
     if source.orbax is not None:
         return CheckpointError(f"{source.path} is an Orbax checkpoint, but not one of Brax.", _DESCRIBE)
     particular = _file(source.head) if source.archive is None else _archive(source.archive)
+    if particular is None and (archive := source.archive) is not None:
+        refusal = tensorflow_files.explain_folder(archive) or other_trainers.explain_folder(archive)
+        if refusal:
+            return refusal
     what, advice = particular or _KINDS.get(source.kind, ("not a checkpoint that rebuild knows", _KNOWN))
     return CheckpointError(f"{source.path} is {what}.", advice)
 
@@ -90,7 +98,7 @@ def _archive(archive: Archive) -> _Explanation | None:
     is_c = "CMakeLists.txt" in archive and STAMP.encode() in archive.head("CMakeLists.txt")
     if is_c or is_stamped(archive):
         return _OUTPUT
-    if exports := [name for name in archive.children() if name.endswith(".onnx") or name == "policy.pt"]:
+    if exports := [name for name in archive.children() if name.endswith(_EXPORTS) or name == "policy.pt"]:
         advice = f"Give the file itself, unpacked: {listed(exports)}."
         return "no checkpoint, but holds an exported policy", advice
     return None

@@ -28,6 +28,11 @@ def test_renamed_unpacked_and_zipped_again(mlp, tmp_path):
     assert_acts_as(mlp, shutil.make_archive(tmp_path / "again", "zip", tmp_path, folder.name))
 
 
+def test_a_folder_of_models(mlp, tmp_path):
+    with pytest.raises(rebuild.CheckpointError, match=r"the file itself, unpacked: model\.h5, model\.keras"):
+        rebuild.extract(tmp_path, head="none")
+
+
 def test_paths_from_windows(mlp):
     with h5py.File((folder := mlp.unpacked()) / "model.weights.h5", "r+") as file:
         for name in list(file["layers"]):
