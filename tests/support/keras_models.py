@@ -58,6 +58,7 @@ def arithmetic():
         parts = [q, 2 - ops.tanh(q) * 2.5, clip(-q, -0.3, 0.4), total(rows, axis=-1), largest(rows, axis=1)]
         parts += [ops.maximum(q, 0.1), ops.exp(q) / (ops.square(q) + 1), ops.sqrt(ops.abs(q) + 1), q**2]
         parts += [ops.expand_dims(x[:, 0], 1), ops.squeeze(rows[:, :1, -2:], axis=1), x[:, None][:, 0, 1::2]]
+        parts += [*ops.split(x, 2, axis=1)[::-1], ops.split(x, [1, 5], axis=-1)[1], ops.nn.log_softmax(q)]
         return join(parts, axis=-1)
 
     return functional((5,), compute)
@@ -174,8 +175,23 @@ def shared_between_models():
     return functional((3,), lambda obs: L.Dense(3)(inner(shared(L.Dense(3)(obs)))))
 
 
+def partly_frozen():
+    """Keras 2 saves the second LSTM's weights first, and Keras 3 the first's."""
+    steps = [L.Bidirectional(L.LSTM(2, return_sequences=True)) for _ in range(2)]
+    base = frozen(functional((3, 4), lambda obs: steps[1](steps[0](obs))))
+    steps[1].trainable = True
+    each_step = L.TimeDistributed(functional((4,), L.Dense(2)))
+    return functional((3, 4), lambda obs: each_step(base(obs)))
+
+
 def ddpg():
     return functional((3,), lambda obs: clip(L.Dense(2)(obs) * np.float32([2, 3]), -1.5, 2.0) - 0.5)
+
+
+def pixels():
+    return functional(
+        (3,), lambda obs: L.Dense(2)(ops.nn.leaky_relu(ops.cast(obs, "float32") - 99.0, 0.3)), "uint8"
+    )
 
 
 def dueling():
@@ -186,11 +202,16 @@ def dueling():
     return functional((3,), compute)
 
 
-MODELS = [arithmetic, merges, norms, activations, images, series, recurrent, nested, shared_between_models]
+MODELS = [arithmetic, merges, norms, activations, images, series, recurrent, nested]
+MODELS += [shared_between_models, partly_frozen]
 
 RECORDED = {
     "2.13": {"keras": [nested]},
-    "2.15": {"h5": MODELS, "keras": [recurrent, nested, shared_between_models], "graph.h5": [ddpg, dueling]},
+    "2.15": {
+        "h5": MODELS,
+        "keras": [recurrent, nested, shared_between_models],
+        "graph.h5": [ddpg, dueling, pixels],
+    },
 }
 """What to record with each version. In graph mode, TensorFlow saves arithmetic as it did up to 2.3."""
 
@@ -214,6 +235,8 @@ def disturb(model, seed=0):
 def observations(tensor, rows=6, seed=0):
     rng, shape = np.random.default_rng(seed), (rows, *tensor.shape[1:])
     dtype = getattr(tensor.dtype, "name", tensor.dtype)
+    if dtype == "bool":
+        return rng.random(shape) < 0.5
     return (rng.integers(0, 256, shape) if "int" in dtype else rng.normal(0, 1.5, shape)).astype(dtype)
 
 

@@ -29,7 +29,7 @@ def dense(x: Value, kernel: Array, bias: Array | None) -> Value:
 
 def same_padding(x: Value, span: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
     """The padding that both call SAME, for x with its channels first. It never crops."""
-    from rebuild.compose import windows
+    from rebuild.compose import windows  # Not at the top, as most policies have no image and start sooner.
 
     return [(max(before, 0), max(after, 0)) for before, after in windows.same_padding(x, span, strides)]
 

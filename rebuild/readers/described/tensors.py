@@ -26,8 +26,8 @@ _ROLES = {
     "gru": cell_weights(),
 }
 _REQUIRED = {"batch_norm": 2, "lstm": 2, "gru": 2}
-_KERAS_VARIABLE = re.compile(r"\b(?:dense|conv[12]d)(?:_\d+)?/vars/[01]$")
-"""Keras 3 numbers a layer's kernel and bias, in a group that is named after its class."""
+_KERAS_VARIABLE = re.compile(r"/vars/[01]$")
+"""Keras 3 numbers a layer's kernel and bias."""
 
 
 class Tensors(Weights[LazyTensor]):

@@ -48,7 +48,13 @@ OF_ROWS: dict[str, Activation] = {
     "log_softmax_v2": act.log_softmax,
 }
 
-_SINCE = {"swish": (2, 4), "gelu": (2, 4), "silu": (2, 4), "mish": (2, 12)} | dict.fromkeys(
+_SINCE = {
+    "swish": (2, 4),
+    "gelu": (2, 5),
+    "silu": (2, 4),
+    "leaky_relu": (2, 6),
+    "mish": (2, 12),
+} | dict.fromkeys(
     (
         "celu",
         "squareplus",
@@ -62,15 +68,21 @@ _SINCE = {"swish": (2, 4), "gelu": (2, 4), "silu": (2, 4), "mish": (2, 12)} | di
     (3, 0),
 )
 """The first version that has each of the newer names. A file holds only the name of a user's own function."""
+_VARIANTS = {"leaky_relu": "with a slope of 0.2", "gelu": "in its exact form"}
+"""The names that mean other functions in other libraries."""
 
 
-def activation(call: Call, setting: str = "activation") -> Activation:
+def activation_of(call: Call, setting: str = "activation") -> Activation:
     """The function that a setting names, or the layer that it holds."""
     if setting in call.layer.inner:
         return partial(call.run, setting)
     name = call.layer.settings.get(setting) or "linear"
     if isinstance(name, dict):
-        name = name["config"] if is_of_keras(name) else f"{name['module']}.{name['config']}"
+        if not is_of_keras(name):
+            refuse(f"The activation {name['config']!r} of {call.layer} is custom code.")
+        if name["config"] == "gelu" and ".ops" in name.get("module", "") and "keras" in name["module"]:
+            return partial(act.gelu, form="tanh")  # That is the default of the operation.
+        name = name["config"]
     if name in OF_ROWS:
         return OF_ROWS[name]
     if name not in ELEMENTWISE:
@@ -82,6 +94,11 @@ def activation(call: Call, setting: str = "activation") -> Activation:
             f"This version of Keras had no activation {name!r}, so it may be a function of your own. The "
             "export has the one that Keras has now.",
             "If yours differs, describe the network with --architecture FILE.",
+        )
+    elif name in _VARIANTS and version < (3, 16):
+        call.context.notes.specific.append(
+            f"The activation {name!r} is taken to be Keras's, {_VARIANTS[name]}. This version of Keras saves "
+            "any other function of that name in the same way."
         )
     if name == "hard_sigmoid" and version[:1] != (3,):
         if version[:1] != (2,):
@@ -97,11 +114,7 @@ def _before_turning(function: Activation, x: Value) -> Value:
 
 @layer("Activation")
 def _activation(call: Call, x: Value, *, activation: Any = None) -> Value:
-    return activate(call, x)
-
-
-def activate(call: Call, x: Value) -> Value:
-    return activation(call)(x)
+    return activation_of(call)(x)
 
 
 @layer("ReLU")
@@ -144,9 +157,19 @@ def _prelu(call: Call, x: Value, *, shared_axes: Sequence[int] | None) -> Value:
 @layer("Softmax")
 @operation("Softmax", "nn.softmax")
 def _softmax(call: Call, x: Value, *, axis: int | list[int] | None = -1) -> Value:
+    return x.softmax(_softmax_axis(call, x, axis))
+
+
+@operation("LogSoftmax", "nn.log_softmax")
+def _log_softmax(call: Call, x: Value, *, axis: int | list[int] | None = -1) -> Value:
+    return act.log_softmax(x, _softmax_axis(call, x, axis))
+
+
+def _softmax_axis(call: Call, x: Value, axis: int | list[int] | None) -> int:
+    """No axis means the last one to TensorFlow, and all of them to Keras 3."""
     if axis is None and is_operation(call.layer):
         raise NoRule("over the whole batch")
-    return x.softmax(axis_of(x, -1 if axis is None else axis))
+    return axis_of(x, -1 if axis is None else axis)
 
 
 def _plain(function: Activation) -> Callable[[Call, Value], Value]:

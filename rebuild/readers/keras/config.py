@@ -1,7 +1,7 @@
 """A model's JSON config as a tree of layers, in one form for all versions of Keras."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -91,7 +91,7 @@ def tensors_in(structure: Any) -> list[Tensor]:
     return [leaf for leaf in flatten(structure) if isinstance(leaf, Tensor)]
 
 
-def mapped(structure: Any, values: Any) -> Any:
+def mapped(structure: Any, values: Callable[[Tensor], Any]) -> Any:
     """The structure with each tensor replaced by what the function `values` gives for it."""
     if isinstance(structure, dict):
         return {key: mapped(part, values) for key, part in structure.items()}
@@ -118,6 +118,7 @@ class _Parser:
         config = {"layers": saved["config"]} if isinstance(saved["config"], list) else saved["config"]
         kind = str(saved["class_name"])
         layer = Layer(kind, str(config.get("name", kind)), {}, is_of_keras(saved))
+        layer.is_stock &= kind not in MODELS or "layers" in config  # A user's subclass may be called Model.
         if layer.is_model:
             shape = config.get("build_input_shape") or (saved.get("build_config") or {}).get("input_shape")
             layer.settings = {
@@ -153,6 +154,8 @@ class _Parser:
                 _references(config[key]) for key in ("input_layers", "output_layers")
             )
             _count_nodes_from_zero(model, is_keras_3)
+            if is_keras_3:
+                _check_every_node_is_used(model)
 
     def _check_wired_once(self, model: Layer) -> None:
         if shared := [layer for layer in model.inner.values() if layer in self._wired]:
@@ -173,8 +176,8 @@ def _chain(model: Layer) -> None:
         shape = model.input_shape if first.input_shape is None else first.input_shape
         dtype = "float32" if first.input_shape is None or "float" in first.dtype else first.dtype
         settings = {"batch_shape": None if shape is None else [None, *shape], "dtype": dtype}
-        # No layer of Keras has a name with a space around it.
-        model.inner = {" input ": Layer("InputLayer", "input", settings, True), **model.inner}
+        name = f"{model.name}/input"  # Keras allows no slash in the name of a layer.
+        model.inner = {name: Layer("InputLayer", name, settings, True), **model.inner}
     tensors = [Tensor(name, 0, 0) for name in model.inner]
     model.nodes |= {after.layer: [Node([before], {})] for before, after in itertools.pairwise(tensors)}
     model.inputs, model.outputs = tensors[0], tensors[-1]
@@ -192,14 +195,28 @@ def _add_backward_layer(layer: Layer) -> None:
         layer.inner["backward_layer"] = replace(forward, settings=forward.settings | backwards)
 
 
+def _used(model: Layer) -> list[Tensor]:
+    return tensors_in([model.outputs, *(list(node) for nodes in model.nodes.values() for node in nodes)])
+
+
+def _check_every_node_is_used(model: Layer) -> None:
+    """Early releases of Keras 3 count a layer's calls in other models too, but list only those in this one."""
+    used = {(tensor.layer, tensor.node) for tensor in _used(model)}
+    for name, nodes in model.nodes.items():
+        if any((name, node) not in used for node in range(len(nodes))):
+            raise CheckpointError(
+                f"The config of {model} numbers the calls of its layer {name!r} wrongly.",
+                "With a newer Keras, build the model, call `load_weights` on it, and save it again.",
+            )
+
+
 def _count_nodes_from_zero(model: Layer, is_keras_3: bool) -> None:
     """An inner model may count its own wiring as node 0, though the config does not list that node.
 
     Keras 3 does so among the outputs alone. Keras 2 does so everywhere, for some kinds of model: as every
     listed node is used, the lowest number that is used tells.
     """
-    used = tensors_in([model.outputs, *(list(node) for nodes in model.nodes.values() for node in nodes)])
-    first = {}
+    used, first = _used(model), {}
     for name, layer in model.inner.items():
         if layer.is_model and is_keras_3:
             first[name] = int(layer.kind != "Sequential")

@@ -11,7 +11,7 @@ from rebuild.errors import GraphError, NoRule
 from rebuild.graph import ops
 from rebuild.graph.values import Value, constant
 from rebuild.readers.common import channels_last
-from rebuild.readers.keras.activations import activate
+from rebuild.readers.keras.activations import activation_of
 from rebuild.readers.keras.rules import Call, layer, with_bias
 
 
@@ -67,7 +67,7 @@ def _convolution(
             _check_same_padding(call, x, windows.spans(kernel_size, dilation_rate), strides)
         return channels_last.convolve(x, kernel, bias, strides, padding, dilation_rate, groups)
 
-    return activate(call, _with_channels_first(call, x, data_format, step))
+    return activation_of(call)(_with_channels_first(call, x, data_format, step))
 
 
 @layer(*_kinds("MaxPooling", "AveragePooling"))

@@ -1,7 +1,7 @@
 """Keras's dense, normalising, reshaping and merging layers."""
 
-import functools
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,11 @@ import numpy as np
 from rebuild.compose import arithmetic, layers
 from rebuild.errors import GraphError, NoRule
 from rebuild.graph.ports import Array
-from rebuild.graph.values import Value, concat, constant, stack
+from rebuild.graph.values import Value, constant, gather, stack
 from rebuild.readers.common import channels_last
-from rebuild.readers.keras.activations import activate
+from rebuild.readers.keras.activations import activation_of
 from rebuild.readers.keras.operations import sample_constant
-from rebuild.readers.keras.rules import Call, axes_of, axis_of, layer, with_bias
+from rebuild.readers.keras.rules import Call, axes_of, axis_of, layer, promoted, with_bias
 
 _LEAST_DEVIATION = 1e-7
 """`keras.backend.epsilon()`, which no file records."""
@@ -22,7 +22,7 @@ _LEAST_DEVIATION = 1e-7
 @layer("Dense", roles=with_bias("kernel"))
 def _dense(call: Call, x: Value, *, units: int, use_bias: bool, activation: Any = None) -> Value:
     kernel, bias = call.weight("kernel", *x.shape[-1:], units), call.optional("bias", units)
-    return activate(call, channels_last.dense(x.cast("float32"), kernel, bias))
+    return activation_of(call)(channels_last.dense(x.cast("float32"), kernel, bias))
 
 
 @layer(
@@ -36,12 +36,20 @@ def _only_in_training(
     return x
 
 
+@layer("Embedding", roles=lambda _: ["embeddings"])
+def _embedding(
+    call: Call, x: Value, *, input_dim: int, output_dim: int, mask_zero: bool, input_length: Any = None
+) -> Value:
+    if mask_zero:
+        raise NoRule("with mask_zero")
+    return gather(call.weight("embeddings", input_dim, output_dim), x.cast("int64"))
+
+
 @layer("TimeDistributed")
 def _time_distributed(call: Call, x: Value) -> Value:
     inner = call.layer.inner["layer"]
     if inner.kind == "Dense" and not inner.inner and x.rank > 1:  # It takes all the steps at once.
-        y: Value = call.run("layer", x)
-        return y
+        return call.run("layer", x)
     return stack([call.run("layer", x.select(step)) for step in range(x.shape[0])])
 
 
@@ -152,29 +160,30 @@ def _repeat(call: Call, x: Value, *, n: int) -> Value:
 # Merging
 
 
-def _merging(combine: Callable[[Value, Value], Value]) -> Callable[[Call, list[Value]], Value]:
-    return lambda call, parts: functools.reduce(combine, parts)
+def _merging(combine: Callable[[list[Value]], Value]) -> Callable[[Call, Any], Value]:
+    def compute(call: Call, parts: Any) -> Value:
+        if not isinstance(parts, list):
+            raise NoRule("with one input, where Keras's own takes a list")
+        tensors = promoted([part for part in parts if isinstance(part, Value)])
+        # Keras takes the first axis of stored numbers for the batch, however few they have.
+        if any(np.ndim(part) != tensors[0].rank + 1 for part in parts if not isinstance(part, Value)):
+            raise NoRule("with stored numbers that lack an axis")
+        return combine(
+            [x.cast("float32") if isinstance(x, Value) else sample_constant(x, tensors[0]) for x in parts]
+        )
+
+    return compute
 
 
-layer("Add")(_merging(Value.__add__))
-layer("Multiply")(_merging(Value.__mul__))
-layer("Maximum")(_merging(arithmetic.maximum))
-layer("Minimum")(_merging(arithmetic.minimum))
-
-
-@layer("Subtract")
-def _subtract(call: Call, parts: list[Value]) -> Value:
+def _difference(parts: list[Value]) -> Value:
     if len(parts) != 2:
         raise GraphError(f"it takes two inputs, not {len(parts)}")
     return parts[0] - parts[1]
 
 
-@layer("Average")
-def _average(call: Call, parts: list[Value]) -> Value:
-    return functools.reduce(Value.__add__, parts) / len(parts)
-
-
-@layer("Concatenate")
-def _concatenate(call: Call, parts: list[Value] | Value, *, axis: int) -> Value:
-    parts = parts if isinstance(parts, list) else [parts]
-    return concat(parts, axis_of(parts[0], axis))
+layer("Add")(_merging(partial(reduce, Value.__add__)))
+layer("Subtract")(_merging(_difference))
+layer("Multiply")(_merging(partial(reduce, Value.__mul__)))
+layer("Average")(_merging(lambda parts: reduce(Value.__add__, parts) / len(parts)))
+layer("Maximum")(_merging(partial(reduce, arithmetic.maximum)))
+layer("Minimum")(_merging(partial(reduce, arithmetic.minimum)))

@@ -4,7 +4,7 @@ import graphlib
 from typing import Any
 
 from rebuild import limits
-from rebuild.errors import CheckpointError, GraphError, NoRule
+from rebuild.errors import CheckpointError, GraphError, NoRule, UnsupportedError
 from rebuild.graph.values import Value
 
 # Importing these fills the tables of rules.
@@ -72,6 +72,11 @@ def evaluate(context: Context, model: Layer, inputs: dict[str, Value], results: 
         if (name, node) not in values:
             args, kwargs = mapped(list(_node(model, name, node)), value)
             values[name, node] = flatten(run(context, model.inner[name], args, kwargs))
+            if model.kind == "Sequential" and len(values[name, node]) > 1:
+                raise UnsupportedError(
+                    f"{model.inner[name]} gives several results, and is a layer of a Sequential.",
+                    "With `x = keras.Input(shape)`, call its layers on x, and save `keras.Model(x, action)`.",
+                )
     return mapped(results, value)
 
 
@@ -92,11 +97,20 @@ def _run_inner_model(context: Context, model: Layer, args: list[Any], kwargs: di
     keys = [sorted(side) if isinstance(side, dict) else None for side in (args[0], model.inputs)]
     if len(inputs) > 1 and keys[0] != keys[1]:
         raise NoRule("that is given its inputs under other keys than its own")
+    if context.version[:1] != (2,) and not _is_sorted(model.outputs):
+        # Keras 3 counts the results of a dict in the order of its keys, and those of an OrderedDict as given.
+        raise NoRule("that gives a dict whose keys are not in alphabetical order")
     values = {
         tensor.layer: _conformed(x, model.inner[tensor.layer])
         for tensor, x in zip(inputs, given, strict=True)
     }
     return evaluate(context, model, values, model.outputs)
+
+
+def _is_sorted(structure: Any) -> bool:
+    if isinstance(structure, dict):
+        return list(structure) == sorted(structure) and _is_sorted(list(structure.values()))
+    return type(structure) is not list or all(map(_is_sorted, structure))
 
 
 def _conformed(x: Value, input_layer: Layer) -> Value:

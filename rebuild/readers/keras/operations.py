@@ -9,13 +9,15 @@ import numpy as np
 from rebuild.compose import arithmetic, indexing
 from rebuild.errors import GraphError, NoRule
 from rebuild.graph.values import Value, concat, constant
-from rebuild.readers.keras.rules import OPERATIONS, Call, axes_of, axis_of, layer, operation
+from rebuild.readers.keras.rules import OPERATIONS, Call, axes_of, axis_of, layer, operation, promoted
 
 _KERAS_KEYWORDS = {
     "clip_value_min": "x_min",
     "clip_value_max": "x_max",
     "shape": "newshape",
     "slice_spec": "key",
+    "keep_dims": "keepdims",
+    "DstT": "dtype",
 }
 """TensorFlow's names for arguments, and Keras's."""
 
@@ -37,16 +39,19 @@ def _graph_op(call: Call, tensors: Any, *, node_def: dict[str, Any], constants: 
         args.insert(int(position), constants[position])
     if name not in OPERATIONS:
         raise NoRule(f"of the op {name}")
-    # The others say which types it works on, and where it ran.
-    given = {
-        key: value
+    # What is left out says which types it takes, and where it ran.
+    keywords = {
+        _KERAS_KEYWORDS.get(key, key): _attribute(value)
         for key, value in attributes.items()
-        if key not in ("T", "Tidx", "Tdim", "Tshape") and key[0] != "_"
+        if key not in ("T", "Tidx", "Tdim", "Tshape", "SrcT", "Truncate") and key[0] != "_"
     }
-    keywords = {"keepdims": given.pop("keep_dims")["b"]} if "keep_dims" in given else {}
-    if given:
-        raise NoRule(f"of the op {name}, with the attribute {min(given)!r}")
     return call.apply(OPERATIONS[name], args, keywords)
+
+
+def _attribute(saved: dict[str, Any]) -> Any:
+    """An op's attribute, which is saved under a key for its type."""
+    (value,) = saved.values()
+    return {"DT_FLOAT": "float32", "DT_DOUBLE": "float64"}.get(value, value) if "type" in saved else value
 
 
 def sample_constant(numbers: Any, beside: Value) -> Value:
@@ -68,27 +73,28 @@ def _doubt_rows(call: Call, cause: str) -> None:
     )
 
 
-def _binary(combine: Callable[[Value, Value], Value]) -> Callable[..., Value]:
+def _binary(combine: Callable[[Value, Value], Value], divides: bool = False) -> Callable[..., Value]:
     def compute(call: Call, x: Any, y: Any) -> Value:
-        if not isinstance(x, Value):
-            return combine(sample_constant(x, y), y)
-        if not isinstance(y, Value):
-            return combine(x, sample_constant(y, x))
-        if x.rank != y.rank:
+        tensors = [part for part in (x, y) if isinstance(part, Value)]
+        if tensors[0].rank != tensors[-1].rank:
             _doubt_rows(call, "lines the batch axis up with another axis")
-        return combine(x, y)
+        operands = [part if isinstance(part, Value) else sample_constant(part, tensors[0]) for part in (x, y)]
+        has_fraction = any(
+            np.asarray(part).dtype.kind == "f" for part in (x, y) if not isinstance(part, Value)
+        )
+        if not (divides or has_fraction):
+            promoted(tensors)
+        return combine(*(part.cast("float32") for part in operands))
 
     return compute
-
-
-def _divide(x: Value, y: Value) -> Value:
-    return x.cast("float32") / y.cast("float32")
 
 
 operation("Add", "AddV2", "math.add", "__operators__.add")(_binary(Value.__add__))
 operation("Subtract", "Sub", "math.subtract")(_binary(Value.__sub__))
 operation("Multiply", "Mul", "math.multiply")(_binary(Value.__mul__))
-operation("Divide", "TrueDivide", "RealDiv", "math.divide", "math.truediv")(_binary(_divide))
+operation("Divide", "TrueDivide", "RealDiv", "math.divide", "math.truediv")(
+    _binary(Value.__truediv__, divides=True)
+)
 operation("Maximum", "math.maximum")(_binary(arithmetic.maximum))
 operation("Minimum", "math.minimum")(_binary(arithmetic.minimum))
 operation("Power", "Pow", "math.pow")(_binary(arithmetic.power))
@@ -121,7 +127,7 @@ def _reduction(along: Callable[[Value, int], Value]) -> Callable[..., Value]:
             _doubt_rows(call, "takes all the rows of a batch at once")
             axis = list(range(1, x.rank + 1))
         axes = axes_of(x, axis)
-        y = arithmetic.reduce(x, axes, along)
+        y = arithmetic.reduce(promoted([x])[0], axes, along)
         return (
             y if keepdims else y.reshape(*(size for other, size in enumerate(x.shape) if other not in axes))
         )
@@ -135,11 +141,26 @@ operation("Max", "Amax", "math.reduce_max")(_reduction(Value.max))
 operation("Min", "Amin", "math.reduce_min")(_reduction(arithmetic.smallest))
 
 
+@layer("Concatenate")
 @operation("Concatenate", "concat")
-def _concatenate(call: Call, parts: list[Value], axis: int = 0) -> Value:
+def _concatenate(call: Call, parts: list[Value] | Value, axis: int) -> Value:
+    parts = parts if isinstance(parts, list) else [parts]
     if not all(isinstance(part, Value) for part in parts):
         raise NoRule("with numbers that are stored for a whole batch")
+    parts = promoted(parts) if len({part.dtype for part in parts}) > 1 else parts
     return concat(parts, axis_of(parts[0], axis))
+
+
+@operation("Split", "split")
+def _split(
+    call: Call, x: Value, *, axis: int = 0, indices_or_sections: int | list[int] | None = None,
+    num_or_size_splits: int | list[int] | None = None,
+) -> list[Value]:  # fmt: skip
+    """A list holds the places of the cuts in Keras 3, and the sizes of the parts in TensorFlow."""
+    axis, parts = axis_of(x, axis), indices_or_sections or num_or_size_splits or 0
+    if isinstance(parts, int):
+        return x.chunk(parts, axis)
+    return x.split(np.diff([0, *parts, x.shape[axis]]).tolist() if indices_or_sections else parts, axis)
 
 
 @operation("ExpandDims", "expand_dims")

@@ -14,7 +14,7 @@ from rebuild.containers.hdf5 import File
 from rebuild.containers.source import Source
 from rebuild.errors import Advice, CheckpointError, OptionError, Remedy, UnsupportedError, listed, printable
 from rebuild.graph import ops
-from rebuild.graph.ports import DType
+from rebuild.graph.ports import Discrete, DType, MultiBinary, Space
 from rebuild.graph.values import Value
 from rebuild.options import Options
 from rebuild.passes.simplify import simplify
@@ -44,7 +44,7 @@ def read(source: Source, options: Options) -> Bundle:
                 Remedy.DESCRIPTOR,
             ),
         )
-    context = _context(file, network, version)
+    context = _context(file, network, version, has_own_config=options.config is None)
     output = _action_output(network, options.action_output, source.path)
     inputs = _declare_inputs(context, network, output, options)
     action = model.evaluate(context, network, inputs, output).cast("float32")
@@ -100,7 +100,7 @@ def _lacks_config(file: File) -> CheckpointError | UnsupportedError:
     )
 
 
-def _context(file: File, network: Layer, version: str) -> Context:
+def _context(file: File, network: Layer, version: str, has_own_config: bool) -> Context:
     numbers = tuple(map(int, re.findall(r"\d{1,4}", version)[:2]))
     if numbers[:1] == (1,):
         raise UnsupportedError(
@@ -108,7 +108,11 @@ def _context(file: File, network: Layer, version: str) -> Context:
         )
     root = "model_weights/" if "model_weights" in file.groups else ""
     is_by_name = root or file.texts("", "layer_names")
-    find = weights.ByName(file, network, root) if is_by_name else weights.ByClass(file, network)
+    find = (
+        weights.ByName(file, network, root, has_own_config)
+        if is_by_name
+        else weights.ByClass(file, network, has_own_config)
+    )
     has_channels_first = any(
         layer.settings.get("data_format") == "channels_first" for layer in network.walk()
     )
@@ -141,7 +145,8 @@ def _action_output(network: Layer, asked: str | None, path: Path) -> Tensor:
 
 def _declare_inputs(context: Context, network: Layer, output: Tensor, options: Options) -> dict[str, Value]:
     """The values of the InputLayers that the action depends on. Several are the entries of a Dict."""
-    reached = {name for name, _ in model.needed(network, [output])}
+    calls = model.needed(network, [output])
+    reached = {name for name, _ in calls}
     inputs = _by_name(network.inputs)
     used = {key: tensor.layer for key, tensor in inputs.items() if tensor.layer in reached}
     if unused := [key for key in inputs if key not in used]:
@@ -154,13 +159,28 @@ def _declare_inputs(context: Context, network: Layer, output: Tensor, options: O
         )
     values = {}
     for key, name in used.items():
-        layer = network.inner[name]
-        if layer.dtype not in _INPUT_TYPES and "float" not in layer.dtype:
-            refuse(f"The input {key!r} is of the type {layer.dtype}, which rebuild does not take.")
-        dtype = _INPUT_TYPES.get(layer.dtype, "float32")
-        shape = _shape(key, layer.input_shape, options, is_alone=len(used) == 1)
-        values[name] = context.builder.observation(dtype, shape, key=key if len(used) > 1 else None)
+        shape = _shape(key, network.inner[name].input_shape, options, is_alone=len(used) == 1)
+        readers = [
+            network.inner[other]
+            for other, node in calls
+            if other not in used.values()
+            and Tensor(name, 0, 0) in tensors_in(list(network.nodes[other][node]))
+        ]
+        dtype, space = _type_and_space(network.inner[name], readers)
+        x = context.builder.observation(dtype, shape, space, key=key if len(used) > 1 else None)
+        values[name] = x.cast("bool") if isinstance(space, MultiBinary) else x
     return values
+
+
+def _type_and_space(layer: Layer, readers: list[Layer]) -> tuple[DType, Space | None]:
+    """How to declare an InputLayer, which `readers` take."""
+    if readers and all(reader.kind == "Embedding" for reader in readers):
+        return "int64", Discrete(min(reader.settings["input_dim"] for reader in readers))
+    if layer.dtype == "bool":
+        return "float32", MultiBinary()
+    if layer.dtype not in _INPUT_TYPES and "float" not in layer.dtype:
+        refuse(f"The input {layer.name!r} is of the type {layer.dtype}, which rebuild does not take.")
+    return _INPUT_TYPES.get(layer.dtype, "float32"), None
 
 
 def _shape(name: str, saved: list[int | None] | None, options: Options, is_alone: bool) -> tuple[int, ...]:

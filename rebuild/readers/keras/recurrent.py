@@ -9,10 +9,10 @@ from rebuild.compose import layers
 from rebuild.errors import GraphError, NoRule
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value, concat, constant, stack
-from rebuild.readers.keras import activations
+from rebuild.readers.keras.activations import activation_of
 from rebuild.readers.keras.rules import Call, layer, with_bias
 
-_GATES = {"LSTM": (0, 1, 2, 3), "GRU": (1, 0, 2), "SimpleRNN": (0,)}
+GATES = {"LSTM": (0, 1, 2, 3), "GRU": (1, 0, 2), "SimpleRNN": (0,)}
 """Where Keras keeps each gate of our cells. Its GRU has them as update, reset, new."""
 
 _MERGES: dict[str, Callable[[Value, Value], Value]] = {
@@ -25,7 +25,7 @@ _MERGES: dict[str, Callable[[Value, Value], Value]] = {
 _Cell = Callable[[Value, list[Value]], list[Value]]
 
 
-@layer(*_GATES, roles=with_bias("kernel", "recurrent_kernel"))
+@layer(*GATES, roles=with_bias("kernel", "recurrent_kernel"))
 def _recurrent(
     call: Call, x: Value, *, units: int, use_bias: bool, return_sequences: bool, go_backwards: bool,
     stateful: bool, return_state: bool = False, reset_after: bool = False, time_major: bool = False,
@@ -56,7 +56,7 @@ def _recurrent(
 
 
 def _cell(call: Call, features: int, units: int, reset_after: bool) -> _Cell:
-    kind, order = call.layer.kind, _GATES[call.layer.kind]
+    kind, order = call.layer.kind, GATES[call.layer.kind]
     width = len(order) * units
 
     def ordered(saved: Array) -> Value:
@@ -67,12 +67,12 @@ def _cell(call: Call, features: int, units: int, reset_after: bool) -> _Cell:
     weights.append(ordered(call.weight("recurrent_kernel", units, width)))
     if (bias := call.optional("bias", *((2, width) if reset_after else (width,)))) is not None:
         weights += map(ordered, bias.reshape(-1, width))
-    activation = activations.activation(call)
+    activation = activation_of(call)
     if kind == "SimpleRNN":
         return lambda x, state: [
             activation(layers.linear(x, *weights[::2]) + layers.linear(state[0], weights[1]))
         ]
-    gate = activations.activation(call, "recurrent_activation")
+    gate = activation_of(call, "recurrent_activation")
     if kind == "LSTM":
         return lambda x, state: list(layers.lstm_cell(x, *state, *weights, gate=gate, activation=activation))
     gru_cell = layers.gru_cell if reset_after else layers.gru_cell_reset_first
@@ -83,7 +83,7 @@ def _cell(call: Call, features: int, units: int, reset_after: bool) -> _Cell:
 @layer("Bidirectional")
 def _bidirectional(call: Call, x: Value, *, merge_mode: str | None) -> Value:
     forward, backward = call.run("layer", x), call.run("backward_layer", x)
-    if merge_mode is None or isinstance(forward, list):
+    if merge_mode is None:
         raise NoRule("that gives several results")
     if call.layer.inner["layer"].settings["return_sequences"]:
         backward = stack([backward.select(step) for step in reversed(range(backward.shape[0]))])

@@ -12,7 +12,7 @@ from rebuild.graph.builder import Builder
 from rebuild.graph.ports import Array
 from rebuild.graph.values import Value
 from rebuild.readers.common.notes import Notes
-from rebuild.readers.keras.config import Layer
+from rebuild.readers.keras.config import Layer, flatten
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -20,9 +20,9 @@ DESCRIBE = Advice(
     "Describe the network with --architecture FILE. `rebuild inspect` lists the tensors.", Remedy.DESCRIPTOR
 )
 _REWRITE = Advice(
-    "Build the model with Keras's own layers and plain arithmetic on tensors, as in `v + a - "
-    "keras.ops.mean(a, axis=1, keepdims=True)`, call `load_weights` on it, and save it again. Or describe "
-    "the network with --architecture FILE.",
+    "If you can, build the model without it, call `load_weights` on that, and save it again. Arithmetic on "
+    "tensors is read, as in `v + a - keras.ops.mean(a, axis=1, keepdims=True)`, or with `tf.reduce_mean` in "
+    "Keras 2. Or describe the network with --architecture FILE.",
     Remedy.DESCRIPTOR,
 )
 
@@ -124,9 +124,13 @@ class Call:
             raise NoRule(f"with other settings or inputs than Keras's own ({error})") from None
         return rule.compute(*bound.args, **bound.kwargs)
 
-    def run(self, setting: str, x: Value) -> Any:
+    def run(self, setting: str, x: Value) -> Value:
         """The result of the layer that one of this layer's settings holds."""
-        return self.context.run(self.context, self.layer.inner[setting], [x], {})
+        results = flatten(self.context.run(self.context, self.layer.inner[setting], [x], {}))
+        if len(results) != 1:
+            raise NoRule("around a layer that gives several results")
+        result: Value = results[0]
+        return result
 
     def weight(self, role: str, *shape: int) -> Array:
         tensor = self.context.weights(self.layer)[role]
@@ -136,6 +140,13 @@ class Call:
 
     def optional(self, role: str, *shape: int) -> Array | None:
         return self.weight(role, *shape) if role in self.context.weights(self.layer) else None
+
+
+def promoted(parts: Sequence[Value]) -> list[Value]:
+    """Beside a float, whole numbers and truth values become floats. Among themselves they would wrap."""
+    if all(part.dtype != "float32" for part in parts):
+        raise NoRule(f"in {parts[0].dtype}")
+    return [part.cast("float32") for part in parts]
 
 
 def axes_of(x: Value, axis: int | Sequence[int]) -> list[int]:

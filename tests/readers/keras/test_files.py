@@ -118,6 +118,23 @@ def test_each_way_forward_from_weights_alone(mlp, weights, cli, tmp_path):
         np.testing.assert_array_equal(rebuild.extract(file, architecture=MLP).predict(mlp.obs)[0], expected)
 
 
+def test_the_config_of_a_twin_with_other_names(mlp, weights, tmp_path):
+    hidden = [L.Dense(4, "relu", name=name) for name in ("dense", "other")]
+    twin = chain((4,), *hidden, L.Dropout(0.5), L.Dense(4, name="q"))
+    (config := tmp_path / "twin.json").write_text(twin.to_json())
+    with h5py.File(mlp.h5, "r+") as file:
+        del file.attrs["model_config"]
+    for file in (weights, mlp.h5):
+        assert_acts_as(mlp, file, config=config)
+
+
+def test_a_config_that_lacks_a_kind_of_layer(tmp_path):
+    chain((4,), L.BatchNormalization(), L.Dense(2)).save_weights(weights := tmp_path / "dqn.weights.h5")
+    (config := tmp_path / "dqn.json").write_text(chain((4,), L.Dense(2)).to_json())
+    with pytest.raises(rebuild.CheckpointError, match="no layer for layers/batch_normalization/vars/0"):
+        rebuild.extract(weights, head="none", config=config)
+
+
 def test_a_config_that_does_not_belong(mlp, weights, tmp_path):
     (config := tmp_path / "dqn.json").write_text(chain((4,), *(L.Dense(4) for _ in range(2))).to_json())
     with pytest.raises(rebuild.CheckpointError, match="not one for each layer"):

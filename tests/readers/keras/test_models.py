@@ -79,6 +79,7 @@ def test_the_operations_of_keras_3(tmp_path):
         parts += [ops.log(x * x + 1), ops.minimum(0.2, x), ops.min(x, 1, True), x[..., 1:], ops.divide(2, x)]
         parts += [ops.leaky_relu(x, 0.5), ops.elu(x, 0.5), keras.activations.relu(x, 0.1, 1.0, 0.5)]
         parts += [ops.cast(x, "float32") * np.float32([[1, 2, 3, 4]]), L.Activation(ops.tanh)(x)]
+        parts += [L.Activation(ops.gelu)(x), L.Add()([x, np.float32([[1, 2, 3, 4]])])]
         return ops.concatenate(parts, 1)
 
     check(functional((4,), compute), tmp_path)
@@ -172,6 +173,23 @@ def test_float64(tmp_path):
     policy = rebuild.extract(save(model, tmp_path / "model.keras"), head="none")
     assert_close(policy.predict(obs)[0], model.predict(obs, verbose=0))
     assert "is float64" in policy.notes[0]
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "bool"])
+def test_whole_numbers_become_floats_beside_floats(dtype, tmp_path):
+    def compute(obs):
+        q = L.Dense(3)(obs * 0.01)
+        return L.Concatenate()([L.Multiply()([q, obs]), obs, q - obs])
+
+    check(functional((3,), compute, dtype), tmp_path)
+
+
+def test_an_embedding_takes_a_discrete_observation(tmp_path):
+    model, obs = disturb(chain((1,), L.Embedding(7, 3), L.Flatten(), L.Dense(2))), np.arange(7)[:, None]
+    policy = rebuild.extract(save(model, tmp_path / "taxi.h5"), head="none")
+    assert_close(policy.predict(obs)[0], model.predict(obs, verbose=0))
+    assert policy.describe()["inputs"][0]["space"]["n"] == 7
+    policy.export(tmp_path / "policy.onnx")
 
 
 def test_whole_numbers_as_input(tmp_path):

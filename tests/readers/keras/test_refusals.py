@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import OrderedDict
 
 import h5py
 import numpy as np
@@ -122,12 +123,28 @@ def by_other_keys(obs):
         (lambda x: ops.cast(x, "int32"), "in int32"),
         (lambda x: ops.round(x), "Round"),
         (lambda x: chain((2, 2), L.Dense(2), dtype="int32")(x), "casts float32.* to int32"),
+        (lambda x: L.Embedding(3, 2, mask_zero=True)(x), "mask_zero"),
+        (lambda x: L.Add()([x, np.ones((1, 2), np.float32)]), "lack an axis"),
+        (lambda x: functional((2, 2), lambda y: OrderedDict(mu=y * 2, log_std=-y))(x)["mu"], "alphabetical"),
         (by_other_keys, "under other keys"),
     ],
 )
 def test_what_cannot_be_followed(compute, message, tmp_path):
     obs = keras.Input(batch_shape=(3, 2, 2))
     refused(save(keras.Model(obs, compute(obs)), tmp_path / "model.keras"), message)
+
+
+def test_arithmetic_that_wraps(saved):
+    refused(saved(functional((2,), lambda obs: obs - 128, "uint8")).zip, "Subtract .* in uint8")
+
+
+def test_a_sequential_with_several_results_and_the_way_around_it(tmp_path):
+    heads = functional((3,), lambda obs: {"critic": L.Dense(1)(obs), "policy": L.Dense(2)(obs)})
+    model, obs = disturb(chain((3,), L.Dense(3), heads)), observations(x := keras.Input((3,)))
+    refused(save(model, tmp_path / "model.keras"), r"several results.*\n.*call its layers")
+    outer = keras.Model(x, heads(model.layers[0](x))["policy"])
+    policy = rebuild.extract(save(outer, tmp_path / "model.keras"), head="none")
+    assert_close(policy.predict(obs)[0], model.predict(obs, verbose=0)["policy"])
 
 
 def test_lower_precision(saved):
@@ -182,10 +199,16 @@ def history(layer, *reference):
     "change, message",
     [
         (history(1, "b", 0, 0), "in a circle"),
-        (history(2, "a", 1, 0), "call 1 of a layer 'a'"),
+        (history(2, "a", 1, 0), "numbers the calls of its layer 'a' wrongly"),
+        (history(1, "other", 0, 0), "call 0 of a layer 'other'"),
         (history(2, "a", 0, 1), "'a' has no result 1"),
         (lambda layers: layers[2]["inbound_nodes"][0]["kwargs"].update(mask=1), "more than its inputs"),
-        (lambda layers: layers[2]["inbound_nodes"][0].update(args=[[1, 2]]), "takes 1 inputs, not 2"),
+        (
+            lambda layers: layers[2]["inbound_nodes"][0].update(
+                args=[layers[2]["inbound_nodes"][0]["args"] * 2]
+            ),
+            "takes 1 inputs, not 2",
+        ),
         (
             lambda layers: setting(0, batch_shape=[None, 3, 1])(layers[2]["config"]["layers"]),
             "for its InputLayer",
@@ -215,13 +238,14 @@ def test_models_nested_too_deep(mlp):
         ("arithmetic-h5", '{"start": null, "stop": 3, "step": null}', "[1, 0]", "other indices"),
         ("arithmetic-h5", '"axis": -1}', '"axis": 7}', "has no axis 7"),
         ("dueling-graph.h5", '"op": "Mean"', '"op": "Prod"', "of the op Prod"),
-        ("dueling-graph.h5", '"keep_dims"', '"other"', "the attribute 'other'"),
+        ("dueling-graph.h5", '"keep_dims"', '"other"', "the setting 'other'"),
         ("recurrent-h5", '"time_major": false', '"time_major": true', "time_major"),
         ("activations-h5", '"alpha": 0.30000001192092896', '"alpha": null', "without a slope"),
         ("images-h5", '"channels_last"', '"other"', "data_format 'other'"),
         ("series-h5", "[null, 12, 3]", "[null, 2, 6, 3]", "takes 2 axes"),
         ("series-h5", '"padding": [2, 1]', '"padding": [[2, 1], [1, 1]]', "widths for 2 axes"),
         ("recurrent-h5", "[null, 4, 3]", "[null, 2, 2, 3]", "steps of features"),
+        ("merges-h5", '"class_name": "Flatten"', '"class_name": "Model"', "Model 'flatten' is custom code"),
         ("merges-h5", '"class_name": "Average"', '"class_name": "Subtract"', "two inputs, not 3"),
     ],
 )
@@ -238,11 +262,10 @@ def test_versions_and_backends(saved):
     refused(model.with_attributes(keras_version="1.2.2"), "Keras 1.2.2")
     refused(model.with_attributes(keras_version="0.1.7"), "hard_sigmoid, which differs")
     refused(model.with_attributes(keras_version="3.5.0"), "torch backend computes in its own way")
-    assert (
-        "does not say which backend"
-        in rebuild.extract(model.with_attributes(backend=""), head="none").notes[0]
-    )
-    assert rebuild.extract(model.with_attributes(backend="jax"), head="none").notes == ()
+    notes = rebuild.extract(model.with_attributes(backend=""), head="none").notes
+    assert "does not say which backend" in " ".join(notes)
+    (note,) = rebuild.extract(model.with_attributes(backend="jax"), head="none").notes
+    assert "'gelu' is taken to be Keras's" in note
     refused(model.with_attributes(keras_version="2.2.4"), "no activation 'gelu'.*\n.*--accept custom")
     refused(model.with_attributes(backend="theano"), "Theano")
 
