@@ -24,7 +24,7 @@ def listed_with_and(items: Iterable[str]) -> str:
     return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else "".join(names)
 
 
-Remedy = enum.Enum("Remedy", "DESCRIPTOR TRUST_CODE DOWNLOAD CAST OTHER_WEIGHT")
+Remedy = enum.Enum("Remedy", "DESCRIPTOR TRUST_CODE DOWNLOAD CAST OTHER_WEIGHT OBS_SHAPE")
 """The ways forward that our own code acts on."""
 
 

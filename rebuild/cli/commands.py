@@ -67,20 +67,22 @@ def extract(checkpoint: Path, output: Path, force: bool, **options: Any) -> None
 @extract_options
 def inspect(path: Path, as_json: bool, **options: Any) -> None:
     """Show a policy in full, or list the tensors in a file of bare weights."""
-    from rebuild.cli import summary
+    from rebuild.cli import summary, tensors
 
     try:
         with progress(f"Reading {path}"):
             policy, _ = arguments.open_policy(path, options)
-    except (rebuild.CheckpointError, rebuild.UnsupportedError) as refusal:
-        from rebuild.cli import tensors
-
+    except (rebuild.CheckpointError, rebuild.UnsupportedError, rebuild.OptionError) as refusal:
         return tensors.list_instead(path, given(options), as_json, refusal)
+    saved = tensors.script_tensors(path)
     if as_json:
-        click.echo(json.dumps(summary.as_json(policy._bundle), indent=2))
+        in_file = {"file_tensors": tensors.as_json(saved)} if saved else {}
+        click.echo(json.dumps(summary.as_json(policy._bundle) | in_file, indent=2))
     else:
         click.echo(summary.summary(policy))
         summary.print_nodes(policy._bundle.graph)
+        if saved:
+            tensors.print_tensors(saved, "tensor in the file")
 
 
 def _add_exporter(format: str, target: targets.Target) -> None:

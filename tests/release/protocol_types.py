@@ -63,11 +63,12 @@ loaders: list[Loader] = [
     rebuild.live.torchrl.load,
     rebuild.live.torchscript.load,
 ]
-file_extractors: list[FileExtractor] = [rebuild.live.brax.extract, rebuild.live.torchscript.extract]
+file_extractors: list[FileExtractor] = [rebuild.live.brax.extract]
 object_extractors: list[ObjectExtractor] = [
     rebuild.live.baselines.extract,
     rebuild.live.benchmarl.extract,
     rebuild.live.torchrl.extract,
+    rebuild.live.torchscript.extract,
 ]
 oracles: list[OracleModule] = [
     rebuild.live.baselines.oracle,

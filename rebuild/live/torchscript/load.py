@@ -4,12 +4,13 @@ import contextlib
 from typing import Any
 
 from rebuild.containers.source import Source
-from rebuild.live.loading import Keywords, Loaded, library_loading
+from rebuild.live.loading import Keywords, Loaded, is_a, library_loading
 
 
 def owns(source: Any, keywords: Keywords) -> bool:
-    """A module that is loaded already is traced like any other."""
-    return False
+    """With an example, a module that is loaded already is traced like any other."""
+    is_bare = keywords.example is keywords.state is keywords.env is None
+    return is_bare and is_a(source, "ScriptModule")
 
 
 def load(source: Source) -> Loaded | None:

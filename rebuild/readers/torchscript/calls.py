@@ -19,12 +19,17 @@ _SYNONYMS = {
     "ops.prim.T": "numpy_T",
 }
 _RANDOM = "rand normal multinomial bernoulli uniform exponential poisson _standard_gamma"
-_MISUSES = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, InputError)
+MISUSES = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, InputError)
+
+
+def aten_name(name: str) -> str:
+    """ATen's name for what the code calls by this one. Empty if it is not one of ATen's functions."""
+    space, _, last = name.rpartition(".")
+    return last if space in ("torch", "ops.aten") else _SYNONYMS.get(name, "")
 
 
 def call(name: str, args: list[Any], kwargs: dict[str, Any], script: Script) -> Any:
-    space, _, last = name.rpartition(".")
-    short = last if space in ("torch", "ops.aten") else _SYNONYMS.get(name, "")
+    short = aten_name(name)
     try:
         if name in builtins.CALLS:
             return builtins.CALLS[name](*args, **kwargs)
@@ -38,7 +43,7 @@ def call(name: str, args: list[Any], kwargs: dict[str, Any], script: Script) -> 
         _unknown(f"{name} {error}")
     except GraphError as error:
         fail(f"{name}: {error.problem}")
-    except _MISUSES:
+    except MISUSES:
         if any(isinstance(x, Unknown) for x in args):
             _unknown(f"{name} on a value that is not known")
         given = [*(type(x).__name__ for x in args[:12]), *(f"{keyword}=" for keyword in kwargs)]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from rebuild.errors import OptionError, UnsupportedError, listed
+from rebuild.errors import Advice, OptionError, Remedy, UnsupportedError, listed
 from rebuild.options import Options
 
 KEEP_THE_STATE = (
@@ -14,6 +14,7 @@ KEEP_THE_STATE = (
 TAKES_NO_BATCH = (
     "The module does not work on a batch of one, so it is given the observation without that axis."
 )
+WIDTH_IS_INFERRED = "The observation is taken to be flat, and has the only width that fits the module's code."
 CHECK_SHAPE = "Check --obs-shape, which is that of one observation without a batch axis."
 _FIRST_OF_THREE = (
     "The module returns three tensors, shaped as Stable-Baselines3's action, value and log-probability are, "
@@ -30,13 +31,15 @@ class UnknownCall(UnsupportedError):
     """The code makes a call that is not followed, and that torch may well run."""
 
 
-def observation_shape(options: Options) -> tuple[int, ...]:
-    if options.obs_shape is None:
-        raise OptionError(
-            "A TorchScript file does not say what shape its observation has.",
+def ask_for_shape(seen: str = "") -> NoReturn:
+    """`seen` says why the module's code does not settle it."""
+    raise OptionError(
+        f"A TorchScript file does not say what shape its observation has. {seen}".rstrip(),
+        Advice(
             "Give that of one observation with --obs-shape, such as --obs-shape 47 or --obs-shape 3,84,84.",
-        )
-    return tuple(options.obs_shape)
+            Remedy.OBS_SHAPE,
+        ),
+    )
 
 
 def refuse_arguments(names: Sequence[str]) -> NoReturn:

@@ -1,6 +1,5 @@
 """From a TorchScript file's `forward` to a bundle."""
 
-import ast
 import contextlib
 from collections.abc import Hashable
 from dataclasses import replace
@@ -13,7 +12,7 @@ from rebuild.checking.work import products
 from rebuild.compose import ordering
 from rebuild.containers.source import Source
 from rebuild.doubts import Doubt
-from rebuild.errors import InputError, NoRule, RebuildError
+from rebuild.errors import InputError, NoRule, RebuildError, listed_with_and
 from rebuild.graph import ops, reference
 from rebuild.graph.builder import Builder
 from rebuild.graph.graph import Graph
@@ -22,14 +21,16 @@ from rebuild.graph.values import Value
 from rebuild.options import Options
 from rebuild.readers.common import imported, memory
 from rebuild.readers.common.notes import Notes
-from rebuild.readers.torchscript import batch_axis, interface, state
+from rebuild.readers.torchscript import batch_axis, interface, state, widths
+from rebuild.readers.torchscript.forward import check_forward
 from rebuild.readers.torchscript.interpreter import Interpreter, Scope
-from rebuild.readers.torchscript.saved import Definition, Objects, Script
+from rebuild.readers.torchscript.saved import Objects, Script
 from rebuild.symbolic_torch.functions.layers import RECURRENT
 from rebuild.symbolic_torch.refusals import refuse
 from rebuild.symbolic_torch.tensors import Tensor
 
 _COMPARED_STEPS, _COMPARED_WORK, _TIE_ROWS = 8, 1 << 26, 256
+_WIDTHS_TRIED = 4
 _ACROSS_ROWS = Doubt(
     "rows",
     "The module attends across the rows of its batch, as attention does without batch_first=True. The export "
@@ -40,6 +41,61 @@ _ACROSS_ROWS = Doubt(
 
 def read_policy(source: Source, options: Options) -> Bundle:
     script = Script(source)
+    check_forward(script)
+    if options.obs_shape is not None:
+        return _read_either_way(script, options)
+    shape = only_shape(script, options)
+    try:
+        bundle = _read_either_way(script, replace(options, obs_shape=shape))
+    except interface.Misfit as misfit:
+        interface.ask_for_shape(f"Of flat ones, only a width of {shape[0]} could fit. {misfit.problem}")
+    return replace(bundle, notes=(interface.WIDTH_IS_INFERRED, *bundle.notes))
+
+
+def only_shape(script: Script, options: Options) -> tuple[int, ...]:
+    """The one flat shape on which the code may run. Where there are more, only the user can tell."""
+    possible = widths.possible_widths(script)
+    if not possible:
+        interface.ask_for_shape("Its code runs on no flat one.")
+    if len(possible) > 1 or possible[0] > widths.WIDEST:
+        tried = possible[:_WIDTHS_TRIED]
+        running = [width for width in tried if _graph(script, options, (1, width), (width,))]
+        if len(running) < 2:
+            interface.ask_for_shape("Nor could its code settle the width.")
+        others = ["perhaps others"] if len(possible) > len(tried) else []
+        interface.ask_for_shape(f"Its code runs on widths of {listed_with_and([*map(str, running), *others])}.")
+    if _merges_rows(script, options, width := possible[0]):
+        interface.ask_for_shape(f"Its code makes one action of several rows of {width}, as in --obs-shape 2,{width}.")
+    return (width,)
+
+
+def _graph(script: Script, options: Options, *shapes: tuple[int, ...]) -> Graph | None:
+    """The graph for the first of these arguments that the code can be followed with."""
+    for shape in shapes:
+        with contextlib.suppress(RebuildError):
+            return _read(script, replace(options, obs_shape=shape), is_batched=False).graph
+    return None
+
+
+def _merges_rows(script: Script, options: Options, width: int) -> bool:
+    """Whether the code pools over frames or entities. One row of them would run too, and act otherwise."""
+    single = _graph(script, options, (1, width), (width,))
+    pairs = (_graph(script, options, shape) for shape in ((1, 2, width), (2, width)))
+    return single is not None and any(
+        pair and pair.action.type.size == single.action.type.size and _heeds_second_row(pair) for pair in pairs
+    )
+
+
+def _heeds_second_row(pair: Graph) -> bool:
+    rows, generator = max(min(_COMPARED_WORK // _cost(pair), _TIE_ROWS), 1), np.random.default_rng(0)
+    obs, *memory = (generator.standard_normal((rows, *port.shape), np.float32) for port in pair.inputs)
+    other = obs * np.array([[1], [-3]], np.float32)
+    with contextlib.suppress(InputError):
+        return not np.array_equal(*(reference.run(pair, [x, *memory])[0] for x in (obs, other)))
+    return True
+
+
+def _read_either_way(script: Script, options: Options) -> Bundle:
     is_batched, bundle = batch_axis.probe(
         lambda is_batched: _read(script, options, is_batched),
         lambda batched, bare: _act_alike(batched.graph, bare.graph),
@@ -56,9 +112,8 @@ def _attends_across_rows(script: Script, options: Options, graph: Graph) -> bool
     softmaxes = (node for node in graph.nodes if isinstance(node, ops.Softmax))
     if all(graph.types[node.name].shape[node.axis] > 1 for node in softmaxes):
         return False
-    shape = interface.observation_shape(options)
     with contextlib.suppress(RebuildError):
-        pair = _read(script, replace(options, obs_shape=(2, *shape)), is_batched=False).graph
+        pair = _read(script, replace(options, obs_shape=(2, *graph.inputs[0].shape)), is_batched=False).graph
         feeds = [np.zeros((2, *port.shape), np.float32) for port in pair.inputs]
         feeds[0] = np.random.default_rng(0).standard_normal(feeds[0].shape, np.float32)
         feeds[0][1, 0] = feeds[0][0, 0]
@@ -72,9 +127,8 @@ def _read(script: Script, options: Options, is_batched: bool) -> Bundle:
         Builder(),
         Notes(built_in=[imported.BUILT_IN], not_seen=imported.NOT_SEEN, lacks_head=True),
     )
-    cls = Objects(script, lambda key, saved: saved).loaded(script.root).cls
-    notes.specific += _check_forward(cls) + ([] if is_batched else [interface.TAKES_NO_BATCH])
-    obs = builder.observation("float32", interface.observation_shape(options))
+    notes.specific += check_forward(script) + ([] if is_batched else [interface.TAKES_NO_BATCH])
+    obs = builder.observation("float32", options.obs_shape or ())
     saved: dict[Hashable, Value] = {}
     pieces: dict[Hashable, state.Piece] = {}
 
@@ -108,7 +162,7 @@ def _read(script: Script, options: Options, is_batched: bool) -> Bundle:
     graph = builder.finish(state.with_state(builder, action, obs, carried, notes))
     notes.specific += remarks
     memory.doubt_memory(graph, notes, interface.KEEP_THE_STATE, weights)
-    return notes.bundle(graph, Provenance("TorchScript", cls.node.name))
+    return notes.bundle(graph, Provenance("TorchScript", script.root_class.node.name))
 
 
 class _Recording(Interpreter):
@@ -141,23 +195,6 @@ def _changed_by_reset(script: Script) -> dict[Hashable, str]:
                 if not np.array_equal(np.asarray(change.after.array), np.asarray(saved[key].array)):
                     changed[key] = name
     return changed
-
-
-def _check_forward(cls: Definition) -> list[str]:
-    """Refuse a module that one tensor is not enough to call, and give the notes on how it is called."""
-    for kind in ("__forward_hooks__", "__forward_pre_hooks__"):
-        if getattr(getattr(cls.members.get(kind), "value", None), "elts", None):
-            refuse("has hooks around its forward, which Python runs and libtorch's forward does not")
-    if not isinstance(forward := cls.members.get("forward"), ast.FunctionDef):
-        return []
-    arguments = forward.args.args[1:]
-    is_tensor = bool(arguments) and getattr(arguments[0].annotation, "id", "") == "Tensor"
-    if not is_tensor or len(forward.args.defaults) < len(arguments) - 1:
-        interface.refuse_arguments([ast.unparse(argument) for argument in arguments])
-    return [
-        f"The module's argument {argument.arg} is left at its default, {ast.unparse(default)}."
-        for argument, default in zip(arguments[:0:-1], forward.args.defaults[::-1], strict=False)
-    ]
 
 
 def _check_ties(graph: Graph) -> list[str]:

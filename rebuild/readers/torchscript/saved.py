@@ -57,6 +57,7 @@ class Script:
         """The limit on the size of the code is for files that we did not just write."""
         assert source.archive is not None
         self._archive, self._bytes, self._is_limited = source.archive, 0, is_limited
+        self.label = str(source.path)
         self.root = expect(source.tree, Record, "the module")
         name = ".data/version" if ".data/version" in self._archive else "version"
         self.version = int(self._archive.head(name))
@@ -69,6 +70,10 @@ class Script:
     def constants(self) -> dict[str, Any]:
         saved = expect(torch_files.load_archive(self._archive, "constants.pkl"), tuple, "the constants")
         return {f"c{index}": item for index, item in enumerate(saved)}
+
+    @property
+    def root_class(self) -> Definition:
+        return self.definition(class_name(self.root))
 
     def definition(self, name: str) -> Definition:
         module, _, last = name.rpartition(".")
