@@ -5,10 +5,17 @@ from importlib import import_module
 import numpy as np
 
 from rebuild.bundle import Bundle
+from rebuild.containers.source import Source
 from rebuild.options import Options
+from rebuild.readers.robots.forks import refuse_described_fork
 from rebuild.readers.robots.locating import Found, locate
 
-recognise = locate
+
+def recognise(source: Source) -> Found | None:
+    found = locate(source)
+    if found or source.kind == "torch":
+        refuse_described_fork(found.saved if found else source.tree)
+    return found
 
 
 def read(found: Found, options: Options) -> Bundle:

@@ -127,7 +127,7 @@ def test_a_setting_that_cannot_be_right(case, name, setting, value, words):
         (OLD, "model_state_dict", "memory_a.rnn.weight_ih_l0_reverse", "weight_ih_l0_reverse"),
         (OLD, "obs_norm_state_dict", "_clip", "obs_norm_state_dict._clip"),
         (OLD, "estimator_state_dict", "0.weight", "estimator_state_dict.0.weight"),
-        (NEW, "discriminator_state_dict", "0.weight", "discriminator_state_dict"),
+        (NEW, "amp_encoder_state_dict", "0.weight", "amp_encoder_state_dict"),
         (GAMES, "model", "a2c_network.env_mlp.0.weight", "env_mlp"),
         (GAMES, "model", "a2c_network.actor_mlp.1.weight", "actor_mlp.1.weight"),
         (GAMES, "amp_input_mean_std", "running_mean", "amp_input_mean_std"),

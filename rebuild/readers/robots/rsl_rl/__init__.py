@@ -29,11 +29,15 @@ _FOR_TRAINING = (
     r"infos|.*optimizer.*|rnd_.*|(teacher|target_critic|return_normalizer)_state_dict|log_alpha|"
     r"max_abs_return"
 )
+_FOR_THE_REWARD = (
+    r"((amp_)?discriminator(_normalizer)?|amp_(style_reward_)?normalizer)(_state_dict)?|amp_state(_dict)?"
+)
+"""What the forks with adversarial motion priors (AMP) save beside a stock actor."""
 _NOT_THE_ACTORS = r"critic_|privileged_obs_norm_|model_state_dict\.(critic|teacher|memory_[ct]\.)"
 
 
 def read(run: Run) -> Bundle:
-    tensors = run.tensors(_FOR_TRAINING)
+    tensors = run.tensors(f"{_FOR_TRAINING}|{_FOR_THE_REWARD}")
     is_student = tensors.has_module("student_state_dict") or tensors.has_module("model_state_dict.student")
     actor, critic = (
         RoleNetwork(run, tensors, role) for role in ("student" if is_student else "actor", "critic")
