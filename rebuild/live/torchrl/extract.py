@@ -22,6 +22,7 @@ from rebuild.live.torchrl.transforms import STOCK_PACKAGES, as_keys
 from rebuild.options import Options
 from rebuild.readers.common.keys import Key, shown
 from rebuild.readers.common.notes import Notes
+from rebuild.readers.torchrl.losses import refuse_loss
 from rebuild.readers.torchrl.policy import NO_ENVIRONMENT, LiveInputs, read_policy
 from rebuild.tracing.refusals import running_their_code
 
@@ -40,6 +41,7 @@ def extract_loaded(loaded: Loaded, options: Options) -> Bundle:
 
 
 def extract(policy: Any, options: Options, keywords: Keywords) -> Bundle:
+    refuse_loss(dict(policy.named_children()))
     keywords.allow_only("a TorchRL policy", "example", "env")
     options.allow_only("a TorchRL policy", *TORCHRL.options, "action_output")
     plain = None if hasattr(policy, "in_keys") else PlainModule(policy, options)

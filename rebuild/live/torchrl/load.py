@@ -6,6 +6,7 @@ from typing import Any
 from rebuild.containers.source import Source
 from rebuild.errors import Advice, Remedy, UnsupportedError
 from rebuild.live.loading import Keywords, Loaded, is_instance, library_loading
+from rebuild.readers.torchrl.losses import refuse_state_of_loss
 
 _IF_PLAIN = (
     "For a plain torch module, pass --source FILE in place of --trust-code, with the Python file that "
@@ -27,6 +28,7 @@ def load(source: Source) -> Loaded | None:
         module = import_module("torch").load(source.path, "cpu", weights_only=False)
     if is_instance(module, "torch.nn", "Module"):
         return Loaded(source, module)
+    refuse_state_of_loss(module, source.path)
     advice = (
         "Pass --source FILE in place of --trust-code, with the Python file that defines the network. Or load "
         "the weights into your policy and call rebuild.extract(policy), or use --architecture FILE."

@@ -2,11 +2,12 @@
 
 from rebuild.bundle import Bundle
 from rebuild.containers.archive import Archive
-from rebuild.containers.records import Record
+from rebuild.containers.records import Record, expect
 from rebuild.containers.source import Source
 from rebuild.options import Options
 from rebuild.readers.common import foreign
 from rebuild.readers.common.torch_modules import is_module
+from rebuild.readers.torchrl import losses
 
 _START_BYTES = 1 << 20
 """How much of a JSON file is read to tell whose it is. Any folder may hold a large one of the same name."""
@@ -15,6 +16,7 @@ _START_BYTES = 1 << 20
 def recognise(source: Source) -> Record | None:
     """The saved module."""
     if source.kind == "torch":
+        losses.refuse_state_of_loss(source.tree, source.path)
         return source.tree if is_module(source.tree) else None
     if source.archive is not None and (what := _weights_folder(source.archive)):
         raise foreign.only_weights(source, what)
@@ -24,6 +26,7 @@ def recognise(source: Source) -> Record | None:
 def read(saved: Record, options: Options) -> Bundle:
     from rebuild.readers.torchrl.policy import read_policy
 
+    losses.refuse_loss(expect(saved["_modules"], dict, "a module's children"))
     return read_policy(saved, options)
 
 
