@@ -88,6 +88,12 @@ def group_norm(
 def standardize(x: Value, mean: npt.ArrayLike, std: npt.ArrayLike) -> Value:
     """`(x - mean) / std`, as exact as float64 statistics are."""
     mean, std = np.asarray(mean, np.float64), np.asarray(std, np.float64)
+    # Beside a deviation that float32 takes for infinite, x counts for nothing, but a mean as large does.
+    is_vast = np.isfinite(std) & (std > np.finfo(np.float32).max)
+    if np.any(is_vast & (mean != 0)):
+        with np.errstate(all="ignore"):
+            shift = np.where(is_vast, mean / std, 0)
+        return standardize(x, np.where(is_vast, 0, mean), std) - constant(shift, "obs_shift")
     high = constant(mean, "obs_mean")
     x = x - high
     # Where a mean is large beside its deviation, what float32 drops of it would move the action.

@@ -24,6 +24,7 @@ from rebuild.graph.values import Value, sources_of
 from rebuild.live import omissions, verdicts
 from rebuild.options import Options
 from rebuild.packages import needing_packages
+from rebuild.readers.common.infinite_variance import zero_infinite_variance
 from rebuild.readers.common.memory import doubt_memory
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.observations import Observation
@@ -101,6 +102,7 @@ def extract(
         if reachable.has_drawn():
             advice = "Give a function that returns the deterministic action."
             notes.doubt("randomness", _OWN_GENERATOR, advice)
+        graph = zero_infinite_variance(graph, notes)
         bundle = notes.bundle(graph, Provenance(framework.name, "traced code", framework.versions))
         bundle = verdicts.checked(bundle, lambda graph: check(graph, framework.flat))
         framework.confirm(functools.partial(check, graph))

@@ -1,6 +1,7 @@
 """`env=`: the wrappers around a Stable-Baselines3 or SBX model's environment, built in."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import gymnasium
@@ -36,6 +37,7 @@ from rebuild.live.baselines.wrappers import (
 from rebuild.passes import frames
 from rebuild.passes.record import surrounded
 from rebuild.readers.baselines import assembly, stacking
+from rebuild.readers.common.infinite_variance import zero_infinite_variance
 from rebuild.readers.common.notes import Notes
 
 Entries = dict[str | None, Value]
@@ -112,12 +114,17 @@ class Wrappers:
     def build_in(self, bundle: Bundle) -> Bundle:
         before = [type(wrapper).__name__ for wrapper in self._observing]
         after = [type(wrapper).__name__ for wrapper in self._acting]
-        return surrounded(bundle, self._around(bundle.graph), before, after, wrappers=(*before, *after))
+        graph = self._around(bundle.graph, notes := Notes())
+        bundle = replace(bundle, notes=(*bundle.notes, *notes.specific))
+        return surrounded(bundle, graph, before, after, wrappers=(*before, *after))
 
     def compare(self, inner: Graph, actor: FlatPolicy, predict: Callable[..., Any]) -> None:
         """Refuse unless `inner`, with the wrappers built in, acts as `predict` does inside the real ones."""
         spaces = _by_key(self._bare.observation_space)
-        graph, keys = self._around(inner, _representable), list(_by_key(actor.policy.observation_space))
+        graph, keys = (
+            self._around(inner, Notes(), _representable),
+            list(_by_key(actor.policy.observation_space)),
+        )
 
         def start(rows: int) -> tuple[Replica, list[Array]]:
             pieces = [np.zeros((rows, size), np.float32) for size in actor.state_sizes([])]
@@ -142,7 +149,9 @@ class Wrappers:
             problem = f"The wrappers of `env` do not act as those that rebuild built in. {error.problem}"
             raise UnsupportedError(problem, _OWN_WAY) from None
 
-    def _around(self, inner: Graph, adjust: Callable[[Value, Any], Value] = lambda x, space: x) -> Graph:
+    def _around(
+        self, inner: Graph, notes: Notes, adjust: Callable[[Value, Any], Value] = lambda x, space: x
+    ) -> Graph:
         """`inner` in the wrappers. `adjust` gets each bare entry, or stack of them, with its bare space."""
         builder, space, leaves = Builder(), inner.action.space, _by_key(self._bare.observation_space)
         try:
@@ -161,6 +170,7 @@ class Wrappers:
             graph = builder.finish(action, space, outputs)
         except GraphError as error:
             raise OptionError(f"`env` does not fit the model: {error.problem}.", _ALL_WRAPPERS) from None
+        graph = zero_infinite_variance(graph, notes)
         if graph.unsound_tensor():
             raise UnsupportedError("A wrapper's statistics or bounds hold NaN or infinity.", _OWN_WAY)
         return graph

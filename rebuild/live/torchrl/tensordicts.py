@@ -30,6 +30,7 @@ from rebuild.live.torchrl.keys import can_be_split, state_keys
 from rebuild.live.torchrl.transforms import STOCK_PACKAGES, as_keys, ignores_keys, is_custom
 from rebuild.options import Options
 from rebuild.passes.simplify import simplify
+from rebuild.readers.common.infinite_variance import zero_infinite_variance
 from rebuild.readers.common.keys import Key, shown
 from rebuild.readers.torchrl.action_key import ActionKey
 from rebuild.readers.torchrl.distributions import ONE_HOT, note_exploration
@@ -278,7 +279,7 @@ class LivePolicy:
         for key, update in zip(state, rest[len(names) :], strict=True):
             flow.builder.update(inputs[key], update)
         graph = flow.builder.finish(action, self._space(action, sizes), dict(zip(names, rest, strict=False)))
-        return flow.notes.bundle(graph, provenance)
+        return flow.notes.bundle(zero_infinite_variance(graph, flow.notes), provenance)
 
     def _samples(self) -> bool:
         """Whether the action is drawn by a stock distribution from its entries, as they are."""

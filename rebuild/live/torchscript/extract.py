@@ -37,7 +37,9 @@ def extract(live: Any, options: Options, keywords: Keywords) -> Bundle:
     """A loaded module is saved and read as its file, since only the file has its code as text."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "module.pt")
-        with blaming(UnsupportedError, "The module cannot be saved, to find out what it takes", _GIVE_EXAMPLE):
+        with blaming(
+            UnsupportedError, "The module cannot be saved, to find out what it takes", _GIVE_EXAMPLE
+        ):
             live.save(str(path))
         with Source(path) as source:
             return extract_loaded(Loaded(source, fresh(source)), options)

@@ -18,6 +18,7 @@ from rebuild.readers.baselines.saved import GOAL_KEYS, Saved
 from rebuild.readers.baselines.vecnormalize import DictKey, Statistics, VecNormalize, by_key, is_image
 from rebuild.readers.common import spaces
 from rebuild.readers.common.heads import Head
+from rebuild.readers.common.infinite_variance import zero_infinite_variance
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.observations import Observation, Observed
 
@@ -63,6 +64,7 @@ def assemble(
     action_space = saved.model_action_space if as_trained else saved.action_space
     head = head._replace(space=actions.port_space(action_space, notes))
     graph = head.finish(builder, options, f"This {network.algorithm} policy")
+    graph = zero_infinite_variance(graph, notes)
     if options.sample and saved.get("use_sde"):
         notes.specific.append(_SDE)
     if not has_wrappers:

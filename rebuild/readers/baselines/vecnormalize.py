@@ -34,7 +34,8 @@ class Statistics:
         """By how many standard deviations the two differ, on observations that are typical for `other`."""
         if self.mean.shape != other.mean.shape or np.any(self.clip != other.clip):
             return math.inf
-        typical = np.stack([other.mean - other.std, other.mean + other.std])
+        spread = np.where(np.isinf(other.std), 1, other.std)
+        typical = np.stack([other.mean - spread, other.mean + spread])
         return float(np.sqrt(np.mean((self.normalise(typical) - other.normalise(typical)) ** 2)))
 
 
@@ -161,9 +162,9 @@ def _statistics(running: Record, epsilon: Array, clip: Array, label: str) -> Sta
     )
     epsilon = _for_each_element(epsilon, variance.shape, f"epsilon in {label}")
     clip = _for_each_element(clip, mean.shape, f"clip_obs in {label}")
-    sound = np.isfinite(mean).all() and np.isfinite(variance).all() and (variance + epsilon > 0).all()
+    sound = np.isfinite(mean).all() and (variance + epsilon > 0).all()
     if not sound or mean.shape != variance.shape:
-        problem = f"The statistics in {label} hold NaN, infinity or a variance that is not positive."
+        problem = f"The statistics in {label} hold NaN, an infinite mean or a variance that is not positive."
         raise CheckpointError(problem, "An observation was probably NaN in training: use an earlier file.")
     return Statistics(mean, np.sqrt(variance + epsilon), clip)
 

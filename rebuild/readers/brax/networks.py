@@ -25,6 +25,7 @@ from rebuild.readers.brax.saved import DESCRIBE, Saved
 from rebuild.readers.common import flax, jax_activations
 from rebuild.readers.common.flax import Scope
 from rebuild.readers.common.heads import Head
+from rebuild.readers.common.infinite_variance import zero_infinite_variance
 from rebuild.readers.common.notes import Notes
 
 _LEAST_STD = 0.001
@@ -90,7 +91,7 @@ def read_policy(saved: Saved, options: Options) -> Bundle:
     graph = head.finish(builder, options, "This Brax policy")
     network.top.params.require_all_used()
     notes.not_seen = _not_seen(network, choices, algorithm)
-    return notes.bundle(graph, Provenance("Brax", algorithm))
+    return notes.bundle(zero_infinite_variance(graph, notes), Provenance("Brax", algorithm))
 
 
 def _not_seen(network: PolicyLayers, choices: Choices, algorithm: str) -> str:

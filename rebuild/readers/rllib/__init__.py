@@ -3,6 +3,7 @@
 from rebuild.bundle import Bundle, Provenance
 from rebuild.graph.builder import Builder
 from rebuild.options import Options
+from rebuild.readers.common.infinite_variance import zero_infinite_variance
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.rllib import layout
 
@@ -32,4 +33,4 @@ def read(checkpoint: layout.Checkpoint, options: Options) -> Bundle:
     graph = head.finish(builder, options, f"This RLlib {algorithm} policy")
     # RLlib's images are channels-last already.
     options.check_channels_last(any(len(port.shape) == 3 for port in graph.observations))
-    return notes.bundle(graph, Provenance("RLlib", algorithm, versions))
+    return notes.bundle(zero_infinite_variance(graph, notes), Provenance("RLlib", algorithm, versions))

@@ -65,6 +65,8 @@ class Moments(NamedTuple):
     mean: Array
     std: Array
     """The deviation, plus the epsilon that RLlib adds before it divides."""
+    may_be_finite: bool
+    """Whether a deviation is infinite only in those releases that round the variance to float32."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,17 @@ class Filter:
                 "Use a checkpoint that was saved with the env runners' filters synchronised.",
             )
 
+    def check_range(self, notes: Notes) -> None:
+        if self.scales and any(one.may_be_finite for one in self.moments):
+            notes.doubt(
+                "precision",
+                "A variance of the MeanStdFilter is too large for float32. The export turns that input into "
+                "0, as later releases of RLlib do. Earlier ones give a small constant.",
+                "Use a checkpoint from before the observation blew up.",
+            )
+
     def __call__(self, parts: Parts, notes: Notes) -> Parts:
+        self.check_range(notes)
         if len(self.moments) != len(parts):
             raise CheckpointError("The statistics of MeanStdFilter do not fit the observation.", UNEXPECTED)
         clip = f", clipped at {self.clip:g}" if self.clip else ""
@@ -144,5 +156,9 @@ def _moments(saved: Any) -> Moments:
     count = as_int(saved["num_pushes"], what)
     # Both names stand for the sum of squared differences.
     squares = array_of(saved["sum_sq_diff_array" if "sum_sq_diff_array" in saved else "std_array"], what)
-    std = np.sqrt(np.maximum(squares, 0) / max(count - 1, 1)) + _ADDED_TO_STD
-    return Moments(count, array_of(saved["mean_array"], what), np.asarray(std))
+    variance = np.maximum(squares, 0) / max(count - 1, 1)
+    # RLlib rounds the variance to float32. Only some of the releases that save `std_array` do not.
+    overflows = np.isfinite(variance) & (variance > np.finfo(np.float32).max)
+    std = np.where(overflows, np.inf, np.sqrt(variance)) + _ADDED_TO_STD
+    may_be_finite = "sum_sq_diff_array" not in saved and bool(overflows.any())
+    return Moments(count, array_of(saved["mean_array"], what), np.asarray(std), may_be_finite)

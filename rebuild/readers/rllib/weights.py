@@ -34,6 +34,7 @@ def saved_weights(checkpoint: Checkpoint, module: str | None, notes: Notes) -> d
         return tree
     for agent, found in filters.items():
         if found is not None:
+            found.check_range(notes)
             tree[_FILTER if agent is None else f"{_FILTER}.{agent}"] = _statistics(found)
             formula = ("x - mean" if found.centres else "x") + (", divided by std" if found.scales else "")
             clip = f", clipped to [-{found.clip:g}, {found.clip:g}]" if found.clip else ""

@@ -18,6 +18,7 @@ from rebuild.graph.values import Value
 from rebuild.options import Options
 from rebuild.readers.common.bounds import GIVEN, check_bounds, given_bounds
 from rebuild.readers.common.heads import Head
+from rebuild.readers.common.infinite_variance import zero_infinite_variance
 from rebuild.readers.common.keys import leaves
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.weights import Weights
@@ -130,7 +131,7 @@ class Run:
     def finish(self, head: Head, algorithm: str, groups: Sequence[str], not_seen: str = "") -> Bundle:
         """The bundle. `groups` are the environment's groups of observations that the policy reads."""
         subject = f"{self.library} {algorithm} policy"
-        graph = head.finish(self.builder, self.options, f"This {subject}")
+        graph = zero_infinite_variance(head.finish(self.builder, self.options, f"This {subject}"), self.notes)
         self.options.allow_only(f"this {subject}", *self._used_options)
         self.options.check_channels_last(any(port.layout for port in graph.observations))
         for section in self._clipping:

@@ -10,6 +10,7 @@ from rebuild.errors import TRUST_CODE, Advice, GraphError, OptionError, Remedy, 
 from rebuild.graph.graph import Graph
 from rebuild.options import Options
 from rebuild.passes.head import NO_HEAD
+from rebuild.readers.common.infinite_variance import zero_infinite_variance
 from rebuild.readers.common.keys import Key, shown
 from rebuild.readers.common.notes import GIVE_THE_SOURCE, IN_THE_SCRIPT
 from rebuild.readers.common.observations import Observation
@@ -90,7 +91,7 @@ def _read(module: Module, options: Options, environment: LiveInputs) -> Bundle:
         (part.name for part in module.walk()), options
     )
     flow.notes.lacks_head = not steps.heads
-    return flow.notes.bundle(graph, Provenance("TorchRL", module.name))
+    return flow.notes.bundle(zero_infinite_variance(graph, flow.notes), Provenance("TorchRL", module.name))
 
 
 def _wrapped(net: Module, flow: Flow) -> Module:

@@ -23,7 +23,8 @@ def refuse_without_forward(script: Script) -> NoReturn:
             "In Python, load it and call rebuild.extract(lambda obs: module.METHOD(obs), example=obs).",
         )
     raise UnsupportedError(
-        f"{script.label} holds tensors and no code, as an archive of C++ libtorch's torch::save does.", _DESCRIBE
+        f"{script.label} holds tensors and no code, as an archive of C++ libtorch's torch::save does.",
+        _DESCRIBE,
     )
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from rebuild.errors import NoRule
+from rebuild.errors import GraphError, NoRule, TooLarge
 from rebuild.graph.ports import Array, Type
 from rebuild.graph.values import Value
 from rebuild.symbolic_torch import functions
@@ -148,7 +148,12 @@ def _by_axes(name: str, path: Path, input: Shaped, *args: Any, **keywords: Any) 
     free = (size for size in itertools.count(2) if size not in known)
     marks = [size if isinstance(size, int) and size else next(free) for size in input.shape]
     arguments = [stand_in(marks, input.dtype), *(_smallest(x) if isinstance(x, Open) else x for x in args)]
-    result = functions.call(functions.FUNCTIONS[name], arguments, keywords)
+    try:
+        result = functions.call(functions.FUNCTIONS[name], arguments, keywords)
+    except GraphError as error:
+        # These functions fail only for an axis that is missing, which it is for every width.
+        path.require(isinstance(error, TooLarge))
+        raise
     sizes = dict(zip(marks, input.shape, strict=True))
     return path.tensor([sizes.get(size, size) for size in result.shape], result.dtype)
 
@@ -275,8 +280,8 @@ def _addmm(path: Path, input: Shaped, mat1: Shaped, mat2: Shaped, **scales: Any)
 
 
 def _conv1d(
-    path: Path, input: Shaped, weight: Tensor, bias: Any, stride: Sequence[int], padding: Sequence[int],
-    dilation: Sequence[int], groups: int = 1,
+    path: Path, input: Shaped, weight: Tensor, bias: Any = None, stride: Sequence[int] = (1,),
+    padding: Sequence[int] = (0,), dilation: Sequence[int] = (1,), groups: int = 1,
 ) -> Shaped:  # fmt: skip
     (outputs, inputs, kernel), (step,), (margin,), (gap,) = weight.shape, stride, padding, dilation
     path.require(len(input.shape) in (2, 3))
@@ -286,10 +291,10 @@ def _conv1d(
 
 
 def _traced_convolution(path: Path, *args: Any) -> Shaped:
-    is_transposed, _, groups = args[6:9]
+    *settings, is_transposed, _, groups = args[:9]
     if is_transposed:
         raise NoRule("transposed")
-    return _conv1d(path, *args[:6], groups=groups)
+    return _conv1d(path, *(*settings, groups))
 
 
 def _layer_norm(path: Path, input: Shaped, normalized_shape: Sequence[Size], *others: Any) -> Shaped:

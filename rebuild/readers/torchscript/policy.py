@@ -20,6 +20,7 @@ from rebuild.graph.ports import Array, Type
 from rebuild.graph.values import Value
 from rebuild.options import Options
 from rebuild.readers.common import imported, memory
+from rebuild.readers.common.infinite_variance import zero_infinite_variance
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.torchscript import batch_axis, interface, state, widths
 from rebuild.readers.torchscript.forward import check_forward
@@ -63,9 +64,13 @@ def only_shape(script: Script, options: Options) -> tuple[int, ...]:
         if len(running) < 2:
             interface.ask_for_shape("Nor could its code settle the width.")
         others = ["perhaps others"] if len(possible) > len(tried) else []
-        interface.ask_for_shape(f"Its code runs on widths of {listed_with_and([*map(str, running), *others])}.")
+        interface.ask_for_shape(
+            f"Its code runs on widths of {listed_with_and([*map(str, running), *others])}."
+        )
     if _merges_rows(script, options, width := possible[0]):
-        interface.ask_for_shape(f"Its code makes one action of several rows of {width}, as in --obs-shape 2,{width}.")
+        interface.ask_for_shape(
+            f"Its code makes one action of several rows of {width}, as in --obs-shape 2,{width}."
+        )
     return (width,)
 
 
@@ -82,7 +87,8 @@ def _merges_rows(script: Script, options: Options, width: int) -> bool:
     single = _graph(script, options, (1, width), (width,))
     pairs = (_graph(script, options, shape) for shape in ((1, 2, width), (2, width)))
     return single is not None and any(
-        pair and pair.action.type.size == single.action.type.size and _heeds_second_row(pair) for pair in pairs
+        pair and pair.action.type.size == single.action.type.size and _heeds_second_row(pair)
+        for pair in pairs
     )
 
 
@@ -91,7 +97,8 @@ def _heeds_second_row(pair: Graph) -> bool:
     obs, *memory = (generator.standard_normal((rows, *port.shape), np.float32) for port in pair.inputs)
     other = obs * np.array([[1], [-3]], np.float32)
     with contextlib.suppress(InputError):
-        return not np.array_equal(*(reference.run(pair, [x, *memory])[0] for x in (obs, other)))
+        first, second = (reference.run(pair, [x, *memory])[0] for x in (obs, other))
+        return not np.array_equal(first, second)
     return True
 
 
@@ -136,23 +143,23 @@ def _read(script: Script, options: Options, is_batched: bool) -> Bundle:
         saved.setdefault(key, value)
         return pieces[key].before if key in pieces else value
 
-    def call() -> tuple[Any, dict[Hashable, state.Change], list[tuple[Array, Array]]]:
+    def call() -> tuple[Any, dict[Hashable, state.Change], "_Recording"]:
         interpreter = _Recording(objects := Objects(script, current))
         given = Tensor.of(obs.reshape(1, *obs.shape) if is_batched else obs, "float32", is_contiguous=True)
         try:
             result = interpreter.method(objects.loaded(script.root), "forward", [given], {})
         except NoRule as error:
             refuse(f"needs a tensor {error}")
-        return result, state.changes(objects), interpreter.recurrent_weights
+        return result, state.changes(objects), interpreter
 
     # The first call shows what changes. If anything does, a second one starts from any value of it.
-    result, changes, weights = call()
+    result, changes, interpreter = call()
     if changes:
         resets = _changed_by_reset(script)
         for key, value in saved.items():
             if key in changes:
                 pieces[key] = state.Piece(value, Value(Type("float32", value.shape)), resets.get(key))
-        result, changes, weights = call()
+        result, changes, interpreter = call()
 
     tensor, remarks = interface.chosen_action(result, options, lambda x: isinstance(x, Tensor))
     action = tensor.read() if "float" in tensor.dtype else tensor.read().cast("int64")
@@ -160,8 +167,10 @@ def _read(script: Script, options: Options, is_batched: bool) -> Bundle:
         action = action.select(0)
     carried = [(piece, changes[key]) for key, piece in pieces.items()]
     graph = builder.finish(state.with_state(builder, action, obs, carried, notes))
+    if not interpreter.has_overflowed:
+        graph = zero_infinite_variance(graph, notes)
     notes.specific += remarks
-    memory.doubt_memory(graph, notes, interface.KEEP_THE_STATE, weights)
+    memory.doubt_memory(graph, notes, interface.KEEP_THE_STATE, interpreter.recurrent_weights)
     return notes.bundle(graph, Provenance("TorchScript", script.root_class.node.name))
 
 
@@ -171,15 +180,24 @@ class _Recording(Interpreter):
     def __init__(self, objects: Objects) -> None:
         super().__init__(objects)
         self.recurrent_weights: list[tuple[Array, Array]] = []
+        self.has_overflowed = False
+        """Whether it has computed with an infinity that, in float64, may be just a large number."""
 
     def _builtin(self, name: str, args: list[Any], kwargs: Scope) -> Any:
         result = super()._builtin(name, args, kwargs)
+        if name not in ("torch.to", "torch.type_as") or result.dtype == "float64":
+            self.has_overflowed |= any(map(_is_infinite_float64, (*args, result)))
         if name.removeprefix("torch.").removesuffix("_cell") in RECURRENT:
             weights = args[2:4] if name.endswith("_cell") else args[2]
             arrays = [x.read().array for x in weights if len(x.shape) == 2]
             pairs = zip(arrays[::2], arrays[1::2], strict=True)
             self.recurrent_weights += [(ih, hh) for ih, hh in pairs if ih is not None and hh is not None]
         return result
+
+
+def _is_infinite_float64(x: Any) -> bool:
+    array = x.memory.value.array if isinstance(x, Tensor) and x.dtype == "float64" else None
+    return array is not None and bool(np.isinf(array).any())
 
 
 def _changed_by_reset(script: Script) -> dict[Hashable, str]:

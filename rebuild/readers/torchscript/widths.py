@@ -114,7 +114,9 @@ class _Measuring(Interpreter):
         if short in _COMPARISONS:
             return self._path.decide(getattr(operator, short)(*numbers))
         is_floor = short == "div" and kwargs == {"rounding_mode": "floor"}
-        return self._path.size(operator.floordiv(*numbers) if is_floor else _ARITHMETIC[short](*numbers, **kwargs))
+        return self._path.size(
+            operator.floordiv(*numbers) if is_floor else _ARITHMETIC[short](*numbers, **kwargs)
+        )
 
 
 def _flat(values: list[Any]) -> Iterator[Any]:

@@ -158,3 +158,24 @@ def test_what_surrounds_a_network_can_be_built_in(path):
     assert rebuild.extract(path, obs_shape=(1,), action_offset=1).predict(np.ones(1))[0] == 4
     with pytest.raises(rebuild.OptionError, match="--sample"):
         rebuild.extract(path, obs_shape=(1,), sample=True)
+
+
+@pytest.mark.parametrize("trust_code", [False, True])
+def test_an_archive_of_libtorch_takes_a_descriptor(tmp_path, trust_code):
+    """torch::save wrote this Sequential of Linear, Tanh and Linear. The action is that of C++."""
+    archive, descriptor = Path(__file__).with_name("libtorch_sequential.pt"), tmp_path / "net.json"
+    with pytest.raises(rebuild.UnsupportedError, match=r"libtorch's torch::save.*\n.*--architecture"):
+        rebuild.extract(archive, trust_code=trust_code)
+    nodes = [{"op": "linear", "layer": "0"}, {"op": "tanh"}, {"op": "linear", "layer": "2"}]
+    descriptor.write_text(json.dumps({"inputs": [{"shape": [4]}], "nodes": nodes}))
+    action, _ = rebuild.extract(archive, architecture=descriptor).predict(np.array([0.5, -1, 2, 0.25]))
+    np.testing.assert_allclose(action, [-0.34613669, 0.22786239], atol=1e-6)
+
+
+def test_a_module_with_another_method_than_forward(path):
+    module = jit.script(nn.Module())
+    module.define("def act(self, x):\n    return x * 2\n")
+    with pytest.raises(rebuild.UnsupportedError, match=r"but only act.*\n.*module\.METHOD"):
+        rebuild.extract(saved(module, path))
+    loaded = jit.load(path)
+    assert rebuild.extract(lambda obs: loaded.act(obs), example=torch.zeros(1, 1)).predict(np.ones(1))[0] == 2

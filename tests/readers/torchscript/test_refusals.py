@@ -216,8 +216,7 @@ def test_modules(path):
     refused(saved(scripted("x + h", "x, h"), path), r"takes \(x: Tensor, h: Tensor\)")
     refused(saved(scripted("x['a']", "x: Dict[str, Tensor]"), path), r"takes \(x: Dict")
     refused(saved(scripted("x * self.mode.value", mode=Mode.WALK), path), "needs a saved .*Mode")
-    refused(saved(nn.Linear(4, 2), path), "Give that of one observation with --obs-shape", shape=None)
-    refused(path, r"not \[2, 4\].*\nCheck --obs-shape", shape=(5,))
+    refused(saved(nn.Linear(4, 2), path), r"not \[2, 4\].*\nCheck --obs-shape", shape=(5,))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
