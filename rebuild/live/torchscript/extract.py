@@ -26,7 +26,7 @@ from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.own_files import Remarks, decode_description
 from rebuild.readers.torchscript import interface, state
 from rebuild.readers.torchscript.forward import refuse_without_forward
-from rebuild.readers.torchscript.policy import only_shape
+from rebuild.readers.torchscript.observation import only_shapes
 from rebuild.readers.torchscript.saved import Script
 
 _ROWS = 16
@@ -99,7 +99,7 @@ def _example(loaded: Loaded, options: Options) -> torch.Tensor:
             interface.refuse_arguments([f"{arg.name}: {arg.type}" for arg in args])
         if options.obs_shape is None:
             with refusing_surprises(loaded.source.path):
-                shape = only_shape(Script(loaded.source, is_limited=False), options)
+                (shape,) = only_shapes(Script(loaded.source, is_limited=False), options, [args[0].name])
     else:
         inputs = [node for node in module.graph.nodes if node.op == "placeholder"]
         if len(inputs) != 1 or not torch.is_tensor(given := inputs[0].meta.get("val")):

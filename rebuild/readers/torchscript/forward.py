@@ -8,6 +8,7 @@ from rebuild.readers.torchscript import interface
 from rebuild.readers.torchscript.saved import Script
 from rebuild.symbolic_torch.refusals import refuse
 
+_MOST_TENSORS = 6
 _DESCRIBE = Advice(
     "List them with `rebuild inspect`, name them in a descriptor of the network, and pass that with "
     "--architecture FILE.",
@@ -28,8 +29,8 @@ def refuse_without_forward(script: Script) -> NoReturn:
     )
 
 
-def check_forward(script: Script) -> list[str]:
-    """Refuse a module that one tensor is not enough to call, and give the notes on how it is called."""
+def check_forward(script: Script) -> tuple[list[str], list[str]]:
+    """The names of the tensors that `forward` needs, and the notes on its other arguments."""
     members = script.root_class.members
     if not isinstance(forward := members.get("forward"), ast.FunctionDef):
         refuse_without_forward(script)
@@ -37,10 +38,11 @@ def check_forward(script: Script) -> list[str]:
         if getattr(getattr(members.get(kind), "value", None), "elts", None):
             refuse("has hooks around its forward, which Python runs and libtorch's forward does not")
     arguments = forward.args.args[1:]
-    is_tensor = bool(arguments) and getattr(arguments[0].annotation, "id", "") == "Tensor"
-    if not is_tensor or len(forward.args.defaults) < len(arguments) - 1:
+    needed = arguments[: max(len(arguments) - len(forward.args.defaults), 1)]
+    are_tensors = all(getattr(argument.annotation, "id", "") == "Tensor" for argument in needed)
+    if not (are_tensors and 0 < len(needed) <= _MOST_TENSORS):
         interface.refuse_arguments([ast.unparse(argument) for argument in arguments])
-    return [
+    return [argument.arg for argument in needed], [
         f"The module's argument {argument.arg} is left at its default, {ast.unparse(default)}."
         for argument, default in zip(arguments[:0:-1], forward.args.defaults[::-1], strict=False)
     ]

@@ -42,8 +42,9 @@ def ask_for_shape(seen: str = "") -> NoReturn:
     )
 
 
-def refuse_arguments(names: Sequence[str]) -> NoReturn:
-    raise UnsupportedError(f"The module takes ({listed(names)}), and not just one tensor.", IN_PYTHON)
+def refuse_arguments(names: Sequence[str], seen: str = "") -> NoReturn:
+    problem = f"The module takes ({listed(names)}), and not just one tensor. {seen}"
+    raise UnsupportedError(problem.rstrip(), IN_PYTHON)
 
 
 def chosen_action(

@@ -50,10 +50,13 @@ Shaped = Tensor | Open
 class Path:
     """The widths that take one path through the code, and have not failed on it so far."""
 
-    def __init__(self, fits: Array, work: int) -> None:
+    def __init__(self, fits: Array, work: int, may_be_scalar: bool) -> None:
         self.fits = fits
         self.work = work
         """How many more arrays may be looked through. Code that needs more leaves its widths open."""
+        self.may_be_scalar = may_be_scalar
+        """Whether a width of 1 counts where it only broadcasts, as it does over any normaliser's statistics.
+        A further argument may well be a gain or a phase, but a whole observation is not."""
         self.forks: list[Array] = []
         """The widths that have left for other paths."""
 
@@ -116,9 +119,8 @@ def _broadcast(path: Path, shapes: Sequence[Sequence[Size]]) -> list[Size]:
     for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
         whole = functools.reduce(lambda a, b: np.where(a == 1, b, a), sizes)
         for size in sizes:
-            # One number stretches over the statistics of any normaliser, and is not what that was made for.
-            is_stretched = (size == 1) & (WIDTHS > 1) if np.ndim(size) else size == 1
-            path.require((size == whole) | is_stretched)
+            may_stretch = path.may_be_scalar or not np.ndim(size) or WIDTHS > 1
+            path.require((size == whole) | ((size == 1) & may_stretch))
         result.append(whole)
     return result[::-1]
 

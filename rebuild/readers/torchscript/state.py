@@ -100,7 +100,11 @@ def _replaced(key: tuple[Any, ...], old: Any, new: Any) -> Iterator[tuple[Hashab
 
 
 def with_state(
-    builder: Builder, action: Value, obs: Value, carried: Sequence[tuple[Piece, Change]], notes: Notes
+    builder: Builder,
+    action: Value,
+    entries: Sequence[Value],
+    carried: Sequence[tuple[Piece, Change]],
+    notes: Notes,
 ) -> Value:
     """The simplified action. Each piece that can reach it, now or later, becomes state of the builder."""
     needed, more = set[Value](), [action]
@@ -114,7 +118,7 @@ def with_state(
     if any(np.any(piece.saved.array) for piece in pieces):
         remark_on_start(notes, next(filter(None, (piece.changed_by for piece in pieces)), None))
     slots = {piece.before: builder.state(piece.before.size) for piece in pieces}
-    inputs = {obs: obs} | _started(builder, slots, pieces)
+    inputs = {x: x for x in entries} | _started(builder, slots, pieces)
     action, *updates = simplify([action, *(change.after for _, change in carried)], inputs)
     for slot, update in zip(slots.values(), updates, strict=True):
         builder.update(slot, update.reshape(slot.size))

@@ -6,7 +6,7 @@ with the rules of `open_shapes.py`, until one is left or the code ends.
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -36,19 +36,25 @@ _ARITHMETIC: dict[str, Callable[..., Size]] = {
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
-def possible_widths(script: Script) -> list[int]:
-    """The widths that cannot be ruled out, with a batch axis or without one. torch fails on every other."""
+def possible_widths(script: Script, count: int, index: int, known: Mapping[int, int]) -> list[int]:
+    """The widths that cannot be ruled out, with a batch axis or without one. torch fails on every other.
+
+    They are those of the argument `index`, of `count` in all. `known` has the widths of some of the others.
+    """
     possible, work = np.zeros(len(WIDTHS), bool), _WORK
     pending: list[tuple[tuple[int, ...], Array]] = [((), ~possible), ((1,), ~possible)]
     for _ in range(_MOST_PATHS):
         if not pending:
             break
         batch, fits = pending.pop()
-        path, objects = Path(fits, work), Objects(script, lambda key, saved: saved)
+        path, objects = Path(fits, work, may_be_scalar=count > 1), Objects(script, lambda key, saved: saved)
         try:
             path.require(True)
-            obs = Open((*batch, WIDTHS), "float32")
-            _Measuring(objects, path).method(objects.loaded(script.root), "forward", [obs], {})
+            given: list[Any] = [
+                stand_in((*batch, known[at]), "float32") if at in known else Opaque() for at in range(count)
+            ]
+            given[index] = Open((*batch, WIDTHS), "float32")
+            _Measuring(objects, path).method(objects.loaded(script.root), "forward", given, {})
         except Misfit:
             path.fits = np.zeros_like(fits)
         except (Stop, RebuildError, NoRule, *calls.MISUSES):

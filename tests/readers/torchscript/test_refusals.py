@@ -213,7 +213,7 @@ def test_modules(path):
     hooked = nn.Linear(4, 2)
     hooked.register_forward_hook(halving)
     refused(saved(hooked, path), "has hooks")
-    refused(saved(scripted("x + h", "x, h"), path), r"takes \(x: Tensor, h: Tensor\)")
+    refused(saved(scripted("x + h", "x, h"), path), r"takes \(x, h\).*--obs-shape cannot")
     refused(saved(scripted("x['a']", "x: Dict[str, Tensor]"), path), r"takes \(x: Dict")
     refused(saved(scripted("x * self.mode.value", mode=Mode.WALK), path), "needs a saved .*Mode")
     refused(saved(nn.Linear(4, 2), path), r"not \[2, 4\].*\nCheck --obs-shape", shape=(5,))

@@ -41,6 +41,8 @@ def assert_inferred(path, width, **options):
         ("F.linear(F.normalize(x, dim=1), self.w)", 12),
         ("y = torch.zeros(1, 2, 6); y[:, 1] = x; y.flatten(1) @ self.w.t()", 6),
         ("F.linear(x, self.w[:, :1])", 1),
+        ("F.linear(x, self.w).argmax(1)", 12),
+        ("F.linear(x, self.w[:1]).squeeze(-1)", 12),
     ],
 )
 def test_the_only_width_that_runs(path, body, width):
@@ -93,6 +95,7 @@ def test_scripted_traced_frozen_and_live_modules(path):
         ("F.linear(x, self.w) if x.size(1) > 6 else F.linear(x, self.v)", r"widths of 6 and 12\.", (6,)),
         ("F.linear(F.pad(x, [0, 12 - x.size(1)]), self.w)", "widths of 1, 2, 3, 4 and", (9,)),
         ("F.linear(x, self.w).amax(-2)", "several rows of 12", (3, 12)),
+        ("F.linear(x, self.w)[:, -1]", "several rows of 12", (3, 12)),
         ("F.linear(x[:, -1, :], self.w)", "runs on no flat one", (3, 12)),
         ("F.linear(x.roll(x.size(1), 1).tile([1, 1]), self.w)", "Nor could its code settle", (12,)),
         ("F.linear(x, self.w)[:, 1, 1:]", "only a width of 12 could fit", (3, 12)),
@@ -120,9 +123,33 @@ def test_long_code_is_not_followed_without_end(path):
         rebuild.extract(saved(with_weights(body), path))
 
 
-def test_several_tensors_are_not_asked_for_a_shape(path):
-    with pytest.raises(rebuild.UnsupportedError, match="not just one tensor"):
-        rebuild.extract(saved(with_weights("x + y", "x, y"), path))
+def test_several_tensors_become_a_dict(path, cli):
+    module = with_weights("F.linear(torch.cat([x, F.linear(history, self.v)], 1), self.w)", "x, history")
+    policy, x, history = rebuild.extract(saved(module, path)), torch.randn(5, 8), torch.randn(5, 6)
+    np.testing.assert_allclose(policy.predict({"x": x, "history": history})[0], module(x, history), atol=1e-5)
+    policy.save(bundle := path.with_name("bundle"))
+    assert cli("verify", bundle, "--against", path, "--trust-code")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("body", "words", "shapes"),
+    [
+        ("F.linear(torch.cat([x, y], 1), self.w)", "not settle the shape of y", [(5,), (7,)]),
+        ("F.linear(x, self.w) * y", "not settle the shape of y", [(12,), (1,)]),
+        ("F.linear(x, self.w) + F.linear(y, self.w).sum(-2)", "several rows of 12", [(12,), (3, 12)]),
+        ("h = F.linear(x, self.w) + F.linear(y, self.w[:, :2]); h * 2, h", "a state", [(12,), (2,)]),
+    ],
+)
+def test_several_tensors_that_the_code_leaves_open(path, body, words, shapes):
+    with pytest.raises(rebuild.UnsupportedError, match=f"not just one tensor.*{words}.*\n.*example=obs"):
+        rebuild.extract(saved(module := with_weights(body, "x, y"), path))
+    x, y = (torch.randn(1, *shape) for shape in shapes)
+    if words == "a state":
+        policy, expected = rebuild.extract(module, example=x, state=y * 0), module(x, y * 0)[0]
+    else:
+        x = {"x": x, "y": y}
+        policy, expected = rebuild.extract(lambda obs: module(**obs), example=x), module(**x)
+    np.testing.assert_allclose(policy.predict(x)[0], expected, atol=1e-5)
 
 
 @torch.jit.ignore
