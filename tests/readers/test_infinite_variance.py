@@ -84,6 +84,7 @@ def test_vecnormalize_keeps_the_mean_that_float64_does_not_lose(tmp_path):
         rebuild.extract(path, **options)
 
 
+@pytest.mark.ci_only
 def test_the_wrapper_of_a_live_environment():
     from tests.live.baselines.test_environment import made
 
@@ -93,6 +94,7 @@ def test_the_wrapper_of_a_live_environment():
     assert_noted(rebuild.extract(model, env=env))  # It is compared with the real wrapper.
 
 
+@pytest.mark.ci_only
 def test_brax(tmp_path):
     from tests.support.brax import Agent
 

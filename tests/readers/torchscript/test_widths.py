@@ -95,7 +95,7 @@ def test_scripted_traced_frozen_and_live_modules(path):
         ("F.linear(x, self.w) if x.size(1) > 6 else F.linear(x, self.v)", r"widths of 6 and 12\.", (6,)),
         ("F.linear(F.pad(x, [0, 12 - x.size(1)]), self.w)", "widths of 1, 2, 3, 4 and", (9,)),
         ("F.linear(x, self.w).amax(-2)", "several rows of 12", (3, 12)),
-        ("F.linear(x, self.w)[:, -1]", "several rows of 12", (3, 12)),
+        ("assert len(x) == 1; F.linear(x, self.w)[:, -1]", "several rows of 12", (3, 12)),
         ("F.linear(x[:, -1, :], self.w)", "runs on no flat one", (3, 12)),
         ("F.linear(x.roll(x.size(1), 1).tile([1, 1]), self.w)", "Nor could its code settle", (12,)),
         ("F.linear(x, self.w)[:, 1, 1:]", "only a width of 12 could fit", (3, 12)),
