@@ -90,6 +90,17 @@ def metered() -> Iterator[None]:
         _allowance.reset(token)
 
 
+@contextlib.contextmanager
+def trial() -> Iterator[None]:
+    """Give back the nodes of a graph that is built only to be looked at. The caller bounds their number."""
+    left = _allowance.get() or _Allowance()
+    nodes = left.nodes
+    try:
+        yield
+    finally:
+        left.nodes = nodes
+
+
 def credit_bytes(bytes_read: int) -> None:
     if left := _allowance.get():
         left.elements += ELEMENTS_PER_BYTE * bytes_read

@@ -7,6 +7,7 @@ from typing import NoReturn
 
 import numpy as np
 
+from rebuild import limits
 from rebuild.errors import InputError, RebuildError, listed_with_and
 from rebuild.graph import reference
 from rebuild.graph.graph import Graph
@@ -58,7 +59,7 @@ def _what_runs(script: Script, options: Options, possible: Sequence[int]) -> str
 
 def _graph(script: Script, options: Options, shapes: Shapes) -> Graph | None:
     """The graph for arguments of just these shapes, if the code can be followed with them."""
-    with contextlib.suppress(RebuildError):
+    with contextlib.suppress(RebuildError), limits.trial():
         return follow(script, options, shapes, is_batched=False).graph
     return None
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from rebuild import limits
 from rebuild.errors import GraphError, NoRule, TooLarge
 from rebuild.graph.ports import Array, Type
 from rebuild.graph.values import Value
@@ -22,7 +23,7 @@ from rebuild.symbolic_torch.functions import layers, pointwise
 from rebuild.symbolic_torch.tensors import Tensor, promoted
 
 WIDTHS = np.arange(1, 1 << 16)
-_MOST_CHUNKS = 64
+_MOST_CHUNKS, _STEPS_PER_ARRAY = 64, 100
 
 Size = Any
 """An int, or an array that holds one for each of `WIDTHS`."""
@@ -53,22 +54,23 @@ class Path:
     def __init__(self, fits: Array, work: int, may_be_scalar: bool) -> None:
         self.fits = fits
         self.work = work
-        """How many more arrays may be looked through. Code that needs more leaves its widths open."""
+        """How many more steps may be taken. Code that needs more leaves its widths open."""
         self.may_be_scalar = may_be_scalar
         """Whether a width of 1 counts where it only broadcasts, as it does over any normaliser's statistics.
         A further argument may well be a gain or a phase, but a whole observation is not."""
         self.forks: list[Array] = []
         """The widths that have left for other paths."""
 
-    def spend(self, arrays: int = 1) -> None:
-        self.work -= arrays
+    def spend(self, arrays: int = 1, steps: int = 0) -> None:
+        self.work -= arrays * _STEPS_PER_ARRAY + steps
         if self.work < 0:
             raise Stop
 
     def require(self, condition: Size) -> None:
         self.spend()
         self.fits = self.fits & condition
-        if np.count_nonzero(self.fits) < 2:
+        # A width of 1 passes for a batch of one, as in `squeeze(0)`, so it is followed until it fails.
+        if np.count_nonzero(self.fits) < 2 and not self.fits[0]:
             raise Stop
 
     def decide(self, condition: Size) -> bool:
@@ -88,6 +90,8 @@ class Path:
         return int(left[0]) if (left == left[0]).all() else size
 
     def tensor(self, shape: Sequence[Size], dtype: str) -> Shaped:
+        if len(shape) > limits.RANK + 1:
+            raise Stop
         sizes = tuple(map(self.size, shape))
         is_known = all(isinstance(size, int) and size > 0 for size in sizes)
         return stand_in(sizes, dtype) if is_known else Open(sizes, dtype)

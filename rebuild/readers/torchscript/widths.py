@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from rebuild import limits
 from rebuild.errors import GraphError, NoRule, RebuildError
 from rebuild.graph.ports import Array
 from rebuild.readers.torchscript import calls
@@ -24,7 +25,7 @@ from rebuild.symbolic_torch.tensors import Tensor
 WIDEST = len(WIDTHS) // 2
 """Of a wider one, not even the double would be among the widths that are looked at."""
 
-_WORK, _MOST_PATHS = 4000, 64
+_MOST_PATHS = 64
 _ON_LISTS = "getitem torch.len torch.append torch.extend torch.list torch.slice torch.add torch.add_"
 _ONLY_PASS_ON = """str print torch.format torch.warn ops.prim.RaiseException torch._unwrap_optional
     ops.prim.unchecked_unwrap_optional"""
@@ -37,11 +38,12 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 def possible_widths(script: Script, count: int, index: int, known: Mapping[int, int]) -> list[int]:
-    """The widths that cannot be ruled out, with a batch axis or without one. torch fails on every other.
+    """The widths of the argument `index`, of `count` in all, that cannot be ruled out.
 
-    They are those of the argument `index`, of `count` in all. `known` has the widths of some of the others.
+    On any other, with a batch axis or without one, torch fails or computes with empty tensors. `known` has
+    the widths of some of the other arguments.
     """
-    possible, work = np.zeros(len(WIDTHS), bool), _WORK
+    possible, work = np.zeros(len(WIDTHS), bool), limits.SCRIPT_STEPS
     pending: list[tuple[tuple[int, ...], Array]] = [((), ~possible), ((1,), ~possible)]
     for _ in range(_MOST_PATHS):
         if not pending:
@@ -74,10 +76,15 @@ class _Measuring(Interpreter):
         super().__init__(objects)
         self._path = path
 
+    def _spend(self, steps: int) -> None:
+        """All paths share one allowance."""
+        super()._spend(steps)
+        self._path.spend(0, steps)
+
     def _builtin(self, name: str, args: list[Any], kwargs: Scope) -> Any:
         if not any(_depends(x) for x in _flat([*args, *kwargs.values()])) or _only_moves(name, args):
             return super()._builtin(name, args, kwargs)
-        self._path.spend(sum(map(_depends, _flat(args))))
+        self._path.spend(1 + sum(len(x) for x in args if isinstance(x, list | tuple)))
         short = calls.aten_name(name)
         if name == "torch._set_item":
             raise Stop

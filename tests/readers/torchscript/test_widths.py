@@ -42,6 +42,7 @@ def assert_inferred(path, width, **options):
         ("y = torch.zeros(1, 2, 6); y[:, 1] = x; y.flatten(1) @ self.w.t()", 6),
         ("F.linear(x, self.w[:, :1])", 1),
         ("F.linear(x, self.w).argmax(1)", 12),
+        ("F.linear(x.squeeze(0), self.w).unsqueeze(0)", 12),
         ("F.linear(x, self.w[:1]).squeeze(-1)", 12),
     ],
 )
