@@ -13,10 +13,10 @@ BACKENDS = ("jax", "torch")
 SAVE = """
 import keras
 from keras import layers as L
-convolutions = [L.Conv2D(*sizes, activation="relu") for sizes in [(32, 8, 4), (64, 4, 2), (64, 3)]]
+trunk = [*(L.Conv2D(*sizes, activation="relu") for sizes in [(32, 8, 4), (64, 4, 2), (64, 3)]), L.Flatten()]
 models = {
     "mlp.h5": [keras.Input((8,)), L.Dense(256, "relu"), L.Dense(256, "relu"), L.Dense(4)],
-    "nature_cnn.keras": [keras.Input((84, 84, 4)), *convolutions, L.Flatten(), L.Dense(512, "relu"), L.Dense(6)],
+    "nature_cnn.keras": [keras.Input((84, 84, 4)), *trunk, L.Dense(512, "relu"), L.Dense(6)],
     "lstm_60_steps.keras": [keras.Input((60, 10)), L.LSTM(64, return_sequences=True), L.LSTM(64), L.Dense(3)],
 }
 for name, layers in models.items():

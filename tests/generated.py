@@ -111,8 +111,8 @@ def operations():
          "for their shape: an action that depends on their numbers is refused.", onnx_reader.RULES),
         ("Keras", "A model may have these layers.", keras_rules.LAYERS),
         ("", "It may name these activations.", [*keras_activations.ELEMENTWISE, *keras_activations.OF_ROWS]),
-        ("", "Arithmetic on tensors may be saved as these operations. Those in capitals are Keras 3's, or the "
-         "ops of TensorFlow up to 2.3. The others are functions of `tf`.", keras_rules.OPERATIONS),
+        ("", "Arithmetic on tensors may be saved as these operations. Those in capitals are Keras 3's, or "
+         "the ops of TensorFlow up to 2.3. The others are functions of `tf`.", keras_rules.OPERATIONS),
     ]  # fmt: skip
     parts = []
     for title, text, names in sections:

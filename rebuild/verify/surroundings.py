@@ -17,7 +17,7 @@ class Surroundings:
     def __init__(self, bundle: Bundle) -> None:
         graph, self._wrapping = bundle.graph, Wrapping.of(bundle)
         frames, scaling = self._wrapping.frames, self._wrapping.scaling
-        self.stacking = frames and Stacking(frames.count, frames.way, frames.terms)
+        self.stacking = Stacking(frames.count, frames.way, frames.terms) if frames else None
         self.head = self._wrapping.head
         self.added_head = False
         """Whether the head has changed a result of the reference."""

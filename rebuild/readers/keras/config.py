@@ -200,7 +200,7 @@ def _used(model: Layer) -> list[Tensor]:
 
 
 def _check_every_node_is_used(model: Layer) -> None:
-    """Early releases of Keras 3 count a layer's calls in other models too, but list only those in this one."""
+    """Early releases of Keras 3 count a layer's calls in other models too, but do not list them."""
     used = {(tensor.layer, tensor.node) for tensor in _used(model)}
     for name, nodes in model.nodes.items():
         if any((name, node) not in used for node in range(len(nodes))):

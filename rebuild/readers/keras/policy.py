@@ -18,6 +18,7 @@ from rebuild.graph.ports import Discrete, DType, MultiBinary, Space
 from rebuild.graph.values import Value
 from rebuild.options import Options
 from rebuild.passes.simplify import simplify
+from rebuild.readers.common.infinite_variance import zero_infinite_variance
 from rebuild.readers.keras import config, model, weights
 from rebuild.readers.keras.config import Layer, Tensor, tensors_in
 from rebuild.readers.keras.rules import DESCRIBE, Context, refuse
@@ -55,7 +56,7 @@ def read(source: Source, options: Options) -> Bundle:
     notes.not_seen, notes.lacks_head = _NOT_SEEN, True
     kind = "Sequential model" if network.kind == "Sequential" else "functional model"
     provenance = Provenance("Keras", kind, {"keras": version} if version else {})
-    bundle = notes.bundle(context.builder.finish(action), provenance)
+    bundle = notes.bundle(zero_infinite_variance(context.builder.finish(action), notes), provenance)
     if options.head is None:
         bundle.settled(options.accept)  # Any other cause for a refusal comes first.
         raise _needs_head(source.path, action)

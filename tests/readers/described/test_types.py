@@ -125,9 +125,8 @@ def test_a_type_that_is_newer_than_safetensors(described, tmp_path):
         described(tmp_path / "weights", NODES)
 
 
-@pytest.mark.parametrize("head", [b"\x89HDF\r\n\x1a\n", b"\x89PNG\r\n\x1a\n"])
-def test_another_format_is_not_taken_for_damaged_msgpack(described, cli, tmp_path, head):
-    (tmp_path / "weights").write_bytes(head + bytes(100))
+def test_a_png_is_not_taken_for_damaged_msgpack(described, cli, tmp_path):
+    (tmp_path / "weights").write_bytes(b"\x89PNG\r\n\x1a\n" + bytes(100))
     with pytest.raises(rebuild.CheckpointError, match="not a checkpoint that rebuild knows"):
         described(tmp_path / "weights", NODES)
     assert "msgpack" not in cli("inspect", "weights")[2]

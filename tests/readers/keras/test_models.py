@@ -164,6 +164,11 @@ def test_a_normaliser_of_constant_and_of_large_inputs(tmp_path):
     assert_close(policy.predict(rows)[0], model.predict(rows, verbose=0))
 
 
+def test_an_infinite_variance(tmp_path):
+    policy = check(chain((2,), L.Normalization(mean=[1, 2], variance=[np.inf, 3]), L.Dense(2)), tmp_path)
+    assert "obs[0]" in policy.notes[0]
+
+
 def test_float64(tmp_path):
     normaliser = L.Normalization(dtype="float64")
     model = disturb(chain((2,), normaliser, L.Dense(2, dtype="float64"), dtype="float64"))
