@@ -1,5 +1,7 @@
 """A normaliser with an infinite variance, or one too large for float32, against each real library."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -180,3 +182,22 @@ def test_a_trace_that_divides_in_float64_is_refused():
     module = normalising("((x - self.mean) / self.var.sqrt()).float()", mean=mean, var=variance)
     with pytest.raises(rebuild.UnsupportedError, match="differ"):
         rebuild.extract(module, example=torch.zeros(1, 5))
+
+
+def test_a_descriptor(tmp_path):
+    mean, variance, obs = torch.zeros(5).double(), torch.ones(5).double(), torch.randn(9, 5)
+    blow_up(mean, variance)
+
+    def extract(spread, *first, **options):
+        torch.save({"mean": mean, "spread": spread}, tmp_path / "weights.pt")
+        last = {"op": "standardize", "inputs": ["obs", "mean", "_" if first else "spread"]}
+        (tmp_path / "net.json").write_text(json.dumps({"inputs": [{"shape": [5]}], "nodes": [*first, last]}))
+        return rebuild.extract(tmp_path / "weights.pt", architecture=tmp_path / "net.json", **options)
+
+    root = {"op": "sqrt", "inputs": ["spread"]}
+    with pytest.raises(rebuild.OptionError, match=r"(?s)normalises in float64.*--accept precision"):
+        extract(variance, root)
+    assert_noted(policy := extract(variance, root, accept="precision"))
+    assert_close(policy.predict(obs)[0], (obs - mean.float()) / variance.float().sqrt())
+    assert_noted(policy := extract(variance.sqrt()), "obs[1]")
+    assert_close(policy.predict(obs)[0], (obs - mean) / variance.sqrt())

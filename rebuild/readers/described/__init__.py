@@ -13,7 +13,7 @@ from rebuild.errors import listed
 from rebuild.options import Options
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.described.form import DescribedPolicy
-from rebuild.readers.described.normaliser import Normaliser
+from rebuild.readers.described.normaliser import Normaliser, with_infinite_variance
 from rebuild.readers.described.omissions import check_normaliser, doubt_biases
 from rebuild.readers.described.parsing import Mistake, parse
 from rebuild.readers.described.replay import Replay
@@ -42,6 +42,7 @@ def read(source: Source, options: Options) -> Bundle:
 
     check_normaliser(tensors, graph, descriptor, options, notes)
     doubt_biases(tensors, notes)
+    graph = with_infinite_variance(graph, tensors, notes)
     notes.specific += weights.notes
     notes.doubts += weights.doubts
     if not descriptor.built_in:

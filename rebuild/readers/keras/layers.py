@@ -110,19 +110,20 @@ def _normalization(
     sizes = [x.shape[axis] for axis in axes]
     if mean is None:
         mean, variance = call.weight("mean", *sizes), call.weight("variance", *sizes)
-    mean, variance = (
-        np.broadcast_to(np.asarray(numbers, np.float64), sizes).reshape(_spread_over(x, axes))
-        for numbers in (mean, variance)
-    )
-    with np.errstate(invalid="ignore"):
+    is_wide = call.layer.dtype == "float64"
+    with np.errstate(invalid="ignore", over="ignore"):
+        mean, variance = (
+            np.broadcast_to(np.asarray(numbers, "f8" if is_wide else "f4"), sizes).reshape(
+                _spread_over(x, axes)
+            )
+            for numbers in (mean, variance)
+        )
         deviation = np.maximum(np.sqrt(variance), _LEAST_DEVIATION)
     if invert:
         return x.cast("float32") * constant(deviation) + constant(mean)
     call.context.notes.built_in.append("the model's Normalization layer")
-    if call.layer.dtype == "float64":
+    if is_wide:
         call.context.notes.note_rounding(f"The input of {call.layer}", mean, deviation)
-    else:
-        mean = mean.astype(np.float32)
     return layers.standardize(x.cast("float32"), mean, deviation)
 
 
