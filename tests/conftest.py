@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.metadata import version
 
@@ -22,6 +23,14 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """The libraries and their caches come to millions of objects. Frozen, they are passed over by the
+    garbage collector, and by each live extraction's search for what holds its module."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -124,7 +124,7 @@ def by_other_keys(obs):
         (lambda x: ops.round(x), "Round"),
         (lambda x: chain((2, 2), L.Dense(2), dtype="int32")(x), "casts float32.* to int32"),
         (lambda x: L.Embedding(3, 2, mask_zero=True)(x), "mask_zero"),
-        (lambda x: L.Add()([x, np.ones((1, 2), np.float32)]), "lack an axis"),
+        (lambda x: L.Add()([x, np.ones((3, 2), np.float32)]), "lack an axis"),
         (lambda x: functional((2, 2), lambda y: OrderedDict(mu=y * 2, log_std=-y))(x)["mu"], "alphabetical"),
         (by_other_keys, "under other keys"),
     ],
