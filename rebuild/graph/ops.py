@@ -27,7 +27,8 @@ from rebuild.graph.ports import Shape, Size, Type
 from rebuild.graph.traits import Traits
 
 Index = Annotated[int, Meta(ge=0, le=2**31 - 1)]
-Float = Annotated[float, Meta(ge=-3.4e38, le=3.4e38)]
+LARGEST_SETTING = 3.4e38
+Float = Annotated[float, Meta(ge=-LARGEST_SETTING, le=LARGEST_SETTING)]
 Pair = tuple[Size, Size]
 Padding = tuple[Index, Index, Index, Index]
 

@@ -197,6 +197,9 @@ def as_value(operand: Operand) -> Value:
 def apply(op: type[ops.Op], *operands: Operand, **attributes: Any) -> Value:
     """The result of any op, with operands and attributes exactly as its definition wants them."""
     limits.spend(nodes=1)
+    for name, number in attributes.items():
+        if isinstance(number, float) and not abs(number) <= ops.LARGEST_SETTING:
+            raise GraphError(f"its {name}, {number}, is no finite float32").within(op.kind())
     node = op(name="", inputs=(), **attributes)
     values = tuple(map(as_value, operands))
     folds = all(value.type.constant for value in values)
