@@ -49,7 +49,10 @@ def read(source: Source, options: Options) -> Bundle:
     output = _action_output(network, options.action_output, source.path)
     inputs = _declare_inputs(context, network, output, options)
     action = model.evaluate(context, network, inputs, output).cast("float32")
-    (action,) = simplify([action], {x: x for x in inputs.values()})
+    state = {piece: value for pieces in context.next_states.values() for piece, value in pieces.items()}
+    action, *updates = simplify([action, *state.values()], {x: x for x in (*inputs.values(), *state)})
+    for piece, update in zip(state, updates, strict=True):
+        context.builder.update(piece, update)
 
     notes = context.notes
     notes.built_in.insert(0, "the model's layers, as `predict` runs them")

@@ -37,7 +37,7 @@ def _recurrent(
     if x.rank != 2:
         raise GraphError(f"it takes steps of features, not {x.type}")
     cell, builder = _cell(call, x.shape[-1], units, reset_after), call.context.builder
-    if stateful and call.layer in call.context.stateful:
+    if stateful and call.layer in call.context.next_states:
         raise NoRule("that is stateful and called twice")
     first = [
         builder.state(units) if stateful else constant(np.zeros(units))
@@ -48,9 +48,7 @@ def _recurrent(
         state = cell(x.select(step), state)
         outputs.append(state[0])
     if stateful:
-        call.context.stateful.add(call.layer)
-        for piece, value in zip(first, state, strict=True):
-            builder.update(piece, value)
+        call.context.next_states[call.layer] = dict(zip(first, state, strict=True))
     result = stack(outputs) if return_sequences else outputs[-1]
     return [result, *state] if return_state else result
 

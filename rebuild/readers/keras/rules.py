@@ -99,8 +99,8 @@ class Context:
     run: Callable[["Context", Layer, list[Any], dict[str, Any]], Any]
     notes: Notes = field(default_factory=Notes)
     builder: Builder = field(default_factory=Builder)
-    stateful: set[Layer] = field(default_factory=set)
-    """The recurrent layers that have a piece of the builder's state."""
+    next_states: dict[Layer, dict[Value, Value]] = field(default_factory=dict)
+    """For each stateful layer, its pieces of the builder's state, with their values after the call."""
 
 
 @dataclass

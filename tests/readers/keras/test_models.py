@@ -113,6 +113,7 @@ def test_a_stateful_layer_carries_its_state(suffix, tmp_path):
     model = disturb(keras.Sequential([keras.Input(batch_shape=(6, 2, 3)), *steps]))
     model.predict(observations(model.inputs[0]), verbose=0)  # It is saved in the middle of an episode.
     policy, state = rebuild.extract(save(model, tmp_path / f"model.{suffix}"), head="none"), None
+    assert kinds(policy).count("linear") == 2 * 2 * 2 + 1  # No step is computed again for the state.
     for layer in steps[:2]:
         layer.reset_state()
     for seed in range(3):
