@@ -10,6 +10,7 @@ def recognise(source: Source) -> Source | None:
 
 
 def read(source: Source, options: Options) -> Bundle:
+    file = source.hdf5  # This comes first, since it names the extra if h5py is missing.
     from rebuild.readers.keras import policy
 
-    return policy.read(source, options)
+    return policy.read(source, file, options)

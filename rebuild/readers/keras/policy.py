@@ -32,8 +32,7 @@ _INPUT_TYPES: dict[str, DType] = {
 }  # fmt: skip
 
 
-def read(source: Source, options: Options) -> Bundle:
-    file = source.hdf5
+def read(source: Source, file: File, options: Options) -> Bundle:
     saved, version = _saved_config(source, file, options)
     network = config.parse(saved)
     if not network.is_model:

@@ -92,11 +92,13 @@ def test_reading_imports_no_framework(mlp):
     assert {"h5py", "keras", "torch", "jax", "tensorflow"} & set(modules.split()) == {"h5py"}
 
 
-def test_without_h5py(mlp, monkeypatch):
-    monkeypatch.setitem(sys.modules, "h5py", None)
-    monkeypatch.delitem(sys.modules, "rebuild.containers.hdf5", raising=False)
-    with pytest.raises(rebuild.UnsupportedError, match="the extra `keras`"):
-        rebuild.extract(mlp.h5, head="none")
+def test_without_h5py(mlp):
+    """In a new process, where no module of the reader has been imported yet."""
+    code = "import sys; sys.modules['h5py'] = None; from rebuild.cli import run; run()"
+    for arguments in (["extract", mlp.h5, "--head", "none"], ["extract", mlp.zip, "--architecture", MLP]):
+        done = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True)
+        assert (done.returncode, "Traceback" in done.stderr) == (1, False)
+        assert "the extra `keras`" in done.stderr
 
 
 @pytest.fixture
