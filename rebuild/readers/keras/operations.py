@@ -26,8 +26,7 @@ _KERAS_KEYWORDS = {
 def _function(call: Call, first: Any, *, function: str, **keywords: Any) -> Any:
     if function not in OPERATIONS:
         raise NoRule(f"of tf.{function}")
-    renamed = {_KERAS_KEYWORDS.get(key, key): value for key, value in keywords.items()}
-    return call.apply(OPERATIONS[function], [first], renamed)
+    return _as_operation(call, function, [first], keywords)
 
 
 @layer("TensorFlowOpLayer")
@@ -41,11 +40,16 @@ def _graph_op(call: Call, tensors: Any, *, node_def: dict[str, Any], constants: 
         raise NoRule(f"of the op {name}")
     # What is left out says which types it takes, and where it ran.
     keywords = {
-        _KERAS_KEYWORDS.get(key, key): _attribute(value)
+        key: _attribute(value)
         for key, value in attributes.items()
         if key not in ("T", "Tidx", "Tdim", "Tshape", "SrcT", "Truncate") and key[0] != "_"
     }
-    return call.apply(OPERATIONS[name], args, keywords)
+    return _as_operation(call, name, args, keywords)
+
+
+def _as_operation(call: Call, name: str, args: list[Any], keywords: dict[str, Any]) -> Any:
+    renamed = {_KERAS_KEYWORDS.get(key, key): value for key, value in keywords.items()}
+    return call.apply(OPERATIONS[name], args, renamed)
 
 
 def _attribute(saved: dict[str, Any]) -> Any:
@@ -121,6 +125,10 @@ def _cast(call: Call, x: Value, dtype: str) -> Value:
     return x.cast("float32")
 
 
+def _without_axes(x: Value, axes: list[int]) -> Value:
+    return x.reshape(*(size for axis, size in enumerate(x.shape) if axis not in axes))
+
+
 def _reduction(along: Callable[[Value, int], Value]) -> Callable[..., Value]:
     def compute(call: Call, x: Value, axis: int | list[int] | None = None, keepdims: bool = False) -> Value:
         if axis is None or axis == list(range(x.rank + 1)):
@@ -128,9 +136,7 @@ def _reduction(along: Callable[[Value, int], Value]) -> Callable[..., Value]:
             axis = list(range(1, x.rank + 1))
         axes = axes_of(x, axis)
         y = arithmetic.reduce(promoted([x])[0], axes, along)
-        return (
-            y if keepdims else y.reshape(*(size for other, size in enumerate(x.shape) if other not in axes))
-        )
+        return y if keepdims else _without_axes(y, axes)
 
     return compute
 
@@ -171,8 +177,7 @@ def _expand(call: Call, x: Value, axis: int) -> Value:
 
 @operation("Squeeze", "squeeze", "compat.v1.squeeze")
 def _squeeze(call: Call, x: Value, axis: int | list[int] | None = None) -> Value:
-    axes = axes_of(x, 0 if axis is None else axis)
-    return x.reshape(*(size for other, size in enumerate(x.shape) if other not in axes))
+    return _without_axes(x, axes_of(x, 0 if axis is None else axis))
 
 
 @operation("Reshape", "reshape")
