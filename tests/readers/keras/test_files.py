@@ -94,7 +94,7 @@ def test_reading_imports_no_framework(mlp):
 
 def test_without_h5py(mlp):
     """In a new process, where no module of the reader has been imported yet."""
-    code = "import sys; sys.modules['h5py'] = None; from rebuild.cli import run; run()"
+    code = "import sys; sys.modules['h5py'] = None; from rebuild.cli import run; sys.exit(run())"
     for arguments in (["extract", mlp.h5, "--head", "none"], ["extract", mlp.zip, "--architecture", MLP]):
         done = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True)
         assert (done.returncode, "Traceback" in done.stderr) == (1, False)
