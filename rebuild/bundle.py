@@ -15,6 +15,7 @@ from msgspec import Meta, Struct
 
 from rebuild import _version, limits
 from rebuild.containers.archive import read_file
+from rebuild.controller.description import Controller
 from rebuild.doubts import Doubt, refuse_unless_accepted
 from rebuild.errors import BundleError, CheckpointError, GraphError
 from rebuild.graph import ops
@@ -32,7 +33,8 @@ _EXTRACT_AGAIN = "Run `rebuild extract` on the checkpoint again."
 _Sha256 = Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]
 _MARK = "unprefixed"
 """0.1.0 put this field on a key that kept its name in ONNX, as every key now does unless it collides."""
-_HASHED_FIELDS = ("provenance", "inputs", "outputs", "nodes")
+_OPTIONAL_FIELDS = ("not_seen", "accepted", "acts_as", "controller")
+_HASHED_FIELDS = ("provenance", "inputs", "outputs", "nodes", "controller")
 """The fields that can change an export's action. The others are words, or free for the user to edit."""
 
 
@@ -63,6 +65,7 @@ class Descriptor(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     not_seen: str = ""
     accepted: tuple[str, ...] = ()
     acts_as: Literal["training", "inference"] | None = None
+    controller: Controller | None = None
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
     nodes: tuple[ops.AnyOp, ...]
@@ -89,6 +92,8 @@ class Bundle:
     """The names of the doubts that the user overruled."""
     acts_as: str | None = None
     """The user's choice, where the library acts otherwise in training than in inference."""
+    controller: Controller | None = None
+    """What the run's files record of the robot around the policy, whether or not the graph does it."""
     lacks_head: bool = False
     """Whether the action is a network's result as it is, with nothing to show that it is final. Not saved."""
     metadata: Mapping[str, Any] = field(default_factory=dict)
@@ -98,9 +103,16 @@ class Bundle:
     """The inputs that 0.1.0 stored with a field that now means nothing, but is part of their fingerprint."""
 
     @property
+    def built_controller(self) -> Controller | None:
+        """The controller, if the graph takes the robot's sensors and gives its joint targets."""
+        return self.controller if self.controller and self.controller.is_built_in else None
+
+    @property
     def title(self) -> str:
         """The first sentence of an export's comments."""
         origin, kind = self.provenance, "sampled" if self.graph.noise else "deterministic"
+        if self.built_controller:
+            return f"{origin.library} {origin.algorithm}, from the robot's sensors to its joint targets."
         is_imported = any(origin.library in row.names for row in FORMATS)
         end = "that file's output" if is_imported else f"the final {kind} action"
         return f"{origin.library} {origin.algorithm}, from the raw observation to {end}."
@@ -127,7 +139,7 @@ class Bundle:
         ports = msgspec.to_builtins({"inputs": graph.inputs, "outputs": graph.outputs})
         for port in (*ports["inputs"], *ports["outputs"]):
             del port["value"]
-        names = ("provenance", "built_in", "notes", "not_seen", "accepted", "acts_as")
+        names = ("provenance", "built_in", "notes", "not_seen", "accepted", "acts_as", "controller")
         described = {name: getattr(self, name) for name in names}
         data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(ports | described))
         versions = {"bundle": self.rebuild_version, "export": _version.VERSION}
@@ -142,6 +154,8 @@ class Bundle:
         graph = self.graph
         types = {name: (tensor.dtype.name, tensor.shape) for name, tensor in graph.tensors.items()}
         layout = msgspec.to_builtins((self.stored_inputs(), graph.outputs, graph.nodes, types))
+        if robot := self.built_controller:  # An export holds these as constants.
+            layout = (*layout, robot.period, robot.motors, robot.default_pose, robot.stiffness, robot.damping)
         # Exports outlive releases, so the text must not follow the order of fields or msgspec's version.
         digest = hashlib.sha256(json.dumps(layout, sort_keys=True).encode())
         for name in sorted(graph.tensors):
@@ -170,7 +184,7 @@ def save(bundle: Bundle, folder: Path, force: bool = False) -> None:
         "provenance": bundle.provenance,
         "built_in": bundle.built_in,
         "notes": bundle.notes,
-        **{name: value for name in ("not_seen", "accepted", "acts_as") if (value := getattr(bundle, name))},
+        **{name: value for name in _OPTIONAL_FIELDS if (value := getattr(bundle, name))},
         "inputs": bundle.stored_inputs(),
         "outputs": graph.outputs,
         "nodes": graph.nodes,
@@ -220,8 +234,8 @@ def load(folder: Path) -> Bundle:
         raise BundleError(f"In {folder / WEIGHTS_FILE}, {name} holds NaN or infinity.", _EXTRACT_AGAIN)
     return Bundle(
         graph, descriptor.provenance, descriptor.built_in, descriptor.notes, descriptor.not_seen,
-        accepted=descriptor.accepted, acts_as=descriptor.acts_as, metadata=descriptor.metadata,
-        rebuild_version=descriptor.rebuild_version, marked_keys=marked_keys,
+        accepted=descriptor.accepted, acts_as=descriptor.acts_as, controller=descriptor.controller,
+        metadata=descriptor.metadata, rebuild_version=descriptor.rebuild_version, marked_keys=marked_keys,
     )  # fmt: skip
 
 
@@ -241,7 +255,8 @@ def remove_marks(document: Any) -> tuple[str, ...]:
 
 def _graph_sha256(document: Mapping[str, Any]) -> str:
     # The data is hashed, and not its text: line ends, indentation and writing 1.0 as 1 are no damage.
-    data = json.loads(json.dumps([document[field] for field in _HASHED_FIELDS]), parse_int=float)
+    hashed = [document[field] for field in _HASHED_FIELDS if field in document]
+    data = json.loads(json.dumps(hashed), parse_int=float)
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
 
 

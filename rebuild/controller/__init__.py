@@ -1,0 +1,1 @@
+"""A robot's controller: all that lies between its sensors, the network and its motors."""
