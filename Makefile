@@ -40,7 +40,7 @@ lint: .venv/installed
 
 # Recorded cases of the real libraries, which are kept outside this repository.
 CASES ?= ../shared/conformance
-FOLDERS = $(CASES) $(addprefix $(CASES)/../cases/,corrections brax orbax rsl_rl rl_games skrl frames onnx torchscript settings own_code keras census)
+FOLDERS = $(CASES) $(addprefix $(CASES)/../cases/,corrections brax orbax rsl_rl rl_games skrl frames onnx torchscript settings own_code keras census controllers)
 CHECK = $(BIN)/python $(CASES)/check.py
 # Every third case, from the first, second or third on.
 third = $$(find $(FOLDERS) -name case.json | sort | awk 'NR % 3 == $(1) % 3' | xargs dirname)

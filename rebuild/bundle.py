@@ -96,6 +96,8 @@ class Bundle:
     """What the run's files record of the robot around the policy, whether or not the graph does it."""
     lacks_head: bool = False
     """Whether the action is a network's result as it is, with nothing to show that it is final. Not saved."""
+    lacks_clips: bool = False
+    """Whether the graph is yet to get the clips of `controller`, which an export never has. Not saved."""
     metadata: Mapping[str, Any] = field(default_factory=dict)
     rebuild_version: str | None = _version.VERSION
     """The version that read the checkpoint. Versions before 0.2.0 did not record it."""
@@ -230,6 +232,9 @@ def load(folder: Path) -> Bundle:
             f"{_EXTRACT_AGAIN} If the change is meant, read the file as a descriptor: "
             f"`rebuild extract {WEIGHTS_FILE} --architecture {DESCRIPTOR_FILE} -o NEW`.",
         )
+    if descriptor.controller and not descriptor.controller.fits(graph.action.shape):
+        problem = f"{folder / DESCRIPTOR_FILE} is invalid: its controller's targets are not its action."
+        raise BundleError(problem, _EXTRACT_AGAIN)
     if name := graph.unsound_tensor():
         raise BundleError(f"In {folder / WEIGHTS_FILE}, {name} holds NaN or infinity.", _EXTRACT_AGAIN)
     return Bundle(

@@ -30,6 +30,15 @@ FREE_TEXT = 32 << 20
 TEXT_PER_BYTE = 2
 """The characters that a parsed file may come to when written out: some free, more for each of its bytes."""
 
+JOINTS = 1000
+JOINT_NAME = 100
+PATTERN_REPEATS = 4
+"""A controller's joints or motors, the characters of a name, and a pattern's repeats, such as `*`."""
+
+FRAMES = 10_000
+TERM_SIZE = 1 << 20
+"""The history of a controller's term, and the numbers in one frame of it."""
+
 SCRIPT_BYTES = 1 << 20
 SCRIPT_STEPS = 200_000
 """The code of a TorchScript file that is parsed, and the statements and expressions of one call of it."""

@@ -67,9 +67,12 @@ _onnx = _section("Keras, ONNX and TorchScript files")
 
 
 WRAPPING = (
-    "head", "frame_stack", "stacked_by", "frame_terms", "action_scale", "action_offset", "sample", "weights"
+    "head", "frame_stack", "stacked_by", "frame_terms", "action_scale", "action_offset", "sample", "weights",
+    "controller",
 )  # fmt: skip
 """The options that passes carry out, for every source."""
+
+_OF_A_CONTROLLER = ("frame_stack", "stacked_by", "frame_terms", "action_scale", "action_offset")
 
 _DECISIONS = ("accept", "act_as")
 """The options that answer a refusal, which any source may give."""
@@ -98,6 +101,9 @@ class Options:
     action_low: Any = _missing("numbers", "Lower action bound: a number or a JSON list.")
     action_high: Any = _missing("numbers", "Upper action bound, likewise. Both are also for --head clip.")
     head: str | None = _around("name", "argmax, tanh, clip or none: the step from a result to the action.")
+    controller: StrPath | None = _around(
+        "path", "Take a robot's sensors and give joint targets: deploy.yaml, env.yaml or your own file."
+    )
     frame_stack: int | None = _around("size", "Take one frame, and keep this many in all.")
     stacked_by: str | None = _around(
         "name", "VecFrameStack, FrameStackObservation, CatFrames, IsaacLab or newest-first."
@@ -167,6 +173,14 @@ class Options:
         if self.weights not in (None, "float16"):
             reason = _NO_INT8 if "int8" in str(self.weights).lower() else ""
             raise OptionError(f"--weights takes only float16, not {self.weights!r}.{reason}", _OR_FLOAT32)
+        if self.controller is not None and (
+            rivals := [x for x in _OF_A_CONTROLLER if x in given(vars(self))]
+        ):
+            raise OptionError(
+                f"--controller and {flags(rivals[:1])} contradict each other: the controller has the "
+                "history, the scale and the offset.",
+                f"Leave out {flags(rivals)}.",
+            )
         if self.frame_terms and not self.stacked_by:
             raise OptionError("--frame-terms needs --frame-stack and --stacked-by.", "Give all three.")
         if (self.frame_stack is None) != (self.stacked_by is None):

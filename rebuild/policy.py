@@ -151,6 +151,7 @@ def extract(
     accept: str | Sequence[str] = (),
     act_as: str | None = None,
     head: str | None = None,
+    controller: StrPath | None = None,
     frame_stack: int | None = None,
     stacked_by: str | None = None,
     frame_terms: Sequence[int] | None = None,
@@ -198,7 +199,9 @@ def extract(
             else:
                 bundle = routes.extract_live(policy_or_path, options, keywords)
     bundle = mention_head(bundle)
-    if not given(vars(options)).keys().isdisjoint(WRAPPING):
+    if controller is not None:
+        bundle = readers.with_controller(bundle, Path(controller))
+    if bundle.lacks_clips or not given(vars(options)).keys().isdisjoint(WRAPPING):
         from rebuild.passes import surround
 
         bundle = surround.apply_options(bundle, options)

@@ -11,6 +11,8 @@ import msgspec
 import numpy as np
 
 from rebuild.bundle import VERSION, Bundle
+from rebuild.controller.description import Controller
+from rebuild.controller.wording import in_words
 from rebuild.errors import listed, printable
 from rebuild.graph import ops
 from rebuild.graph.graph import Graph
@@ -32,6 +34,7 @@ def summary(policy: Policy) -> str:
         ("Outputs", map(port_text, graph.outputs)),
         ("Layers", [f"{_layers(graph)} ({_parameters(graph):,} parameters)"]),
         ("Built in", bundle.built_in or ["nothing but the network"]),
+        ("Control", (f"- {fact}" for fact in in_words(bundle.built_controller or Controller()))),
         ("Not seen", [bundle.not_seen] if bundle.not_seen else []),
         ("Accepted", [", ".join(bundle.accepted)] if bundle.accepted else []),
         ("Notes", (f"- {note}" for note in policy.notes)),

@@ -1,5 +1,6 @@
 """YAML as inert data. Python's tags give the same `Global`s and `Record`s as a pickle does."""
 
+from collections import Counter
 from typing import Any, NamedTuple
 
 import yaml
@@ -44,12 +45,23 @@ class _Inert(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mis
     yaml_multi_constructors: Any = {"": _construct}  # noqa: RUF012
 
 
-def loads(data: bytes, label: str) -> Any:
+class _UniqueKeys(_Inert):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        if twice := [key for key, count in Counter(keys).items() if count > 1]:
+            raise yaml.MarkedYAMLError(
+                problem=f"the key {twice[0]} stands twice", problem_mark=node.start_mark
+            )
+        return super().construct_mapping(node, deep)
+
+
+def loads(data: bytes, label: str, has_unique_keys: bool = False) -> Any:
+    """`has_unique_keys` is for a file that people write. Of two equal keys, PyYAML takes the last."""
     if file_kind(data) == "lfs pointer":
         raise damaged(label, "YAML file", data)
     try:
         if len(data) <= limits.YAML_BYTES and _is_within_limits(data):
-            limit_text(tree := yaml.load(data, _Inert), len(data), label)
+            limit_text(tree := yaml.load(data, _UniqueKeys if has_unique_keys else _Inert), len(data), label)
             return tree
     except (yaml.YAMLError, ValueError, LookupError, TypeError) as error:
         cause = " ".join(str(error).replace('in "<byte string>", ', "at ").split())[:300]

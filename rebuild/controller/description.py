@@ -126,7 +126,8 @@ class Controller(_Part, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         count = len(self.motors or ())
-        selections = [term.joints for term in (*self.terms, *(self.action or ())) if term.joints]
+        selections = [term.joints for term in self.terms if term.joints]
+        selections += [term.joints for term in self.action or ()]
         used = [motor for selection in selections for motor in selection.motors or ()]
         used += [*(self.joint_motors or ()), *(target.motor for target in self.targets or ())]
         if max(used, default=-1) >= count:
@@ -151,6 +152,9 @@ class Controller(_Part, frozen=True, kw_only=True):
         if not self.terms or any(term.size is None for term in self.terms):
             return None
         return sum((term.size or 0) * term.history for term in self.terms)
+
+    def fits(self, action_shape: tuple[int, ...]) -> bool:
+        return self.targets is None or action_shape == (len(self.targets),)
 
     def motor_name(self, motor: int) -> str:
         return (self.motors or ())[motor] or f"motor {motor}"

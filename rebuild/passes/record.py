@@ -37,9 +37,17 @@ class Scaling(Struct, frozen=True):
     """The action's space before the scaling."""
 
 
+class Clips(Struct, frozen=True):
+    """Those of a robot run's wrapper, each from minus this number to plus it."""
+
+    observation: float | None = None
+    action: float | None = None
+
+
 class Wrapping(Struct, frozen=True, omit_defaults=True):
     frames: Frames | None = None
     head: LastStep | None = None
+    clips: Clips | None = None
     scaling: Scaling | None = None
     wrappers: tuple[str, ...] = ()
     """The wrappers of a live environment that were built in."""

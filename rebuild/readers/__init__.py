@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -11,10 +12,11 @@ from rebuild import limits
 from rebuild.bundle import Bundle
 from rebuild.containers.records import UNEXPECTED
 from rebuild.containers.source import Source
-from rebuild.errors import CheckpointError, GraphError, NoRule, RebuildError, Remedy
-from rebuild.libraries import LIBRARIES
+from rebuild.errors import CheckpointError, GraphError, NoRule, OptionError, RebuildError, Remedy
+from rebuild.libraries import FORMATS, LIBRARIES
 from rebuild.options import Options
 from rebuild.readers.common import other_trainers, tensorflow_files
+from rebuild.readers.robots import exports
 
 _SURPRISES = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, NoRule)
 
@@ -57,10 +59,40 @@ def _read_by_its_library(source: Source, options: Options) -> Bundle:
         reader: Reader[Any] = import_module(f"{__name__}.{library.package}")
         if (found := reader.recognise(source)) is not None:
             options.allow_only(f"a checkpoint of {' or '.join(library.names)}", *library.options)
-            return reader.read(found, options)
+            if library not in FORMATS:
+                return reader.read(found, options)
+            # A file that rebuild wrote has its head, and all else that its run asked for.
+            bundle = _read_export(reader, found, options)
+            return exports.with_its_run(bundle, source, options) if bundle.lacks_head else bundle
+    if source.kind == "folder" and (export := exports.find(source.path)):
+        bundle = read_checkpoint(export, options)
+        note = f"The folder has no checkpoint, so {export.relative_to(source.path).as_posix()} was read."
+        return replace(bundle, notes=(note, *bundle.notes))
     from rebuild.readers.common import foreign
 
     raise foreign.explain(source)
+
+
+def _read_export(reader: Reader[Found], found: Found, options: Options) -> Bundle:
+    """Where the file does not say how wide its observation is, the controller's terms do."""
+    try:
+        return reader.read(found, options)
+    except OptionError as refusal:
+        if options.controller is None or refusal.remedy is not Remedy.OBS_SHAPE:
+            raise
+        from rebuild.readers.robots.controller import option
+
+        if (width := option.recorded_width(Path(options.controller))) is None:
+            raise
+        return reader.read(found, replace(options, obs_shape=(width,)))
+
+
+def with_controller(bundle: Bundle, path: Path) -> Bundle:
+    """The bundle with the controller that the file at `path` describes, for a pass to build in."""
+    from rebuild.readers.robots.controller import option
+
+    with refusing_surprises(path):
+        return option.with_controller(bundle, path)
 
 
 def with_implied_suffix(path: Path) -> Path:

@@ -7,6 +7,7 @@ from typing import Literal, TypeVar
 import msgspec
 
 from rebuild.bundle import Bundle
+from rebuild.controller.description import Controller
 from rebuild.errors import OptionError, UnsupportedError, printable
 from rebuild.options import Options
 
@@ -21,6 +22,7 @@ class Remarks(msgspec.Struct, frozen=True, kw_only=True):
     not_seen: str = ""
     accepted: tuple[str, ...] = ()
     acts_as: Literal["training", "inference"] | None = None
+    controller: Controller | None = None
 
     def onto(self, bundle: Bundle, options: Options) -> Bundle:
         """The bundle with these remarks. A doubt that they record as accepted is not raised again."""
@@ -29,6 +31,8 @@ class Remarks(msgspec.Struct, frozen=True, kw_only=True):
                 f"The policy was extracted with --act-as {self.acts_as}, and holds only that action.",
                 "Leave the option out, or give the checkpoint that it came from.",
             )
+        controller = self.controller or bundle.controller
+        fits = controller is not None and controller.fits(bundle.graph.action.shape)
         built_in, notes = (tuple(map(printable, texts)) for texts in (self.built_in, self.notes))
         return replace(
             bundle,
@@ -40,6 +44,7 @@ class Remarks(msgspec.Struct, frozen=True, kw_only=True):
             ),
             accepted=tuple(map(printable, self.accepted)),
             acts_as=self.acts_as,
+            controller=controller if fits else None,
             lacks_head=bundle.lacks_head and not self.not_seen,
         )
 

@@ -1,6 +1,7 @@
 """From the wired ports and the interpreted nodes to a bundle."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -43,12 +44,15 @@ def read(source: Source, options: Options) -> Bundle:
         notes.doubt(*doubt)
     state.doubt_wiring(model, wiring, graph, notes)
     remarks.describe(model, wiring, shapes, {tensor.dtype for tensor in tensors.values()}, notes)
+    if options.controller is None and not wiring.description.inputs:
+        notes.specific += remarks.metadata_notes(model)
     producer = {printable(model.proto.producer_name)[:60]: printable(model.proto.producer_version)[:60]}
     provenance = Provenance("ONNX", "policy", producer if model.proto.producer_name else {})
     # A tensor that holds NaN has a better refusal than a difference would get.
     notes.bundle(graph, provenance)
     compare_with_runtime(graph, wiring, shapes, tensors, notes)
-    bundle = wiring.description.onto(notes.bundle(graph, provenance), options)
+    bundle = replace(notes.bundle(graph, provenance), controller=remarks.recorded_joints(model))
+    bundle = wiring.description.onto(bundle, options)
     if not wiring.was_sampled:
         return bundle
     step = "the likeliest choice in the place of each sample"

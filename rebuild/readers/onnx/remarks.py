@@ -3,6 +3,8 @@
 import re
 from collections.abc import Mapping
 
+from rebuild import limits
+from rebuild.controller.description import Controller
 from rebuild.errors import listed
 from rebuild.readers.common import imported
 from rebuild.readers.common.notes import Notes
@@ -54,8 +56,26 @@ def describe(
         notes.specific.append(
             f"The action is the output {wiring.action!r}. These are left out: {listed(others)}."
         )
+
+
+def metadata_notes(model: ModelFile) -> list[str]:
     kept = [(key, text) for key, text in model.metadata.items() if text and _WORTH_KEEPING.search(str(key))]
-    notes.specific += [
+    return [
         f"The file's metadata has {key!s:.80}: {text!s:.{_LONGEST}}{' ...' if len(text) > _LONGEST else ''}"
         for key, text in kept[:_MOST_ENTRIES]
     ]
+
+
+def recorded_joints(model: ModelFile) -> Controller | None:
+    """The joints in the simulator's order, from the metadata of mjlab's and BeyondMimic's exporters.
+
+    Its numbers have only three decimals, and its terms only their keys, so nothing else is taken from it.
+    """
+    names = str(model.metadata.get("joint_names", "")).split(",")
+    is_known_exporter = {"default_joint_pos", "observation_names"} <= model.metadata.keys()
+    is_sound = len(set(names)) == len(names) <= limits.JOINTS and all(
+        0 < len(x) <= limits.JOINT_NAME for x in names
+    )
+    if not (is_known_exporter and is_sound):
+        return None
+    return Controller(motors=tuple(names), joint_motors=tuple(range(len(names))))

@@ -19,6 +19,12 @@ KNOWN = {"action": "clip_actions", "observation": "clip_observations"}
 _OFF: tuple[Any, ...] = (None, False, math.inf, {}, [], "None")
 
 
+def sections(env: Config, genesis: Sequence[Config]) -> list[Config]:
+    """The sections in which Genesis, and the tasks that follow legged_gym, set their own clips."""
+    is_section = isinstance(env.values.get("normalization"), dict)
+    return [*genesis, *([env.section("normalization")] if is_section else [])]
+
+
 def limit(sections: Sequence[Config], what: str) -> float:
     """The tightest clip of the action or the observation. Infinite if there is none."""
     limits = (_as_limit(section.values.get(KNOWN[what])) for section in sections)
@@ -36,6 +42,20 @@ def doubt_unapplied(section: Config, built_in: Collection[str], notes: Notes) ->
                 "so the export lacks that clip.",
                 "Clip in your control loop as the task's code does.",
             )
+
+
+def doubt_unknown(clipping: Sequence[Config], env: Config, notes: Notes) -> None:
+    """Raise a doubt for each of the task's clips that `limit` does not give."""
+    for section in clipping:
+        doubt_unapplied(section, KNOWN.values(), notes)
+    doubt_unapplied(env, (), notes)
+
+
+def doubt_cut_short(agent: Config, env: Config, notes: Notes) -> None:
+    """Every release of Isaac Lab or mjlab that writes obs_groups writes clip_actions too, if only as null."""
+    if "scene" in env.values and "obs_groups" in agent.values and "clip_actions" not in agent.values:
+        seen = f"{agent.place('clip_actions')} is missing, so the file may be cut short."
+        notes.doubt("config", f"{seen} If the run clipped its action, the export lacks that.", agent.advice)
 
 
 def _as_limit(value: Any) -> float | None:

@@ -4,7 +4,7 @@ import contextlib
 import math
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rebuild.containers.records import describe
@@ -25,6 +25,8 @@ class Config:
     values: dict[Any, Any] = field(default_factory=dict)
     file: str = "the config"
     path: str = ""
+    advice: str = OWN_CONFIG
+    """The way forward from a value that is wrong."""
 
     def __bool__(self) -> bool:
         return bool(self.values)
@@ -43,13 +45,17 @@ class Config:
     def section(self, *names: str) -> "Config":
         if not isinstance(values := self.get(names[0], {}), dict):
             raise self.wrong(names[0], "a section")
-        inner = Config(values, self.file, f"{self.path}{names[0]}.")
+        inner = replace(self, values=values, path=f"{self.path}{names[0]}.")
         return inner.section(*names[1:]) if names[1:] else inner
 
     def sections(self, name: str) -> list["Config"]:
         """The sections in the list under `name`."""
-        items = Config(dict(enumerate(self.items(name))), self.file, f"{self.path}{name}.")
+        items = self.elements(name)
         return [items.section(index) for index in items.values]
+
+    def elements(self, name: str) -> "Config":
+        """The list under `name`, as a section whose keys are the indices."""
+        return replace(self, values=dict(enumerate(self.items(name))), path=f"{self.path}{name}.")
 
     def items(self, name: str) -> list[Any]:
         if not isinstance(items := self.get(name, []), list | tuple):
@@ -68,7 +74,7 @@ class Config:
 
     def number(self, name: str, default: float) -> float:
         # To YAML, 1e-4 is text.
-        with contextlib.suppress(ValueError, TypeError):
+        with contextlib.suppress(ValueError, TypeError, OverflowError):
             if not isinstance(value := self.get(name, default), bool) and not math.isnan(float(value)):
                 return float(value)
         raise self.wrong(name, "a number")
@@ -81,18 +87,18 @@ class Config:
 
     def interval(self, name: str, default: tuple[float, float]) -> tuple[float, float]:
         values = dict(zip("01", self.items(name) or default, strict=True))
-        ends = Config(values, self.file, f"{self.path}{name}.")
+        ends = replace(self, values=values, path=f"{self.path}{name}.")
         return ends.number("0", math.nan), ends.number("1", math.nan)
 
     def require(self, library: str, *names: str) -> None:
         """Refuse a config that lacks any of these, since the library could not have run with it."""
         if missing := [name for name in names if self.values.get(name) is None]:
             problem = f"{self.place(missing[0])} is missing, and {library} cannot run without it."
-            raise CheckpointError(f"{problem} The file may be cut short.", OWN_CONFIG)
+            raise CheckpointError(f"{problem} The file may be cut short.", self.advice)
 
     def wrong(self, name: str, wanted: str) -> CheckpointError:
         problem = f"{self.place(name)} is {describe(self.values.get(name))}, where {wanted} belongs."
-        return CheckpointError(problem, OWN_CONFIG)
+        return CheckpointError(problem, self.advice)
 
     def misfit(self, name: str, found: str) -> CheckpointError:
         """The error for a setting that the tensors contradict."""

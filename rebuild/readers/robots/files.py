@@ -20,35 +20,14 @@ _CONFIGS = ("params/agent.yaml", "agent.yaml", "cfgs.pkl", "config.yaml")
 RESTORE = "Copy the run's own {} again."
 
 
-class Files:
-    def __init__(self, found: Found, given: StrPath | None, keys: Sequence[str], notes: Notes) -> None:
-        """`keys` are at the top of this library's config, and of no other's. It must have the first."""
-        self._places: list[tuple[Archive, str]] = [(found.archive, folder) for folder in found.folders]
-        self._notes = notes
+class SideFiles:
+    def __init__(self, places: list[tuple[Archive, str]], notes: Notes) -> None:
+        """`places` are the folders in which the run's files may be, nearest first."""
+        self._places, self._notes = places, notes
+        self.config = Config()
+        self.whole_config: Any = None
         self.damaged: list[str] = []
         """The names of the side files that could not be read."""
-        if given is None:
-            self.config, self.whole_config = self._find_config(found.library, keys)
-            return
-        path = Path(given)
-        self.whole_config = _parse(read_file(path, advice=OWN_CONFIG), str(path))
-        if (own := _part_with(keys[0], self.whole_config)) is None:
-            raise OptionError(f"{path} is no config of {found.library}: it lacks `{keys[0]}`.", OWN_CONFIG)
-        self._places.append((Folder(path.parent, found.source), ""))
-        self.config = Config(own, path.name)
-
-    def _find_config(self, library: str, keys: Sequence[str]) -> tuple[Config, Any]:
-        """The library's own part of the config, and the whole file."""
-        for name in _CONFIGS:
-            if not self.has(name):
-                continue
-            whole = _parse(*self._read(name))
-            if (own := _part_with(keys[0], whole)) is not None:
-                return Config(own, PurePosixPath(name).name), whole
-            # Many programs write a config.yaml.
-            if name != "config.yaml" or any(_part_with(key, whole) for key in keys):
-                raise CheckpointError(f"{name} is no config of {library}: it lacks `{keys[0]}`.", OWN_CONFIG)
-        return Config(), None
 
     def has(self, *names: str) -> bool:
         return any(folder + name in archive for archive, folder in self._places for name in names)
@@ -91,7 +70,14 @@ class Files:
         whole = self.whole_config
         if not self.has_env and isinstance(whole, dict) and whole.get("agent") is self.config.values:
             return Config(whole, self.config.file).section("env")
-        return Config(self.side_file("env.yaml") or {}, "env.yaml")
+        return Config(self.side_file("env.yaml") or {}, "env.yaml", advice=RESTORE.format("env.yaml"))
+
+    @cached_property
+    def deploy(self) -> Config:
+        """unitree_rl_lab's record of the controller."""
+        return Config(
+            self.side_file("deploy.yaml") or {}, "deploy.yaml", advice=RESTORE.format("deploy.yaml")
+        )
 
     @cached_property
     def genesis(self) -> list[Config]:
@@ -104,6 +90,36 @@ class Files:
             parts = [parts] if "algorithm" in parts else parts.values()
         sections = (part for part in parts or () if isinstance(part, dict))
         return [Config(section, name) for section in sections if "algorithm" not in section]
+
+
+class Files(SideFiles):
+    """A checkpoint's side files, and its library's config."""
+
+    def __init__(self, found: Found, given: StrPath | None, keys: Sequence[str], notes: Notes) -> None:
+        """`keys` are at the top of this library's config, and of no other's. It must have the first."""
+        super().__init__([(found.archive, folder) for folder in found.folders], notes)
+        if given is None:
+            self.config, self.whole_config = self._find_config(found.library, keys)
+            return
+        path = Path(given)
+        self.whole_config = _parse(read_file(path, advice=OWN_CONFIG), str(path))
+        if (own := _part_with(keys[0], self.whole_config)) is None:
+            raise OptionError(f"{path} is no config of {found.library}: it lacks `{keys[0]}`.", OWN_CONFIG)
+        self._places.append((Folder(path.parent, found.source), ""))
+        self.config = Config(own, path.name)
+
+    def _find_config(self, library: str, keys: Sequence[str]) -> tuple[Config, Any]:
+        """The library's own part of the config, and the whole file."""
+        for name in _CONFIGS:
+            if not self.has(name):
+                continue
+            whole = _parse(*self._read(name))
+            if (own := _part_with(keys[0], whole)) is not None:
+                return Config(own, PurePosixPath(name).name), whole
+            # Many programs write a config.yaml.
+            if name != "config.yaml" or any(_part_with(key, whole) for key in keys):
+                raise CheckpointError(f"{name} is no config of {library}: it lacks `{keys[0]}`.", OWN_CONFIG)
+        return Config(), None
 
 
 def _parse(data: bytes, label: str) -> Any:

@@ -1,24 +1,18 @@
 """How the environment stacked its observations, and whether --frame-stack does the same."""
 
-import re
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from rebuild.controller.description import Controller, Group
 from rebuild.errors import listed
 from rebuild.passes.frames import GYMNASIUM, ISAAC_LAB, Stacking
 from rebuild.readers.common.notes import Notes
-from rebuild.readers.robots import terms
-from rebuild.readers.robots.terms import Section
 
-_THREE_NUMBERS = (
-    r"(isaaclab|omni\.isaac\.lab|mjlab)\.envs\.mdp[\w.]*[.:](base_lin_vel|base_ang_vel|projected_gravity)"
-)
 _IN_THE_LOOP = "Leave out --frame-stack, --stacked-by and --frame-terms, and give the whole observation."
 
 
 class History(NamedTuple):
     file: str
-    counts: list[Any]
+    counts: list[int]
     """The numbers of frames that the terms keep, each number once."""
     sizes: list[int | None]
     """The size in one frame of each part that keeps its frames together. Empty if the parts are unknown."""
@@ -73,47 +67,29 @@ class History(NamedTuple):
             )
 
 
-def recorded(env: Section, deploy: Section, groups: Sequence[str]) -> History | None:
+def recorded(trained: Controller | None, deployed: Controller | None, is_cut_short: bool) -> History | None:
     """The history, if a file lists the terms. One in env.yaml, which training wrote, outranks deploy.yaml."""
-    trained, deployed = _env_history(env, groups), _deploy_history(deploy)
-    if not (trained and trained.is_kept):
-        return deployed or trained
-    if deployed and len(deployed.sizes) == len(trained.sizes) > 1:
-        return trained._replace(sizes=deployed.sizes)
-    return trained
+    by_env, by_deploy = _history("env.yaml", trained, is_cut_short), _history("deploy.yaml", deployed, False)
+    if not (by_env and by_env.is_kept):
+        return by_deploy or by_env
+    if by_deploy and len(by_deploy.sizes) == len(by_env.sizes) > 1:
+        return by_env._replace(sizes=by_deploy.sizes)
+    return by_env
 
 
-def _env_history(env: Section, groups: Sequence[str]) -> History | None:
-    found = {name: list(group.values()) for name, group in terms.of_groups(env, groups).items()}
-    if not (found and all(found.values())):
+def _history(file: str, controller: Controller | None, is_cut_short: bool) -> History | None:
+    groups = controller.observation if controller else None
+    if not (groups and all(group.terms for group in groups)):
         return None
-    parts = [_parts(env, terms.at(env, "observations", name), group) for name, group in found.items()]
-    counts = _counts(term for group in found.values() for term in group)
-    return History("env.yaml", counts, [size for part in parts for size in part] if all(parts) else [])
+    parts = [_parts(group, is_cut_short) for group in groups]
+    counts = list(dict.fromkeys(term.history for group in groups for term in group.terms))
+    return History(file, counts, [size for part in parts for size in part] if all(parts) else [])
 
 
-def _parts(env: Section, group: Section, own: list[Section]) -> list[int | None]:
-    """`History.sizes` for one group, whose terms are `own`."""
-    order, is_joined = group.get("history_order", "term"), group.get("concatenate_terms", True)
-    is_plain = is_joined and group.get("concatenate_dim", -1) == -1
-    # Terms that keep an axis for their frames are joined frame by frame.
-    has_frame_axis = all(term.get("flatten_history_dim") is False for term in own)
-    if is_plain and (has_frame_axis or (order == "time" and group.get("history_length"))):
+def _parts(group: Group, is_cut_short: bool) -> list[int | None]:
+    """`History.sizes` for one group."""
+    if group.history_order == "time":
         return [None]
-    if order != "term" or has_frame_axis or (len(own) == 1 and terms.ends_early(env)):
+    if group.history_order is None or (len(group.terms) == 1 and is_cut_short):
         return []
-    return [3 if is_joined and re.fullmatch(_THREE_NUMBERS, str(term["func"])) else None for term in own]
-
-
-def _deploy_history(deploy: Section) -> History | None:
-    if not (own := list(terms.listed_under(deploy, "observations").values())):
-        return None
-    if terms.at(deploy, "observations").get("use_gym_history"):
-        return History("deploy.yaml", _counts(own), [None])
-    scales = (term.get("scale") for term in own)
-    return History("deploy.yaml", _counts(own), [len(x) if isinstance(x, list) else None for x in scales])
-
-
-def _counts(own: Iterable[Section]) -> list[Any]:
-    counts = (term.get("history_length") or 1 for term in own)
-    return list(dict.fromkeys(count if isinstance(count, int) else "?" for count in counts))
+    return [term.size for term in group.terms]

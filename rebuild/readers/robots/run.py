@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -22,7 +23,7 @@ from rebuild.readers.common.infinite_variance import zero_infinite_variance
 from rebuild.readers.common.keys import leaves
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.weights import Weights
-from rebuild.readers.robots import clips
+from rebuild.readers.robots import clips, wrapper
 from rebuild.readers.robots.config import DESCRIBE, OWN_CONFIG, Config
 from rebuild.readers.robots.files import Files
 from rebuild.readers.robots.locating import Found
@@ -37,6 +38,7 @@ class Run:
         self.library, self.saved, self.options = found.library, found.saved, options
         self.builder, self.notes = Builder(), Notes(specific=list(found.notes))
         self._used_options = {"config", "outputs", "channels_last"}
+        self._limits = {"observation": math.inf, "action": math.inf}
         self.files = Files(found, options.config, keys, self.notes)
         self.config = self.files.config
 
@@ -102,12 +104,10 @@ class Run:
 
     @cached_property
     def _clipping(self) -> list[Config]:
-        """The sections in which Genesis, and the tasks that follow legged_gym, set their own clips."""
-        normalization = self.env.values.get("normalization")
-        is_section = isinstance(normalization, dict)
-        return [*self.files.genesis, *([self.env.section("normalization")] if is_section else [])]
+        return clips.sections(self.env, self.files.genesis)
 
     def _clip(self, x: Value, what: str, limit: float) -> Value:
+        self._limits[what] = limit
         if limit == math.inf:
             return x
         self.notes.built_in.append(f"clipping of the {what} at {limit:g}")
@@ -134,13 +134,16 @@ class Run:
         graph = zero_infinite_variance(head.finish(self.builder, self.options, f"This {subject}"), self.notes)
         self.options.allow_only(f"this {subject}", *self._used_options)
         self.options.check_channels_last(any(port.layout for port in graph.observations))
-        for section in self._clipping:
-            clips.doubt_unapplied(section, clips.KNOWN.values(), self.notes)
-        clips.doubt_unapplied(self.env, (), self.notes)
-        task = Task(self.files, self.notes, sum(port.type.size for port in graph.observations), groups)
-        task.review(self.options)
-        self.notes.not_seen = "; ".join(filter(None, [not_seen, task.not_seen, f"edits to {self.library}"]))
-        return self.notes.bundle(graph, Provenance(self.library, algorithm))
+        clips.doubt_unknown(self._clipping, self.env, self.notes)
+        controller = wrapper.described(list(groups), self._limits["observation"], self._limits["action"])
+        unseen = [not_seen]
+        if not self.options.controller:
+            task = Task(
+                self.files, self.notes, sum(port.type.size for port in graph.observations), controller
+            )
+            controller, unseen = task.review(self.options), [not_seen, task.not_seen]
+        self.notes.not_seen = "; ".join(filter(None, [*unseen, f"edits to {self.library}"]))
+        return replace(self.notes.bundle(graph, Provenance(self.library, algorithm)), controller=controller)
 
 
 def _branches(node: Any) -> dict[str, Any] | None:

@@ -1,45 +1,106 @@
 """Compares an export with what the files record of its task, and says what is left to the control loop."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 
-from rebuild.errors import listed
+from msgspec.structs import replace
+
+from rebuild.controller.description import Controller
+from rebuild.controller.wording import in_words, shown
+from rebuild.errors import RebuildError, listed
 from rebuild.options import Options
 from rebuild.passes.frames import Stacking
 from rebuild.readers.common.notes import Notes
-from rebuild.readers.robots import contract, history, terms
-from rebuild.readers.robots.files import RESTORE, Files
-from rebuild.readers.robots.terms import Section
+from rebuild.readers.robots import history, terms
+from rebuild.readers.robots.config import Config
+from rebuild.readers.robots.controller.checked import CheckedRecord
+from rebuild.readers.robots.controller.record import Record
+from rebuild.readers.robots.controller.run import RunRecords, describe, is_deploy, is_env, of_genesis
+from rebuild.readers.robots.files import RESTORE, SideFiles
+
+_MOST_OBSTACLES = 4
 
 
 class Task:
-    def __init__(self, files: Files, notes: Notes, width: int, groups: Sequence[str]) -> None:
-        """`width` is that of the policy's observation, which joins the environment's `groups`."""
-        self._notes, self._groups = notes, groups
-        self._env, self._genesis = files.env.values, [part.values for part in files.genesis]
-        deploy = files.side_file("deploy.yaml")
+    def __init__(self, files: SideFiles, notes: Notes, width: int, known: Controller) -> None:
+        """`width` is that of the policy's observation. `known` has the wrapper's part of the controller."""
+        self._files, self._notes, self._known = files, notes, known
+        env, deploy = files.env, files.deploy
         self._unusable = set(files.damaged)
-        if files.has_env and "env.yaml" not in self._unusable and terms.ends_early(self._env):
+        is_ours = is_env(env) or files.has("params/env.yaml") or not env
+        if files.has_env and is_ours and "env.yaml" not in self._unusable and terms.ends_early(env.values):
             notes.specific.append("env.yaml lacks the action's terms, and may be cut short.")
             self._unusable.add("env.yaml")
-        self._deploy: Section = deploy or {}
-        if (recorded := terms.recorded_width(self._deploy)) not in (None, width):
-            notes.specific.append(
-                f"The terms in deploy.yaml add up to {recorded} numbers, but the policy takes {width}. The "
-                "file may be cut short or another run's, so it was not read."
-            )
-            self._deploy = {}
-        lacks_terms = "joint_ids_map" in self._deploy and not terms.listed_under(self._deploy, "observations")
-        if deploy is not None and (lacks_terms or not self._deploy):
-            self._unusable.add("deploy.yaml")
-        self.not_seen = contract.not_seen(self._env, self._deploy)
+        groups = [group.name for group in known.observation or ()]
+        joints = list(filter(None, known.motors or ()))
+        run = RunRecords(
+            env if is_env(env) else Config(), deploy if is_deploy(deploy) else Config(), groups, joints
+        )
 
-    def review(self, options: Options) -> None:
-        self._notes.specific += contract.facts(self._env, self._deploy, self._genesis, self._groups)
+        self._remarks: dict[str, list[str]] = {}
+        self._deployed = (
+            self._read("deploy.yaml", lambda: run.deployed(run.deployed_robot())) if run.deploy else None
+        )
+        if self._deployed and self._deployed.width not in (None, width):
+            notes.specific.append(
+                f"The terms in deploy.yaml add up to {self._deployed.width} numbers, but the policy takes "
+                f"{width}. The file may be cut short or another run's, so it was not read."
+            )
+            self._deployed = None
+        if not (self._deployed and self._deployed.observation):
+            self._deployed, run = None, RunRecords(run.env, Config(), groups, joints)
+            self._unusable |= {"deploy.yaml"} if files.has("params/deploy.yaml", "deploy.yaml") else set()
+        self._trained = self._read("env.yaml", lambda: run.trained(run.trained_robot())) if run.env else None
+        if self._trained and run.env.get("observations") and not self._trained.observation:
+            self._unusable.add("env.yaml")
+
+    def _read(self, name: str, record: Callable[[], Record]) -> Controller | None:
+        """What one file describes. Its faults are only remarks, since nothing of it is built in."""
+        try:
+            controller, faults = describe([opened := record()])
+        except RebuildError as fault:
+            self._notes.specific.append(f"{name} was not read. {fault.problem}")
+            self._unusable.add(name)
+            return None
+        disagreements = opened.disagreements if isinstance(opened, CheckedRecord) else []
+        self._remarks[name] = [*(fault.problem for fault in faults), *disagreements][:_MOST_OBSTACLES]
+        return controller
+
+    @property
+    def not_seen(self) -> str:
+        """The part of the environment that the files leave open. Empty if there is none."""
+        if not ((described := self._deployed or self._trained) and described.observation):
+            return "the task's own clips, scales and joint order"
+        return "" if described.joint_motors else "the joints' order and the terms' sizes"
+
+    def review(self, options: Options) -> Controller:
+        """The controller as far as it is recorded, after the notes on it and the doubts about `options`."""
+        name, described = ("deploy.yaml", self._deployed) if self._deployed else ("env.yaml", self._trained)
+        if described is None and self._files.genesis:
+            name, described = "cfgs.pkl", self._read("cfgs.pkl", lambda: of_genesis(self._files.genesis[0]))
+        if described:
+            self._notes.specific += [*in_words(described), *self._other_settings(), *self._remarks[name]]
+            if described.observation:
+                self._notes.specific.append(
+                    f"These steps are left to your control loop. To build them in, give the run's {name} to "
+                    "--controller."
+                )
         self._review_frames(options)
-        self._review_scaling(options)
+        self._review_scaling(options, described or Controller())
+        clips = {"clip_action": self._known.clip_action, "clip_observation": self._known.clip_observation}
+        return replace(described, **clips) if described else self._known
+
+    def _other_settings(self) -> Iterator[str]:
+        """What a task that builds its observation and its targets in code has recorded of them."""
+        env, genesis = self._files.env.values, self._files.genesis
+        if "decimation" in env and "observations" not in env:
+            for name in ("action_scale", "action_offset"):
+                if env.get(name) is not None:
+                    yield f"The task has {name} {shown(env[name])}."
+        if genesis[1:] and (scales := terms.at(genesis[1].values, "obs_scales")):
+            yield f"The observation's scales: {shown(scales)}."
 
     def _review_frames(self, options: Options) -> None:
-        recorded = history.recorded(self._env, self._deploy, self._groups)
+        recorded = history.recorded(self._trained, self._deployed, "env.yaml" in self._unusable)
         if not options.frame_stack:
             if recorded:
                 recorded.describe(self._notes)
@@ -48,27 +109,29 @@ class Task:
         else:
             self._doubt_unless_whole("how frames were stacked")
 
-    def _review_scaling(self, options: Options) -> None:
+    def _review_scaling(self, options: Options, described: Controller) -> None:
         given = [option is not None for option in (options.action_scale, options.action_offset)]
-        if not all(given):
-            self._notes.specific += contract.scaling_flags(self._env, self._deploy, self._genesis)
+        if not all(given) and not described.observation:
+            self._notes.specific += _scaling_flags(described)
         if not any(given):
             return
+        # The files are asked directly, since an action class that we do not know may clip too.
         if clipped := [
             name
-            for record in (self._deploy, self._env)
-            for name, term in terms.listed_under(record, "actions").items()
+            for record in (self._files.deploy if self._deployed else Config(), self._files.env)
+            for name, term in terms.listed_under(record.values, "actions").items()
             if term.get("clip")
         ]:
             self._notes.doubt(
                 "wrappers",
                 f"The environment clips the action's term {listed(dict.fromkeys(clipped))} after its scale "
                 "and offset. The export lacks that clip, so its targets can lie beyond it.",
-                "Leave out --action-scale and --action-offset, and scale and then clip in your control loop.",
+                "Leave out --action-scale and --action-offset, and pass --controller, or scale and then clip "
+                "in your control loop.",
             )
-        elif "deploy.yaml" in self._unusable or not terms.listed_under(self._deploy, "actions"):
+        elif not (self._deployed and self._deployed.action):
             self._doubt_unless_whole("whether the scaled action was clipped")
-        if contract.observes_last_action(self._env, self._deploy, self._groups):
+        if any(term.kind == "last_action" for term in described.terms):
             self._notes.specific.append(
                 "The observation holds the last action before its scale. Feed back (action - offset) / scale."
             )
@@ -76,7 +139,19 @@ class Task:
     def _doubt_unless_whole(self, question: str) -> None:
         """Doubt an option that cannot be checked, since the file that would answer `question` is unusable."""
         # A whole env.yaml answers all that deploy.yaml could.
-        name = "env.yaml" if self._env or "env.yaml" in self._unusable else "deploy.yaml"
+        name = "env.yaml" if self._files.env or "env.yaml" in self._unusable else "deploy.yaml"
         if name in self._unusable:
             seen = f"{name} is not whole, so it does not show {question}. The export may differ in that."
             self._notes.doubt("config", seen, RESTORE.format(name))
+
+
+def _scaling_flags(described: Controller) -> Iterator[str]:
+    """A note with the scale and the offset to pass, where a record has the action but not the terms."""
+    pose, action = described.default_pose, described.action or ()
+    if len(action) != 1 or not isinstance(pose, tuple):
+        return
+    term = action[0]
+    if term.type == "position" and term.offset is None and isinstance(term.scale, float) and not term.clip:
+        offsets = ",".join(shown(pose[motor]) for motor in term.joints.motors or ())
+        flags = f"--action-scale {shown(term.scale)} --action-offset '[{offsets}]'"
+        yield f"For joint targets from the export, pass {flags}."

@@ -1,10 +1,7 @@
-"""The terms of Isaac Lab's and mjlab's env.yaml, and of unitree_rl_lab's deploy.yaml."""
+"""Looks into a run's records without trusting their shape."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
-
-from rebuild.containers.records import Global
 
 Section = Mapping[Any, Any]
 
@@ -27,34 +24,6 @@ def listed_under(record: Section, name: str) -> dict[Any, Section]:
     return {key: term for key, term in at(record, name).items() if at(term)}
 
 
-def of_groups(env: Section, groups: Sequence[str]) -> dict[str, dict[Any, Section]]:
-    """The terms of each group that the policy reads. A group's history overrides its terms'."""
-    found = {}
-    for name in groups or [name for name in ("actor", "policy") if at(env, "observations", name)][:1]:
-        group = at(env, "observations", name)
-        shared = {}
-        if group.get("history_length") is not None:
-            shared = {key: group.get(key) for key in ("history_length", "flatten_history_dim")}
-        terms = at(group, "terms") or group
-        found[name] = {key: term | shared for key, term in terms.items() if "func" in at(term)}
-    return found
-
-
-def of_action(env: Section, deploy: Section) -> dict[Any, Section]:
-    return listed_under(deploy, "actions") or listed_under(env, "actions")
-
-
-def recorded_width(deploy: Section) -> int | None:
-    """The observation's width, where deploy.yaml has the size of every term."""
-    width = 0
-    for term in listed_under(deploy, "observations").values():
-        scale, frames = term.get("scale"), term.get("history_length") or 1
-        if not (isinstance(scale, list) and isinstance(frames, int)):
-            return None
-        width += len(scale) * frames
-    return width or None
-
-
 def ends_early(env: Section) -> bool:
     """Whether an env.yaml stops before it has said what the observation and the action are."""
     if "observations" not in env:
@@ -62,10 +31,3 @@ def ends_early(env: Section) -> bool:
     if not (actions := list(listed_under(env, "actions").values())):
         return True
     return list(env)[-1] == "actions" and not {"clip", "scale"} & actions[-1].keys()
-
-
-def short_name(function: Any) -> str | None:
-    """The name of a function or class that a file gives with its module."""
-    if isinstance(function, Global) or (isinstance(function, str) and re.fullmatch(r"[\w.]+:\w+", function)):
-        return re.split("[.:]", str(function))[-1]
-    return None

@@ -7,7 +7,7 @@ from rebuild.errors import OptionError
 from rebuild.graph.ports import Box
 from rebuild.graph.values import Value
 from rebuild.readers.robots import clips, terms
-from rebuild.readers.robots.config import DESCRIBE, OWN_CONFIG
+from rebuild.readers.robots.config import DESCRIBE
 from rebuild.readers.robots.rsl_rl import cnn
 from rebuild.readers.robots.rsl_rl.heads import read_head
 from rebuild.readers.robots.rsl_rl.model import RoleNetwork, class_name, is_first_release
@@ -88,11 +88,8 @@ def _require_whole(run: Run, actor: RoleNetwork) -> None:
     # 2.x has no groups, and needs this setting instead.
     if not (actor.prefix and "empirical_normalization" in config.values):
         config.require("rsl_rl", "obs_groups")
-    # Every release of Isaac Lab or mjlab that writes obs_groups writes clip_actions too, if only as null.
-    is_dumped = run.options.config is None and "scene" in run.env.values and "obs_groups" in config.values
-    if is_dumped and "clip_actions" not in config.values:
-        seen = f"{config.place('clip_actions')} is missing, so the file may be cut short."
-        run.notes.doubt("config", f"{seen} If the run clipped its action, the export lacks that.", OWN_CONFIG)
+    if run.options.config is None:
+        clips.doubt_cut_short(config, run.env, run.notes)
 
 
 def _check_config(run: Run, actor: RoleNetwork) -> None:

@@ -1,0 +1,1 @@
+"""Reads each record of a robot's controller into the one description."""

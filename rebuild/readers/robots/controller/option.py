@@ -1,0 +1,162 @@
+"""--controller FILE: the file, the record that it builds on, and the run's other files beside that."""
+
+import contextlib
+import json
+from dataclasses import replace
+from pathlib import Path, PureWindowsPath
+
+from msgspec.structs import replace as with_fields
+
+from rebuild.bundle import Bundle
+from rebuild.containers import yamls
+from rebuild.containers.archive import Folder, read_file
+from rebuild.controller.description import Controller
+from rebuild.controller.sizes import with_evident_sizes
+from rebuild.errors import CheckpointError, OptionError, listed
+from rebuild.passes.record import Wrapping
+from rebuild.readers.common.notes import Notes
+from rebuild.readers.robots import terms, wrapper
+from rebuild.readers.robots.config import Config
+from rebuild.readers.robots.controller import written
+from rebuild.readers.robots.controller.checked import CheckedRecord
+from rebuild.readers.robots.controller.joints import Robot
+from rebuild.readers.robots.controller.record import Record, names, positive
+from rebuild.readers.robots.controller.run import RunRecords, describe, is_deploy, is_env
+from rebuild.readers.robots.files import RESTORE, SideFiles
+
+_GIVE = "Give a run's deploy.yaml or env.yaml, or a controller file that you wrote."
+_NEEDED = {
+    "period": "the seconds from one action to the next",
+    "observation": "the list of the observation's terms",
+    "action": "how the network's action becomes joint targets",
+}
+
+
+def with_controller(bundle: Bundle, path: Path) -> Bundle:
+    """The bundle with the description in that file, for the pass to build in."""
+    if bundle.built_controller or (wrapping := Wrapping.of(bundle)).frames or wrapping.scaling:
+        problem = "The policy has a controller, a history or a scale of its action built in already."
+        raise OptionError(problem, "Give the checkpoint that this file came from, or leave out --controller.")
+    notes, images = Notes(), [port.name for port in bundle.graph.observations if len(port.shape) == 3]
+    controller = _read(path, bundle.controller or Controller(), notes, images)
+    return replace(
+        bundle,
+        controller=controller,
+        notes=(*bundle.notes, *notes.specific),
+        doubts=(*bundle.doubts, *notes.doubts),
+        not_seen="; ".join(filter(None, [notes.not_seen, bundle.not_seen])),
+    )
+
+
+def recorded_width(path: Path) -> int | None:
+    return with_evident_sizes(_read(path, Controller(), Notes(), [])).width
+
+
+def _read(path: Path, known: Controller, notes: Notes, images: list[str]) -> Controller:
+    """`known` is what the source showed: its run's clips and groups, and the joints in its metadata."""
+    own, record, record_path = _open(path)
+    run, beside = RunRecords(exported_joints=list(filter(None, known.motors or ()))), Controller()
+    if record:
+        with contextlib.ExitStack() as stack:
+            files = SideFiles([(Folder(record_path.parent, stack), "")], notes)
+            run, beside = _around(record, files, notes, run)
+    known = wrapper.merged(known, beside, notes)
+    run = replace(run, groups=[group.name for group in known.observation or () if group.name not in images])
+
+    joints, motors = names(own, "joints"), names(own, "motors")
+    robot = (run.deployed_robot if is_deploy(record) else run.trained_robot)(joints, motors)
+    records: list[Record] = [own_record := written.WrittenRecord(own, robot)]
+    if record:
+        records.append(run.deployed(robot) if is_deploy(record) else run.trained(robot))
+    controller, obstacles = describe(records)
+    if (
+        is_env(record)
+        and not record.get("observations")
+        and not (controller.observation and controller.action)
+    ):
+        raise OptionError(
+            f"{record_path} lists no terms: the task builds its observation and its targets in code.",
+            "Write a controller file with `joints`, `observation` and `action`, as that code has them. "
+            "With `from`, it takes the period, the pose and the gains from this file.",
+        )
+    if obstacles:
+        raise obstacles[0]
+    _require_whole(controller, robot, path, own)
+    _doubt_other_order(joints, run, notes)
+    for seen in records[-1].disagreements if isinstance(records[-1], CheckedRecord) else ():
+        notes.doubt("config", seen, "Training followed env.yaml, so give that to --controller.")
+    if joints and not run.joints:
+        notes.not_seen = "whether `joints` is in the simulator's order"
+    return with_fields(
+        controller,
+        observation=own_record.completed(controller.observation or ()),
+        clip_observation=positive(own, "clip_observation") or known.clip_observation,
+        clip_action=positive(own, "clip_action") or known.clip_action,
+    )
+
+
+def _open(path: Path) -> tuple[Config, Config, Path]:
+    """The written file and the record, either of which may be empty, and the record's path."""
+    given = _load(path)
+    if is_deploy(given) or is_env(given):
+        return Config(), given, path
+    given = replace(_load(path, is_written=True), advice="Mend the file.")
+    written.check_keys(given, written.KEYS)
+    if not (name := given.text("from")):
+        return given, Config(), path
+    record = _load(record_path := path.parent / PureWindowsPath(name).as_posix())
+    if not (is_deploy(record) or is_env(record)):
+        problem = f"`from` in {path.name} names {record_path}, which is no deploy.yaml or env.yaml."
+        raise OptionError(problem, "Name one of these, relative to this file.")
+    return given, record, record_path
+
+
+def _load(path: Path, is_written: bool = False) -> Config:
+    values = yamls.loads(read_file(path, advice=_GIVE), str(path), has_unique_keys=is_written)
+    if not (isinstance(values, dict) and values):
+        raise OptionError(f"{path} describes no controller.", _GIVE)
+    return Config(values, path.name, advice=RESTORE.format(path.name))
+
+
+def _around(record: Config, files: SideFiles, notes: Notes, run: RunRecords) -> tuple[RunRecords, Controller]:
+    """The run's records, and what its wrapper does around the network."""
+    if is_env(record):
+        if terms.ends_early(record.values):
+            raise CheckpointError(
+                f"{record.file} lacks the action's terms, and may be cut short.", record.advice
+            )
+        run = replace(run, env=record, deploy=files.deploy if is_deploy(files.deploy) else Config())
+    else:
+        run = replace(run, env=files.env if is_env(files.env) else Config(), deploy=record)
+        if "env.yaml" in files.damaged:
+            seen = f"{record.file} could not be compared with the damaged env.yaml beside it."
+            notes.doubt("config", seen, RESTORE.format("env.yaml"))
+    return run, wrapper.read(files, run.env, notes)
+
+
+def _require_whole(controller: Controller, robot: Robot, path: Path, own: Config) -> None:
+    if robot.joint_motors is None:
+        order = "[FIRST, SECOND, ...]"
+        lines = f"joints: {order}, motors: {order}"
+        where = f"Add to {path}" if own else f"Write {path.with_name('controller.yaml')}, and give that"
+        source = "" if own else f"from: {json.dumps(path.name, ensure_ascii=False)}, "
+        raise OptionError(
+            f"{path} does not have the order of the joints, and rebuild never guesses it.",
+            f"{where}: {{{source}{lines}}}. `joints` is in the simulator's order, as "
+            "env.scene['robot'].joint_names prints it. `motors` is in the hardware's, and may be left out if "
+            "that is the same. For mjlab, give the run's ONNX file instead, which names the joints.",
+        )
+    for name, meaning in _NEEDED.items():
+        if getattr(controller, name) is None:
+            where = "Add it" if own else "The file may be cut short. Copy it again, or write one with `from`"
+            raise OptionError(f"{path} does not give `{name}`, {meaning}.", f"{where}.")
+
+
+def _doubt_other_order(joints: list[str], run: RunRecords, notes: Notes) -> None:
+    recorded = list(run.joints)
+    if joints != recorded and sorted(joints) == sorted(recorded):
+        notes.doubt(
+            "config",
+            f"`joints` is in another order than the run records for the simulator: {listed(recorded, 40)}.",
+            "Leave out `joints`, and give the hardware's order as `motors`.",
+        )
