@@ -198,9 +198,9 @@ def extract(
                 bundle = routes.extract_trusted(Path(policy_or_path), options)
             else:
                 bundle = routes.extract_live(policy_or_path, options, keywords)
-    bundle = mention_head(bundle)
     if controller is not None:
         bundle = readers.with_controller(bundle, Path(controller))
+    bundle = mention_head(bundle)
     if bundle.lacks_clips or not given(vars(options)).keys().isdisjoint(WRAPPING):
         from rebuild.passes import surround
 

@@ -70,6 +70,8 @@ class Term(_Part, frozen=True, kw_only=True):
     period: _Positive | None = None
     shifts: tuple[Number, ...] = ()
     """A phase is sin(2 pi (t / period + shift)) for each shift, with t = 0 at the first step."""
+    still_below: Annotated[float, Meta(ge=0, le=1e18)] | None = None
+    """A phase gives zeros while the command's length is below this. Its clock runs on."""
     clip: Interval | None = None
     scale: Numbers = 1.0
     scale_first: bool = False

@@ -74,7 +74,8 @@ def _term(term: Term, controller: Controller) -> str:
     details = [
         source,
         f"of {term.action}" if term.action else "",
-        f"period {term.period:g} s, shifts {shown(term.shifts)}" if term.period else "",
+        f"period {shown(term.period)} s, shifts {shown(term.shifts)}" if term.kind == "phase" else "",
+        f"zero while the command is below {term.still_below:g}" if term.still_below else "",
         f"{term.size} number{'s' if term.size > 1 else ''}" if term.size else "",
         _joints(term.joints, controller) if term.joints else "",
         ", then ".join(filter(None, reversed(steps) if term.scale_first else steps)),

@@ -4,7 +4,7 @@ import numpy as np
 
 from rebuild.bundle import Bundle
 from rebuild.graph.builder import Builder
-from rebuild.graph.ports import ACTION, Array, Box, Output
+from rebuild.graph.ports import ACTION, Array, Box, Input, Output
 from rebuild.graph.values import Value
 from rebuild.passes.record import Clips, surrounded
 
@@ -17,10 +17,15 @@ def clipped_at(action: Value, port: Output, limit: float | None) -> tuple[Value,
     return action.clip(-limit, limit), (low.clip(-limit, limit), high.clip(-limit, limit))
 
 
+def is_clipped(port: Input) -> bool:
+    """Whether the wrapper's clip of the observation is for this input, which it is not for an image."""
+    return port.role in ("observation", "entry") and port.dtype == "float32" and len(port.shape) < 3
+
+
 def add_clips(bundle: Bundle, observation_limit: float | None, action_limit: float | None) -> Bundle:
     builder, graph, given = Builder(), bundle.graph, {}
     for port in graph.observations:
-        if observation_limit and len(port.shape) == 1 and port.dtype == "float32":
+        if observation_limit and is_clipped(port):
             given[port.name] = builder.declare(port).clip(-observation_limit, observation_limit)
     outputs = builder.call(graph, given)
     action, bounds = clipped_at(result := outputs.pop(ACTION), graph.action, action_limit)

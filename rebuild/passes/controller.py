@@ -13,6 +13,7 @@ from rebuild.compose.arithmetic import less
 from rebuild.controller import sizes
 from rebuild.controller.description import (
     BASE_QUAT,
+    COMMAND,
     JOINT_POS,
     JOINT_VEL,
     ActionTerm,
@@ -168,7 +169,16 @@ class _Observer:
         whole = float(turn.denominator)
         self._builder.update(count, following - less(whole - 1, following) * whole)
         shifts = 2 * math.pi * (np.array(term.shifts) % 1)
-        return apply(ops.Sin, count * (2 * math.pi / whole) + constant(shifts, "phase_shifts"))
+        phase = apply(ops.Sin, count * (2 * math.pi / whole) + constant(shifts, "phase_shifts"))
+        if not term.still_below:
+            return phase
+        commands = [x for x in self._controller.terms if (x.kind, x.name) == ("input", COMMAND)]
+        if not commands:
+            problem = "The phase rests while the command is small, but no term is the input `command`."
+            raise OptionError(problem, "Add that term, or give `phase_still_below: 0`.")
+        command = self._raw(commands[0])
+        length = apply(ops.Sqrt, (command * command).sum(keepdims=True))
+        return phase * (1.0 - less(length, term.still_below))
 
 
 def _gravity(quaternion: Value) -> Value:

@@ -74,7 +74,7 @@ class LibraryActor:
         with blaming(CheckpointError, f"The library loaded {self.path}, but failed to act", _NOT_THE_BUNDLE):
             # Stable-Baselines3's VecNormalize may act on each frame, before they are stacked.
             stacked = self.surroundings.stacked(getattr(self.policy, "each_frame", list)(step))
-            action = self.policy.step(stacked)[ACTION]
+            action = self.policy.step(self.surroundings.clipped(stacked))[ACTION]
         action = self.surroundings.headed(action) if self._needs_head else action
         if action.shape[1:] != port.shape or (port.dtype == "int64" and not np.all(action % 1 == 0)):
             raise OptionError(

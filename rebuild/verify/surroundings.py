@@ -1,4 +1,4 @@
-"""A library's policy with a bundle's frames, head and scaling around it, in NumPy, apart from the passes."""
+"""A library's policy with a bundle's frames, head, clips and scaling around it, apart from the passes."""
 
 import numpy as np
 
@@ -9,8 +9,9 @@ from rebuild.graph.builder import Builder
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Input
 from rebuild.graph.values import constant
+from rebuild.passes.clipping import is_clipped
 from rebuild.passes.frames import GYMNASIUM, NEWEST_FIRST, Stacking
-from rebuild.passes.record import Wrapping
+from rebuild.passes.record import Clips, Wrapping
 
 
 class Surroundings:
@@ -21,6 +22,7 @@ class Surroundings:
         self.head = self._wrapping.head
         self.added_head = False
         """Whether the head has changed a result of the reference."""
+        self._clips, self._has_controller = self._wrapping.clips or Clips(), bool(bundle.built_controller)
         self._has_noise, self._earlier = bool(graph.noise), list[Step]()
         builder, action = Builder(), graph.action
         for port in frames.inputs if frames else graph.inputs:
@@ -31,6 +33,12 @@ class Surroundings:
         """A graph that computes nothing, but has the inputs and the action of the library's own policy."""
 
     def require_repeatable(self) -> None:
+        if self._has_controller:
+            raise UnsupportedError(
+                "The bundle has a controller built in, which no checkpoint holds.",
+                "Record the sensors and the joint targets of some steps in the simulator, and pass the .npz "
+                "file to --against. To check the network alone, extract it without --controller.",
+            )
         if self._wrapping.wrappers:
             raise UnsupportedError(
                 f"The bundle has {', '.join(self._wrapping.wrappers)} built in, which no checkpoint holds.",
@@ -53,6 +61,13 @@ class Surroundings:
         stacks = zip(ports, zip(*self._earlier, strict=True), strict=True)
         return [*(_joined(port, list(each), how) for port, each in stacks), *others]
 
+    def clipped(self, step: Step) -> Step:
+        """The network's inputs, with the clip of a robot run's wrapper."""
+        if not (limit := self._clips.observation):
+            return step
+        ports = zip(self.inside.inputs, step, strict=False)
+        return [x.clip(-limit, limit) if is_clipped(port) else x for port, x in ports]
+
     def headed(self, result: Array) -> Array:
         """A batch of results with the bundle's head. One that cannot be the head's input stays as it is."""
         port, rows = self.inside.action, result.reshape(len(result), -1)
@@ -73,6 +88,9 @@ class Surroundings:
         return action
 
     def scaled(self, action: Array) -> Array:
+        """The action with the clip of a robot run's wrapper, and then the scaling."""
+        if limit := self._clips.action:
+            action = action.clip(-limit, limit)
         if not (scaling := self._wrapping.scaling):
             return action
         return np.reshape(action.reshape(len(action), -1) * scaling.scale + scaling.offset, action.shape)

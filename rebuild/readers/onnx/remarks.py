@@ -61,7 +61,7 @@ def describe(
 def metadata_notes(model: ModelFile) -> list[str]:
     kept = [(key, text) for key, text in model.metadata.items() if text and _WORTH_KEEPING.search(str(key))]
     return [
-        f"The file's metadata has {key!s:.80}: {text!s:.{_LONGEST}}{' ...' if len(text) > _LONGEST else ''}"
+        f"{imported.METADATA} {key!s:.80}: {text!s:.{_LONGEST}}{' ...' if len(text) > _LONGEST else ''}"
         for key, text in kept[:_MOST_ENTRIES]
     ]
 

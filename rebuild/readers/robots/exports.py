@@ -10,8 +10,10 @@ from msgspec.structs import replace as with_fields
 from rebuild.bundle import Bundle
 from rebuild.containers.archive import Folder
 from rebuild.containers.source import Source
+from rebuild.controller.description import Controller
 from rebuild.errors import OptionError, listed
 from rebuild.options import Options
+from rebuild.readers.common import imported
 from rebuild.readers.common.notes import Notes
 
 _FOLDER = "exported"
@@ -55,22 +57,26 @@ def with_its_run(bundle: Bundle, source: Source, options: Options) -> Bundle:
 
     notes = Notes()
     files = SideFiles([(Folder(run, source), "") for run in runs], notes)
-    known = wrapper.read(files, files.env, notes)
+    known = wrapper.read(files, files.env, notes, is_bare=True)
     if bundle.controller:
         known = with_fields(
             known, motors=bundle.controller.motors, joint_motors=bundle.controller.joint_motors
         )
+    controller: Controller | None = known
     if not options.controller:
         width = sum(port.type.size for port in bundle.graph.observations)
-        known = Task(files, notes, width, known).review(options)
+        controller = Task(files, notes, width, known).review(options)
         clipped = {"clip_actions": known.clip_action, "clip_observations": known.clip_observation}
         if settings := " and ".join(f"{name} {limit:g}" for name, limit in clipped.items() if limit):
             _note_clips(source.path, settings, notes)
+    # The metadata has rounded copies of the record's numbers.
+    is_described = controller is not None and bool(controller.terms)
+    own_notes = [note for note in bundle.notes if not (is_described and note.startswith(imported.METADATA))]
     return replace(
         bundle,
-        controller=known,
+        controller=controller,
         lacks_clips=bool(known.clip_action or known.clip_observation),
-        notes=(*bundle.notes, *notes.specific),
+        notes=(*own_notes, *notes.specific),
         doubts=(*bundle.doubts, *notes.doubts),
     )
 

@@ -12,6 +12,7 @@ import numpy as np
 from rebuild.bundle import Bundle, Provenance
 from rebuild.containers import msgpacks, torch_files
 from rebuild.containers.arrays import as_array
+from rebuild.controller.description import Controller
 from rebuild.errors import OptionError
 from rebuild.graph.builder import Builder
 from rebuild.graph.ports import Array, Box
@@ -135,12 +136,11 @@ class Run:
         self.options.allow_only(f"this {subject}", *self._used_options)
         self.options.check_channels_last(any(port.layout for port in graph.observations))
         clips.doubt_unknown(self._clipping, self.env, self.notes)
-        controller = wrapper.described(list(groups), self._limits["observation"], self._limits["action"])
+        known = wrapper.described(list(groups), self._limits["observation"], self._limits["action"])
+        controller: Controller | None = known
         unseen = [not_seen]
         if not self.options.controller:
-            task = Task(
-                self.files, self.notes, sum(port.type.size for port in graph.observations), controller
-            )
+            task = Task(self.files, self.notes, sum(port.type.size for port in graph.observations), known)
             controller, unseen = task.review(self.options), [not_seen, task.not_seen]
         self.notes.not_seen = "; ".join(filter(None, [*unseen, f"edits to {self.library}"]))
         return replace(self.notes.bundle(graph, Provenance(self.library, algorithm)), controller=controller)

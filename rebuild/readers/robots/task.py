@@ -72,7 +72,7 @@ class Task:
             return "the task's own clips, scales and joint order"
         return "" if described.joint_motors else "the joints' order and the terms' sizes"
 
-    def review(self, options: Options) -> Controller:
+    def review(self, options: Options) -> Controller | None:
         """The controller as far as it is recorded, after the notes on it and the doubts about `options`."""
         name, described = ("deploy.yaml", self._deployed) if self._deployed else ("env.yaml", self._trained)
         if described is None and self._files.genesis:
@@ -80,14 +80,16 @@ class Task:
         if described:
             self._notes.specific += [*in_words(described), *self._other_settings(), *self._remarks[name]]
             if described.observation:
+                path = f"params/{name}" if self._files.has(f"params/{name}") else name
                 self._notes.specific.append(
-                    f"These steps are left to your control loop. To build them in, give the run's {name} to "
-                    "--controller."
+                    f"These steps are left to your control loop. To build them all in, give the run's {path} "
+                    "to --controller."
                 )
         self._review_frames(options)
         self._review_scaling(options, described or Controller())
         clips = {"clip_action": self._known.clip_action, "clip_observation": self._known.clip_observation}
-        return replace(described, **clips) if described else self._known
+        controller = replace(described or replace(self._known, observation=None), **clips)
+        return None if controller == Controller() else controller
 
     def _other_settings(self) -> Iterator[str]:
         """What a task that builds its observation and its targets in code has recorded of them."""

@@ -20,8 +20,8 @@ def described(groups: list[str], observation_limit: float, action_limit: float) 
     )
 
 
-def read(files: SideFiles, env: Config, notes: Notes) -> Controller:
-    """From the agent.yaml of rsl_rl or rl_games, and from the task's own clips."""
+def read(files: SideFiles, env: Config, notes: Notes, is_bare: bool) -> Controller:
+    """From agent.yaml and the task's own clips. `is_bare` says that the policy is only the run's network."""
     is_run = bool(env.get("decimation") or files.deploy)
     values = files.side_file("agent.yaml", holds_clips=is_run) or {}
     agent = Config(values, "agent.yaml", advice=RESTORE.format("agent.yaml"))
@@ -31,6 +31,13 @@ def read(files: SideFiles, env: Config, notes: Notes) -> Controller:
     if terms.at(values, "params", "env"):
         own = agent.section("params", "env")
         groups = own.section("obs_groups").items("obs")
+        if is_bare and (limit := own.limit("clip_actions")) not in (1, math.inf):
+            notes.doubt(
+                "wrappers",
+                f"rl_games clips the network's action at 1, and then multiplies it by {limit:g}. The file "
+                "may lack both.",
+                "Give the run's checkpoint in its place.",
+            )
         return described(
             groups, min(observation, own.limit("clip_observations")), min(action, own.limit("clip_actions"))
         )
@@ -38,8 +45,9 @@ def read(files: SideFiles, env: Config, notes: Notes) -> Controller:
         return described([], observation, action)
     clips.doubt_unapplied(agent, ["clip_actions"], notes)
     clips.doubt_cut_short(agent, env, notes)
-    sets = agent.section("obs_groups")
-    groups = sets.items("student") or sets.items("actor") or sets.items("policy")
+    # From rsl_rl 4 on each model has a section, and reads only the groups under that name.
+    role = next((name for name in ("student", "actor") if agent.get(name)), "policy")
+    groups = agent.section("obs_groups").items(role) if terms.at(values, "obs_groups") else []
     return described(groups, observation, min(action, agent.limit("clip_actions", math.inf)))
 
 

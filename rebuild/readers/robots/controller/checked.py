@@ -14,12 +14,12 @@ from rebuild.controller.description import ActionTerm, Group, Numbers, Selection
 from rebuild.controller.wording import shown
 from rebuild.errors import RebuildError
 from rebuild.readers.robots.controller.deploy import DeployRecord
+from rebuild.readers.robots.controller.managers import ManagerRecord
 from rebuild.readers.robots.controller.record import Gain, Record
 
 T = TypeVar("T")
 
 _ROUNDING = 0.0051
-_UNITREE_PHASE = "unitree_rl_lab.tasks.locomotion.mdp.observations:gait_phase"
 
 
 class _Disagreement(Exception):
@@ -27,10 +27,11 @@ class _Disagreement(Exception):
 
 
 class CheckedRecord(Record):
-    def __init__(self, deployed: DeployRecord, trained: Record) -> None:
+    def __init__(self, deployed: DeployRecord, trained: ManagerRecord) -> None:
         super().__init__(deployed.file, deployed.robot)
         self._deployed, self._trained, self.obstacles = deployed, trained, deployed.obstacles
         self.disagreements: list[str] = []
+        self._slack = trained.pose_spread()  # deploy.yaml has the pose that one environment drew.
 
     def _part(self, read: Callable[[Record], T | None], merge: Callable[[T, T], T]) -> T | None:
         """One part of deploy.yaml, merged with that of env.yaml. If they disagree, it stays as it is."""
@@ -54,7 +55,9 @@ class CheckedRecord(Record):
         return self._part(lambda record: record.period(), lambda *both: _exact("The period", *both))
 
     def default_pose(self) -> Numbers | None:
-        return self._part(lambda record: record.default_pose(), lambda a, b: _exact("The pose", a, b, 0.0))
+        return self._part(
+            lambda record: record.default_pose(), lambda a, b: _exact("The pose", a, b, 0.0, self._slack)
+        )
 
     def gains(self, name: Gain) -> Numbers | None:
         def merge(deployed: Numbers, trained: Numbers) -> Any:
@@ -81,7 +84,7 @@ class CheckedRecord(Record):
         offset = None
         if (own.offset, other.offset) != (None, None):
             offsets = _offsets(own, self._deployed), _offsets(other, self._trained)
-            offset = _exact(f"The offset {what}", *offsets, 0.0)
+            offset = _exact(f"The offset {what}", *offsets, 0.0, self._slack)
         unbounded = ((None, None),) * len(own.joints.motors or ())
         clip = _exact(f"The clip {what}", own.clip or unbounded, other.clip or unbounded, (None, None))
         scale = _exact(f"The scale {what}", own.scale, other.scale, 1.0)
@@ -114,17 +117,20 @@ def _observation(deployed: tuple[Group, ...], trained: tuple[Group, ...]) -> tup
 def _term(own: Term, other: Term) -> Term:
     what = f"of the term {own.name}"
     # Under a key that deploy.yaml does not define, env.yaml may well have a stock function.
-    if own.kind == "input" and other.kind != "input" and own.size is None:
-        own = replace(own, kind=other.kind, joints=other.joints, action=other.action)
-        own = own if not own.joints or own.joints.motors else replace(own, kind="input", joints=None)
-    elif (own.kind, other.function) != ("phase", _UNITREE_PHASE) and own.kind != other.kind:
+    if own.kind == "input" and other.kind != "input":
+        if not other.joints or other.joints.motors:
+            own = replace(other, name=own.name, clip=own.clip, scale=own.scale, history=own.history)
+    elif own.kind != other.kind:
         raise _Disagreement(f"The term {own.name}", own.kind, other.function or other.kind)
     elif own.joints and other.joints:
         _same_joints(f"The motors {what}", own.joints, other.joints)
+    if own.kind == "phase":
+        period = _exact(f"The period {what}", own.period, other.period)
+        own = replace(own, period=period, still_below=other.still_below)
     _same(f"The history {what}", own.history, other.history)
     if own.scale_first:
         _same(f"The first step {what}", "its scale", "its clip")
-    clip = _exact(f"The clip {what}", own.clip or (None, None), other.clip or (None, None), strict=True)
+    (clip,) = _exact(f"The clip {what}", (own.clip or (None, None),), (other.clip or (None, None),))
     scale = _exact(f"The scale {what}", own.scale, other.scale)
     return replace(
         own, scale=scale, clip=own.clip and clip, function=other.function if own.kind == "input" else None
@@ -141,13 +147,13 @@ def _same_joints(what: str, own: Selection, other: Selection) -> None:
         _same(what, own.motors, other.motors)
 
 
-def _exact(what: str, rounded: Any, exact: Any, default: Any = None, strict: bool = False) -> Any:
+def _exact(what: str, rounded: Any, exact: Any, default: Any = None, slack: float = 0.0) -> Any:
     """`rounded` with the digits of `exact`. With patterns there, each number must be one of theirs.
 
-    None in `exact` is an unknown number, but with `strict`, and within an interval, it is no bound.
+    A number may be off by `slack` as well. None in `exact` is unknown, but within an interval it is no bound.
     """
     if not isinstance(rounded, tuple) and isinstance(exact, tuple):
-        return _exact(what, (rounded,) * len(exact), exact, default)
+        return _exact(what, (rounded,) * len(exact), exact, default, slack)
     if isinstance(exact, dict):
         choices = [[*exact.values(), default]] * len(rounded if isinstance(rounded, tuple) else [0])
     elif isinstance(exact, tuple):
@@ -157,10 +163,11 @@ def _exact(what: str, rounded: Any, exact: Any, default: Any = None, strict: boo
     values = rounded if isinstance(rounded, tuple) else (rounded,)
     found = []
     for value, candidates in zip(values, choices, strict=False):
-        nearest = (
-            value if candidates == [None] and not strict else min(candidates, key=lambda x: _apart(value, x))
+        nearest = value if candidates == [None] else min(candidates, key=lambda x: _apart(value, x))
+        is_near = (
+            slack and None not in (value, nearest) and abs(value - nearest) <= slack + _ROUNDING * abs(value)
         )
-        if _apart(value, nearest) <= _ROUNDING:
+        if is_near or _apart(value, nearest) <= _ROUNDING:
             found.append(nearest)
     if not len(found) == len(values) == len(choices):
         raise _Disagreement(what, shown(rounded), shown(exact))

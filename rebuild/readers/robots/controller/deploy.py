@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rebuild import limits
 from rebuild.controller.description import (
     COMMAND,
     JOINT_TERMS,
@@ -14,11 +15,13 @@ from rebuild.controller.description import (
     Term,
     TermKind,
 )
-from rebuild.errors import UnsupportedError
+from rebuild.errors import CheckpointError, UnsupportedError
 from rebuild.readers.robots import terms
 from rebuild.readers.robots.config import Config
 from rebuild.readers.robots.controller.joints import Robot
 from rebuild.readers.robots.controller.record import (
+    MJLAB_STILL_BELOW,
+    SINE_AND_COSINE,
     Gain,
     Record,
     frames,
@@ -29,6 +32,7 @@ from rebuild.readers.robots.controller.record import (
 )
 
 _KINDS: dict[str, tuple[TermKind, set[str]]] = {
+    "base_lin_vel": ("base_lin_vel", {"asset_cfg"}),
     "base_ang_vel": ("base_ang_vel", {"asset_cfg"}),
     "projected_gravity": ("projected_gravity", {"asset_cfg"}),
     "joint_pos": ("joint_pos", {"asset_cfg"}),
@@ -40,6 +44,7 @@ _KINDS: dict[str, tuple[TermKind, set[str]]] = {
 """The file has no functions, so the key is all there is. With other parameters, it is a fork's own term."""
 
 _TYPES: dict[str, TargetType] = {"JointPositionAction": "position", "JointVelocityAction": "velocity"}
+_COMMAND = "velocity_commands"
 _SWITCHES = ("use_gym_history", "scale_first")
 
 
@@ -47,13 +52,28 @@ def recorded_robot(deploy: Config) -> Robot:
     """There are as many motors as gains, and none has a name."""
     if len(set(joint_motors := indices(deploy, "joint_ids_map"))) < len(joint_motors):
         raise deploy.wrong("joint_ids_map", "a motor of its own for each joint")
-    motors = len(deploy.items("stiffness")) or max(joint_motors) + 1
-    if max(joint_motors) >= motors:
-        raise deploy.wrong("stiffness", f"a number for each motor up to {max(joint_motors)}")
+    motors = max(min(len(deploy.items("stiffness")), limits.JOINTS), max(joint_motors) + 1)
     return Robot((None,) * motors, tuple(joint_motors))
 
 
+def _keys(observations: Config) -> list[str]:
+    """The keys of the terms, whether or not they are in groups."""
+    inner = (key for group in observations.values.values() for key in terms.at(group))
+    return list(map(str, [*observations.values, *inner]))
+
+
+def follows_limbs(deploy: Config) -> bool:
+    """Whether the joints come limb by limb, as in MuJoCo. In PhysX they come level by level."""
+    motors = recorded_robot(deploy).joint_motors or ()
+    return len(motors) >= 10 and all(motors[start + 1] == motors[start] + 1 for start in (0, 1, 3, 4))
+
+
 class DeployRecord(Record):
+    def __init__(self, file: Config, robot: Robot, is_mjlab: bool) -> None:
+        """unitree_rl_mjlab writes the same file, and there `gait_phase` is zero at rest."""
+        super().__init__(file, robot)
+        self._still_below = MJLAB_STILL_BELOW if is_mjlab else None
+
     def period(self) -> float | None:
         return positive(self.file, "step_dt")
 
@@ -68,7 +88,12 @@ class DeployRecord(Record):
             return None
         own = recorded_robot(self.file)
         if not isinstance(values, tuple) or len(values) != len(own.motors or ()):
-            raise self.file.wrong(name, f"a number for each of the {len(own.motors or ())} motors")
+            raise CheckpointError(
+                f"{self.file.place(name)} has {len(self.file.items(name))} numbers, and the robot has "
+                f"{len(own.motors or ())} motors.",
+                f"Write a controller file with `from: {self.file.file}`, and give `stiffness` and `damping` "
+                "there, each as a list in the order of the joints.",
+            )
         if (own.joint_motors, len(values)) == (self.robot.joint_motors, len(self.robot.motors or ())):
             return values
         return self.robot.by_motor(tuple(values[motor] for motor in own.joint_motors or ()))
@@ -112,7 +137,8 @@ class DeployRecord(Record):
             return self._input(key, common)
         if kind == "phase":
             parameters.require("unitree_rl_lab", "period")
-            common |= {"period": positive(parameters, "period"), "shifts": (0.0, 0.25)}
+            common |= {"period": positive(parameters, "period"), "shifts": SINE_AND_COSINE}
+            common["still_below"] = self._still_below
         joints = self.indexed(asset) if kind in JOINT_TERMS else None
         return Term(
             name=key, kind=kind, joints=joints, action=parameters.text("action_name") or None, **common
@@ -126,7 +152,9 @@ class DeployRecord(Record):
             )
             advice = "Give the run's env.yaml. Or give the term another key, under which the export takes it."
             self.obstacles.append(UnsupportedError(problem, advice))
-        if key != "velocity_commands":
+        # The C++ of the forks has a key for each device that gives the command, such as a keyboard.
+        commands = {name for name in _keys(self.file.section("observations")) if name.endswith(_COMMAND)}
+        if key != _COMMAND and commands != {key}:
             return Term(name=key, kind="input", **common)
         return Term(
             name=COMMAND, kind="input", size=None if isinstance(common["scale"], tuple) else 3, **common

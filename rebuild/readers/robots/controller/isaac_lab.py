@@ -60,12 +60,7 @@ class IsaacLabRecord(ManagerRecord):
             return self.robot.by_motor(tuple(map(of_motor.get, self.robot.joint_motors or ())))
         return of_pattern or None
 
-    def action(self) -> tuple[ActionTerm, ...] | None:
-        actions = self.file.section("actions")
-        keys = terms.listed_under(self.file.values, "actions")
-        return tuple(self._action_term(str(key), actions.section(key)) for key in keys) or None
-
-    def _action_term(self, key: str, term: Config) -> ActionTerm:
+    def action_term(self, key: str, term: Config) -> ActionTerm:
         type = _TYPES.get(stock_name(term.get("class_type")))
         if type is None or term.get("asset_name", self.asset) != self.asset:
             why = "which rebuild does not know" if type is None else f"for another asset than {self.asset}"
@@ -77,4 +72,11 @@ class IsaacLabRecord(ManagerRecord):
         self.require_known(term, _ACTION_KEYS, "action")
         patterns = texts(term, "joint_names")
         joints = self.robot.select(patterns, term.flag("preserve_order"), term.place("joint_names"))
+        is_reordering = term.flag("preserve_order") and joints.motors != self.robot.joint_motors
+        is_all = sorted(joints.motors or ()) == sorted(self.robot.joint_motors or ())
+        if is_reordering and is_all and str(term.get("class_type")).startswith("omni."):
+            problem = (
+                f"{term.place('preserve_order')} reorders all joints, which most of Isaac Lab 1 ignored."
+            )
+            self.cannot_build(problem, "action")
         return self.joint_action(key, type, term, joints)

@@ -20,15 +20,31 @@ from rebuild.errors import CheckpointError, UnsupportedError, listed
 from rebuild.readers.robots import terms
 from rebuild.readers.robots.config import Config
 from rebuild.readers.robots.controller.joints import Robot
-from rebuild.readers.robots.controller.record import Record, frames, interval, numbers, positive, texts
+from rebuild.readers.robots.controller.record import (
+    MJLAB_STILL_BELOW,
+    SINE_AND_COSINE,
+    Record,
+    frames,
+    interval,
+    numbers,
+    positive,
+    texts,
+)
 
-_STOCK = re.compile(r"(isaaclab|omni\.isaac\.lab|mjlab)\.envs\.mdp[\w.]*[.:](\w+)")
+_STOCK = re.compile(r"(isaaclab|isaaclab_experimental|omni\.isaac\.lab|mjlab)\.envs\.mdp[\w.]*[.:](\w+)")
 _KINDS: dict[str, TermKind] = {
     "base_ang_vel": "base_ang_vel", "base_lin_vel": "base_lin_vel", "projected_gravity": "projected_gravity",
     "joint_pos": "joint_pos", "joint_pos_rel": "joint_pos_rel", "joint_vel": "joint_vel",
     "joint_vel_rel": "joint_vel", "last_action": "last_action",
 }  # fmt: skip
 _PARAMETERS = {"asset_cfg", "action_name", "biased"}
+_UNITREE_PHASES = {
+    "unitree_rl_lab.tasks.locomotion.mdp.observations:gait_phase": {"period"},
+    "mjlab.tasks.velocity.mdp.observations.phase": {"period", "command_name"},
+    "src.tasks.velocity.mdp.observations.phase": {"period", "command_name"},
+}
+"""The functions that deploy.yaml's `gait_phase` stands for, with their parameters."""
+
 _TERM_KEYS = (
     "func", "params", "noise", "clip", "scale", "history_length", "flatten_history_dim", "delay_min_lag",
     "delay_max_lag", "delay_per_env", "delay_hold_prob", "delay_update_period", "delay_per_env_phase",
@@ -112,6 +128,7 @@ class ManagerRecord(Record):
     def _term(self, key: str, term: Config, history: int, has_one_command: bool) -> Term:
         self.require_known(term, _TERM_KEYS, "observation")
         self.imitates_delay |= bool(term.get("delay_max_lag"))
+        self.check_term(term)
         parameters, function = term.section("params"), stock_name(term.get("func"))
         scale = numbers(term, "scale")
         common: dict[str, Any] = {"clip": interval(term, "clip"), "history": history}
@@ -128,6 +145,11 @@ class ManagerRecord(Record):
                 name=key, kind=kind, joints=self._joints(asset) if kind in JOINT_TERMS else None, **common
             )
         source, size = str(term.get("func")), None
+        if parameters.values.keys() == _UNITREE_PHASES.get(source):
+            parameters.require("the task", "period")
+            common |= {"period": positive(parameters, "period"), "shifts": SINE_AND_COSINE}
+            rests = "command_name" in parameters.values
+            return Term(name=key, kind="phase", still_below=MJLAB_STILL_BELOW if rests else None, **common)
         if _is_command(term):
             command = parameters.text("command_name")
             ranges = terms.at(self.file.values, "commands", command, "ranges").keys() - {"heading"}
@@ -137,6 +159,16 @@ class ManagerRecord(Record):
             source = f"the sensor {parameters.text('sensor_name')}"
             size = 3 if key in SENSORS[:2] else None
         return Term(name=key, kind="input", function=source, size=size, **common)
+
+    def check_term(self, term: Config) -> None:
+        """Note any setting of an observation's term that some releases of the library ignore."""
+
+    def pose_spread(self) -> float:
+        """How far an event at start-up, such as BeyondMimic's, moves each environment's default pose."""
+        events = terms.listed_under(self.file.values, "events").values()
+        moves = (terms.at(x, "params") for x in events if "joint_default_pos" in str(x.get("func")))
+        ends = (interval(Config(dict(x), self.file.file), "pos_distribution_params") or () for x in moves)
+        return max((abs(end or 0) for pair in ends for end in pair), default=0.0)
 
     def _joints(self, asset: Config) -> Selection:
         if not (patterns := texts(asset, "joint_names")):
@@ -164,6 +196,14 @@ class ManagerRecord(Record):
                     f"Give the term another key in {self.file.file}. The export takes it under that name."
                 )
                 self.obstacles.append(UnsupportedError(problem, advice))
+
+    def action(self) -> tuple[ActionTerm, ...] | None:
+        actions = self.file.section("actions")
+        keys = terms.listed_under(self.file.values, "actions")
+        return tuple(self.action_term(str(key), actions.section(key)) for key in keys) or None
+
+    def action_term(self, key: str, term: Config) -> ActionTerm:
+        raise NotImplementedError
 
     def joint_action(self, key: str, type: TargetType, term: Config, joints: Selection) -> ActionTerm:
         scale, offset = (
@@ -212,4 +252,5 @@ def _history_order(group: Config, holders: list[Config], lengths: list[int]) -> 
         return "time" if is_plain else None
     if (order := group.get("history_order", "term")) == "time" and group.get("history_length"):
         return "time"
-    return "term" if order == "term" or (order == "time" and set(lengths) == {1}) else None
+    # Isaac Lab orders by time only where the group itself has the history.
+    return "term" if order in ("term", "time") else None

@@ -5,7 +5,7 @@ from rebuild.controller.description import ActionTerm, Numbers, Selection
 from rebuild.readers.robots import terms
 from rebuild.readers.robots.config import Config
 from rebuild.readers.robots.controller.joints import compiled
-from rebuild.readers.robots.controller.managers import ManagerRecord
+from rebuild.readers.robots.controller.managers import ManagerRecord, stock_name
 from rebuild.readers.robots.controller.record import Gain, finite, texts
 
 _ACTION_KEYS = (
@@ -50,14 +50,15 @@ class MjlabRecord(ManagerRecord):
         of_motor = {motor: gain for gain, joints in groups for motor in joints.motors or ()}
         return self.robot.by_motor(tuple(map(of_motor.get, self.robot.joint_motors)))
 
-    def action(self) -> tuple[ActionTerm, ...] | None:
-        actions = self.file.section("actions")
-        keys = terms.listed_under(self.file.values, "actions")
-        return tuple(self._action_term(str(key), actions.section(key)) for key in keys) or None
+    def check_term(self, term: Config) -> None:
+        if term.get("clip") and "scale" not in term.values:
+            self.cannot_build(f"{term.place('clip')} is a setting that mjlab 0.1 ignored.", "observation")
 
-    def _action_term(self, key: str, term: Config) -> ActionTerm:
+    def action_term(self, key: str, term: Config) -> ActionTerm:
         # Position and velocity terms have the same fields and no class. mjlab's exporter goes by the key.
         is_position = key == "joint_pos" and "use_default_offset" in term.values and _drives_joints(term)
+        if is_first_release := "class_type" in term.values:
+            is_position = stock_name(term.get("class_type")) == "JointPositionAction"
         if not is_position or (term.get("entity_name") or term.get("asset_name", self.asset)) != self.asset:
             problem = f"{self.file.file} does not show that the action term {key} gives joint positions."
             self.cannot_build(problem, "action")
@@ -68,6 +69,13 @@ class MjlabRecord(ManagerRecord):
         among = Selection(motors=tuple(x for x in self.robot.joint_motors or () if x in actuated))
         # mjlab ignores this term's preserve_order.
         joints = self.robot.select(texts(term, "actuator_names"), False, term.place("actuator_names"), among)
+        if is_first_release and (term.flag("preserve_order") or len(actuated) < len(self.robot.joints or ())):
+            problem = (
+                f"mjlab 0.1 counts the joints of the action term {key} by its actuators, which no file has."
+            )
+            self.cannot_build(problem, "action")
+        if term.get("clip") and "auto_reset" not in self.file.values:  # That setting came with 1.3 too.
+            self.cannot_build(f"{term.place('clip')} is a setting that mjlab ignored before 1.3.", "action")
         return self.joint_action(key, "position", term, joints)
 
 

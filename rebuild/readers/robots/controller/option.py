@@ -14,17 +14,18 @@ from rebuild.controller.description import Controller
 from rebuild.controller.sizes import with_evident_sizes
 from rebuild.errors import CheckpointError, OptionError, listed
 from rebuild.passes.record import Wrapping
+from rebuild.readers.common import imported
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.robots import terms, wrapper
 from rebuild.readers.robots.config import Config
-from rebuild.readers.robots.controller import written
+from rebuild.readers.robots.controller import deploy, written
 from rebuild.readers.robots.controller.checked import CheckedRecord
-from rebuild.readers.robots.controller.joints import Robot
-from rebuild.readers.robots.controller.record import Record, names, positive
+from rebuild.readers.robots.controller.record import MJLAB_STILL_BELOW, Record, names, positive
 from rebuild.readers.robots.controller.run import RunRecords, describe, is_deploy, is_env
 from rebuild.readers.robots.files import RESTORE, SideFiles
 
 _GIVE = "Give a run's deploy.yaml or env.yaml, or a controller file that you wrote."
+_FROM_THE_EXPORT = " Or extract the run's ONNX file, which names the joints."
 _NEEDED = {
     "period": "the seconds from one action to the next",
     "observation": "the list of the observation's terms",
@@ -38,29 +39,32 @@ def with_controller(bundle: Bundle, path: Path) -> Bundle:
         problem = "The policy has a controller, a history or a scale of its action built in already."
         raise OptionError(problem, "Give the checkpoint that this file came from, or leave out --controller.")
     notes, images = Notes(), [port.name for port in bundle.graph.observations if len(port.shape) == 3]
-    controller = _read(path, bundle.controller or Controller(), notes, images)
+    controller = _read(path, bundle.controller or Controller(), notes, images, bundle.lacks_head)
+    not_seen = bundle.not_seen.replace(imported.NOT_SEEN, "what else the program around the file does")
     return replace(
         bundle,
         controller=controller,
         notes=(*bundle.notes, *notes.specific),
         doubts=(*bundle.doubts, *notes.doubts),
-        not_seen="; ".join(filter(None, [notes.not_seen, bundle.not_seen])),
+        not_seen="; ".join(filter(None, [notes.not_seen, not_seen])),
     )
 
 
 def recorded_width(path: Path) -> int | None:
-    return with_evident_sizes(_read(path, Controller(), Notes(), [])).width
+    return with_evident_sizes(_read(path, Controller(), Notes(), [], is_bare=True)).width
 
 
-def _read(path: Path, known: Controller, notes: Notes, images: list[str]) -> Controller:
+def _read(path: Path, known: Controller, notes: Notes, images: list[str], is_bare: bool) -> Controller:
     """`known` is what the source showed: its run's clips and groups, and the joints in its metadata."""
     own, record, record_path = _open(path)
-    run, beside = RunRecords(exported_joints=list(filter(None, known.motors or ()))), Controller()
+    run, unseen = RunRecords(exported_joints=list(filter(None, known.motors or ()))), []
     if record:
         with contextlib.ExitStack() as stack:
             files = SideFiles([(Folder(record_path.parent, stack), "")], notes)
-            run, beside = _around(record, files, notes, run)
-    known = wrapper.merged(known, beside, notes)
+            run = _with_records(run, record, files, notes)
+            known = wrapper.merged(known, wrapper.read(files, run.env, notes, is_bare), notes)
+            if is_bare and not (files.has("agent.yaml") or known.clip_action or own.get("clip_action")):
+                unseen.append(f"the run's clip_actions, as no agent.yaml lies beside {record.file}")
     run = replace(run, groups=[group.name for group in known.observation or () if group.name not in images])
 
     joints, motors = names(own, "joints"), names(own, "motors")
@@ -69,11 +73,7 @@ def _read(path: Path, known: Controller, notes: Notes, images: list[str]) -> Con
     if record:
         records.append(run.deployed(robot) if is_deploy(record) else run.trained(robot))
     controller, obstacles = describe(records)
-    if (
-        is_env(record)
-        and not record.get("observations")
-        and not (controller.observation and controller.action)
-    ):
+    if is_env(record) and not record.get("observations") and not controller.observation:
         raise OptionError(
             f"{record_path} lists no terms: the task builds its observation and its targets in code.",
             "Write a controller file with `joints`, `observation` and `action`, as that code has them. "
@@ -81,18 +81,30 @@ def _read(path: Path, known: Controller, notes: Notes, images: list[str]) -> Con
         )
     if obstacles:
         raise obstacles[0]
-    _require_whole(controller, robot, path, own)
+    _require_whole(controller, run, path, own)
     _doubt_other_order(joints, run, notes)
-    for seen in records[-1].disagreements if isinstance(records[-1], CheckedRecord) else ():
-        notes.doubt("config", seen, "Training followed env.yaml, so give that to --controller.")
+    if isinstance(records[-1], CheckedRecord):
+        for seen in records[-1].disagreements:
+            notes.doubt("config", seen, "Training followed env.yaml, so give that to --controller.")
+        if not {"observation", "phase_still_below"} & own.values.keys():
+            _doubt_phase(controller, run, notes)
     if joints and not run.joints:
-        notes.not_seen = "whether `joints` is in the simulator's order"
+        unseen.append("whether `joints` is in the simulator's order")
+    notes.not_seen = "; ".join(unseen)
     return with_fields(
         controller,
         observation=own_record.completed(controller.observation or ()),
-        clip_observation=positive(own, "clip_observation") or known.clip_observation,
-        clip_action=positive(own, "clip_action") or known.clip_action,
+        clip_observation=_limit(own, "clip_observation", known.clip_observation, is_bare),
+        clip_action=_limit(own, "clip_action", known.clip_action, is_bare),
     )
+
+
+def _limit(own: Config, name: str, recorded: float | None, is_bare: bool) -> float | None:
+    """The written clip replaces the run's. A checkpoint's policy has that of its run inside it."""
+    if (given := positive(own, name)) and recorded and given > recorded and not is_bare:
+        problem = f"{own.place(name)} is {given:g}, but the checkpoint's run clips at {recorded:g}."
+        raise OptionError(problem, "Take it out.")
+    return given or recorded
 
 
 def _open(path: Path) -> tuple[Config, Config, Path]:
@@ -118,8 +130,8 @@ def _load(path: Path, is_written: bool = False) -> Config:
     return Config(values, path.name, advice=RESTORE.format(path.name))
 
 
-def _around(record: Config, files: SideFiles, notes: Notes, run: RunRecords) -> tuple[RunRecords, Controller]:
-    """The run's records, and what its wrapper does around the network."""
+def _with_records(run: RunRecords, record: Config, files: SideFiles, notes: Notes) -> RunRecords:
+    """The run with this record, and with the other kind if that lies beside it."""
     if is_env(record):
         if terms.ends_early(record.values):
             raise CheckpointError(
@@ -131,11 +143,11 @@ def _around(record: Config, files: SideFiles, notes: Notes, run: RunRecords) -> 
         if "env.yaml" in files.damaged:
             seen = f"{record.file} could not be compared with the damaged env.yaml beside it."
             notes.doubt("config", seen, RESTORE.format("env.yaml"))
-    return run, wrapper.read(files, run.env, notes)
+    return run
 
 
-def _require_whole(controller: Controller, robot: Robot, path: Path, own: Config) -> None:
-    if robot.joint_motors is None:
+def _require_whole(controller: Controller, run: RunRecords, path: Path, own: Config) -> None:
+    if controller.joint_motors is None:
         order = "[FIRST, SECOND, ...]"
         lines = f"joints: {order}, motors: {order}"
         where = f"Add to {path}" if own else f"Write {path.with_name('controller.yaml')}, and give that"
@@ -144,7 +156,7 @@ def _require_whole(controller: Controller, robot: Robot, path: Path, own: Config
             f"{path} does not have the order of the joints, and rebuild never guesses it.",
             f"{where}: {{{source}{lines}}}. `joints` is in the simulator's order, as "
             "env.scene['robot'].joint_names prints it. `motors` is in the hardware's, and may be left out if "
-            "that is the same. For mjlab, give the run's ONNX file instead, which names the joints.",
+            f"that is the same.{_FROM_THE_EXPORT if run.is_mjlab else ''}",
         )
     for name, meaning in _NEEDED.items():
         if getattr(controller, name) is None:
@@ -159,4 +171,16 @@ def _doubt_other_order(joints: list[str], run: RunRecords, notes: Notes) -> None
             "config",
             f"`joints` is in another order than the run records for the simulator: {listed(recorded, 40)}.",
             "Leave out `joints`, and give the hardware's order as `motors`.",
+        )
+
+
+def _doubt_phase(controller: Controller, run: RunRecords, notes: Notes) -> None:
+    has_phase = any(term.kind == "phase" for term in controller.terms)
+    if has_phase and not (run.env or run.is_mjlab) and deploy.follows_limbs(run.deploy):
+        notes.doubt(
+            "config",
+            f"The joints of {run.deploy.file} come limb by limb, as in unitree_rl_mjlab, whose gait_phase is "
+            "zero while the command is small. That of unitree_rl_lab never is. No file shows which.",
+            f"Write a controller file with `from: {run.deploy.file}` and `phase_still_below`: "
+            f"{MJLAB_STILL_BELOW} for unitree_rl_mjlab, or 0 for unitree_rl_lab.",
         )

@@ -12,6 +12,10 @@ from rebuild.readers.robots.config import Config
 from rebuild.readers.robots.controller.joints import Robot, check_names
 
 Gain = Literal["stiffness", "damping"]
+SINE_AND_COSINE = (0.0, 0.25)
+MJLAB_STILL_BELOW = 0.1
+"""The length of the command below which unitree_rl_mjlab's phase is zero."""
+
 _LARGEST = 3e38
 
 

@@ -87,7 +87,12 @@ class RunRecords:
         return kind(self.env, robot if robot.joints else Robot(), self.groups)
 
     def deployed(self, robot: Robot) -> CheckedRecord:
-        return CheckedRecord(DeployRecord(self.deploy, robot), self.trained(robot))
+        return CheckedRecord(DeployRecord(self.deploy, robot, self.is_mjlab), self.trained(robot))
+
+    @property
+    def is_mjlab(self) -> bool:
+        """Without env.yaml, the sign is an export with the metadata that mjlab writes."""
+        return is_mjlab(self.env) if self.env else bool(self.exported_joints)
 
 
 def of_genesis(env: Config) -> Record:

@@ -23,9 +23,11 @@ from rebuild.controller.description import (
 from rebuild.errors import OptionError, listed
 from rebuild.readers.robots.config import Config
 from rebuild.readers.robots.controller.record import (
+    SINE_AND_COSINE,
     Gain,
     Record,
     count,
+    finite,
     frames,
     interval,
     numbers,
@@ -35,7 +37,7 @@ from rebuild.readers.robots.controller.record import (
 
 KEYS = (
     "from", "period", "joints", "motors", "default_pose", "stiffness", "damping", "observation", "history",
-    "history_order", "clip_observation", "clip_action", "action", "sizes",
+    "history_order", "clip_observation", "clip_action", "action", "sizes", "phase_still_below",
 )  # fmt: skip
 _KINDS = tuple(kind for kind in get_args(TermKind) if kind != "input")
 _SELECTING = ("joints", "preserve_order")
@@ -100,7 +102,7 @@ class WrittenRecord(Record):
         elif kind == "phase":
             if term.get("period") is None:
                 raise term.wrong("period", "the seconds of one cycle")
-            shifts = numbers(term, "shifts") if "shifts" in term.values else (0.0, 0.25)
+            shifts = numbers(term, "shifts") if "shifts" in term.values else SINE_AND_COSINE
             own |= {
                 "period": positive(term, "period"),
                 "shifts": shifts if isinstance(shifts, tuple) else (shifts,),
@@ -153,6 +155,11 @@ class WrittenRecord(Record):
         if unknown := [name for name in sizes.values if name not in inputs]:
             problem = f"{sizes.place(unknown[0])} is no term that your program computes."
             raise OptionError(problem, f"Those are: {listed(inputs) or 'none'}.")
+        has_phase = any(term.kind == "phase" for group in groups for term in group.terms)
+        if "phase_still_below" in self.file.values and not has_phase:
+            raise OptionError(
+                f"{self.file.place('phase_still_below')} has no phase to act on.", "Take it out."
+            )
         return tuple(self._completed(group, sizes) for group in groups)
 
     def _completed(self, group: Group, sizes: Config) -> Group:
@@ -161,6 +168,10 @@ class WrittenRecord(Record):
             size = count(sizes, term.name, 1, limits.TERM_SIZE) if term.kind == "input" else None
             history = frames(self.file, "history") if "history" in self.file.values else term.history
             found.append(replace(term, size=size or term.size, history=history))
+            if term.kind == "phase" and "phase_still_below" in self.file.values:
+                if not 0 <= (least := finite(self.file, "phase_still_below")) < 1e18:
+                    raise self.file.wrong("phase_still_below", "a number of zero or more")
+                found[-1] = replace(found[-1], still_below=least)
         order = group.history_order
         if "history_order" in self.file.values:
             order = _choice(self.file, "history_order", get_args(HistoryOrder))
