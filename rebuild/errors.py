@@ -94,6 +94,10 @@ class ExportError(RebuildError):
     """An output could not be made, checked or put in place."""
 
 
+class SimulationError(RebuildError):
+    """A controller cannot run in a scene, or its robot fell."""
+
+
 def _line(text: str) -> str:
     # Both ends are kept: a long name from a file must not push out the words that follow it.
     if len(text) > _LONGEST_LINE:

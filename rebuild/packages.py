@@ -17,6 +17,7 @@ class Install(NamedTuple):
 
 _ONNX, _SBX = Install("onnx onnxruntime", "onnx"), Install("sbx-rl", "sbx")
 _SB3, _TORCHRL = Install("stable-baselines3 sb3-contrib", "sb3"), Install("torchrl", "torchrl")
+_MUJOCO = Install("mujoco pillow", "mujoco")
 
 PACKAGES = {
     "benchmarl": Install("benchmarl", "benchmarl"),
@@ -26,9 +27,11 @@ PACKAGES = {
     "gymnasium": Install("gymnasium"),
     "h5py": Install("h5py", "keras"),
     "jax": _SBX,
+    "mujoco": _MUJOCO,
     "onnx": _ONNX,
     "onnxruntime": _ONNX,
     "pettingzoo": Install("pettingzoo"),
+    "PIL": _MUJOCO,
     "sb3_contrib": _SB3,
     "sbx": _SBX,
     "shimmy": Install("shimmy"),

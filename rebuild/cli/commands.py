@@ -14,6 +14,7 @@ from rebuild import targets
 from rebuild.cli import arguments
 from rebuild.cli.arguments import PATH, Command, extract_options, force_option, output_option
 from rebuild.cli.progress import progress
+from rebuild.cli.simulate import simulate
 from rebuild.cli.verify import verify
 from rebuild.options import flags, given
 
@@ -116,4 +117,5 @@ def _add_exporter(format: str, target: targets.Target) -> None:
 
 for _name, _target in targets.TARGETS.items():
     _add_exporter(_name, _target)
+cli.add_command(simulate)
 cli.add_command(verify)

@@ -1,0 +1,1 @@
+"""Runs a built-in controller in MuJoCo."""
