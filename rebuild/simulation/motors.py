@@ -162,8 +162,9 @@ def _drive(model: mujoco.MjModel, joint: int, actuator: int) -> _Drive | None:
         and model.actuator_plugin[actuator] < 0
     )
     stiffness, damping = -model.actuator_biasprm[actuator, 1:3] * gear**2
-    own_gains = (stiffness, damping) if is_affine and (stiffness or damping) else None
-    if not (is_plain and gear and (own_gains or model.actuator_gainprm[actuator, 0])):
+    gain = model.actuator_gainprm[actuator, 0]
+    own_gains = (stiffness, damping) if is_affine and (stiffness or damping or not gain) else None
+    if not (is_plain and gear and (own_gains or gain)):
         return None
     return _Drive(joint_name(model, joint), joint, actuator, control, gear, own_gains)
 
