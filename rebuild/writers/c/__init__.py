@@ -25,7 +25,7 @@ def write(bundle: Bundle, path: Path, force: bool, name: str = "policy") -> str:
     texts = {
         f"{name}.c": c_source(graph, interface, plan, test, export_id),
         f"{name}.h": headers.c_header(bundle, interface, plan, export_id),
-        f"{name}.hpp": headers.cpp_header(interface, export_id),
+        f"{name}.hpp": headers.cpp_header(bundle, interface, export_id),
         "CMakeLists.txt": headers.filled("CMakeLists.txt", interface),
     }
     with staged_folder(path, list(texts), force) as scratch:

@@ -5,9 +5,11 @@ from string import Template
 
 from rebuild._version import VERSION
 from rebuild.bundle import Bundle
+from rebuild.controller.description import Controller
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Input
 from rebuild.output import VERSIONED_STAMP
+from rebuild.writers.c import robot
 from rebuild.writers.c.interface import Argument, Function, Interface
 from rebuild.writers.c.library import file_text
 from rebuild.writers.c.literals import comment, number
@@ -17,6 +19,9 @@ from rebuild.writers.names import Namer
 
 _MOST_BOUNDS = 400
 _LAYOUTS = {"chw": "channels, height, width", "hwc": "height, width, channels"}
+_ACT_MEANING = "Computes the action for one observation. Arrays are row-major."
+_OWN_TYPES_OR_ARRAYS = "Each argument has its own type, or is a plain std::array of that size."
+_OWN_TYPES_ONLY = "Each input must have its own type. Wrap a std::array in it, as in JointPos{positions}."
 
 
 def filled(template: str, interface: Interface, **parts: object) -> str:
@@ -48,14 +53,16 @@ def export_id(bundle: Bundle, interface: Interface, plan: Plan) -> str:
     The fingerprint alone would not do, since another release may lay out the same bundle's NAME_t otherwise.
     """
     facts = bundle.fingerprint(), VERSION, interface.parameters(private=False), _members(bundle.graph, plan)
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+    targets = controller.targets if (controller := bundle.built_controller) else None
+    return hashlib.sha256(repr((*facts, *(targets or ()))).encode()).hexdigest()[:12]
 
 
 def c_header(bundle: Bundle, interface: Interface, plan: Plan, export_id: str) -> str:
+    controller = bundle.built_controller
     act = [
-        "Computes the action for one observation. Arrays are row-major.",
+        robot.act_meaning(interface) if controller else _ACT_MEANING,
         "",
-        *(line for argument in interface.arguments for line in _described(argument, interface)),
+        *(line for argument in interface.arguments for line in _described(argument, interface, controller)),
         "",
         "Returns 0 when it acted. After an error, the outputs and the state are untouched.",
     ]
@@ -68,6 +75,7 @@ def c_header(bundle: Bundle, interface: Interface, plan: Plan, export_id: str) -
         export_version=VERSION,
         bundle_version=bundle.rebuild_version or "",
         sizes="".join(f"#define {interface.size_macro(a)} {a.port.type.size}\n" for a in interface.arguments),
+        robot=robot.c_constants(controller, interface) if controller else "",
         members="".join(
             f"    {array}[{size}]; /* {why} */\n" for array, size, why in _members(bundle.graph, plan)
         ),
@@ -87,11 +95,23 @@ def _tied(function: Function, export_id: str) -> str:
     )
 
 
-def _described(argument: Argument, interface: Interface) -> list[str]:
-    port = argument.port
+def _meaning(argument: Argument, interface: Interface, controller: Controller | None) -> str | None:
+    """What the argument is to the robot, if a controller is built in."""
+    if controller and _is_entry(argument):
+        return robot.input_meaning(controller, argument.port.name)
+    return robot.action_meaning(interface) if controller and argument is interface.outputs[0] else None
+
+
+def _is_entry(argument: Argument) -> bool:
+    return isinstance(argument.port, Input) and argument.port.role == "entry"
+
+
+def _described(argument: Argument, interface: Interface, controller: Controller | None) -> list[str]:
+    port, meaning = argument.port, _meaning(argument, interface, controller)
     facts = [f"{argument.c_type}{''.join(f'[{size}]' for size in port.shape) or '[1]'}"]
     if isinstance(port, Input):
-        facts += [f"the key {port.name!r}"] if port.role == "entry" else []
+        is_plain = meaning and port.name == argument.name
+        facts += [f"the key {port.name!r}"] if port.role == "entry" and not is_plain else []
         facts += ["true where an action is allowed"] if port.role == "action_mask" else []
         facts += [f"standard {port.distribution} noise, or zeros not to sample"] if port.distribution else []
         facts += [f"as {_LAYOUTS[port.layout]}"] if port.layout else []
@@ -101,11 +121,12 @@ def _described(argument: Argument, interface: Interface) -> list[str]:
     if port.dtype == "bool":
         bounds = []
     elif (low < -1e38).all() and (high > 1e38).all():
-        bounds = ["    unbounded"]
+        bounds = [] if meaning else ["    unbounded"]
     else:
         kind = "whole numbers " if port.is_discrete else ""
         bounds = [f"    {kind}from {_bounds(low, port.is_discrete)} to {_bounds(high, port.is_discrete)}"]
-    return [f"{argument.name} ({'in' if isinstance(port, Input) else 'out'}): {', '.join(facts)}", *bounds]
+    heading = f"{argument.name} ({'in' if isinstance(port, Input) else 'out'}): {', '.join(facts)}"
+    return [heading, *([f"    {meaning}"] if meaning else []), *bounds]
 
 
 def _bounds(bound: Array, whole: bool) -> str:
@@ -116,8 +137,9 @@ def _bounds(bound: Array, whole: bool) -> str:
     return texts[0] if len(texts) == 1 else f"{{{', '.join(texts)}{more}}}"
 
 
-def cpp_header(interface: Interface, export_id: str) -> str:
-    names = Namer(["Policy", "Result"])
+def cpp_header(bundle: Bundle, interface: Interface, export_id: str) -> str:
+    controller = bundle.built_controller
+    names = Namer(["Policy", "Result", *(robot.CPP_TYPES if controller else ())])
     # A type of one letter, or in capitals throughout, could be somebody's macro.
     wanted = (a.name.title().replace("_", "") for a in interface.arguments)
     types = [names.fresh(f"{word}Array" if word.isupper() else word) for word in wanted]
@@ -131,7 +153,13 @@ def cpp_header(interface: Interface, export_id: str) -> str:
             continue
         # Deduced, so that a std::array is not copied. A list in braces gets the default.
         given = names.fresh(f"Given{type}")
-        template_parameters.append(f"class {given} = {type}, rebuild_detail::IfFits<{given}, {type}> = 0")
+        if controller and _is_entry(argument):
+            # Sensors often have equal sizes, so neither a list nor a std::array shows which one it is.
+            template_parameters.append(
+                f"class {given}, std::enable_if_t<std::is_same_v<{given}, {type}>, int> = 0"
+            )
+        else:
+            template_parameters.append(f"class {given} = {type}, rebuild_detail::IfFits<{given}, {type}> = 0")
         parameters.append(f"{argument.qualifier}{given} &{name}")
         is_input = isinstance(argument.port, Input)
         pointers.append(f"rebuild_detail::elements<{type}>({name})" if is_input else f"{name}.data()")
@@ -143,6 +171,8 @@ def cpp_header(interface: Interface, export_id: str) -> str:
         export_id=export_id,
         argument=filled("argument.hpp", interface, tags="".join(f"struct {type};\n" for type in types)),
         types="".join(aliases),
+        robot=robot.cpp_constants(controller, interface) if controller else "",
+        accepted=_OWN_TYPES_ONLY if controller else _OWN_TYPES_OR_ARRAYS,
         template_parameters=",\n              ".join(template_parameters),
         parameters=", ".join(parameters),
         pointers=", ".join(pointers),

@@ -36,6 +36,14 @@ def number(value: float) -> str:
     return f"{np.float32(value)!s}f"
 
 
+def string(text: str) -> str:
+    """A literal of this text in UTF-8. NUL is spelled out, since a name cut short could pass for another."""
+    data = text.replace("\0", r"\x00").encode(errors="backslashreplace")
+    # An octal escape ends after three digits, where a hex one would go on. Two ? could start a trigraph.
+    escaped = re.sub(rb'[^ -~]|["\\?]', lambda found: b"\\%03o" % found[0][0], data)
+    return f'"{escaped.decode()}"'
+
+
 def definitions(arrays: Mapping[str, Array]) -> str:
     """The C definitions of these arrays, each flat and constant."""
     is_huge = sum(array.size for array in arrays.values()) > _MOST_DECIMALS

@@ -27,7 +27,7 @@ extern "C" {
 
 /* The number of elements in each argument. */
 $sizes
-/* What ${name}_act returns when it does not act. */
+${robot}/* What ${name}_act returns when it does not act. */
 #define ${NAME}_ERROR_NAN 1   /* An input, a result or the scores of a choice hold NaN. */
 #define ${NAME}_ERROR_INDEX 2 /* An index into a one-hot code or a table is out of range. */
 #define ${NAME}_ERROR_FLASH 3 /* Only on AVR: other data has pushed the weights past the first 64 kB of flash. */

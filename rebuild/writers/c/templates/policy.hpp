@@ -26,7 +26,7 @@ inline namespace export_$export_id {
 $argument
 // Each argument has a type of its own, which is derived from std::array.
 $types
-// Not a bool, which would be true where the C functions give 0. Compare it with Result::ok.
+${robot}// Not a bool, which would be true where the C functions give 0. Compare it with Result::ok.
 enum class [[nodiscard]] Result {
     ok = 0,
     error_nan = ${NAME}_ERROR_NAN,
@@ -42,7 +42,7 @@ public:
     // Call this at the start of each episode.
     void reset() noexcept { ::${name}_reset(&memory_); }
 
-    // Each argument has its own type, or is a plain std::array of that size.
+    // $accepted
     // After an error, the outputs and the state are untouched.
     template <$template_parameters>
     Result act($parameters) noexcept {
