@@ -50,6 +50,7 @@ class Robot:
             for step in (0.02, 0.0005):
                 self._move_until(step, touching=False)
                 self._move_until(-step, touching=True)
+        self.data.warning.number[:] = 0  # Deep in the ground, there may have been too many contacts.
         self.refresh()
         self._up = self._rotation[2].copy()
         self._ground = min(self._supports()[0], default=0.0)
@@ -83,12 +84,13 @@ class Robot:
         """How the robot has fallen, if it has. It must be asked at every step, to follow the ground."""
         if not self.is_free:
             return None
-        if self._rotation[2] @ self._up < math.cos(_MOST_TILT):
-            return "tipped over"
+        tilt = math.acos(np.clip(self._rotation[2] @ self._up, -1, 1))
         heights, bodies = self._supports()
         self._ground = min(heights, default=self._ground)
         share = _LEAST_HEIGHT_ON_BELLY if self.base in bodies else _LEAST_HEIGHT
-        return "sank" if self._altitude - self._ground < share * self._height else None
+        if tilt <= _MOST_TILT and self._altitude - self._ground >= share * self._height:
+            return None
+        return "tipped over" if tilt > _MOST_TILT / 3 else "sank"
 
     @property
     def _altitude(self) -> float:
@@ -118,6 +120,8 @@ class Robot:
             if (self._touches()[0] & (self.data.contact.dist <= 0)).any() == touching:
                 return
             self.data.qpos[self._free + 2] += step
+        if self.data.warning.number.any():
+            raise mujoco.FatalError("it has too little memory for the contacts.")
         raise SimulationError(
             f"The robot finds no ground within {_FARTHEST_GROUND:g} m of where the scene puts it.",
             'Give the scene and not just the robot, or add <geom type="plane" size="0 0 1"/> to <worldbody>.',

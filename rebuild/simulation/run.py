@@ -29,6 +29,7 @@ SETTLING = 0.2
 """The share of a run that its mean speed leaves out."""
 
 _PERIODS = (1e-4, 1.0)
+_OUT_OF_MEMORY = (int(mujoco.mjtWarning.mjWARN_CONTACTFULL), int(mujoco.mjtWarning.mjWARN_CNSTRFULL))
 _FASTEST = 1e4
 """In m/s or rad/s. MuJoCo itself objects only at 1e10, and by then a blow-up may have passed for a fall."""
 
@@ -83,7 +84,9 @@ class Simulation:
             try:
                 trials = [self._trial(actor, heading, round(seconds / self.period)) for heading in headings]
             except mujoco.FatalError as error:
-                raise SimulationError(f"MuJoCo gave up: {error}", "Mend that in the scene.") from None
+                raise SimulationError(
+                    f"MuJoCo gave up: {error}", 'If it lacks memory, raise <size memory="..."/> in the scene.'
+                ) from None
         self._warnings += warnings
         return trials
 
@@ -137,6 +140,8 @@ class Simulation:
         data = self.robot.data
         if (kinds := np.flatnonzero(data.warning.number)).size:
             sign = mujoco.mju_warningText(int(kinds[0]), int(data.warning.lastinfo[kinds[0]]))
+            if kinds[0] in _OUT_OF_MEMORY:
+                raise mujoco.FatalError(sign)
         elif not (fastest := np.abs(data.qvel).max()) < _FASTEST:
             sign = f"A joint's speed is {fastest:.3g}."
         else:

@@ -95,6 +95,16 @@ def test_a_fall(simulation, action, seat, fall):
     assert all((trial.moments[-1].time < 1.5) == bool(fall) for trial in trials)
 
 
+@pytest.mark.parametrize(("degrees", "fall"), [(55, None), (65, "tipped over")])
+def test_a_tilt_alone_is_a_fall(simulation, degrees, fall):
+    robot = simulation(constant(), stool()).robot
+    robot.start(robot.model.qpos0, heading=1)
+    half = math.radians(degrees) / 2
+    robot.data.qpos[2:7] = [1, math.cos(half), math.sin(half), 0, 0]
+    robot.refresh()
+    assert robot.fall() == fall
+
+
 def test_a_fixed_base_runs_once(simulation):
     policy = constant([-5, -5])
     run = simulation(policy, lifts())
@@ -121,7 +131,7 @@ def test_a_shorter_timestep_mends_a_blow_up(simulation):
 
 def test_too_little_memory_is_not_passed_over(simulation):
     policy = constant()
-    with pytest.raises(SimulationError, match="MuJoCo|broke down"):
+    with pytest.raises(SimulationError, match="MuJoCo gave up"):
         simulation(policy, stool().replace("<option", '<size memory="5K"/><option')).run(policy.predict)
 
 

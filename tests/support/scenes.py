@@ -35,8 +35,10 @@ def stool(before=FLOOR, height=2, actuators=SERVOS, seat=0.02, **settings):
     """A free seat, 0.5 above a wide foot. Joint `a` draws the foot up, and `b` pushes a weight forward."""
     robot = f"""<body name="seat" pos="0 0 {height}"><freejoint/>
       <geom type="box" size="0.1 0.1 {seat}" mass="1"/>
-      <body pos="0 0 -0.48"><joint name="a" type="slide"/><geom type="box" size="0.2 0.2 0.02" mass="0.5"/></body>
-      <body><joint name="b" type="slide" axis="1 0 0"/><geom size="0.01" mass="0.5"/></body></body>"""
+      <body pos="0 0 -0.48"><joint name="a" type="slide"/>
+        <geom type="box" size="0.2 0.2 0.02" mass="0.5"/></body>
+      <body><joint name="b" type="slide" axis="1 0 0"/>
+        <geom size="0.01" mass="0.5" contype="0" conaffinity="0"/></body></body>"""
     return scene(before + robot, actuators, **settings)
 
 
