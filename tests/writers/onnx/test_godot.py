@@ -1,9 +1,11 @@
+import json
 import re
 import zipfile
 
 import numpy as np
 import onnx
 import pytest
+import torch
 from gymnasium import spaces
 from stable_baselines3 import DQN, PPO, SAC
 
@@ -199,3 +201,15 @@ def test_only_what_is_certain_is_written_without_the_actions(zips, export):
     one = saved_under(made(head=lambda y: y.slice(0, 1).clip(-1.0, 1.0)), "1.0.0")
     obs = [0.1, -0.2, 0.3, 0.1]
     assert_same(np.array(export(one, [("continuous", 1)]).act({"obs": obs})), one.predict(obs)[0])
+
+
+@pytest.mark.parametrize(("term", "problem"), [("last_action", "keeps a state"), ("joint_pos", "beyond -1")])
+def test_a_controller_is_refused_without_advice_that_it_cannot_take(term, problem, tmp_path):
+    file = tmp_path / "controller.yaml"
+    terms = [{"term": "joint_vel"}, {"term": term}]
+    robot = {"period": 0.02, "joints": ["hip"], "default_pose": 0, "action": {"scale": 0.5}}
+    file.write_text(json.dumps(robot | {"observation": terms}))
+    policy = rebuild.extract(torch.nn.Linear(2, 1), example=torch.zeros(1, 2), controller=file)
+    with pytest.raises(rebuild.UnsupportedError, match=problem) as refusal:
+        policy.export(tmp_path / "policy.onnx", engine="godot")
+    assert re.findall(r"--[\w-]+", str(refusal.value)) == ["--engine"]

@@ -58,6 +58,15 @@ class Godot(Engine):
 
     def _refuse_what_it_lacks(self) -> None:
         graph, action = self.served, self.action
+        beyond = np.flatnonzero(np.maximum(-action.low, action.high) > 1 + _ROUNDING)
+        # The advice below names options that do not go with a controller.
+        if self.bundle.built_controller and (graph.state or beyond.size):
+            raise UnsupportedError(
+                f"This controller keeps a state, and {self.title} carries nothing from one step to the next."
+                if graph.state
+                else f"This controller's joint targets go beyond -1 and 1, where {self.title} clamps them.",
+                BY_HAND,
+            )
         if graph.state:
             raise UnsupportedError(
                 f"This policy keeps a state of {graph.state.type.size} numbers, for its memory or its "
@@ -73,7 +82,6 @@ class Godot(Engine):
             if port.name in ("", *_OWN_NAMES):
                 problem = f"{self.title} cannot feed the key {port.name!r}: no input can have that name."
                 raise UnsupportedError(problem, BY_HAND)
-        beyond = np.flatnonzero(np.maximum(-action.low, action.high) > 1 + _ROUNDING)
         if not action.branches and beyond.size:
             low, high = action.low[at := beyond[0]], action.high[at]
             raise UnsupportedError(
