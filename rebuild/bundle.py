@@ -157,7 +157,15 @@ class Bundle:
         types = {name: (tensor.dtype.name, tensor.shape) for name, tensor in graph.tensors.items()}
         layout = msgspec.to_builtins((self.stored_inputs(), graph.outputs, graph.nodes, types))
         if robot := self.built_controller:  # An export holds these as constants.
-            layout = (*layout, robot.period, robot.motors, robot.default_pose, robot.stiffness, robot.damping)
+            targets = [(target.motor, target.type) for target in robot.targets or ()]
+            layout += (
+                robot.period,
+                robot.motors,
+                robot.default_pose,
+                robot.stiffness,
+                robot.damping,
+                targets,
+            )
         # Exports outlive releases, so the text must not follow the order of fields or msgspec's version.
         digest = hashlib.sha256(json.dumps(layout, sort_keys=True).encode())
         for name in sorted(graph.tensors):

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import math
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -136,7 +137,16 @@ def _print(simulation: "Simulation", trials: Sequence["Trial"], command: Sequenc
             ]
         rows.append([f"from {trial.heading} degrees", *cells])
     print_table(["", "forward m/s", "sideways m/s", "turning rad/s", "result"], rows)
-    if notes := simulation.notes:
+    notes = simulation.notes
+    wanted = math.hypot(*command[:2]) if command and is_speed and simulation.robot.is_free else 0
+    if wanted >= 0.2 and any(
+        not trial.fall and math.hypot(*trial.speed[:2]) < wanted / 2 for trial in trials
+    ):
+        notes.append(
+            "The robot moved at less than half the commanded speed. Check the command's scale and the gains, "
+            "and that training had such a command."
+        )
+    if notes:
         click.echo(labelled(("Notes", [f"- {note}" for note in notes])))
 
 

@@ -13,8 +13,8 @@ INPUT_MEANINGS = {
     BASE_ANG_VEL: "The base's angular velocity in rad/s, in its own frame",
     BASE_LIN_VEL: "The base's velocity in m/s, in its own frame",
     BASE_QUAT: "The base's orientation in the world, as the quaternion w, x, y, z",
-    JOINT_POS: "Each motor's position, with no pose taken off",
-    JOINT_VEL: "Each motor's speed",
+    JOINT_POS: "Each motor's position in rad, or m for a sliding joint, with no pose taken off",
+    JOINT_VEL: "Each motor's speed in rad/s, or m/s for a sliding joint",
     COMMAND: "The command as the task gave it, before its scale",
 }
 """Any other input is a term that the caller computes, before its clip, scale and history."""
@@ -121,6 +121,8 @@ class Controller(_Part, frozen=True, kw_only=True):
     clip_observation: _Positive | None = None
     clip_action: _Positive | None = None
     action: tuple[ActionTerm, ...] | None = None
+    idles_at_zero: bool = False
+    """Whether training held a joint that has no position target at 0, and not in the default pose."""
     imitates_delay: bool = False
     """Whether training imitated the hardware's delay, which is not built in."""
     targets: tuple[Target, ...] | None = None

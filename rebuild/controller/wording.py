@@ -42,8 +42,24 @@ def _sentences(controller: Controller) -> Iterator[str]:
         if value is not None:
             order = ", in the motors' order" if isinstance(value, tuple) and len(set(value)) > 1 else ""
             yield f"The {name}{order}: {shown(value)}."
+    if text := idle_joints(controller):
+        yield text
     if controller.imitates_delay:
         yield "Training imitated the hardware's delay. Do not add one."
+
+
+def idle_joints(controller: Controller) -> str:
+    """A sentence on the joints that a loop would be wrong to hold in the default pose. Empty if there are none."""
+    terms, pose = controller.action or (), controller.by_motor("default_pose")
+    if not (controller.idles_at_zero and terms and all(term.joints.motors for term in terms)):
+        return ""
+    placed = {motor for term in terms if term.type == "position" for motor in term.joints.motors or ()}
+    idle = [motor for motor in controller.joint_motors or () if motor not in placed and pose[motor]]
+    names = listed(map(controller.motor_name, sorted(idle)), _MOST_ITEMS)
+    return names and (
+        f"No action gives a position to {names}. Training held such a joint at 0, and not in the default pose, "
+        "unless the task's own code moved it."
+    )
 
 
 def _orders(controller: Controller) -> Iterator[str]:

@@ -233,7 +233,8 @@ def _pose(controller: Controller, motors: Sequence[int]) -> Array:
     if None in pose:
         raise OptionError(
             "The controller needs the default pose, and no file gives it.",
-            "Add `default_pose` to the controller file: 0, a list in the order of `joints`, or patterns.",
+            "Give `default_pose` in a controller file, which can take the rest from a record with `from`: 0, "
+            "a list in the order of the joints, or patterns.",
         )
     return np.array(pose, np.float32)
 

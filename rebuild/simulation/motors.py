@@ -47,6 +47,10 @@ class Motors:
         self._controls = np.array([drive.control for drive in drives])
         self._qpos, self._qvel = model.jnt_qposadr[list(places)], model.jnt_dofadr[list(places)]
         self._stiffness, self._damping = self._gains(controller, joints)
+        self._idle = self.pose[self._qpos]
+        if controller.idles_at_zero:
+            trained = [joints.get(motor) for motor in controller.joint_motors or ()]
+            self._idle = np.where([joint in trained for joint in places], 0, self._idle)
         self._is_torque = np.array([drive.own_gains is None for drive in drives])
         self._ranges = np.array([_target_range(model, drive) for drive in drives]).T
         self._beyond = np.zeros(len(drives), bool)
@@ -65,9 +69,9 @@ class Motors:
         )
 
     def aim(self, action: Array | None) -> None:
-        """Takes the policy's targets. A joint with no position among them is held in the default pose."""
+        """Takes the policy's targets. A joint with no position among them is held as it was in training."""
         goals = np.zeros((len(TARGET_TYPES), len(self._drives)))
-        goals[0] = self.pose[self._qpos]
+        goals[0] = self.pose[self._qpos] if action is None else self._idle
         if action is not None:
             goals[self._target_types, self._target_drives] = action
         position, velocity, effort = goals
@@ -124,9 +128,10 @@ class Motors:
                 "Give those of training as `stiffness` and `damping` in a controller file, which can take "
                 "the rest from a record with `from`, and extract again.",
             )
+        where = "at 0 if training had them" if controller.idles_at_zero else "where they start"
         remarks = {
             "The scene's servos keep the gains that the controller lacks": kept,
-            "Not driven by the policy, and held where they start": held,
+            f"Not driven by the policy, and held {where}": held,
             "Not driven by the policy, and limp for lack of a stiffness": limp,
         }
         self.notes += [f"{remark}: {listed(names, most=6)}." for remark, names in remarks.items() if names]

@@ -57,7 +57,7 @@ def test_the_public_api():
         "group", "module", "agents", "obs_shape", "action_low", "action_high", "architecture", "trust_code",
         "config", "activation", "normalize", "no_normalize", "obs_key", "frame_stack", "stacked_by",
         "frame_terms", "action_scale", "action_offset", "sample", "action_output", "state_pair", "weights",
-        "accept", "act_as", "policy_or_path", "set", "head",
+        "accept", "act_as", "policy_or_path", "set", "head", "controller",
     }  # fmt: skip
     errors = [getattr(rebuild, name) for name in rebuild.__all__ if name.endswith("Error")]
     assert [issubclass(error, rebuild.RebuildError) for error in errors] == [True] * 7

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from rebuild import limits
-from rebuild.controller.description import Controller
+from rebuild.controller.description import ActionTerm, Controller, Selection
 from rebuild.errors import listed
 from rebuild.readers.common import imported
 from rebuild.readers.common.notes import Notes
@@ -66,10 +66,10 @@ def metadata_notes(model: ModelFile) -> list[str]:
     ]
 
 
-def recorded_joints(model: ModelFile) -> Controller | None:
+def recorded_robot(model: ModelFile) -> Controller | None:
     """The joints in the simulator's order, from the metadata of mjlab's and BeyondMimic's exporters.
 
-    Its numbers have only three decimals, and its terms only their keys, so nothing else is taken from it.
+    Its terms have only their keys, and its numbers three decimals. These serve only to check a record.
     """
     names = str(model.metadata.get("joint_names", "")).split(",")
     is_known_exporter = {"default_joint_pos", "observation_names"} <= model.metadata.keys()
@@ -78,4 +78,19 @@ def recorded_joints(model: ModelFile) -> Controller | None:
     )
     if not (is_known_exporter and is_sound):
         return None
-    return Controller(motors=tuple(names), joint_motors=tuple(range(len(names))))
+    pose, scale = (_numbers(str(model.metadata.get(key))) for key in ("default_joint_pos", "action_scale"))
+    term = ActionTerm(
+        name="action", type=None, joints=Selection(), scale=scale[0] if len(scale) == 1 else scale
+    )
+    return Controller(
+        motors=tuple(names),
+        joint_motors=tuple(range(len(names))),
+        default_pose=pose if len(pose) == len(names) else None,
+        action=(term,) if scale else None,
+    )
+
+
+def _numbers(text: str) -> tuple[float, ...]:
+    parts = text.split(",")
+    is_sound = len(parts) <= limits.JOINTS and all(re.fullmatch(r"-?\d{1,9}(\.\d{1,20})?", x) for x in parts)
+    return tuple(map(float, parts)) if is_sound else ()

@@ -5,8 +5,6 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from msgspec.structs import replace as with_fields
-
 from rebuild.bundle import Bundle
 from rebuild.containers.archive import Folder
 from rebuild.containers.source import Source
@@ -58,10 +56,7 @@ def with_its_run(bundle: Bundle, source: Source, options: Options) -> Bundle:
     notes = Notes()
     files = SideFiles([(Folder(run, source), "") for run in runs], notes)
     known = wrapper.read(files, files.env, notes, is_bare=True)
-    if bundle.controller:
-        known = with_fields(
-            known, motors=bundle.controller.motors, joint_motors=bundle.controller.joint_motors
-        )
+    known = wrapper.merged(bundle.controller or Controller(), known, notes)
     controller: Controller | None = known
     if not options.controller:
         width = sum(port.type.size for port in bundle.graph.observations)

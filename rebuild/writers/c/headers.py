@@ -53,8 +53,7 @@ def export_id(bundle: Bundle, interface: Interface, plan: Plan) -> str:
     The fingerprint alone would not do, since another release may lay out the same bundle's NAME_t otherwise.
     """
     facts = bundle.fingerprint(), VERSION, interface.parameters(private=False), _members(bundle.graph, plan)
-    targets = controller.targets if (controller := bundle.built_controller) else None
-    return hashlib.sha256(repr((*facts, *(targets or ()))).encode()).hexdigest()[:12]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 
 
 def c_header(bundle: Bundle, interface: Interface, plan: Plan, export_id: str) -> str:

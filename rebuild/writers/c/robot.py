@@ -4,7 +4,8 @@ import textwrap
 from collections.abc import Iterable
 from typing import Literal, get_args
 
-from rebuild.controller.description import INPUT_MEANINGS, JOINT_POS, JOINT_VEL, TARGET_TYPES, Controller
+from rebuild.controller.description import INPUT_MEANINGS, TARGET_TYPES, Controller
+from rebuild.controller.wording import idle_joints
 from rebuild.writers.c.interface import Interface
 from rebuild.writers.c.literals import comment, number, string
 
@@ -19,10 +20,6 @@ _MEANINGS = {
     "default_pose": "Each motor's position in the default pose, in rad, or m for a sliding joint.",
 }
 _TARGET_UNITS = {"position": "rad, or m", "velocity": "rad/s, or m/s", "effort": "N m, or N"}
-_INPUT_UNITS = {
-    JOINT_POS: "In rad, or m for a sliding joint",
-    JOINT_VEL: "In rad/s, or m/s for a sliding joint",
-}
 _OTHER_INPUT = "A term that the caller computes, before its clip, scale and history"
 
 
@@ -34,7 +31,7 @@ def input_meaning(controller: Controller, key: str) -> str:
     terms = (term for term in controller.terms if term.kind == "input" and term.name == key)
     function = next((term.function for term in terms), None)
     origin = f"In training: {function}" if function else None
-    sentences = INPUT_MEANINGS.get(key, _OTHER_INPUT), _INPUT_UNITS.get(key), origin
+    sentences = INPUT_MEANINGS.get(key, _OTHER_INPUT), origin
     return " ".join(f"{sentence}." for sentence in sentences if sentence)
 
 
@@ -59,6 +56,7 @@ def c_constants(controller: Controller, interface: Interface) -> str:
                 f"    static const int motors[] = {macro('action_motors')};",
             ]
         ),
+        *([comment([text])] if (text := idle_joints(controller)) else []),
         _names(controller, macro("motor_names")),
         *(_values(controller, name, macro(name)) for name in _BY_MOTOR),
         comment(["The motor of each element of the action."])

@@ -51,6 +51,9 @@ class CheckedRecord(Record):
             self.disagreements.append(f"{what} is {own} in {self.file.file}, and {other} in env.yaml.")
         return deployed
 
+    def idles_at_zero(self) -> bool:
+        return (self._trained if self._trained.file else self._deployed).idles_at_zero()
+
     def period(self) -> float | None:
         return self._part(lambda record: record.period(), lambda *both: _exact("The period", *both))
 
@@ -161,16 +164,18 @@ def _exact(what: str, rounded: Any, exact: Any, default: Any = None, slack: floa
     else:
         choices = [[exact]] * len(rounded if isinstance(rounded, tuple) else [0])
     values = rounded if isinstance(rounded, tuple) else (rounded,)
-    found = []
-    for value, candidates in zip(values, choices, strict=False):
+    if len(values) != len(choices):
+        raise _Disagreement(what, shown(rounded), shown(exact))
+    found: list[Any] = []
+    for value, candidates in zip(values, choices, strict=True):
         nearest = value if candidates == [None] else min(candidates, key=lambda x: _apart(value, x))
         is_near = (
             slack and None not in (value, nearest) and abs(value - nearest) <= slack + _ROUNDING * abs(value)
         )
-        if is_near or _apart(value, nearest) <= _ROUNDING:
-            found.append(nearest)
-    if not len(found) == len(values) == len(choices):
-        raise _Disagreement(what, shown(rounded), shown(exact))
+        if not (is_near or _apart(value, nearest) <= _ROUNDING):
+            where = f"{what}, at index {len(found)}," if len(values) > 1 else what
+            raise _Disagreement(where, shown(value), shown(exact if isinstance(exact, dict) else nearest))
+        found.append(nearest)
     return tuple(found) if isinstance(rounded, tuple) else found[0]
 
 

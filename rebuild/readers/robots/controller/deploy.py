@@ -74,6 +74,9 @@ class DeployRecord(Record):
         super().__init__(file, robot)
         self._still_below = MJLAB_STILL_BELOW if is_mjlab else None
 
+    def idles_at_zero(self) -> bool:
+        return True
+
     def period(self) -> float | None:
         return positive(self.file, "step_dt")
 

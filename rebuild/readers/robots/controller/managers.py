@@ -85,6 +85,12 @@ class ManagerRecord(Record):
             (self.file.section(*path) for path in places if terms.at(self.file.values, *path)), Config()
         )
 
+    def idles_at_zero(self) -> bool:
+        """The simulator's targets start as zeros. Isaac Lab's reset can be told to set them to the pose."""
+        events = terms.listed_under(self.file.values, "events").values()
+        sets_targets = any(terms.at(event, "params").get("reset_joint_targets") for event in events)
+        return bool(self._action_terms()) and not sets_targets
+
     def period(self) -> float | None:
         simulation = self.file.section("sim")
         step = positive(simulation, "dt") or positive(simulation.section("mujoco"), "timestep")

@@ -12,15 +12,15 @@ from rebuild.containers import yamls
 from rebuild.containers.archive import Folder, read_file
 from rebuild.controller.description import Controller
 from rebuild.controller.sizes import with_evident_sizes
-from rebuild.errors import CheckpointError, OptionError, listed
+from rebuild.errors import CheckpointError, OptionError
 from rebuild.passes.record import Wrapping
 from rebuild.readers.common import imported
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.robots import terms, wrapper
 from rebuild.readers.robots.config import Config
-from rebuild.readers.robots.controller import deploy, written
+from rebuild.readers.robots.controller import signs, written
 from rebuild.readers.robots.controller.checked import CheckedRecord
-from rebuild.readers.robots.controller.record import MJLAB_STILL_BELOW, Record, names, positive
+from rebuild.readers.robots.controller.record import Record, names, positive
 from rebuild.readers.robots.controller.run import RunRecords, describe, is_deploy, is_env
 from rebuild.readers.robots.files import RESTORE, SideFiles
 
@@ -82,12 +82,13 @@ def _read(path: Path, known: Controller, notes: Notes, images: list[str], is_bar
     if obstacles:
         raise obstacles[0]
     _require_whole(controller, run, path, own)
-    _doubt_other_order(joints, run, notes)
+    signs.doubt_other_order(joints, run, notes)
     if isinstance(records[-1], CheckedRecord):
         for seen in records[-1].disagreements:
             notes.doubt("config", seen, "Training followed env.yaml, so give that to --controller.")
+        signs.doubt_metadata(controller, known, own, notes)
         if not {"observation", "phase_still_below"} & own.values.keys():
-            _doubt_phase(controller, run, notes)
+            signs.doubt_phase(controller, run, notes)
     if joints and not run.joints:
         unseen.append("whether `joints` is in the simulator's order")
     notes.not_seen = "; ".join(unseen)
@@ -112,6 +113,8 @@ def _open(path: Path) -> tuple[Config, Config, Path]:
     given = _load(path)
     if is_deploy(given) or is_env(given):
         return Config(), given, path
+    if not given.values.keys() & set(written.KEYS):
+        raise OptionError(f"{path} describes no controller.", _GIVE)
     given = replace(_load(path, is_written=True), advice="Mend the file.")
     written.check_keys(given, written.KEYS)
     if not (name := given.text("from")):
@@ -125,9 +128,7 @@ def _open(path: Path) -> tuple[Config, Config, Path]:
 
 def _load(path: Path, is_written: bool = False) -> Config:
     values = yamls.loads(read_file(path, advice=_GIVE), str(path), has_unique_keys=is_written)
-    if not (isinstance(values, dict) and values):
-        raise OptionError(f"{path} describes no controller.", _GIVE)
-    return Config(values, path.name, advice=RESTORE.format(path.name))
+    return Config(values if isinstance(values, dict) else {}, path.name, advice=RESTORE.format(path.name))
 
 
 def _with_records(run: RunRecords, record: Config, files: SideFiles, notes: Notes) -> RunRecords:
@@ -162,25 +163,3 @@ def _require_whole(controller: Controller, run: RunRecords, path: Path, own: Con
         if getattr(controller, name) is None:
             where = "Add it" if own else "The file may be cut short. Copy it again, or write one with `from`"
             raise OptionError(f"{path} does not give `{name}`, {meaning}.", f"{where}.")
-
-
-def _doubt_other_order(joints: list[str], run: RunRecords, notes: Notes) -> None:
-    recorded = list(run.joints)
-    if joints != recorded and sorted(joints) == sorted(recorded):
-        notes.doubt(
-            "config",
-            f"`joints` is in another order than the run records for the simulator: {listed(recorded, 40)}.",
-            "Leave out `joints`, and give the hardware's order as `motors`.",
-        )
-
-
-def _doubt_phase(controller: Controller, run: RunRecords, notes: Notes) -> None:
-    has_phase = any(term.kind == "phase" for term in controller.terms)
-    if has_phase and not (run.env or run.is_mjlab) and deploy.follows_limbs(run.deploy):
-        notes.doubt(
-            "config",
-            f"The joints of {run.deploy.file} come limb by limb, as in unitree_rl_mjlab, whose gait_phase is "
-            "zero while the command is small. That of unitree_rl_lab never is. No file shows which.",
-            f"Write a controller file with `from: {run.deploy.file}` and `phase_still_below`: "
-            f"{MJLAB_STILL_BELOW} for unitree_rl_mjlab, or 0 for unitree_rl_lab.",
-        )

@@ -28,6 +28,9 @@ class Record:
         """Why the parts that were read can be described, but not built in."""
         self.imitates_delay = False
 
+    def idles_at_zero(self) -> bool:
+        return False
+
     def period(self) -> float | None:
         return None
 

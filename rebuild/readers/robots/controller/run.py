@@ -121,5 +121,9 @@ def describe(records: Sequence[Record]) -> tuple[Controller, list[RebuildError]]
         observation=first(lambda record: record.observation()),
         action=first(lambda record: record.action()),
     )
-    controller = replace(controller, imitates_delay=any(record.imitates_delay for record in records))
+    controller = replace(
+        controller,
+        idles_at_zero=records[-1].idles_at_zero(),
+        imitates_delay=any(record.imitates_delay for record in records),
+    )
     return with_evident_sizes(controller), [*faults, *(x for record in records for x in record.obstacles)]
