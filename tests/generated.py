@@ -62,6 +62,13 @@ def limit_table():
         "The code in one source file, and a notebook with its outputs": (
             f"{limits.SOURCE_BYTES >> 20} MiB and {limits.NOTEBOOK_BYTES >> 20} MiB"
         ),
+        "A controller's joints or motors, and the characters of a name": (
+            f"{limits.JOINTS:,} and {limits.JOINT_NAME}"
+        ),
+        "Repeats, such as `*`, in a pattern of joints. A group cannot be repeated": limits.PATTERN_REPEATS,
+        "Frames in the history of a controller's term, and numbers in one frame": (
+            f"{limits.FRAMES:,} and {limits.TERM_SIZE:,}"
+        ),
         "Source files that are parsed for one policy": limits.SOURCE_FILES,
         "Steps through a source": (
             f"{limits.SOURCE_STEPS:,} in one pass, and {limits.SOURCE_STEPS_IN_ALL:,} in all"

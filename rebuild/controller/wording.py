@@ -49,7 +49,7 @@ def _sentences(controller: Controller) -> Iterator[str]:
 
 
 def idle_joints(controller: Controller) -> str:
-    """A sentence on the joints that a loop would be wrong to hold in the default pose. Empty if there are none."""
+    """A sentence on any joints that a loop would be wrong to hold in the default pose."""
     terms, pose = controller.action or (), controller.by_motor("default_pose")
     if not (controller.idles_at_zero and terms and all(term.joints.motors for term in terms)):
         return ""
@@ -57,8 +57,8 @@ def idle_joints(controller: Controller) -> str:
     idle = [motor for motor in controller.joint_motors or () if motor not in placed and pose[motor]]
     names = listed(map(controller.motor_name, sorted(idle)), _MOST_ITEMS)
     return names and (
-        f"No action gives a position to {names}. Training held such a joint at 0, and not in the default pose, "
-        "unless the task's own code moved it."
+        f"No action gives a position to {names}. Training held such a joint at 0, and not in the default "
+        "pose, unless the task's own code moved it."
     )
 
 

@@ -1,49 +1,47 @@
-"""The manual's control loop, against the real rsl_rl with the environment's side written out."""
+"""The manual's control loop, against the steps that the real legged_gym recorded."""
 
 import re
 
+import numpy as np
 import pytest
-import torch
 
-import rebuild
 from tests.support.c_builds import STRICT, need, run
+from tests.support.controllers import WRITTEN, Robot
 from tests.support.paths import ROOT
-from tests.support.robots import assert_close, rsl_rl_runner
+from tests.support.robots import assert_close
 
-MAIN = """
+STEPS = 3
+HARDWARE = """
+#include <array>
 #include <cstdio>
-int main() {
-  Controller controller;
-  const float gyro[] = {1, -2, 3}, position[] = {0.1f, -1.2f, 0.3f}, speed[] = {4, 5, -6};
-  for (int step = 0; step < 2; step++) {
-    float target[joints];
-    if (!controller.step(gyro, position, speed, target)) return 1;
-    for (float x : target) std::printf("%.8g ", x);
+#include <fstream>
+struct Hardware {
+  std::ifstream file{"sensors.txt"};
+  std::array<float, 3> gyro, joystick;
+  std::array<float, 4> orientation, positions, speeds;
+  template <class... T> void fill(T &...arrays) { ([&] { for (auto &x : arrays) file >> x; }(), ...); }
+  bool read() { return fill(gyro, orientation, joystick, positions, speeds), bool(file); }
+  void send(std::size_t motor, float target, float kp, float kd) {
+    std::printf("%zu %.8g %g %g ", motor, target, kp, kd);
   }
-}
+  void stop() {}
+};
 """
+MAIN = "int main() { Hardware hardware; control(hardware); }"
 
 
 @pytest.mark.slow
 def test_it_gives_the_joint_targets(tmp_path):
     need("cc", "c++")
-    actor = {"class_name": "MLPModel", "hidden_dims": [8], "activation": "elu", "obs_normalization": True}
-    actor["distribution_cfg"] = {"class_name": "GaussianDistribution"}
-    runner, _ = rsl_rl_runner(tmp_path / "run", actor, {"policy": (12,)})
-    rebuild.extract(tmp_path / "run").export(folder := tmp_path / "policy_c", format="c")
-    (loop,) = re.findall(
-        r"```cpp\n(.*?)```", (ROOT / "docs" / "sources" / "robots.md").read_text(), re.DOTALL
-    )
-    (folder / "loop.cpp").write_text(loop + MAIN)
+    robot = Robot(WRITTEN, tmp_path)
+    robot.extract().export(folder := tmp_path / "policy_c", format="c")
+    loop = re.search(r"```cpp\n(.*?)```", (ROOT / "docs" / "sources" / "robots.md").read_text(), re.DOTALL)[1]
+    (folder / "loop.cpp").write_text(HARDWARE + loop + MAIN)
+    sensors = [x[:STEPS] for name, x in sorted(robot.recorded.items()) if name.startswith("obs.")]
+    np.savetxt(folder / "sensors.txt", np.hstack(sensors))
     run("cc", "-c", "policy.c", cwd=folder)
     run("c++", "-std=c++17", *STRICT, "loop.cpp", "policy.o", "-o", "loop", cwd=folder)
 
-    sensed, action, targets = (
-        torch.tensor([0.25, -0.5, 0.75, 0.3, 0.1, 0.3, -0.3, 0.2, 0.25]),
-        torch.zeros(3),
-        [],
-    )
-    for _ in range(2):
-        action = runner.get_inference_policy()({"policy": torch.cat([sensed, action])[None]})[0]
-        targets.append((torch.tensor([0, 0, -1.5]) + action / 2)[[1, 2, 0]])
-    assert_close(torch.tensor(list(map(float, run(folder / "loop").split()))).numpy(), torch.cat(targets))
+    sent = np.array(run(folder / "loop", cwd=folder).split(), float).reshape(STEPS, 4, 4)
+    assert_close(sent[..., 1], robot.recorded["action"][:STEPS])
+    assert sent[0, :, [0, 2, 3]].tolist() == [[0, 1, 2, 3], [100, 150, 100, 150], [2] * 4]

@@ -63,6 +63,11 @@ def test_the_report(simulate):
     } <= set(rows(printed))
 
 
+def test_a_robot_that_stands_still_is_remarked_on(simulate):
+    assert "less than half the commanded speed" in simulate("--command", "0,0.5,0")[1]
+    assert "less than half" not in simulate("--command", "0,0,0")[1]
+
+
 def test_a_fall_has_status_1(simulate):
     status, printed, error = simulate("--command", "7", policy=constant([0.4, 0], inputs={"command": 1}))
     assert status == 1 and "fell from 3 of 3 headings" in error

@@ -33,6 +33,12 @@ def test_every_actuator_has_the_controllers_gains(settled, actuator):
     assert run.match.method == "2, found by joint name"
 
 
+@pytest.mark.parametrize("idles_at_zero, held", [(True, -0.1), (False, 0.2)])
+def test_a_joint_with_no_target_is_held_as_in_training(settled, idles_at_zero, held):
+    policy = constant([0.5], default_pose=(0.0, 0.3), joint_motors=(0, 1), idles_at_zero=idles_at_zero)
+    assert positions(settled(policy, lifts())) == [0.4, held]
+
+
 def test_a_servo_moves_like_a_torque_motor(simulation):
     policy = constant([0.5, 0.5])
     run = simulation(policy, lifts('<motor joint="a" gear="2"/><position joint="b" gear="3"/>'))

@@ -47,6 +47,8 @@ class Task:
             )
             self._deployed = None
         if not (self._deployed and self._deployed.observation):
+            if self._deployed:
+                notes.specific.append(" ".join(["deploy.yaml was not read.", *self._remarks["deploy.yaml"]]))
             self._deployed, run = None, RunRecords(run.env, Config(), groups, joints)
             self._unusable |= {"deploy.yaml"} if files.has("params/deploy.yaml", "deploy.yaml") else set()
         self._trained = self._read("env.yaml", lambda: run.trained(run.trained_robot())) if run.env else None

@@ -59,5 +59,5 @@ def doubt_metadata(controller: Controller, exported: Controller, own: Config, no
             notes.doubt(
                 "config",
                 f"deploy.yaml and the ONNX file's metadata disagree on the {what}: {listed(apart, 4)}.",
-                f"Training wrote the metadata. Mend deploy.yaml, or give `{key}` in a controller file with `from`.",
+                f"Training wrote the metadata. Mend deploy.yaml, or give `{key}` in a file with `from`.",
             )

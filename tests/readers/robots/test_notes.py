@@ -25,8 +25,8 @@ observations:
         asset_cfg: {name: robot, joint_names: [hip, knee], preserve_order: true, body_names: null,
                     joint_ids: !!python/object/apply:builtins.slice [null, null, null]}
 actions:
-  legs: {class_type: "a.b:JointPositionAction", joint_names: [.*], scale: {hip: 0.1, knee: 0.0}, offset: 0.0,
-         use_default_offset: true, debug_vis: false}
+  legs: {class_type: "isaaclab.envs.mdp:JointPositionAction", joint_names: [.*],
+         scale: {hip: 0.1, knee: 0.0}, offset: 0.0, use_default_offset: true, debug_vis: false}
   unused: null
 """
 MJLAB = """
@@ -37,8 +37,11 @@ observations:
   actor:
     terms:
       last: {func: !!python/name:mjlab.envs.mdp.last_action '', delay_max_lag: 2, delay_per_env: true}
-actions: {joint_pos: {scale: 0.5}}
+actions:
+  joint_pos: {actuator_names: [b, a], scale: 0.5, offset: 0.0, use_default_offset: true, preserve_order: true}
 """
+LEFT = "These steps are left to your control loop. To build them all in, give the run's params/env.yaml to "
+LEFT += "--controller."
 
 
 def notes(run, text):
@@ -50,12 +53,13 @@ def test_isaac_lab(case, cli):
     run = case("rsl_rl-2.3.3-lstm")
     assert notes(run, ISAAC_LAB) == [
         "The policy acts every 0.02 s (50 Hz).",
-        "The observation: spin (base_ang_vel, clip [-9, 9], scale 0.25); */ joints\\x1b (joint_pos_rel, "
-        "params {asset_cfg: {name: robot, joint_names: [hip, knee], preserve_order: True}}).",
-        "The action: legs (JointPositionAction, joint_names [.*], scale {hip: 0.1, knee: 0}, "
-        "use_default_offset True).",
+        "The observation, term by term, oldest first: spin (base_ang_vel, 3 numbers, clip [-9, 9], then "
+        "scale 0.25, 3 frames); */ joints\\x1b (joint_pos_rel, joints [hip, knee] in this order, 3 frames).",
+        "The action: legs (position targets, scale {hip: 0.1, knee: 0}, plus the default pose).",
         "The default pose: {.*_knee: -1.5}.",
-        "The actuators: legs (joint_names_expr [.*], stiffness 25, damping 0.5).",
+        "The stiffness: {.*: 25}.",
+        "The damping: {.*: 0.5}.",
+        LEFT,
         "By env.yaml the observation holds 3 frames, oldest first within each of 2 parts. To build that in, "
         "pass --frame-stack 3 --stacked-by IsaacLab --frame-terms 3,SIZE",
     ]
@@ -71,31 +75,37 @@ def test_isaac_lab(case, cli):
 def test_mjlab(case):
     assert notes(case("rsl_rl-2.3.3-lstm"), MJLAB) == [
         "The policy acts every 0.02 s (50 Hz).",
-        "The observation: last (last_action, delay_max_lag 2).",
-        "The action: joint_pos (scale 0.5).",
+        "The observation: last (last_action).",
+        "The action: joint_pos (position targets, joints [b, a] in the simulator's order, scale 0.5, plus "
+        "the default pose).",
         "The default pose: {hip: 0.2}.",
+        "Training imitated the hardware's delay. Do not add one.",
+        LEFT,
     ]
 
 
 def test_the_groups_that_the_policy_reads(case):
     groups = "".join(f"  {name}: {{{name}_term: {{func: f}}}}\n" for name in ("command", "policy", "proprio"))
     found = notes(case("rsl_rl-3.3.0-state"), f"observations:\n{groups}")
-    assert [note for note in found if note.startswith("The terms")] == [
-        "The terms of proprio: proprio_term (f).",
-        "The terms of command: command_term (f).",
+    assert [note for note in found if note.startswith("The observation")] == [
+        "The observation's group proprio: proprio_term (an input: f).",
+        "The observation's group command: command_term (an input: f).",
     ]
 
 
 def test_a_direct_task(case):
     found = notes(case("rsl_rl-2.3.3-lstm"), "decimation: 2\nsim: {dt: 0.01}\naction_scale: 100.0")
-    assert found == ["The policy acts every 0.02 s (50 Hz).", "The action: action_scale 100."]
+    assert found == ["The policy acts every 0.02 s (50 Hz).", "The task has action_scale 100."]
 
 
 def test_genesis(case):
-    assert case("rsl_rl-2.2.4").extract().notes[:3] == (
-        "The joints, in order: [j0, j1, j2, j3].",
+    assert case("rsl_rl-2.2.4").extract().notes == (
+        "The joints and the motors, in the simulator's order: j0, j1, j2, j3.",
+        "The action: action (position targets, scale 0.25, plus the default pose).",
+        "The stiffness: 20 for all.",
+        "The damping: 0.5 for all.",
+        "Training imitated the hardware's delay. Do not add one.",
         "The observation's scales: {lin_vel: 2, dof_vel: 0.05}.",
-        "The action: action_scale 0.25, kp 20, kd 0.5, simulate_action_latency True.",
     )
 
 
@@ -111,10 +121,11 @@ def test_deploy_yaml_counts_only_if_its_sizes_fit(case, frames):
     run = case("rsl_rl-2.3.3-lstm")
     deploy = {"joint_ids_map": [2, 0, 1], "step_dt": 0.01, "stiffness": [1.0, 2.0, 3.0]}
     deploy["observations"] = {"scale_first": True, "spin": {"scale": [0.2] * 3, "history_length": frames}}
+    deploy["observations"]["spin"]["clip"] = [-1, 1]
     dump(run.folder / "params" / "deploy.yaml", deploy)
     found = "\n".join(run.extract().notes)
-    assert ("with scale_first: spin (3 numbers, scale 0.2 for all)" in found) == (frames == 3)
-    assert ("joint_ids_map [2, 0, 1]" in found) == (frames == 3)
+    assert ("spin (an input, 3 numbers, scale 0.2 for all, then clip [-1, 1]" in found) == (frames == 3)
+    assert ("order have [2, 0, 1]" in found) == (frames == 3)
     assert ("add up to 12 numbers, but the policy takes 9" in found) == (frames == 4)
 
 
