@@ -16,6 +16,7 @@ from msgspec import Meta, Struct
 from rebuild import _version, limits
 from rebuild.containers.archive import read_file
 from rebuild.controller.description import Controller
+from rebuild.controller.run_facts import RunFacts
 from rebuild.doubts import Doubt, refuse_unless_accepted
 from rebuild.errors import BundleError, CheckpointError, GraphError
 from rebuild.graph import ops
@@ -96,8 +97,8 @@ class Bundle:
     """What the run's files record of the robot around the policy, whether or not the graph does it."""
     lacks_head: bool = False
     """Whether the action is a network's result as it is, with nothing to show that it is final. Not saved."""
-    lacks_clips: bool = False
-    """Whether the graph is yet to get the clips of `controller`, which an export never has. Not saved."""
+    run: RunFacts = field(default_factory=RunFacts)
+    """What the source showed of a robot's training run. Not saved."""
     metadata: Mapping[str, Any] = field(default_factory=dict)
     rebuild_version: str | None = _version.VERSION
     """The version that read the checkpoint. Versions before 0.2.0 did not record it."""

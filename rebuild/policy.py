@@ -196,12 +196,13 @@ def extract(
             if is_path:
                 keywords.allow_only("a checkpoint")
                 bundle = routes.extract_trusted(Path(policy_or_path), options)
+                bundle = readers.with_its_run(bundle, Path(policy_or_path), options)
             else:
                 bundle = routes.extract_live(policy_or_path, options, keywords)
     if controller is not None:
         bundle = readers.with_controller(bundle, Path(controller))
     bundle = mention_head(bundle)
-    if bundle.lacks_clips or not given(vars(options)).keys().isdisjoint(WRAPPING):
+    if bundle.run.lacks_clips or not given(vars(options)).keys().isdisjoint(WRAPPING):
         from rebuild.passes import surround
 
         bundle = surround.apply_options(bundle, options)

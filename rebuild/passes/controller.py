@@ -53,6 +53,8 @@ def build_controller(bundle: Bundle) -> Bundle:
     controller = replace(
         controller, observation=tuple(group for groups in feeds.values() for group in groups)
     )
+    if all(term.kind in ("phase", "last_action") for term in controller.terms):
+        raise OptionError("No term of the controller reads a sensor or an input.", "Check `observation`.")
     try:
         observer = _Observer(builder, controller, network)
         outputs = builder.call(
@@ -69,6 +71,7 @@ def build_controller(bundle: Bundle) -> Bundle:
         graph=graph,
         controller=replace(controller, targets=driven),
         built_in=(_BEFORE, *bundle.built_in, _AFTER),
+        not_seen=bundle.not_seen.replace("an arg-max (--head)", "a tanh (--head)"),
         lacks_head=False,
     )
 

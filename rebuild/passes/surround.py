@@ -22,8 +22,8 @@ def apply_options(bundle: Bundle, options: Options) -> Bundle:
         bundle = head.add_head(bundle, options)
     if options.controller is not None:
         return controller.build_controller(bundle)
-    if bundle.controller and bundle.lacks_clips:
-        bundle = clipping.add_clips(bundle, bundle.controller.clip_observation, bundle.controller.clip_action)
+    if bundle.run.lacks_clips:
+        bundle = clipping.add_clips(bundle, *bundle.run.clips)
     # A reader has stacked already if it had a step to take on each frame.
     if options.frame_stack and not Wrapping.of(bundle).frames:
         bundle = frames.stack(bundle, frames.Stacking.of(options))

@@ -61,9 +61,7 @@ def _read_by_its_library(source: Source, options: Options) -> Bundle:
             options.allow_only(f"a checkpoint of {' or '.join(library.names)}", *library.options)
             if library not in FORMATS:
                 return reader.read(found, options)
-            # A file that rebuild wrote has its head, and all else that its run asked for.
-            bundle = _read_export(reader, found, options)
-            return exports.with_its_run(bundle, source, options) if bundle.lacks_head else bundle
+            return with_its_run(_read_export(reader, found, options), source.path, options)
     if source.kind == "folder" and (export := exports.find(source.path)):
         bundle = read_checkpoint(export, options)
         note = f"The folder has no checkpoint, so {export.relative_to(source.path).as_posix()} was read."
@@ -85,6 +83,16 @@ def _read_export(reader: Reader[Found], found: Found, options: Options) -> Bundl
         if (width := option.recorded_width(Path(options.controller))) is None:
             raise
         return reader.read(found, replace(options, obs_shape=(width,)))
+
+
+def with_its_run(bundle: Bundle, path: Path, options: Options) -> Bundle:
+    """The bundle of the file at `path`, with the robot's run around it if it is another tool's export."""
+    is_export = any(bundle.provenance.library in row.names for row in FORMATS)
+    # A file that rebuild wrote has its head, and all else that its run asked for.
+    if not (is_export and bundle.lacks_head):
+        return bundle
+    with refusing_surprises(path):
+        return exports.with_its_run(bundle, path, options)
 
 
 def with_controller(bundle: Bundle, path: Path) -> Bundle:

@@ -64,7 +64,14 @@ def test_a_history_is_oldest_first_and_starts_full_of_the_first_frame(count, ord
 
 def test_a_resting_phase_needs_the_command(tmp_path):
     with pytest.raises(rebuild.OptionError, match="no term is the input `command`"):
-        mirror(tmp_path, 2, observation=[{"term": "phase", "period": 1}], phase_still_below=0.1)
+        mirror(
+            tmp_path, 3, observation=[{"term": "phase", "period": 1}, {"input": "x"}], phase_still_below=0.1
+        )
+
+
+def test_a_controller_that_senses_nothing(tmp_path):
+    with pytest.raises(rebuild.OptionError, match="reads a sensor or an input"):
+        mirror(tmp_path, 2, observation=[{"term": "last_action"}])
 
 
 @pytest.fixture

@@ -98,7 +98,11 @@ def _archive(archive: Archive) -> _Explanation | None:
     is_c = "CMakeLists.txt" in archive and STAMP.encode() in archive.head("CMakeLists.txt")
     if is_c or is_stamped(archive):
         return _OUTPUT
-    if exports := [name for name in archive.children() if name.endswith(_EXPORTS) or name == "policy.pt"]:
+    names = [
+        *archive.children(),
+        *filter(archive.__contains__, ("exported/policy.onnx", "exported/policy.pt")),
+    ]
+    if exports := [name for name in names if name.endswith((*_EXPORTS, "/policy.pt")) or name == "policy.pt"]:
         advice = f"Give the file itself, unpacked: {listed(exports)}."
         return "no checkpoint, but holds an exported policy", advice
     return None

@@ -31,8 +31,7 @@ class Remarks(msgspec.Struct, frozen=True, kw_only=True):
                 f"The policy was extracted with --act-as {self.acts_as}, and holds only that action.",
                 "Leave the option out, or give the checkpoint that it came from.",
             )
-        controller = self.controller or bundle.controller
-        fits = controller is not None and controller.fits(bundle.graph.action.shape)
+        fits = self.controller is not None and self.controller.fits(bundle.graph.action.shape)
         built_in, notes = (tuple(map(printable, texts)) for texts in (self.built_in, self.notes))
         return replace(
             bundle,
@@ -44,7 +43,7 @@ class Remarks(msgspec.Struct, frozen=True, kw_only=True):
             ),
             accepted=tuple(map(printable, self.accepted)),
             acts_as=self.acts_as,
-            controller=controller if fits else None,
+            controller=self.controller if fits else None,
             lacks_head=bundle.lacks_head and not self.not_seen,
         )
 

@@ -51,7 +51,7 @@ def read(source: Source, options: Options) -> Bundle:
     # A tensor that holds NaN has a better refusal than a difference would get.
     notes.bundle(graph, provenance)
     compare_with_runtime(graph, wiring, shapes, tensors, notes)
-    bundle = replace(notes.bundle(graph, provenance), controller=remarks.recorded_robot(model))
+    bundle = replace(notes.bundle(graph, provenance), run=remarks.run_facts(model))
     bundle = wiring.description.onto(bundle, options)
     if not wiring.was_sampled:
         return bundle

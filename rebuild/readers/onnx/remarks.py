@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from rebuild import limits
-from rebuild.controller.description import ActionTerm, Controller, Selection
+from rebuild.controller.run_facts import RunFacts
 from rebuild.errors import listed
 from rebuild.readers.common import imported
 from rebuild.readers.common.notes import Notes
@@ -66,7 +66,7 @@ def metadata_notes(model: ModelFile) -> list[str]:
     ]
 
 
-def recorded_robot(model: ModelFile) -> Controller | None:
+def run_facts(model: ModelFile) -> RunFacts:
     """The joints in the simulator's order, from the metadata of mjlab's and BeyondMimic's exporters.
 
     Its terms have only their keys, and its numbers three decimals. These serve only to check a record.
@@ -77,17 +77,9 @@ def recorded_robot(model: ModelFile) -> Controller | None:
         0 < len(x) <= limits.JOINT_NAME for x in names
     )
     if not (is_known_exporter and is_sound):
-        return None
+        return RunFacts()
     pose, scale = (_numbers(str(model.metadata.get(key))) for key in ("default_joint_pos", "action_scale"))
-    term = ActionTerm(
-        name="action", type=None, joints=Selection(), scale=scale[0] if len(scale) == 1 else scale
-    )
-    return Controller(
-        motors=tuple(names),
-        joint_motors=tuple(range(len(names))),
-        default_pose=pose if len(pose) == len(names) else None,
-        action=(term,) if scale else None,
-    )
+    return RunFacts(joints=tuple(names), default_pose=pose, action_scale=scale)
 
 
 def _numbers(text: str) -> tuple[float, ...]:

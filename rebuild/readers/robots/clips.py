@@ -51,9 +51,9 @@ def doubt_unknown(clipping: Sequence[Config], env: Config, notes: Notes) -> None
     doubt_unapplied(env, (), notes)
 
 
-def doubt_cut_short(agent: Config, env: Config, notes: Notes) -> None:
+def doubt_missing(agent: Config, notes: Notes) -> None:
     """Every release of Isaac Lab or mjlab that writes obs_groups writes clip_actions too, if only as null."""
-    if "scene" in env.values and "obs_groups" in agent.values and "clip_actions" not in agent.values:
+    if "clip_actions" not in agent.values:
         seen = f"{agent.place('clip_actions')} is missing, so the file may be cut short."
         notes.doubt("config", f"{seen} If the run clipped its action, the export lacks that.", agent.advice)
 

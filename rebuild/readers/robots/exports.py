@@ -1,5 +1,6 @@
 """A run that holds only an export of its network, as most public ones do."""
 
+import contextlib
 import os
 import re
 from dataclasses import replace
@@ -7,8 +8,6 @@ from pathlib import Path
 
 from rebuild.bundle import Bundle
 from rebuild.containers.archive import Folder
-from rebuild.containers.source import Source
-from rebuild.controller.description import Controller
 from rebuild.errors import OptionError, listed
 from rebuild.options import Options
 from rebuild.readers.common import imported
@@ -22,7 +21,7 @@ _RUN_FILES = ("agent.yaml", "env.yaml", "deploy.yaml", "cfgs.pkl")
 def find(folder: Path) -> Path | None:
     """The export in a run's `exported` folder, or in the run's own folder, where mjlab puts it."""
     holder = folder / _FOLDER if (folder / _FOLDER).is_dir() else folder
-    if holder.resolve().name != _FOLDER and not _is_run(holder):
+    if _FOLDER not in (holder.name, holder.resolve().name) and not _is_run(holder):
         return None
     files = _exports_in(holder)
     if len({file.stem for file in files}) > 1:
@@ -38,39 +37,49 @@ def _exports_in(folder: Path) -> list[Path]:
 
 
 def _is_run(folder: Path) -> bool:
+    return _has_run_files(folder) or _has_run_files(folder / "params")
+
+
+def _has_run_files(folder: Path) -> bool:
     # Not Path.is_file, which raises in a folder that we may not enter.
-    return any(os.path.isfile(place / name) for place in (folder, folder / "params") for name in _RUN_FILES)  # noqa: PTH113
+    return any(os.path.isfile(folder / name) for name in _RUN_FILES)  # noqa: PTH113
 
 
-def with_its_run(bundle: Bundle, source: Source, options: Options) -> Bundle:
+def _run_around(path: Path) -> list[Path]:
+    """The folders with the run's files, nearest first. The file or its folder may be a link."""
+    for folder in (Path(os.path.abspath(path)).parent, path.parent.resolve(), path.resolve().parent):  # noqa: PTH100
+        is_inside = folder.name.startswith("export") or _has_run_files(folder.parent / "params")
+        if runs := list(filter(_is_run, [folder, folder.parent] if is_inside else [folder])):
+            return runs
+    return []
+
+
+def with_its_run(bundle: Bundle, path: Path, options: Options) -> Bundle:
     """Another tool's export, with what the files of the run around it record."""
-    # Only the folder is resolved: in a download cache, each file is a link to somewhere else.
-    folder = source.path.parent.resolve()
-    runs = list(filter(_is_run, [folder, folder.parent] if folder.name == _FOLDER else [folder]))
-    if not runs or bundle.graph.action.is_discrete:
+    if bundle.graph.action.is_discrete or options.head == "argmax" or not (runs := _run_around(path)):
         return bundle
     from rebuild.readers.robots import wrapper
     from rebuild.readers.robots.files import SideFiles
     from rebuild.readers.robots.task import Task
 
-    notes = Notes()
-    files = SideFiles([(Folder(run, source), "") for run in runs], notes)
-    known = wrapper.read(files, files.env, notes, is_bare=True)
-    known = wrapper.merged(bundle.controller or Controller(), known, notes)
-    controller: Controller | None = known
-    if not options.controller:
-        width = sum(port.type.size for port in bundle.graph.observations)
-        controller = Task(files, notes, width, known).review(options)
-        clipped = {"clip_actions": known.clip_action, "clip_observations": known.clip_observation}
-        if settings := " and ".join(f"{name} {limit:g}" for name, limit in clipped.items() if limit):
-            _note_clips(source.path, settings, notes)
+    notes, controller = Notes(), None
+    with contextlib.ExitStack() as stack:
+        files = SideFiles([(Folder(run, stack), "") for run in runs], notes)
+        facts = wrapper.merged(bundle.run, wrapper.read(files, files.env, notes, is_bare=True), notes)
+        if not options.controller:
+            width = sum(port.type.size for port in bundle.graph.observations)
+            controller = Task(files, notes, width, facts).review(options)
+    clipped = zip(("clip_observations", "clip_actions"), facts.clips, strict=True)
+    settings = " and ".join(f"{name} {limit:g}" for name, limit in clipped if limit)
+    if settings and not options.controller:
+        _note_clips(path, settings, notes)
     # The metadata has rounded copies of the record's numbers.
     is_described = controller is not None and bool(controller.terms)
     own_notes = [note for note in bundle.notes if not (is_described and note.startswith(imported.METADATA))]
     return replace(
         bundle,
         controller=controller,
-        lacks_clips=bool(known.clip_action or known.clip_observation),
+        run=facts._replace(lacks_clips=bool(settings)),
         notes=(*own_notes, *notes.specific),
         doubts=(*bundle.doubts, *notes.doubts),
     )

@@ -12,7 +12,7 @@ import numpy as np
 from rebuild.bundle import Bundle, Provenance
 from rebuild.containers import msgpacks, torch_files
 from rebuild.containers.arrays import as_array
-from rebuild.controller.description import Controller
+from rebuild.controller.run_facts import RunFacts
 from rebuild.errors import OptionError
 from rebuild.graph.builder import Builder
 from rebuild.graph.ports import Array, Box
@@ -24,7 +24,7 @@ from rebuild.readers.common.infinite_variance import zero_infinite_variance
 from rebuild.readers.common.keys import leaves
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.common.weights import Weights
-from rebuild.readers.robots import clips, wrapper
+from rebuild.readers.robots import clips
 from rebuild.readers.robots.config import DESCRIBE, OWN_CONFIG, Config
 from rebuild.readers.robots.files import Files
 from rebuild.readers.robots.locating import Found
@@ -136,14 +136,17 @@ class Run:
         self.options.allow_only(f"this {subject}", *self._used_options)
         self.options.check_channels_last(any(port.layout for port in graph.observations))
         clips.doubt_unknown(self._clipping, self.env, self.notes)
-        known = wrapper.described(list(groups), self._limits["observation"], self._limits["action"])
-        controller: Controller | None = known
-        unseen = [not_seen]
+        facts = RunFacts(tuple(map(str, groups)), self._limits["observation"], self._limits["action"])
+        if not self.config:
+            facts = RunFacts(facts.groups, *facts.clips)
+        controller, unseen = None, [not_seen]
         if not self.options.controller:
-            task = Task(self.files, self.notes, sum(port.type.size for port in graph.observations), known)
+            task = Task(self.files, self.notes, sum(port.type.size for port in graph.observations), facts)
             controller, unseen = task.review(self.options), [not_seen, task.not_seen]
         self.notes.not_seen = "; ".join(filter(None, [*unseen, f"edits to {self.library}"]))
-        return replace(self.notes.bundle(graph, Provenance(self.library, algorithm)), controller=controller)
+        return replace(
+            self.notes.bundle(graph, Provenance(self.library, algorithm)), controller=controller, run=facts
+        )
 
 
 def _branches(node: Any) -> dict[str, Any] | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import replace
 
 from rebuild.controller.description import Controller
+from rebuild.controller.run_facts import RunFacts
 from rebuild.controller.wording import in_words, shown
 from rebuild.errors import RebuildError, listed
 from rebuild.options import Options
@@ -21,20 +22,16 @@ _MOST_OBSTACLES = 4
 
 
 class Task:
-    def __init__(self, files: SideFiles, notes: Notes, width: int, known: Controller) -> None:
-        """`width` is that of the policy's observation. `known` has the wrapper's part of the controller."""
-        self._files, self._notes, self._known = files, notes, known
+    def __init__(self, files: SideFiles, notes: Notes, width: int, facts: RunFacts) -> None:
+        """`width` is that of the policy's observation."""
+        self._files, self._notes, self._facts = files, notes, facts
         env, deploy = files.env, files.deploy
         self._unusable = set(files.damaged)
         is_ours = is_env(env) or files.has("params/env.yaml") or not env
         if files.has_env and is_ours and "env.yaml" not in self._unusable and terms.ends_early(env.values):
             notes.specific.append("env.yaml lacks the action's terms, and may be cut short.")
             self._unusable.add("env.yaml")
-        groups = [group.name for group in known.observation or ()]
-        joints = list(filter(None, known.motors or ()))
-        run = RunRecords(
-            env if is_env(env) else Config(), deploy if is_deploy(deploy) else Config(), groups, joints
-        )
+        run = RunRecords(env if is_env(env) else Config(), deploy if is_deploy(deploy) else Config(), facts)
 
         self._remarks: dict[str, list[str]] = {}
         self._deployed = (
@@ -49,7 +46,7 @@ class Task:
         if not (self._deployed and self._deployed.observation):
             if self._deployed:
                 notes.specific.append(" ".join(["deploy.yaml was not read.", *self._remarks["deploy.yaml"]]))
-            self._deployed, run = None, RunRecords(run.env, Config(), groups, joints)
+            self._deployed, run = None, RunRecords(run.env, Config(), facts)
             self._unusable |= {"deploy.yaml"} if files.has("params/deploy.yaml", "deploy.yaml") else set()
         self._trained = self._read("env.yaml", lambda: run.trained(run.trained_robot())) if run.env else None
         if self._trained and run.env.get("observations") and not self._trained.observation:
@@ -81,16 +78,17 @@ class Task:
             name, described = "cfgs.pkl", self._read("cfgs.pkl", lambda: of_genesis(self._files.genesis[0]))
         if described:
             self._notes.specific += [*in_words(described), *self._other_settings(), *self._remarks[name]]
-            if described.observation:
-                path = f"params/{name}" if self._files.has(f"params/{name}") else name
+            if described.observation and not self._remarks[name]:
                 self._notes.specific.append(
-                    f"These steps are left to your control loop. To build them all in, give the run's {path} "
+                    f"These steps are left to your control loop. To build them all in, give the run's {name} "
                     "to --controller."
                 )
         self._review_frames(options)
         self._review_scaling(options, described or Controller())
-        clips = {"clip_action": self._known.clip_action, "clip_observation": self._known.clip_observation}
-        controller = replace(described or replace(self._known, observation=None), **clips)
+        observation_limit, action_limit = self._facts.clips
+        controller = replace(
+            described or Controller(), clip_observation=observation_limit, clip_action=action_limit
+        )
         return None if controller == Controller() else controller
 
     def _other_settings(self) -> Iterator[str]:
@@ -145,7 +143,7 @@ class Task:
         # A whole env.yaml answers all that deploy.yaml could.
         name = "env.yaml" if self._files.env or "env.yaml" in self._unusable else "deploy.yaml"
         if name in self._unusable:
-            seen = f"{name} is not whole, so it does not show {question}. The export may differ in that."
+            seen = f"{name} is not whole, or not this policy's, so it does not show {question}."
             self._notes.doubt("config", seen, RESTORE.format(name))
 
 

@@ -2,65 +2,59 @@
 
 import math
 
-from msgspec.structs import replace
-
-from rebuild.controller.description import Controller, Group
+from rebuild.controller.run_facts import RunFacts
 from rebuild.readers.common.notes import Notes
 from rebuild.readers.robots import clips, terms
 from rebuild.readers.robots.config import Config
 from rebuild.readers.robots.files import RESTORE, SideFiles
 
-
-def described(groups: list[str], observation_limit: float, action_limit: float) -> Controller:
-    """The wrapper's part of a controller: its clips, and the names of the groups that it joins."""
-    return Controller(
-        observation=tuple(Group(name=str(name), terms=()) for name in groups) or None,
-        clip_observation=observation_limit if observation_limit < 3e38 else None,
-        clip_action=action_limit if action_limit < 3e38 else None,
-    )
+_LATE_KEYS = {"clip_actions", "algorithm", "params", "trainer", "n_timesteps"}
+"""A whole agent.yaml of rsl_rl, rl_games, skrl or Stable-Baselines3 has one of these."""
 
 
-def read(files: SideFiles, env: Config, notes: Notes, is_bare: bool) -> Controller:
+def read(files: SideFiles, env: Config, notes: Notes, is_bare: bool) -> RunFacts:
     """From agent.yaml and the task's own clips. `is_bare` says that the policy is only the run's network."""
     is_run = bool(env.get("decimation") or files.deploy)
-    values = files.side_file("agent.yaml", holds_clips=is_run) or {}
-    agent = Config(values, "agent.yaml", advice=RESTORE.format("agent.yaml"))
+    values = files.side_file("agent.yaml", holds_clips=is_run)
+    agent = Config(values or {}, "agent.yaml", advice=RESTORE.format("agent.yaml"))
     sections = clips.sections(env, files.genesis)
     clips.doubt_unknown(sections, env, notes)
     observation, action = (clips.limit(sections, what) for what in ("observation", "action"))
     if terms.at(values, "params", "env"):
         own = agent.section("params", "env")
-        groups = own.section("obs_groups").items("obs")
         if is_bare and (limit := own.limit("clip_actions")) not in (1, math.inf):
+            seen = f"rl_games clips the network's action at 1, and then multiplies it by {limit:g}."
             notes.doubt(
-                "wrappers",
-                f"rl_games clips the network's action at 1, and then multiplies it by {limit:g}. The file "
-                "may lack both.",
-                "Give the run's checkpoint in its place.",
+                "wrappers", f"{seen} The file may lack both.", "Give the run's checkpoint in its place."
             )
-        return described(
-            groups, min(observation, own.limit("clip_observations")), min(action, own.limit("clip_actions"))
+        groups = own.section("obs_groups").items("obs")
+        observation, action = (
+            min(observation, own.limit("clip_observations")),
+            min(action, own.limit("clip_actions")),
         )
-    if not (is_run or "num_steps_per_env" in values):
-        return described([], observation, action)
-    clips.doubt_unapplied(agent, ["clip_actions"], notes)
-    clips.doubt_cut_short(agent, env, notes)
-    # From rsl_rl 4 on each model has a section, and reads only the groups under that name.
-    role = next((name for name in ("student", "actor") if agent.get(name)), "policy")
-    groups = agent.section("obs_groups").items(role) if terms.at(values, "obs_groups") else []
-    return described(groups, observation, min(action, agent.limit("clip_actions", math.inf)))
+    elif values is not None and (is_run or "num_steps_per_env" in values):
+        clips.doubt_unapplied(agent, ["clip_actions"], notes)
+        if not _LATE_KEYS & values.keys() or ("obs_groups" in values and is_run):
+            clips.doubt_missing(agent, notes)
+        # From rsl_rl 4 on each model has a section, and reads only the groups under that name.
+        role = next((name for name in ("student", "actor") if agent.get(name)), "policy")
+        groups = agent.section("obs_groups").items(role) if terms.at(values, "obs_groups") else []
+        action = min(action, agent.limit("clip_actions"))
+    else:
+        return RunFacts((), *RunFacts((), observation, action).clips)
+    return RunFacts(tuple(map(str, groups)), observation, action)
 
 
-def merged(of_source: Controller, of_record: Controller, notes: Notes) -> Controller:
-    """The wrapper by the files beside the policy, completed by those beside the controller's record."""
+def merged(own: RunFacts, other: RunFacts, notes: Notes) -> RunFacts:
+    """The facts of the policy's run, completed by those of the run that the controller's record lies in."""
     for name in ("clip_action", "clip_observation"):
-        own, other = getattr(of_source, name), getattr(of_record, name)
-        if own and other and own != other:
-            seen = f"The policy's run has {name} {own:g}, and the run of the controller's record {other:g}."
+        limits = getattr(own, name), getattr(other, name)
+        if None not in limits and limits[0] != limits[1]:
+            first, second = (f"{limit:g}" if limit < math.inf else "none" for limit in limits)
+            seen = f"The policy's run has {name} {first}, and the run of the controller's record {second}."
             notes.doubt("config", seen, "Give the record of the policy's own run.")
-    return replace(
-        of_source,
-        observation=of_source.observation or of_record.observation,
-        clip_action=of_source.clip_action or of_record.clip_action,
-        clip_observation=of_source.clip_observation or of_record.clip_observation,
+    return own._replace(
+        groups=own.groups or other.groups,
+        clip_action=own.clip_action or other.clip_action,
+        clip_observation=own.clip_observation or other.clip_observation,
     )

@@ -29,7 +29,7 @@ def test_it_gets_the_clip_of_its_run(run, given):
     assert_close(policy.predict(obs)[0], raw.clip(-1, 1))
     notes = " ".join(policy.notes)
     assert "clip_actions 1" in notes
-    assert "give the run's params/env.yaml to --controller" in notes
+    assert "give the run's env.yaml to --controller" in notes
 
 
 def test_a_copy_outside_the_run_is_read_as_it_is(run, tmp_path):
@@ -64,7 +64,9 @@ def test_several_exports(run):
     assert not rebuild.extract(run.checkpoint).describe()["accepted"]
 
 
-@pytest.mark.parametrize("damage", [lambda text: "a: [", lambda text: text[: text.index("clip_actions")]])
+@pytest.mark.parametrize(
+    "damage", [lambda text: "a: [", lambda text: text[:8], lambda text: text[: text.index("clip_actions")]]
+)
 def test_an_agent_yaml_that_lost_its_clip(run, damage):
     run.config.write_text(damage(run.config.read_text()))
     doubted("config", "agent.yaml", run.checkpoint)
@@ -85,3 +87,32 @@ def test_a_written_controller_gets_the_clip_of_the_run(tmp_path):
     run = Robot(WRITTEN, tmp_path)
     dump(run.config, {"num_steps_per_env": 4, "clip_actions": 1.2})
     run.check(run.replace(run.controller, "clip_action: 1.2\n", "").extract())
+
+
+@pytest.mark.parametrize("layout", ["linked folder", "linked file", "renamed"])
+def test_the_run_is_found_through_links_and_other_names(run, tmp_path, layout):
+    path, holder = run.checkpoint, run.checkpoint.parent
+    if layout == "linked folder":
+        holder.symlink_to(holder.rename(tmp_path / "elsewhere"))
+    elif layout == "linked file":
+        (path := tmp_path / "latest.onnx").symlink_to(run.checkpoint)
+    else:
+        path = holder.rename(holder.with_name("step_300")) / path.name
+    assert np.abs(rebuild.extract(path).predict(sample(135))[0]).max() == 1
+
+
+def test_trusted_code_gets_the_clip_too(tmp_path):
+    run = Robot(WRITTEN, tmp_path)
+    dump(run.config, {"num_steps_per_env": 4, "clip_actions": 0.01})
+    policy = rebuild.extract(run.checkpoint, trust_code=True, obs_shape=[23])
+    assert np.abs(policy.predict(sample(23))[0]).max() == np.float32(0.01)
+
+
+def test_scores_are_not_clipped(run):
+    action = rebuild.extract(run.checkpoint, head="argmax").predict(obs := sample(135))[0]
+    assert action.tolist() == outputs(run.checkpoint, obs).argmax(1).tolist()
+
+
+def test_a_zip_of_such_a_run_is_to_be_unpacked(run, tmp_path):
+    with pytest.raises(rebuild.CheckpointError, match=r"unpacked: exported/policy\.onnx"):
+        rebuild.extract(shutil.make_archive(tmp_path / "run", "zip", tmp_path, "run"))

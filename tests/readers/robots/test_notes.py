@@ -26,7 +26,7 @@ observations:
                     joint_ids: !!python/object/apply:builtins.slice [null, null, null]}
 actions:
   legs: {class_type: "isaaclab.envs.mdp:JointPositionAction", joint_names: [.*],
-         scale: {hip: 0.1, knee: 0.0}, offset: 0.0, use_default_offset: true, debug_vis: false}
+         scale: {hip: 0.1, knee: 0.0}, offset: 0.0, use_default_offset: true, preserve_order: false}
   unused: null
 """
 MJLAB = """
@@ -40,7 +40,7 @@ observations:
 actions:
   joint_pos: {actuator_names: [b, a], scale: 0.5, offset: 0.0, use_default_offset: true, preserve_order: true}
 """
-LEFT = "These steps are left to your control loop. To build them all in, give the run's params/env.yaml to "
+LEFT = "These steps are left to your control loop. To build them all in, give the run's env.yaml to "
 LEFT += "--controller."
 
 

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from rebuild.controller.description import ActionTerm, Group, Numbers, Selection, Term
+from rebuild.controller.description import COMMAND, ActionTerm, Group, Numbers, Selection, Term
 from rebuild.controller.wording import shown
 from rebuild.errors import RebuildError
 from rebuild.readers.robots.controller.deploy import DeployRecord
-from rebuild.readers.robots.controller.managers import ManagerRecord
+from rebuild.readers.robots.controller.managers import SENSOR, ManagerRecord
 from rebuild.readers.robots.controller.record import Gain, Record
 
 T = TypeVar("T")
@@ -107,6 +107,10 @@ def _observation(deployed: tuple[Group, ...], trained: tuple[Group, ...]) -> tup
         raise _Disagreement(
             "The observation", *(shown([term.name for term in side]) for side in (own, others))
         )
+    places = {term.name: place for place, term in enumerate(others) if term.kind == "input"}
+    for place, term in enumerate(own):
+        if term.kind == "input" and term.name != COMMAND:
+            _same(f"The place of the term {term.name}", place + 1, places.get(term.name, place) + 1)
     if any(term.history > 1 for term in own):
         orders = (
             {str(group.history_order) for group in side if len(group.terms) > 1}
@@ -123,7 +127,7 @@ def _term(own: Term, other: Term) -> Term:
     if own.kind == "input" and other.kind != "input":
         if not other.joints or other.joints.motors:
             own = replace(other, name=own.name, clip=own.clip, scale=own.scale, history=own.history)
-    elif own.kind != other.kind:
+    elif own.kind != other.kind and not (other.name == own.kind and str(other.function).startswith(SENSOR)):
         raise _Disagreement(f"The term {own.name}", own.kind, other.function or other.kind)
     elif own.joints and other.joints:
         _same_joints(f"The motors {what}", own.joints, other.joints)

@@ -24,7 +24,7 @@ class IsaacLabRecord(ManagerRecord):
 
     def motor_order(self) -> list[str | None]:
         """unitree_rl_lab lists the motors, with no name for a gap."""
-        return [name or None for name in texts(self.articulation, "joint_sdk_names")]
+        return [name or None for name in names(self.articulation, "joint_sdk_names", has_gaps=True)]
 
     def default_pose(self) -> Numbers | None:
         if not (state := self.articulation.section("init_state")):
@@ -69,6 +69,10 @@ class IsaacLabRecord(ManagerRecord):
             return ActionTerm(name=key, type=None, joints=Selection())
         last = "offset" if type == "effort" else "use_default_offset"
         term.require("Isaac Lab", "joint_names", "scale", "offset", last)
+        if (
+            list(self.file.values)[-1] == "actions"
+        ):  # The oldest releases lack this key, and so may a cut file.
+            term.require("Isaac Lab", "preserve_order")
         self.require_known(term, _ACTION_KEYS, "action")
         patterns = texts(term, "joint_names")
         joints = self.robot.select(patterns, term.flag("preserve_order"), term.place("joint_names"))

@@ -26,10 +26,15 @@ class Robot:
         """`whose` says where the names of the motors come from."""
         if missing := [name for name in joints if name not in motors]:
             raise OptionError(
-                f"{whose} lacks the joints {listed(missing)}. It has {listed(motors)}.",
+                f"{whose} lacks the joints {listed(missing)}. It has {listed(filter(None, motors))}.",
                 "`motors` must have every name of `joints`, in the hardware's order.",
             )
         return cls(tuple(motors), tuple(map(motors.index, joints)))
+
+    @classmethod
+    def in_order(cls, joints: Sequence[str]) -> "Robot":
+        """A robot whose motors are its joints."""
+        return cls(tuple(joints), tuple(range(len(joints))))
 
     @property
     def joints(self) -> tuple[str, ...] | None:
@@ -99,11 +104,10 @@ class Robot:
 
 def compiled(pattern: str, place: str) -> re.Pattern[str]:
     # Python's matcher backtracks, so each further repeat or choice multiplies its time.
-    repeats = max(len(re.findall(r"[*+{]", choice)) for choice in _outer_choices(pattern))
     if (
-        repeats > limits.PATTERN_REPEATS
-        or len(re.findall(r"[(?]", pattern)) > 12
+        len(re.findall(r"[(?]", pattern)) > 12
         or re.search(r"\)[*+{]", pattern)
+        or _repeats(pattern) > limits.PATTERN_REPEATS
     ):
         raise OptionError(
             f"The pattern {pattern!r} of {place} is past the limit of {limits.PATTERN_REPEATS} repeats and "
@@ -116,9 +120,17 @@ def compiled(pattern: str, place: str) -> re.Pattern[str]:
         raise OptionError(f"The pattern {pattern!r} of {place} is not valid: {error}.", _CHECK) from None
 
 
-def _outer_choices(pattern: str) -> list[str]:
-    """The alternatives of a pattern. One with groups or classes, in which a bar may stand, is taken whole."""
-    return [pattern] if re.search(r"[(\[\\]", pattern) else pattern.split("|")
+def _repeats(pattern: str) -> int:
+    """The most repeats on one way through a pattern's alternatives."""
+
+    def most(alternatives: str) -> int:
+        return max(len(re.findall(r"[*+{]", choice)) for choice in alternatives.split("|"))
+
+    # A bar or a bracket is a plain letter after a backslash, or in a class.
+    text, groups = re.sub(r"\\.|\[\^?\]?(?:\\.|[^\]\\]){0,200}\]", "x", pattern), 1
+    while groups:
+        text, groups = re.subn(r"\(([^()]*)\)", lambda group: "*" * most(group[1]), text)
+    return most(text)
 
 
 def check_names(names: Collection[str], place: str) -> None:

@@ -31,6 +31,9 @@ from rebuild.readers.robots.controller.record import (
     texts,
 )
 
+SENSOR = "the sensor"
+"""How `Term.function` starts for a sensor of mjlab's XML."""
+
 _STOCK = re.compile(r"(isaaclab|isaaclab_experimental|omni\.isaac\.lab|mjlab)\.envs\.mdp[\w.]*[.:](\w+)")
 _KINDS: dict[str, TermKind] = {
     "base_ang_vel": "base_ang_vel", "base_lin_vel": "base_lin_vel", "projected_gravity": "projected_gravity",
@@ -151,20 +154,24 @@ class ManagerRecord(Record):
                 name=key, kind=kind, joints=self._joints(asset) if kind in JOINT_TERMS else None, **common
             )
         source, size = str(term.get("func")), None
-        if parameters.values.keys() == _UNITREE_PHASES.get(source):
+        rests = "command_name" in parameters.values
+        # A fork whose command has more numbers decides for itself which of them make the phase rest.
+        is_plain = not rests or self._command_size(parameters) == 3
+        if parameters.values.keys() == _UNITREE_PHASES.get(source) and is_plain:
             parameters.require("the task", "period")
             common |= {"period": positive(parameters, "period"), "shifts": SINE_AND_COSINE}
-            rests = "command_name" in parameters.values
             return Term(name=key, kind="phase", still_below=MJLAB_STILL_BELOW if rests else None, **common)
         if _is_command(term):
-            command = parameters.text("command_name")
-            ranges = terms.at(self.file.values, "commands", command, "ranges").keys() - {"heading"}
-            key, size = COMMAND if has_one_command else key, _COMMAND_SIZES.get(frozenset(ranges))
-            source = f"the command {command}"
+            key, size = COMMAND if has_one_command else key, self._command_size(parameters)
+            source = f"the command {parameters.text('command_name')}"
         elif function == "builtin_sensor":
-            source = f"the sensor {parameters.text('sensor_name')}"
+            source = f"{SENSOR} {parameters.text('sensor_name')}"
             size = 3 if key in SENSORS[:2] else None
         return Term(name=key, kind="input", function=source, size=size, **common)
+
+    def _command_size(self, parameters: Config) -> int | None:
+        ranges = terms.at(self.file.values, "commands", str(parameters.values.get("command_name")), "ranges")
+        return _COMMAND_SIZES.get(frozenset(ranges.keys() - {"heading"}))
 
     def check_term(self, term: Config) -> None:
         """Note any setting of an observation's term that some releases of the library ignore."""

@@ -11,6 +11,7 @@ from rebuild.bundle import Bundle
 from rebuild.containers import yamls
 from rebuild.containers.archive import Folder, read_file
 from rebuild.controller.description import Controller
+from rebuild.controller.run_facts import RunFacts
 from rebuild.controller.sizes import with_evident_sizes
 from rebuild.errors import CheckpointError, OptionError
 from rebuild.passes.record import Wrapping
@@ -19,7 +20,6 @@ from rebuild.readers.common.notes import Notes
 from rebuild.readers.robots import terms, wrapper
 from rebuild.readers.robots.config import Config
 from rebuild.readers.robots.controller import signs, written
-from rebuild.readers.robots.controller.checked import CheckedRecord
 from rebuild.readers.robots.controller.record import Record, names, positive
 from rebuild.readers.robots.controller.run import RunRecords, describe, is_deploy, is_env
 from rebuild.readers.robots.files import RESTORE, SideFiles
@@ -39,7 +39,7 @@ def with_controller(bundle: Bundle, path: Path) -> Bundle:
         problem = "The policy has a controller, a history or a scale of its action built in already."
         raise OptionError(problem, "Give the checkpoint that this file came from, or leave out --controller.")
     notes, images = Notes(), [port.name for port in bundle.graph.observations if len(port.shape) == 3]
-    controller = _read(path, bundle.controller or Controller(), notes, images, bundle.lacks_head)
+    controller = _read(path, bundle.run, notes, images, bundle.lacks_head)
     not_seen = bundle.not_seen.replace(imported.NOT_SEEN, "what else the program around the file does")
     return replace(
         bundle,
@@ -51,23 +51,16 @@ def with_controller(bundle: Bundle, path: Path) -> Bundle:
 
 
 def recorded_width(path: Path) -> int | None:
-    return with_evident_sizes(_read(path, Controller(), Notes(), [], is_bare=True)).width
+    return with_evident_sizes(_read(path, RunFacts(), Notes(), [], is_bare=True)).width
 
 
-def _read(path: Path, known: Controller, notes: Notes, images: list[str], is_bare: bool) -> Controller:
-    """`known` is what the source showed: its run's clips and groups, and the joints in its metadata."""
+def _read(path: Path, facts: RunFacts, notes: Notes, images: list[str], is_bare: bool) -> Controller:
+    """`images` are the network's inputs that stay as they are. `is_bare` says that it lacks its wrapper."""
     own, record, record_path = _open(path)
-    run, unseen = RunRecords(exported_joints=list(filter(None, known.motors or ()))), []
-    if record:
-        with contextlib.ExitStack() as stack:
-            files = SideFiles([(Folder(record_path.parent, stack), "")], notes)
-            run = _with_records(run, record, files, notes)
-            known = wrapper.merged(known, wrapper.read(files, run.env, notes, is_bare), notes)
-            if is_bare and not (files.has("agent.yaml") or known.clip_action or own.get("clip_action")):
-                unseen.append(f"the run's clip_actions, as no agent.yaml lies beside {record.file}")
-    run = replace(run, groups=[group.name for group in known.observation or () if group.name not in images])
+    run = _run_of(record, record_path.parent, facts, notes, is_bare) if record else RunRecords(facts=facts)
+    run = replace(run, facts=run.facts._replace(groups=tuple(x for x in run.facts.groups if x not in images)))
 
-    joints, motors = names(own, "joints"), names(own, "motors")
+    joints, motors = names(own, "joints"), [name or None for name in names(own, "motors", has_gaps=True)]
     robot = (run.deployed_robot if is_deploy(record) else run.trained_robot)(joints, motors)
     records: list[Record] = [own_record := written.WrittenRecord(own, robot)]
     if record:
@@ -82,21 +75,18 @@ def _read(path: Path, known: Controller, notes: Notes, images: list[str], is_bar
     if obstacles:
         raise obstacles[0]
     _require_whole(controller, run, path, own)
-    signs.doubt_other_order(joints, run, notes)
-    if isinstance(records[-1], CheckedRecord):
-        for seen in records[-1].disagreements:
-            notes.doubt("config", seen, "Training followed env.yaml, so give that to --controller.")
-        signs.doubt_metadata(controller, known, own, notes)
-        if not {"observation", "phase_still_below"} & own.values.keys():
-            signs.doubt_phase(controller, run, notes)
-    if joints and not run.joints:
-        unseen.append("whether `joints` is in the simulator's order")
+    signs.review(controller, own, records[-1], run, notes)
+
+    unseen = [] if set(joints) <= set(run.joints) else ["whether `joints` is in the simulator's order"]
+    if record and is_bare and not (run.facts.clip_action or own.get("clip_action")):
+        unseen.append(f"the run's clip_actions, as no agent.yaml lies beside {record.file}")
     notes.not_seen = "; ".join(unseen)
+    observation_limit, action_limit = run.facts.clips
     return with_fields(
         controller,
         observation=own_record.completed(controller.observation or ()),
-        clip_observation=_limit(own, "clip_observation", known.clip_observation, is_bare),
-        clip_action=_limit(own, "clip_action", known.clip_action, is_bare),
+        clip_observation=_limit(own, "clip_observation", observation_limit, is_bare),
+        clip_action=_limit(own, "clip_action", action_limit, is_bare),
     )
 
 
@@ -111,11 +101,13 @@ def _limit(own: Config, name: str, recorded: float | None, is_bare: bool) -> flo
 def _open(path: Path) -> tuple[Config, Config, Path]:
     """The written file and the record, either of which may be empty, and the record's path."""
     given = _load(path)
-    if is_deploy(given) or is_env(given):
+    has_own_keys = bool(given.values.keys() & set(written.KEYS))
+    # A written file may have a record's key by a slip, such as `observations`.
+    if is_deploy(given) or (is_env(given) and (given.values.keys() & {"sim", "scene"} or not has_own_keys)):
         return Config(), given, path
-    if not given.values.keys() & set(written.KEYS):
+    if not has_own_keys:
         raise OptionError(f"{path} describes no controller.", _GIVE)
-    given = replace(_load(path, is_written=True), advice="Mend the file.")
+    given = replace(given, advice="Mend the file.")
     written.check_keys(given, written.KEYS)
     if not (name := given.text("from")):
         return given, Config(), path
@@ -126,25 +118,25 @@ def _open(path: Path) -> tuple[Config, Config, Path]:
     return given, record, record_path
 
 
-def _load(path: Path, is_written: bool = False) -> Config:
-    values = yamls.loads(read_file(path, advice=_GIVE), str(path), has_unique_keys=is_written)
+def _load(path: Path) -> Config:
+    values = yamls.loads(read_file(path, advice=_GIVE), str(path), has_unique_keys=True)
     return Config(values if isinstance(values, dict) else {}, path.name, advice=RESTORE.format(path.name))
 
 
-def _with_records(run: RunRecords, record: Config, files: SideFiles, notes: Notes) -> RunRecords:
-    """The run with this record, and with the other kind if that lies beside it."""
-    if is_env(record):
-        if terms.ends_early(record.values):
-            raise CheckpointError(
-                f"{record.file} lacks the action's terms, and may be cut short.", record.advice
-            )
-        run = replace(run, env=record, deploy=files.deploy if is_deploy(files.deploy) else Config())
-    else:
-        run = replace(run, env=files.env if is_env(files.env) else Config(), deploy=record)
-        if "env.yaml" in files.damaged:
-            seen = f"{record.file} could not be compared with the damaged env.yaml beside it."
-            notes.doubt("config", seen, RESTORE.format("env.yaml"))
-    return run
+def _run_of(record: Config, folder: Path, facts: RunFacts, notes: Notes, is_bare: bool) -> RunRecords:
+    """The run with this record, and with the other kind and agent.yaml if they lie beside it in `folder`."""
+    if is_env(record) and terms.ends_early(record.values):
+        raise CheckpointError(f"{record.file} lacks the action's terms, and may be cut short.", record.advice)
+    with contextlib.ExitStack() as stack:
+        files = SideFiles([(Folder(folder, stack), "")], notes)
+        if is_env(record):
+            env, deploy = record, files.deploy if is_deploy(files.deploy) else Config()
+        else:
+            env, deploy = files.env if is_env(files.env) else Config(), record
+            if "env.yaml" in files.damaged:
+                seen = f"{record.file} could not be compared with the damaged env.yaml beside it."
+                notes.doubt("config", seen, RESTORE.format("env.yaml"))
+        return RunRecords(env, deploy, wrapper.merged(facts, wrapper.read(files, env, notes, is_bare), notes))
 
 
 def _require_whole(controller: Controller, run: RunRecords, path: Path, own: Config) -> None:

@@ -165,9 +165,9 @@ def texts(section: Config, name: str) -> list[str]:
     return items
 
 
-def names(section: Config, name: str) -> list[str]:
-    """The names of joints or motors."""
-    if "" in (found := texts(section, name)) or isinstance(section.get(name), str):
+def names(section: Config, name: str, has_gaps: bool = False) -> list[str]:
+    """The names of joints or motors. With `has_gaps`, one may be empty."""
+    if ("" in (found := texts(section, name)) and not has_gaps) or isinstance(section.get(name), str):
         raise section.wrong(name, "a list of names")
-    check_names(found, section.place(name))
+    check_names(list(filter(None, found)), section.place(name))
     return found

@@ -6,7 +6,8 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from rebuild.controller.description import Controller
+from rebuild.controller.description import Controller, Numbers
+from rebuild.controller.run_facts import RunFacts
 from rebuild.controller.sizes import with_evident_sizes
 from rebuild.errors import OptionError, RebuildError
 from rebuild.readers.robots.config import Config
@@ -14,12 +15,14 @@ from rebuild.readers.robots.controller import genesis
 from rebuild.readers.robots.controller.checked import CheckedRecord
 from rebuild.readers.robots.controller.deploy import DeployRecord, recorded_robot
 from rebuild.readers.robots.controller.isaac_lab import IsaacLabRecord
-from rebuild.readers.robots.controller.joints import Robot, check_names
+from rebuild.readers.robots.controller.joints import Robot
 from rebuild.readers.robots.controller.managers import ManagerRecord
 from rebuild.readers.robots.controller.mjlab import MjlabRecord, is_mjlab
 from rebuild.readers.robots.controller.record import Record
 
 T = TypeVar("T")
+
+_SDK_NAMES = "joint_sdk_names in env.yaml"
 
 
 def is_deploy(file: Config) -> bool:
@@ -34,16 +37,12 @@ def is_env(file: Config) -> bool:
 class RunRecords:
     env: Config = field(default_factory=Config)
     deploy: Config = field(default_factory=Config)
-    groups: Sequence[str] = ()
-    """The observation groups that the policy reads, if its config names them."""
-    exported_joints: Sequence[str] = ()
-    """The joints in the simulator's order, as an export's metadata has them."""
+    facts: RunFacts = field(default_factory=RunFacts)
 
     def _names(self) -> tuple[Sequence[str], Sequence[str | None]]:
         """The joints in the simulator's order and the motors in the hardware's, as far as a file has them."""
-        env = IsaacLabRecord(self.env, Robot(), self.groups)
-        joints, motors = env.joint_order() or self.exported_joints, env.motor_order()
-        check_names(list(filter(None, motors)), "joint_sdk_names in env.yaml")
+        env = IsaacLabRecord(self.env, Robot(), self.facts.groups)
+        joints, motors = env.joint_order() or self.facts.joints, env.motor_order()
         if self.deploy and not joints:
             mapped = recorded_robot(self.deploy)
             if len(motors) == len(mapped.motors or ()):
@@ -54,15 +53,19 @@ class RunRecords:
     def joints(self) -> Sequence[str]:
         return self._names()[0]
 
-    def trained_robot(self, joints: Sequence[str] = (), motors: Sequence[str] = ()) -> Robot:
+    def trained_robot(self, joints: Sequence[str] = (), motors: Sequence[str | None] = ()) -> Robot:
         """The robot of env.yaml, with the names that a written file gives in place of the recorded ones."""
         recorded_joints, recorded_motors = self._names()
         if not (joints := joints or recorded_joints):
             return Robot()
-        whose = "`motors`" if motors else "joint_sdk_names in env.yaml"
-        return Robot.named(joints, motors or recorded_motors or joints, whose)
+        if motors or recorded_motors:
+            return Robot.named(joints, motors or recorded_motors, "`motors`" if motors else _SDK_NAMES)
+        # The hardware's order must not depend on which of a run's two records is given.
+        if self.deploy and len(recorded_robot(self.deploy).joint_motors or ()) == len(joints):
+            return self.deployed_robot(joints)
+        return Robot.in_order(joints)
 
-    def deployed_robot(self, joints: Sequence[str] = (), motors: Sequence[str] = ()) -> Robot:
+    def deployed_robot(self, joints: Sequence[str] = (), motors: Sequence[str | None] = ()) -> Robot:
         """The robot of deploy.yaml. Names for its joints or its motors keep its map, and both replace it."""
         mapped = recorded_robot(self.deploy)
         joint_motors, count = mapped.joint_motors or (), len(mapped.motors or ())
@@ -84,7 +87,7 @@ class RunRecords:
 
     def trained(self, robot: Robot) -> ManagerRecord:
         kind = MjlabRecord if is_mjlab(self.env) else IsaacLabRecord
-        return kind(self.env, robot if robot.joints else Robot(), self.groups)
+        return kind(self.env, robot if robot.joints else Robot(), self.facts.groups)
 
     def deployed(self, robot: Robot) -> CheckedRecord:
         return CheckedRecord(DeployRecord(self.deploy, robot, self.is_mjlab), self.trained(robot))
@@ -92,32 +95,44 @@ class RunRecords:
     @property
     def is_mjlab(self) -> bool:
         """Without env.yaml, the sign is an export with the metadata that mjlab writes."""
-        return is_mjlab(self.env) if self.env else bool(self.exported_joints)
+        return is_mjlab(self.env) if self.env else bool(self.facts.joints)
 
 
 def of_genesis(env: Config) -> Record:
     joints = genesis.joint_order(env)
-    return genesis.GenesisRecord(env, Robot.named(joints, joints, "") if joints else Robot())
+    return genesis.GenesisRecord(env, Robot.in_order(joints) if joints else Robot())
 
 
 def describe(records: Sequence[Record]) -> tuple[Controller, list[RebuildError]]:
     """Each part from the first record that has it, and all that stands in the way of building it in."""
     faults: list[RebuildError] = []
 
-    def first(read: Callable[[Record], T | None]) -> T | None:
+    def first(read: Callable[[Record], T | None], among: Sequence[Record] = records) -> T | None:
         try:
-            return next((part for part in map(read, records) if part is not None), None)
+            return next((part for part in map(read, among) if part is not None), None)
         except RebuildError as fault:
             faults.append(fault)
             return None
+
+    def completed(read: Callable[[Record], Numbers | None]) -> Numbers | None:
+        """The first record's values, and for the joints that it leaves out those of the next."""
+        values = first(read)
+        if not isinstance(values, tuple) or all(
+            values[x] is not None for x in records[0].robot.joint_motors or ()
+        ):
+            return values
+        others = first(read, records[1:])
+        if not isinstance(others, tuple):
+            return values
+        return tuple(other if value is None else value for value, other in zip(values, others, strict=True))
 
     controller = Controller(
         period=first(lambda record: record.period()),
         motors=records[0].robot.motors,
         joint_motors=records[0].robot.joint_motors,
-        default_pose=first(lambda record: record.default_pose()),
-        stiffness=first(lambda record: record.gains("stiffness")),
-        damping=first(lambda record: record.gains("damping")),
+        default_pose=completed(lambda record: record.default_pose()),
+        stiffness=completed(lambda record: record.gains("stiffness")),
+        damping=completed(lambda record: record.gains("damping")),
         observation=first(lambda record: record.observation()),
         action=first(lambda record: record.action()),
     )

@@ -72,7 +72,10 @@ class WrittenRecord(Record):
     def default_pose(self) -> Numbers | None:
         if self.file.get("default_pose") is None:
             return None
-        return self.robot.by_motor(self.per_joint(self.file, "default_pose", self.robot.everything(), 0.0))
+        elsewhere = None if "from" in self.file.values else 0.0  # The record has the other joints' pose.
+        return self.robot.by_motor(
+            self.per_joint(self.file, "default_pose", self.robot.everything(), elsewhere)
+        )
 
     def gains(self, name: Gain) -> Numbers | None:
         gains = self.robot.by_motor(self.per_joint(self.file, name, self.robot.everything(), None))

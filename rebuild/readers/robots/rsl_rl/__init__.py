@@ -88,8 +88,8 @@ def _require_whole(run: Run, actor: RoleNetwork) -> None:
     # 2.x has no groups, and needs this setting instead.
     if not (actor.prefix and "empirical_normalization" in config.values):
         config.require("rsl_rl", "obs_groups")
-    if run.options.config is None:
-        clips.doubt_cut_short(config, run.env, run.notes)
+    if run.options.config is None and "scene" in run.env.values and "obs_groups" in config.values:
+        clips.doubt_missing(config, run.notes)
 
 
 def _check_config(run: Run, actor: RoleNetwork) -> None:

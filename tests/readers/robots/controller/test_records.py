@@ -269,11 +269,14 @@ def test_a_pose_that_each_environment_drew_is_no_disagreement(both):
     both.check(both.extract())
 
 
-def test_the_record_of_another_run_with_another_clip(robot):
-    run = robot(ISAAC_LAB_3).set("clip_actions", 1)
+@pytest.mark.parametrize("clip", [1, None])
+def test_the_record_of_another_run_with_another_clip(robot, clip):
+    run = robot(ISAAC_LAB_3).set("clip_actions", 2)
     other = shutil.copytree(run.env.parent, run.folder / "other")
-    run.replace(other / "agent.yaml", "clip_actions: 1", "clip_actions: 2")
-    doubted("config", "has clip_action 1, and .* 2", run.checkpoint, controller=other / "env.yaml")
+    run.set("clip_actions", clip)
+    doubted(
+        "config", f"has clip_action {clip or 'none'}, and .* 2", run.checkpoint, controller=other / "env.yaml"
+    )
 
 
 def with_metadata(run, **more):
@@ -297,7 +300,14 @@ def test_the_phase_of_unitree_rl_mjlab_is_zero_at_rest(robot):
     assert np.abs(run.actions(mjlab) - run.actions(lab)).max() > 0.01
 
 
-@pytest.mark.parametrize("key, value", [("action_scale", "0.548"), ("default_joint_pos", "0,0,0,0,0,0,0")])
+@pytest.mark.parametrize(
+    "key, value",
+    [
+        ("action_scale", "0.548"),
+        ("default_joint_pos", "0,0,0,0,0,0,0"),
+        ("default_joint_pos", "0," * 9 + "0"),
+    ],
+)
 def test_a_deploy_yaml_that_the_exports_metadata_contradicts(robot, key, value):
     run = with_metadata(robot(PHASE), **{key: value})
     doubted("config", "metadata disagree on the .*: a has", run.checkpoint, controller=run.deploy)
@@ -333,3 +343,83 @@ def test_only_unitrees_own_phase_is_known_in_env_yaml(robot, module, kind):
     )
     term = run.extract().describe()["controller"]["observation"][0]["terms"][-1]
     assert (term["kind"], term["size"]) == (kind, 2)
+
+
+def test_metadata_may_have_further_joints(robot):
+    run = with_metadata(robot(PHASE), default_joint_pos="5,-0.1,-0.1,0,0.3,5,0.3,0.25,-0.25")
+    assert not run.extract().describe()["accepted"]
+
+
+def test_a_resting_phase_with_a_forks_command(robot):
+    run = with_metadata(robot(PHASE))
+    deploy = yaml.safe_load(run.deploy.read_text())
+    terms = deploy["observations"]
+    terms["velocity_commands"]["scale"] *= 2
+    del terms["projected_gravity"]
+    dump(run.deploy, deploy)
+    doubted("config", "This command has 6 numbers", run.checkpoint, controller=run.deploy)
+    assert not run.replace(run.deploy, "gait_phase", "clock").extract().describe()["accepted"]
+
+
+@pytest.mark.parametrize("ranges, kind", [("", "phase"), ("      height: [0, 1]\n", "input")])
+def test_the_phase_of_unitree_rl_mjlab_in_env_yaml(robot, ranges, kind):
+    run = robot(MJLAB)
+    function = "!!python/name:src.tasks.velocity.mdp.observations.phase ''"
+    phase = (
+        f"      phase: {{func: {function}, params: {{period: 0.6, command_name: twist}}, scale: [1, 1]}}\n"
+    )
+    run.replace(run.env, "      base_lin_vel:\n", f"{phase}      base_lin_vel:\n", 1)
+    run.replace(run.env, "      lin_vel_x:", f"{ranges}      lin_vel_x:", 1)
+    term = rebuild.extract(run.checkpoint).describe()["controller"]["observation"][0]["terms"][0]
+    assert (term["kind"], term["still_below"]) == (kind, 0.1 if kind == "phase" else None)
+
+
+def test_both_records_of_mjlab_give_the_same_order_of_motors(robot):
+    run, order = robot(MJLAB), [3, 4, 5, 0, 1, 2, 9, 10, 11, 6, 7, 8]
+    histories = {"base_lin_vel": 1, "base_ang_vel": 1, "projected_gravity": 1, "joint_pos_rel": 3}
+    histories |= {"joint_vel_rel": 1, "last_action": 2, "velocity_commands": 1}
+    terms = {key: {"scale": None, "history_length": count} for key, count in histories.items()}
+    terms["joint_vel_rel"] |= {"scale": 0.0625, "clip": [-3, 3]}
+    pose = run.extract().describe()["controller"]["default_pose"]
+    action = {"JointPositionAction": {"scale": [0.373, 0.373, 0.249] * 4, "offset": pose}}
+    deploy = {"joint_ids_map": order, "step_dt": 0.02, "default_joint_pos": pose}
+    dump(run.deploy, deploy | {"actions": action, "observations": terms})
+    for name in ("obs.joint_pos", "obs.joint_vel", "action"):
+        run.recorded[name] = run.recorded[name][:, order]
+    run.check(run.extract())
+    run.check(run.extract(controller=run.deploy))
+
+
+def test_own_terms_in_another_order_than_in_training(both):
+    for key, function in (("gyro", "base_ang_vel"), ("gravity", "projected_gravity")):
+        both.replace(both.env, f"{STOCK}:{function}", f"walker:{key}", 1)
+    both.replace(both.deploy, "projected_gravity", "gyro").replace(both.deploy, "base_ang_vel", "gravity")
+    doubted("config", "The place of the term gravity is 1 .* and 2", both.checkpoint, controller=both.deploy)
+
+
+@pytest.mark.parametrize(
+    "edit, name, words",
+    [
+        (lambda text: yaml.safe_dump(yaml.safe_load(text)), "config", "alphabetical order"),
+        (lambda text: f"{text}clip_actions: 1", "wrappers", "clip_actions in deploy.yaml is 1"),
+    ],
+)
+def test_a_deploy_yaml_that_was_edited(robot, edit, name, words):
+    run = robot(PHASE)
+    run.deploy.write_text(edit(run.deploy.read_text()))
+    doubted(name, words, run.checkpoint, controller=run.deploy)
+
+
+def test_an_effort_term_that_lost_its_end(robot):
+    run = robot(ISAAC_LAB)
+    text = run.replace(run.env, ":JointPositionAction", ":JointEffortAction").env.read_text()
+    assert run.extract().describe()["controller"]["targets"][0]["type"] == "effort"
+    run.env.write_text(text[: text.index("    preserve_order")])
+    with pytest.raises(rebuild.CheckpointError, match=r"preserve_order in env\.yaml is missing"):
+        run.extract()
+
+
+def test_our_own_export_of_the_network_does_not_lend_its_motors_as_joints(both, tmp_path):
+    rebuild.extract(both.checkpoint).export(ours := tmp_path / "ours.onnx")
+    both.check(rebuild.extract(ours, controller=both.deploy))
+    both.check(rebuild.extract(ours, controller=both.folder / "controller.yaml"))

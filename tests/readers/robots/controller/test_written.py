@@ -43,6 +43,8 @@ def test_from_is_relative_to_the_file_and_may_be_typed_as_on_windows(robot):
     [
         ("damping", "dampin", "dampin in controller.yaml is not a key.*\nDid you mean `damping`"),
         ("damping: 2", "damping: 2\ndamping: 3", "the key damping stands twice"),
+        ("observation:", "observations:", "Did you mean `observation`"),
+        (".*_knee: 0.3", "'(a.*|b.*)(.*|c)[|].*.*.*': 0.3", "past the limit"),
         ("damping: 2", "damping:", "damping in controller.yaml has no value"),
         ("damping: 2", "damping: -2", "a gain of zero or more"),
         ("damping: 2", "damping: [2, 2]", "one for each of the 4 joints"),
@@ -168,11 +170,13 @@ def test_sizes_settle_two_terms_of_the_tasks_own(robot):
 def test_joints_in_another_order_than_the_run_records(robot):
     run = robot("isaaclab-3.0")
     joints = run.extract().describe()["controller"]["motors"]
-    run.write(source="params/env.yaml", joints=joints[::-1])
+    run.replace(run.env, "- RL_calf", "- RL_calf\n    - passive").write(
+        source="params/env.yaml", joints=joints[::-1]
+    )
     doubted("config", "`joints` is in another order", run.checkpoint, controller=run.controller)
 
 
-JOINTS, MOTORS = list("abcdefg"), list("adbecXYfg")
+JOINTS, MOTORS = list("abcdefg"), [*"adbec", "", "", *"fg"]
 
 
 @pytest.mark.parametrize(
@@ -183,12 +187,15 @@ def test_names_for_a_deploy_yaml_keep_its_map(robot, names):
     run.check(policy := run.extract())
     described = policy.describe()["controller"]
     assert [described["motors"][motor] for motor in described["joint_motors"]] == JOINTS
-    assert described["damping"] == [None, 9] + [None] * 7
+    assert described["damping"] == [2, 9, 2, 2, 2, 0, 0, 2, 2]
 
 
 def test_both_lists_of_names_replace_the_map_of_a_deploy_yaml(robot):
     run, order = robot(PHASE), [0, 2, 4, 1, 3, 7, 8]
-    policy = run.write(source="params/deploy.yaml", joints=JOINTS, motors=JOINTS).extract()
+    run.write(source="params/deploy.yaml", joints=JOINTS, motors=JOINTS)
+    policy = doubted(
+        "config", "but joint_ids_map in deploy.yaml is", run.checkpoint, controller=run.controller
+    )
     for name in ("obs.joint_pos", "obs.joint_vel"):
         run.recorded[name] = run.recorded[name][:, order]
     run.recorded["action"] = run.recorded["action"][:, [0, 2, 4, 1, 3, 5, 6]]
@@ -219,3 +226,12 @@ def test_each_type_of_target_has_its_own_offset_and_clip(tmp_path):
     assert_close(
         steps(policy, {"x": np.array([[1, 2, 3, 4], [0, 0, 0, 0.0]])}), [[5, -9, 6.5, 2], [5, 0, 5, 1]]
     )
+
+
+def test_patterns_for_some_joints_complete_the_record(robot):
+    run = robot(ISAAC_LAB)
+    before = run.extract().describe()["controller"]["stiffness"]
+    more = "default_pose: {FL_hip: 0.1}\nstiffness: {'(.*FR_h.*|.*x.*|.*y.*)': 7}"
+    run.controller.write_text(run.controller.read_text() + more)
+    run.check(policy := run.extract())
+    assert policy.describe()["controller"]["stiffness"] == [7, *before[1:]]
