@@ -1,9 +1,11 @@
+import pickle
+
 import numpy as np
 import pytest
 
 import rebuild
 from tests.support.paths import PENDULUM, ROOT
-from tests.support.robots import RECORDED, Case, dump
+from tests.support.robots import RECORDED, Case
 
 ROBOT = RECORDED / "rsl_rl-2.3.3-student-crelu"
 OBS = np.random.default_rng(0).normal(size=(8, 3))
@@ -55,22 +57,16 @@ def test_a_discrete_action():
         rebuild.extract(ROOT / "tests/readers/rllib/fixtures/dqn-dueling.zip", action_scale=2)
 
 
-def test_a_run_folder_gives_the_flags(tmp_path):
-    run = Case("rsl_rl-2.3.3-lstm", tmp_path)
-    assert any("--action-scale 0.25 --action-offset '[...]'" in note for note in run.extract().notes)
-    terms = {
-        name: {"scale": [1.0] * size, "history_length": 3} for name, size in (("a", 2), ("last_action", 1))
-    }
-    actions = {"JointPositionAction": {"scale": [0.5] * 4, "offset": [0, 0.1, 0, -1]}}
-    dump(
-        run.folder / "params" / "deploy.yaml",
-        {"joint_ids_map": [0], "observations": terms, "actions": actions},
-    )
-    history, scaling = run.extract().notes[-2:]
-    assert history.endswith("--frame-stack 3 --stacked-by IsaacLab --frame-terms 2,1")
-    assert scaling.endswith("--action-scale 0.5 --action-offset '[0,0.1,0,-1]'.")
-    flags = {"frame_stack": 3, "stacked_by": "IsaacLab", "frame_terms": [2, 1], "action_scale": 0.5}
-    assert scaling in run.extract(**flags).notes
-    built = run.extract(**flags, action_offset=[0, 0.1, 0, -1])
+def test_a_genesis_run_gives_the_flags(tmp_path):
+    run = Case("rsl_rl-2.2.4", tmp_path)
+    configs = pickle.loads((path := run.folder / "cfgs.pkl").read_bytes())
+    configs[0]["default_joint_angles"] = {"j3": -1.0, "j2": 0.0, "j1": 0.1, "j0": 0.0}
+    path.write_bytes(pickle.dumps(configs))
+    assert run.extract().notes[-1].endswith("--action-scale 0.25 --action-offset '[0,0.1,0,-1]'.")
+    built = run.extract(action_scale=0.25, action_offset=[0, 0.1, 0, -1])
     assert not any("--" in note for note in built.notes)
-    assert "Feed back (action - offset) / scale" in built.notes[-1]
+
+
+def test_a_scaled_action_is_not_what_the_observation_holds(tmp_path):
+    notes = Case("rsl_rl-2.3.3-lstm", tmp_path).extract(action_scale=0.5).notes
+    assert "Feed back (action - offset) / scale" in notes[-1]

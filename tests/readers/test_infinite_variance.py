@@ -28,7 +28,7 @@ def assert_noted(policy, names="obs[1], obs[3]"):
     assert any(f"too large for float32, for {names}. " in note for note in policy.notes), policy.notes
 
 
-def test_rl_games_and_its_scripted_normaliser(tmp_path):
+def test_rl_games_and_its_scripted_normaliser(tmp_path, tmp_path_factory):
     from tests.readers.robots.test_rl_games import act, params
 
     player = robots.rl_games_player(tmp_path, params(), VECTOR, UNIT)
@@ -39,7 +39,8 @@ def test_rl_games_and_its_scripted_normaliser(tmp_path):
     assert_close(policy.predict(obs := sample(5))[0], act(player, obs))
     assert np.isnan(policy.predict(np.array([0, np.nan, 0, 0, 0]))[0]).all()
     traced = jit.trace(nn.Sequential(normaliser, nn.Linear(5, 2)).eval(), torch.zeros(1, 5))
-    assert_noted(scripts.check(scripts.saved(traced, tmp_path / "policy.pt"), (5,)))
+    outside_the_run = tmp_path_factory.mktemp("script") / "policy.pt"
+    assert_noted(scripts.check(scripts.saved(traced, outside_the_run), (5,)))
 
 
 def test_skrl(tmp_path):

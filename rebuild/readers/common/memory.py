@@ -95,7 +95,7 @@ class _Origins:
         self._origins: dict[str, Array] = {}
         self.fixed = set(graph.tensors)
         """The values that are the same at every call."""
-        zeros = {name for name, tensor in graph.tensors.items() if not tensor.any()}
+        zeros = {name for name, tensor in graph.tensors.items() if not np.count_nonzero(tensor)}
         for node in graph.nodes:
             is_zero = isinstance(node, ops.Mul) and not zeros.isdisjoint(node.inputs)
             if is_zero or self.fixed.issuperset(node.inputs):

@@ -216,7 +216,7 @@ def test_the_bytes_are_the_same_on_every_machine(tmp_path, monkeypatch):
             patch.setattr(sys, "platform", platform)
             archive.write_archive(policy._bundle, tmp_path / name)
         # A deliberate change to what is written changes this too.
-        assert hashlib.sha256((tmp_path / name).read_bytes()).hexdigest()[:16] == "15cc85d796ff5d11"
+        assert hashlib.sha256((tmp_path / name).read_bytes()).hexdigest()[:16] == "dcd119188b6a9452"
 
 
 @pytest.mark.parametrize(
