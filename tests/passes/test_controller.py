@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import rebuild
 from tests.support.controllers import mirror, steps
-from tests.support.robots import assert_close
+from tests.support.robots import assert_close, dump
 
 
 def test_gravity_is_that_of_mujoco_for_a_quaternion_of_any_length(tmp_path):
@@ -107,3 +107,24 @@ def test_a_network_that_no_controller_fits(controller):
         rebuild.extract(lambda obs: obs["a"] + obs["b"], example=example, controller=controller())
     with pytest.raises(rebuild.OptionError, match="needs a continuous action"):
         rebuild.extract(lambda obs: obs.argmax(1), example=example["a"], controller=controller())
+
+
+def test_an_input_cannot_have_the_name_of_a_camera(controller):
+    example, path = {"state": torch.zeros(1, 2), "x": torch.zeros(1, 1, 2, 2)}, controller()
+    with pytest.raises(rebuild.OptionError, match="The controller cannot be built"):
+        rebuild.extract(lambda obs: obs["state"] * obs["x"].sum(), example=example, controller=path)
+
+
+def test_each_group_of_a_deploy_yaml_feeds_the_input_of_its_name(tmp_path):
+    groups = {
+        "now": {"joint_pos": {"scale": None}},
+        "before": {"joint_pos": {"scale": None, "history_length": 2}},
+    }
+    deploy = {"joint_ids_map": [0], "step_dt": 1, "observations": groups}
+    deploy["actions"] = {"JointVelocityAction": {"scale": 1, "offset": 0}}
+    example, path = (
+        {"now": torch.zeros(1, 1), "before": torch.zeros(1, 2)},
+        dump(tmp_path / "deploy.yaml", deploy),
+    )
+    policy = rebuild.extract(lambda obs: obs["now"] - obs["before"][:, :1], example=example, controller=path)
+    assert steps(policy, {"joint_pos": np.array([[1.0], [5], [7]])}).tolist() == [[0], [4], [2]]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rebuild
-from tests.support.controllers import RECORDED
+from tests.support.controllers import ISAAC_LAB_3, Robot
 from tests.support.paths import PENDULUM, ROOT
 from tests.support.robots import RECORDED, Case
 
@@ -68,6 +68,6 @@ def test_a_genesis_run_gives_the_flags(tmp_path):
     assert not any("--" in note for note in built.notes)
 
 
-def test_a_scaled_action_is_not_what_the_observation_holds():
-    notes = rebuild.extract(RECORDED / "isaaclab-3.0-time-order", action_scale=0.5).notes
+def test_a_scaled_action_is_not_what_the_observation_holds(tmp_path):
+    notes = rebuild.extract(Robot(ISAAC_LAB_3, tmp_path).folder, action_scale=0.5).notes
     assert "Feed back (action - offset) / scale" in notes[-1]

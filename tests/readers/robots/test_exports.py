@@ -116,3 +116,10 @@ def test_scores_are_not_clipped(run):
 def test_a_zip_of_such_a_run_is_to_be_unpacked(run, tmp_path):
     with pytest.raises(rebuild.CheckpointError, match=r"unpacked: exported/policy\.onnx"):
         rebuild.extract(shutil.make_archive(tmp_path / "run", "zip", tmp_path, "run"))
+
+
+def test_a_clip_that_the_file_has_already_is_not_added_again(run):
+    assert (
+        "clipping of the action at 1"
+        not in rebuild.extract(run.checkpoint, head="tanh").describe()["built_in"]
+    )

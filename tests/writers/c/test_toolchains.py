@@ -31,17 +31,18 @@ def test_the_self_test_of_every_op_checks_every_output(folders):
     assert checked == {port.name for port in every_op().outputs}
 
 
+@pytest.mark.ci_only
 @pytest.mark.parametrize(
     ("policy", "compiler", "width", "flags"),
     [
-        pytest.param("every_op", "gcc", "dispatch", f"{C} -O2", marks=pytest.mark.ci_only),
+        ("every_op", "gcc", "dispatch", f"{C} -O2"),
         ("every_op", "g++", "avx512", f"{CPP} -O1"),
         ("every_op", "clang", "avx512", f"{C} -O1"),
         ("every_op", "clang++", "baseline", f"{CPP} -O0"),
         ("every_op", "gcc", "baseline", f"{C} -O0 {SANITIZE}"),
         ("every_op", "clang", "avx512", f"{C} -O0 {SANITIZE}"),
         ("every_op", "clang", "portable", f"{C} -O0 {SANITIZE}"),
-        pytest.param("tuned", "gcc", "dispatch", f"{C} -O2", marks=pytest.mark.ci_only),
+        ("tuned", "gcc", "dispatch", f"{C} -O2"),
         ("tuned", "g++", "avx2", f"{CPP} -O1"),
         ("tuned", "clang", "avx2", f"{C} -O2 -U__GNUC__ -Wno-literal-range"),
         ("tuned", "clang", "avx2", f"{C} -O0 {SANITIZE}"),

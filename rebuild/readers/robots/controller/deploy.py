@@ -178,10 +178,7 @@ class DeployRecord(Record):
         for name in {"scale", "offset"} - term.values.keys():
             term.require("unitree_rl_lab", name)
         joints = self.indexed(term)
-        scale, offset = (
-            self.per_joint(term, "scale", joints, 1.0),
-            self.per_joint(term, "offset", joints, 0.0),
-        )
+        offset = self.per_joint(term, "offset", joints, 0.0)
         pose = self.default_pose()
         if (
             type == "position"
@@ -189,12 +186,4 @@ class DeployRecord(Record):
             and offset == tuple(pose[x] for x in joints.motors or ())
         ):
             offset = None
-        clip = self.action_clip(term, joints)
-        return ActionTerm(
-            name=key,
-            type=type,
-            joints=joints,
-            scale=1.0 if scale is None else scale,
-            offset=offset,
-            clip=clip,
-        )
+        return self.scaled_action(key, type, term, joints, offset)

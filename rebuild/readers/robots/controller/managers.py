@@ -219,24 +219,13 @@ class ManagerRecord(Record):
         raise NotImplementedError
 
     def joint_action(self, key: str, type: TargetType, term: Config, joints: Selection) -> ActionTerm:
-        scale, offset = (
-            self.per_joint(term, "scale", joints, 1.0),
-            self.per_joint(term, "offset", joints, 0.0),
-        )
+        offset = self.per_joint(term, "offset", joints, 0.0)
         # The default replaces the offset: the pose for positions, and the default speed for velocities.
         if type != "effort" and term.flag("use_default_offset"):
             offset = None if type == "position" else 0.0
             if type == "velocity":
                 self.require_no_default_speed("action")
-        clip = self.action_clip(term, joints)
-        return ActionTerm(
-            name=key,
-            type=type,
-            joints=joints,
-            scale=1.0 if scale is None else scale,
-            offset=offset,
-            clip=clip,
-        )
+        return self.scaled_action(key, type, term, joints, offset)
 
     def require_no_default_speed(self, part: str) -> None:
         speeds = self.articulation.section("init_state", "joint_vel")

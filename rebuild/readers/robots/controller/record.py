@@ -6,7 +6,7 @@ from typing import Literal
 from rebuild import limits
 from rebuild.containers.records import Record as Saved
 from rebuild.containers.records import class_name
-from rebuild.controller.description import ActionTerm, Group, Interval, Numbers, Selection
+from rebuild.controller.description import ActionTerm, Group, Interval, Numbers, Selection, TargetType
 from rebuild.errors import RebuildError, UnsupportedError
 from rebuild.readers.robots.config import Config
 from rebuild.readers.robots.controller.joints import Robot, check_names
@@ -74,7 +74,15 @@ class Record:
             raise section.wrong(name, f"one number, or one for each of the {len(joints.motors)} joints,")
         return found
 
-    def action_clip(
+    def scaled_action(
+        self, name: str, type: TargetType, term: Config, joints: Selection, offset: Numbers | None
+    ) -> ActionTerm:
+        """An action term with its scale and its clip, which all records write alike."""
+        scale, clip = self.per_joint(term, "scale", joints, 1.0), self._action_clip(term, joints)
+        scale = 1.0 if scale is None else scale
+        return ActionTerm(name=name, type=type, joints=joints, scale=scale, offset=offset, clip=clip)
+
+    def _action_clip(
         self, term: Config, joints: Selection
     ) -> tuple[Interval, ...] | dict[str, Interval] | None:
         """One interval for all, a list with one for each of `joints`, or patterns."""

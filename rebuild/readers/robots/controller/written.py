@@ -140,16 +140,7 @@ class WrittenRecord(Record):
                 f"{term.place('offset')} leaves out {left}, whose offset could be 0 or the default pose.",
                 "Give every joint's offset, or leave it out for the default pose.",
             )
-        scale = self.per_joint(term, "scale", joints, 1.0)
-        clip = self.action_clip(term, joints)
-        return ActionTerm(
-            name=name,
-            type=type,
-            joints=joints,
-            scale=1.0 if scale is None else scale,
-            offset=offset,
-            clip=clip,
-        )
+        return self.scaled_action(name, type, term, joints, offset)
 
     def completed(self, groups: tuple[Group, ...]) -> tuple[Group, ...]:
         """The groups, from this file or its record, with what this file says of all terms."""

@@ -423,3 +423,19 @@ def test_our_own_export_of_the_network_does_not_lend_its_motors_as_joints(both, 
     rebuild.extract(both.checkpoint).export(ours := tmp_path / "ours.onnx")
     both.check(rebuild.extract(ours, controller=both.deploy))
     both.check(rebuild.extract(ours, controller=both.folder / "controller.yaml"))
+
+
+def test_env_yaml_knows_the_function_behind_a_key_of_the_tasks_own(both):
+    both.check(both.replace(both.deploy, "last_action", "actions").extract())
+
+
+def test_a_phase_in_both_records(both):
+    function = "unitree_rl_lab.tasks.locomotion.mdp.observations:gait_phase"
+    clock = f"    clock: {{func: '{function}', params: {{period: 0.6666667}}}}\n"
+    both.replace(both.env, "    gyro:\n", f"{clock}    gyro:\n")
+    phase = "  gait_phase: {params: {period: 0.667}, scale: null, history_length: 3}\n"
+    phase += "  more: {scale: null, history_length: 3}\n"
+    both.replace(both.deploy, "observations:\n", f"observations:\n{phase}")
+    both.replace(both.env, "    gyro:\n", "    more: {func: 'walker:more'}\n    gyro:\n")
+    described = rebuild.extract(both.checkpoint).describe()["controller"]
+    assert described["observation"][0]["terms"][0]["period"] == 0.6666667
