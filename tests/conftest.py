@@ -34,6 +34,15 @@ def small_heap():
 
 
 @pytest.fixture
+def tmp_path(tmp_path):
+    """A folder in a repository of its own, at whose root the search for a nearby source stops. That search
+    would otherwise read what every other test has left behind."""
+    (tmp_path / ".git").mkdir()
+    (folder := tmp_path / "work").mkdir()
+    return folder
+
+
+@pytest.fixture
 def cli(capsys, tmp_path, monkeypatch):
     """Runs the command in an empty folder, and gives its status, stdout and stderr."""
     monkeypatch.chdir(tmp_path)

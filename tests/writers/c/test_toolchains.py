@@ -63,6 +63,7 @@ def test_builds_on_this_machine(folders, tmp_path, policy, compiler, width, flag
 
 @pytest.mark.parametrize("policy", ["every_op", "tuned"])
 @pytest.mark.parametrize(("macro", "lanes"), [("_M_AMD64", 4), ("__AVX2__", 8), ("__AVX512F__", 16)])
+@pytest.mark.ci_only
 def test_a_compiler_without_gnu_extensions_gets_vectors(folders, tmp_path, policy, macro, lanes):
     """It has the macros and the opaque types of MSVC. This is also where AVX-512 runs on any processor."""
     need("clang")
@@ -75,6 +76,7 @@ def test_a_compiler_without_gnu_extensions_gets_vectors(folders, tmp_path, polic
 
 
 @pytest.mark.parametrize("policy", ["every_op", "typical", "tuned"])
+@pytest.mark.ci_only
 def test_aarch64_with_neon(folders, tmp_path, policy):
     need("aarch64-linux-gnu-gcc", "aarch64-linux-gnu-objdump", "qemu-aarch64")
     program = build(folders[policy], tmp_path / "program", "aarch64-linux-gnu-gcc", C, "-O2", "-static")
@@ -89,6 +91,7 @@ def test_a_processor_without_avx2_takes_the_other_path(folders, tmp_path):
 
 
 @pytest.mark.parametrize(("policy", "level"), [("every_op", "-Os"), ("typical", "-O2"), ("tuned", "-Os")])
+@pytest.mark.ci_only
 def test_bare_metal_cortex_m4(folders, tmp_path, policy, level):
     need("arm-none-eabi-gcc", "qemu-system-arm")
     flags = (C, level, *CORTEX_M4, "-Wdouble-promotion", "-nostartfiles", "-T", PROGRAMS / "cortex_m4.ld")
