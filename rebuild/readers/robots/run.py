@@ -107,8 +107,12 @@ class Run:
     def _clipping(self) -> list[Config]:
         return clips.sections(self.env, self.files.genesis)
 
+    def _limit(self, what: str, of_wrapper: float) -> float:
+        """The tighter of the wrapper's clip and the task's own. It is kept even where it changes nothing."""
+        self._limits[what] = min(of_wrapper, clips.limit(self._clipping, what))
+        return self._limits[what]
+
     def _clip(self, x: Value, what: str, limit: float) -> Value:
-        self._limits[what] = limit
         if limit == math.inf:
             return x
         self.notes.built_in.append(f"clipping of the {what} at {limit:g}")
@@ -116,11 +120,11 @@ class Run:
 
     def clip_observation(self, x: Value, limit: float = math.inf) -> Value:
         """Apply the task's own clip, and its wrapper's from -limit to limit."""
-        return self._clip(x, "observation", min(limit, clips.limit(self._clipping, "observation")))
+        return self._clip(x, "observation", self._limit("observation", limit))
 
     def clip_action(self, head: Head, limit: float = math.inf) -> Head:
         """Apply the wrapper's clip from -limit to limit, and the task's own."""
-        limit = min(limit, clips.limit(self._clipping, "action"))
+        limit = self._limit("action", limit)
         if not isinstance(head.space, Box):
             return head
         bounds = [np.asarray(bound, np.float64) for bound in (head.space.low, head.space.high)]

@@ -93,3 +93,17 @@ def test_an_action_terms_clip_comes_after_the_scaling(case):
     for text in ("a: [", before, whole.partition("    clip: {")[0]):
         path.write_text(text)
         doubted("config", "whether the scaled action was clipped", run.folder, action_scale=0.25)
+
+
+@pytest.mark.parametrize(
+    "name", ["rl_games-1.6.1-clip", "rl_games-1.6.1-lstm", "rsl_rl-2.3.3-lstm", "skrl-1.4.3-sep"]
+)
+def test_a_run_agrees_with_its_own_clips_under_a_controller(case, name):
+    run = case(name)
+    plain = run.extract()
+    joints = [f"j{index}" for index in range(run.recorded["action"].shape[1])]
+    keys = {"from": "params/env.yaml", "joints": joints, "default_pose": 0, "stiffness": 1, "damping": 1}
+    keys |= {"observation": [{"input": "x"}], "action": {"scale": 1}}
+    policy = run.extract(controller=dump(run.folder / "controller.yaml", keys))
+    obs = run.recorded["obs"]
+    assert_close(policy.predict({"x": obs})[0], plain.predict(obs)[0])
