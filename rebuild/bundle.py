@@ -111,13 +111,17 @@ class Bundle:
         return self.controller if self.controller and self.controller.is_built_in else None
 
     @property
+    def is_imported(self) -> bool:
+        """Whether it was read from a file format, such as ONNX, and not from a library's checkpoint."""
+        return any(self.provenance.library in row.names for row in FORMATS)
+
+    @property
     def title(self) -> str:
         """The first sentence of an export's comments."""
         origin, kind = self.provenance, "sampled" if self.graph.noise else "deterministic"
         if self.built_controller:
             return f"{origin.library} {origin.algorithm}, from the robot's sensors to its joint targets."
-        is_imported = any(origin.library in row.names for row in FORMATS)
-        end = "that file's output" if is_imported else f"the final {kind} action"
+        end = "that file's output" if self.is_imported else f"the final {kind} action"
         return f"{origin.library} {origin.algorithm}, from the raw observation to {end}."
 
     @property

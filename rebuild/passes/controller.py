@@ -43,11 +43,10 @@ _AFTER = "the controller's joint targets"
 def build_controller(bundle: Bundle) -> Bundle:
     """The bundle with the controller that it describes around its network."""
     assert bundle.controller is not None
-    network, builder = bundle.graph, Builder()
+    controller, network, builder = bundle.controller, bundle.graph, Builder()
     if network.action.is_discrete:
         problem = f"--controller needs a continuous action, and this one is {network.action.type}."
         raise OptionError(problem, "Leave it out.")
-    controller = sizes.with_evident_sizes(bundle.controller)
     sizes.check_action(controller, network.action.type.size)
     feeds = {port: sizes.fitted(groups, port.type.size) for port, groups in _feeds(network, controller)}
     controller = replace(

@@ -16,7 +16,6 @@ from rebuild.errors import CheckpointError, GraphError, NoRule, OptionError, Reb
 from rebuild.libraries import FORMATS, LIBRARIES
 from rebuild.options import Options
 from rebuild.readers.common import other_trainers, tensorflow_files
-from rebuild.readers.robots import exports
 
 _SURPRISES = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, NoRule)
 
@@ -62,12 +61,13 @@ def _read_by_its_library(source: Source, options: Options) -> Bundle:
             if library not in FORMATS:
                 return reader.read(found, options)
             return with_its_run(_read_export(reader, found, options), source.path, options)
+    from rebuild.readers.common import foreign
+    from rebuild.readers.robots import exports
+
     if source.kind == "folder" and (export := exports.find(source.path)):
         bundle = read_checkpoint(export, options)
         note = f"The folder has no checkpoint, so {export.relative_to(source.path).as_posix()} was read."
         return replace(bundle, notes=(note, *bundle.notes))
-    from rebuild.readers.common import foreign
-
     raise foreign.explain(source)
 
 
@@ -87,10 +87,11 @@ def _read_export(reader: Reader[Found], found: Found, options: Options) -> Bundl
 
 def with_its_run(bundle: Bundle, path: Path, options: Options) -> Bundle:
     """The bundle of the file at `path`, with the robot's run around it if it is another tool's export."""
-    is_export = any(bundle.provenance.library in row.names for row in FORMATS)
     # A file that rebuild wrote has its head, and all else that its run asked for.
-    if not (is_export and bundle.lacks_head):
+    if not (bundle.is_imported and bundle.lacks_head):
         return bundle
+    from rebuild.readers.robots import exports
+
     with refusing_surprises(path):
         return exports.with_its_run(bundle, path, options)
 

@@ -12,7 +12,6 @@ from rebuild.containers import yamls
 from rebuild.containers.archive import Folder, read_file
 from rebuild.controller.description import Controller
 from rebuild.controller.run_facts import RunFacts
-from rebuild.controller.sizes import with_evident_sizes
 from rebuild.errors import CheckpointError, OptionError
 from rebuild.passes.record import Wrapping
 from rebuild.readers.common import imported
@@ -51,7 +50,7 @@ def with_controller(bundle: Bundle, path: Path) -> Bundle:
 
 
 def recorded_width(path: Path) -> int | None:
-    return with_evident_sizes(_read(path, RunFacts(), Notes(), [], is_bare=True)).width
+    return _read(path, RunFacts(), Notes(), [], is_bare=True).width
 
 
 def _read(path: Path, facts: RunFacts, notes: Notes, images: list[str], is_bare: bool) -> Controller:
