@@ -24,8 +24,10 @@ def last_layer(graph: Graph) -> str | None:
 
 
 class Forward:
-    def __init__(self, graph: Graph, interface: Interface) -> None:
+    def __init__(self, graph: Graph, interface: Interface, has_vectors: bool = True) -> None:
         self.graph, self.program = graph, Program(interface.private_names())
+        self.has_vectors = has_vectors
+        """Whether this pass is for processors with vectors, which have memory to spend on speed."""
         self.on_nan, self.on_index = (f"return {interface.macro(f'ERROR_{e}')};" for e in ("NAN", "INDEX"))
         self.values: dict[str, View | Pixels] = {}
         """A lowering that does the work of the next node too enters that node's value here."""
