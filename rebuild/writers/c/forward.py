@@ -7,7 +7,7 @@ from rebuild.graph import ops
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array
 from rebuild.writers.c.interface import Interface
-from rebuild.writers.c.program import Program
+from rebuild.writers.c.program import Across, Program
 from rebuild.writers.c.views import View, loops
 
 
@@ -24,8 +24,8 @@ def last_layer(graph: Graph) -> str | None:
 
 
 class Forward:
-    def __init__(self, graph: Graph, interface: Interface, has_vectors: bool = True) -> None:
-        self.graph, self.program = graph, Program(interface.private_names())
+    def __init__(self, graph: Graph, interface: Interface, program: Program, has_vectors: bool) -> None:
+        self.graph, self.program = graph, program
         self.has_vectors = has_vectors
         """Whether this pass is for processors with vectors, which have memory to spend on speed."""
         self.on_nan, self.on_index = (f"return {interface.macro(f'ERROR_{e}')};" for e in ("NAN", "INDEX"))
@@ -70,10 +70,14 @@ class Forward:
         )
         return max(paddings, default=(0, 0, 0, 0))
 
-    def call(self, kernel: str, views: Sequence[View], *settings: object) -> None:
-        """Call the kernel for each element of these views, with a pointer into each."""
+    def call(self, kernel: str, views: Sequence[View], *settings: object, for_rows: str = "") -> None:
+        """Call the kernel for each element of these views, with a pointer into each.
+
+        A batch calls the kernel `for_rows` in its place, if there is one: see `Across`.
+        """
         rest = [str(setting) for setting in settings]
-        self.program.add(*loops(views, lambda *at: f"{kernel}({', '.join([x.pointer for x in at] + rest)});"))
+        lines = loops(views, lambda *at: f"{kernel}({', '.join([x.pointer for x in at] + rest)});")
+        self.program.add(*lines, across=Across(for_rows, views, rest) if for_rows else None)
 
     def refuse_nan(self, view: View) -> None:
         self.program.add(f"if (has_nan({view.pointer}, {view.size})) {self.on_nan}")

@@ -10,16 +10,33 @@ from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array, Input
 from rebuild.output import VERSIONED_STAMP
 from rebuild.writers.c import robot
+from rebuild.writers.c.batch import Batch
 from rebuild.writers.c.interface import Argument, Function, Interface
 from rebuild.writers.c.library import file_text
-from rebuild.writers.c.literals import comment, number
-from rebuild.writers.c.program import Plan
+from rebuild.writers.c.literals import comment, either, number
+from rebuild.writers.c.program import Plan, Plans
 from rebuild.writers.c.views import WIDEST_VECTOR
 from rebuild.writers.names import Namer
 
 _MOST_BOUNDS = 400
 _LAYOUTS = {"chw": "channels, height, width", "hwc": "height, width, channels"}
 _ACT_MEANING = "Computes the action for one observation. Arrays are row-major."
+_BATCH_MEANING = (
+    "Computes the actions for many observations. Each array is that of {name}_act, with a row for each "
+    "observation, and no output may overlap an input."
+)
+_BATCH_STATE = (
+    "The state has a row for each too. It is updated in place, and a row of zeros starts an episode."
+)
+_BATCH_ERRORS = (
+    "A row that does not act keeps its outputs and its state, and the others act. The last argument gets "
+    "each row's result, and may be NULL. Returns the first result that is not 0, or 0."
+)
+_MAY_HAVE_VECTORS = " || ".join(
+    f"defined({macro})" for macro in ("__x86_64__", "_M_X64", "__aarch64__", "_M_ARM64", "__wasm__")
+)
+"""Only the architecture may decide a struct's size, since the caller can be built with other flags."""
+
 _OWN_TYPES_OR_ARRAYS = "Each argument has its own type, or is a plain std::array of that size."
 _OWN_TYPES_ONLY = "Each input must have its own type. Wrap a std::array in it, as in JointPos{positions}."
 
@@ -30,34 +47,41 @@ def filled(template: str, interface: Interface, **parts: object) -> str:
     return Template(file_text(f"templates/{template}")).substitute(names, **parts)
 
 
-def _members(graph: Graph, plan: Plan) -> list[tuple[str, int, str]]:
-    """The arrays in NAME_t: type and name, length, and purpose. Every element has four bytes."""
+def _members(graph: Graph, *plans: Plan) -> list[tuple[str, int, str]]:
+    """The arrays in a NAME_t that serves these plans: type and name, length, and purpose."""
     state = graph.state
-    arrays = [
-        ("float state", state.type.size if state else 0, "What the policy remembers of the episode."),
-        # The slack lets the code align its vectors, wherever the caller has put the struct.
-        ("float workspace", plan.scratch(is_int=False) + WIDEST_VECTOR - 1, "Private."),
-        ("int32_t indices", plan.scratch(is_int=True), "Private."),
-    ]
-    return [array for array in arrays if array[1]]
+    floats, indices = (max(plan.scratch(is_int) for plan in plans) for is_int in (False, True))
+    remembered = "float state", state.type.size if state else 0, "What the policy remembers of the episode."
+    return [array for array in (remembered, *_scratch(floats, indices)) if array[1]]
 
 
-def memory_bytes(graph: Graph, plan: Plan) -> int:
-    """The size of NAME_t."""
-    return 4 * sum(size for _, size, _ in _members(graph, plan))
+def _scratch(floats: int, indices: int) -> list[tuple[str, int, str]]:
+    # The slack lets the code align its vectors, wherever the caller has put the struct.
+    arrays = ("float workspace", floats + WIDEST_VECTOR - 1), ("int32_t indices", indices)
+    return [(array, size, "Private.") for array, size in arrays if size]
 
 
-def export_id(bundle: Bundle, interface: Interface, plan: Plan) -> str:
+def _declared(members: list[tuple[str, int, str]], depth: int = 1) -> str:
+    return "".join(f"{'    ' * depth}{array}[{size}]; /* {why} */\n" for array, size, why in members)
+
+
+def memory_bytes(graph: Graph, *plans: Plan) -> int:
+    """The size of a NAME_t that serves these plans. Every element has four bytes."""
+    return 4 * sum(size for _, size, _ in _members(graph, *plans))
+
+
+def export_id(bundle: Bundle, interface: Interface, plans: Plans, batch: Batch) -> str:
     """Hex digits that the files of one export share.
 
     The fingerprint alone would not do, since another release may lay out the same bundle's NAME_t otherwise.
     """
-    facts = bundle.fingerprint(), VERSION, interface.parameters(private=False), _members(bundle.graph, plan)
+    sizes = [_members(bundle.graph, plan) for plan in plans], batch.floats, batch.indices
+    facts = bundle.fingerprint(), VERSION, interface.parameters(private=False), sizes
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 
 
-def c_header(bundle: Bundle, interface: Interface, plan: Plan, export_id: str) -> str:
-    controller = bundle.built_controller
+def c_header(bundle: Bundle, interface: Interface, plans: Plans, batch: Batch, export_id: str) -> str:
+    graph, controller = bundle.graph, bundle.built_controller
     act = [
         robot.act_meaning(interface) if controller else _ACT_MEANING,
         "",
@@ -75,13 +99,31 @@ def c_header(bundle: Bundle, interface: Interface, plan: Plan, export_id: str) -
         bundle_version=bundle.rebuild_version or "",
         sizes="".join(f"#define {interface.size_macro(a)} {a.port.type.size}\n" for a in interface.arguments),
         robot=robot.c_constants(controller, interface) if controller else "",
-        members="".join(
-            f"    {array}[{size}]; /* {why} */\n" for array, size, why in _members(bundle.graph, plan)
+        members=either(
+            _declared(_members(graph, *plans)), _declared(_members(graph, plans.plain)), _MAY_HAVE_VECTORS
         ),
+        act_batch=_batch_declarations(graph, interface, batch, export_id),
         act_comment=comment(act),
         parameters=interface.parameters(private=False),
         draw_noise=filled("draw_noise.h", interface) if interface.noise else "",
         tied_functions="".join(_tied(function, export_id) for function in interface.functions()),
+    )
+
+
+def _batch_declarations(graph: Graph, interface: Interface, batch: Batch, export_id: str) -> str:
+    rows = f"        struct {{\n{_declared(_scratch(batch.floats, batch.indices), 3)}        }} rows;\n"
+    about = [_BATCH_MEANING.format(name=interface.name), *([_BATCH_STATE] if graph.state else [])]
+    return filled(
+        "act_batch.h",
+        interface,
+        rows=batch.rows,
+        state_size=f"#define {interface.macro('STATE_SIZE')} {graph.state.type.size}\n"
+        if graph.state
+        else "",
+        for_rows=either(rows if batch.rows > 1 else "", "", _MAY_HAVE_VECTORS),
+        about=comment([*about, "", _BATCH_ERRORS]),
+        parameters=interface.batch_function(private=False).parameters,
+        tied_function=_tied(interface.batch_function(private=True), export_id),
     )
 
 
@@ -114,7 +156,7 @@ def _described(argument: Argument, interface: Interface, controller: Controller 
         facts += ["true where an action is allowed"] if port.role == "action_mask" else []
         facts += [f"standard {port.distribution} noise, or zeros not to sample"] if port.distribution else []
         facts += [f"as {_LAYOUTS[port.layout]}"] if port.layout else []
-    elif argument is not interface.outputs[0]:
+    elif interface.is_optional(argument):
         facts.append("or NULL if it is not wanted")
     low, high = port.bounds()
     if port.dtype == "bool":
@@ -146,7 +188,7 @@ def cpp_header(bundle: Bundle, interface: Interface, export_id: str) -> str:
     for argument, type in zip(interface.arguments, types, strict=True):
         name, array = argument.private_name, f"{argument.c_type}, {interface.size_macro(argument)}"
         aliases.append(f"using {type} = rebuild_detail::Argument<rebuild_detail::tags::{type}, {array}>;\n")
-        if any(argument is further for further in interface.outputs[1:]):
+        if interface.is_optional(argument):
             parameters.append(f"rebuild_detail::Optional<{type}> {name} = nullptr")
             pointers.append(f"{name}.data")
             continue
@@ -162,13 +204,14 @@ def cpp_header(bundle: Bundle, interface: Interface, export_id: str) -> str:
         parameters.append(f"{argument.qualifier}{given} &{name}")
         is_input = isinstance(argument.port, Input)
         pointers.append(f"rebuild_detail::elements<{type}>({name})" if is_input else f"{name}.data()")
+    tags = [*types, *(["State"] if bundle.graph.state else [])]
     return filled(
         "policy.hpp",
         interface,
         # In lower case, since a name in capitals could be a macro.
         namespace=interface.name.lower(),
         export_id=export_id,
-        argument=filled("argument.hpp", interface, tags="".join(f"struct {type};\n" for type in types)),
+        argument=filled("argument.hpp", interface, tags="".join(f"struct {type};\n" for type in tags)),
         types="".join(aliases),
         robot=robot.cpp_constants(controller, interface) if controller else "",
         accepted=_OWN_TYPES_ONLY if controller else _OWN_TYPES_OR_ARRAYS,
@@ -176,4 +219,26 @@ def cpp_header(bundle: Bundle, interface: Interface, export_id: str) -> str:
         parameters=", ".join(parameters),
         pointers=", ".join(pointers),
         draw_noise=filled("draw_noise.hpp", interface) if interface.noise else "",
+        batch=_cpp_batch(interface, types, names.fresh("Batch")),
+    )
+
+
+def _cpp_batch(interface: Interface, types: list[str], class_name: str) -> str:
+    type_of = {a.private_name: type for a, type in zip(interface.arguments, types, strict=True)}
+    state = f"rebuild_detail::Argument<rebuild_detail::tags::State, float, {interface.macro('STATE_SIZE')}>"
+    parameters, pointers = [], []
+    for argument in interface.batch_arguments:
+        name, default = argument.private_name, " = nullptr" if interface.is_optional(argument) else ""
+        parameters.append(f"{argument.qualifier}{type_of.get(name, 'State')} *{name}{default}")
+        pointers.append(f"rebuild_detail::from_row({name}, done)")
+    has_state = any(argument.is_updated for argument in interface.batch_arguments)
+    return filled(
+        "act_batch.hpp",
+        interface,
+        state=f"// What one episode remembers. Zeros start one.\nusing State = {state};\n\n"
+        if has_state
+        else "",
+        class_name=class_name,
+        parameters=", ".join(parameters),
+        pointers=", ".join(pointers),
     )

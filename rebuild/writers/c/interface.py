@@ -10,8 +10,12 @@ from rebuild.graph.ports import ACTION, NEXT_STATE, Input, Port
 from rebuild.writers.c.literals import C_TYPES
 from rebuild.writers.names import Namer
 
+_SUFFIXES = ("t", "act", "reset", "self_test", "batch_t", "act_batch")
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*(_[A-Za-z0-9]+)*")
 _LONGEST_NAME = 48
+
+STATE = "p->state"
+"""How a step names the state."""
 
 
 def _words(text: str) -> frozenset[str]:
@@ -52,6 +56,7 @@ class Argument:
     """The argument's name in the header."""
     private_name: str
     """Its name in the source, where a prefix keeps it apart from kernels and constants."""
+    is_updated: bool = False
 
     @property
     def c_type(self) -> str:
@@ -59,7 +64,7 @@ class Argument:
 
     @property
     def qualifier(self) -> str:
-        return "const " if isinstance(self.port, Input) else ""
+        return "const " if isinstance(self.port, Input) and not self.is_updated else ""
 
     def declaration(self, name: str) -> str:
         return f"{self.qualifier}{self.c_type} *{name}"
@@ -81,7 +86,7 @@ class Interface:
     def __init__(self, graph: Graph, name: str) -> None:
         _check_name(name)
         self.name, self.noise = name, graph.noise
-        self._functions = [f"{name}_{suffix}" for suffix in ("t", "act", "reset", "self_test")]
+        self._functions = [f"{name}_{suffix}" for suffix in _SUFFIXES]
         if graph.noise:
             self._functions.append(f"{name}_draw_noise")
         self._public = Namer(["p", "state", NEXT_STATE, *self._functions])
@@ -92,6 +97,11 @@ class Interface:
         others = [self._argument(port, "obs", set()) for port in (graph.mask, graph.noise) if port]
         taken |= {argument.name for argument in others}
         self.inputs = [*(self._argument(port, "obs", taken) for port in graph.observations), *others]
+        state = [Argument(graph.state, "state", "state", is_updated=True)] if graph.state else []
+        self.batch_arguments = [*self.inputs, *state, *self.outputs]
+        """The arrays that NAME_act_batch takes."""
+        # These choose last, so that they take no name from a key of the observation.
+        self._batch_names = tuple(map(self._public.fresh, ("b", "count", "errors")))
 
     @property
     def arguments(self) -> list[Argument]:
@@ -124,6 +134,31 @@ class Interface:
 
     def private_arguments(self) -> str:
         return ", ".join(["p", *(argument.private_name for argument in self.arguments)])
+
+    def batch_function(self, private: bool) -> Function:
+        memory, count, errors = ("b", "count", "errors") if private else self._batch_names
+        parameters = (
+            f"{self.name}_batch_t *{memory}, size_t {count}, {self.batch_arrays(private)}, int *{errors}"
+        )
+        arguments = ", ".join(["b", "count", *self.batch_array_names(), "errors"])
+        return Function("int", f"{self.name}_act_batch", parameters, arguments)
+
+    def batch_arrays(self, private: bool) -> str:
+        return ", ".join(a.declaration(a.private_name if private else a.name) for a in self.batch_arguments)
+
+    def batch_array_names(self) -> list[str]:
+        return [argument.private_name for argument in self.batch_arguments]
+
+    def in_row(self, argument: Argument, row: str) -> str:
+        """The pointer to one row of an array of a batch. An output that is not wanted stays NULL."""
+        pointer = f"{argument.private_name} + {row} * {argument.port.type.size}"
+        return f"{argument.private_name} ? {pointer} : NULL" if self.is_optional(argument) else pointer
+
+    def row_arguments(self, row: str) -> str:
+        return ", ".join(self.in_row(argument, row) for argument in self.batch_arguments)
+
+    def is_optional(self, argument: Argument) -> bool:
+        return any(argument is further for further in self.outputs[1:])
 
     def _argument(self, port: Port, prefix: str, taken: set[str]) -> Argument:
         word = "_".join(re.findall(r"[a-z0-9]+", port.name.lower()))[:_LONGEST_NAME].rstrip("_")

@@ -44,9 +44,21 @@ def string(text: str) -> str:
     return f'"{escaped.decode()}"'
 
 
-def definitions(arrays: Mapping[str, Array]) -> str:
-    """The C definitions of these arrays, each flat and constant."""
-    is_huge = sum(array.size for array in arrays.values()) > _MOST_DECIMALS
+def by_vectors(vector: int, plain: int) -> str:
+    """A constant expression: one number for builds with vectors, and one for the others."""
+    return str(plain) if vector == plain else f"(BASE_LANES > 1 ? {vector} : {plain})"
+
+
+def either(vector: str, plain: str, condition: str = "BASE_LANES > 1") -> str:
+    """Lines for builds with vectors, and lines for the others."""
+    if vector == plain:
+        return plain
+    return f"#if {condition}\n{vector}" + (f"#else\n{plain}" if plain else "") + "#endif\n"
+
+
+def definitions(arrays: Mapping[str, Array], among: Mapping[str, Array] | None = None) -> str:
+    """The C definitions of these arrays, each flat and constant. They are compiled `among` more."""
+    is_huge = sum(array.size for array in (among or arrays).values()) > _MOST_DECIMALS
     large = {name for name, x in arrays.items() if is_huge and x.dtype.kind == "f" and x.size > _LARGE_ARRAY}
 
     def definition(name: str, flat: Array) -> str:

@@ -8,8 +8,8 @@ from rebuild.graph.graph import Graph
 from rebuild.graph.ports import NEXT_STATE
 from rebuild.writers.c import elementwise, images, layout, pixels, products, rows
 from rebuild.writers.c.forward import Forward, last_layer
-from rebuild.writers.c.interface import Interface
-from rebuild.writers.c.program import Plan
+from rebuild.writers.c.interface import STATE, Interface
+from rebuild.writers.c.program import Plan, Plans, Program
 from rebuild.writers.c.views import View, row_major
 
 LOWERINGS: dict[type[ops.Op], Callable[[Forward, Any], View]] = {
@@ -39,9 +39,15 @@ _KEEP_ZEROS = ops.Reshape | ops.Transpose | ops.Slice | ops.Concat | ops.MaxPool
 """Ops whose result is mostly zero if an operand is. Only a guess, which picks the quicker of two kernels."""
 
 
-def plan(graph: Graph, interface: Interface) -> Plan:
+def plans(graph: Graph, interface: Interface) -> Plans:
+    program = Program(interface.private_names())
+    plain = _plan(Forward(graph, interface, program, has_vectors=False), interface)
+    return Plans(_plan(Forward(graph, interface, program.another(), has_vectors=True), interface), plain)
+
+
+def _plan(forward: Forward, interface: Interface) -> Plan:
     """The forward pass. It keeps the result of `last_layer` in scratch, for the self-test."""
-    forward = Forward(graph, interface)
+    graph = forward.graph
     _take_inputs(forward, interface)
     for node in graph.nodes:
         _lower(forward, node)
@@ -67,7 +73,7 @@ def _take_inputs(forward: Forward, interface: Interface) -> None:
             program.add(f"from_{port.dtype}({view.pointer}, {name}, {size});")
         forward.values[port.value] = view
     if state := graph.state:
-        forward.values[state.value] = View("p->state", state.shape, (1,))
+        forward.values[state.value] = View(STATE, state.shape, (1,))
 
 
 def _lower(forward: Forward, node: ops.Op) -> None:
@@ -95,6 +101,6 @@ def _give_outputs(forward: Forward, interface: Interface) -> None:
             forward.refuse_nan(view)
     targets = {argument.port.name: argument.private_name for argument in interface.outputs}
     for index, (name, view) in enumerate(results.items()):
-        target = "p->state" if name == NEXT_STATE else targets[name]
+        target = STATE if name == NEXT_STATE else targets[name]
         optional = f"if ({target}) " if index and name != NEXT_STATE else ""
         program.add(f"{optional}memcpy({target}, {view.pointer}, {view.size} * sizeof *{target});")

@@ -80,7 +80,7 @@ def _dense(
     else:
         kernel, packed = "op_linear", packing.panels(weight, packing.LINEAR_PANEL)
     kernel += "_float16" if weight.dtype == np.float16 else ""
-    forward.call(kernel, views(packed), inputs, outputs, *scratch)
+    forward.call(kernel, views(packed), inputs, outputs, *scratch, for_rows=f"{kernel}_rows")
     return result
 
 

@@ -1,48 +1,45 @@
 """The forward pass while it is being written: its steps, its constants, and the scratch that they share."""
 
 import hashlib
-import itertools
 import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from rebuild.errors import UnsupportedError
 from rebuild.graph.ports import Array
+from rebuild.writers.c import slots
+from rebuild.writers.c.literals import C_TYPES
+from rebuild.writers.c.slots import Buffer, Slot
 from rebuild.writers.c.views import View, loops, merged, padded, row_major
 from rebuild.writers.names import Namer
 
 MOST_NUMBERS = 1 << 26
 """The limit for all constants, and for scratch. Compilers give up well before, and offsets must fit int."""
 
-_BUFFER = re.compile(r"@\d+@")
-"""What stands for a buffer until it has a slot."""
+_COMMENT_COLUMN = 64
 
 
-@dataclass(frozen=True)
-class Buffer:
-    is_int: bool
-    capacity: int
-    may_overwrite: tuple[str, ...]
-    """Buffers whose slot it can take in the very step that last reads them."""
+class Across(NamedTuple):
+    """How a step is taken for many observations at once.
 
+    The kernel takes a pointer into each view, of which the first two are its results and its inputs. Then
+    come the settings, the number of rows, and the floats from row to row in the results and the inputs.
+    """
 
-@dataclass(eq=False)
-class Slot:
-    """A stretch of scratch, used by one buffer after another."""
-
-    name: str
-    is_int: bool
-    capacity: int = 0
-    offset: int = 0
+    kernel: str
+    views: Sequence[View]
+    settings: Sequence[str]
 
 
 @dataclass(frozen=True)
 class Statement:
     lines: list[str]
     comment: str = ""
+    across: Across | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -57,9 +54,39 @@ class Plan:
     """The C functions that the steps call, by name: one for each shape of layer."""
     slots: list[Slot]
     kept: Slot | None
+    symbolic_steps: list[Statement]
+    """The steps before their buffers had slots. A batch gives them others."""
+    buffers: dict[str, Buffer]
 
     def scratch(self, is_int: bool) -> int:
-        return sum(slot.capacity for slot in self.slots if slot.is_int == is_int)
+        return slots.total(self.slots, is_int)
+
+    def copy_declarations(self, lines: Iterable[str]) -> list[str]:
+        """Declares and fills the copies that these lines mention."""
+        words, declarations = _words(lines), []
+        for copy, name in self.copies.items():
+            if copy in words:
+                type, size = C_TYPES[self.constants[name].dtype.name], self.constants[name].size
+                declarations += [f"DECLARE_COPY({type}, {copy}, {size});", f"SET_COPY({copy}, {name});"]
+        return declarations
+
+
+class Plans(NamedTuple):
+    """The two passes of one policy, of which the preprocessor keeps one. They share equal constants."""
+
+    vector: Plan
+    """For processors with vectors, where memory is spent on speed."""
+    plain: Plan
+    """For microcontrollers, and any other build without vectors."""
+
+
+def body(steps: Iterable[Statement], declarations: Iterable[str], *ending: str) -> str:
+    """The inside of a C function that takes these steps."""
+    lines = [*declarations, ""]
+    for step in steps:
+        first, *rest = step.lines
+        lines += [f"{first:{_COMMENT_COLUMN}} /* {step.comment} */" if step.comment else first, *rest]
+    return "".join(f"    {line}".rstrip() + "\n" for line in [*lines, *ending])
 
 
 @dataclass
@@ -74,8 +101,12 @@ class Program:
     _names_by_content: dict[object, str] = field(default_factory=dict)
     _functions: dict[str, str] = field(default_factory=dict)
 
-    def add(self, *lines: str) -> None:
-        self._steps.append(Statement(list(lines), self.comment))
+    def another(self) -> "Program":
+        """A program with no steps yet, in which an equal constant or function has the same name."""
+        return replace(self, _steps=[], _buffers={})
+
+    def add(self, *lines: str, across: Across | None = None) -> None:
+        self._steps.append(Statement(list(lines), self.comment, across))
         self.comment = ""
 
     def buffer(
@@ -112,8 +143,8 @@ class Program:
     def function(self, name: str, parameters: str, *lines: str) -> str:
         """The name of a C function with these lines. Layers of the same shape share one."""
         name = self._name(f"{name}_layer", (parameters, lines))
-        body = "".join(f"    {line}\n" for line in lines)
-        self._functions[name] = f"LAYER void {name}({parameters}) {{\n{body}}}"
+        text = "".join(f"    {line}\n" for line in lines)
+        self._functions[name] = f"LAYER void {name}({parameters}) {{\n{text}}}"
         return name
 
     def _name(self, wanted: str, content: object) -> str:
@@ -155,49 +186,25 @@ class Program:
 
     def finish(self, keep: View | None) -> Plan:
         """Give every buffer a slot. The slot of `keep` still holds its value when the pass ends."""
-        slots = self._assign_slots(keep.base if keep else "")
-        distinct = list(dict.fromkeys(slots.values()))
-        for is_int in (False, True):
-            alike = [slot for slot in distinct if slot.is_int == is_int]
-            for before, slot in itertools.pairwise(alike):
-                slot.offset = before.offset + before.capacity
-
-        def with_slots(line: str) -> str:
-            return _BUFFER.sub(lambda found: slots[found[0]].name, line)
-
-        steps = [Statement(list(map(with_slots, step.lines)), step.comment) for step in self._steps]
-        lines = [*self._functions.values(), *(line for step in steps for line in step.lines)]
-        words = set(re.findall(r"\w+", " ".join(lines)))
+        mentions = [slots.mentioned(step.lines) for step in self._steps]
+        assigned = slots.assign(mentions, self._buffers, keep.base if keep else "")
+        distinct = slots.lay_out(assigned.values())
+        steps = [
+            replace(step, lines=[slots.with_slots(line, assigned) for line in step.lines])
+            for step in self._steps
+        ]
+        words = _words(line for step in steps for line in step.lines)
+        # A function can call only those before it.
+        for name, text in reversed(self._functions.items()):
+            words |= _words([text] if name in words else [])
+        functions = {name: text for name, text in self._functions.items() if name in words}
         copies = {name: original for name, original in self._copies.items() if name in words}
         words.update(copies.values())
         constants = {name: array for name, array in self._constants.items() if name in words}
         check_count(sum(slot.capacity for slot in distinct), "scratch space")
         check_count(sum(array.size for array in constants.values()), "weights")
-        return Plan(steps, constants, copies, self._functions, distinct, slots[keep.base] if keep else None)
-
-    def _assign_slots(self, keep: str) -> dict[str, Slot]:
-        mentions = [list(dict.fromkeys(_BUFFER.findall(" ".join(step.lines)))) for step in self._steps]
-        last_use = {base: time for time, bases in enumerate(mentions) for base in bases} | {keep: -1}
-        slots: dict[str, Slot] = {}
-        free: list[Slot] = []
-        float_names, int_names = map("x{}".format, itertools.count()), map("n{}".format, itertools.count())
-        for time, bases in enumerate(mentions):
-            ending = [base for base in bases if last_use[base] == time]
-            for base in bases:
-                if base in slots:
-                    continue
-                buffer = self._buffers[base]
-                if donor := next((other for other in buffer.may_overwrite if other in ending), None):
-                    ending.remove(donor)
-                    slot = slots[donor]
-                elif best := _best_fit(free, buffer):
-                    slot = free.pop(free.index(best))
-                else:
-                    slot = Slot(next(int_names if buffer.is_int else float_names), buffer.is_int)
-                slot.capacity = max(slot.capacity, buffer.capacity)
-                slots[base] = slot
-            free += [slots[base] for base in ending]
-        return slots
+        kept = assigned[keep.base] if keep else None
+        return Plan(steps, constants, copies, functions, distinct, kept, self._steps, self._buffers)
 
 
 def _axis_to_transpose(source: View) -> int | None:
@@ -206,10 +213,8 @@ def _axis_to_transpose(source: View) -> int | None:
     return next(axes, None) if source.shape[-1] >= 4 else None
 
 
-def _best_fit(free: list[Slot], buffer: Buffer) -> Slot | None:
-    """The smallest slot that is large enough, or else the one that has least to grow."""
-    alike = (slot for slot in free if slot.is_int == buffer.is_int)
-    return min(alike, key=lambda s: (max(buffer.capacity - s.capacity, 0), s.capacity), default=None)
+def _words(lines: Iterable[str]) -> set[str]:
+    return set(re.findall(r"\w+", " ".join(lines)))
 
 
 def check_count(count: int, what: str) -> None:

@@ -9,9 +9,9 @@ from rebuild.graph.ports import NEXT_STATE, Array
 from rebuild.writers.c import literals
 from rebuild.writers.c.examples import Example, choose_examples
 from rebuild.writers.c.forward import last_layer
-from rebuild.writers.c.interface import Interface
+from rebuild.writers.c.interface import STATE, Interface
 from rebuild.writers.c.library import file_text
-from rebuild.writers.c.program import Plan
+from rebuild.writers.c.program import Plans
 
 _MOST_LAYER_OUTPUTS = 64
 _LARGEST_NAN_EXAMPLE = 1024
@@ -31,14 +31,15 @@ class _Result(NamedTuple):
     size: int
 
 
-def self_test(graph: Graph, interface: Interface, plan: Plan) -> SelfTest:
+def self_test(graph: Graph, interface: Interface, plans: Plans) -> SelfTest:
     results = [_Result(a.name, a.port.value, a.private_name, a.port.type.size) for a in interface.outputs]
     if graph.state:
-        results.append(_Result(NEXT_STATE, graph.outputs[-1].value, "p->state", graph.state.type.size))
-    if (layer := last_layer(graph)) and plan.kept:
+        results.append(_Result(NEXT_STATE, graph.outputs[-1].value, STATE, graph.state.type.size))
+    if (layer := last_layer(graph)) and plans.vector.kept and plans.plain.kept:
         # Clipping and arg-max can hide a fault from the action, but not from the layer before them.
         count = min(graph.types[layer].size, _MOST_LAYER_OUTPUTS)
-        results.append(_Result("last_layer", layer, f"SCRATCH + {plan.kept.offset}", count))
+        offset = literals.by_vectors(plans.vector.kept.offset, plans.plain.kept.offset)
+        results.append(_Result("last_layer", layer, f"SCRATCH + {offset}", count))
     examples = choose_examples(graph, [result.value for result in results])
     writer = _Writer(graph, interface)
     for number, example in enumerate(examples, 1):

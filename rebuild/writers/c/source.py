@@ -1,14 +1,22 @@
 """Writes NAME.c."""
 
+from collections.abc import Callable, Mapping
+
 from rebuild.graph.graph import Graph
+from rebuild.graph.ports import Array
 from rebuild.writers.c import avr, library, literals
+from rebuild.writers.c.batch import Batch
 from rebuild.writers.c.headers import filled
 from rebuild.writers.c.interface import Function, Interface
-from rebuild.writers.c.program import Plan, Slot
+from rebuild.writers.c.literals import either
+from rebuild.writers.c.program import Plan, Plans, body
 from rebuild.writers.c.self_test import SelfTest
+from rebuild.writers.c.slots import Slot
+
+Define = Callable[[Mapping[str, Array], Mapping[str, Array]], str]
+"""Writes the C for some constants, given those and all that are compiled with them."""
 
 _MOST_INLINED_STEPS = 120
-_COMMENT_COLUMN = 64
 _FAST_MATH_ADVICE = (
     "With -ffast-math, -Ofast, /fp:fast or a part of them, a NaN could become an action. Build {name}.c with "
     "-fno-fast-math after the other flags, or with /fp:precise. Your own files can keep their flags."
@@ -20,32 +28,81 @@ _DRAWS: dict[str | None, str] = {
 }
 
 
-def c_source(graph: Graph, interface: Interface, plan: Plan, self_test: SelfTest, export_id: str) -> str:
-    forward = f"FUNCTION CALLER int forward({interface.parameters(private=True)}) {{\n{_body(plan)}}}"
+def c_source(
+    graph: Graph,
+    interface: Interface,
+    plans: Plans,
+    batch: Batch,
+    self_test: SelfTest | None,
+    export_id: str,
+    define: Define = literals.definitions,
+) -> str:
     noise = graph.noise
     draw_noise = filled("draw_noise.c", interface, from_uniform=_DRAWS[noise.distribution]) if noise else ""
-    layers = "\n\n".join([*plan.functions.values(), forward])
-    kernels = library.needed_by(layers)
-    versioned = [*(kernel.name for kernel in kernels if not kernel.is_macro), *plan.functions, "forward"]
+    vector, plain = (_layers(plan, interface) for plan in plans)
+    kernels = library.needed_by(vector + plain)
+    for_batch = [kernel for kernel in library.needed_by(batch.code) if kernel not in kernels]
+    shared = "".join(f"{kernel.code}\n\n" for kernel in kernels)
+    rows = "".join(f"{kernel.code}\n\n" for kernel in for_batch) + batch.code
+    rows = rows and f"\n#if defined(REBUILD_BATCH) && LANES > 1\n{rows}\n#endif\n"
+    versioned = [kernel.name for kernel in (*kernels, *for_batch) if not kernel.is_macro]
+    versioned += [*(plans.vector.functions | plans.plain.functions), "forward", *batch.functions]
+    functions = [f for f in interface.functions() if self_test or not f.name.endswith("_self_test")]
     return filled(
         "policy.c",
         interface,
         export_id=export_id,
         fast_math=filled("fast_math.c", interface, advice=_FAST_MATH_ADVICE.format(name=interface.name)),
-        network="\n\n".join([*(kernel.code for kernel in kernels), layers]),
+        vector_network=shared + vector + rows,
+        network=shared + either(vector, plain) + rows,
         parameters=interface.parameters(private=True),
         arguments=interface.private_arguments(),
         prelude=library.file_text("kernels/prelude.h"),
         flash=library.file_text("kernels/flash.h"),
-        avr_limits=avr.limits(graph, interface, plan, self_test.data.values()),
-        reach_check=avr.reach_check(interface, plan),
-        is_long=int(len(plan.steps) > _MOST_INLINED_STEPS),
+        avr_limits=avr.limits(graph, interface, plans.plain, self_test.data.values() if self_test else ()),
+        reach_check=avr.reach_check(interface, plans.plain),
+        is_long=literals.by_vectors(*(int(len(plan.steps) > _MOST_INLINED_STEPS) for plan in plans)),
         renames="".join(f"#define {name} WITH_LANES({name}, LANES)\n" for name in versioned),
-        constants=literals.definitions(plan.constants),
+        constants=for_constants(plans, define),
         reset="memset(p->state, 0, sizeof p->state);" if graph.state else "(void)p;",
         draw_noise=draw_noise,
-        self_test=self_test.code,
-        plain_functions="".join(map(_plain_function, interface.functions())),
+        self_test=self_test.code if self_test else "",
+        plain_functions="".join(map(_plain_function, functions)),
+        act_batch=_act_batch(graph, interface, batch),
+    )
+
+
+def for_constants(plans: Plans, write: Define) -> str:
+    """What `write` makes of the constants of both passes, and then of those that only one has."""
+    vector, plain = plans.vector.constants, plans.plain.constants
+    shared = {name: array for name, array in plain.items() if name in vector}
+    own = (write({k: x for k, x in arrays.items() if k not in shared}, arrays) for arrays in (vector, plain))
+    return write(shared, plain) + either(*own)
+
+
+def _layers(plan: Plan, interface: Interface) -> str:
+    lines = (line for step in plan.steps for line in step.lines)
+    text = body(plan.steps, [*map(_declaration, plan.slots), *plan.copy_declarations(lines)], "return 0;")
+    forward = f"FUNCTION CALLER int forward({interface.parameters(private=True)}) {{\n{text}}}\n"
+    return "\n\n".join([*plan.functions.values(), forward])
+
+
+def _act_batch(graph: Graph, interface: Interface, batch: Batch) -> str:
+    function, names = interface.batch_function(private=True), ", ".join(interface.batch_array_names())
+    alone = ", ".join(argument.private_name for argument in interface.arguments)
+    copy = "    memcpy({}, {}, sizeof b->of.one.state);\n" if graph.state else ""
+    return filled(
+        "act_batch.c",
+        interface,
+        parameters=function.parameters,
+        arrays=interface.batch_arrays(private=True),
+        names=names,
+        alone=alone,
+        take_state=copy.format("b->of.one.state", "state"),
+        give_state=copy.format("state", "b->of.one.state"),
+        has_rows=f"(BASE_LANES > 1 && {int(batch.rows > 1)})",
+        in_row=interface.row_arguments("done"),
+        plain_function=_plain_function(function),
     )
 
 
@@ -54,18 +111,6 @@ def _plain_function(function: Function) -> str:
     result, name, parameters, arguments = function
     call = f"{name}({arguments});" if result == "void" else f"return {name}({arguments});"
     return f"{result} ({name})({parameters}) {{ {call} }}\n"
-
-
-def _body(plan: Plan) -> str:
-    lines = list(map(_declaration, plan.slots))
-    for copy, name in plan.copies.items():
-        type, size = literals.C_TYPES[plan.constants[name].dtype.name], plan.constants[name].size
-        lines += [f"DECLARE_COPY({type}, {copy}, {size});", f"SET_COPY({copy}, {name});"]
-    lines.append("")
-    for step in plan.steps:
-        first, *rest = step.lines
-        lines += [f"{first:{_COMMENT_COLUMN}} /* {step.comment} */" if step.comment else first, *rest]
-    return "".join(f"    {line}".rstrip() + "\n" for line in [*lines, "return 0;"])
 
 
 def _declaration(slot: Slot) -> str:

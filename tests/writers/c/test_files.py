@@ -65,7 +65,8 @@ def test_nan_and_infinity_need_not_be_constants(tmp_path):
 def test_the_forward_pass_reads_like_the_network_and_brings_only_its_kernels(cli):
     cli("c", PENDULUM)
     source = contents("policy_c")["policy.c"]
-    steps = re.findall(r"^    (op_\w+)\(", source.rpartition("int forward(")[2], re.MULTILINE)
+    forward = source.rpartition("int forward(")[2].partition("\n}\n")[0]
+    steps = re.findall(r"^    (op_\w+)\(", forward, re.MULTILINE)
     assert steps == [
         "op_linear",
         "op_relu",

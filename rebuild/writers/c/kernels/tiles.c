@@ -13,7 +13,7 @@ typedef struct {
 /* Weights, with a row of `channels` for each tap. */
 typedef struct {
     int channels;
-    int row_size; /* That of a computed matrix, which has no bias. Stored weights are in panels of 16 channels. */
+    int row_size; /* That of a plain matrix, or 0 for weights in panels of 16 channels. */
     int is_computed, is_half, is_depthwise, has_relu, has_stored_inputs;
 } product;
 
@@ -32,17 +32,23 @@ INLINE ptrdiff_t tap_at(windows g, ptrdiff_t tap) { return g.offsets ? stored_in
 
 #define WIDEST 4
 
-/* `tall` rows from `row` on, by `width` channels from `channel` on. */
+/* `tall` rows from `row` on, by `width` channels from `channel` on. A computed matrix has no bias. A stored one
+ * that is given none adds to the results that are there. */
 INLINE void tile(float *y, const float *x, const void *w, const float *bias, windows g, product p, int row, int tall,
                  int channel, int width) {
-    const int wide = (width + LANES - 1) / LANES, row_size = p.is_computed ? p.row_size : 16;
+    const int wide = (width + LANES - 1) / LANES, is_plain = p.is_computed || p.row_size;
+    const int row_size = is_plain ? p.row_size : 16;
     const float *window[TALLEST];
     const void *weights[WIDEST];
     vec sum[TALLEST][WIDEST];
     FOR_FIRST (j, wide, WIDEST) {
         const int first = channel + j * LANES;
-        weights[j] = weights_at(w, p.is_half, p.is_computed ? first : (first & ~15) * g.taps + (first & 15));
-        FOR_FIRST (i, tall, TALLEST) sum[i][j] = p.is_computed ? splat(0.0f) : load_stored(bias + first);
+        weights[j] = weights_at(w, p.is_half, is_plain ? first : (first & ~15) * g.taps + (first & 15));
+        FOR_FIRST (i, tall, TALLEST) {
+            if (p.is_computed) sum[i][j] = splat(0.0f);
+            else if (is_plain && !bias) sum[i][j] = load(y + place(g, row + i, g.y_down, g.y_across) + first);
+            else sum[i][j] = load_stored(bias + first);
+        }
     }
     FOR_FIRST (i, tall, TALLEST) {
         window[i] = x + place(g, row + i, g.down, g.across) + (p.is_depthwise ? channel : 0);

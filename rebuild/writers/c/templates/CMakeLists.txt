@@ -8,6 +8,10 @@ add_library(rebuild_$name STATIC $name.c)
 add_library(rebuild::$name ALIAS rebuild_$name)
 target_include_directories(rebuild_$name PUBLIC "$${CMAKE_CURRENT_SOURCE_DIR}")
 target_compile_features(rebuild_$name PRIVATE c_std_99)
+if(REBUILD_BATCH)
+  # For ${name}_act_batch, set(REBUILD_BATCH ON) before add_subdirectory().
+  target_compile_definitions(rebuild_$name PUBLIC REBUILD_BATCH)
+endif()
 
 if(UNIX)
   # So that it can go into a shared library, such as a ROS component.

@@ -68,4 +68,11 @@ const typename Wanted::value_type *elements(const typename Wanted::rebuild_array
     return given.data();
 }
 
+// The elements of an array of arguments, from one row on.
+template <class Row>
+auto from_row(Row *rows, std::size_t first) noexcept {
+    static_assert(sizeof(Row) == sizeof(typename Row::value_type) * std::tuple_size_v<typename Row::rebuild_array>);
+    return rows ? rows[first].data() : nullptr;
+}
+
 }  // namespace rebuild_detail

@@ -9,6 +9,7 @@ $about
 #define REBUILD_${NAME}_H
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #ifdef __cplusplus
@@ -41,7 +42,8 @@ $members} ${name}_t;
 void ${name}_reset(${name}_t *p);
 
 ${act_comment}int ${name}_act($parameters);
-$draw_noise
+
+$act_batch$draw_noise
 /* Runs built-in examples, to prove the compiler, its flags and the chip. Returns 0 if all is well, or else
  * the number of the first example that failed, or -1 if it has none. It leaves p reset. */
 int ${name}_self_test(${name}_t *p);

@@ -58,6 +58,7 @@ private:
     ::${name}_t memory_{};
 };
 
+$batch
 }  // namespace export_$export_id
 }  // namespace rebuild::$namespace
 
