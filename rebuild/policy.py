@@ -83,8 +83,18 @@ class Policy:
         """
         graph = self._bundle.graph
         batch, batched = feeds.prepare(graph, observation, state, episode_start, action_masks, noise)
-        results = zip(graph.outputs, reference.run(graph, batch), strict=True)
+        results = zip(graph.outputs, self._outputs(batch), strict=True)
         return {port.name: result if batched else result.squeeze(0) for port, result in results}
+
+    def _outputs(self, batch: Sequence[Array]) -> list[Array]:
+        return reference.run(self._bundle.graph, batch)
+
+    def compile(self) -> "Policy":
+        """The same policy, whose `predict` and `run` use the C of `rebuild c`, and so are much faster.
+
+        It is built by gcc or clang in about a second, and checked against this policy.
+        """
+        return _Compiled(self._bundle, self._measured)
 
     def save(self, path: StrPath, *, force: bool = False) -> None:
         """Write the bundle into the folder `path`."""
@@ -121,6 +131,50 @@ class Policy:
         settings = {key: value for key, value in keywords.items() if value is not None}
         with _TURN:
             targets.export(self._bundle, Path(path), format, force, **settings)
+
+
+class _Compiled(Policy):
+    def __init__(self, bundle: bundles.Bundle, measured: tuple[str, ...] = ()) -> None:
+        from rebuild.writers.c.in_process import InProcess
+
+        super().__init__(bundle, measured)
+        self._c = InProcess(bundle)
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, compiled>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The library is for this processor alone, so whoever loads the pickle builds it again.
+        return _Compiled, (self._bundle, self._measured)
+
+    def __copy__(self) -> Policy:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Policy:
+        return self
+
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        action_masks: Any = None,
+        *,
+        deterministic: bool = True,
+        rng: np.random.Generator | int | None = None,
+    ) -> tuple[Array, Array | None]:
+        is_plain = deterministic and episode_start is None and action_masks is None
+        if is_plain and (results := self._c.predict(observation, state)):
+            return results
+        return super().predict(
+            observation, state, episode_start, action_masks, deterministic=deterministic, rng=rng
+        )
+
+    def _outputs(self, batch: Sequence[Array]) -> list[Array]:
+        return self._c(batch)
+
+    def compile(self) -> Policy:
+        return self
 
 
 def extract(

@@ -1,26 +1,19 @@
 """Compiles a folder that `rebuild c` wrote, and calls it through ctypes."""
 
-import atexit
 import ctypes
-import os
 import re
-import shlex
-import shutil
-import subprocess
-import tempfile
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import takewhile
-from pathlib import Path, PureWindowsPath
+from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from rebuild.checking.actors import MissingRuntimeError
-from rebuild.errors import ExportError, InputError
+from rebuild.errors import InputError
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import NEXT_STATE, Array
-from rebuild.output import IS_WINDOWS
+from rebuild.writers.c import toolchain
+from rebuild.writers.c.headers import filled
+from rebuild.writers.c.interface import Interface
 
 _FINGERPRINT = re.compile(rb'^#define \w+_FINGERPRINT "([0-9a-f]{64})"', re.MULTILINE)
 _PROBLEMS = {1: "An input or a result holds NaN.", 2: "An index is out of range."}
@@ -44,43 +37,68 @@ def exports_in(folder: Path) -> list[PolicyHeader]:
 class CompiledPolicy:
     """A `checking.actors.Runner`, built with $CC and $CFLAGS.
 
-    `graph` gives the sizes of the arguments, so compare fingerprints first. A row on which the policy does
-    not act raises InputError.
+    `graph` gives the sizes of the arguments, so compare fingerprints first. If the flags define
+    REBUILD_BATCH, several rows go through NAME_act_batch. A row on which the policy does not act raises
+    InputError.
     """
 
     def __init__(self, graph: Graph, header: Path) -> None:
-        self.graph = graph
-        self._act, self._reset, self._self_test, words = _compile(header)
-        self.memory = np.zeros(words(), np.float32)
+        self.graph, name = graph, header.stem
+        interface = Interface(graph, name)
+        arrays, names = interface.batch_arrays(private=True), ", ".join(interface.batch_array_names())
+        glue = filled("glue_for_export.c", interface, arrays=arrays, names=names)
+        own = "rebuild_size", "rebuild_batch_size", "rebuild_act_batch"
+        functions = f"{name}_act", f"{name}_reset", f"{name}_self_test", *own
+        advice = "Check that CC and CFLAGS build for this machine, or run `rebuild c` again."
+        self._act, self._reset, self._self_test, size, batch_size, self._act_batch = toolchain.load(
+            header.absolute().with_suffix(".c"), glue, functions, toolchain.given_flags(), advice
+        )
+        self.memory = np.zeros(size(), np.float32)
         """The NAME_t. It starts with the state."""
+        self.batch_memory = np.zeros(batch_size(), np.float32)
+        """The NAME_batch_t, which is empty if the build has none."""
 
     def __call__(self, feeds: Sequence[Array]) -> list[Array]:
-        graph = self.graph
+        graph, rows = self.graph, len(feeds[0])
         inputs = [_as_c(feed) for feed in feeds]
-        states = inputs.pop() if graph.state else None
-        results = [_as_c(np.zeros((len(feeds[0]), *port.shape), port.dtype)) for port in graph.outputs]
-        outputs = [
-            result for port, result in zip(graph.outputs, results, strict=True) if port.name != NEXT_STATE
-        ]
-        for row in range(len(feeds[0])):
-            if states is not None:
-                self.memory[: states.shape[1]] = states[row]
-            if status := self.act(*(array[row : row + 1] for array in inputs + outputs)):
-                raise InputError(f"The C policy did not act on row {row}. {_PROBLEMS.get(status, '')}")
-            if states is not None:
-                results[-1][row] = self.memory[: states.shape[1]]
-        return [result.astype(port.dtype) for port, result in zip(graph.outputs, results, strict=True)]
+        states = [inputs.pop().copy()] if graph.state else []
+        ports = [port for port in graph.outputs if port.name != NEXT_STATE]
+        outputs = [_as_c(np.zeros((rows, *port.shape), port.dtype)) for port in ports]
+        if self.batch_memory.size and rows > 1:
+            errors = np.zeros(rows, np.intc)
+            self.act_batch(rows, *inputs, *states, *outputs, errors)
+        else:
+            errors = np.array([self._act_on_row(row, inputs + outputs, states) for row in range(rows)])
+        for row in np.flatnonzero(errors):
+            raise InputError(f"The C policy did not act on row {row}. {_PROBLEMS.get(errors[row], '')}")
+        return [x.astype(port.dtype) for port, x in zip(graph.outputs, outputs + states, strict=True)]
+
+    def _act_on_row(self, row: int, arrays: list[Array], states: list[Array]) -> int:
+        for state in states:
+            self.memory[: state.shape[1]] = state[row]
+        status = self.act(*(array[row : row + 1] for array in arrays))
+        for state in states:
+            state[row] = self.memory[: state.shape[1]]
+        return status
 
     def act(self, *arrays: Array) -> int:
         """One call of NAME_act, with contiguous arrays of its C types."""
-        return int(self._act(*(ctypes.c_void_p(array.ctypes.data) for array in (self.memory, *arrays))))
+        return self._act(*map(_address, (self.memory, *arrays)))
+
+    def act_batch(self, count: int, *arrays: Array | None) -> int:
+        """One call of NAME_act_batch, likewise."""
+        return self._act_batch(_address(self.batch_memory), ctypes.c_size_t(count), *map(_address, arrays))
 
     def reset(self) -> None:
-        self._reset(ctypes.c_void_p(self.memory.ctypes.data))
+        self._reset(_address(self.memory))
 
     def self_test(self) -> int:
         """The result of NAME_self_test, which is 0 if it passes."""
-        return int(self._self_test(ctypes.c_void_p(self.memory.ctypes.data)))
+        return self._self_test(_address(self.memory))
+
+
+def _address(array: Array | None) -> ctypes.c_void_p:
+    return ctypes.c_void_p(None if array is None else array.ctypes.data)
 
 
 def _as_c(array: Array) -> Array:
@@ -90,73 +108,3 @@ def _as_c(array: Array) -> Array:
     if not np.array_equal(narrow, array):
         raise InputError("An integer does not fit the 32 bits that the C policy takes.")
     return narrow
-
-
-def _compile(header: Path) -> list[Callable[..., int]]:
-    """The three public functions, and one that gives the size of NAME_t in floats."""
-    source, name = header.absolute().with_suffix(".c"), header.stem
-    functions = (f"{name}_act", f"{name}_reset", f"{name}_self_test", "rebuild_words")
-    # clang with Microsoft's libraries exports only what it is told to. MinGW exports everything.
-    exports = "".join(f'#pragma comment(linker, "/export:{function}")\n' for function in functions)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        probe, library = Path(scratch, "probe.c"), Path(scratch, "policy.dll" if IS_WINDOWS else "policy.so")
-        probe.write_text(
-            f'#include "{header.name}"\n#ifdef _MSC_VER\n{exports}#endif\nint rebuild_words(void);\n'
-            f"int rebuild_words(void) {{ return (int)(sizeof({name}_t) / sizeof(float)); }}\n"
-        )
-        _build(source, probe, library)
-        try:
-            # A library linked with -Ofast makes the thread that loads it flush small numbers to zero.
-            with ThreadPoolExecutor(1) as other_thread:
-                loaded = other_thread.submit(ctypes.CDLL, str(library)).result()
-            if IS_WINDOWS:
-                atexit.register(_unload_and_delete, loaded, scratch)
-            return [loaded[function] for function in functions]
-        except (OSError, AttributeError) as error:
-            advice = "Check that CC and CFLAGS build for this machine, or run `rebuild c` again."
-            raise ExportError(f"Could not load the compiled {source.name}: {error}.", advice) from None
-
-
-def _build(source: Path, probe: Path, library: Path) -> None:
-    compiler, flags = _compiler(), _words(os.environ.get("CFLAGS", "-O2"))
-    options = ["-std=c99", *flags, "-shared", "-iquote", str(source.parent), "-o", str(library)]
-    # Windows needs neither of these flags, and clang with Microsoft's libraries refuses both.
-    posix_only = [] if IS_WINDOWS else ["-fPIC", "-lm"]
-    try:
-        command = [*compiler, *options, str(source), str(probe), *posix_only]
-        built = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    except OSError as error:
-        problem = f"Could not run the C compiler {' '.join(compiler)}: {error.strerror}."
-        raise MissingRuntimeError(problem, "Install gcc or clang, or name a compiler in CC.") from None
-    if built.returncode:
-        lines = built.stderr.splitlines() or [f"status {built.returncode}"]
-        cause = next((line for line in lines if "error" in line), lines[-1])
-        advice = "Check CC and CFLAGS, or run `rebuild c` again."
-        raise ExportError(f"{source} does not compile: {cause}", advice)
-
-
-def _compiler() -> list[str]:
-    given = os.environ.get("CC", "").strip() or next(filter(shutil.which, ("cc", "gcc", "clang")), "cc")
-    # A program's path needs no quotes, even with spaces in it.
-    words = [given] if shutil.which(given) else _words(given)
-    programs = takewhile(lambda word: not word.startswith("-"), words)
-    if any(PureWindowsPath(word).stem.lower() in ("cl", "clang-cl") for word in programs):
-        raise ExportError(
-            f"CC is {given}, which takes MSVC's options. rebuild can only run gcc or clang.",
-            "Set CC to one of those. To check a build by MSVC, call the self-test from your own program.",
-        )
-    return words
-
-
-def _words(text: str) -> list[str]:
-    """Split as a shell does, except that on Windows a backslash is part of a path."""
-    try:
-        return shlex.split(text.replace("\\", "\\\\") if IS_WINDOWS else text)
-    except ValueError as error:
-        raise ExportError(f"Could not read CC and CFLAGS: {error}.", "Mend their quotes.") from None
-
-
-def _unload_and_delete(library: ctypes.CDLL, folder: str) -> None:
-    """Windows cannot delete a library while it is loaded."""
-    ctypes.CDLL("kernel32").FreeLibrary(ctypes.c_void_p(library._handle))
-    shutil.rmtree(folder, ignore_errors=True)

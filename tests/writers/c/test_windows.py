@@ -15,7 +15,7 @@ import rebuild
 from rebuild.errors import ExportError
 from rebuild.graph import ports
 from rebuild.graph.builder import Builder
-from rebuild.writers.c import runner
+from rebuild.writers.c import runner, toolchain
 from tests.support.c_builds import PROGRAMS, STRICT, need, run, width_flags, written
 from tests.support.paths import EXAMPLES
 
@@ -115,8 +115,8 @@ def test_the_cmake_example_balances_the_pendulum_under_wine(tmp_path, wine):
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     """Compiles and loads a small policy as the runner does on Windows."""
-    monkeypatch.setattr(runner, "IS_WINDOWS", True)
-    monkeypatch.setattr(runner, "atexit", mock.Mock())
+    monkeypatch.setattr(toolchain, "IS_WINDOWS", True)
+    monkeypatch.setattr(toolchain, "weakref", mock.Mock())
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CFLAGS", "-O0 -DREBUILD_PORTABLE")
     graph = summing("a", "b")
@@ -166,7 +166,10 @@ def test_the_dll_exports_what_the_runner_calls(start, monkeypatch, cc):
     Path("string.h").touch()
 
     def exports(library):
-        return dict.fromkeys(re.findall(r"\[ *\d+\] (\w+)$", run(OBJDUMP, "-p", library), re.M), lambda: 1)
+        names = re.findall(r"\[ *\d+\] (\w+)$", run(OBJDUMP, "-p", library), re.M)
+        return mock.MagicMock(
+            _handle=0, **{"__getitem__.side_effect": dict.fromkeys(names, lambda: 1).__getitem__}
+        )
 
     monkeypatch.setenv("CC", cc)
     monkeypatch.setattr(ctypes, "CDLL", exports)
@@ -195,6 +198,7 @@ def test_the_dll_is_unloaded_and_deleted_at_exit(start, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "unlink", windows_unlink)
     assert start()([np.float32([[1, 2]])] * 2)[0].tolist() == [[2, 4]]
     assert list(tmp_path.glob("*/*.dll"))
-    at_exit, *arguments = runner.atexit.register.call_args.args
+    _, at_exit, *arguments = toolchain.weakref.finalize.call_args.args
+    assert toolchain.weakref.finalize.return_value.atexit
     at_exit(*arguments)
     assert os.listdir(tmp_path) == ["my policy"]
