@@ -3,6 +3,7 @@
 import ctypes
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,20 +25,30 @@ _LARGEST_LITERAL = 256
 _BUFFER_BYTES = 1 << 18
 """For the arguments of one call of the C, unless a block of rows needs more."""
 
-_FLOATS = np.dtype(np.float32), np.dtype(np.float64)
-_ONE = 0, ...
+_KEPT_SIZES = 64
+_FLOAT32 = np.dtype(np.float32)
+_READY_TYPES = {"float32": (_FLOAT32, np.dtype(np.float64)), "uint8": (np.dtype(np.uint8),)}
+"""For each type of observation, those that become it by a plain copy."""
 
 
 class _Workspace:
-    """The memory of one caller. Its arrays never move, so ctypes converts their addresses only once."""
+    """The memory of one caller. Its arrays never move, so their addresses and views are made only once."""
 
-    def __init__(self, interface: Interface, rows: int, scratch: int) -> None:
-        self._scratch = np.empty(scratch, np.float32)
+    def __init__(self, interface: Interface, most_rows: int, scratch: int) -> None:
         ports = [argument.port for argument in interface.batch_arguments]
-        self.arrays = [np.empty((rows, *p.shape), "int32" if p.dtype == "int64" else p.dtype) for p in ports]
-        self.errors = np.empty(rows, np.intc)
-        addresses = [array.ctypes.data for array in (self._scratch, *self.arrays, self.errors)]
+        arrays = [np.empty((most_rows, *p.shape), "int32" if p.dtype == "int64" else p.dtype) for p in ports]
+        self._scratch, self.errors = np.empty(scratch, np.float32), np.empty(most_rows, np.intc)
+        addresses = [array.ctypes.data for array in (self._scratch, *arrays, self.errors)]
         self.table = ctypes.byref((ctypes.c_void_p * len(addresses))(*addresses))
+
+        def views(shape: tuple[int, ...]) -> tuple[int, list[Array]]:
+            if shape == ports[0].shape:
+                return 1, [array[0, ...] for array in arrays]
+            rows = shape[0] if shape and shape[1:] == ports[0].shape and shape[0] <= most_rows else 0
+            return rows, [array[:rows] for array in arrays]
+
+        self.views = lru_cache(_KEPT_SIZES)(views)
+        """From the shape of the first input to the number of rows, or 0 if it does not fit, and each array."""
 
 
 class InProcess:
@@ -48,77 +59,76 @@ class InProcess:
 
     def __init__(self, bundle: Bundle) -> None:
         graph = self._graph = bundle.graph
-        interface = self._interface = Interface(graph, "policy")
-        self._act, self._scratch, block = _build(bundle, interface)
+        interface = Interface(graph, "policy")
+        self._act, scratch, block = _build(bundle, interface)
         row_bytes = sum(4 * argument.port.type.size for argument in interface.batch_arguments)
         self._most_rows = block * max(1, _BUFFER_BYTES // (block * row_bytes))
+        self._new_workspace = partial(_Workspace, interface, self._most_rows, scratch)
         self._idle: list[_Workspace] = []
         """A call takes one and puts it back, which a list does atomically."""
-        # The state is the last input, and is updated in place. It is also the last output.
-        state = [len(graph.inputs) - 1] if graph.state else []
-        self._output_places = [*range(len(graph.inputs), len(interface.batch_arguments)), *state]
 
-        port, self._has_state = graph.inputs[0], bool(graph.state)
-        is_lone = len(graph.inputs) == 1 + self._has_state and not graph.takes_dict
-        ready = {"float32": _FLOATS, "uint8": (np.dtype(np.uint8),)}.get(port.dtype, ())
-        self._ready_types = ready if is_lone else ()
-        """The types of observation that `predict` may simply copy."""
-        self._shape, self._action_type = port.shape, np.dtype(graph.action.dtype)
+        # The state is the last input, and is updated in place. It is also the last output.
+        inputs, self._has_state = len(graph.inputs), bool(graph.state)
+        places = [*range(inputs, len(interface.batch_arguments)), *[inputs - 1] * self._has_state]
+        self._outputs = [(at, np.dtype(port.dtype)) for at, port in zip(places, graph.outputs, strict=True)]
+        self._integers = [at for at, port in enumerate(graph.inputs) if port.dtype == "int64"]
+        is_lone = inputs == 1 + self._has_state and not graph.takes_dict
+        self._ready_types = _READY_TYPES.get(graph.inputs[0].dtype, ()) if is_lone else ()
         check_export(graph, self, "compiled policy")
 
     def __call__(self, feeds: Sequence[Array]) -> list[Array]:
-        graph, count = self._graph, len(feeds[0])
-        if any(feed.dtype == np.int64 and (feed.astype(np.int32) != feed).any() for feed in feeds):
-            return reference.run(graph, feeds)
-        results = [np.empty((count, *port.shape), port.dtype) for port in graph.outputs]
-        refused: list[int] = []
-        workspace = self._workspace()
-        arrays = workspace.arrays
-        for first in range(0, count, self._most_rows):
-            rows = min(count - first, self._most_rows)
-            for array, feed in zip(arrays, feeds, strict=False):
-                array[:rows] = feed[first : first + rows]
-            if self._act(workspace.table, rows):
-                refused += (first + np.flatnonzero(workspace.errors[:rows])).tolist()
-            for result, place in zip(results, self._output_places, strict=True):
-                result[first : first + rows] = arrays[place][:rows]
-        self._idle.append(workspace)
-        if refused:
-            for result, theirs in zip(
-                results, reference.run(graph, [x[refused] for x in feeds]), strict=True
-            ):
-                result[refused] = theirs
+        count, most = len(feeds[0]), self._most_rows
+        if count <= most:
+            return self._some_rows(feeds)
+        results = [np.empty((count, *port.shape), port.dtype) for port in self._graph.outputs]
+        for first in range(0, count, most):
+            parts = self._some_rows([feed[first : first + most] for feed in feeds])
+            for result, part in zip(results, parts, strict=True):
+                result[first : first + most] = part
         return results
 
+    def _some_rows(self, feeds: Sequence[Array]) -> list[Array]:
+        workspace = self._workspace()
+        try:
+            rows, arrays = workspace.views(feeds[0].shape)
+            for at, feed in enumerate(feeds):
+                arrays[at][...] = feed
+            for at in self._integers:
+                if (arrays[at] != feeds[at]).any():  # The C takes 32 bits.
+                    return reference.run(self._graph, feeds)
+            has_error = self._act(workspace.table, rows)
+            results = [arrays[at].astype(dtype) for at, dtype in self._outputs]
+            if has_error:
+                refused = np.flatnonzero(workspace.errors[:rows])
+                theirs = reference.run(self._graph, [feed[refused] for feed in feeds])
+                for result, part in zip(results, theirs, strict=True):
+                    result[refused] = part
+            return results
+        finally:
+            self._idle.append(workspace)
+
     def predict(self, observation: Any, state: Any) -> tuple[Array, Array | None] | None:
-        """The action and the next state, or None unless the arrays need no conversion and every row acts.
+        """The action and the next state, or None unless the arrays can simply be copied and every row acts.
 
         On a small network, `feeds.prepare` and `__call__` would take most of the time.
         """
         if type(observation) is not np.ndarray or observation.dtype not in self._ready_types:
             return None
-        shape = observation.shape
-        index: Any
-        if shape == self._shape:
-            index, rows = _ONE, 1
-        elif shape[1:] == self._shape and (rows := shape[0]) <= self._most_rows:
-            index = slice(rows)
-        else:
-            return None
         workspace = self._workspace()
-        arrays, next_state = workspace.arrays, None
         try:
-            arrays[0][index] = observation
+            rows, arrays = workspace.views(observation.shape)
+            if not rows:
+                return None
+            arrays[0][...] = observation
             if self._has_state:
-                next_state = arrays[1][index]
-                is_ready = type(state) is np.ndarray and state.dtype == _FLOATS[0]
-                if not (state is None or (is_ready and state.shape == next_state.shape)):
+                is_ready = type(state) is np.ndarray and state.dtype == _FLOAT32
+                if not (state is None or (is_ready and state.shape == arrays[1].shape)):
                     return None
-                next_state[...] = 0 if state is None else state
+                arrays[1][...] = 0 if state is None else state
             if self._act(workspace.table, rows):
                 return None
-            action = arrays[self._output_places[0]][index].astype(self._action_type)
-            return action, None if next_state is None else next_state.copy()
+            at, dtype = self._outputs[0]
+            return arrays[at].astype(dtype), arrays[1].copy() if self._has_state else None
         except (RuntimeWarning, FloatingPointError):  # NumPy may be set to raise if a float64 is too large.
             return None
         finally:
@@ -128,7 +138,7 @@ class InProcess:
         try:
             return self._idle.pop()
         except IndexError:
-            return _Workspace(self._interface, self._most_rows, self._scratch)
+            return self._new_workspace()
 
 
 def _build(bundle: Bundle, interface: Interface) -> tuple[Callable[..., int], int, int]:

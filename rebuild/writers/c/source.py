@@ -1,6 +1,7 @@
 """Writes NAME.c."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array
@@ -39,22 +40,15 @@ def c_source(
 ) -> str:
     noise = graph.noise
     draw_noise = filled("draw_noise.c", interface, from_uniform=_DRAWS[noise.distribution]) if noise else ""
-    vector, plain = (_layers(plan, interface) for plan in plans)
-    kernels = library.needed_by(vector + plain)
-    for_batch = [kernel for kernel in library.needed_by(batch.code) if kernel not in kernels]
-    shared = "".join(f"{kernel.code}\n\n" for kernel in kernels)
-    rows = "".join(f"{kernel.code}\n\n" for kernel in for_batch) + batch.code
-    rows = rows and f"\n#if defined(REBUILD_BATCH) && LANES > 1\n{rows}\n#endif\n"
-    versioned = [kernel.name for kernel in (*kernels, *for_batch) if not kernel.is_macro]
-    versioned += [*(plans.vector.functions | plans.plain.functions), "forward", *batch.functions]
+    network = _network(interface, plans, batch)
     functions = [f for f in interface.functions() if self_test or not f.name.endswith("_self_test")]
     return filled(
         "policy.c",
         interface,
         export_id=export_id,
         fast_math=filled("fast_math.c", interface, advice=_FAST_MATH_ADVICE.format(name=interface.name)),
-        vector_network=shared + vector + rows,
-        network=shared + either(vector, plain) + rows,
+        vector_network=network.for_vectors,
+        network=network.for_any_chip,
         parameters=interface.parameters(private=True),
         arguments=interface.private_arguments(),
         prelude=library.file_text("kernels/prelude.h"),
@@ -62,7 +56,7 @@ def c_source(
         avr_limits=avr.limits(graph, interface, plans.plain, self_test.data.values() if self_test else ()),
         reach_check=avr.reach_check(interface, plans.plain),
         is_long=literals.by_vectors(*(int(len(plan.steps) > _MOST_INLINED_STEPS) for plan in plans)),
-        renames="".join(f"#define {name} WITH_LANES({name}, LANES)\n" for name in versioned),
+        renames="".join(f"#define {name} WITH_LANES({name}, LANES)\n" for name in network.names),
         constants=for_constants(plans, define),
         reset="memset(p->state, 0, sizeof p->state);" if graph.state else "(void)p;",
         draw_noise=draw_noise,
@@ -78,6 +72,31 @@ def for_constants(plans: Plans, write: Define) -> str:
     shared = {name: array for name, array in plain.items() if name in vector}
     own = (write({k: x for k, x in arrays.items() if k not in shared}, arrays) for arrays in (vector, plain))
     return write(shared, plain) + either(*own)
+
+
+class _Network(NamedTuple):
+    """The kernels, the layers and the forward pass: the text that is compiled once for each vector width."""
+
+    for_vectors: str
+    for_any_chip: str
+    names: list[str]
+    """The functions and types that it defines."""
+
+
+def _network(interface: Interface, plans: Plans, batch: Batch) -> _Network:
+    def text(kernels: Sequence[library.Definition], but: Sequence[library.Definition]) -> str:
+        return "".join(f"{kernel.code}\n\n" for kernel in kernels if kernel not in but)
+
+    vector, plain = (_layers(plan, interface) for plan in plans)
+    for_vector, for_plain, for_batch = map(library.needed_by, (vector, plain, batch.code))
+    shared = [kernel for kernel in for_vector if kernel in for_plain]
+    start = text(shared, but=())
+    vector, plain = text(for_vector, but=shared) + vector, text(for_plain, but=shared) + plain
+    rows = text(for_batch, but=for_vector) + batch.code
+    rows = rows and f"\n#if defined(REBUILD_BATCH) && LANES > 1\n{rows}\n#endif\n"
+    kernels = (kernel.name for kernel in (*for_vector, *for_plain, *for_batch) if not kernel.is_macro)
+    names = [*kernels, *plans.vector.functions, *plans.plain.functions, "forward", *batch.functions]
+    return _Network(start + vector + rows, start + either(vector, plain) + rows, list(dict.fromkeys(names)))
 
 
 def _layers(plan: Plan, interface: Interface) -> str:
