@@ -31,7 +31,13 @@ def windows(forward: Forward, result: View, source: View, offsets: Array) -> str
         taps = tap_step, "NULL"
     else:
         taps = 0, forward.program.constant("taps", offsets).pointer
-    return f"const windows g = {_braces(*counts, *steps, len(offsets), *taps)};"
+    return f"const windows g = {_braces(*counts, *steps, len(offsets), *taps, _in_fours(offsets))};"
+
+
+def _in_fours(offsets: Array) -> int:
+    """How many of the first taps lie side by side, four at a time."""
+    fours = offsets[: len(offsets) // 4 * 4].reshape(-1, 4)
+    return 4 * int(np.logical_and.accumulate((np.diff(fours) == 1).all(1)).sum())
 
 
 def multiply(

@@ -22,10 +22,10 @@ INLINE void linear_rows(float *y, const float *x, const void *w, int is_half, co
     const int wide = TILE_SUMS > 12 ? 4 : 2, depth = panel > PANEL ? 64 : 128;
     for (int first = 0; first < outputs; first += panel) {
         const int channels = outputs - first < panel ? outputs - first : panel;
-        const product p = {channels, PADDED(channels), 0, is_half, 0, 0, 0};
-        if (channels <= 0) return;
+        const product p = {channels, PADDED(channels), 0, is_half != 0, 0, 0, 0};
         for (int tap = 0; tap < inputs; tap += depth) {
-            const windows g = {1, rows, 0, x_pitch, 0, y_pitch, inputs - tap < depth ? inputs - tap : depth, 1, NULL};
+            const int taps = inputs - tap < depth ? inputs - tap : depth;
+            const windows g = {1, rows, 0, x_pitch, 0, y_pitch, taps, 1, NULL, taps / 4 * 4};
             const void *weights = weights_at(w, is_half, (ptrdiff_t)first * inputs + (ptrdiff_t)tap * p.row_size);
             const float *start = tap ? NULL : bias + first;
             int channel = 0;

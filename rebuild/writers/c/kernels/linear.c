@@ -9,7 +9,7 @@
 #define PADDED(n) (((n) + 15) / 16 * 16)
 #endif
 
-#define BLOCK (LANES == 16 ? 4 : LANES == 1 ? 16 : 8)
+#define BLOCK (LANES == 16 ? 4 : LANES == 1 || IS_NEON ? 16 : 8)
 
 /* `vectors` vectors of outputs, summed in registers. w has a row for each input. If there is a list of
  * `chosen` inputs, the others are skipped. */

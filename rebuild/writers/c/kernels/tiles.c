@@ -8,13 +8,14 @@ typedef struct {
     int y_down, y_across;   /* and from one row of results to the next. */
     int taps, tap_step;     /* The elements of a window, and the floats between them, */
     const int32_t *offsets; /* unless this says where each is. That covers any layout and any dilation. */
+    int in_fours;           /* How many of the first taps lie side by side, four at a time. */
 } windows;
 
 /* Weights, with a row of `channels` for each tap. */
 typedef struct {
     int channels;
     int row_size; /* That of a plain matrix, or 0 for weights in panels of 16 channels. */
-    int is_computed, is_half, is_depthwise, has_relu, has_stored_inputs;
+    bool is_computed, is_half, is_depthwise, has_relu, has_stored_inputs;
 } product;
 
 INLINE ptrdiff_t place(windows g, int row, int down, int across) {
@@ -32,6 +33,43 @@ INLINE ptrdiff_t tap_at(windows g, ptrdiff_t tap) { return g.offsets ? stored_in
 
 #define WIDEST 4
 
+/* Element k of `count` side by side, in every lane. NEON multiplies by any lane of a vector, so one load serves four.
+ */
+INLINE vec splat_one_of(const float *x, int k, int count) {
+#if IS_NEON
+    if (count == 4) {
+        const vec v = load(x);
+        return k == 0   ? vdupq_laneq_f32(v, 0)
+               : k == 1 ? vdupq_laneq_f32(v, 1)
+               : k == 2 ? vdupq_laneq_f32(v, 2)
+                        : vdupq_laneq_f32(v, 3);
+    }
+#endif
+    (void)count;
+    return splat(x[k]);
+}
+
+/* Adds the products of `count` taps that lie side by side, from `tap` on. */
+#define ADD_TAPS(count) \
+    const ptrdiff_t offset = tap_at(g, tap); \
+    FOR_FIRST (k, count, count) { \
+        vec weight[WIDEST]; \
+        FOR_FIRST (j, wide, WIDEST) { \
+            weight[j] = p.is_computed \
+                            ? load_first((const float *)weights[j] + (tap + k) * row_size, width - j * LANES) \
+                            : load_weights(weights[j], p.is_half, (tap + k) * row_size); \
+        } \
+        FOR_FIRST (i, tall, TALLEST) { \
+            FOR_FIRST (j, wide, WIDEST) { \
+                const float *at = window[i] + offset; \
+                const vec input = IF_STORED(p.has_stored_inputs, stored_float(at), \
+                                            p.is_depthwise ? load_first(at + j * LANES, width - j * LANES) \
+                                                           : splat_one_of(at, k, count)); \
+                sum[i][j] = mul_add(input, weight[j], sum[i][j]); \
+            } \
+        } \
+    }
+
 /* `tall` rows from `row` on, by `width` channels from `channel` on. A computed matrix has no bias. A stored one
  * that is given none adds to the results that are there. */
 INLINE void tile(float *y, const float *x, const void *w, const float *bias, windows g, product p, int row, int tall,
@@ -42,8 +80,10 @@ INLINE void tile(float *y, const float *x, const void *w, const float *bias, win
     const void *weights[WIDEST];
     vec sum[TALLEST][WIDEST];
     FOR_FIRST (j, wide, WIDEST) {
-        const int first = channel + j * LANES;
-        weights[j] = weights_at(w, p.is_half, is_plain ? first : (first & ~15) * g.taps + (first & 15));
+        /* In this form the compiler sees which vectors share a panel, and reaches them from one address. */
+        const int first = channel + j * LANES, within = (channel & 15) + j * LANES;
+        const ptrdiff_t panel = (ptrdiff_t)(channel & ~15) * g.taps + (within & ~15) * g.taps;
+        weights[j] = weights_at(w, p.is_half, is_plain ? first : panel + (within & 15));
         FOR_FIRST (i, tall, TALLEST) {
             if (p.is_computed) sum[i][j] = splat(0.0f);
             else if (is_plain && !bias) sum[i][j] = load(y + place(g, row + i, g.y_down, g.y_across) + first);
@@ -53,22 +93,14 @@ INLINE void tile(float *y, const float *x, const void *w, const float *bias, win
     FOR_FIRST (i, tall, TALLEST) {
         window[i] = x + place(g, row + i, g.down, g.across) + (p.is_depthwise ? channel : 0);
     }
-    for (ptrdiff_t tap = 0; tap < g.taps; tap++) {
-        const ptrdiff_t offset = tap_at(g, tap);
-        vec weight[WIDEST];
-        FOR_FIRST (j, wide, WIDEST) {
-            weight[j] = p.is_computed ? load_first((const float *)weights[j] + tap * row_size, width - j * LANES)
-                                      : load_weights(weights[j], p.is_half, tap * row_size);
-        }
-        FOR_FIRST (i, tall, TALLEST) {
-            FOR_FIRST (j, wide, WIDEST) {
-                const float *at = window[i] + offset;
-                const vec input =
-                    IF_STORED(p.has_stored_inputs, stored_float(at),
-                              p.is_depthwise ? load_first(at + j * LANES, width - j * LANES) : splat(*at));
-                sum[i][j] = mul_add(input, weight[j], sum[i][j]);
-            }
-        }
+    ptrdiff_t tap = 0;
+#if IS_NEON
+    for (; !p.is_depthwise && tap < g.in_fours; tap += 4) {
+        ADD_TAPS(4)
+    }
+#endif
+    for (; tap < g.taps; tap++) {
+        ADD_TAPS(1)
     }
     FOR_FIRST (i, tall, TALLEST) {
         float *result = y + place(g, row + i, g.y_down, g.y_across) + channel;
