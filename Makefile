@@ -49,12 +49,14 @@ conformance:
 
 conformance-targets: .venv/installed
 	$(CHECK) $(FOLDERS) --targets numpy,torchscript,pytorch,pt2,onnx
+	$(BIN)/python -m tests.conformance $(CASES)/check.py $(FOLDERS) --targets compiled
 
 # The cases in own_code pass --source, which excludes --trust-code.
 conformance-variants: .venv/installed
 	$(CHECK) $(FOLDERS) --targets c
 	CC=clang $(CHECK) $(call third,1) --targets c
 	CFLAGS=-O2 $(CHECK) $(call third,2) --targets c
+	CC=clang $(BIN)/python -m tests.conformance $(CASES)/check.py $(call third,2) --targets batch
 	CFLAGS="-O2 -DREBUILD_PORTABLE" $(CHECK) $(call third,3) --targets c
 	$(CHECK) $(filter-out %/own_code,$(FOLDERS)) --trust-code --targets torchscript,onnx,c
 

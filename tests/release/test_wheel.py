@@ -48,6 +48,7 @@ def test_the_public_api():
         "describe": "",
         "predict": "observation state episode_start action_masks deterministic rng",
         "run": "observation state episode_start action_masks noise",
+        "compile": "",
         "save": "path force",
         "to_torch": "",
         "export": "path format force opset name engine sensors branches actions",

@@ -3,6 +3,7 @@
 import functools
 import os
 import platform
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -11,7 +12,9 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from rebuild.checking.domain import with_finite_results
 from rebuild.checking.exports import check_export
+from rebuild.checking.samples import sample_inputs
 from rebuild.compose import activations, layers
 from rebuild.graph import ops, ports
 from rebuild.graph.builder import Builder
@@ -73,11 +76,27 @@ def compiled(graph, folder, *flags):
 
 
 def check(graph, folder, width, level="-O1"):
-    policy = compiled(graph, folder, level, *width_flags(width))
+    policy = compiled(graph, folder, level, "-DREBUILD_BATCH", *width_flags(width))
     # Nothing may depend on what scratch held before.
     policy.memory[:] = np.nan
-    check_export(graph, policy, "C")
+    check_export(graph, policy.row_by_row, "C")
     assert policy.self_test() == 0
+    assert_batch_is_single(
+        policy, with_finite_results(graph, sample_inputs(graph, 7, np.random.default_rng(0)))[0]
+    )
+
+
+def assert_batch_is_single(policy, feeds):
+    assert policy.batch_memory.size
+    policy.batch_memory[:] = np.nan
+    for together, alone in zip(policy(feeds), policy.row_by_row(feeds), strict=True):
+        np.testing.assert_array_equal(together, alone)
+
+
+def forward_pass(folder, has_vectors=True):
+    """The steps of `forward`, for processors with vectors or for the others."""
+    passes = re.findall(r"int forward\(.*?\n}\n", (folder / "policy.c").read_text(), re.DOTALL)
+    return passes[0 if has_vectors else -1]
 
 
 @functools.cache

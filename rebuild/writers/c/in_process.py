@@ -48,7 +48,7 @@ class _Workspace:
             return rows, [array[:rows] for array in arrays]
 
         self.views = lru_cache(_KEPT_SIZES)(views)
-        """From the shape of the first input to the number of rows, or 0 if it does not fit, and each array."""
+        """From the first input's shape to the number of rows, or 0 if it does not fit, and each array."""
 
 
 class InProcess:

@@ -38,7 +38,7 @@ class CompiledPolicy:
     """A `checking.actors.Runner`, built with $CC and $CFLAGS.
 
     `graph` gives the sizes of the arguments, so compare fingerprints first. If the flags define
-    REBUILD_BATCH, several rows go through NAME_act_batch. A row on which the policy does not act raises
+    REBUILD_BATCH, the rows go through NAME_act_batch. A row on which the policy does not act raises
     InputError.
     """
 
@@ -59,12 +59,18 @@ class CompiledPolicy:
         """The NAME_batch_t, which is empty if the build has none."""
 
     def __call__(self, feeds: Sequence[Array]) -> list[Array]:
+        return self._run(feeds, is_batched=self.batch_memory.size > 0)
+
+    def row_by_row(self, feeds: Sequence[Array]) -> list[Array]:
+        return self._run(feeds, is_batched=False)
+
+    def _run(self, feeds: Sequence[Array], is_batched: bool) -> list[Array]:
         graph, rows = self.graph, len(feeds[0])
         inputs = [_as_c(feed) for feed in feeds]
         states = [inputs.pop().copy()] if graph.state else []
         ports = [port for port in graph.outputs if port.name != NEXT_STATE]
         outputs = [_as_c(np.zeros((rows, *port.shape), port.dtype)) for port in ports]
-        if self.batch_memory.size and rows > 1:
+        if is_batched:
             errors = np.zeros(rows, np.intc)
             self.act_batch(rows, *inputs, *states, *outputs, errors)
         else:

@@ -14,7 +14,7 @@ from rebuild.graph import ports
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import constant
 from rebuild.output import STAMP
-from tests.support.c_builds import compiled, every_op, run, typical, weights, written
+from tests.support.c_builds import compiled, every_op, forward_pass, run, typical, weights, written
 from tests.support.graphs import bundle_of
 from tests.support.paths import PENDULUM
 
@@ -65,8 +65,7 @@ def test_nan_and_infinity_need_not_be_constants(tmp_path):
 def test_the_forward_pass_reads_like_the_network_and_brings_only_its_kernels(cli):
     cli("c", PENDULUM)
     source = contents("policy_c")["policy.c"]
-    forward = source.rpartition("int forward(")[2].partition("\n}\n")[0]
-    steps = re.findall(r"^    (op_\w+)\(", forward, re.MULTILINE)
+    steps = re.findall(r"^    (op_\w+)\(", forward_pass(Path("policy_c"), has_vectors=False), re.MULTILINE)
     assert steps == [
         "op_linear",
         "op_relu",
@@ -76,7 +75,7 @@ def test_the_forward_pass_reads_like_the_network_and_brings_only_its_kernels(cli
         "op_tanh",
         "op_mul",
     ]
-    assert set(re.findall(r" (op_\w+)\(float", source)) == set(steps)
+    assert set(re.findall(r" (op_\w+?)(?:_rows)?\(float", source)) == set(steps)
 
 
 def test_the_header_gives_each_arguments_shape_and_bounds(cli, folders):

@@ -13,14 +13,24 @@ from rebuild.graph import ops, ports, reference
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import apply, concat, gather, matmul
 from rebuild.policy import Policy
-from tests.support.c_builds import EACH_WIDTH, check, compiled, float16, tuned, weights, width_flags, written
+from tests.support.c_builds import (
+    EACH_WIDTH,
+    check,
+    compiled,
+    float16,
+    forward_pass,
+    tuned,
+    weights,
+    width_flags,
+    written,
+)
 from tests.support.graphs import bundle_of
 
 pytestmark = pytest.mark.slow
 
 
 def test_the_tuned_policy_reaches_the_kernels_that_it_is_for(folders):
-    forward = (folders["tuned"] / "policy.c").read_text().rpartition("int forward(")[2]
+    forward = forward_pass(folders["tuned"], has_vectors=False)
     expected = {"fused_layer", "depthwise_layer", "fill_margins", "op_group_norm", "op_gather_float16"}
     expected |= {f"op_linear{kind}_float16" for kind in ("", "_sparse", "_narrow")}
     assert expected | {"op_reduce_sum_down", "op_reduce_max_down", "op_transpose"} <= set(

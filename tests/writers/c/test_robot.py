@@ -105,7 +105,7 @@ def test_the_header_says_what_each_argument_is(tmp_path):
         assert f"{key} (in): float[{size}] {INPUT_MEANINGS[key]}." in text
     assert re.search(r"the key 'Height scan' A term that the caller computes.*task.mdp:scan \* /", text)
     assert "action (out): float[3] The joint targets of the driven motors" in text
-    assert "observation" not in text
+    assert "observation" not in text.partition("int policy_act(")[0]
 
 
 def test_a_controller_that_is_only_recorded_gives_no_constants(tmp_path):

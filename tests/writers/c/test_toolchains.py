@@ -8,6 +8,8 @@ import pytest
 
 import rebuild
 from rebuild.policy import Policy
+from tests.support import c_builds
+from tests.support.batch_program import batch_program
 from tests.support.c_builds import PROGRAMS, STRICT, every_op, need, run, typical, width_flags, written
 from tests.support.graphs import bundle_of
 from tests.support.paths import EXAMPLES, PENDULUM_ACTIONS
@@ -22,6 +24,12 @@ CORTEX_M4 = ("-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d1
 def build(folder, program, compiler, *flags, main="self_test.c"):
     run(compiler, *STRICT, *flags, f"-I{folder}", folder / "policy.c", PROGRAMS / main, "-o", program, "-lm")
     return program
+
+
+def build_with_batch(folders, policy, folder, compiler, *flags):
+    """A program that runs the self-test, and then the batched call with NaN in one row."""
+    main = batch_program(getattr(c_builds, policy)(), folder / "main.c")
+    return build(folders[policy], folder / "program", compiler, "-DREBUILD_BATCH", *flags, main=main)
 
 
 def test_the_self_test_of_every_op_checks_every_output(folders):
@@ -58,7 +66,7 @@ def test_the_self_test_of_every_op_checks_every_output(folders):
 )
 def test_builds_on_this_machine(folders, tmp_path, policy, compiler, width, flags):
     need(compiler)
-    run(build(folders[policy], tmp_path / "program", compiler, *flags.split(), *width_flags(width)))
+    run(build_with_batch(folders, policy, tmp_path, compiler, *flags.split(), *width_flags(width)))
 
 
 @pytest.mark.parametrize("policy", ["every_op", "tuned"])
@@ -72,21 +80,21 @@ def test_a_compiler_without_gnu_extensions_gets_vectors(folders, tmp_path, polic
     source = run("clang", *flags, "-E", folders[policy] / "policy.c").partition('policy.h"')[2]
     assert f"forward_x{lanes}(" in source
     assert not re.search("__attribute__|__builtin|__asm__", source[source.index(f" vec_x{lanes};") :])
-    run(build(folders[policy], tmp_path / "program", "clang", *flags, *SANITIZE.split() * (lanes == 16)))
+    run(build_with_batch(folders, policy, tmp_path, "clang", *flags, *SANITIZE.split() * (lanes == 16)))
 
 
 @pytest.mark.parametrize("policy", ["every_op", "typical", "tuned"])
 @pytest.mark.ci_only
 def test_aarch64_with_neon(folders, tmp_path, policy):
     need("aarch64-linux-gnu-gcc", "aarch64-linux-gnu-objdump", "qemu-aarch64")
-    program = build(folders[policy], tmp_path / "program", "aarch64-linux-gnu-gcc", C, "-O2", "-static")
+    program = build_with_batch(folders, policy, tmp_path, "aarch64-linux-gnu-gcc", C, "-O2", "-static")
     run("qemu-aarch64", program)
     assert re.search(r"fmla\s+v\d+\.4s", run("aarch64-linux-gnu-objdump", "-d", program))
 
 
 def test_a_processor_without_avx2_takes_the_other_path(folders, tmp_path):
     need("x86_64-linux-gnu-gcc", "qemu-x86_64")
-    program = build(folders["typical"], tmp_path / "program", "x86_64-linux-gnu-gcc", C, "-O1", "-static")
+    program = build_with_batch(folders, "typical", tmp_path, "x86_64-linux-gnu-gcc", C, "-O1", "-static")
     run("qemu-x86_64", "-cpu", "Nehalem", program)
 
 

@@ -13,6 +13,7 @@ from rebuild.graph.builder import Builder
 from rebuild.graph.values import gather
 from rebuild.writers.c.interface import Interface
 from tests.support import c_builds
+from tests.support.batch_program import batch_program
 from tests.support.c_builds import written
 from tests.support.webassembly import RECIPE, build, in_node
 
@@ -65,6 +66,15 @@ def test_a_module_has_no_imports_and_matches_the_reference(folders, tmp_path, po
     for argument, expected in zip(interface.outputs, results, strict=False):
         got = np.array([step[argument.name] for step in first], expected.dtype).reshape(expected.shape)
         assert compare(graph, feeds, argument.port, got, expected).holds, argument.name
+
+
+@pytest.mark.ci_only
+@pytest.mark.parametrize("policy", ["typical", "tuned"])
+def test_the_batched_call(folders, tmp_path, policy):
+    main = batch_program(getattr(c_builds, policy)(), tmp_path / "main.c")
+    flags = "-DREBUILD_BATCH", "-Dmain=first_failure_in_batch", f"-I{folders[policy]}", main
+    code = "print((await WebAssembly.instantiate(bytes)).instance.exports.first_failure_in_batch());"
+    assert in_node(build(folders[policy], tmp_path / "m.wasm", *flags), code) == [0]
 
 
 @pytest.mark.parametrize(("flags", "lanes"), [([], 4), ([PLAIN], 1), (["-DREBUILD_PORTABLE"], 1)])
