@@ -53,39 +53,35 @@ INLINE void linear(float *y, const float *x, const void *w, int is_half, const f
         linear_panel(y + whole, x, weights_at(w, is_half, whole * inputs), is_half, bias + whole, NULL, inputs, rest);
 }
 
-/* The place of the lowest bit that is set. */
-INLINE int lowest_bit(uint64_t bits) {
-#ifdef HAS_ATTRIBUTES
-    return __builtin_ctzll(bits);
-#else
-    /* It is the exponent of that bit alone, as a double. */
-    const double alone = (double)(int64_t)(bits & (0u - bits));
-    memcpy(&bits, &alone, sizeof bits);
-    return (int)(bits >> 52 & 0x7ffu) - 1023;
-#endif
-}
-
 /* Bit i says whether element i of the first m is other than zero, as NaN is. */
 INLINE unsigned nonzero_elements(const float *x, int m) {
     return nonzero_lanes(shift_left(bits_of(load_first(x, m)), 1));
 }
 
-/* Lists the elements that are not zero, and counts them. */
+/* Lists the elements that are not zero, and counts them. No branch depends on the data, which would be mispredicted. */
 INLINE int list_nonzero(int32_t *chosen, const float *x, int n) {
+    const int whole = LANES == 1 ? 0 : n - n % LANES;
     int count = 0;
-#if LANES == 1
-    for (int i = 0; i < n; i++) {
+#if LANES > 1
+    /* For each value of four bits, which of them are set, and how many. */
+    static const int32_t places[16][4] = {{0}, {0},    {1},    {0, 1},    {2},    {0, 2},    {1, 2},    {0, 1, 2},
+                                          {3}, {0, 3}, {1, 3}, {0, 1, 3}, {2, 3}, {0, 2, 3}, {1, 2, 3}, {0, 1, 2, 3}};
+    static const uint8_t counts[16] = {0, 1, 1, 2, 1, 2, 2, 3, 1, 2, 2, 3, 2, 3, 3, 4};
+    for (int i = 0; i < whole; i += LANES) {
+        const unsigned bits = nonzero_elements(x + i, LANES);
+        UNROLLED for (int first = 0; first < LANES; first += 4) {
+            const unsigned four = bits >> first & 15u;
+            int32_t found[4];
+            for (int k = 0; k < 4; k++) found[k] = i + first + places[four][k];
+            memcpy(chosen + count, found, sizeof found);
+            count += counts[four];
+        }
+    }
+#endif
+    for (int i = whole; i < n; i++) {
         chosen[count] = i;
         count += (int)nonzero_elements(x + i, 1);
     }
-#else
-    for (int start = 0; start < n; start += 64) {
-        const int length = n - start < 64 ? n - start : 64;
-        uint64_t left = 0;
-        FOR_VECTORS(length, left |= (uint64_t)nonzero_elements(x + start + i, m) << i);
-        for (; left; left &= left - 1) chosen[count++] = start + lowest_bit(left);
-    }
-#endif
     return count;
 }
 
@@ -96,9 +92,10 @@ INLINE int list_nonzero(int32_t *chosen, const float *x, int n) {
 INLINE void linear_sparse(float *y, const float *x, const void *w, int is_half, const float *bias, int inputs,
                           int outputs, int32_t *chosen) {
     const int count = list_nonzero(chosen, x, inputs);
-#if LANES == 1
-    linear_panel(y, x, w, is_half, bias, chosen, count, outputs);
-#else
+    if (LANES == 1 || outputs <= BLOCK * LANES) {
+        linear_panel(y, x, w, is_half, bias, chosen, count, outputs);
+        return;
+    }
     for (int j = 0; j < outputs; j += LANES) store(y + j, load_stored(bias + j));
     for (int first = 0; first < count; first += ROWS_AT_ONCE) {
         vec input[ROWS_AT_ONCE];
@@ -118,7 +115,6 @@ INLINE void linear_sparse(float *y, const float *x, const void *w, int is_half, 
             store(y + j, sum);
         }
     }
-#endif
 }
 
 /* For at most 8 outputs, each a dot product. w holds a padded row for each output. */
