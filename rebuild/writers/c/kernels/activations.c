@@ -1,12 +1,18 @@
-/* Functions of one element that networks use, vectorised. The rest are in libm.c. */
+/* Activations, vectorised. The other functions of one element are in libm.c. */
 
 #define MAP(function) FOR_VECTORS(n, store(y + i, function(load_first(x + i, m))))
 
-/* Splits x, which must lie within 170 of zero, as k * ln(2) + r. Gives exp(r) - 1, and k + 256 in `power`. */
-INLINE vec exp_parts(vec x, uvec *power) {
-    /* Adding 1.5 * 2^23 rounds to a whole number, and leaves that number in the lowest bits. */
-    *power = bits_and(bits_of(mul_add(x, splat(1.44269504f), splat(12582912.0f + 256.0f))), 0x1ffu);
-    const vec k = sub(to_float(*power), splat(256.0f));
+/* Adding 1.5 * 2^23 rounds a float to a whole number, and leaves that number in the lowest bits. */
+#define ROUNDER 12582912.0f
+
+/* Splits x, which must lie within 170 of zero, as k * ln(2) + r. Gives exp(r) - 1, and k + bias in the lowest nine bits
+ * of `power`. */
+INLINE vec exp_parts(vec x, float bias, uvec *power) {
+    const vec shifted = mul_add(x, splat(1.44269504f), splat(ROUNDER + bias));
+    *power = bits_of(shifted);
+    /* A single float may be kept with more digits, as on x87, and then only its bits are sure to be rounded. */
+    const vec k =
+        LANES > 1 ? sub(shifted, splat(ROUNDER + bias)) : sub(to_float(bits_and(*power, 0x1ffu)), splat(bias));
     const vec r = mul_add(k, splat(-1.42860677e-6f), mul_add(k, splat(-0.693145752f), x));
     const vec square = mul(r, r);
     const vec low = mul_add(r, splat(0.166665435f), splat(0.499999982f));
@@ -14,24 +20,22 @@ INLINE vec exp_parts(vec x, uvec *power) {
     return mul_add(square, mul_add(square, mul_add(square, splat(0.00138825765f), high), low), r);
 }
 
-/* 2 to the power of `exponent` - `zero`. */
-INLINE vec two_to(uvec exponent, uint32_t zero) {
-    return from_bits(shift_left(bits_sub(exponent, splat_bits(zero - 127u)), 23));
-}
+/* 2^k, from k + 127 in the lowest nine bits. */
+INLINE vec two_to(uvec power) { return from_bits(shift_left(power, 23)); }
 
 INLINE vec v_exp(vec x) {
     uvec power;
-    const vec rest = exp_parts(at_most(at_least(x, splat(-104.0f)), splat(89.0f)), &power);
+    const vec rest = exp_parts(at_most(at_least(x, splat(-104.0f)), splat(89.0f)), 2 * 127.0f, &power);
     /* 2^k in two factors, so that the result can overflow and underflow as it should. */
     const uvec half = shift_right(power, 1);
-    return mul(mul(add(rest, splat(1.0f)), two_to(half, 128)), two_to(bits_sub(power, half), 128));
+    return mul(mul_add(rest, two_to(half), two_to(half)), two_to(bits_sub(power, half)));
 }
 
-/* exp(x) - 1, accurate near zero too. An x above 20 counts as 20. */
+/* exp(x) - 1, accurate near zero too. It means nothing for an x above 88. */
 INLINE vec v_expm1(vec x) {
     uvec power;
-    const vec rest = exp_parts(at_most(at_least(x, splat(-20.0f)), splat(20.0f)), &power);
-    const vec scale = two_to(power, 256);
+    const vec rest = exp_parts(at_least(x, splat(-20.0f)), 127.0f, &power);
+    const vec scale = two_to(power);
     return mul_add(scale, rest, sub(scale, splat(1.0f)));
 }
 
@@ -41,12 +45,24 @@ INLINE vec v_abs(vec x) { return from_bits(bits_and(bits_of(x), 0x7fffffffu)); }
 
 INLINE vec v_relu(vec x) { return at_least(x, splat(0.0f)); }
 
+/* For the usual slopes it is the larger of the two lines, which saves vectors an instruction. */
+INLINE vec v_leaky_relu(vec x, float slope) {
+    const vec scaled = mul(splat(slope), x);
+    return LANES > 1 && slope > 0.0f && slope <= 1.0f ? at_least(x, scaled) : if_less(splat(0.0f), x, x, scaled);
+}
+
 /* x / (x + 2), which several of these end in. */
 INLINE vec over_two_more(vec x) { return divide(x, add(x, splat(2.0f))); }
 
-INLINE vec v_tanh(vec x) { return over_two_more(v_expm1(add(x, x))); }
+INLINE vec v_tanh(vec x) { return over_two_more(v_expm1(at_most(add(x, x), splat(20.0f)))); }
 
-INLINE vec times_sigmoid(vec factor, vec x) { return divide(factor, add(splat(1.0f), v_exp(negate(x)))); }
+/* By way of exp(-x) / 2, whose power of two is still a float where exp(-x) overflows. */
+INLINE vec times_sigmoid(vec factor, vec x) {
+    uvec power;
+    const vec rest = exp_parts(at_most(at_least(negate(x), splat(-20.0f)), splat(89.0f)), 126.0f, &power);
+    const vec half = mul_add(rest, two_to(power), two_to(power));
+    return divide(factor, mul_add(half, splat(2.0f), splat(1.0f)));
+}
 
 INLINE vec v_sigmoid(vec x) { return times_sigmoid(splat(1.0f), x); }
 
@@ -73,13 +89,17 @@ INLINE vec v_gelu_tanh(vec x) {
     return times_sigmoid(x, mul(x, mul_add(mul(x, x), splat(0.0713548163f), splat(1.59576912f))));
 }
 
-/* The normal distribution's tail is formula 7.1.26 of Abramowitz and Stegun, halved. */
+/* The normal distribution's tail is 0.5 / (1 + u)^8, for a polynomial u of |x| that is fitted to within 7e-8. Its terms
+ * are paired so that none can overflow to minus infinity. */
 INLINE vec normal_tail(vec x) {
-    const vec t = divide(splat(1.0f), mul_add(v_abs(x), splat(0.3275911f * 0.707106781f), splat(1.0f)));
-    vec series = mul_add(t, splat(1.061405429f / 2), splat(-1.453152027f / 2));
-    series = mul_add(t, mul_add(t, series, splat(1.421413741f / 2)), splat(-0.284496736f / 2));
-    series = mul_add(t, series, splat(0.254829592f / 2));
-    return mul(mul(t, series), v_exp(mul(mul(splat(-0.5f), x), x)));
+    const vec size = v_abs(x), square = mul(x, x);
+    vec u = mul_add(size, splat(2.67781693e-6f), splat(-1.35211287e-5f));
+    u = mul_add(u, square, mul_add(size, splat(8.12153338e-5f), splat(1.54047456e-4f)));
+    u = mul_add(u, square, mul_add(size, splat(9.19589059e-4f), splat(8.63869767e-3f)));
+    u = mul(size, mul_add(u, square, mul_add(size, splat(0.0447711586f), splat(0.0997348865f))));
+    /* Rounding 1 + u first would double the error. */
+    const vec second = mul_add(u, add(u, splat(2.0f)), splat(1.0f)), fourth = mul(second, second);
+    return divide(splat(0.5f), mul(fourth, fourth));
 }
 
 INLINE vec v_gelu_erf(vec x) {
@@ -88,7 +108,7 @@ INLINE vec v_gelu_erf(vec x) {
 }
 
 KERNEL void op_leaky_relu(float *y, const float *x, float slope, int n) {
-    FOR_VECTORS(n, const vec v = load_first(x + i, m); store(y + i, if_less(splat(0.0f), v, v, mul(splat(slope), v))));
+    FOR_VECTORS(n, store(y + i, v_leaky_relu(load_first(x + i, m), slope)));
 }
 
 KERNEL void op_elu(float *y, const float *x, float alpha, int n) {

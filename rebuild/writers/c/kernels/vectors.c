@@ -115,6 +115,8 @@ INLINE vec mul_add(vec a, vec b, vec c) {
 
 INLINE vec divide(vec a, vec b) { return BY_CHIP(X86(div_ps)(a, b), vdivq_f32(a, b), wasm_f32x4_div(a, b), a / b); }
 
+INLINE vec v_sqrt(vec x) { return BY_CHIP(X86(sqrt_ps)(x), vsqrtq_f32(x), wasm_f32x4_sqrt(x), sqrtf(x)); }
+
 #define IF_COMPARED(predicate, sse2, neon, wasm, plain) \
     BY_CHIP(BY_WIDTH(_mm512_mask_blend_ps(_mm512_cmp_ps_mask(a, b, predicate), otherwise, then), \
                      _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps(a, b, predicate)), \
@@ -128,6 +130,27 @@ INLINE vec if_less(vec a, vec b, vec then, vec otherwise) {
 
 INLINE vec if_equal(vec a, vec b, vec then, vec otherwise) {
     return IF_COMPARED(_CMP_EQ_OQ, _mm_cmpeq_ps, vceqq_f32, wasm_f32x4_eq, a == b);
+}
+
+INLINE vec v_floor(vec x) {
+#if IS_X86 && LANES == 4
+    /* SSE2 can only round towards zero, by way of integers. From 2^23 on, every float is whole. */
+    const vec cut = to_float(_mm_cvttps_epi32(x)), size = from_bits(bits_and(bits_of(x), 0x7fffffffu));
+    const vec rounded = if_equal(x, cut, x, if_less(x, cut, sub(cut, splat(1.0f)), cut));
+    return if_less(size, splat(8388608.0f), rounded, x);
+#else
+    return BY_CHIP(X86(floor_ps)(x), vrndmq_f32(x), wasm_f32x4_floor(x), floorf(x));
+#endif
+}
+
+/* The first n lanes, then zeros. */
+INLINE vec first_lanes(vec v, int n) {
+#if LANES > 1
+    const float places[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    if (n < LANES) return if_less(load(places), splat((float)n), v, splat(0.0f));
+#endif
+    (void)n;
+    return v;
 }
 
 /* A NaN in x stays NaN, where fmaxf would give the bound. */
@@ -153,6 +176,15 @@ INLINE unsigned nonzero_lanes(uvec v) {
     return (unsigned)wasm_i32x4_bitmask(wasm_i32x4_ne(v, splat_bits(0)));
 #else
     return v != 0;
+#endif
+}
+
+/* Whether any lane has its sign bit set. */
+INLINE int has_sign(vec v) {
+#if IS_X86 && LANES < 16
+    return X86(movemask_ps)(v) != 0;
+#else
+    return nonzero_lanes(shift_right(bits_of(v), 31)) != 0;
 #endif
 }
 
@@ -211,10 +243,13 @@ INLINE void transpose_block(float *y, const float *x, int y_step, int x_step) {
         } \
     } while (0)
 
+/* The same with no loop left, for a literal n of at most 64. Here m may exceed LANES. */
+#define FOR_FEW_VECTORS(n, statement) UNROLLED for (int i = 0, m = (n); i < (n); i += LANES, m -= LANES) statement
+
 /* By the bits, which no flag of a compiler can reason away. */
 KERNEL int has_nan(const float *x, int n) {
     const uvec infinity = splat_bits(0x7f800000u);
     uvec found = splat_bits(0);
     FOR_VECTORS(n, found = bits_or(found, bits_sub(infinity, bits_and(bits_of(load_first(x + i, m)), 0x7fffffffu))));
-    return nonzero_lanes(shift_right(found, 31)) != 0;
+    return has_sign(from_bits(found));
 }

@@ -40,6 +40,8 @@ static inline float opaque_half(const void *halves, int i) {
     static inline F mm##_sub_ps(F a, F b) LANE_BY_LANE(F, n, a.v[i] - b.v[i]) \
     static inline F mm##_mul_ps(F a, F b) LANE_BY_LANE(F, n, a.v[i] * b.v[i]) \
     static inline F mm##_div_ps(F a, F b) LANE_BY_LANE(F, n, a.v[i] / b.v[i]) \
+    static inline F mm##_sqrt_ps(F a) LANE_BY_LANE(F, n, sqrtf(a.v[i])) \
+    static inline F mm##_floor_ps(F a) LANE_BY_LANE(F, n, floorf(a.v[i])) \
     static inline F mm##_max_ps(F a, F b) LANE_BY_LANE(F, n, a.v[i] > b.v[i] ? a.v[i] : b.v[i]) \
     static inline F mm##_min_ps(F a, F b) LANE_BY_LANE(F, n, a.v[i] < b.v[i] ? a.v[i] : b.v[i]) \
     static inline F mm##_fmadd_ps(F a, F b, F c) LANE_BY_LANE(F, n, fmaf(a.v[i], b.v[i], c.v[i])) \
@@ -63,6 +65,8 @@ ONE_WIDTH(_mm512, 512, 16, __m512, __m512i)
 #define _mm_cmpeq_ps(a, b) _mm_cmp_ps(a, b, _CMP_EQ_OQ)
 #define _mm_cvtss_f32(a) (a).v[0]
 static inline __m128i _mm_andnot_si128(__m128i a, __m128i b) LANE_BY_LANE(__m128i, 4, ~a.v[i] & b.v[i])
+static inline __m128i _mm_cvttps_epi32(__m128 a)
+    LANE_BY_LANE(__m128i, 4, fabsf(a.v[i]) < 2147483648.0f ? (uint32_t)(int32_t)a.v[i] : 0x80000000u)
 static inline __m128 _mm_movehl_ps(__m128 a, __m128 b) LANE_BY_LANE(__m128, 4, i < 2 ? b.v[i + 2] : a.v[i])
 static inline __m128 _mm_shuffle_ps(__m128 a, __m128 b, int by) LANE_BY_LANE(__m128, 4, (i < 2 ? a : b).v[by >> 2 * i & 3])
 static inline __m128i _mm_loadl_epi64(const __m128i *x) {
