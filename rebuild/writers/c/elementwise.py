@@ -21,14 +21,9 @@ ARITHMETIC = (
 
 
 def unary(forward: Forward, node: ops.Op) -> View:
-    kernel, settings = f"op_{node.kind()}", []
-    match node:
-        case ops.LeakyRelu(slope=setting) | ops.Elu(alpha=setting):
-            settings = [number(setting)]
-        case ops.Gelu(form=form):
-            kernel = f"op_gelu_{form}"
+    name, settings = fusion.name_and_settings(node)
     room = forward.padding_after(node.name)
-    return _fused(forward, node) or mapped(forward, kernel, forward.first(node), room, *settings)
+    return _fused(forward, node) or mapped(forward, f"op_{name}", forward.first(node), room, *settings)
 
 
 def arithmetic(forward: Forward, node: ops.Op) -> View:
@@ -42,8 +37,18 @@ def arithmetic(forward: Forward, node: ops.Op) -> View:
 def _fused(forward: Forward, node: ops.Op) -> View | None:
     if not (steps := fusion.steps_from(forward, node)):
         return None
-    kernel = fusion.kernel(forward, steps)
-    result = mapped(forward, kernel, forward.first(node), forward.padding_after(steps[-1].name))
+    last, room = steps[-1], forward.padding_after(steps[-1].name)
+    if not forward.has_vectors:
+        result = mapped(forward, fusion.kernel(forward, steps), forward.first(node), room)
+    else:
+        sources = list(fusion.operands(forward, steps).values())
+        if isinstance(last, ops.ReduceSum):
+            result = forward.program.buffer(forward.shape(last))
+            rows = [view.broadcast(forward.shape(node)).moved(last.axis, -1) for view in sources]
+            target = replace(result, shape=rows[0].shape, strides=(*result.strides, 0))
+        else:
+            result, (target, *rows) = _laid_out(forward, sources, forward.shape(node), room, steps=(0, 1))
+        fusion.run(forward, steps, target, rows)
     forward.values |= {step.name: result for step in steps}
     return result
 
@@ -76,12 +81,21 @@ def _each(
     call: Callable[..., str],
     steps: Sequence[int],
 ) -> View:
-    """Works in the order in which the data lies, so that an image stays channels last.
+    result, rows = _laid_out(forward, sources, shape, room, steps)
+    forward.program.add(*row_loops(rows, partial(call, count=rows[0].shape[-1])))
+    return result
+
+
+def _laid_out(
+    forward: Forward, sources: Sequence[View], shape: tuple[int, ...], room: ops.Padding, steps: Sequence[int]
+) -> tuple[View, list[View]]:
+    """Scratch for the result, then the rows of that and of each source. They are in the order in which the
+    data lies, so that an image stays channels last.
 
     The kernel takes rows whose elements are one of `steps` apart. An image gets `room` around it.
     """
     program, views = forward.program, [view.broadcast(shape) for view in sources]
-    leader = next((v for v in sources if v.shape == shape and v.stored is None and all(v.strides)), None)
+    leader = fusion.leader(sources, shape)
     is_channels_last = bool(leader and leader.is_channels_last)
     image = margins.image(forward, shape, room, is_channels_last) if any(room) else None
     if image and image.transposed(image.memory_order()).step != 1:
@@ -94,13 +108,11 @@ def _each(
     ]
     views = [view if view.step in steps else program.copied(view) for view in views]
     if image:
-        result, *rows = merged([image.transposed(order), *views])
-    else:
-        rows, bases = merged(views), [view.base for view in views]
-        in_place = [v for v in rows if v.strides == (1,) and not v.offset and bases.count(v.base) == 1]
-        result = program.buffer(rows[0].shape, may_overwrite=in_place)
-    program.add(*row_loops([result, *rows], partial(call, count=result.shape[-1])))
-    return image or program.reshaped(result, views[0].shape).transposed(inverse(order))
+        return image, merged([image.transposed(order), *views])
+    rows, bases = merged(views), [view.base for view in views]
+    in_place = [v for v in rows if v.strides == (1,) and not v.offset and bases.count(v.base) == 1]
+    result = program.buffer(rows[0].shape, may_overwrite=in_place)
+    return program.reshaped(result, views[0].shape).transposed(inverse(order)), [result, *rows]
 
 
 def _operand(place: Cursor) -> str:

@@ -5,10 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from rebuild.graph import ops
-from rebuild.writers.c import packing
+from rebuild.writers.c import elementwise, packing
 from rebuild.writers.c.forward import Forward
 from rebuild.writers.c.literals import number
 from rebuild.writers.c.views import WIDEST_VECTOR, Cursor, View, inverse, loops, merged, row_major
+
+_FEWEST_IN_STAGES = 32
 
 
 def top_k(forward: Forward, node: ops.TopK) -> View:
@@ -19,17 +21,35 @@ def top_k(forward: Forward, node: ops.TopK) -> View:
 
 
 def layer_norm(forward: Forward, node: ops.LayerNorm) -> View:
+    program, source = forward.program, forward.program.in_rows(forward.first(node))
     weight, bias = (forward.view(name).uncopied().pointer for name in node.inputs[1:])
-    return _row_by_row(forward, node, forward.first(node), weight, bias, number(node.epsilon))
+    rows, epsilon, size = source.outer(), number(node.epsilon), source.shape[-1]
+    if not _goes_in_stages(forward, source):
+        return _row_by_row(forward, "op_layer_norm", source, weight, bias, epsilon)
+    means, scales, result = map(program.buffer, (rows.shape, rows.shape, source.shape))
+    forward.call("row_mean", [means, rows], size)
+    forward.call("row_scale", [scales, rows, means], epsilon, size)
+    forward.call("normalise", [result.outer(), rows, means, scales], weight, bias, size)
+    return result
 
 
 def softmax(forward: Forward, node: ops.Softmax) -> View:
-    return _row_by_row(forward, node, forward.first(node).moved(node.axis, -1)).moved(-1, node.axis)
+    source = forward.program.in_rows(forward.first(node).moved(node.axis, -1))
+    if not _goes_in_stages(forward, source):
+        return _row_by_row(forward, "op_softmax", source).moved(-1, node.axis)
+    powers = elementwise.mapped(forward, "op_exp", _row_by_row(forward, "less_largest", source), (0, 0, 0, 0))
+    return _row_by_row(forward, "over_total", powers).moved(-1, node.axis)
 
 
-def _row_by_row(forward: Forward, node: ops.Op, source: View, *settings: str) -> View:
-    source, result = forward.program.in_rows(source), forward.program.buffer(source.shape)
-    forward.call(f"op_{node.kind()}", [result.outer(), source.outer()], *settings, source.shape[-1])
+def _goes_in_stages(forward: Forward, source: View) -> bool:
+    """Whether all rows finish a stage before the next one starts. Within a row each stage waits for the one
+    before it, so that a processor can overlap only the work of different rows."""
+    return forward.has_vectors and source.outer().size > 1 and source.size >= _FEWEST_IN_STAGES
+
+
+def _row_by_row(forward: Forward, kernel: str, source: View, *settings: str) -> View:
+    result = forward.program.buffer(source.shape)
+    forward.call(kernel, [result.outer(), source.outer()], *settings, source.shape[-1])
     return result
 
 

@@ -1,16 +1,23 @@
 /* Functions of one row, and lookups. */
 
-/* In two levels, so that rounding errors stay small in a long row. */
-KERNEL float op_reduce_sum(const float *x, int n) {
+/* The sum of a row, or of the squares of its distances from `mean` if there is one. In two levels, so that rounding
+ * errors stay small in a long row. */
+INLINE float sum_along(const float *x, int n, const float *mean) {
     vec total = splat(0.0f);
     for (int start = 0; start < n; start += 512) {
         const int length = n - start < 512 ? n - start : 512;
         vec sum = splat(0.0f);
-        FOR_VECTORS(length, sum = add(sum, load_first(x + start + i, m)));
+        FOR_VECTORS(length, {
+            const vec v = load_first(x + start + i, m);
+            const vec distance = mean ? first_lanes(sub(v, splat(*mean)), m) : v;
+            sum = mean ? mul_add(distance, distance, sum) : add(sum, v);
+        });
         total = add(total, sum);
     }
     return sum_lanes(total);
 }
+
+KERNEL float op_reduce_sum(const float *x, int n) { return sum_along(x, n, NULL); }
 
 /* An element, or the square of its distance from `mean` if there is one. */
 INLINE vec term(const float *x, int m, const float *mean) {
@@ -76,22 +83,45 @@ INLINE float largest(const float *x, int n) {
 
 KERNEL float op_reduce_max(const float *x, int n) { return has_nan(x, n) ? NAN : largest(x, n); }
 
+KERNEL void less_largest(float *y, const float *x, int n) {
+    const vec most = splat(largest(x, n));
+    FOR_VECTORS(n, store(y + i, sub(load_first(x + i, m), most)));
+}
+
 /* A NaN reaches every result by way of the total. */
+INLINE void over_total(float *y, const float *x, int n) {
+    const float total = op_reduce_sum(x, n);
+    /* Dividing takes less flash, and multiplying takes less time. */
+    if (LANES == 1) FOR_VECTORS(n, store(y + i, divide(load_first(x + i, m), splat(total))));
+    else FOR_VECTORS(n, store(y + i, mul(load_first(x + i, m), splat(1.0f / total))));
+}
+
 KERNEL void op_softmax(float *y, const float *x, int n) {
     const vec most = splat(largest(x, n));
     FOR_VECTORS(n, store(y + i, v_exp(sub(load_first(x + i, m), most))));
-    const vec total = splat(op_reduce_sum(y, n));
-    FOR_VECTORS(n, store(y + i, divide(load_first(y + i, m), total)));
+    over_total(y, y, n);
+}
+
+INLINE void row_mean(float *mean, const float *x, int n) { *mean = op_reduce_sum(x, n) / (float)n; }
+
+INLINE void row_scale(float *scale, const float *x, const float *mean, float epsilon, int n) {
+    *scale = 1.0f / sqrtf(sum_along(x, n, mean) / (float)n + epsilon);
+}
+
+INLINE void normalise(float *y, const float *x, const float *mean, const float *scale, const float *weight,
+                      const float *bias, int n) {
+    const vec centre = splat(*mean), factor = splat(*scale);
+    FOR_VECTORS(n, {
+        const vec scaled = mul(sub(load_first(x + i, m), centre), factor);
+        store(y + i, mul_add(scaled, load_first_stored(weight + i, m), load_first_stored(bias + i, m)));
+    });
 }
 
 KERNEL void op_layer_norm(float *y, const float *x, const float *weight, const float *bias, float epsilon, int n) {
-    const vec mean = splat(op_reduce_sum(x, n) / (float)n);
-    FOR_VECTORS(n, const vec centred = sub(load_first(x + i, m), mean); store(y + i, mul(centred, centred)));
-    const vec scale = splat(1.0f / sqrtf(op_reduce_sum(y, n) / (float)n + epsilon));
-    FOR_VECTORS(n, {
-        const vec scaled = mul(sub(load_first(x + i, m), mean), scale);
-        store(y + i, mul_add(scaled, load_first_stored(weight + i, m), load_first_stored(bias + i, m)));
-    });
+    float mean, scale;
+    row_mean(&mean, x, n);
+    row_scale(&scale, x, &mean, epsilon, n);
+    normalise(y, x, &mean, &scale, weight, bias, n);
 }
 
 /* y has `rows` and `columns`, four or more of each. At an edge, the blocks overlap. */
