@@ -1,5 +1,6 @@
 """Sines, fused chains and the kernels for many short rows, on each vector width."""
 
+import platform
 import re
 
 import numpy as np
@@ -127,3 +128,11 @@ def test_nan_and_infinity_stay_in_their_own_row(tmp_path, width):
     assert 0.05 < (expected == _NAN).mean() < 0.6
     (got,) = compiled(graph, tmp_path / "c", "-O0", *width_flags(width))([feed])
     np.testing.assert_allclose(got, expected, rtol=5e-6, atol=5e-6)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x87")
+def test_silu_of_a_huge_negative_number_is_zero_with_x87_too(tmp_path):
+    builder = Builder()
+    graph = builder.finish(activations.silu(builder.observation("float32", (2,))))
+    policy = compiled(graph, tmp_path / "c", "-O2", "-std=gnu99", "-mfpmath=387", "-DREBUILD_PORTABLE")
+    assert policy([np.float32([[-3e38, -1e36]])])[0].tolist() == [[0, 0]]

@@ -8,10 +8,10 @@ import pytest
 
 import rebuild
 from rebuild.policy import Policy
-from tests.support import c_builds
 from tests.support.batch_program import batch_program
 from tests.support.c_builds import PROGRAMS, STRICT, every_op, need, run, typical, width_flags, written
 from tests.support.graphs import bundle_of
+from tests.support.kernel_policies import POLICIES
 from tests.support.paths import EXAMPLES, PENDULUM_ACTIONS
 
 pytestmark = pytest.mark.slow
@@ -28,7 +28,7 @@ def build(folder, program, compiler, *flags, main="self_test.c"):
 
 def build_with_batch(folders, policy, folder, compiler, *flags):
     """A program that runs the self-test, and then the batched call with NaN in one row."""
-    main = batch_program(getattr(c_builds, policy)(), folder / "main.c")
+    main = batch_program(POLICIES[policy](), folder / "main.c")
     return build(folders[policy], folder / "program", compiler, "-DREBUILD_BATCH", *flags, main=main)
 
 
@@ -55,6 +55,9 @@ def test_the_self_test_of_every_op_checks_every_output(folders):
         ("tuned", "clang", "avx2", f"{C} -O2 -U__GNUC__ -Wno-literal-range"),
         ("tuned", "clang", "avx2", f"{C} -O0 {SANITIZE}"),
         ("tuned", "gcc", "baseline", f"{C} -O0 {SANITIZE}"),
+        ("row_kernels", "g++", "dispatch", f"{CPP} -O2"),
+        ("row_kernels", "clang", "avx2", f"{C} -O0 {SANITIZE}"),
+        ("row_kernels", "gcc", "baseline", f"{C} -O0 {SANITIZE}"),
         ("typical", "gcc", "avx512", "-O3"),
         ("typical", "gcc", "portable", f"{C} -O2"),
         ("typical", "gcc", "avx2", "-Ofast -fno-fast-math"),
@@ -69,7 +72,7 @@ def test_builds_on_this_machine(folders, tmp_path, policy, compiler, width, flag
     run(build_with_batch(folders, policy, tmp_path, compiler, *flags.split(), *width_flags(width)))
 
 
-@pytest.mark.parametrize("policy", ["every_op", "tuned"])
+@pytest.mark.parametrize("policy", [name for name in POLICIES if name != "typical"])
 @pytest.mark.parametrize(("macro", "lanes"), [("_M_AMD64", 4), ("__AVX2__", 8), ("__AVX512F__", 16)])
 @pytest.mark.ci_only
 def test_a_compiler_without_gnu_extensions_gets_vectors(folders, tmp_path, policy, macro, lanes):
@@ -83,7 +86,7 @@ def test_a_compiler_without_gnu_extensions_gets_vectors(folders, tmp_path, polic
     run(build_with_batch(folders, policy, tmp_path, "clang", *flags, *SANITIZE.split() * (lanes == 16)))
 
 
-@pytest.mark.parametrize("policy", ["every_op", "typical", "tuned"])
+@pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.ci_only
 def test_aarch64_with_neon(folders, tmp_path, policy):
     need("aarch64-linux-gnu-gcc", "aarch64-linux-gnu-objdump", "qemu-aarch64")

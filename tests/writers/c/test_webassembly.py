@@ -12,9 +12,9 @@ from rebuild.graph import ports, reference
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import gather
 from rebuild.writers.c.interface import Interface
-from tests.support import c_builds
 from tests.support.batch_program import batch_program
 from tests.support.c_builds import written
+from tests.support.kernel_policies import POLICIES
 from tests.support.webassembly import RECIPE, build, in_node
 
 pytestmark = pytest.mark.slow
@@ -49,7 +49,7 @@ def episode(graph):
     ],
 )
 def test_a_module_has_no_imports_and_matches_the_reference(folders, tmp_path, policy, flags):
-    graph = getattr(c_builds, policy)()
+    graph = POLICIES[policy]()
     interface, (feeds, results) = Interface(graph, "policy"), episode(graph)
     named = list(zip(interface.inputs, feeds, strict=False))
     steps = [{argument.name: feed[step : step + 1] for argument, feed in named} for step in range(STEPS)]
@@ -69,9 +69,9 @@ def test_a_module_has_no_imports_and_matches_the_reference(folders, tmp_path, po
 
 
 @pytest.mark.ci_only
-@pytest.mark.parametrize("policy", ["typical", "tuned"])
+@pytest.mark.parametrize("policy", [name for name in POLICIES if name != "every_op"])
 def test_the_batched_call(folders, tmp_path, policy):
-    main = batch_program(getattr(c_builds, policy)(), tmp_path / "main.c")
+    main = batch_program(POLICIES[policy](), tmp_path / "main.c")
     flags = "-DREBUILD_BATCH", "-Dmain=first_failure_in_batch", f"-I{folders[policy]}", main
     code = "print((await WebAssembly.instantiate(bytes)).instance.exports.first_failure_in_batch());"
     assert in_node(build(folders[policy], tmp_path / "m.wasm", *flags), code) == [0]

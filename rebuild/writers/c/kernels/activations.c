@@ -61,7 +61,12 @@ INLINE vec times_sigmoid(vec factor, vec x) {
     uvec power;
     const vec rest = exp_parts(at_most(at_least(negate(x), splat(-20.0f)), splat(89.0f)), 126.0f, &power);
     const vec half = mul_add(rest, two_to(power), two_to(power));
+#if defined(__FLT_EVAL_METHOD__) && __FLT_EVAL_METHOD__ == 2
+    /* In x87's registers it would not overflow, and a huge factor would outweigh it. */
+    return divide(factor, add(mul_alone(half, splat(2.0f)), splat(1.0f)));
+#else
     return divide(factor, mul_add(half, splat(2.0f), splat(1.0f)));
+#endif
 }
 
 INLINE vec v_sigmoid(vec x) { return times_sigmoid(splat(1.0f), x); }
