@@ -31,7 +31,7 @@ def windows(forward: Forward, result: View, source: View, offsets: Array) -> str
         taps = tap_step, "NULL"
     else:
         taps = 0, forward.program.constant("taps", offsets).pointer
-    return f"const windows g = {_braces(*counts, *steps, len(offsets), *taps, _in_fours(offsets))};"
+    return f"const windows g = {braces(*counts, *steps, len(offsets), *taps, _in_fours(offsets))};"
 
 
 def _in_fours(offsets: Array) -> int:
@@ -47,21 +47,36 @@ def multiply(
     channels: int,
     *,
     row_size: int | None = None,
-    is_depthwise: bool = False,
     has_relu: bool = False,
 ) -> None:
     """`views` are the results, the inputs, and either stored weights and their bias, or a computed matrix
     whose rows are `row_size` apart."""
+    is_half, has_stored_inputs = views[2].is_half and row_size is None, views[1].is_in_flash
+    flags = {"is_half": is_half, "has_relu": has_relu, "has_stored_inputs": has_stored_inputs}
+    forward.call(function(forward, grid, channels, row_size, **flags), views)
+
+
+def function(
+    forward: Forward,
+    grid: str,
+    channels: int,
+    row_size: int | None = None,
+    *,
+    is_half: bool = False,
+    is_depthwise: bool = False,
+    has_relu: bool = False,
+    has_stored_inputs: bool = False,
+) -> str:
+    """The name of a C function that takes a pointer into each of the views of `multiply`."""
     is_computed = row_size is not None
-    flags = is_computed, views[2].is_half and not is_computed, is_depthwise, has_relu, views[1].is_in_flash
-    name = forward.program.function(
+    flags = is_computed, is_half, is_depthwise, has_relu, has_stored_inputs
+    return forward.program.function(
         "depthwise" if is_depthwise else "tiled",
         "float *y, const float *x, const void *w" + ("" if is_computed else ", const float *bias"),
         grid,
-        f"const product p = {_braces(channels, row_size or 0, *map(int, flags))};",
+        f"const product p = {braces(channels, row_size or 0, *map(int, flags))};",
         f"op_tiles(y, x, w, {'NULL' if is_computed else 'bias'}, g, p);",
     )
-    forward.call(name, views)
 
 
 def relu_after(forward: Forward, node: ops.Op) -> ops.Op | None:
@@ -70,5 +85,5 @@ def relu_after(forward: Forward, node: ops.Op) -> ops.Op | None:
     return follower if isinstance(follower, ops.Relu) else None
 
 
-def _braces(*items: object) -> str:
+def braces(*items: object) -> str:
     return f"{{{', '.join(map(str, items))}}}"
