@@ -6,6 +6,7 @@ from typing import NamedTuple
 from rebuild.graph import ops
 from rebuild.graph.graph import Graph
 from rebuild.graph.ports import Array
+from rebuild.writers.c import schemes
 from rebuild.writers.c.interface import Interface
 from rebuild.writers.c.program import Across, Program
 from rebuild.writers.c.views import View, loops
@@ -28,6 +29,8 @@ class Forward:
         self.graph, self.program = graph, program
         self.has_vectors = has_vectors
         """Whether this pass is for processors with vectors, which have memory to spend on speed."""
+        self.schemes = schemes.choose(graph) if has_vectors else {}
+        """The convolutions that take Winograd's method."""
         self.on_nan, self.on_index = (f"return {interface.macro(f'ERROR_{e}')};" for e in ("NAN", "INDEX"))
         self.values: dict[str, View | Pixels] = {}
         """A lowering that does the work of the next node too enters that node's value here."""
@@ -65,9 +68,9 @@ class Forward:
 
     def padding_after(self, name: str) -> ops.Padding:
         """What a later layer will put around this image, so that room can be left for it."""
-        paddings = (
-            user.padding for user in self.graph.users[name] if isinstance(user, ops.Conv2d | ops.Pool)
-        )
+        users = (user for user in self.graph.users[name] if user.name not in self.schemes)
+        paddings = [user.padding for user in users if isinstance(user, ops.Conv2d | ops.Pool)]
+        paddings += [scheme.padding for scheme in self.schemes.values() if scheme.source == name]
         return max(paddings, default=(0, 0, 0, 0))
 
     def call(self, kernel: str, views: Sequence[View], *settings: object, for_rows: str = "") -> None:
