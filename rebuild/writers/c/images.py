@@ -6,48 +6,99 @@ import numpy as np
 
 from rebuild.graph import ops
 from rebuild.graph.ports import Array
-from rebuild.writers.c import margins, packing, pixels, tiles
+from rebuild.writers.c import elementwise, endings, margins, packing, pixels, tiles, winograd
 from rebuild.writers.c.forward import Forward, Pixels
 from rebuild.writers.c.literals import number
 from rebuild.writers.c.products import weight_and_bias
 from rebuild.writers.c.views import View, padded
 
 _MOST_PLANES = 16
+_WIDEST_SLIDING = 7
 
 
 def conv2d(forward: Forward, node: ops.Conv2d) -> View:
-    relu = tiles.relu_after(forward, node)
-    result = margins.image(forward, forward.shape(node), forward.padding_after((relu or node).name), True)
+    if node.name in forward.schemes:
+        return _by_winograd(forward, node)
+    result, _, has_relu = endings.take(forward, node)
     if isinstance(source := forward.values.get(node.inputs[0]), Pixels):
         for image, padding, lines in pixels.bands(forward, source, node):
-            _convolve(forward, node, image, padding, result.sliced(-2, *lines), bool(relu))
+            _convolve(forward, node, image, padding, result.sliced(-2, *lines), has_relu)
     else:
-        _convolve(forward, node, forward.first(node), node.padding, result, bool(relu))
-    forward.values |= {relu.name: result} if relu else {}
+        _convolve(forward, node, forward.first(node), node.padding, result, has_relu)
     return result
+
+
+def relu(forward: Forward, node: ops.Relu) -> View:
+    """A Winograd convolution may take the operand as it is, and apply the ReLU while it reads."""
+    reader = forward.follower(node.name)
+    scheme = forward.schemes.get(reader.name) if reader else None
+    return forward.first(node) if scheme and scheme.source != node.name else elementwise.unary(forward, node)
+
+
+def _by_winograd(forward: Forward, node: ops.Conv2d) -> View:
+    padding, end = forward.schemes[node.name].padding, endings.take(forward, node, may_add=True)
+    source = forward.values.get(node.inputs[0])
+    source = pixels.whole(forward, source, padding) if isinstance(source, Pixels) else forward.first(node)
+    image = margins.padded(forward, source, padding, 0.0, by_channel=True, without_gaps=True)
+    direct = _direct(forward, node, image, end.result, end.has_relu and not end.residual)
+    winograd.convolve(forward, node, image, end, direct)
+    return end.result
 
 
 def _convolve(
     forward: Forward, node: ops.Conv2d, image: View, padding: ops.Padding, result: View, has_relu: bool
 ) -> None:
-    weight, bias = weight_and_bias(forward, node)
-    is_depthwise = node.groups == len(weight) == image.shape[-3] > 1
-    groups = 1 if is_depthwise else node.groups
     # A window that spans many planes would evict its own cache lines.
-    by_channel = is_depthwise or weight.shape[1] > _MOST_PLANES
+    by_channel = _is_depthwise(forward, node) or image.shape[-3] // node.groups > _MOST_PLANES
     image = margins.padded(forward, image, padding, 0.0, by_channel)
+    function, *stored = _direct(forward, node, image, result, has_relu)
+    views = [view.split(view.rank - 3, stored[0].shape[0]).outer(3) for view in (result, image)]
+    forward.call(function, views + [view.outer().broadcast(views[0].shape) for view in stored])
+
+
+def _direct(forward: Forward, node: ops.Conv2d, image: View, result: View, has_relu: bool) -> winograd.Direct:
+    """For one group of a padded image. The constants have a row for each group."""
+    (weight, bias), is_depthwise = weight_and_bias(forward, node), _is_depthwise(forward, node)
+    groups = 1 if is_depthwise else node.groups
     spacing = np.multiply(image.strides[-3:], (1, *node.dilation))
     offsets = spacing @ np.indices(weight.shape[1:]).reshape(3, -1)
     order, channels = np.argsort(offsets, kind="stable"), len(weight) // groups
     grouped = packing.as_stored(weight).reshape(groups, channels, -1)[..., order]
-    stored = (
-        forward.program.constant(node.name, packing.panels(grouped, packing.TILE_PANEL)),
-        forward.program.constant(f"{node.name}_bias", packing.padded_rows(bias.reshape(groups, -1))),
-    )
-    views = [view.split(view.rank - 3, groups).outer(3) for view in (result, image)]
-    views += [view.outer().broadcast(views[0].shape) for view in stored]
-    grid = _windows(forward, node, result, image, offsets[order])
-    tiles.multiply(forward, views, grid, channels, is_depthwise=is_depthwise, has_relu=has_relu)
+    weights = forward.program.constant(node.name, packing.panels(grouped, packing.TILE_PANEL))
+    biases = forward.program.constant(f"{node.name}_bias", packing.padded_rows(bias.reshape(groups, -1)))
+    if is_depthwise and _slides(forward, node, image):
+        sizes = (
+            *result.shape[-3:],
+            *weight.shape[-2:],
+            *node.stride,
+            *image.strides[-2:],
+            *result.strides[-2:],
+        )
+        function = forward.program.function(
+            "sliding",
+            "float *y, const float *x, const void *w, const float *bias",
+            f"const sliding s = {tiles.braces(*sizes, int(weights.is_half), int(has_relu))};",
+            "op_sliding(y, x, w, bias, s);",
+        )
+    else:
+        grid = _windows(forward, node, result, image, offsets[order])
+        function = tiles.function(
+            forward, grid, channels, is_half=weights.is_half, is_depthwise=is_depthwise, has_relu=has_relu
+        )
+    return winograd.Direct(function, weights, biases)
+
+
+def _slides(forward: Forward, node: ops.Conv2d, image: View) -> bool:
+    """Whether neighbouring windows of a depthwise layer share pixels, as `op_sliding` needs."""
+    width, (down, across) = forward.graph.types[node.inputs[1]].shape[-1], image.strides[-2:]
+    # The weights are in the order in which a window's pixels lie.
+    is_line_by_line = down >= width * across > 0 and node.dilation == (1, 1)
+    overlaps = node.stride[1] < width <= _WIDEST_SLIDING and node.stride[0] <= image.shape[-2]
+    return forward.has_vectors and is_line_by_line and overlaps and forward.shape(node)[-1] >= 4
+
+
+def _is_depthwise(forward: Forward, node: ops.Conv2d) -> bool:
+    return node.groups == forward.shape(node)[-3] == forward.graph.types[node.inputs[0]].shape[-3] > 1
 
 
 def pool(forward: Forward, node: ops.Pool) -> View:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 # Each file needs only those before it.
 _FILES = (
     "vectors.c", "narrow_types.c", "activations.c", "libm.c", "arithmetic.c", "rows.c", "linear.c", "tiles.c",
-    "images.c", "batch.c",
+    "images.c", "winograd.c", "batch.c",
 )  # fmt: skip
 _DEFINED_NAME = re.compile(
     r"^(?:#define (\w+)|typedef .* (\w+);|\} (\w+);|(?:INLINE|KERNEL|FUNCTION|LAYER) [\w *]*?(\w+)\()",

@@ -19,9 +19,18 @@ def image(forward: Forward, shape: tuple[int, ...], padding: ops.Padding, channe
     return inside
 
 
-def padded(forward: Forward, source: View, padding: ops.Padding, value: float, by_channel: bool) -> View:
-    """The image with `value` around it. `by_channel` asks for the channels of a pixel side by side."""
+def padded(
+    forward: Forward,
+    source: View,
+    padding: ops.Padding,
+    value: float,
+    by_channel: bool,
+    without_gaps: bool = False,
+) -> View:
+    """The image with `value` around it. `by_channel` asks for the channels of a pixel side by side, and
+    `without_gaps` for the pixels of a line too."""
     is_misplaced = by_channel and source.shape[-3] > 1 and not source.is_channels_last
+    is_misplaced |= without_gaps and source.strides[-1] != source.shape[-3]
     if is_misplaced or (any(padding) and (source, padding) not in forward.with_margins):
         inside = image(forward, source.shape, padding, by_channel or source.is_channels_last)
         order = inside.memory_order()

@@ -44,10 +44,14 @@ def bands(
     for first, last in itertools.pairwise(edges):
         start, stop = first * node.stride[0] - top, (last - 1) * node.stride[0] - top + _height(forward, node)
         padding = max(-start, 0), left, max(stop - height, 0), right
-        band = _as_floats(forward, pixels.bytes.sliced(-2, max(start, 0), min(stop, height)))
-        if steps := pixels.steps:
-            band = elementwise.mapped(forward, fusion.kernel(forward, steps), band, padding)
-        yield band, padding, (first, last)
+        band = pixels._replace(bytes=pixels.bytes.sliced(-2, max(start, 0), min(stop, height)))
+        yield whole(forward, band, padding), padding, (first, last)
+
+
+def whole(forward: Forward, pixels: Pixels, room: ops.Padding) -> View:
+    """As floats, after their arithmetic."""
+    image, steps = _as_floats(forward, pixels.bytes), pixels.steps
+    return elementwise.mapped(forward, fusion.kernel(forward, steps), image, room) if steps else image
 
 
 def _as_floats(forward: Forward, source: View) -> View:

@@ -1,4 +1,51 @@
-/* Pooling, padding and group norm. Images are channels last, so that a vector holds channels of one pixel. */
+/* Depthwise layers, pooling, padding and group norm. Images are channels last, so that a vector holds channels of
+ * one pixel. */
+
+/* Where a part of `size` starts. The last one overlaps the one before, so that every part is whole. */
+INLINE int start_within(int start, int size, int all) {
+    return start + size <= all ? start : all > size ? all - size : 0;
+}
+
+/* A depthwise layer whose windows overlap along a line. Its weights are in the panels of tiles.c. */
+typedef struct {
+    int channels, lines, columns;              /* Of the results. */
+    int height, width, line_step, column_step; /* A window, which is at most 7 wide, and its strides in pixels. */
+    int down, across, y_down, y_across;        /* The floats from one pixel to the next, and from one result. */
+    int is_half, has_relu;
+} sliding;
+
+/* The first m lanes of `count` results along a line. Each pixel is loaded once, for all windows that hold it. */
+INLINE void slide(float *y, const float *x, const void *w, const float *bias, sliding s, int count, int m) {
+    vec sum[8], weight[7];
+    FOR_FIRST (i, count, 8) sum[i] = load(bias);
+    for (int line = 0; line < s.height; line++, x += s.down) {
+        FOR_FIRST (k, s.width, 7) weight[k] = load_weights(w, s.is_half, (line * s.width + k) * 16);
+        FOR_FIRST (j, (count - 1) * s.column_step + s.width, 16) {
+            const vec pixel = load_first(x + j * s.across, m);
+            FOR_FIRST (i, count, 8) {
+                const int k = j - i * s.column_step;
+                if (k >= 0 && k < s.width) sum[i] = mul_add(pixel, weight[k], sum[i]);
+            }
+        }
+    }
+    FOR_FIRST (i, count, 8) store_first(y + i * s.y_across, s.has_relu ? v_relu(sum[i]) : sum[i], m);
+}
+
+INLINE void op_sliding(float *y, const float *x, const void *w, const float *bias, sliding s) {
+    const int room = (16 - s.width) / s.column_step + 1, most = room < 8 ? room : 8;
+    const int parts = (s.columns + most - 1) / most, count = (s.columns + parts - 1) / parts;
+    for (int line = 0; line < s.lines; line++) {
+        for (int start = 0; start < s.columns; start += count) {
+            const int column = start_within(start, count, s.columns);
+            const float *pixels = x + line * s.line_step * s.down + column * s.column_step * s.across;
+            float *results = y + line * s.y_down + column * s.y_across;
+            FOR_VECTORS(s.channels, {
+                const void *weights = weights_at(w, s.is_half, (i & ~15) * s.height * s.width + (i & 15));
+                slide(results + i, pixels + i, weights, bias + i, s, count, m);
+            });
+        }
+    }
+}
 
 INLINE void op_pool(float *y, const float *x, windows g, int channels, int is_max) {
     for (int line = 0; line < g.lines; line++) {
