@@ -19,6 +19,7 @@ LOWERINGS: dict[type[ops.Op], Callable[[Forward, Any], View]] = {
     ops.MaxPool2d: images.pool,
     ops.AvgPool2d: images.pool,
     **dict.fromkeys(elementwise.UNARY, elementwise.unary),
+    ops.Relu: images.relu,
     **dict.fromkeys(elementwise.ARITHMETIC, elementwise.arithmetic),
     ops.Cast: elementwise.cast,
     ops.LayerNorm: rows.layer_norm,
