@@ -49,6 +49,15 @@ INLINE vec splat_one_of(const float *x, int k, int count) {
     return splat(x[k]);
 }
 
+/* Tuned for some processors, gcc would load a weight again for each row of a tile that just fits AVX2's registers. */
+INLINE vec held_in_register(vec weight, int tall, int wide) {
+#if LANES == 8 && defined(HAS_ATTRIBUTES)
+    if (tall > 1 && (tall + 1) * wide < 16) __asm__("" : "+v"(weight));
+#endif
+    (void)tall, (void)wide;
+    return weight;
+}
+
 /* Adds the products of `count` taps that lie side by side, from `tap` on. */
 #define ADD_TAPS(count) \
     const ptrdiff_t offset = tap_at(g, tap); \
@@ -58,6 +67,7 @@ INLINE vec splat_one_of(const float *x, int k, int count) {
             weight[j] = p.is_computed \
                             ? load_first((const float *)weights[j] + (tap + k) * row_size, width - j * LANES) \
                             : load_weights(weights[j], p.is_half, (tap + k) * row_size); \
+            weight[j] = held_in_register(weight[j], tall, wide); \
         } \
         FOR_FIRST (i, tall, TALLEST) { \
             FOR_FIRST (j, wide, WIDEST) { \
