@@ -21,6 +21,15 @@ C_TYPES = {
 _MOST_DECIMALS = 1 << 18
 """Past this many numbers, large arrays are written as 64-bit words, which compile in a third of the time."""
 
+_MOST_WORDS = 1 << 22
+"""Past this many, they are strings, which take a quarter of that. Old versions of MSVC refuse long ones."""
+
+_BYTES_IN_LINE = 1000
+_ESCAPES = np.array(
+    [bytes([n]) if 32 <= n < 127 and chr(n) not in '"\\?' else b"\\%03o" % n for n in range(256)]
+)
+"""Each byte in a string. An octal escape ends after three digits, and two ? could start a trigraph."""
+
 _LARGE_ARRAY = 4096
 _LITTLE_ENDIAN_ONLY = """\
 #if defined(__BIG_ENDIAN__) || (defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__)
@@ -39,9 +48,11 @@ def number(value: float) -> str:
 def string(text: str) -> str:
     """A literal of this text in UTF-8. NUL is spelled out, since a name cut short could pass for another."""
     data = text.replace("\0", r"\x00").encode(errors="backslashreplace")
-    # An octal escape ends after three digits, where a hex one would go on. Two ? could start a trigraph.
-    escaped = re.sub(rb'[^ -~]|["\\?]', lambda found: b"\\%03o" % found[0][0], data)
-    return f'"{escaped.decode()}"'
+    return f'"{_escaped(data)}"'
+
+
+def _escaped(data: bytes) -> str:
+    return _ESCAPES[np.frombuffer(data, np.uint8)].tobytes().replace(b"\0", b"").decode()
 
 
 def by_vectors(vector: int, plain: int) -> str:
@@ -58,10 +69,13 @@ def either(vector: str, plain: str, condition: str = "BASE_LANES > 1") -> str:
 
 def definitions(arrays: Mapping[str, Array], among: Mapping[str, Array] | None = None) -> str:
     """The C definitions of these arrays, each flat and constant. They are compiled `among` more."""
-    is_huge = sum(array.size for array in (among or arrays).values()) > _MOST_DECIMALS
+    count = sum(array.size for array in (among or arrays).values())
+    is_huge = count > _MOST_DECIMALS
     large = {name for name, x in arrays.items() if is_huge and x.dtype.kind == "f" and x.size > _LARGE_ARRAY}
 
     def definition(name: str, flat: Array) -> str:
+        if name in large and count > _MOST_WORDS:
+            return _as_string(name, flat)
         if name in large:
             return _as_words(name, np.pad(flat, (0, -flat.size % (8 // flat.itemsize))), 64)
         # NAN and INFINITY need not be constants: the Windows SDK's NAN is a call.
@@ -76,6 +90,17 @@ def _as_words(name: str, flat: Array, bits: int) -> str:
     union = f"union {{ uint{bits}_t words[{words.size}]; {C_TYPES[flat.dtype.name]} numbers[{flat.size}]; }}"
     body = _lines([f"{word:#x}u" for word in words.tolist()], 5)
     return f"static const {union} {name} {_place(flat)} = {{{{\n{body}}}}};\n#define {name} {name}.numbers\n"
+
+
+def _as_string(name: str, flat: Array) -> str:
+    data = flat.astype(f"<f{flat.itemsize}").tobytes()
+    union = f"union {{ char bytes[{len(data) + 1}]; {C_TYPES[flat.dtype.name]} numbers[{flat.size}]; }}"
+    lines = (_escaped(data[at : at + _BYTES_IN_LINE]) for at in range(0, len(data), _BYTES_IN_LINE))
+    body = "".join(f'"{line}"\n' for line in lines)
+    return (
+        f"LONG_STRING static const {union} {name} {_place(flat)} = {{\n{body}}};\n"
+        f"#define {name} {name}.numbers\n"
+    )
 
 
 def _as_numbers(name: str, flat: Array) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import subprocess
 
 import numpy as np
 import pytest
@@ -11,8 +12,9 @@ from rebuild.errors import GraphError
 from rebuild.graph import ops, ports, reference
 from rebuild.graph.builder import Builder
 from rebuild.graph.values import apply, concat, elementwise, gather, matmul, where
+from rebuild.writers.c import literals
 from rebuild.writers.c.lowering import LOWERINGS
-from tests.support.c_builds import EACH_WIDTH, check, compiled, weights, width_flags
+from tests.support.c_builds import EACH_WIDTH, STRICT, check, compiled, need, run, weights, width_flags
 from tests.support.graphs import BINARY, random_graph
 
 pytestmark = pytest.mark.slow
@@ -103,6 +105,22 @@ def test_a_policy_whose_weights_are_written_as_words(tmp_path):
     x = builder.observation("float32", (4099,), ports.Box(-2, 2)) * rng.normal(size=4099)
     check(builder.finish(layers.linear(x, *weights(rng, 64, 4099))), tmp_path / "c", "baseline")
     assert (tmp_path / "c" / "policy.c").read_text().count("uint64_t words[") == 2
+
+
+@pytest.mark.parametrize("language", ["-std=c99", "-xc++"])
+def test_the_largest_policies_keep_every_byte_of_their_weights_in_strings(tmp_path, monkeypatch, language):
+    need("cc")
+    monkeypatch.setattr(literals, "_MOST_DECIMALS", 0)
+    monkeypatch.setattr(literals, "_MOST_WORDS", 0)
+    # Random bytes, and those that could start a trigraph, end the string or lengthen an escape.
+    data = b'??/??="\\\x001\n7' * 4 + np.random.default_rng(0).bytes(20_000)
+    arrays = {"floats": np.frombuffer(data, "<f4"), "halves": np.frombuffer(data, "<f2")}
+    writes = " + ".join(f"!fwrite({name}, sizeof {name}, 1, stdout)" for name in arrays)
+    lines = "#include <stdint.h>", "#include <stdio.h>", "#define LONG_STRING __extension__", "#define STORED"
+    lines += "#define ALIGNED", literals.definitions(arrays), f"int main(void) {{ return {writes}; }}", ""
+    (tmp_path / "main.c").write_text("\n".join(lines))
+    run("cc", language, *STRICT, tmp_path / "main.c", "-o", tmp_path / "main")
+    assert subprocess.check_output(tmp_path / "main") == data * 2
 
 
 def _sigmoid(x):

@@ -61,6 +61,13 @@
 #define LAYER static
 #endif
 
+/* Before a string that is longer than the standard promises. */
+#ifdef HAS_ATTRIBUTES
+#define LONG_STRING __extension__
+#else
+#define LONG_STRING
+#endif
+
 /* On AVR the gaps would only waste flash. */
 #if defined(HAS_ATTRIBUTES) && !defined(__AVR__)
 #define ALIGNED __attribute__((aligned(64)))
