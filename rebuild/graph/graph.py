@@ -61,23 +61,23 @@ class Graph:
         """The size of all inputs and computed values for one sample."""
         return sum(type.size for type in self.types.values() if not type.constant)
 
-    @property
+    @cached_property
     def observations(self) -> tuple[Input, ...]:
         return tuple(port for port in self.inputs if port.role in ("observation", "entry"))
 
-    @property
+    @cached_property
     def takes_dict(self) -> bool:
         return self.inputs[0].role == "entry"
 
-    @property
+    @cached_property
     def mask(self) -> Input | None:
         return next((port for port in self.inputs if port.role == "action_mask"), None)
 
-    @property
+    @cached_property
     def noise(self) -> Input | None:
         return next((port for port in self.inputs if port.role == "noise"), None)
 
-    @property
+    @cached_property
     def state(self) -> Input | None:
         return next((port for port in self.inputs if port.role == "state"), None)
 
@@ -97,6 +97,10 @@ class Graph:
             for name in node.inputs:
                 users[name].append(node)
         return users
+
+    def last_read_by(self, node: ops.Op) -> list[str]:
+        """The operands of a node that no later node reads."""
+        return [name for name in dict.fromkeys(node.inputs) if self.users[name][-1] is node]
 
     @cached_property
     def nan_checks(self) -> dict[str, tuple[str, ...]]:
