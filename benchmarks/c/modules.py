@@ -46,7 +46,7 @@ class Lstm(nn.Module):
         self.memory, self.head = nn.LSTM(32, 256), mlp(nn.Tanh, 256, 64, 64, 6)
 
     def forward(self, obs, state):
-        features, after = self.memory(obs[None], tuple(it.contiguous() for it in state[None].split(256, -1)))
+        features, after = self.memory(obs[None], tuple(x.contiguous() for x in state[None].split(256, -1)))
         return self.head(features[0]).clamp(-1, 1), torch.cat(after, -1)[0]
 
 
@@ -117,14 +117,31 @@ def lidar():
     return actor(*steps, mlp(nn.ReLU, 4096, 256, 128, 2))
 
 
-def impala():
-    def block(width):
-        return Residual(*(step for _ in range(2) for step in (nn.ReLU(), nn.Conv2d(width, width, 3, 1, 1))))
+def block(width):
+    return Residual(*(step for _ in range(2) for step in (nn.ReLU(), nn.Conv2d(width, width, 3, 1, 1))))
 
+
+def impala():
     steps = []
     for before, width in itertools.pairwise((3, 16, 32, 32)):
         steps += [nn.Conv2d(before, width, 3, 1, 1), nn.MaxPool2d(3, 2, 1), block(width), block(width)]
     return seeing(*steps, nn.Flatten(), nn.ReLU(), mlp(nn.ReLU, 2048, 256, 15))
+
+
+def board():
+    """A board game's ResNet, as in AlphaZero."""
+    steps = nn.Conv2d(16, 64, 3, 1, 1), block(64), block(64), block(64)
+    return seeing(*steps, nn.Flatten(), nn.ReLU(), nn.Linear(4096, 16))
+
+
+def fourier():
+    """Learned Fourier features."""
+
+    def waves(x):
+        angles = 6 * x
+        return torch.cat([angles.sin(), angles.cos()], 1)
+
+    return actor(nn.Linear(17, 512), Step(waves), mlp(nn.ReLU, 1024, 64, 6))
 
 
 def pooled(steps, width):
@@ -171,6 +188,7 @@ _SMALL = 16, 32, 64
 DESIGNS = {
     "mlp1024x3": Design("128-1024-1024-1024-16, ELU", wide, (128,)),
     "simba": Design("two residual blocks of 128", simba, (64,)),
+    "fourier": Design("sines and cosines of 512", fourier, (17,)),
     "one_hot5000": Design("Discrete(5000)-64-64-6", one_hot, (), "int64"),
     "lstm256": Design("LSTM of 256, then an MLP", Lstm, (32,), state=512),
     "gru128": Design("GRU of 128", Gru, (32,), state=128),
@@ -183,6 +201,7 @@ DESIGNS = {
     "odd_tokens": Design("21 tokens of 60, two blocks", lambda: transformer(13, 60, 3), (21, 13)),
     "lidar": Design("1-D CNN, 3x512", lidar, (3, 512)),
     "impala": Design("residual CNN, 3x64x64", impala, *_CAMERA),
+    "board": Design("ResNet of 64, 16x8x8", board, (16, 8, 8), "uint8"),
     "depthwise": Design("separable CNN, 3x64x64", lambda: depthwise((16, 32, 64, 64, 128), 3), *_CAMERA),
     "odd_depthwise": Design("the same, 5x5, odd", lambda: depthwise((12, 20, 36, 52, 99), 5), *_CAMERA),
     "batch_norm": Design("CNN 16-32-64, 3x64x64", lambda: cnn(_SMALL, 3, nn.BatchNorm2d), *_CAMERA),

@@ -1,6 +1,7 @@
 """The policies that are timed, their observations, and what the other runtimes are given."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,8 @@ STOCK = {
 }
 """The networks that the libraries make by default."""
 DESCRIPTIONS = STOCK | {name: design.description for name, design in DESIGNS.items()}
+BATCHED = "A", "B", "D", "lstm256", "E"
+"""Those that are also timed in batches, and from Python."""
 _TRAINED = {
     "A": ("trpo-halfcheetah-v3", "halfcheetah"),
     "B": ("sac-halfcheetah-v3", "halfcheetah"),
@@ -41,6 +44,8 @@ class Network:
     inputs: np.ndarray
     state: int = 0
     is_trained: bool = False
+    rows: int = 1
+    """The observations in one call."""
 
     @property
     def graph(self):
@@ -51,38 +56,72 @@ class Network:
         return _layers(self.graph)
 
     @property
-    def example(self):
-        return torch.tensor(self.inputs[:1]), *[torch.zeros(1, self.state)] * bool(self.state)
+    def first_state(self):
+        return np.zeros((self.rows, self.state), np.float32) if self.state else None
 
+    @property
+    def example(self):
+        arrays = self.batches(self.inputs)[0], self.first_state
+        return tuple(torch.from_numpy(array) for array in arrays if array is not None)
+
+    def batches(self, inputs=None):
+        """The observations or the `inputs`, as a batch for each call. They repeat to fill a large one."""
+        inputs = self.observations if inputs is None else inputs
+        calls = max(2 if self.state else 1, len(inputs) // self.rows)  # A second call shows the state.
+        return np.resize(inputs, (calls, self.rows, *inputs.shape[1:]))
+
+    @cached_property
     def actions(self):
         """Those of the NumPy reference, in one episode."""
-        policy, state = rebuild.Policy(self.bundle), None
-        for obs in self.observations:
-            action, state = policy.predict(obs, state)
-            yield action
+        return self._episode(rebuild.Policy(self.bundle).predict, self.observations)
 
+    @cached_property
     def module_results(self):
-        state = self.example[1:]
-        for row in torch.tensor(self.inputs):
-            result, *state = self.module(row[None], *state) if state else [self.module(row[None])]
-            yield result[0].numpy()
+        def step(batch, state):
+            if state is None:
+                return self.module(torch.from_numpy(batch)).numpy(), None
+            return [part.numpy() for part in self.module(torch.from_numpy(batch), torch.from_numpy(state))]
+
+        return self._episode(step, self.inputs)
+
+    def _episode(self, step, inputs):
+        if self.rows > len(inputs) and not self.state:  # The rows repeat, and so do their results.
+            return self.batches(step(inputs, None)[0])
+        results, state = [], self.first_state
+        for batch in self.batches(inputs):
+            result, state = step(batch, state)
+            results.append(result)
+        return results
+
+    @property
+    def skips_zeros(self):
+        """Whether a linear layer reads what a ReLU gives."""
+        layers = (node for node in self.layers if isinstance(node, ops.Linear))
+        return any(isinstance(source, ops.Relu) for node in layers for source in self._sources(node))
+
+    def _sources(self, node):
+        """The nodes that make a node's operands, seen through sums, pools and reshapes."""
+        for source in filter(None, map(self.graph.producers.get, node.inputs)):
+            is_clear = isinstance(source, ops.Add | ops.MaxPool2d | ops.Reshape)
+            yield from self._sources(source) if is_clear else [source]
 
     def without_zeros(self):
         """The worst case for zero-skipping: the same shapes, with every ReLU's input positive."""
         tensors = dict(self.graph.tensors)
-        for node in self.layers[:-1]:
+        relus = [node for node in self.graph.nodes if isinstance(node, ops.Relu)]
+        for node in {source for relu in relus for source in self._sources(relu)}:
             weight, bias = node.inputs[1:]
             tensors[weight], tensors[bias] = (
                 tensors[weight] * 1e-4,
                 np.linspace(1, 2, len(tensors[bias]), dtype="f"),
             )
         graph = replace(self.graph, tensors=tensors)
-        values = reference.evaluate(graph, [self.observations[:1], *(it.numpy() for it in self.example[1:])])
-        assert all(values[node.name].min() > 0 for node in graph.nodes if isinstance(node, ops.Relu))
+        values = reference.evaluate(graph, [self.observations[:1], *[self.first_state] * bool(self.state)])
+        assert all(values[node.name].min() > 0 for node in relus)
         return replace(self, bundle=Bundle(graph, self.bundle.provenance))
 
 
-def load(name, data: Path):
+def load(name, data=Path()):
     """A to C get the RL Zoo's weights and real observations, if `data` has them. All else is seeded."""
     rng = np.random.default_rng(list(name.encode()))
     if name in DESIGNS:

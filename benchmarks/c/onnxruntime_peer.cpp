@@ -66,7 +66,7 @@ extern "C" Peer *open_peer(const char *path, const int64_t *shape, long rank, co
     Peer *peer = new Peer{make(CreateSession, env, path, settings), make(CreateRunOptions)};
     peer->in.add(shape, size_t(rank), int(type), size_t(item_size));
     peer->out.add(result_shape, size_t(result_rank), float32, sizeof(float));
-    const int64_t state_shape[] = {1, state};
+    const int64_t state_shape[] = {shape[0], state};
     for (Side *side : {&peer->in, &peer->out}) {
         if (state) side->add(state_shape, 2, float32, sizeof(float));
     }

@@ -1,34 +1,23 @@
 // Times any contender through one signature, which is that of policy_act.
-#include <chrono>
-#include <cstddef>
-#include <vector>
+#include <ctime>
 
 using Act = int (*)(void *self, const void *obs, float *result);
-using Clock = std::chrono::steady_clock;
 
-static double microseconds_since(Clock::time_point start) {
-    return std::chrono::duration<double, std::micro>(Clock::now() - start).count();
+// The thread's own time, which leaves out the turns of other processes.
+static double microseconds() {
+    timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return double(now.tv_sec) * 1e6 + double(now.tv_nsec) * 1e-3;
 }
 
-// The mean time of `calls` calls, on successive observations from `first` on.
-extern "C" double time_warm(Act act, void *self, const char *observations, long bytes, long rows, float *result,
-                            long first, long calls) {
-    long row = first % rows;
-    const auto start = Clock::now();
+// The mean microseconds of `calls` calls, on successive inputs from `first` on. There are `count`, of `bytes` each.
+extern "C" double time_calls(Act act, void *self, const char *inputs, long bytes, long count, float *result,
+                             long first, long calls) {
+    long index = first % count;
+    const double start = microseconds();
     for (long call = 0; call < calls; ++call) {
-        act(self, observations + row * bytes, result);
-        row = row + 1 == rows ? 0 : row + 1;
+        act(self, inputs + index * bytes, result);
+        index = index + 1 == count ? 0 : index + 1;
     }
-    return microseconds_since(start) / double(calls);
-}
-
-// The time of one call after other work has passed 4 MiB through the caches. It includes reading the clock.
-extern "C" double time_cold(Act act, void *self, const char *obs, float *result) {
-    static std::vector<char> other_work(4 << 20);
-    volatile char *bytes = other_work.data();
-    for (std::size_t at = 0; at < other_work.size(); at += 64) bytes[at] = char(bytes[at] + 1);
-    microseconds_since(Clock::now());
-    const auto start = Clock::now();
-    act(self, obs, result);
-    return microseconds_since(start);
+    return (microseconds() - start) / double(calls);
 }
