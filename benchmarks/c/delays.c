@@ -16,7 +16,8 @@
 enum { OTHER_BYTES = 256 << 20, CACHE_LINE = 64, EMPTIED_CALLS = 9, WARMING_CALLS = 10 };
 
 static policy_t policy;
-static float obs[POLICY_OBS_SIZE], action[POLICY_ACTION_SIZE]; /* No type of theirs is wider than a float. */
+/* No type of an observation or an action is wider than a float. */
+static float obs[POLICY_OBS_SIZE], zeros[POLICY_OBS_SIZE], action[POLICY_ACTION_SIZE];
 
 static double now(void) {
     struct timespec t;
@@ -24,21 +25,21 @@ static double now(void) {
     return (double)t.tv_sec * 1e6 + (double)t.tv_nsec * 1e-3;
 }
 
-static void act(void) {
-    if (policy_act(&policy, (const void *)obs, (void *)action) != 0) exit(1);
+static void act(const void *given) {
+    if (policy_act(&policy, given, (void *)action) != 0) exit(1);
 }
 
 static void time_one_call(void) {
     now(); /* So that the clock's own code is at hand. */
     const double start = now();
-    act();
+    act(obs);
     printf("%f\n", now() - start);
 }
 
 int main(int count, char **arguments) {
     if (count != 2 || fread(obs, 1, sizeof obs, stdin) == 0) return 2;
     if (strcmp(arguments[1], "prepared") == 0 && mlockall(MCL_CURRENT | MCL_FUTURE) != 0) perror("mlockall");
-    for (int i = 0; strcmp(arguments[1], "first") != 0 && i < WARMING_CALLS; i++) act();
+    for (int i = 0; strcmp(arguments[1], "first") != 0 && i < WARMING_CALLS; i++) act(zeros);
     if (strcmp(arguments[1], "emptied") != 0) {
         time_one_call();
         return 0;
