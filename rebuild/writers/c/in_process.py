@@ -13,6 +13,7 @@ from rebuild.bundle import Bundle
 from rebuild.checking.exports import check_export
 from rebuild.graph import reference
 from rebuild.graph.ports import Array
+from rebuild.graph.quiet import quietly
 from rebuild.writers.c import headers, literals, lowering, toolchain
 from rebuild.writers.c.batch import batch
 from rebuild.writers.c.interface import Interface
@@ -119,7 +120,10 @@ class InProcess:
             rows, arrays = workspace.views(observation.shape)
             if not rows:
                 return None
-            arrays[0][...] = observation
+            if observation.itemsize == 8:  # NumPy would warn of a float64 that is too large.
+                quietly(arrays[0].__setitem__, ..., observation)
+            else:
+                arrays[0][...] = observation
             if self._has_state:
                 is_ready = type(state) is np.ndarray and state.dtype == _FLOAT32
                 if not (state is None or (is_ready and state.shape == arrays[1].shape)):
@@ -129,8 +133,6 @@ class InProcess:
                 return None
             at, dtype = self._outputs[0]
             return arrays[at].astype(dtype), arrays[1].copy() if self._has_state else None
-        except (RuntimeWarning, FloatingPointError):  # NumPy may be set to raise if a float64 is too large.
-            return None
         finally:
             self._idle.append(workspace)
 
