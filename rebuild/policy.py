@@ -21,6 +21,8 @@ from rebuild.passes.speed import speed_up
 if TYPE_CHECKING:
     import torch
 
+    from rebuild.writers.c.in_process import InProcess
+
 
 _TURN = threading.RLock()
 """Traces and exports wait for each other, since torch keeps their state for the whole process."""
@@ -29,14 +31,17 @@ _TURN = threading.RLock()
 class Policy:
     """A policy, from the raw observation to the final action. Made by `extract` or `load`."""
 
-    def __init__(self, bundle: bundles.Bundle, measured: tuple[str, ...] = ()) -> None:
-        self._bundle, self._measured = bundle, measured
+    def __init__(
+        self, bundle: bundles.Bundle, measured: tuple[str, ...] = (), compiled: "InProcess | None" = None
+    ) -> None:
+        self._bundle, self._measured, self._compiled = bundle, measured, compiled
 
     def __repr__(self) -> str:
         graph, origin = self._bundle.graph, self._bundle.provenance
         inputs = ", ".join(f"{port.name!r}: {port.type}" for port in graph.inputs)
         outputs = ", ".join(f"{port.name!r}: {port.type}" for port in graph.outputs)
-        return f"<Policy {origin.library} {origin.algorithm}: ({inputs}) -> ({outputs})>"
+        remark = ", compiled" if self._compiled else ""
+        return f"<Policy {origin.library} {origin.algorithm}: ({inputs}) -> ({outputs}){remark}>"
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -65,6 +70,9 @@ class Policy:
         The state is None for a feed-forward policy. With no mask, every action is allowed. A policy that
         was extracted with `sample=True` draws from `rng`, a generator or a seed, if `deterministic` is false.
         """
+        compiled = self._compiled if deterministic and action_masks is None else None
+        if compiled and (results := compiled.predict(observation, state, episode_start)):
+            return results
         noise = None if deterministic else np.random.default_rng(rng)
         outputs = self.run(observation, state, episode_start, action_masks, noise)
         return outputs[ACTION], outputs.get(NEXT_STATE)
@@ -83,18 +91,18 @@ class Policy:
         """
         graph = self._bundle.graph
         batch, batched = feeds.prepare(graph, observation, state, episode_start, action_masks, noise)
-        results = zip(graph.outputs, self._outputs(batch), strict=True)
+        outputs = self._compiled(batch) if self._compiled else reference.run(graph, batch)
+        results = zip(graph.outputs, outputs, strict=True)
         return {port.name: result if batched else result.squeeze(0) for port, result in results}
-
-    def _outputs(self, batch: Sequence[Array]) -> list[Array]:
-        return reference.run(self._bundle.graph, batch)
 
     def compile(self) -> "Policy":
         """The same policy, whose `predict` and `run` use the C of `rebuild c`, and so are much faster.
 
         It is built by gcc or clang in about a second, and checked against this policy.
         """
-        return _Compiled(self._bundle, self._measured)
+        from rebuild.writers.c.in_process import InProcess
+
+        return Policy(self._bundle, self._measured, self._compiled or InProcess(self._bundle))
 
     def save(self, path: StrPath, *, force: bool = False) -> None:
         """Write the bundle into the folder `path`."""
@@ -131,50 +139,6 @@ class Policy:
         settings = {key: value for key, value in keywords.items() if value is not None}
         with _TURN:
             targets.export(self._bundle, Path(path), format, force, **settings)
-
-
-class _Compiled(Policy):
-    def __init__(self, bundle: bundles.Bundle, measured: tuple[str, ...] = ()) -> None:
-        from rebuild.writers.c.in_process import InProcess
-
-        super().__init__(bundle, measured)
-        self._c = InProcess(bundle)
-
-    def __repr__(self) -> str:
-        return f"{super().__repr__()[:-1]}, compiled>"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # The library is for this processor alone, so whoever loads the pickle builds it again.
-        return _Compiled, (self._bundle, self._measured)
-
-    def __copy__(self) -> Policy:
-        return self
-
-    def __deepcopy__(self, memo: object) -> Policy:
-        return self
-
-    def predict(
-        self,
-        observation: Any,
-        state: Any = None,
-        episode_start: Any = None,
-        action_masks: Any = None,
-        *,
-        deterministic: bool = True,
-        rng: np.random.Generator | int | None = None,
-    ) -> tuple[Array, Array | None]:
-        is_plain = deterministic and episode_start is None and action_masks is None
-        if is_plain and (results := self._c.predict(observation, state)):
-            return results
-        return super().predict(
-            observation, state, episode_start, action_masks, deterministic=deterministic, rng=rng
-        )
-
-    def _outputs(self, batch: Sequence[Array]) -> list[Array]:
-        return self._c(batch)
-
-    def compile(self) -> Policy:
-        return self
 
 
 def extract(

@@ -47,7 +47,7 @@ def run_batch(bundle, recording):
     built = CompiledPolicy(graph, folder / "policy.h")
 
     def predict(*given):
-        results = built(feeds.prepare(graph, *given)[0])
+        results = built.in_one_call(feeds.prepare(graph, *given)[0])
         return results[0], results[-1] if graph.state else None
 
     return replayed(recording, predict, COPIES)

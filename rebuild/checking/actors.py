@@ -78,6 +78,8 @@ class Export(NamedTuple):
     """What the export says of the bundle that it came from, if anything."""
     start: Callable[[], Actor]
     """Makes the actor. Call it only if the export's inputs and outputs are the bundle's."""
+    other_calls: Callable[[], dict[str, Actor]] = dict
+    """After `start`, an actor for each further function by which the export acts, by its name."""
 
 
 class MissingRuntimeError(ExportError):

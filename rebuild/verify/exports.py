@@ -24,7 +24,7 @@ def open_export(path: Path, bundle: Bundle) -> Export:
         problem = "is not a file or a folder" if path.exists() else "does not exist"
         raise ExportError(f"{path} {problem}.", _KINDS)
     with _loading(path):
-        description, start = targets.writer(_target(path)).open_export(path, bundle)
+        description, start, other_calls = targets.writer(_target(path)).open_export(path, bundle)
         if not isinstance(description, dict | None):
             raise ValueError("its description is not a JSON object")
 
@@ -33,7 +33,7 @@ def open_export(path: Path, bundle: Bundle) -> Export:
             actor = start()
         return actor if description or path.is_dir() else _OfAnotherTool(path, actor)
 
-    return Export(description, start_or_blame)
+    return Export(description, start_or_blame, other_calls)
 
 
 @dataclass

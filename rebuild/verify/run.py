@@ -151,6 +151,7 @@ def _add_export(path: Path, bundle: Bundle, comparer: Comparer) -> None:
             # It takes the same inputs, so it is still run, to show how far apart they are.
             comparer.fail(name, foreign)
         comparer.exports[name] = export.start()
+        comparer.exports |= {f"{name} ({call})": actor for call, actor in export.other_calls().items()}
     except MissingRuntimeError:
         raise
     except ExportError as error:

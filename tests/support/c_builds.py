@@ -79,7 +79,7 @@ def check(graph, folder, width, level="-O1"):
     policy = compiled(graph, folder, level, "-DREBUILD_BATCH", *width_flags(width))
     # Nothing may depend on what scratch held before.
     policy.memory[:] = np.nan
-    check_export(graph, policy.row_by_row, "C")
+    check_export(graph, policy, "C")
     assert policy.self_test() == 0
     assert_batch_is_single(
         policy, with_finite_results(graph, sample_inputs(graph, 7, np.random.default_rng(0)))[0]
@@ -89,7 +89,7 @@ def check(graph, folder, width, level="-O1"):
 def assert_batch_is_single(policy, feeds):
     assert policy.batch_memory.size
     policy.batch_memory[:] = np.nan
-    for together, alone in zip(policy(feeds), policy.row_by_row(feeds), strict=True):
+    for together, alone in zip(policy.in_one_call(feeds), policy(feeds), strict=True):
         np.testing.assert_array_equal(together, alone)
 
 

@@ -130,6 +130,27 @@ def test_catches_c_whose_reset_does_nothing(verify, discrete):
     assert status == 1 and ("c/", "action") in wrong(report)
 
 
+@pytest.mark.parametrize(
+    ("function", "call"), [("int forward", "c/"), ("int stage_3", "c/ (rebuild_act_batch)")]
+)
+def test_a_build_with_the_batch_has_both_calls_checked(verify, monkeypatch, function, call):
+    monkeypatch.setenv("CFLAGS", "-O0 -DREBUILD_NO_DISPATCH -DREBUILD_BATCH")
+    write(policy := small_policy())
+    policy.export("c", "c", name="rebuild")
+    status, report, _ = verify("bundle", "c")
+    assert status == 0 and {"c/", "c/ (rebuild_act_batch)"} <= {
+        row["subject"] for row in report["comparisons"]
+    }
+    source = Path("c/rebuild.c")
+    # The self-test's examples do not reach the fault.
+    fault = r"\1if (obs[0] == 0.0f && obs[1] == 0.0f) action[0] += 1.0f; return 0;"
+    broken, count = re.subn(rf"({function}\([^)]*\) {{.*?)return 0;", fault, source.read_text(), flags=re.S)
+    assert count
+    source.write_text(broken)
+    status, report, _ = verify("bundle", "c")
+    assert status == 1 and (call, "action") in wrong(report)
+
+
 def test_catches_c_that_agrees_but_fails_its_self_test(verify):
     write(small_policy(), "c")
     source = Path("c/policy.c")

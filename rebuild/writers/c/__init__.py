@@ -1,6 +1,7 @@
 """`rebuild c`: a policy as C99 that needs only libm, with a C++ header and a CMake file."""
 
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -68,8 +69,10 @@ def open_export(path: Path, bundle: Bundle) -> Export:
     wanted = bundle.fingerprint()
     header, fingerprint = next((export for export in found if export.fingerprint == wanted), found[0])
 
+    built = cache(lambda: CompiledPolicy(bundle.graph, header))
+
     def start() -> Actor:
-        policy = CompiledPolicy(bundle.graph, header)
+        policy = built()
         # A result below zero means that the self-test has no examples, which says nothing against the build.
         if (failed := policy.self_test()) > 0:
             problem = f"{header.with_suffix('.c')} fails its self-test, at example {failed}."
@@ -82,4 +85,9 @@ def open_export(path: Path, bundle: Bundle) -> Export:
 
         return Stateless(bundle.graph, policy, initial_state)
 
-    return Export({"fingerprint": fingerprint}, start)
+    def other_calls() -> dict[str, Actor]:
+        if not built().batch_memory.size:
+            return {}
+        return {f"{header.stem}_act_batch": Stateless(bundle.graph, built().in_one_call)}
+
+    return Export({"fingerprint": fingerprint}, start, other_calls)

@@ -10,7 +10,10 @@ from typing import Any
 import numpy as np
 
 from rebuild.bundle import Bundle
+from rebuild.checking.domain import with_finite_results
 from rebuild.checking.exports import check_export
+from rebuild.checking.samples import sample_inputs
+from rebuild.errors import ExportError
 from rebuild.graph import reference
 from rebuild.graph.ports import Array
 from rebuild.graph.quiet import quietly
@@ -26,6 +29,7 @@ _LARGEST_LITERAL = 256
 _BUFFER_BYTES = 1 << 18
 """For the arguments of one call of the C, unless a block of rows needs more."""
 
+_ADVICE = "Check that CC and CFLAGS build for this machine."
 _KEPT_SIZES = 64
 _FLOAT32 = np.dtype(np.float32)
 _READY_TYPES = {"float32": (_FLOAT32, np.dtype(np.float64)), "uint8": (np.dtype(np.uint8),)}
@@ -59,7 +63,7 @@ class InProcess:
     """
 
     def __init__(self, bundle: Bundle) -> None:
-        graph = self._graph = bundle.graph
+        self._bundle, self._graph, graph = bundle, bundle.graph, bundle.graph
         interface = Interface(graph, "policy")
         self._act, scratch, block = _build(bundle, interface)
         row_bytes = sum(4 * argument.port.type.size for argument in interface.batch_arguments)
@@ -75,7 +79,22 @@ class InProcess:
         self._integers = [at for at, port in enumerate(graph.inputs) if port.dtype == "int64"]
         is_lone = inputs == 1 + self._has_state and not graph.takes_dict
         self._ready_types = _READY_TYPES.get(graph.inputs[0].dtype, ()) if is_lone else ()
-        check_export(graph, self, "compiled policy")
+        self._check()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The library is for this processor alone, so whoever loads the pickle builds it again.
+        return InProcess, (self._bundle,)
+
+    def __deepcopy__(self, memo: object) -> "InProcess":
+        return self
+
+    def _check(self) -> None:
+        check_export(self._graph, self, "compiled policy")
+        # NumPy stands in for a row that the C refuses, so a build that refuses all would pass that.
+        feeds, _ = with_finite_results(self._graph, sample_inputs(self._graph, 4, np.random.default_rng(0)))
+        refusals = [self._by_c([feed[[row]] for feed in feeds])[1] for row in range(len(feeds[0]))]
+        if refusals and all(refusals):
+            raise ExportError("The compiled policy acts on none of the sample observations.", _ADVICE)
 
     def __call__(self, feeds: Sequence[Array]) -> list[Array]:
         count, most = len(feeds[0]), self._most_rows
@@ -89,26 +108,31 @@ class InProcess:
         return results
 
     def _some_rows(self, feeds: Sequence[Array]) -> list[Array]:
+        results, refused = self._by_c(feeds)
+        if refused:
+            theirs = reference.run(self._graph, [feed[refused] for feed in feeds])
+            for result, part in zip(results, theirs, strict=True):
+                result[refused] = part
+        return results
+
+    def _by_c(self, feeds: Sequence[Array]) -> tuple[list[Array], list[int]]:
+        """The outputs, and the rows in which they mean nothing."""
         workspace = self._workspace()
         try:
             rows, arrays = workspace.views(feeds[0].shape)
             for at, feed in enumerate(feeds):
                 arrays[at][...] = feed
-            for at in self._integers:
-                if (arrays[at] != feeds[at]).any():  # The C takes 32 bits.
-                    return reference.run(self._graph, feeds)
-            has_error = self._act(workspace.table, rows)
-            results = [arrays[at].astype(dtype) for at, dtype in self._outputs]
-            if has_error:
-                refused = np.flatnonzero(workspace.errors[:rows])
-                theirs = reference.run(self._graph, [feed[refused] for feed in feeds])
-                for result, part in zip(results, theirs, strict=True):
-                    result[refused] = part
-            return results
+            if self._integers and any((arrays[at] != feeds[at]).any() for at in self._integers):
+                refused = list(range(rows))  # The C takes only 32 bits.
+            elif self._act(workspace.table, rows):
+                refused = np.flatnonzero(workspace.errors[:rows]).tolist()
+            else:
+                refused = []
+            return [arrays[at].astype(dtype) for at, dtype in self._outputs], refused
         finally:
             self._idle.append(workspace)
 
-    def predict(self, observation: Any, state: Any) -> tuple[Array, Array | None] | None:
+    def predict(self, observation: Any, state: Any, episode_start: Any) -> tuple[Array, Array | None] | None:
         """The action and the next state, or None unless the arrays can simply be copied and every row acts.
 
         On a small network, `feeds.prepare` and `__call__` would take most of the time.
@@ -126,7 +150,9 @@ class InProcess:
                 arrays[0][...] = observation
             if self._has_state:
                 is_ready = type(state) is np.ndarray and state.dtype == _FLOAT32
-                if not (state is None or (is_ready and state.shape == arrays[1].shape)):
+                if episode_start is not None or not (
+                    state is None or (is_ready and state.shape == arrays[1].shape)
+                ):
                     return None
                 arrays[1][...] = 0 if state is None else state
             if self._act(workspace.table, rows):
@@ -158,9 +184,9 @@ def _build(bundle: Bundle, interface: Interface) -> tuple[Callable[..., int], in
         act, load_weights, size = toolchain.load(
             Path(folder, "policy.c"),
             headers.filled("glue_for_python.c", interface, arrays=arrays),
-            ("rebuild_act", "rebuild_load", "rebuild_batch_size"),
+            ("glue__act", "glue__load", "glue__batch_size"),
             [*toolchain.fastest_flags(), "-DREBUILD_BATCH"],
-            "Check that CC and CFLAGS build for this machine.",
+            _ADVICE,
         )
     load_weights((ctypes.c_void_p * len(loaded))(*(array.ctypes.data for array in loaded.values())))
     return act, size(), rows.rows
@@ -187,4 +213,4 @@ def _loader(plans: Plans, names: list[str]) -> str:
         return "".join(f"    memcpy({name}, table[{place}], sizeof {name});\n" for place, name in places)
 
     lines = f"    (void)table;\n{for_constants(plans, copies)}    return 0;\n"
-    return f"int rebuild_load(const void *const *table) {{\n{lines}}}\n"
+    return f"int glue__load(const void *const *table) {{\n{lines}}}\n"

@@ -37,9 +37,8 @@ def exports_in(folder: Path) -> list[PolicyHeader]:
 class CompiledPolicy:
     """A `checking.actors.Runner`, built with $CC and $CFLAGS.
 
-    `graph` gives the sizes of the arguments, so compare fingerprints first. If the flags define
-    REBUILD_BATCH, the rows go through NAME_act_batch. A row on which the policy does not act raises
-    InputError.
+    `graph` gives the sizes of the arguments, so compare fingerprints first. A row on which the policy does
+    not act raises InputError.
     """
 
     def __init__(self, graph: Graph, header: Path) -> None:
@@ -47,7 +46,7 @@ class CompiledPolicy:
         interface = Interface(graph, name)
         arrays, names = interface.batch_arrays(private=True), ", ".join(interface.batch_array_names())
         glue = filled("glue_for_export.c", interface, arrays=arrays, names=names)
-        own = "rebuild_size", "rebuild_batch_size", "rebuild_act_batch"
+        own = "glue__size", "glue__batch_size", "glue__act_batch"
         functions = f"{name}_act", f"{name}_reset", f"{name}_self_test", *own
         advice = "Check that CC and CFLAGS build for this machine, or run `rebuild c` again."
         self._act, self._reset, self._self_test, size, batch_size, self._act_batch = toolchain.load(
@@ -59,10 +58,11 @@ class CompiledPolicy:
         """The NAME_batch_t, which is empty if the build has none."""
 
     def __call__(self, feeds: Sequence[Array]) -> list[Array]:
-        return self._run(feeds, is_batched=self.batch_memory.size > 0)
-
-    def row_by_row(self, feeds: Sequence[Array]) -> list[Array]:
         return self._run(feeds, is_batched=False)
+
+    def in_one_call(self, feeds: Sequence[Array]) -> list[Array]:
+        """The same by NAME_act_batch, for which the flags must define REBUILD_BATCH."""
+        return self._run(feeds, is_batched=True)
 
     def _run(self, feeds: Sequence[Array], is_batched: bool) -> list[Array]:
         graph, rows = self.graph, len(feeds[0])

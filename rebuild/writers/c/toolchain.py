@@ -7,9 +7,10 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+import threading
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from itertools import takewhile
 from pathlib import Path, PureWindowsPath
 
@@ -52,15 +53,33 @@ def load(
         glue_file.write_text(f"{glue}#ifdef _MSC_VER\n{exports}#endif\n")
         _build(source, glue_file, library, flags, advice)
         try:
-            # A library linked with -Ofast makes the thread that loads it flush small numbers to zero.
-            with ThreadPoolExecutor(1) as other_thread:
-                loaded = other_thread.submit(ctypes.CDLL, str(library)).result()
-            # At exit another thread may still be inside it, so then it is unloaded only to be deleted.
-            weakref.finalize(loaded, _unload, loaded._handle, scratch).atexit = IS_WINDOWS
-            return [loaded[function] for function in functions]
-        except (OSError, AttributeError) as error:
+            loaded = _opened(library)
+        except OSError as error:
             problem = f"Could not load the compiled {source.name}: {error}."
             raise ExportError(problem, f"Programs must be able to run from TMPDIR. {advice}") from None
+    # At exit another thread may still be inside it, so then it is unloaded only to be deleted.
+    weakref.finalize(loaded, _unload, loaded._handle, scratch).atexit = IS_WINDOWS
+    try:
+        return [loaded[function] for function in functions]
+    except AttributeError as error:
+        raise ExportError(f"Could not load the compiled {source.name}: {error}.", advice) from None
+
+
+def _opened(library: Path) -> ctypes.CDLL:
+    """In a thread of its own, which a library linked with -Ofast may make flush small numbers to zero.
+
+    A thread pool would refuse the work once the main thread has returned.
+    """
+    outcome: Future[ctypes.CDLL] = Future()
+
+    def open_library() -> None:
+        try:
+            outcome.set_result(ctypes.CDLL(str(library)))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=open_library).start()
+    return outcome.result()
 
 
 def _build(source: Path, glue: Path, library: Path, flags: Sequence[str], advice: str) -> None:

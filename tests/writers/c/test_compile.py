@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,7 +22,7 @@ from rebuild.graph.values import gather
 from rebuild.policy import Policy
 from rebuild.writers.c import toolchain
 from tests.support import c_builds
-from tests.support.c_builds import STRICT, need, weights
+from tests.support.c_builds import STRICT, need, run, weights
 from tests.support.exports import assert_close
 from tests.support.graphs import bundle_of
 from tests.support.paths import EXAMPLES, PENDULUM_ACTIONS
@@ -100,7 +101,7 @@ def given(policy, rows, seed=0):
 @pytest.mark.parametrize("rows", [None, 1, 2, 49, "more than its buffers hold"])
 def test_any_number_of_rows_is_computed_by_the_c(pairs, name, rows):
     plain, compiled = pairs[name]
-    rows = compiled._c._most_rows + 1 if isinstance(rows, str) else rows
+    rows = compiled._compiled._most_rows + 1 if isinstance(rows, str) else rows
     obs, keywords = given(plain, rows)
     for method in ("predict", "run"):
         assert_same(pairs[name], obs, method=method, **keywords)
@@ -132,11 +133,11 @@ ODD_OBSERVATIONS = {
 }
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", ODD_OBSERVATIONS)
-def test_an_odd_or_bad_observation_has_the_outcome_of_the_plain_policy(pairs, name):
+def test_an_odd_or_bad_observation_has_the_outcome_of_the_plain_policy(pairs, name, recwarn):
     for observation in ODD_OBSERVATIONS[name]:
         assert_same(pairs[name], observation)
+    assert not [warning for warning in recwarn if warning.category is RuntimeWarning]
 
 
 def test_so_has_an_odd_or_bad_state(pairs):
@@ -147,6 +148,7 @@ def test_so_has_an_odd_or_bad_state(pairs):
     for start in (True, [0, 1, 0], np.zeros(3, bool), [0, 1]):
         assert_same(pair, X, STATE, start)
     assert_same(pair, X, STATE, None, [True])
+    assert_same(pairs["camera"], IMAGES, STATE, [True])
 
 
 def test_sampling(pairs):
@@ -178,7 +180,7 @@ def test_threads_do_not_share_memory(pairs):
 
 def test_it_is_a_whole_policy_and_pickles(pairs, tmp_path, monkeypatch):
     plain, policy = pairs["camera"]
-    assert isinstance(policy, Policy) and repr(policy) == f"{repr(plain)[:-1]}, compiled>"
+    assert type(policy) is Policy and repr(policy) == f"{repr(plain)[:-1]}, compiled>"
     assert policy.describe() == plain.describe()
     policy.save(tmp_path / "bundle")
     assert rebuild.load(tmp_path / "bundle").describe() == plain.describe()
@@ -220,9 +222,23 @@ def test_with_no_compiler_it_says_what_to_install(pairs, monkeypatch):
     assert "apt install gcc" in refusal.value.advice
 
 
-def test_a_build_that_computes_wrongly_is_refused(pairs, tmp_path, monkeypatch):
-    loses_weights = "#define memcpy(y, x, n) memcpy(y, x, (n) > 9999 ? 8 : (n))"
-    (tmp_path / "fault.h").write_text(f"#include <string.h>\n{loses_weights}\n")
+@pytest.mark.parametrize(("byte", "words"), [(0, "does not match"), (0xFF, "acts on none")])
+def test_a_build_that_computes_wrongly_or_gives_only_nan_is_refused(
+    pairs, tmp_path, monkeypatch, byte, words
+):
+    spoils_weights = f"#define memcpy(y, x, n) ((n) > 9999 ? memset(y, {byte}, n) : memcpy(y, x, n))"
+    (tmp_path / "fault.h").write_text(f"#include <string.h>\n{spoils_weights}\n")
     monkeypatch.setenv("CFLAGS", f"-O0 -DREBUILD_PORTABLE -include {tmp_path / 'fault.h'}")
-    with pytest.raises(ExportError, match="compiled policy does not match"):
+    with pytest.raises(ExportError, match=words):
         pairs["recurrent"][0].compile()
+
+
+def test_a_thread_that_outlives_the_main_one_can_compile(monkeypatch):
+    need("cc")
+    monkeypatch.setenv("CFLAGS", "-O0 -DREBUILD_PORTABLE")
+    program = """if True:
+        import sys, threading, rebuild
+        policy = rebuild.extract(sys.argv[1])
+        threading.Thread(target=lambda: print(threading.main_thread().join() or policy.compile())).start()
+    """
+    assert "compiled>" in run(sys.executable, "-c", program, EXAMPLES / "sbx_td3.zip")

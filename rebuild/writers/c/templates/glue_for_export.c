@@ -1,18 +1,19 @@
-/* What Python needs beside the functions of an export. Sizes are in floats. */
+/* What Python needs beside the functions of an export. Sizes are in floats. No policy's name has two
+ * underscores in a row, so these cannot clash. */
 #include "$name.h"
 
 #include <stddef.h>
 
-int rebuild_size(void) { return (int)(sizeof(${name}_t) / sizeof(float)); }
+int glue__size(void) { return (int)(sizeof(${name}_t) / sizeof(float)); }
 
 #ifdef ${NAME}_BATCH_ROWS
-int rebuild_batch_size(void) { return (int)(sizeof(${name}_batch_t) / sizeof(float)); }
+int glue__batch_size(void) { return (int)(sizeof(${name}_batch_t) / sizeof(float)); }
 
-int rebuild_act_batch(void *b, size_t count, $arrays, int *errors) {
+int glue__act_batch(void *b, size_t count, $arrays, int *errors) {
     return ${name}_act_batch((${name}_batch_t *)b, count, $names, errors);
 }
 #else
-int rebuild_batch_size(void) { return 0; }
+int glue__batch_size(void) { return 0; }
 
-int rebuild_act_batch(void) { return -1; }
+int glue__act_batch(void) { return -1; }
 #endif

@@ -1,6 +1,6 @@
 /* What `Policy.compile` calls. Each argument costs ctypes some time, so all arrays come as one table. */
 #include "$name.h"
 
-int rebuild_batch_size(void) { return (int)(sizeof(${name}_batch_t) / sizeof(float)); }
+int glue__batch_size(void) { return (int)(sizeof(${name}_batch_t) / sizeof(float)); }
 
-int rebuild_act(void *const *table, int count) { return ${name}_act_batch(table[0], (size_t)count, $arrays); }
+int glue__act(void *const *table, int count) { return ${name}_act_batch(table[0], (size_t)count, $arrays); }
