@@ -15,7 +15,7 @@ from rebuild.checking.exports import check_export
 from rebuild.checking.samples import sample_inputs
 from rebuild.errors import ExportError
 from rebuild.graph import reference
-from rebuild.graph.ports import Array
+from rebuild.graph.ports import Array, Port
 from rebuild.graph.quiet import quietly
 from rebuild.writers.c import headers, literals, lowering, toolchain
 from rebuild.writers.c.batch import batch
@@ -26,8 +26,8 @@ from rebuild.writers.c.source import c_source, for_constants
 _LARGEST_LITERAL = 256
 """Larger arrays of floats are copied into the library once it is loaded, since compiling them takes long."""
 
-_BUFFER_BYTES = 1 << 18
-"""For the arguments of one call of the C, unless a block of rows needs more."""
+_BUFFER_BYTES = 1 << 16
+"""Arguments up to this size are copied to fixed buffers, which is quicker than finding their addresses."""
 
 _ADVICE = "Check that CC and CFLAGS build for this machine."
 _KEPT_SIZES = 64
@@ -37,27 +37,39 @@ _READY_TYPES = {"float32": (_FLOAT32, np.dtype(np.float64)), "uint8": (np.dtype(
 
 
 class _Workspace:
-    """The memory of one caller. Its arrays never move, so their addresses and views are made only once."""
+    """The memory of one caller. Its buffers never move, so their addresses and views are made only once."""
 
-    def __init__(self, interface: Interface, most_rows: int, scratch: int) -> None:
-        ports = [argument.port for argument in interface.batch_arguments]
-        arrays = [np.empty((most_rows, *p.shape), "int32" if p.dtype == "int64" else p.dtype) for p in ports]
-        self._scratch, self.errors = np.empty(scratch, np.float32), np.empty(most_rows, np.intc)
-        addresses = [array.ctypes.data for array in (self._scratch, *arrays, self.errors)]
-        self.table = ctypes.byref((ctypes.c_void_p * len(addresses))(*addresses))
+    def __init__(self, ports: Sequence[Port], scratch: int) -> None:
+        most_rows = max(1, _BUFFER_BYTES // sum(_c_type(port).itemsize * port.type.size for port in ports))
+        buffers = _empty(ports, most_rows)
+        self._scratch = np.empty(scratch, np.float32)
+        self.table = self.table_of(buffers)
 
-        def views(shape: tuple[int, ...]) -> tuple[int, list[Array]]:
+        def views(shape: tuple[int, ...]) -> tuple[ctypes.c_size_t, list[Array]]:
             if shape == ports[0].shape:
-                return 1, [array[0, ...] for array in arrays]
+                return ctypes.c_size_t(1), [buffer[0, ...] for buffer in buffers]
             rows = shape[0] if shape and shape[1:] == ports[0].shape and shape[0] <= most_rows else 0
-            return rows, [array[:rows] for array in arrays]
+            return ctypes.c_size_t(rows), [buffer[:rows] for buffer in buffers]
 
         self.views = lru_cache(_KEPT_SIZES)(views)
-        """From the first input's shape to the number of rows, or 0 if it does not fit, and each array."""
+        """From the first input's shape to the number of rows, or 0 if they do not fit, and each buffer."""
+
+    def table_of(self, arrays: Sequence[Array]) -> object:
+        addresses = [array.ctypes.data for array in (self._scratch, *arrays)]
+        return ctypes.byref((ctypes.c_void_p * len(addresses))(*addresses))
+
+
+def _c_type(port: Port) -> np.dtype[Any]:
+    return np.dtype("int32" if port.dtype == "int64" else port.dtype)
+
+
+def _empty(ports: Sequence[Port], rows: int) -> list[Array]:
+    """An array for each port, and then one for each row's error."""
+    return [*(np.empty((rows, *port.shape), _c_type(port)) for port in ports), np.empty(rows, np.intc)]
 
 
 class InProcess:
-    """A `checking.actors.Runner` that any thread may call.
+    """Any thread may call it.
 
     NumPy takes each row on which the C does not act, so NaN and errors are those of the reference.
     """
@@ -65,10 +77,9 @@ class InProcess:
     def __init__(self, bundle: Bundle) -> None:
         self._bundle, self._graph, graph = bundle, bundle.graph, bundle.graph
         interface = Interface(graph, "policy")
-        self._act, scratch, block = _build(bundle, interface)
-        row_bytes = sum(4 * argument.port.type.size for argument in interface.batch_arguments)
-        self._most_rows = block * max(1, _BUFFER_BYTES // (block * row_bytes))
-        self._new_workspace = partial(_Workspace, interface, self._most_rows, scratch)
+        self._act, scratch = _build(bundle, interface)
+        self._ports = [argument.port for argument in interface.batch_arguments]
+        self._new_workspace = partial(_Workspace, self._ports, scratch)
         self._idle: list[_Workspace] = []
         """A call takes one and puts it back, which a list does atomically."""
 
@@ -89,7 +100,7 @@ class InProcess:
         return self
 
     def _check(self) -> None:
-        check_export(self._graph, self, "compiled policy")
+        check_export(self._graph, lambda feeds: self([feed.copy() for feed in feeds]), "compiled policy")
         # NumPy stands in for a row that the C refuses, so a build that refuses all would pass that.
         feeds, _ = with_finite_results(self._graph, sample_inputs(self._graph, 4, np.random.default_rng(0)))
         refusals = [self._by_c([feed[[row]] for feed in feeds])[1] for row in range(len(feeds[0]))]
@@ -97,17 +108,7 @@ class InProcess:
             raise ExportError("The compiled policy acts on none of the sample observations.", _ADVICE)
 
     def __call__(self, feeds: Sequence[Array]) -> list[Array]:
-        count, most = len(feeds[0]), self._most_rows
-        if count <= most:
-            return self._some_rows(feeds)
-        results = [np.empty((count, *port.shape), port.dtype) for port in self._graph.outputs]
-        for first in range(0, count, most):
-            parts = self._some_rows([feed[first : first + most] for feed in feeds])
-            for result, part in zip(results, parts, strict=True):
-                result[first : first + most] = part
-        return results
-
-    def _some_rows(self, feeds: Sequence[Array]) -> list[Array]:
+        """The outputs, for feeds as `feeds.prepare` makes them: the state may be overwritten."""
         results, refused = self._by_c(feeds)
         if refused:
             theirs = reference.run(self._graph, [feed[refused] for feed in feeds])
@@ -117,18 +118,27 @@ class InProcess:
 
     def _by_c(self, feeds: Sequence[Array]) -> tuple[list[Array], list[int]]:
         """The outputs, and the rows in which they mean nothing."""
-        workspace = self._workspace()
+        workspace, rows = self._workspace(), len(feeds[0])
         try:
-            rows, arrays = workspace.views(feeds[0].shape)
-            for at, feed in enumerate(feeds):
-                arrays[at][...] = feed
+            fits, arrays = workspace.views(feeds[0].shape)
+            if fits:
+                table = workspace.table
+                for at, feed in enumerate(feeds):
+                    arrays[at][...] = feed
+            else:
+                arrays = [
+                    np.require(x, _c_type(port), ("C", "A"))
+                    for x, port in zip(feeds, self._ports, strict=False)
+                ]
+                arrays += _empty(self._ports[len(feeds) :], rows)
+                table = workspace.table_of(arrays)
             if self._integers and any((arrays[at] != feeds[at]).any() for at in self._integers):
                 refused = list(range(rows))  # The C takes only 32 bits.
-            elif self._act(workspace.table, rows):
-                refused = np.flatnonzero(workspace.errors[:rows]).tolist()
+            elif self._act(table, fits or ctypes.c_size_t(rows)):
+                refused = np.flatnonzero(arrays[-1]).tolist()
             else:
                 refused = []
-            return [arrays[at].astype(dtype) for at, dtype in self._outputs], refused
+            return [arrays[at].astype(dtype, copy=bool(fits)) for at, dtype in self._outputs], refused
         finally:
             self._idle.append(workspace)
 
@@ -169,8 +179,8 @@ class InProcess:
             return self._new_workspace()
 
 
-def _build(bundle: Bundle, interface: Interface) -> tuple[Callable[..., int], int, int]:
-    """The function that acts, the floats of its scratch, and the rows that it takes together."""
+def _build(bundle: Bundle, interface: Interface) -> tuple[Callable[..., int], int]:
+    """The function that acts, and the floats of its scratch."""
     graph = bundle.graph
     plans = lowering.plans(graph, interface)
     rows, export_id = batch(plans.vector, interface), "0"
@@ -189,7 +199,7 @@ def _build(bundle: Bundle, interface: Interface) -> tuple[Callable[..., int], in
             _ADVICE,
         )
     load_weights((ctypes.c_void_p * len(loaded))(*(array.ctypes.data for array in loaded.values())))
-    return act, size(), rows.rows
+    return act, size()
 
 
 def _is_loaded(array: Array) -> bool:

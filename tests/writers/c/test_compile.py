@@ -98,10 +98,9 @@ def given(policy, rows, seed=0):
 
 
 @pytest.mark.parametrize("name", GRAPHS)
-@pytest.mark.parametrize("rows", [None, 1, 2, 49, "more than its buffers hold"])
+@pytest.mark.parametrize("rows", [None, 1, 2, 49, 800])
 def test_any_number_of_rows_is_computed_by_the_c(pairs, name, rows):
     plain, compiled = pairs[name]
-    rows = compiled._compiled._most_rows + 1 if isinstance(rows, str) else rows
     obs, keywords = given(plain, rows)
     for method in ("predict", "run"):
         assert_same(pairs[name], obs, method=method, **keywords)
@@ -125,7 +124,7 @@ ODD_OBSERVATIONS = {
         *(IMAGES.transpose(0, 2, 3, 1), IMAGES[0].transpose(1, 2, 0), IMAGES + 0.0),
         *(IMAGES / 255, IMAGES.astype(np.int8), IMAGES[..., :1]),
     ],
-    "sampling": [3, [0, 29], [0, 30], -1, 2**32 + 3, 2.0, 2.5],
+    "sampling": [3, [0, 29], [0, 30], -1, 2**32 + 3, [1] * 800 + [2**32 + 3], 2.0, 2.5],
     "typical": [
         {"camera": np.zeros((3, 11, 9)), "joints": np.full(19, np.nan)},
         {"camera": np.zeros((3, 11, 9))},
@@ -147,6 +146,8 @@ def test_so_has_an_odd_or_bad_state(pairs):
             assert_same(pair, observation, state)
     for start in (True, [0, 1, 0], np.zeros(3, bool), [0, 1]):
         assert_same(pair, X, STATE, start)
+    # These are too many for the buffers, so the C reads them where they are.
+    assert_same(pair, np.asfortranarray(NAN_ROW.repeat(30, 0)), np.asfortranarray(nan_row.repeat(30, 0)))
     assert_same(pair, X, STATE, None, [True])
     assert_same(pairs["camera"], IMAGES, STATE, [True])
 
@@ -158,14 +159,15 @@ def test_sampling(pairs):
     assert assert_same(pairs["recurrent"], X, deterministic=False)[0] is rebuild.OptionError
 
 
-def test_a_later_call_changes_neither_a_result_nor_an_argument(pairs):
+@pytest.mark.parametrize("copies", [1, 30])
+def test_a_later_call_changes_neither_a_result_nor_an_argument(pairs, copies):
     _, policy = pairs["recurrent"]
-    state = STATE.copy()
-    results = [*policy.predict(X, state), *policy.run(X, state).values()]
+    x, state = X.repeat(copies, 0), STATE.repeat(copies, 0)
+    results = [*policy.predict(x, state), *policy.run(x, state).values()]
     kept = copy.deepcopy(results)
-    policy.predict(-X, results[1])
-    policy.run(-X)
-    for result, before in zip([*results, state], [*kept, STATE], strict=True):
+    policy.predict(-x, results[1])
+    policy.run(-x)
+    for result, before in zip([*results, state], [*kept, STATE.repeat(copies, 0)], strict=True):
         np.testing.assert_array_equal(result, before)
 
 

@@ -3,4 +3,4 @@
 
 int glue__batch_size(void) { return (int)(sizeof(${name}_batch_t) / sizeof(float)); }
 
-int glue__act(void *const *table, int count) { return ${name}_act_batch(table[0], (size_t)count, $arrays); }
+int glue__act(void *const *table, size_t count) { return ${name}_act_batch(table[0], count, $arrays); }
