@@ -33,22 +33,6 @@ INLINE ptrdiff_t tap_at(windows g, ptrdiff_t tap) { return g.offsets ? stored_in
 
 #define WIDEST 4
 
-/* Element k of `count` side by side, in every lane. NEON multiplies by any lane of a vector, so one load serves four.
- */
-INLINE vec splat_one_of(const float *x, int k, int count) {
-#if IS_NEON
-    if (count == 4) {
-        const vec v = load(x);
-        return k == 0   ? vdupq_laneq_f32(v, 0)
-               : k == 1 ? vdupq_laneq_f32(v, 1)
-               : k == 2 ? vdupq_laneq_f32(v, 2)
-                        : vdupq_laneq_f32(v, 3);
-    }
-#endif
-    (void)count;
-    return splat(x[k]);
-}
-
 /* Tuned for some processors, gcc would load a weight again for each row of a tile that just fits AVX2's registers. */
 INLINE vec held_in_register(vec weight, int tall, int wide) {
 #if LANES == 8 && defined(HAS_ATTRIBUTES)

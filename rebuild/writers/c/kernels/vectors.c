@@ -42,6 +42,22 @@ INLINE vec load_first(const float *x, int n) {
 
 #define load_first_stored(x, n) BY_FLASH(((void)(n), stored_float(x)), load_first(x, n))
 
+/* Element k of `count` side by side, in every lane. NEON multiplies by any lane of a vector, so one load serves four.
+ */
+INLINE vec splat_one_of(const float *x, int k, int count) {
+#if IS_NEON
+    if (count == 4) {
+        const vec v = load(x);
+        return k == 0   ? vdupq_laneq_f32(v, 0)
+               : k == 1 ? vdupq_laneq_f32(v, 1)
+               : k == 2 ? vdupq_laneq_f32(v, 2)
+                        : vdupq_laneq_f32(v, 3);
+    }
+#endif
+    (void)count;
+    return splat(x[k]);
+}
+
 INLINE uvec bits_of(vec v) {
 #if LANES == 1
     uvec bits;
