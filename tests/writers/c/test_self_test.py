@@ -48,10 +48,7 @@ def test_it_sees_a_small_fault_behind_an_action_that_never_changes(tmp_path, hea
         ("x[i] > most ? i : best", "x[i] < most ? i : best"),
         ("memcpy(p->state, x", "if (!p) memcpy(p->state, x"),
         ("if (out_scores)", "memset(out_scores, 0, 20);\nif (!out_scores)"),
-        (
-            "return nonzero_lanes(shift_right(found, 31)) != 0",
-            "return nonzero_lanes(shift_right(found, 31)) > 999",
-        ),
+        ("return has_sign(from_bits(found))", "return has_sign(from_bits(found)) > 999"),
     ],
 )
 def test_it_sees_faults_in_the_head_the_state_further_outputs_and_the_nan_check(tmp_path, sound, broken):

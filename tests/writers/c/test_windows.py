@@ -16,7 +16,9 @@ from rebuild.errors import ExportError
 from rebuild.graph import ports
 from rebuild.graph.builder import Builder
 from rebuild.writers.c import runner, toolchain
+from tests.support.batch_program import batch_program
 from tests.support.c_builds import PROGRAMS, STRICT, need, run, width_flags, written
+from tests.support.kernel_policies import POLICIES
 from tests.support.paths import EXAMPLES
 
 GCC, GXX, OBJDUMP = (f"x86_64-w64-mingw32-{tool}" for tool in ("gcc", "g++", "objdump"))
@@ -28,9 +30,9 @@ def summing(*keys):
     return builder.finish(sum(others, first))
 
 
-def build(folder, program, compiler, *flags):
+def build(folder, program, compiler, *flags, main=PROGRAMS / "self_test.c"):
     need(compiler)
-    sources = folder / "policy.c", PROGRAMS / "self_test.c"
+    sources = folder / "policy.c", main
     run(compiler, *STRICT, *flags, f"-I{folder}", *sources, "-o", program)
     return program
 
@@ -88,12 +90,15 @@ def wine():
         ("every_op", GCC, "avx2", "-std=c99 -O0"),
         ("tuned", GCC, "dispatch", "-std=c99 -O2"),
         ("tuned", GCC, "avx2", "-std=c99 -O2"),
+        ("convolutions", GCC, "avx2", "-std=c99 -O2"),
         ("typical", GCC, "portable", "-std=c99 -O2"),
         ("typical", GXX, "avx2", "-x c++ -std=c++17 -O2 -static"),
     ],
 )
-def test_the_self_test_passes_under_wine(folders, tmp_path, wine, policy, compiler, width, flags):
-    program = build(folders[policy], tmp_path / "program.exe", compiler, *flags.split(), *width_flags(width))
+def test_the_self_test_and_a_batch_pass_under_wine(folders, tmp_path, wine, policy, compiler, width, flags):
+    flags = "-DREBUILD_BATCH", *flags.split(), *width_flags(width)
+    main = batch_program(POLICIES[policy](), tmp_path / "main.c")
+    program = build(folders[policy], tmp_path / "program.exe", compiler, *flags, main=main)
     wine(program)
     # gcc aligns Windows' stack to 16 bytes only, so with one of these a pass would be luck.
     moves = re.findall(r"vmov(?:aps|apd|dqa) .*", run(OBJDUMP, "-d", program))

@@ -262,10 +262,12 @@ INLINE void transpose_block(float *y, const float *x, int y_step, int x_step) {
 /* The same with no loop left, for a literal n of at most 64. Here m may exceed LANES. */
 #define FOR_FEW_VECTORS(n, statement) UNROLLED for (int i = 0, m = (n); i < (n); i += LANES, m -= LANES) statement
 
-/* By the bits, which no flag of a compiler can reason away. */
-KERNEL int has_nan(const float *x, int n) {
-    const uvec infinity = splat_bits(0x7f800000u);
+/* Whether some float is NaN, or larger in size than the one with the bits `limit`. By the bits, which no flag of a
+ * compiler can reason away. */
+INLINE int any_beyond(const float *x, int n, uvec limit) {
     uvec found = splat_bits(0);
-    FOR_VECTORS(n, found = bits_or(found, bits_sub(infinity, bits_and(bits_of(load_first(x + i, m)), 0x7fffffffu))));
+    FOR_VECTORS(n, found = bits_or(found, bits_sub(limit, bits_and(bits_of(load_first(x + i, m)), 0x7fffffffu))));
     return has_sign(from_bits(found));
 }
+
+KERNEL int has_nan(const float *x, int n) { return any_beyond(x, n, splat_bits(0x7f800000u)); }

@@ -162,11 +162,7 @@ INLINE void finish_results(float *y, const float *residual, patches s) {
 
 /* Whether some float in these lines is NaN, or larger in size than `limit`. */
 INLINE int has_outlier(const float *x, int lines, int length, int down, float limit) {
-    const uvec bound = bits_of(splat(limit));
-    uvec found = splat_bits(0);
-    for (int line = 0; line < lines; line++, x += down) {
-        FOR_VECTORS(length,
-                    found = bits_or(found, bits_sub(bound, bits_and(bits_of(load_first(x + i, m)), 0x7fffffffu))));
-    }
-    return nonzero_lanes(shift_right(found, 31)) != 0;
+    int found = 0;
+    for (int line = 0; line < lines; line++) found |= any_beyond(x + line * down, length, bits_of(splat(limit)));
+    return found;
 }
