@@ -219,25 +219,23 @@ def cpp_header(bundle: Bundle, interface: Interface, export_id: str) -> str:
         parameters=", ".join(parameters),
         pointers=", ".join(pointers),
         draw_noise=filled("draw_noise.hpp", interface) if interface.noise else "",
-        batch=_cpp_batch(interface, types, names.fresh("Batch")),
+        batch=_cpp_batch(bundle.graph, interface, types, names.fresh("Batch")),
     )
 
 
-def _cpp_batch(interface: Interface, types: list[str], class_name: str) -> str:
+def _cpp_batch(graph: Graph, interface: Interface, types: list[str], class_name: str) -> str:
     type_of = {a.private_name: type for a, type in zip(interface.arguments, types, strict=True)}
     state = f"rebuild_detail::Argument<rebuild_detail::tags::State, float, {interface.macro('STATE_SIZE')}>"
+    alias = f"// What one episode remembers. Zeros start one.\nusing State = {state};\n\n"
     parameters, pointers = [], []
     for argument in interface.batch_arguments:
         name, default = argument.private_name, " = nullptr" if interface.is_optional(argument) else ""
         parameters.append(f"{argument.qualifier}{type_of.get(name, 'State')} *{name}{default}")
         pointers.append(f"rebuild_detail::from_row({name}, done)")
-    has_state = any(argument.is_updated for argument in interface.batch_arguments)
     return filled(
         "act_batch.hpp",
         interface,
-        state=f"// What one episode remembers. Zeros start one.\nusing State = {state};\n\n"
-        if has_state
-        else "",
+        state=alias if graph.state else "",
         class_name=class_name,
         parameters=", ".join(parameters),
         pointers=", ".join(pointers),

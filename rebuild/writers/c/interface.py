@@ -56,7 +56,6 @@ class Argument:
     """The argument's name in the header."""
     private_name: str
     """Its name in the source, where a prefix keeps it apart from kernels and constants."""
-    is_updated: bool = False
 
     @property
     def c_type(self) -> str:
@@ -64,7 +63,8 @@ class Argument:
 
     @property
     def qualifier(self) -> str:
-        return "const " if isinstance(self.port, Input) and not self.is_updated else ""
+        # The batched call updates the state in place.
+        return "const " if isinstance(self.port, Input) and self.port.role != "state" else ""
 
     def declaration(self, name: str) -> str:
         return f"{self.qualifier}{self.c_type} *{name}"
@@ -97,7 +97,7 @@ class Interface:
         others = [self._argument(port, "obs", set()) for port in (graph.mask, graph.noise) if port]
         taken |= {argument.name for argument in others}
         self.inputs = [*(self._argument(port, "obs", taken) for port in graph.observations), *others]
-        state = [Argument(graph.state, "state", "state", is_updated=True)] if graph.state else []
+        state = [Argument(graph.state, "state", "state")] if graph.state else []
         self.batch_arguments = [*self.inputs, *state, *self.outputs]
         """The arrays that NAME_act_batch takes."""
         # These choose last, so that they take no name from a key of the observation.

@@ -39,7 +39,7 @@ class Across(NamedTuple):
 class Statement:
     lines: list[str]
     comment: str = ""
-    across: Across | None = field(default=None, compare=False)
+    across: Across | None = None
 
 
 @dataclass(frozen=True)

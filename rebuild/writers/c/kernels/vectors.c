@@ -1,5 +1,5 @@
-/* Vectors of LANES floats: AVX-512, AVX2, SSE2, NEON, WebAssembly's SIMD128 or a single float. Only this file
- * tells them apart. MSVC has no operators for them, so the other files compute only through these functions.
+/* Vectors of LANES floats: AVX-512, AVX2, SSE2, NEON, WebAssembly's SIMD128 or a single float. Other files
+ * seldom tell them apart. MSVC has no operators for them, so those files compute through these functions.
  *
  * In all files here, definitions stand between blank lines. The writer emits those that a policy needs. */
 
